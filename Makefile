@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint generate
+
+demo: .venv/.demo
+	$(BIN)/reslice demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites every derived file: crds/, geometries/allowed/ and the gRPC stubs.
+generate: .venv/.dev
+	$(BIN)/python -m tools.generate
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[sandbox]"
+	touch $@
+
+.venv/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[sandbox,dev]"
+	touch $@ .venv/.demo

@@ -1,0 +1,1 @@
+"""Carves NVIDIA GPUs into the MIG slices that pending pods ask for."""

@@ -1,0 +1,1 @@
+"""The node process: NVML, actuator and device plugin."""

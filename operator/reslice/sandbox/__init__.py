@@ -1,0 +1,1 @@
+"""A local cluster with simulated GPUs, for the demo and the tests."""
