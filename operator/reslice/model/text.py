@@ -1,0 +1,18 @@
+"""Wording helpers for messages that people read."""
+
+from collections.abc import Iterable
+
+
+def quoted(text: str, limit: int = 60) -> str:
+    """Show untrusted text: bounded, and with control characters escaped."""
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def listed(items: Iterable[object], limit: int = 8, separator: str = ", ") -> str:
+    texts = [str(item) for item in items]
+    more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
+    return separator.join(texts[:limit] + more)
