@@ -1,0 +1,131 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: reslice-planner
+  namespace: reslice-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: reslice-planner
+rules:
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # Nominates the node on which a pod's slice is being carved.
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  # Writes the spec annotations.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list, watch, patch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, patch]
+  - apiGroups: [reslice.dev]
+    resources: [partitionpolicies]
+    verbs: [list, watch]
+  - apiGroups: [reslice.dev]
+    resources: [partitionpolicies/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: reslice-planner
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: reslice-planner
+subjects:
+  - kind: ServiceAccount
+    name: reslice-planner
+    namespace: reslice-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: reslice-planner
+  namespace: reslice-system
+rules:
+  # With resourceNames, a list or watch passes only with a metadata.name field selector.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [reslice-geometries]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: reslice-planner
+  namespace: reslice-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: reslice-planner
+subjects:
+  - kind: ServiceAccount
+    name: reslice-planner
+    namespace: reslice-system
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: reslice-agent
+  namespace: reslice-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: reslice-agent
+rules:
+  # Reads the spec annotations and writes the status annotations.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get, list, watch, patch]
+  # Corrects allocatable at once; the kubelet would take up to 10 s.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: reslice-agent
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: reslice-agent
+subjects:
+  - kind: ServiceAccount
+    name: reslice-agent
+    namespace: reslice-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: reslice-agent
+  namespace: reslice-system
+rules:
+  # Placeholder pods.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [create, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: reslice-agent
+  namespace: reslice-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: reslice-agent
+subjects:
+  - kind: ServiceAccount
+    name: reslice-agent
+    namespace: reslice-system
