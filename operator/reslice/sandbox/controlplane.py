@@ -1,0 +1,175 @@
+"""A real, throw-away etcd, API server and scheduler on loopback."""
+
+import ipaddress
+import random
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from reslice.sandbox.binaries import SandboxError, missing_extra
+from reslice.sandbox.client import Client, write_kubeconfig
+from reslice.sandbox.processes import Process
+
+HOST = "127.0.0.1"
+PORTS = range(21000, 22000)  # Below the ephemeral range, so no outgoing connection takes one.
+
+
+@dataclass(frozen=True)
+class ControlPlane:
+    binaries: Path
+    root: Path  # Holds a *.log file per process. Deleted on exit.
+    kubeconfig: Path  # A cluster administrator's.
+    client: Client
+    scheduler: Process
+
+    def create_namespace(self, name: str) -> None:
+        self.client.create_namespace(name)
+
+
+@contextmanager
+def control_plane(binaries: Path) -> Iterator[ControlPlane]:
+    """Yield a cluster with no nodes, ready for pods in the namespace `default`.
+
+    There is no controller manager: Deployments and Jobs make no pods, nothing is
+    garbage-collected, and a deleted namespace stays Terminating.
+    """
+    with ExitStack() as stack:
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reslice-")))
+        etcd_port, peer_port, api_port, scheduler_port = (_reserve_port(stack) for _ in range(4))
+        authority = _write_certificates(root)
+        token = secrets.token_hex(16)
+        (root / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
+
+        def kubeconfig_at(port: int, name: str) -> Path:
+            return write_kubeconfig(root / name, f"https://{HOST}:{port}", authority, token)
+
+        def start(name: str, *flags: str, **env: str) -> Process:
+            return stack.enter_context(
+                Process([binaries / name, *flags], root / f"{name}.log", env)
+            )
+
+        etcd_url, peer_url = f"http://{HOST}:{etcd_port}", f"http://{HOST}:{peer_port}"
+        start(
+            "etcd",
+            f"--data-dir={root}/etcd",
+            f"--listen-client-urls={etcd_url}",
+            f"--advertise-client-urls={etcd_url}",
+            f"--listen-peer-urls={peer_url}",
+            f"--initial-advertise-peer-urls={peer_url}",
+            f"--initial-cluster=default={peer_url}",
+            "--unsafe-no-fsync",
+            # Else, on etcd 3.4, a watch with no resourceVersion fails on a quiet resource.
+            # Not a flag: an etcd that has dropped the option would refuse to start.
+            ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL="250ms",
+        ).wait_until(lambda: _listens(etcd_port), "etcd to listen")
+
+        kubeconfig = kubeconfig_at(api_port, "kubeconfig")
+        client = Client(kubeconfig)
+        serving = (
+            f"--bind-address={HOST}",
+            f"--tls-cert-file={root}/tls.crt",
+            f"--tls-private-key-file={root}/tls.key",
+        )
+        start(
+            "kube-apiserver",
+            *serving,
+            f"--secure-port={api_port}",
+            f"--etcd-servers={etcd_url}",
+            f"--advertise-address={HOST}",
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.96.0.0/24",
+            "--authorization-mode=Node,RBAC",
+            f"--token-auth-file={root}/tokens.csv",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            f"--service-account-key-file={root}/tls.crt",
+            f"--service-account-signing-key-file={root}/tls.key",
+            "--allow-privileged",
+            # Only the controller manager would lift the not-ready taint that this adds.
+            "--disable-admission-plugins=TaintNodesByCondition",
+        ).wait_until(lambda: client.get("/readyz"), "the API server to be ready")
+
+        scheduler = start(
+            "kube-scheduler",
+            *serving,
+            f"--secure-port={scheduler_port}",
+            f"--kubeconfig={kubeconfig}",
+            "--leader-elect=false",
+        )
+        client.create_namespace("default")
+        probe = Client(kubeconfig_at(scheduler_port, "scheduler-probe"))
+        scheduler.wait_until(lambda: probe.get("/readyz"), "the scheduler to be ready")
+        yield ControlPlane(binaries, root, kubeconfig, client, scheduler)
+
+
+def _reserve_port(stack: ExitStack) -> int:
+    """Pick a TCP port, and hold the UDP port of that number as a lock against other sandboxes."""
+    lock = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+    for port in random.SystemRandom().sample(PORTS, len(PORTS)):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind((HOST, port))
+            lock.bind((HOST, port))
+            return port
+    raise SandboxError(f"No port from {PORTS[0]} to {PORTS[-1]} is free on {HOST}.")
+
+
+def _listens(port: int) -> bool:
+    with socket.create_connection((HOST, port)):
+        return True
+
+
+def _write_certificates(root: Path) -> str:
+    """Write tls.crt and tls.key for HOST, and return their authority's certificate.
+
+    Python 3.13 verifies strictly: it insists on the key identifiers and the key usage.
+    """
+    try:
+        from cryptography import x509
+        from cryptography.hazmat.primitives import hashes, serialization
+        from cryptography.hazmat.primitives.asymmetric import ec
+    except ImportError as error:
+        raise missing_extra("cryptography") from error
+
+    pem, now = serialization.Encoding.PEM, datetime.now(UTC)
+    authority_key, server_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+
+    def issue(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:
+        builder = x509.CertificateBuilder(
+            issuer_name=x509.Name.from_rfc4514_string("CN=authority"),
+            subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+            not_valid_before=now - timedelta(days=1),
+            not_valid_after=now + timedelta(days=365),
+        )
+        for extension in (
+            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
+            *extensions,
+        ):
+            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
+        return builder.sign(authority_key, hashes.SHA256()).public_bytes(pem).decode()
+
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(HOST))])
+    (root / "tls.crt").write_text(issue("server", server_key, address))
+    (root / "tls.key").write_bytes(
+        server_key.private_bytes(
+            pem, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
+        )
+    )
+    signs_certificates = x509.KeyUsage(
+        digital_signature=False,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        key_cert_sign=True,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+    return issue("authority", authority_key, x509.BasicConstraints(True, 0), signs_certificates)

@@ -1,0 +1,53 @@
+"""The cluster fixtures. A failed test that used them shows the ends of the logs."""
+
+import functools
+
+import pytest
+
+from reslice.sandbox.binaries import kubernetes_binaries
+from reslice.sandbox.controlplane import control_plane
+from reslice.sandbox.processes import tail
+from tests.support.realnode import real_node
+
+LOG_DIRECTORY = pytest.StashKey()
+LOG_SIZES = pytest.StashKey()
+
+
+@pytest.fixture(scope="session")
+def binaries():
+    return kubernetes_binaries()
+
+
+@pytest.fixture(scope="session")
+def plane(binaries, pytestconfig):
+    """One control plane for all tests. Log to `plane.root / "NAME.log"` to be shown on failure."""
+    with control_plane(binaries) as plane:
+        pytestconfig.stash[LOG_DIRECTORY] = plane.root
+        yield plane
+
+
+@pytest.fixture(scope="session", params=["real"])
+def kubelet(request, plane):
+    """`with kubelet(name, status_seconds=...) as node`, once for each kind of kubelet."""
+    return functools.partial({"real": real_node}[request.param], plane)
+
+
+def _log_sizes(config):
+    directory = config.stash.get(LOG_DIRECTORY, None)
+    return {log: log.stat().st_size for log in sorted(directory.glob("*.log"))} if directory else {}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    item.stash[LOG_SIZES] = _log_sizes(item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and "plane" in item.fixturenames:
+        before = item.stash.get(LOG_SIZES, {})
+        for log, size in _log_sizes(item.config).items():
+            if size > before.get(log, 0):  # Earlier tests' nodes and processes are only noise.
+                report.sections.append((f"End of {log.name}", tail(log, 40)))
+    return report
