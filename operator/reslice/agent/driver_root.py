@@ -1,0 +1,97 @@
+"""The folder that holds NVIDIA's driver: its NVML library and its device nodes."""
+
+import ctypes
+import os
+import re
+import stat
+from pathlib import Path
+
+LIBRARY = "libnvidia-ml.so.1"
+_LIBRARY_FOLDERS = (
+    "usr/lib64",
+    "usr/lib/x86_64-linux-gnu",
+    "usr/lib/aarch64-linux-gnu",
+    "lib64",
+    "lib/x86_64-linux-gnu",
+    "lib/aarch64-linux-gnu",
+    "usr/local/glibc/usr/lib",  # Talos
+    "home/kubernetes/bin/nvidia/lib64",  # GKE
+    # Last, because Red Hat keeps the 32-bit build here.
+    "usr/lib",
+)
+_MAX_LINKS = 40
+
+
+def load_library(driver_root: Path | None) -> None:
+    """Load NVML from below the root, so that pynvml's later load by soname finds it.
+
+    Putting the root's library folder on LD_LIBRARY_PATH instead would swap our glibc too.
+    """
+    if driver_root is None:
+        return
+    for folder in _LIBRARY_FOLDERS:
+        library = _resolve(driver_root, Path(folder, LIBRARY))
+        if library.is_file():
+            ctypes.CDLL(str(library))
+            return
+    raise FileNotFoundError(
+        f"{LIBRARY} is in no library folder below {driver_root}: "
+        "the NVIDIA driver is not installed yet, or --driver-root is wrong"
+    )
+
+
+def _resolve(root: Path, path: Path) -> Path:
+    """Follow links as a process chrooted into `root` would."""
+    here, ahead, links = root, list(path.parts), 0
+    while ahead:
+        part = ahead.pop(0)
+        if part == "/":
+            here = root
+        elif part == "..":
+            here = root if here == root else here.parent
+        elif (here / part).is_symlink():
+            links += 1
+            if links > _MAX_LINKS:
+                raise OSError(f"{root / path} is a loop of symbolic links")
+            ahead[:0] = (here / part).readlink().parts
+        else:
+            here /= part
+    return here
+
+
+def provide_capability_nodes(
+    root: Path, proc: Path, gpu_minor: int, gpu_instance_id: int, compute_instance_id: int
+) -> list[str]:
+    """Name a slice's two capability nodes, after making sure that they exist below `root`.
+
+    NVML creates them only in its caller's own /dev, which the container runtime never sees.
+    """
+    instance = proc / f"driver/nvidia/capabilities/gpu{gpu_minor}/mig/gi{gpu_instance_id}"
+    major = _number(proc / "devices", r"(\d+) nvidia-caps$")
+    paths = []
+    for access in (instance / "access", instance / f"ci{compute_instance_id}/access"):
+        minor = _number(access, r"DeviceFileMinor: (\d+)")
+        path = f"dev/nvidia-caps/nvidia-cap{minor}"
+        _make_node(root / path, major, minor, mode=_number(access, r"DeviceFileMode: (\d+)"))
+        paths.append(f"/{path}")
+    return paths
+
+
+def _number(file: Path, pattern: str) -> int:
+    match = re.search(pattern, file.read_text(), re.MULTILINE)
+    if match is None:
+        raise OSError(f"{file} has no line that matches '{pattern}'")
+    return int(match[1])
+
+
+def _make_node(node: Path, major: int, minor: int, mode: int) -> None:
+    number = os.makedev(major, minor)
+    # The major number can change when the kernel module is loaded again.
+    if node.is_char_device() and node.stat().st_rdev != number:
+        node.unlink()
+    if not node.exists():
+        node.parent.mkdir(exist_ok=True)
+        try:
+            os.mknod(node, stat.S_IFCHR | mode, number)
+        except OSError as error:
+            raise OSError(f"cannot create {node}: {error.strerror}") from error
