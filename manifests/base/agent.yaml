@@ -1,0 +1,89 @@
+# The overlays add the driver.
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: reslice-agent
+  namespace: reslice-system
+spec:
+  # Two agents on a node would fight over its GPUs and sockets.
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels: {app.kubernetes.io/name: reslice, app.kubernetes.io/component: agent}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: reslice, app.kubernetes.io/component: agent}
+    spec:
+      serviceAccountName: reslice-agent
+      priorityClassName: system-node-critical
+      # NVML hides the GPU processes of other PID namespaces, and their slices would look idle.
+      hostPID: true
+      tolerations:
+        - operator: Exists
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              # The GPU Operator, or your own label.
+              - matchExpressions:
+                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+              # Node Feature Discovery: by vendor, or by class (3D, VGA) and vendor.
+              - matchExpressions:
+                  - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+              - matchExpressions:
+                  - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+              - matchExpressions:
+                  - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
+              - matchExpressions:
+                  - {key: cloud.google.com/gke-accelerator, operator: Exists}
+      containers:
+        - name: agent
+          image: reslice:0.1.0
+          args: [agent]
+          env:
+            - name: RESLICE_NODE
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+            - {name: RESLICE_KUBELET_DIR, value: /var/lib/kubelet}
+            - {name: RESLICE_STATE_DIR, value: /var/lib/reslice}
+            - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
+          ports:
+            - {name: probe, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: probe}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: probe}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            requests: {cpu: 50m, memory: 128Mi}
+            # Leaves room for nvidia-ctk, which loads a second copy of NVML.
+            limits: {memory: 512Mi}
+          securityContext:
+            # Changing MIG instances and modes needs root and the driver's capability nodes.
+            privileged: true
+            runAsUser: 0
+            runAsGroup: 0
+            readOnlyRootFilesystem: true
+          # Folders, not sockets: a restarted kubelet makes new sockets.
+          volumeMounts:
+            - {name: device-plugins, mountPath: /var/lib/kubelet/device-plugins}
+            - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: state, mountPath: /var/lib/reslice}
+            - {name: cdi, mountPath: /var/run/cdi}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: device-plugins
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
+        - name: pod-resources
+          hostPath: {path: /var/lib/kubelet/pod-resources, type: Directory}
+        - name: state
+          hostPath: {path: /var/lib/reslice, type: DirectoryOrCreate}
+        - name: cdi
+          hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
+        - name: tmp
+          emptyDir: {}

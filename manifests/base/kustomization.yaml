@@ -1,0 +1,10 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - rbac.yaml
+  - priorityclass.yaml
+  - quota.yaml
+  - geometries.yaml
+  - planner.yaml
+  - agent.yaml

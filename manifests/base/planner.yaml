@@ -1,0 +1,47 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: reslice-planner
+  namespace: reslice-system
+spec:
+  # Two planners would overwrite each other's plans.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {app.kubernetes.io/name: reslice, app.kubernetes.io/component: planner}
+  template:
+    metadata:
+      labels: {app.kubernetes.io/name: reslice, app.kubernetes.io/component: planner}
+    spec:
+      serviceAccountName: reslice-planner
+      nodeSelector:
+        kubernetes.io/os: linux
+      containers:
+        - name: planner
+          image: reslice:0.1.0
+          args: [planner]
+          env:
+            - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
+          ports:
+            - {name: probe, containerPort: 8080}
+          startupProbe:
+            httpGet: {path: /healthz, port: probe}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /healthz, port: probe}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            requests: {cpu: 100m, memory: 192Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}

@@ -1,0 +1,10 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  # For the GPU Operator's driver container: overlays/gpu-operator
+  - overlays/host-driver
+# The image is not published. Build it, push it, and name it here.
+images:
+  - name: reslice
+    newName: reslice
+    newTag: 0.1.0
