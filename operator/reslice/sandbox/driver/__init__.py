@@ -1,0 +1,8 @@
+"""A simulated NVIDIA driver that sits beneath the real pynvml, in place of the shared library."""
+
+from reslice.sandbox.driver.boards import SimulatedGpu
+from reslice.sandbox.driver.gpus import Refusal
+from reslice.sandbox.driver.machine import Machine
+from reslice.sandbox.driver.store import Change
+
+__all__ = ["Change", "Machine", "Refusal", "SimulatedGpu"]

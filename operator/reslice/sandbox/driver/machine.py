@@ -1,0 +1,226 @@
+"""A machine with simulated GPUs, as a test or the demo sees and handles it from outside."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import pynvml
+
+from reslice.model.layouts import Instance
+from reslice.model.text import counted, quoted
+from reslice.sandbox.driver.boards import SimulatedGpu, board_of
+from reslice.sandbox.driver.gpus import Gpu, Process, ProcessKind
+from reslice.sandbox.driver.library import CALLS, CALLS_WITHOUT_GPU, Library
+from reslice.sandbox.driver.store import Change, State, Store, Trouble
+
+Compute = Literal["full", "none", "partial"]
+
+
+class Machine:
+    """Any number of processes may open one directory; all see the same hardware.
+
+    Edits from outside obey the hardware's rules, as nvidia-smi would, or raise ValueError.
+    """
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory.resolve()
+        self._store = Store(self.directory)
+        self._displaced: list[Any] = []
+
+    @classmethod
+    def create(
+        cls,
+        directory: Path,
+        gpus: Sequence[SimulatedGpu],
+        *,
+        old_driver: bool = False,
+        driver_loaded: bool = True,
+    ) -> "Machine":
+        """An old driver has only version-1 profile queries, and answers them only in MIG mode."""
+        state = State([], old_driver, driver_loaded)
+        for index, wanted in enumerate(gpus):
+            name = uuid.uuid5(uuid.NAMESPACE_URL, f"{directory.resolve()}#{index}")
+            # On real hosts, too, minor numbers need not follow the indices.
+            minor = len(gpus) - 1 - index
+            gpu = Gpu(index, minor, f"GPU-{name}", board_of(wanted), wanted.mig, wanted.mig)
+            if wanted.mig:
+                gpu.require_mig_support()
+            for instance in wanted.instances:
+                _add_instance(gpu, instance, "full")
+            state.gpus.append(gpu)
+        Store.create(directory, state)
+        return cls(directory)
+
+    def install(self) -> None:
+        """Make this process's pynvml talk to this machine. It starts uninitialized."""
+        self._displaced.append(pynvml.nvmlLib)
+        _put_under_pynvml(Library(self._store))
+
+    def uninstall(self) -> None:
+        if self._displaced:
+            _put_under_pynvml(self._displaced.pop())
+
+    # Looking
+
+    def gpu_count(self) -> int:
+        return len(self._store.read().gpus)
+
+    def gpu_uuid(self, gpu: int) -> str:
+        return _gpu(self._store.read(), gpu).uuid
+
+    def minor_number(self, gpu: int) -> int:
+        return _gpu(self._store.read(), gpu).minor
+
+    def mig_enabled(self, gpu: int) -> bool:
+        return _gpu(self._store.read(), gpu).mig
+
+    def instances(self, gpu: int) -> dict[str, str | None]:
+        """Each instance, left to right, with the UUID of its first MIG device if it has one."""
+        found = _gpu(self._store.read(), gpu)
+        return {
+            str(instance): next((device.uuid for device in found.devices_of(instance)), None)
+            for instance in sorted(found.instances, key=lambda instance: instance.start)
+        }
+
+    def changes(self) -> list[Change]:
+        """Every attempt to change a GPU through NVML, oldest first. A held call has none yet."""
+        return self._store.changes()
+
+    # Handling the hardware
+
+    def add_instance(self, gpu: int, instance: str, compute: Compute = "full") -> None:
+        with self._editing(gpu) as found:
+            _add_instance(found, instance, compute)
+
+    def remove_instance(self, gpu: int, instance: str) -> None:
+        with self._editing(gpu) as found:
+            doomed = next((i for i in found.instances if str(i) == instance), None)
+            if doomed is None:
+                raise ValueError(f"GPU {gpu} has no instance {quoted(instance)}")
+            for device in found.devices_of(doomed):
+                found.destroy_device(device)
+            found.destroy_instance(doomed)
+
+    def start_process(self, uuid: str, kind: ProcessKind = "compute") -> int:
+        """Run work on a MIG device, or on a GPU that is not in MIG mode."""
+        with self._store.edit() as state:
+            for gpu in state.gpus:
+                if uuid in ([device.uuid for device in gpu.devices] if gpu.mig else [gpu.uuid]):
+                    state.last_pid += 1
+                    gpu.processes.append(Process(state.last_pid, kind, uuid))
+                    return state.last_pid
+            raise ValueError(f"{quoted(uuid)} is neither a MIG device nor a GPU with MIG off")
+
+    def end_process(self, pid: int) -> None:
+        """Harmless if it has ended already, as after a reboot."""
+        with self._store.edit() as state:
+            for gpu in state.gpus:
+                gpu.processes = [process for process in gpu.processes if process.pid != pid]
+
+    def attach_client(self, gpu: int, *, profiler: bool = False) -> None:
+        """Block resets, as DCGM does, with no process listed. A profiler blocks creation too."""
+        with self._editing(gpu) as found:
+            found.client = "profiler" if profiler else "monitor"
+
+    def detach_client(self, gpu: int) -> None:
+        with self._editing(gpu) as found:
+            found.client = None
+
+    def load_driver(self) -> None:
+        with self._store.edit() as state:
+            state.driver_loaded = True
+
+    def reboot(self) -> None:
+        with self._store.edit() as state:
+            for gpu in state.gpus:
+                gpu.reboot()
+
+    # Making trouble. `call` is pynvml's function name, without a version suffix.
+
+    def slow(self, call: str, seconds: float, gpu: int | None = None) -> None:
+        """Delay each call before it takes effect, in place of any earlier such delay."""
+        if seconds < 0:
+            raise ValueError(f"a call cannot take {seconds} s")
+        with self._troubling(call, gpu) as state:
+            state.troubles = [
+                t for t in state.troubles if not (t.seconds and (t.call, t.gpu) == (call, gpu))
+            ]
+            if seconds:
+                state.troubles.append(Trouble(call, gpu, seconds=seconds))
+
+    def fail(self, call: str, code: int, times: int | None = 1, gpu: int | None = None) -> None:
+        """Make the next calls (None: all) return `code` and have no effect."""
+        if code == pynvml.NVML_SUCCESS or (times is not None and times < 1):
+            raise ValueError("a failure needs an error code, and happens at least once")
+        with self._troubling(call, gpu) as state:
+            state.troubles.append(Trouble(call, gpu, status=code, times=times))
+
+    def hold(self, call: str, gpu: int | None = None) -> None:
+        """Block callers before the call takes effect, until `release`."""
+        with self._troubling(call, gpu) as state:
+            state.last_hold += 1
+            state.troubles.append(Trouble(call, gpu, hold=state.last_hold))
+
+    def release(self, call: str) -> None:
+        with self._troubling(call) as state:
+            state.troubles = [t for t in state.troubles if not (t.hold and t.call == call)]
+
+    def is_held(self, call: str) -> bool:
+        """Whether a live caller is blocked in the call right now."""
+        _check_call(call)
+        holds = [t.hold for t in self._store.read().troubles if t.hold and t.call == call]
+        return any(self._store.has_waiter(hold) for hold in holds)
+
+    def heal(self) -> None:
+        """End every delay, failure and hold."""
+        with self._store.edit() as state:
+            state.troubles = []
+
+    @contextmanager
+    def _editing(self, gpu: int) -> Iterator[Gpu]:
+        with self._store.edit() as state:
+            yield _gpu(state, gpu)
+
+    @contextmanager
+    def _troubling(self, call: str, gpu: int | None = None) -> Iterator[State]:
+        """Refuse trouble that could never strike, since a test would then pass untested."""
+        _check_call(call)
+        with self._store.edit() as state:
+            if gpu is not None:
+                if call in CALLS_WITHOUT_GPU:
+                    raise ValueError(f"{call} concerns no single GPU")
+                _gpu(state, gpu)
+            yield state
+
+
+def _put_under_pynvml(library: Any) -> None:
+    pynvml.nvmlLib = library
+    pynvml._nvmlGetFunctionPointer_cache.clear()
+
+
+def _check_call(call: str) -> None:
+    if call not in CALLS:
+        raise ValueError(f"{quoted(call)} is not a call of the simulated driver")
+
+
+def _gpu(state: State, index: int) -> Gpu:
+    if not 0 <= index < len(state.gpus):
+        raise ValueError(f"there is no GPU {index} among {counted(len(state.gpus), 'GPU')}")
+    return state.gpus[index]
+
+
+def _add_instance(gpu: Gpu, text: str, compute: Compute) -> None:
+    wanted = Instance.parse(text)
+    profile = next((p for p in gpu.board.profiles if p.name == wanted.profile), None)
+    if profile is None:
+        raise ValueError(f"{gpu.board.name} has no profile {wanted.profile}")
+    instance = gpu.create_instance(profile, wanted.start, profile.size)
+    *partials, full = gpu.board.compute_profiles(profile)
+    if compute == "full":
+        gpu.create_device(instance, full)
+    elif compute == "partial" and partials:
+        gpu.create_device(instance, partials[0])
+    elif compute != "none":
+        raise ValueError(f"{wanted.profile} has no {quoted(compute)} compute instance")
