@@ -5,21 +5,16 @@ from functools import cache
 from typing import Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict
-from pydantic.alias_generators import to_camel
 
 from reslice.model.data import data_folder
 from reslice.model.layouts import Grid
 from reslice.model.profiles import Profile
+from reslice.model.records import Record
 
 Evidence = Literal["real-output", "vendor-doc", "inferred", "unknown"]
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", alias_generator=to_camel)
-
-
-class FamilyProfile(_Record):
+class FamilyProfile(Record):
     name: str
     enum: int
     """NVML_GPU_INSTANCE_PROFILE_*, which only the profile query takes."""
@@ -32,7 +27,7 @@ class FamilyProfile(_Record):
     multiprocessors: int | None = None
 
 
-class Family(_Record):
+class Family(Record):
     family: str
     architecture: str
     models: tuple[str, ...]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from reslice.model.profiles import Profile, checked_profile, variant
+from reslice.model.profiles import WHOLE_GPU, Profile, checked_profile, resource_of, variant
 from reslice.model.text import listed, quoted
 
 
@@ -15,17 +15,36 @@ class Instance(NamedTuple):
     start: int
 
     def __str__(self) -> str:
-        return f"{self.profile}@{self.start}"
+        return "whole" if self == WHOLE else f"{self.profile}@{self.start}"
+
+    @property
+    def resource(self) -> str:
+        return WHOLE_GPU if self == WHOLE else resource_of(self.profile)
 
     @classmethod
     def parse(cls, text: str) -> "Instance":
+        if text.strip() == "whole":
+            return WHOLE
         profile, _, start = text.strip().partition("@")
         if not (start.isascii() and start.isdigit() and len(start) <= 3):
             raise ValueError(f"{quoted(text)} is not an instance such as 3g.40gb@4")
         return cls(checked_profile(profile), int(start))
 
 
+WHOLE = Instance("whole", 0)
+"""The only instance of a GPU whose MIG mode is off. Replacing it is a mode switch."""
+
 Layout = frozenset[Instance]
+
+
+class Slice(NamedTuple):
+    """An instance on one GPU of a node."""
+
+    gpu: int
+    instance: Instance
+
+    def __str__(self) -> str:
+        return f"{self.instance} on GPU {self.gpu}"
 
 
 def in_order(instances: Iterable[Instance]) -> list[Instance]:

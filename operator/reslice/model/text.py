@@ -16,3 +16,9 @@ def listed(items: Iterable[object], limit: int = 8, separator: str = ", ") -> st
     texts = [str(item) for item in items]
     more = [f"and {len(texts) - limit} more"] if len(texts) > limit else []
     return separator.join(texts[:limit] + more)
+
+
+def printable(text: str, limit: int = 400) -> str:
+    """Pass on another program's message: one bounded line, without terminal escapes."""
+    line = "".join(char if char.isprintable() else " " for char in text[:limit])
+    return line if len(text) <= limit else line + "..."

@@ -1,0 +1,92 @@
+"""A node's GPUs as NVML reports them, and the `hardware` annotation that carries them."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from reslice.model.layouts import Grid
+from reslice.model.profiles import PROFILE_PATTERN, Profile
+from reslice.model.records import Record
+from reslice.model.text import printable
+
+MAX_GPUS = 64
+MAX_SLOTS = 32
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    index: int
+    uuid: str
+    model: str
+    memory_mib: int
+    grid: Grid | None
+    """None if the GPU has no MIG. Empty if its profiles show only once MIG is on."""
+
+
+class _Profile(Record):
+    name: str = Field(pattern=f"^{PROFILE_PATTERN}$")
+    size: int = Field(ge=1, le=MAX_SLOTS)
+    starts: tuple[Annotated[int, Field(ge=0, lt=MAX_SLOTS)], ...] = Field(max_length=MAX_SLOTS)
+    limit: int = Field(ge=0)
+    memory_mib: int | None = None
+
+
+class _Gpu(Record):
+    index: int = Field(ge=0, lt=MAX_GPUS)
+    uuid: str
+    model: str
+    memory_mib: int
+    grid: int | None = Field(ge=0)
+    """A position in `grids`: a node's GPUs are mostly alike, and annotations are limited."""
+
+
+class _Hardware(Record):
+    version: Literal[1]
+    gpus: tuple[_Gpu, ...] = Field(max_length=MAX_GPUS)
+    grids: tuple[Annotated[tuple[_Profile, ...], Field(max_length=32)], ...]
+
+
+def encode_hardware(gpus: tuple[Gpu, ...]) -> str:
+    grids = list(dict.fromkeys(gpu.grid for gpu in gpus if gpu.grid is not None))
+    return _Hardware(
+        version=1,
+        gpus=tuple(
+            _Gpu(
+                index=gpu.index,
+                uuid=gpu.uuid,
+                model=gpu.model,
+                memory_mib=gpu.memory_mib,
+                grid=None if gpu.grid is None else grids.index(gpu.grid),
+            )
+            for gpu in gpus
+        ),
+        grids=tuple(
+            tuple(_Profile.model_validate(p, from_attributes=True) for p in grid.profiles)
+            for grid in grids
+        ),
+    ).model_dump_json()
+
+
+def decode_hardware(text: str) -> tuple[Gpu, ...]:
+    hardware = _Hardware.model_validate_json(text)
+    grids = [_shared_grid(profiles) for profiles in hardware.grids]
+    if any(gpu.grid is not None and gpu.grid >= len(grids) for gpu in hardware.gpus):
+        raise ValueError("a GPU refers to a grid that is not listed")
+    return tuple(
+        Gpu(
+            gpu.index,
+            gpu.uuid,
+            printable(gpu.model),
+            gpu.memory_mib,
+            None if gpu.grid is None else grids[gpu.grid],
+        )
+        for gpu in hardware.gpus
+    )
+
+
+@lru_cache(maxsize=256)
+def _shared_grid(profiles: tuple[_Profile, ...]) -> Grid:
+    """One object per kind of GPU, so that what is derived from it is derived once."""
+    return Grid(tuple(Profile(p.name, p.size, p.starts, p.limit, p.memory_mib) for p in profiles))

@@ -1,0 +1,87 @@
+"""Label requirements, taints and tolerations, with the scheduler's meaning."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from reslice.model.records import Json
+
+_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+
+
+class Requirement(NamedTuple):
+    key: str
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def holds(self, labels: Mapping[str, str]) -> bool:
+        value = labels.get(self.key)
+        match self.operator:
+            case "In":
+                return value in self.values
+            case "NotIn":
+                return value not in self.values
+            case "Exists":
+                return value is not None
+            case "DoesNotExist":
+                return value is None
+            case "Gt" | "Lt" if value is not None and len(self.values) == 1:
+                if not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(self.values[0])):
+                    return False
+                difference = int(value) - int(self.values[0])
+                return difference > 0 if self.operator == "Gt" else difference < 0
+        return False
+
+
+Selector = tuple[Requirement, ...]
+
+
+def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
+    return all(requirement.holds(labels) for requirement in selector)
+
+
+def selector_from(
+    labels: Mapping[str, str] | None = None, expressions: Iterable[Json] | None = None
+) -> Selector:
+    return (
+        *(Requirement(key, "In", (value,)) for key, value in (labels or {}).items()),
+        *(
+            Requirement(e["key"], e["operator"], tuple(e.get("values") or ()))
+            for e in expressions or ()
+        ),
+    )
+
+
+class NodeTerm(NamedTuple):
+    """One alternative of a required node affinity."""
+
+    labels: Selector
+    fields: Selector
+
+    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
+        # An empty term matches no node, unlike an empty selector.
+        return (
+            bool(self.labels or self.fields)
+            and selects(self.labels, labels)
+            and selects(self.fields, {"metadata.name": name})
+        )
+
+
+class Taint(NamedTuple):
+    key: str
+    value: str
+    effect: str
+
+
+class Toleration(NamedTuple):
+    key: str
+    operator: str
+    value: str
+    effect: str
+
+    def tolerates(self, taint: Taint) -> bool:
+        return (
+            self.effect in ("", taint.effect)
+            and self.key in ("", taint.key)
+            and (self.operator == "Exists" or self.value == taint.value)
+        )
