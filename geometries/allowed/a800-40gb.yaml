@@ -1,0 +1,50 @@
+# Everything that the A800-40GB can build. A layout must fit within one line.
+# Generated from geometries/a800-40gb.yaml by `make generate`.
+- models:
+    - NVIDIA A800 40GB Active
+    - NVIDIA A800-SXM4-40GB
+  allowedGeometries:
+    - {7g.40gb: 1}
+    - {4g.20gb: 1, 3g.20gb: 1}
+    - {3g.20gb: 2}
+    - {4g.20gb: 1, 2g.10gb: 1, 1g.10gb: 1}
+    - {4g.20gb: 1, 2g.10gb: 1, 1g.5gb: 1}
+    - {4g.20gb: 1, 1g.10gb: 2}
+    - {3g.20gb: 1, 2g.10gb: 2}
+    - {3g.20gb: 1, 2g.10gb: 1, 1g.10gb: 1}
+    - {3g.20gb: 1, 1g.10gb: 2}
+    - {4g.20gb: 1, 1g.10gb: 1, 1g.5gb: 2}
+    - {4g.20gb: 1, 1g.5gb: 3}
+    - {3g.20gb: 1, 2g.10gb: 1, 1g.5gb: 2}
+    - {3g.20gb: 1, 1g.10gb: 1, 1g.5gb: 2}
+    - {2g.10gb: 3, 1g.10gb: 1}
+    - {2g.10gb: 3, 1g.5gb: 1}
+    - {2g.10gb: 2, 1g.10gb: 2}
+    - {2g.10gb: 1, 1g.10gb: 3}
+    - {1g.10gb: 4}
+    - {3g.20gb: 1, 1g.5gb: 4}
+    - {2g.10gb: 2, 1g.10gb: 1, 1g.5gb: 2}
+    - {2g.10gb: 2, 1g.5gb: 3}
+    - {2g.10gb: 1, 1g.10gb: 2, 1g.5gb: 2}
+    - {1g.10gb: 3, 1g.5gb: 2}
+    - {2g.10gb: 1, 1g.10gb: 1, 1g.5gb: 4}
+    - {2g.10gb: 1, 1g.5gb: 5}
+    - {1g.10gb: 2, 1g.5gb: 4}
+    - {1g.10gb: 1, 1g.5gb: 6}
+    - {1g.5gb: 7}
+    - {4g.20gb: 1, 2g.10gb: 1, 1g.5gb+me: 1}
+    - {4g.20gb: 1, 1g.10gb: 1, 1g.5gb: 1, 1g.5gb+me: 1}
+    - {4g.20gb: 1, 1g.5gb: 2, 1g.5gb+me: 1}
+    - {3g.20gb: 1, 2g.10gb: 1, 1g.5gb: 1, 1g.5gb+me: 1}
+    - {3g.20gb: 1, 1g.10gb: 1, 1g.5gb: 1, 1g.5gb+me: 1}
+    - {2g.10gb: 3, 1g.5gb+me: 1}
+    - {3g.20gb: 1, 1g.5gb: 3, 1g.5gb+me: 1}
+    - {2g.10gb: 2, 1g.10gb: 1, 1g.5gb: 1, 1g.5gb+me: 1}
+    - {2g.10gb: 2, 1g.5gb: 2, 1g.5gb+me: 1}
+    - {2g.10gb: 1, 1g.10gb: 2, 1g.5gb: 1, 1g.5gb+me: 1}
+    - {1g.10gb: 3, 1g.5gb: 1, 1g.5gb+me: 1}
+    - {2g.10gb: 1, 1g.10gb: 1, 1g.5gb: 3, 1g.5gb+me: 1}
+    - {2g.10gb: 1, 1g.5gb: 4, 1g.5gb+me: 1}
+    - {1g.10gb: 2, 1g.5gb: 3, 1g.5gb+me: 1}
+    - {1g.10gb: 1, 1g.5gb: 5, 1g.5gb+me: 1}
+    - {1g.5gb: 6, 1g.5gb+me: 1}

@@ -1,0 +1,49 @@
+# Everything that the B200-180GB can build. A layout must fit within one line.
+# Generated from geometries/b200-180gb.yaml by `make generate`.
+- models:
+    - NVIDIA B200
+  allowedGeometries:
+    - {7g.180gb: 1}
+    - {4g.90gb: 1, 3g.90gb: 1}
+    - {3g.90gb: 2}
+    - {4g.90gb: 1, 2g.45gb: 1, 1g.45gb: 1}
+    - {4g.90gb: 1, 2g.45gb: 1, 1g.23gb: 1}
+    - {4g.90gb: 1, 1g.45gb: 2}
+    - {3g.90gb: 1, 2g.45gb: 2}
+    - {3g.90gb: 1, 2g.45gb: 1, 1g.45gb: 1}
+    - {3g.90gb: 1, 1g.45gb: 2}
+    - {4g.90gb: 1, 1g.45gb: 1, 1g.23gb: 2}
+    - {4g.90gb: 1, 1g.23gb: 3}
+    - {3g.90gb: 1, 2g.45gb: 1, 1g.23gb: 2}
+    - {3g.90gb: 1, 1g.45gb: 1, 1g.23gb: 2}
+    - {2g.45gb: 3, 1g.45gb: 1}
+    - {2g.45gb: 3, 1g.23gb: 1}
+    - {2g.45gb: 2, 1g.45gb: 2}
+    - {2g.45gb: 1, 1g.45gb: 3}
+    - {1g.45gb: 4}
+    - {3g.90gb: 1, 1g.23gb: 4}
+    - {2g.45gb: 2, 1g.45gb: 1, 1g.23gb: 2}
+    - {2g.45gb: 2, 1g.23gb: 3}
+    - {2g.45gb: 1, 1g.45gb: 2, 1g.23gb: 2}
+    - {1g.45gb: 3, 1g.23gb: 2}
+    - {2g.45gb: 1, 1g.45gb: 1, 1g.23gb: 4}
+    - {2g.45gb: 1, 1g.23gb: 5}
+    - {1g.45gb: 2, 1g.23gb: 4}
+    - {1g.45gb: 1, 1g.23gb: 6}
+    - {1g.23gb: 7}
+    - {4g.90gb: 1, 2g.45gb: 1, 1g.23gb+me: 1}
+    - {4g.90gb: 1, 1g.45gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {4g.90gb: 1, 1g.23gb: 2, 1g.23gb+me: 1}
+    - {3g.90gb: 1, 2g.45gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {3g.90gb: 1, 1g.45gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {2g.45gb: 3, 1g.23gb+me: 1}
+    - {3g.90gb: 1, 1g.23gb: 3, 1g.23gb+me: 1}
+    - {2g.45gb: 2, 1g.45gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {2g.45gb: 2, 1g.23gb: 2, 1g.23gb+me: 1}
+    - {2g.45gb: 1, 1g.45gb: 2, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {1g.45gb: 3, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {2g.45gb: 1, 1g.45gb: 1, 1g.23gb: 3, 1g.23gb+me: 1}
+    - {2g.45gb: 1, 1g.23gb: 4, 1g.23gb+me: 1}
+    - {1g.45gb: 2, 1g.23gb: 3, 1g.23gb+me: 1}
+    - {1g.45gb: 1, 1g.23gb: 5, 1g.23gb+me: 1}
+    - {1g.23gb: 6, 1g.23gb+me: 1}

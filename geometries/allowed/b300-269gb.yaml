@@ -1,0 +1,49 @@
+# Everything that the B300-269GB can build. A layout must fit within one line.
+# Generated from geometries/b300-269gb.yaml by `make generate`.
+- models:
+    - NVIDIA B300 SXM6 AC
+  allowedGeometries:
+    - {7g.269gb: 1}
+    - {4g.135gb: 1, 3g.135gb: 1}
+    - {3g.135gb: 2}
+    - {4g.135gb: 1, 2g.67gb: 1, 1g.67gb: 1}
+    - {4g.135gb: 1, 2g.67gb: 1, 1g.34gb: 1}
+    - {4g.135gb: 1, 1g.67gb: 2}
+    - {3g.135gb: 1, 2g.67gb: 2}
+    - {3g.135gb: 1, 2g.67gb: 1, 1g.67gb: 1}
+    - {3g.135gb: 1, 1g.67gb: 2}
+    - {4g.135gb: 1, 1g.67gb: 1, 1g.34gb: 2}
+    - {4g.135gb: 1, 1g.34gb: 3}
+    - {3g.135gb: 1, 2g.67gb: 1, 1g.34gb: 2}
+    - {3g.135gb: 1, 1g.67gb: 1, 1g.34gb: 2}
+    - {2g.67gb: 3, 1g.67gb: 1}
+    - {2g.67gb: 3, 1g.34gb: 1}
+    - {2g.67gb: 2, 1g.67gb: 2}
+    - {2g.67gb: 1, 1g.67gb: 3}
+    - {1g.67gb: 4}
+    - {3g.135gb: 1, 1g.34gb: 4}
+    - {2g.67gb: 2, 1g.67gb: 1, 1g.34gb: 2}
+    - {2g.67gb: 2, 1g.34gb: 3}
+    - {2g.67gb: 1, 1g.67gb: 2, 1g.34gb: 2}
+    - {1g.67gb: 3, 1g.34gb: 2}
+    - {2g.67gb: 1, 1g.67gb: 1, 1g.34gb: 4}
+    - {2g.67gb: 1, 1g.34gb: 5}
+    - {1g.67gb: 2, 1g.34gb: 4}
+    - {1g.67gb: 1, 1g.34gb: 6}
+    - {1g.34gb: 7}
+    - {4g.135gb: 1, 2g.67gb: 1, 1g.34gb+me: 1}
+    - {4g.135gb: 1, 1g.67gb: 1, 1g.34gb: 1, 1g.34gb+me: 1}
+    - {4g.135gb: 1, 1g.34gb: 2, 1g.34gb+me: 1}
+    - {3g.135gb: 1, 2g.67gb: 1, 1g.34gb: 1, 1g.34gb+me: 1}
+    - {3g.135gb: 1, 1g.67gb: 1, 1g.34gb: 1, 1g.34gb+me: 1}
+    - {2g.67gb: 3, 1g.34gb+me: 1}
+    - {3g.135gb: 1, 1g.34gb: 3, 1g.34gb+me: 1}
+    - {2g.67gb: 2, 1g.67gb: 1, 1g.34gb: 1, 1g.34gb+me: 1}
+    - {2g.67gb: 2, 1g.34gb: 2, 1g.34gb+me: 1}
+    - {2g.67gb: 1, 1g.67gb: 2, 1g.34gb: 1, 1g.34gb+me: 1}
+    - {1g.67gb: 3, 1g.34gb: 1, 1g.34gb+me: 1}
+    - {2g.67gb: 1, 1g.67gb: 1, 1g.34gb: 3, 1g.34gb+me: 1}
+    - {2g.67gb: 1, 1g.34gb: 4, 1g.34gb+me: 1}
+    - {1g.67gb: 2, 1g.34gb: 3, 1g.34gb+me: 1}
+    - {1g.67gb: 1, 1g.34gb: 5, 1g.34gb+me: 1}
+    - {1g.34gb: 6, 1g.34gb+me: 1}

@@ -1,0 +1,49 @@
+# Everything that the GB200-186GB can build. A layout must fit within one line.
+# Generated from geometries/gb200-186gb.yaml by `make generate`.
+- models:
+    - NVIDIA GB200
+  allowedGeometries:
+    - {7g.186gb: 1}
+    - {4g.93gb: 1, 3g.93gb: 1}
+    - {3g.93gb: 2}
+    - {4g.93gb: 1, 2g.47gb: 1, 1g.47gb: 1}
+    - {4g.93gb: 1, 2g.47gb: 1, 1g.23gb: 1}
+    - {4g.93gb: 1, 1g.47gb: 2}
+    - {3g.93gb: 1, 2g.47gb: 2}
+    - {3g.93gb: 1, 2g.47gb: 1, 1g.47gb: 1}
+    - {3g.93gb: 1, 1g.47gb: 2}
+    - {4g.93gb: 1, 1g.47gb: 1, 1g.23gb: 2}
+    - {4g.93gb: 1, 1g.23gb: 3}
+    - {3g.93gb: 1, 2g.47gb: 1, 1g.23gb: 2}
+    - {3g.93gb: 1, 1g.47gb: 1, 1g.23gb: 2}
+    - {2g.47gb: 3, 1g.47gb: 1}
+    - {2g.47gb: 3, 1g.23gb: 1}
+    - {2g.47gb: 2, 1g.47gb: 2}
+    - {2g.47gb: 1, 1g.47gb: 3}
+    - {1g.47gb: 4}
+    - {3g.93gb: 1, 1g.23gb: 4}
+    - {2g.47gb: 2, 1g.47gb: 1, 1g.23gb: 2}
+    - {2g.47gb: 2, 1g.23gb: 3}
+    - {2g.47gb: 1, 1g.47gb: 2, 1g.23gb: 2}
+    - {1g.47gb: 3, 1g.23gb: 2}
+    - {2g.47gb: 1, 1g.47gb: 1, 1g.23gb: 4}
+    - {2g.47gb: 1, 1g.23gb: 5}
+    - {1g.47gb: 2, 1g.23gb: 4}
+    - {1g.47gb: 1, 1g.23gb: 6}
+    - {1g.23gb: 7}
+    - {4g.93gb: 1, 2g.47gb: 1, 1g.23gb+me: 1}
+    - {4g.93gb: 1, 1g.47gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {4g.93gb: 1, 1g.23gb: 2, 1g.23gb+me: 1}
+    - {3g.93gb: 1, 2g.47gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {3g.93gb: 1, 1g.47gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {2g.47gb: 3, 1g.23gb+me: 1}
+    - {3g.93gb: 1, 1g.23gb: 3, 1g.23gb+me: 1}
+    - {2g.47gb: 2, 1g.47gb: 1, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {2g.47gb: 2, 1g.23gb: 2, 1g.23gb+me: 1}
+    - {2g.47gb: 1, 1g.47gb: 2, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {1g.47gb: 3, 1g.23gb: 1, 1g.23gb+me: 1}
+    - {2g.47gb: 1, 1g.47gb: 1, 1g.23gb: 3, 1g.23gb+me: 1}
+    - {2g.47gb: 1, 1g.23gb: 4, 1g.23gb+me: 1}
+    - {1g.47gb: 2, 1g.23gb: 3, 1g.23gb+me: 1}
+    - {1g.47gb: 1, 1g.23gb: 5, 1g.23gb+me: 1}
+    - {1g.23gb: 6, 1g.23gb+me: 1}

@@ -1,0 +1,49 @@
+# Everything that the GB300-278GB can build. A layout must fit within one line.
+# Generated from geometries/gb300-278gb.yaml by `make generate`.
+- models:
+    - NVIDIA GB300
+  allowedGeometries:
+    - {7g.278gb: 1}
+    - {4g.139gb: 1, 3g.139gb: 1}
+    - {3g.139gb: 2}
+    - {4g.139gb: 1, 2g.70gb: 1, 1g.70gb: 1}
+    - {4g.139gb: 1, 2g.70gb: 1, 1g.35gb: 1}
+    - {4g.139gb: 1, 1g.70gb: 2}
+    - {3g.139gb: 1, 2g.70gb: 2}
+    - {3g.139gb: 1, 2g.70gb: 1, 1g.70gb: 1}
+    - {3g.139gb: 1, 1g.70gb: 2}
+    - {4g.139gb: 1, 1g.70gb: 1, 1g.35gb: 2}
+    - {4g.139gb: 1, 1g.35gb: 3}
+    - {3g.139gb: 1, 2g.70gb: 1, 1g.35gb: 2}
+    - {3g.139gb: 1, 1g.70gb: 1, 1g.35gb: 2}
+    - {2g.70gb: 3, 1g.70gb: 1}
+    - {2g.70gb: 3, 1g.35gb: 1}
+    - {2g.70gb: 2, 1g.70gb: 2}
+    - {2g.70gb: 1, 1g.70gb: 3}
+    - {1g.70gb: 4}
+    - {3g.139gb: 1, 1g.35gb: 4}
+    - {2g.70gb: 2, 1g.70gb: 1, 1g.35gb: 2}
+    - {2g.70gb: 2, 1g.35gb: 3}
+    - {2g.70gb: 1, 1g.70gb: 2, 1g.35gb: 2}
+    - {1g.70gb: 3, 1g.35gb: 2}
+    - {2g.70gb: 1, 1g.70gb: 1, 1g.35gb: 4}
+    - {2g.70gb: 1, 1g.35gb: 5}
+    - {1g.70gb: 2, 1g.35gb: 4}
+    - {1g.70gb: 1, 1g.35gb: 6}
+    - {1g.35gb: 7}
+    - {4g.139gb: 1, 2g.70gb: 1, 1g.35gb+me: 1}
+    - {4g.139gb: 1, 1g.70gb: 1, 1g.35gb: 1, 1g.35gb+me: 1}
+    - {4g.139gb: 1, 1g.35gb: 2, 1g.35gb+me: 1}
+    - {3g.139gb: 1, 2g.70gb: 1, 1g.35gb: 1, 1g.35gb+me: 1}
+    - {3g.139gb: 1, 1g.70gb: 1, 1g.35gb: 1, 1g.35gb+me: 1}
+    - {2g.70gb: 3, 1g.35gb+me: 1}
+    - {3g.139gb: 1, 1g.35gb: 3, 1g.35gb+me: 1}
+    - {2g.70gb: 2, 1g.70gb: 1, 1g.35gb: 1, 1g.35gb+me: 1}
+    - {2g.70gb: 2, 1g.35gb: 2, 1g.35gb+me: 1}
+    - {2g.70gb: 1, 1g.70gb: 2, 1g.35gb: 1, 1g.35gb+me: 1}
+    - {1g.70gb: 3, 1g.35gb: 1, 1g.35gb+me: 1}
+    - {2g.70gb: 1, 1g.70gb: 1, 1g.35gb: 3, 1g.35gb+me: 1}
+    - {2g.70gb: 1, 1g.35gb: 4, 1g.35gb+me: 1}
+    - {1g.70gb: 2, 1g.35gb: 3, 1g.35gb+me: 1}
+    - {1g.70gb: 1, 1g.35gb: 5, 1g.35gb+me: 1}
+    - {1g.35gb: 6, 1g.35gb+me: 1}

@@ -1,0 +1,49 @@
+# Everything that the GH200-144GB can build. A layout must fit within one line.
+# Generated from geometries/gh200-144gb.yaml by `make generate`.
+- models:
+    - NVIDIA GH200 144G HBM3e
+  allowedGeometries:
+    - {7g.144gb: 1}
+    - {4g.72gb: 1, 3g.72gb: 1}
+    - {3g.72gb: 2}
+    - {4g.72gb: 1, 2g.36gb: 1, 1g.36gb: 1}
+    - {4g.72gb: 1, 2g.36gb: 1, 1g.18gb: 1}
+    - {4g.72gb: 1, 1g.36gb: 2}
+    - {3g.72gb: 1, 2g.36gb: 2}
+    - {3g.72gb: 1, 2g.36gb: 1, 1g.36gb: 1}
+    - {3g.72gb: 1, 1g.36gb: 2}
+    - {4g.72gb: 1, 1g.36gb: 1, 1g.18gb: 2}
+    - {4g.72gb: 1, 1g.18gb: 3}
+    - {3g.72gb: 1, 2g.36gb: 1, 1g.18gb: 2}
+    - {3g.72gb: 1, 1g.36gb: 1, 1g.18gb: 2}
+    - {2g.36gb: 3, 1g.36gb: 1}
+    - {2g.36gb: 3, 1g.18gb: 1}
+    - {2g.36gb: 2, 1g.36gb: 2}
+    - {2g.36gb: 1, 1g.36gb: 3}
+    - {1g.36gb: 4}
+    - {3g.72gb: 1, 1g.18gb: 4}
+    - {2g.36gb: 2, 1g.36gb: 1, 1g.18gb: 2}
+    - {2g.36gb: 2, 1g.18gb: 3}
+    - {2g.36gb: 1, 1g.36gb: 2, 1g.18gb: 2}
+    - {1g.36gb: 3, 1g.18gb: 2}
+    - {2g.36gb: 1, 1g.36gb: 1, 1g.18gb: 4}
+    - {2g.36gb: 1, 1g.18gb: 5}
+    - {1g.36gb: 2, 1g.18gb: 4}
+    - {1g.36gb: 1, 1g.18gb: 6}
+    - {1g.18gb: 7}
+    - {4g.72gb: 1, 2g.36gb: 1, 1g.18gb+me: 1}
+    - {4g.72gb: 1, 1g.36gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {4g.72gb: 1, 1g.18gb: 2, 1g.18gb+me: 1}
+    - {3g.72gb: 1, 2g.36gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {3g.72gb: 1, 1g.36gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {2g.36gb: 3, 1g.18gb+me: 1}
+    - {3g.72gb: 1, 1g.18gb: 3, 1g.18gb+me: 1}
+    - {2g.36gb: 2, 1g.36gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {2g.36gb: 2, 1g.18gb: 2, 1g.18gb+me: 1}
+    - {2g.36gb: 1, 1g.36gb: 2, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {1g.36gb: 3, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {2g.36gb: 1, 1g.36gb: 1, 1g.18gb: 3, 1g.18gb+me: 1}
+    - {2g.36gb: 1, 1g.18gb: 4, 1g.18gb+me: 1}
+    - {1g.36gb: 2, 1g.18gb: 3, 1g.18gb+me: 1}
+    - {1g.36gb: 1, 1g.18gb: 5, 1g.18gb+me: 1}
+    - {1g.18gb: 6, 1g.18gb+me: 1}

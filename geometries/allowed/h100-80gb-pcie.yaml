@@ -1,0 +1,49 @@
+# Everything that the H100-80GB-PCIe can build. A layout must fit within one line.
+# Generated from geometries/h100-80gb-pcie.yaml by `make generate`.
+- models:
+    - NVIDIA H100 PCIe
+  allowedGeometries:
+    - {7g.80gb: 1}
+    - {4g.40gb: 1, 3g.40gb: 1}
+    - {3g.40gb: 2}
+    - {4g.40gb: 1, 2g.20gb: 1, 1g.20gb: 1}
+    - {4g.40gb: 1, 2g.20gb: 1, 1g.10gb: 1}
+    - {4g.40gb: 1, 1g.20gb: 2}
+    - {3g.40gb: 1, 2g.20gb: 2}
+    - {3g.40gb: 1, 2g.20gb: 1, 1g.20gb: 1}
+    - {3g.40gb: 1, 1g.20gb: 2}
+    - {4g.40gb: 1, 1g.20gb: 1, 1g.10gb: 2}
+    - {4g.40gb: 1, 1g.10gb: 3}
+    - {3g.40gb: 1, 2g.20gb: 1, 1g.10gb: 2}
+    - {3g.40gb: 1, 1g.20gb: 1, 1g.10gb: 2}
+    - {2g.20gb: 3, 1g.20gb: 1}
+    - {2g.20gb: 3, 1g.10gb: 1}
+    - {2g.20gb: 2, 1g.20gb: 2}
+    - {2g.20gb: 1, 1g.20gb: 3}
+    - {1g.20gb: 4}
+    - {3g.40gb: 1, 1g.10gb: 4}
+    - {2g.20gb: 2, 1g.20gb: 1, 1g.10gb: 2}
+    - {2g.20gb: 2, 1g.10gb: 3}
+    - {2g.20gb: 1, 1g.20gb: 2, 1g.10gb: 2}
+    - {1g.20gb: 3, 1g.10gb: 2}
+    - {2g.20gb: 1, 1g.20gb: 1, 1g.10gb: 4}
+    - {2g.20gb: 1, 1g.10gb: 5}
+    - {1g.20gb: 2, 1g.10gb: 4}
+    - {1g.20gb: 1, 1g.10gb: 6}
+    - {1g.10gb: 7}
+    - {4g.40gb: 1, 2g.20gb: 1, 1g.10gb+me: 1}
+    - {4g.40gb: 1, 1g.20gb: 1, 1g.10gb: 1, 1g.10gb+me: 1}
+    - {4g.40gb: 1, 1g.10gb: 2, 1g.10gb+me: 1}
+    - {3g.40gb: 1, 2g.20gb: 1, 1g.10gb: 1, 1g.10gb+me: 1}
+    - {3g.40gb: 1, 1g.20gb: 1, 1g.10gb: 1, 1g.10gb+me: 1}
+    - {2g.20gb: 3, 1g.10gb+me: 1}
+    - {3g.40gb: 1, 1g.10gb: 3, 1g.10gb+me: 1}
+    - {2g.20gb: 2, 1g.20gb: 1, 1g.10gb: 1, 1g.10gb+me: 1}
+    - {2g.20gb: 2, 1g.10gb: 2, 1g.10gb+me: 1}
+    - {2g.20gb: 1, 1g.20gb: 2, 1g.10gb: 1, 1g.10gb+me: 1}
+    - {1g.20gb: 3, 1g.10gb: 1, 1g.10gb+me: 1}
+    - {2g.20gb: 1, 1g.20gb: 1, 1g.10gb: 3, 1g.10gb+me: 1}
+    - {2g.20gb: 1, 1g.10gb: 4, 1g.10gb+me: 1}
+    - {1g.20gb: 2, 1g.10gb: 3, 1g.10gb+me: 1}
+    - {1g.20gb: 1, 1g.10gb: 5, 1g.10gb+me: 1}
+    - {1g.10gb: 6, 1g.10gb+me: 1}

@@ -1,0 +1,49 @@
+# Everything that the H20-96GB can build. A layout must fit within one line.
+# Generated from geometries/h20-96gb.yaml by `make generate`.
+- models:
+    - NVIDIA H20
+  allowedGeometries:
+    - {7g.96gb: 1}
+    - {4g.48gb: 1, 3g.48gb: 1}
+    - {3g.48gb: 2}
+    - {4g.48gb: 1, 2g.24gb: 1, 1g.24gb: 1}
+    - {4g.48gb: 1, 2g.24gb: 1, 1g.12gb: 1}
+    - {4g.48gb: 1, 1g.24gb: 2}
+    - {3g.48gb: 1, 2g.24gb: 2}
+    - {3g.48gb: 1, 2g.24gb: 1, 1g.24gb: 1}
+    - {3g.48gb: 1, 1g.24gb: 2}
+    - {4g.48gb: 1, 1g.24gb: 1, 1g.12gb: 2}
+    - {4g.48gb: 1, 1g.12gb: 3}
+    - {3g.48gb: 1, 2g.24gb: 1, 1g.12gb: 2}
+    - {3g.48gb: 1, 1g.24gb: 1, 1g.12gb: 2}
+    - {2g.24gb: 3, 1g.24gb: 1}
+    - {2g.24gb: 3, 1g.12gb: 1}
+    - {2g.24gb: 2, 1g.24gb: 2}
+    - {2g.24gb: 1, 1g.24gb: 3}
+    - {1g.24gb: 4}
+    - {3g.48gb: 1, 1g.12gb: 4}
+    - {2g.24gb: 2, 1g.24gb: 1, 1g.12gb: 2}
+    - {2g.24gb: 2, 1g.12gb: 3}
+    - {2g.24gb: 1, 1g.24gb: 2, 1g.12gb: 2}
+    - {1g.24gb: 3, 1g.12gb: 2}
+    - {2g.24gb: 1, 1g.24gb: 1, 1g.12gb: 4}
+    - {2g.24gb: 1, 1g.12gb: 5}
+    - {1g.24gb: 2, 1g.12gb: 4}
+    - {1g.24gb: 1, 1g.12gb: 6}
+    - {1g.12gb: 7}
+    - {4g.48gb: 1, 2g.24gb: 1, 1g.12gb+me: 1}
+    - {4g.48gb: 1, 1g.24gb: 1, 1g.12gb: 1, 1g.12gb+me: 1}
+    - {4g.48gb: 1, 1g.12gb: 2, 1g.12gb+me: 1}
+    - {3g.48gb: 1, 2g.24gb: 1, 1g.12gb: 1, 1g.12gb+me: 1}
+    - {3g.48gb: 1, 1g.24gb: 1, 1g.12gb: 1, 1g.12gb+me: 1}
+    - {2g.24gb: 3, 1g.12gb+me: 1}
+    - {3g.48gb: 1, 1g.12gb: 3, 1g.12gb+me: 1}
+    - {2g.24gb: 2, 1g.24gb: 1, 1g.12gb: 1, 1g.12gb+me: 1}
+    - {2g.24gb: 2, 1g.12gb: 2, 1g.12gb+me: 1}
+    - {2g.24gb: 1, 1g.24gb: 2, 1g.12gb: 1, 1g.12gb+me: 1}
+    - {1g.24gb: 3, 1g.12gb: 1, 1g.12gb+me: 1}
+    - {2g.24gb: 1, 1g.24gb: 1, 1g.12gb: 3, 1g.12gb+me: 1}
+    - {2g.24gb: 1, 1g.12gb: 4, 1g.12gb+me: 1}
+    - {1g.24gb: 2, 1g.12gb: 3, 1g.12gb+me: 1}
+    - {1g.24gb: 1, 1g.12gb: 5, 1g.12gb+me: 1}
+    - {1g.12gb: 6, 1g.12gb+me: 1}

@@ -1,0 +1,50 @@
+# Everything that the H200-141GB can build. A layout must fit within one line.
+# Generated from geometries/h200-141gb.yaml by `make generate`.
+- models:
+    - NVIDIA H200
+    - NVIDIA H200 NVL
+  allowedGeometries:
+    - {7g.141gb: 1}
+    - {4g.71gb: 1, 3g.71gb: 1}
+    - {3g.71gb: 2}
+    - {4g.71gb: 1, 2g.35gb: 1, 1g.35gb: 1}
+    - {4g.71gb: 1, 2g.35gb: 1, 1g.18gb: 1}
+    - {4g.71gb: 1, 1g.35gb: 2}
+    - {3g.71gb: 1, 2g.35gb: 2}
+    - {3g.71gb: 1, 2g.35gb: 1, 1g.35gb: 1}
+    - {3g.71gb: 1, 1g.35gb: 2}
+    - {4g.71gb: 1, 1g.35gb: 1, 1g.18gb: 2}
+    - {4g.71gb: 1, 1g.18gb: 3}
+    - {3g.71gb: 1, 2g.35gb: 1, 1g.18gb: 2}
+    - {3g.71gb: 1, 1g.35gb: 1, 1g.18gb: 2}
+    - {2g.35gb: 3, 1g.35gb: 1}
+    - {2g.35gb: 3, 1g.18gb: 1}
+    - {2g.35gb: 2, 1g.35gb: 2}
+    - {2g.35gb: 1, 1g.35gb: 3}
+    - {1g.35gb: 4}
+    - {3g.71gb: 1, 1g.18gb: 4}
+    - {2g.35gb: 2, 1g.35gb: 1, 1g.18gb: 2}
+    - {2g.35gb: 2, 1g.18gb: 3}
+    - {2g.35gb: 1, 1g.35gb: 2, 1g.18gb: 2}
+    - {1g.35gb: 3, 1g.18gb: 2}
+    - {2g.35gb: 1, 1g.35gb: 1, 1g.18gb: 4}
+    - {2g.35gb: 1, 1g.18gb: 5}
+    - {1g.35gb: 2, 1g.18gb: 4}
+    - {1g.35gb: 1, 1g.18gb: 6}
+    - {1g.18gb: 7}
+    - {4g.71gb: 1, 2g.35gb: 1, 1g.18gb+me: 1}
+    - {4g.71gb: 1, 1g.35gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {4g.71gb: 1, 1g.18gb: 2, 1g.18gb+me: 1}
+    - {3g.71gb: 1, 2g.35gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {3g.71gb: 1, 1g.35gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {2g.35gb: 3, 1g.18gb+me: 1}
+    - {3g.71gb: 1, 1g.18gb: 3, 1g.18gb+me: 1}
+    - {2g.35gb: 2, 1g.35gb: 1, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {2g.35gb: 2, 1g.18gb: 2, 1g.18gb+me: 1}
+    - {2g.35gb: 1, 1g.35gb: 2, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {1g.35gb: 3, 1g.18gb: 1, 1g.18gb+me: 1}
+    - {2g.35gb: 1, 1g.35gb: 1, 1g.18gb: 3, 1g.18gb+me: 1}
+    - {2g.35gb: 1, 1g.18gb: 4, 1g.18gb+me: 1}
+    - {1g.35gb: 2, 1g.18gb: 3, 1g.18gb+me: 1}
+    - {1g.35gb: 1, 1g.18gb: 5, 1g.18gb+me: 1}
+    - {1g.18gb: 6, 1g.18gb+me: 1}

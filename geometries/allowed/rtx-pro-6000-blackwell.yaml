@@ -1,0 +1,71 @@
+# Everything that the RTX-PRO-6000-Blackwell can build. A layout must fit within one line.
+# Generated from geometries/rtx-pro-6000-blackwell.yaml by `make generate`.
+- models:
+    - NVIDIA RTX PRO 6000 Blackwell Server Edition
+    - NVIDIA RTX PRO 6000 Blackwell Workstation Edition
+    - NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition
+  allowedGeometries:
+    - {4g.96gb: 1}
+    - {2g.48gb: 2}
+    - {2g.48gb: 1, 1g.24gb: 2}
+    - {1g.24gb: 4}
+    - {4g.96gb+gfx: 1}
+    - {2g.48gb: 1, 2g.48gb+gfx: 1}
+    - {2g.48gb: 1, 2g.48gb-me: 1}
+    - {2g.48gb+gfx: 2}
+    - {2g.48gb+gfx: 1, 2g.48gb-me: 1}
+    - {2g.48gb+me.all: 1, 2g.48gb-me: 1}
+    - {2g.48gb-me: 2}
+    - {2g.48gb: 1, 1g.24gb: 1, 1g.24gb+gfx: 1}
+    - {2g.48gb: 1, 1g.24gb: 1, 1g.24gb+me: 1}
+    - {2g.48gb: 1, 1g.24gb: 1, 1g.24gb-me: 1}
+    - {2g.48gb: 1, 1g.24gb+gfx: 2}
+    - {2g.48gb: 1, 1g.24gb+gfx: 1, 1g.24gb+me: 1}
+    - {2g.48gb: 1, 1g.24gb+gfx: 1, 1g.24gb-me: 1}
+    - {2g.48gb: 1, 1g.24gb+me: 1, 1g.24gb-me: 1}
+    - {2g.48gb: 1, 1g.24gb-me: 2}
+    - {2g.48gb+gfx: 1, 1g.24gb: 2}
+    - {2g.48gb+gfx: 1, 1g.24gb: 1, 1g.24gb+gfx: 1}
+    - {2g.48gb+gfx: 1, 1g.24gb: 1, 1g.24gb+me: 1}
+    - {2g.48gb+gfx: 1, 1g.24gb: 1, 1g.24gb-me: 1}
+    - {2g.48gb+gfx: 1, 1g.24gb+gfx: 2}
+    - {2g.48gb+gfx: 1, 1g.24gb+gfx: 1, 1g.24gb+me: 1}
+    - {2g.48gb+gfx: 1, 1g.24gb+gfx: 1, 1g.24gb-me: 1}
+    - {2g.48gb+gfx: 1, 1g.24gb+me: 1, 1g.24gb-me: 1}
+    - {2g.48gb+gfx: 1, 1g.24gb-me: 2}
+    - {2g.48gb+me.all: 1, 1g.24gb-me: 2}
+    - {2g.48gb-me: 1, 1g.24gb: 2}
+    - {2g.48gb-me: 1, 1g.24gb: 1, 1g.24gb+gfx: 1}
+    - {2g.48gb-me: 1, 1g.24gb: 1, 1g.24gb+me: 1}
+    - {2g.48gb-me: 1, 1g.24gb: 1, 1g.24gb-me: 1}
+    - {2g.48gb-me: 1, 1g.24gb+gfx: 2}
+    - {2g.48gb-me: 1, 1g.24gb+gfx: 1, 1g.24gb+me: 1}
+    - {2g.48gb-me: 1, 1g.24gb+gfx: 1, 1g.24gb-me: 1}
+    - {2g.48gb-me: 1, 1g.24gb+me: 1, 1g.24gb-me: 1}
+    - {2g.48gb-me: 1, 1g.24gb+me.all: 1, 1g.24gb-me: 1}
+    - {2g.48gb-me: 1, 1g.24gb-me: 2}
+    - {1g.24gb: 3, 1g.24gb+gfx: 1}
+    - {1g.24gb: 3, 1g.24gb+me: 1}
+    - {1g.24gb: 3, 1g.24gb-me: 1}
+    - {1g.24gb: 2, 1g.24gb+gfx: 2}
+    - {1g.24gb: 2, 1g.24gb+gfx: 1, 1g.24gb+me: 1}
+    - {1g.24gb: 2, 1g.24gb+gfx: 1, 1g.24gb-me: 1}
+    - {1g.24gb: 2, 1g.24gb+me: 1, 1g.24gb-me: 1}
+    - {1g.24gb: 2, 1g.24gb-me: 2}
+    - {1g.24gb: 1, 1g.24gb+gfx: 3}
+    - {1g.24gb: 1, 1g.24gb+gfx: 2, 1g.24gb+me: 1}
+    - {1g.24gb: 1, 1g.24gb+gfx: 2, 1g.24gb-me: 1}
+    - {1g.24gb: 1, 1g.24gb+gfx: 1, 1g.24gb+me: 1, 1g.24gb-me: 1}
+    - {1g.24gb: 1, 1g.24gb+gfx: 1, 1g.24gb-me: 2}
+    - {1g.24gb: 1, 1g.24gb+me: 1, 1g.24gb-me: 2}
+    - {1g.24gb: 1, 1g.24gb-me: 3}
+    - {1g.24gb+gfx: 4}
+    - {1g.24gb+gfx: 3, 1g.24gb+me: 1}
+    - {1g.24gb+gfx: 3, 1g.24gb-me: 1}
+    - {1g.24gb+gfx: 2, 1g.24gb+me: 1, 1g.24gb-me: 1}
+    - {1g.24gb+gfx: 2, 1g.24gb-me: 2}
+    - {1g.24gb+gfx: 1, 1g.24gb+me: 1, 1g.24gb-me: 2}
+    - {1g.24gb+gfx: 1, 1g.24gb-me: 3}
+    - {1g.24gb+me: 1, 1g.24gb-me: 3}
+    - {1g.24gb+me.all: 1, 1g.24gb-me: 3}
+    - {1g.24gb-me: 4}

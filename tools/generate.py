@@ -1,0 +1,41 @@
+"""Writes every derived file. A test fails when one is stale."""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import yaml
+
+from reslice.model.families import families
+from tools.allowed import allowed_table
+from tools.crd import crd
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def derived_files() -> dict[Path, str]:
+    header = "# Generated from reslice.model.policies by `make generate`.\n"
+    return {
+        ROOT / "crds/partitionpolicy.yaml": header + yaml.safe_dump(crd(), sort_keys=False),
+        **{
+            ROOT / f"geometries/allowed/{family.family.lower()}.yaml": allowed_table(family)
+            for family in families()
+            if family.profiles
+        },
+        **_grpc_stubs(),
+    }
+
+
+def _grpc_stubs() -> dict[Path, str]:
+    source = ROOT / "operator"
+    with tempfile.TemporaryDirectory() as out:
+        outputs = [f"--{kind}_out={out}" for kind in ("python", "pyi", "grpc_python")]
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{source}", *outputs]
+        subprocess.run([*protoc, *source.rglob("*.proto")], check=True)
+        return {source / p.relative_to(out): p.read_text() for p in Path(out).rglob("*_pb2*")}
+
+
+if __name__ == "__main__":
+    for path, text in derived_files().items():
+        path.write_text(text)
