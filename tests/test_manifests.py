@@ -1,0 +1,185 @@
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, PLACEHOLDER_PRIORITY_CLASS
+from reslice.sandbox.client import ApiError, Client
+from reslice.sandbox.processes import wait_until
+
+pytestmark = pytest.mark.cluster
+
+ROOT = Path(__file__).parents[1]
+MANIFESTS = ROOT / "manifests"
+KUSTOMIZATIONS = sorted(
+    str(file.parent.relative_to(ROOT)) for file in MANIFESTS.rglob("kustomization.yaml")
+)
+
+
+def load(name):
+    return list(yaml.safe_load_all((MANIFESTS / "base" / name).read_text()))
+
+
+def pod_of(objects, kind):
+    (workload,) = (body for body in objects if body["kind"] == kind)
+    return workload["spec"]["template"]["spec"]
+
+
+def try_pod(client, namespace, spec):
+    body = {"metadata": {"name": "trial"}, "spec": spec}
+    return client.post(f"/api/v1/namespaces/{namespace}/pods", body, dryRun="All")
+
+
+@pytest.fixture(scope="module")
+def kubectl(binaries, plane):
+    def run(*arguments, stdin=None):
+        command = [binaries / "kubectl", f"--kubeconfig={plane.kubeconfig}"]
+        command += [f"--cache-dir={plane.root}/kubectl-cache", *arguments]
+        done = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=ROOT)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def render(kubectl):
+    return lambda folder: list(yaml.safe_load_all(kubectl("kustomize", folder)))
+
+
+@pytest.fixture(scope="module")
+def account(plane, tmp_path_factory):
+    """Installs the namespace and the roles, and gives a client for each ServiceAccount."""
+    plane.client.apply(load("namespace.yaml") + load("rbac.yaml") + load("priorityclass.yaml"))
+    plane.create_namespace(NAMESPACE)
+    folder = tmp_path_factory.mktemp("accounts")
+    return lambda name: Client(plane.client.kubeconfig_for(NAMESPACE, name, folder / name))
+
+
+@pytest.mark.usefixtures("account")
+@pytest.mark.parametrize("folder", KUSTOMIZATIONS)
+def test_the_api_server_accepts_each_kustomization_and_its_pods(plane, kubectl, render, folder):
+    kubectl("apply", "--dry-run=server", "--validate=strict", "--kustomize", folder)
+    # Pod Security and priority classes are checked only when a pod is created.
+    objects = render(folder)
+    agent = try_pod(plane.client, NAMESPACE, pod_of(objects, "DaemonSet"))
+    assert agent["spec"]["priority"] > 2_000_000_000
+    try_pod(plane.client, NAMESPACE, pod_of(objects, "Deployment"))
+
+
+def test_the_base_lists_every_file():
+    (kustomization,) = load("kustomization.yaml")
+    files = {file.name for file in (MANIFESTS / "base").iterdir()}
+    assert {*kustomization["resources"], "kustomization.yaml"} == files
+
+
+def test_the_default_is_the_host_driver(render):
+    assert render("manifests") == render("manifests/overlays/host-driver")
+
+
+def test_both_processes_use_the_image_of_this_version(render):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    for folder in ("manifests", "manifests/base"):
+        pods = [pod_of(render(folder), kind) for kind in ("Deployment", "DaemonSet")]
+        assert {pod["containers"][0]["image"] for pod in pods} == {f"reslice:{version}"}
+
+
+@pytest.mark.parametrize("overlay", ["host-driver", "gpu-operator"])
+def test_the_driver_root_is_the_hosts_and_follows_later_mounts(render, overlay):
+    pod = pod_of(render(f"manifests/overlays/{overlay}"), "DaemonSet")
+    (container,) = pod["containers"]
+    env = {variable["name"]: variable.get("value") for variable in container["env"]}
+    root = Path(env["RESLICE_DRIVER_ROOT"])
+    (mount,) = (m for m in container["volumeMounts"] if root.is_relative_to(m["mountPath"]))
+    (volume,) = (v for v in pod["volumes"] if v["name"] == mount["name"])
+
+    on_host = volume["hostPath"]["path"] / root.relative_to(mount["mountPath"])
+    assert on_host == Path(env["RESLICE_HOST_DRIVER_ROOT"])
+    assert mount["mountPropagation"] == "HostToContainer"
+
+
+def test_the_planner_meets_the_restricted_pod_security_standard(plane, render):
+    name, labels = "manifests-restricted", {"pod-security.kubernetes.io/enforce": "restricted"}
+    plane.client.post("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
+    plane.create_namespace(name)
+    objects, any_account = render("manifests"), {"serviceAccountName": "default"}
+
+    try_pod(plane.client, name, pod_of(objects, "Deployment") | any_account)
+    with pytest.raises(ApiError, match="violates PodSecurity"):
+        try_pod(plane.client, name, pod_of(objects, "DaemonSet") | any_account)
+
+
+def test_the_agent_creates_pods_in_its_own_namespace_only(account):
+    agent = account("reslice-agent")
+    spec = {
+        "priorityClassName": PLACEHOLDER_PRIORITY_CLASS,
+        "containers": [{"name": "none", "image": "none"}],
+    }
+    admitted = wait_until(lambda: try_pod(agent, NAMESPACE, spec), "the roles to take effect")
+    assert admitted["spec"]["preemptionPolicy"] == "Never"
+    with pytest.raises(ApiError, match=r'403 .* cannot create resource "pods"'):
+        try_pod(agent, "default", spec)
+
+
+def test_the_planner_reads_no_configmap_but_the_geometries(account):
+    planner, path = account("reslice-planner"), f"/api/v1/namespaces/{NAMESPACE}/configmaps"
+    selector = f"metadata.name={GEOMETRY_CONFIGMAP}"
+    wait_until(lambda: planner.get(path, fieldSelector=selector), "the roles to take effect")
+    with pytest.raises(ApiError, match="403"):
+        planner.get(path)
+    with pytest.raises(ApiError, match="403"):
+        planner.get("/api/v1/namespaces/default/configmaps", fieldSelector=selector)
+
+
+def rights(client, namespace):
+    review = client.post(
+        "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", {"spec": {"namespace": namespace}}
+    )
+    return {
+        f"{verb} {resource}"
+        for rule in review["status"]["resourceRules"]
+        for verb in rule["verbs"]
+        for resource in rule["resources"]
+        if not resource.startswith("selfsubject")  # Everyone has these.
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "everywhere", "at_home"),
+    [
+        (
+            "reslice-planner",
+            "list pods, watch pods, patch pods/status, list nodes, watch nodes, patch nodes, "
+            "create events, patch events, list partitionpolicies, watch partitionpolicies, "
+            "patch partitionpolicies/status",
+            "list configmaps, watch configmaps",
+        ),
+        (
+            "reslice-agent",
+            "get nodes, list nodes, watch nodes, patch nodes, patch nodes/status, "
+            "list pods, watch pods",
+            "create pods, delete pods",
+        ),
+    ],
+    ids=["planner", "agent"],
+)
+def test_each_account_has_exactly_its_rights(account, name, everywhere, at_home):
+    client, everywhere, at_home = account(name), everywhere.split(", "), at_home.split(", ")
+    wait_until(lambda: rights(client, NAMESPACE) >= {*everywhere, *at_home}, "all of its rights")
+    assert rights(client, NAMESPACE) == {*everywhere, *at_home}
+    assert rights(client, "default") == {*everywhere}
+
+
+def test_applying_again_keeps_a_users_table(plane, kubectl):
+    plane.create_namespace("manifests-tables")
+    (configmap,) = load("geometries.yaml")
+    configmap["metadata"]["namespace"] = "manifests-tables"
+    path, table = plane.client.path_of(configmap), {"mine.yaml": "[]"}
+
+    kubectl("apply", "--filename=-", stdin=yaml.safe_dump(configmap))
+    plane.client.patch(path, {"data": table})
+    kubectl("apply", "--filename=-", stdin=yaml.safe_dump(configmap))
+
+    assert plane.client.get(path)["data"] == table
