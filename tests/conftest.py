@@ -6,6 +6,7 @@ import pytest
 
 from reslice.sandbox.binaries import kubernetes_binaries
 from reslice.sandbox.controlplane import control_plane
+from reslice.sandbox.kubelet import stand_in_node
 from reslice.sandbox.processes import tail
 from tests.support.realnode import real_node
 
@@ -26,10 +27,10 @@ def plane(binaries, pytestconfig):
         yield plane
 
 
-@pytest.fixture(scope="session", params=["real"])
+@pytest.fixture(scope="session", params=["real", "stand-in"])
 def kubelet(request, plane):
     """`with kubelet(name, status_seconds=...) as node`, once for each kind of kubelet."""
-    return functools.partial({"real": real_node}[request.param], plane)
+    return functools.partial({"real": real_node, "stand-in": stand_in_node}[request.param], plane)
 
 
 def _log_sizes(config):

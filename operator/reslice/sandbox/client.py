@@ -44,6 +44,10 @@ def write_kubeconfig(path: Path, server: str, authority: str, token: str) -> Pat
     return path
 
 
+def pod_path(pod: Json) -> str:
+    return "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"])
+
+
 class Client:
     """Reads kubeconfigs made by `write_kubeconfig`. Threads may share one.
 
@@ -67,9 +71,10 @@ class Client:
     def post(self, path: str, body: Json, **query: object) -> Any:
         return self._call("POST", path, query, body)
 
-    def patch(self, path: str, body: Json, **query: object) -> Any:
-        """A JSON merge patch: None removes a key, and lists are replaced whole."""
-        return self._call("PATCH", path, query, body, "merge-patch+json")
+    def patch(self, path: str, body: Json, *, strategic: bool = False, **query: object) -> Any:
+        """A merge patch: None removes a key. Lists are replaced whole, unless it is `strategic`."""
+        media = "strategic-merge-patch+json" if strategic else "merge-patch+json"
+        return self._call("PATCH", path, query, body, media)
 
     def delete(self, path: str, body: Json | None = None, **query: object) -> Any:
         return self._call("DELETE", path, query, body)

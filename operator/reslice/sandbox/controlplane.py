@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from reslice.sandbox.binaries import SandboxError, missing_extra
-from reslice.sandbox.client import Client, write_kubeconfig
+from reslice.sandbox.client import ApiError, Client, pod_path, write_kubeconfig
 from reslice.sandbox.processes import Process
 
 HOST = "127.0.0.1"
@@ -29,6 +29,14 @@ class ControlPlane:
 
     def create_namespace(self, name: str) -> None:
         self.client.create_namespace(name)
+
+    def remove_node(self, name: str) -> None:
+        """Delete a Node and its pods, which would otherwise wait for its kubelet forever."""
+        with suppress(ApiError):
+            self.client.delete(f"/api/v1/nodes/{name}")
+        for pod in self.client.get("/api/v1/pods", fieldSelector=f"spec.nodeName={name}")["items"]:
+            with suppress(ApiError):
+                self.client.delete(pod_path(pod), gracePeriodSeconds=0)
 
 
 @contextmanager

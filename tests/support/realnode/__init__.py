@@ -12,14 +12,13 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from reslice.sandbox.binaries import SandboxError
-from reslice.sandbox.client import ApiError
 from reslice.sandbox.controlplane import HOST, ControlPlane
 from reslice.sandbox.processes import Process, tail, wait_until
 from tests.support.nodetools import NAMESPACES, NoRealNode, node_path
@@ -100,7 +99,7 @@ def real_node(
         relay.bind(str(root / "api.sock"))
         init.relay(relay, socket.AF_INET, (HOST, port))
         stack.callback(relay.shutdown, socket.SHUT_RDWR)
-        stack.callback(_remove_node, plane, name)
+        stack.callback(plane.remove_node, name)
         process = Process(
             [*NAMESPACES, f"--wd={root}", sys.executable, "-I", init.__file__, str(port),
              plane.binaries / "kubelet", f"--kubeconfig={plane.kubeconfig}",
@@ -109,12 +108,10 @@ def real_node(
             plane.root / f"kubelet-{name}.log",
             {"PATH": path},
         )  # fmt: skip
-        stack.callback(_stop, process, root)
         node = RealNode(name, plane, root, process)
+        stack.callback(_stop, node)
         process.wait_until(lambda: node._serves() and node._is_ready(), f"{name} to be Ready")
         yield node
-        if process.returncode is not None:
-            raise SandboxError(f"The kubelet of {name} crashed:\n{tail(process.log, 60)}")
 
 
 def _path_or_skip() -> str:
@@ -126,17 +123,10 @@ def _path_or_skip() -> str:
         pytest.skip(str(error))
 
 
-def _stop(process: Process, root: Path) -> None:
+def _stop(node: RealNode) -> None:
     """End the node's PID 1, which unshare reaps only once the whole namespace is gone."""
-    with process:
-        (root / "stop").touch()
+    with node.process as process:
+        (node.root / "stop").touch()
         wait_until(lambda: process.returncode is not None, "the node's processes to end")
-
-
-def _remove_node(plane: ControlPlane, name: str) -> None:
-    with suppress(ApiError):  # It may never have registered.
-        plane.client.delete(f"/api/v1/nodes/{name}")
-    for pod in plane.client.get("/api/v1/pods", fieldSelector=f"spec.nodeName={name}")["items"]:
-        path = "/api/v1/namespaces/{namespace}/pods/{name}".format_map(pod["metadata"])
-        with suppress(ApiError):
-            plane.client.delete(path, gracePeriodSeconds=0)
+    if process.returncode:
+        raise SandboxError(f"The kubelet of {node.name} crashed:\n{tail(process.log, 60)}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -64,13 +65,19 @@ def main(port: int, kubelet_argv: list[str]) -> None:
     kubelet = subprocess.Popen(kubelet_argv)
     while not Path("stop").exists():
         if Path("restart").exists():
-            kubelet.kill()
-            kubelet.wait()
+            kill(kubelet)
             Path("restart").unlink()
             kubelet = subprocess.Popen(kubelet_argv)
         if os.waitpid(-1, os.WNOHANG)[0] == kubelet.pid:  # also reaps orphaned shims
             sys.exit("kubelet exited")
         time.sleep(0.05)
+    kill(kubelet)
+
+
+def kill(kubelet: subprocess.Popen) -> None:
+    kubelet.kill()
+    if kubelet.wait() != -signal.SIGKILL:  # It had just died by itself.
+        sys.exit("kubelet exited")
 
 
 if __name__ == "__main__":
