@@ -65,3 +65,15 @@ def test_a_restart_is_not_held_up_by_a_plugin_that_blocks(bench):
     finally:
         release.set()
     assert "no healthy devices present" in bench.await_phase("pod", "Failed")["message"]
+
+
+@pytest.mark.cluster
+def test_just_after_a_restart_list_hides_pods_that_run(bench, monkeypatch):
+    monkeypatch.setattr("reslice.sandbox.kubelet.BLIND_SECONDS", 3600)
+    bench.plugin("a")
+    bench.bind("pod")
+    bench.await_ready("pod")
+    bench.node.restart_kubelet()
+    bench.await_counts(0, 0)
+    assert bench.listed() == {}
+    assert bench.status("pod")["phase"] == "Running"

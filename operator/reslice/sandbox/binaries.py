@@ -94,6 +94,7 @@ async def _install(prefix: Path) -> None:
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, prefix, prefix.parent / "packages", show_progress=True)
+        print(file=sys.stderr)  # The progress bar leaves its last line open.
     except exceptions.SolverError as error:
         raise SandboxError(
             f"conda-forge has no Kubernetes {VERSION} and etcd for {platform.system()} on "

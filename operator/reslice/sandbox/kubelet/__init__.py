@@ -18,6 +18,9 @@ from reslice.sandbox.processes import wait_until
 
 __all__ = ["StandInNode", "stand_in_node"]
 
+# For this long after a restart, the real one answers List with no pods although they run.
+BLIND_SECONDS = 1
+
 
 class StandInNode:
     def __init__(self, machine: Machine) -> None:
@@ -29,7 +32,7 @@ class StandInNode:
     def restart_kubelet(self) -> None:
         """Kill the kubelet, and return once the next one serves. Containers keep running."""
         self._stop()
-        self._kubelet = Kubelet(self._machine)
+        self._kubelet = Kubelet(self._machine, BLIND_SECONDS)
 
     def environment(self, namespace: str, pod: str, container: str) -> dict[str, str]:
         """Wait for a container to start; return the variables from its spec and its plugins."""

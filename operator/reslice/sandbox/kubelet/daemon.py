@@ -43,7 +43,9 @@ class Machine:
 
 
 class Kubelet:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, blind_seconds: float = 0) -> None:
+        """It serves at once, but learns of its pods only after `blind_seconds`."""
+        self._sees_pods_at = time.monotonic() + blind_seconds
         self.crash: Exception | None = None
         self._machine = machine
         self._client = machine.client
@@ -125,6 +127,8 @@ class Kubelet:
         self._stopped.wait(self._machine.status_seconds)
 
     def _watch_pods(self) -> None:
+        if self._stopped.wait(self._sees_pods_at - time.monotonic()):
+            return
         mine = {"fieldSelector": f"spec.nodeName={self._machine.name}"}
         listing = self._client.get("/api/v1/pods", **mine)
         oldest_first = sorted(listing["items"], key=lambda p: p["metadata"]["creationTimestamp"])
