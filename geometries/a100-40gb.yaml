@@ -24,6 +24,7 @@ evidence:
   placements: real-output
   boardMemory: real-output
 notes:
+  - Some drivers report 40536 MiB for the board.
   - Older drivers lack ids 15 and 20, report slightly more memory, and drop NVIDIA from the name.
 sources:
   - https://docs.nvidia.com/datacenter/tesla/mig-user-guide/getting-started-with-mig.html

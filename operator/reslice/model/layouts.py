@@ -84,6 +84,9 @@ class Grid:
             mask |= self.masks[instance]
         return mask
 
+    def in_way(self, instance: Instance, layout: Layout) -> Layout:
+        return frozenset(other for other in layout if self.masks[other] & self.masks[instance])
+
     def flaw(self, layout: Collection[Instance]) -> str | None:
         """Say why the hardware cannot build this layout, or None if it can."""
         taken = 0

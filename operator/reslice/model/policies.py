@@ -42,20 +42,20 @@ class LabelRequirement(
     """The label's key."""
     operator: Literal["In", "NotIn", "Exists", "DoesNotExist"]
     """How the label relates to the values."""
-    values: tuple[LabelValue, ...] = Field((), max_length=1024)
+    values: tuple[LabelValue, ...] = Field(default=(), max_length=1024)
     """The values for In and NotIn."""
 
 
 class NodeSelector(Record):
     match_labels: dict[str, LabelValue] = Field(
-        {},
+        default={},
         max_length=64,
         json_schema_extra=_rule(
             f"self.all(key, key.matches('{_LABEL_KEY}'))", "keys must be label keys"
         ),
     )
     """Labels that a node must have."""
-    match_expressions: tuple[LabelRequirement, ...] = Field((), max_length=64)
+    match_expressions: tuple[LabelRequirement, ...] = Field(default=(), max_length=64)
     """Conditions that a node's labels must all meet."""
 
     @cached_property
@@ -68,7 +68,10 @@ class PolicySpec(Record):
     """The nodes to manage; by default, every GPU node. Where several policies select a node, the
     oldest applies."""
     gpus: tuple[Annotated[int, Field(ge=0, lt=MAX_GPUS)], ...] | None = Field(
-        None, min_length=1, max_length=MAX_GPUS, json_schema_extra={"x-kubernetes-list-type": "set"}
+        default=None,
+        min_length=1,
+        max_length=MAX_GPUS,
+        json_schema_extra={"x-kubernetes-list-type": "set"},
     )
     """The indices of the GPUs that may be changed; by default, all. The others are still offered
     to pods as they are."""
@@ -80,7 +83,7 @@ class PolicySpec(Record):
     keep_ready: dict[
         Annotated[str, AfterValidator(checked_profile)], Annotated[int, Field(ge=0, le=512)]
     ] = Field(
-        {},
+        default={},
         max_length=32,
         json_schema_extra=_rule(
             f"self.all(key, key.matches('^{PROFILE_PATTERN}$'))",
@@ -104,7 +107,7 @@ class Condition(Record):
     """The cause, as one stable word."""
     message: str
     """The cause, for people."""
-    last_transition_time: str = Field("", json_schema_extra={"format": "date-time"})
+    last_transition_time: str = Field(default="", json_schema_extra={"format": "date-time"})
     """When the status last changed."""
 
 
@@ -118,7 +121,7 @@ class PolicyStatus(Record):
     would_change: tuple[str, ...] | None = None
     """Under dryRun, the first changes that would be made."""
     conditions: tuple[Condition, ...] = Field(
-        (),
+        default=(),
         json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
     )
     """Whether the policy works, and if not, why."""

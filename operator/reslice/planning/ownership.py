@@ -1,0 +1,18 @@
+"""Which policy applies to a node."""
+
+from collections.abc import Iterable
+
+from reslice.model.nodes import Node
+from reslice.model.policies import Policy
+from reslice.model.selectors import selects
+
+
+def claimants(node: Node, policies: Iterable[Policy]) -> list[Policy]:
+    """The policies that select a node, the one that applies first.
+
+    The oldest wins, so that adding a policy never changes a node that already has one.
+    """
+    if not node.has_gpus:
+        return []
+    selecting = [p for p in policies if selects(p.spec.node_selector.requirements, node.labels)]
+    return sorted(selecting, key=lambda policy: (policy.created, policy.name))

@@ -1,0 +1,44 @@
+"""What follows when a reservation lapses and its pod still waits."""
+
+from reslice.model.annotations import Reservation
+from reslice.model.text import counted, listed
+from reslice.planning.sites import Site
+from reslice.planning.snapshot import Reason, Setback
+
+FIRST_PAUSE_SECONDS = 2
+LONGEST_PAUSE_SECONDS = 6 * 3600
+
+
+def after_lapse(before: Setback | None, reservation: Reservation, site: Site) -> Setback:
+    if before and before.last_expiry == reservation.until:
+        return before  # The write that removes the reservation has not landed yet.
+    node = site.node.name
+    count = before.count + 1 if before else 1
+    declined = before.declined_nodes if before else frozenset()
+    failed = before.failed_gpus if before else frozenset()
+    missing = [s for s in reservation.slices if not site.exists(s) or s.gpu in site.gpu_problems]
+    if missing or site.outage:
+        gpus = {piece.gpu for piece in missing or reservation.slices}
+        causes = [site.gpu_problems[gpu] for gpu in sorted(gpus) if gpu in site.gpu_problems]
+        cause = site.outage or "; ".join(causes) or "its agent did not make it"
+        reason = Reason.CARVE_FAILED
+        message = f"Node {node} did not provide {listed(reservation.slices)}: {cause}."
+        failed |= {(node, gpu) for gpu in gpus}
+    else:
+        reason = Reason.SLICE_NOT_TAKEN
+        message = (
+            f"Node {node} offered {listed(reservation.slices)}, but the scheduler did not place "
+            "the pod there; its FailedScheduling Event says why."
+        )
+        declined |= {node}
+    message += f" That makes {counted(count, 'attempt')}; the next waits {_pause(count)} s."
+    return Setback(count, reservation.until, reason, message, declined, failed)
+
+
+def retry_at(setback: Setback) -> int:
+    return setback.last_expiry + _pause(setback.count)
+
+
+def _pause(count: int) -> int:
+    """Grows fast, so that a pod that never takes a slice causes only a handful of carves."""
+    return min(FIRST_PAUSE_SECONDS << 2 * (count - 1), LONGEST_PAUSE_SECONDS)

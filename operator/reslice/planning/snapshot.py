@@ -1,0 +1,106 @@
+"""What a decision depends on, and what it yields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from reslice.model.annotations import Spec
+from reslice.model.layouts import Layout, Slice, in_order
+from reslice.model.nodes import Node
+from reslice.model.pods import Pod
+from reslice.model.policies import Policy
+from reslice.model.tables import Table
+from reslice.model.text import listed
+
+
+class Reason(StrEnum):
+    """Why a pod waits. These are Event reasons, so they are never renamed."""
+
+    NO_MANAGED_NODE = "NoManagedNode"
+    UNKNOWN_PROFILE = "UnknownProfile"
+    NODE_UNAVAILABLE = "NodeUnavailable"
+    NODE_FILTERED = "NodeFiltered"
+    TOO_LARGE = "TooLarge"
+    MIG_OFF = "MigOff"
+    GEOMETRY_INVALID = "GeometryInvalid"
+    GEOMETRY_FORBIDS = "GeometryForbids"
+    FULL = "Full"
+    FRAGMENTED = "Fragmented"
+    PREEMPTING = "Preempting"
+    CARVE_FAILED = "CarveFailed"
+    SLICE_NOT_TAKEN = "SliceNotTaken"
+    DRY_RUN = "DryRun"
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    pod: Pod
+    reason: Reason
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Setback:
+    """A pod's lapsed reservations. Forgetting them costs a retry, never safety."""
+
+    count: int
+    last_expiry: int
+    reason: Reason
+    message: str
+    declined_nodes: frozenset[str]
+    failed_gpus: frozenset[tuple[str, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    now: float
+    nodes: tuple[Node, ...]
+    pods: tuple[Pod, ...]
+    policies: tuple[Policy, ...]
+    table: Table | None = field(default_factory=Table)
+    """None if the ConfigMap is broken and no good table is known."""
+    setbacks: Mapping[str, Setback] = field(default_factory=dict)
+    """By pod UID, from the previous plan."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    pod: Pod
+    node: str
+    slices: tuple[Slice, ...]
+    carving: bool
+    """Some of the slices do not exist yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    node: str
+    gpu: int
+    create: Layout
+    destroy: Layout
+
+    def __str__(self) -> str:
+        steps = [
+            f"{verb} {listed(in_order(layout))}"
+            for verb, layout in (("remove", self.destroy), ("create", self.create))
+            if layout
+        ]
+        text = "; ".join(steps).replace("remove whole", "turn MIG on")
+        return f"{self.node} GPU {self.gpu}: {text}"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    placements: tuple[Placement, ...]
+    waiting: tuple[Waiting, ...]
+    changes: tuple[Change, ...]
+    """How the wanted layouts differ from what exists."""
+    rehearsed: tuple[Change, ...]
+    """The same for nodes under `dryRun`, where nothing is written."""
+    specs: Mapping[str, Spec]
+    """What each node's spec annotations should say, where they should change."""
+    problems: Mapping[str, tuple[str, ...]]
+    """What is wrong on managed nodes."""
+    setbacks: Mapping[str, Setback]
+    review_at: float | None
+    """When the passing of time alone may change the plan."""
