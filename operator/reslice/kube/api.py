@@ -1,0 +1,147 @@
+"""The API server on raw JSON: the client's models cost four times the CPU."""
+
+import contextlib
+import json
+import os
+from collections.abc import AsyncIterator, Iterator, Mapping
+from http import HTTPStatus
+
+import aiohttp
+from kubernetes.aio import client, config
+
+from reslice.model.names import GROUP, POLICY_PLURAL, VERSION
+from reslice.model.records import Json
+from reslice.model.text import printable
+
+NODES = "/api/v1/nodes"
+PODS = "/api/v1/pods"
+POLICIES = f"/apis/{GROUP}/{VERSION}/{POLICY_PLURAL}"
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+
+_REQUEST_SECONDS = 15
+_WATCH_SECONDS = 300
+_WATCH_SILENCE_SECONDS = 70
+"""Above the 60 s between bookmarks, so that only a frozen connection reaches it."""
+
+
+def namespaced(namespace: str, plural: str) -> str:
+    return f"/api/v1/namespaces/{namespace}/{plural}"
+
+
+class ApiError(Exception):
+    """A refusal, or, with status 0, no answer."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(printable(message))
+        self.status = status
+
+
+class NoCredentialsError(Exception):
+    pass
+
+
+async def load_configuration() -> client.Configuration:
+    """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
+    configuration = client.Configuration()
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("KUBECONFIG"):
+            config.load_incluster_config(configuration)
+        else:
+            await config.load_kube_config(client_configuration=configuration)
+    except (config.ConfigException, OSError) as error:
+        raise NoCredentialsError(f"cannot find a cluster; set KUBECONFIG ({error})") from None
+    return configuration
+
+
+class Api:
+    def __init__(self, connection: client.ApiClient) -> None:
+        self._connection = connection
+
+    async def get(self, path: str, **query: object) -> Json:
+        return await self._call("GET", path, None, query)
+
+    async def create(self, path: str, body: Json) -> Json:
+        return await self._call("POST", path, body, {})
+
+    async def patch(self, path: str, body: Json) -> Json:
+        return await self._call("PATCH", path, body, {})
+
+    async def delete(self, path: str) -> None:
+        with ignoring(HTTPStatus.NOT_FOUND):
+            await self._call("DELETE", path, None, {})
+
+    async def pages(self, path: str, **query: object) -> AsyncIterator[Json]:
+        position = ""
+        while True:
+            page = await self.get(path, limit=500, **query, **{"continue": position})
+            yield page
+            if not (position := page["metadata"].get("continue")):
+                return
+
+    async def list(self, path: str, **query: object) -> list[Json]:
+        return [item async for page in self.pages(path, **query) for item in page["items"]]
+
+    async def watch(self, path: str, version: str, **query: object) -> AsyncIterator[Json]:
+        """Yield events until the server ends the watch, which it does every few minutes."""
+        query |= {
+            "watch": "true",
+            "resourceVersion": version,
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": _WATCH_SECONDS,
+        }
+        limits = aiohttp.ClientTimeout(connect=_REQUEST_SECONDS, sock_read=_WATCH_SILENCE_SECONDS)
+        async with self._open("GET", path, None, query, limits) as response:
+            async for line in response.content:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                yield event
+
+    async def _call(
+        self, method: str, path: str, body: Json | None, query: Mapping[str, object]
+    ) -> Json:
+        limits = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
+        async with self._open(method, path, body, query, limits) as response:
+            answer: Json = json.loads(await response.read())
+            return answer
+
+    @contextlib.asynccontextmanager
+    async def _open(
+        self,
+        method: str,
+        path: str,
+        body: Json | None,
+        query: Mapping[str, object],
+        limits: aiohttp.ClientTimeout,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        request = await self._connection.param_serialize(
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Content-Type": kind, "Accept": "application/json"},
+            body=body,
+            auth_settings=["BearerToken"],
+        )
+        try:
+            answer = await self._connection.call_api(*request, _request_timeout=limits)
+            async with answer.response as response:
+                if not response.ok:
+                    is_status = response.content_type == "application/json"
+                    text = await response.text()
+                    raise ApiError(
+                        answer.status, json.loads(text)["message"] if is_status else text
+                    )
+                yield response
+        except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
+            cause = str(error) or "timed out"
+            raise ApiError(0, f"{method} {path}: {cause}") from error
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: HTTPStatus) -> Iterator[None]:
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise

@@ -1,0 +1,133 @@
+"""Events that say a thing once, and again only when it changes or would expire."""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from http import HTTPStatus
+from typing import NamedTuple
+
+from reslice.kube.api import Api, ApiError, namespaced
+from reslice.kube.waking import sleep_until_set
+
+REFRESH_SECONDS = 30 * 60
+"""The API server drops an Event after an hour."""
+LONGEST_PAUSE_SECONDS = 300
+
+_log = logging.getLogger(__name__)
+
+
+class Subject(NamedTuple):
+    kind: str
+    namespace: str | None
+    name: str
+    uid: str
+
+
+class Notice(NamedTuple):
+    subject: Subject
+    reason: str
+    message: str
+    warning: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Told:
+    notice: Notice
+    at: float
+    repeats: int = 0
+
+
+def due_at(notice: Notice, told: Told | None) -> float:
+    """A new cause is told at once. New numbers wait ever longer, since they change all day."""
+    if told is None or told.notice.reason != notice.reason:
+        return 0
+    if told.notice == notice:
+        return told.at + REFRESH_SECONDS
+    return told.at + min(1 << min(told.repeats, 16), LONGEST_PAUSE_SECONDS)
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Announcer:
+    """Posts in the background, so that a thousand waiting pods delay no carve."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._standing: dict[Subject, Notice] = {}
+        self._news: dict[Subject, Notice] = {}
+        self._told: dict[Subject, Told] = {}
+        self._changed = asyncio.Event()
+
+    def announce(self, notices: Iterable[Notice]) -> None:
+        """Replace what holds now. A warning that ends before it is posted is dropped."""
+        self._standing = {notice.subject: notice for notice in notices}
+        self._told = {s: told for s, told in self._told.items() if s in self._standing}
+        for subject, notice in self._standing.items():
+            if not notice.warning and not due_at(notice, self._told.get(subject)):
+                self._news[subject] = notice
+        self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            self._changed.clear()
+            for subject in sorted(self._standing, key=self._due_at):
+                await self._post_news()
+                if self._due_at(subject) <= time.monotonic():
+                    await self._post(self._standing[subject])
+            await self._post_news()
+            soonest = min(map(self._due_at, self._standing), default=float("inf"))
+            await sleep_until_set(self._changed, min(soonest - time.monotonic(), REFRESH_SECONDS))
+
+    def _due_at(self, subject: Subject) -> float:
+        notice = self._standing.get(subject)
+        return due_at(notice, self._told.get(subject)) if notice else float("inf")
+
+    async def _post_news(self) -> None:
+        while self._news:
+            subject = next(iter(self._news))
+            if await self._post(self._news[subject]):
+                del self._news[subject]
+
+    async def _post(self, notice: Notice) -> bool:
+        subject, told = notice.subject, self._told.get(notice.subject)
+        repeats = told.repeats + 1 if told and told.notice.reason == notice.reason else 0
+        try:
+            await self._write(notice, repeats + 1)
+        except ApiError as error:
+            _log.warning("Cannot post an Event on %s %s: %s", subject.kind, subject.name, error)
+            # A refusal, as in a namespace that is being deleted, would only be repeated.
+            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.TOO_MANY_REQUESTS:
+                await asyncio.sleep(1)
+                return False
+        else:
+            _log.info("%s %s: %s: %s", subject.kind, subject.name, notice.reason, notice.message)
+        self._told[subject] = Told(notice, time.monotonic(), repeats)
+        return True
+
+    async def _write(self, notice: Notice, count: int) -> None:
+        subject, now = notice.subject, timestamp()
+        # One Event per subject and reason, also across restarts.
+        digest = hashlib.sha256(f"{subject.uid} {notice.reason}".encode()).hexdigest()[:16]
+        name = f"{subject.name[:200].rstrip('.-')}.{digest}"
+        path = namespaced(subject.namespace or "default", "events")
+        update = {"message": notice.message, "lastTimestamp": now, "count": count}
+        event = {
+            "metadata": {"name": name},
+            "involvedObject": {"apiVersion": "v1", **subject._asdict()},
+            "type": "Warning" if notice.warning else "Normal",
+            "reason": notice.reason,
+            "source": {"component": "reslice"},
+            "firstTimestamp": now,
+        }
+        try:
+            await self._api.create(path, event | update)
+        except ApiError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            await self._api.patch(f"{path}/{name}", update)

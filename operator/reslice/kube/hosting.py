@@ -1,0 +1,103 @@
+"""Runs a loop under kopf, which supplies signals, probes and watches on a few objects."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from typing import Any
+
+import kopf
+from kubernetes.aio import client
+
+from reslice.kube.api import Api, load_configuration
+from reslice.kube.waking import STALL_SECONDS, Pulse
+
+Resource = tuple[str, str, str]
+"""Group, version and plural."""
+
+
+class Host:
+    def __init__(self, connection: client.ApiClient, probe_address: str | None) -> None:
+        self.api = Api(connection)
+        self.pulse = Pulse()
+        self._configuration = connection.configuration
+        self._probe_address = probe_address
+
+    async def run(
+        self,
+        loop: Callable[[], Coroutine[Any, Any, None]],
+        wake: Callable[[], None],
+        watches: Mapping[Resource, str],
+        namespace: str | None = None,
+    ) -> None:
+        """Run `loop` until a signal. `watches` maps resources to field selectors.
+
+        Events only call `wake`: kopf misses deletions during a gap, so the loop lists again.
+        """
+        registry, stop = kopf.OperatorRegistry(), asyncio.Event()
+        task = asyncio.create_task(loop())
+        task.add_done_callback(lambda _: stop.set())
+
+        # Only on.event, and returning nothing: every other handler makes kopf write.
+        async def on_event(**_: Any) -> None:
+            wake()
+
+        # After its cleanup handlers, kopf waits five seconds for tasks that still run.
+        async def on_cleanup(**_: Any) -> None:
+            task.cancel()
+            await asyncio.wait([task])
+
+        for resource in watches:
+            kopf.on.event(*resource, registry=registry)(on_event)
+        kopf.on.cleanup(registry=registry)(on_cleanup)
+        kopf.on.login(registry=registry)(self._login)
+        kopf.on.probe(id="loop", registry=registry)(self._probe)
+        await kopf.operator(
+            registry=registry,
+            settings=_settings(watches),
+            standalone=True,
+            clusterwide=namespace is None,
+            namespaces=[namespace] if namespace else [],
+            liveness_endpoint=self._probe_address and f"http://{self._probe_address}/healthz",
+            stop_flag=stop,
+        )
+        if task.done() and not task.cancelled():
+            task.result()
+
+    async def _login(self, **_: Any) -> kopf.ConnectionInfo:
+        """kopf's own login prefers the pod's account to KUBECONFIG: maybe another cluster."""
+        configuration = self._configuration
+        header = await configuration.get_api_key_with_prefix("BearerToken")
+        return kopf.ConnectionInfo(
+            server=configuration.host,
+            ca_path=configuration.ssl_ca_cert,
+            insecure=not configuration.verify_ssl,
+            token=header.split()[-1] if header else None,
+            certificate_path=configuration.cert_file,
+            private_key_path=configuration.key_file,
+        )
+
+    async def _probe(self, **_: Any) -> str:
+        if self.pulse.stalled:
+            raise kopf.PermanentError(f"the loop has made no pass in {STALL_SECONDS} s")
+        return "running"
+
+
+@contextlib.asynccontextmanager
+async def hosted(probe_address: str | None) -> AsyncIterator[Host]:
+    async with client.ApiClient(await load_configuration()) as connection:
+        yield Host(connection, probe_address)
+
+
+def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
+    settings = kopf.OperatorSettings()
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+    settings.watching.chunk_size = 500
+    settings.queueing.idle_timeout = 0.1
+    # By default kopf ends the process during a long outage, and the device plugin with it.
+    settings.networking.error_backoffs = itertools.repeat(2)
+    for resource, selector in watches.items():
+        if selector:
+            settings.watching.field_selectors[resource] = selector
+    return settings

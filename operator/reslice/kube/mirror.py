@@ -1,0 +1,95 @@
+"""A cluster-wide list-and-watch cache.
+
+kopf's index takes quadratic time to fill, and keeps what was deleted during a gap in the watch.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Generic, TypeVar
+
+from reslice.kube.api import Api, ApiError
+from reslice.model.records import Json
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+class Mirror(Generic[_T]):
+    """Keeps `parse(object)` for each object, except where that is None."""
+
+    def __init__(
+        self,
+        api: Api,
+        path: str,
+        parse: Callable[[Json], _T | None],
+        on_change: Callable[[], None],
+        **query: object,
+    ) -> None:
+        self._api = api
+        self._path = path
+        self._parse = parse
+        self._on_change = on_change
+        self._query = query
+        self._entries: dict[str, tuple[int, _T]] = {}
+        self.synced = False
+        """False until the first list, and while the watch is broken."""
+
+    def values(self) -> tuple[_T, ...]:
+        return tuple(value for _, value in self._entries.values())
+
+    def update(self, raw: Json) -> None:
+        """Take in the answer to a write of ours, so that the next decision builds on it."""
+        if raw["metadata"]["uid"] in self._entries:
+            self._apply("MODIFIED", raw)
+
+    async def run(self) -> None:
+        while True:
+            try:
+                version = await self._list()
+                while True:
+                    version = await self._watch(version)
+            except ApiError as error:
+                self.synced = False
+                if error.status != HTTPStatus.GONE:
+                    _log.warning("Cannot watch %s: %s", self._path, error)
+                await asyncio.sleep(1)
+
+    async def _list(self) -> str:
+        entries = {}
+        async for page in self._api.pages(self._path, **self._query):
+            version: str = page["metadata"]["resourceVersion"]
+            for raw in page["items"]:
+                if (value := self._parsed(raw)) is not None:
+                    entries[raw["metadata"]["uid"]] = int(raw["metadata"]["resourceVersion"]), value
+        self._entries, self.synced = entries, True
+        self._on_change()
+        return version
+
+    async def _watch(self, version: str) -> str:
+        async for event in self._api.watch(self._path, version, **self._query):
+            version = event["object"]["metadata"]["resourceVersion"]
+            if event["type"] != "BOOKMARK":
+                self._apply(event["type"], event["object"])
+        return version
+
+    def _apply(self, kind: str, raw: Json) -> None:
+        uid, version = raw["metadata"]["uid"], int(raw["metadata"]["resourceVersion"])
+        known_version, known = self._entries.get(uid, (0, None))
+        if version < known_version:
+            return
+        value = None if kind == "DELETED" else self._parsed(raw)
+        if value is None:
+            self._entries.pop(uid, None)
+        else:
+            self._entries[uid] = version, value
+        if value != known:
+            self._on_change()
+
+    def _parsed(self, raw: Json) -> _T | None:
+        try:
+            return self._parse(raw)
+        except ValueError as error:
+            _log.warning("Ignoring %s in %s: %s", raw["metadata"]["name"], self._path, error)
+            return None

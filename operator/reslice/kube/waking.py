@@ -1,0 +1,27 @@
+"""How a loop rests between passes, and shows that it is alive."""
+
+import asyncio
+import contextlib
+import time
+
+STALL_SECONDS = 300
+
+
+async def sleep_until_set(event: asyncio.Event, seconds: float) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(max(seconds, 0)):
+            await event.wait()
+
+
+class Pulse:
+    """kopf's liveness answers 200 even while nothing moves, so the loop reports each pass."""
+
+    def __init__(self) -> None:
+        self.beat()
+
+    def beat(self) -> None:
+        self._last = time.monotonic()
+
+    @property
+    def stalled(self) -> bool:
+        return time.monotonic() - self._last > STALL_SECONDS
