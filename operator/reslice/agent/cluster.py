@@ -1,0 +1,78 @@
+"""The agent's share of the API: its Node, the pods on it, and its placeholders."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from reslice.agent.placeholders import placeholder_pod, placeholder_selector
+from reslice.kube.api import NODES, PODS, UNFINISHED, Api, namespaced
+from reslice.model.annotations import Status, status_patch
+from reslice.model.names import NAMESPACE
+from reslice.model.nodes import Node, parse_node
+from reslice.model.pods import Pod, parse_pod
+from reslice.model.records import Json
+
+_OUR_PODS = namespaced(NAMESPACE, "pods")
+_log = logging.getLogger(__name__)
+
+
+def pods_selector(node: str) -> str:
+    return f"spec.nodeName={node},{UNFINISHED}"
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    node: Node
+    pods: tuple[Pod, ...]
+    raw_pods: tuple[Json, ...]
+    placeholders: tuple[Pod, ...]
+
+
+class Cluster:
+    def __init__(self, api: Api, node: str, placeholder_image: str) -> None:
+        self._api = api
+        self._node = node
+        self._path = f"{NODES}/{node}"
+        self._image = placeholder_image
+
+    async def view(self) -> View:
+        node, raw_pods, placeholders = await asyncio.gather(
+            self._api.get(self._path),
+            self._api.list(PODS, fieldSelector=pods_selector(self._node)),
+            self.placeholders(),
+        )
+        pods = []
+        for raw in raw_pods:
+            with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
+                pods.append(parse_pod(raw))
+        return View(
+            parse_node(node), tuple(pods), tuple(raw_pods), tuple(map(parse_pod, placeholders))
+        )
+
+    async def report(self, node: Node, status: Status) -> bool:
+        """Returns whether anything had to be written."""
+        if patch := status_patch(node.annotations, status):
+            await self._api.patch(self._path, {"metadata": {"annotations": patch}})
+            for key, value in patch.items():
+                if value and ("error" in key or "other-plugin" in key):
+                    _log.warning("%s: %s", key, value)
+        return bool(patch)
+
+    async def set_counts(self, capacity: Mapping[str, int], allocatable: Mapping[str, int]) -> None:
+        status = {
+            "capacity": {resource: str(count) for resource, count in capacity.items()},
+            "allocatable": {resource: str(count) for resource, count in allocatable.items()},
+        }
+        await self._api.patch(f"{self._path}/status", {"status": status})
+
+    async def placeholders(self) -> list[Json]:
+        return await self._api.list(_OUR_PODS, labelSelector=placeholder_selector(self._node))
+
+    async def create_placeholder(self, counts: Mapping[str, int]) -> str:
+        pod = await self._api.create(_OUR_PODS, placeholder_pod(self._node, counts, self._image))
+        return str(pod["metadata"]["name"])
+
+    async def delete_placeholder(self, name: str) -> None:
+        await self._api.delete(f"{_OUR_PODS}/{name}")

@@ -1,0 +1,37 @@
+"""What one look at the GPUs shows."""
+
+from dataclasses import dataclass
+
+from reslice.agent.delivery import DeviceAddress
+from reslice.model.hardware import Gpu
+from reslice.model.layouts import Layout, Slice
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """A GPU instance, or a whole GPU. Its identity is its place: MIG UUIDs are reused."""
+
+    place: Slice
+    uuids: tuple[str, ...]
+    """One for each compute instance."""
+    address: DeviceAddress | None
+    """None unless one compute instance fills it, which is the only form that pods can ask for."""
+    processes: int | None
+    """None if NVML would not tell."""
+
+    @property
+    def resource(self) -> str:
+        return self.place.instance.resource
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One GPU. If it could not be read, `error` says why and the rest is the last good reading."""
+
+    gpu: Gpu | None = None
+    devices: tuple[Device, ...] = ()
+    error: str | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return frozenset(device.place.instance for device in self.devices)

@@ -1,0 +1,105 @@
+"""The node's GPUs for the event loop: each NVML job runs in a thread, the GPUs side by side."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import pynvml
+
+from reslice.agent.devices import Reading
+from reslice.agent.driver_root import load_library
+from reslice.agent.nvml import Card, RefusedError
+from reslice.agent.work import Job
+from reslice.model.hardware import MAX_GPUS
+from reslice.model.layouts import WHOLE, in_order
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+class DriverError(Exception):
+    pass
+
+
+class Driver:
+    """`read` and `perform` must not overlap: `read` may reopen NVML."""
+
+    def __init__(self, driver_root: Path | None = None) -> None:
+        self._root = driver_root
+        self._threads = ThreadPoolExecutor(MAX_GPUS, "nvml")
+        self._open = False
+        self._stale = False
+        self._readings: dict[int, Reading] = {}
+
+    async def read(self) -> dict[int, Reading]:
+        count = await self._in_thread(self._count)
+        readings = await asyncio.gather(*(self._in_thread(self._read, i) for i in range(count)))
+        self._readings = dict(enumerate(readings))
+        return self._readings
+
+    async def perform(self, job: Job) -> str | None:
+        """Returns why the job stopped short, if it did. The next reading shows how far it got."""
+        return await self._in_thread(self._perform, job)
+
+    async def _in_thread(self, function: Callable[..., _T], *arguments: object) -> _T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
+
+    def _count(self) -> int:
+        # After a mode switch or a fault, NVML can go on describing the GPUs as they were.
+        if self._stale and self._open:
+            self._open = False
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlShutdown()
+        self._stale = False
+        try:
+            if not self._open:
+                load_library(self._root)
+                pynvml.nvmlInit()
+                self._open = True
+            count: int = pynvml.nvmlDeviceGetCount()
+        except (pynvml.NVMLError, OSError) as error:
+            self._stale = True
+            raise DriverError(f"cannot use the NVIDIA driver: {error}") from None
+        if not count:
+            self._stale = True
+            raise DriverError("the NVIDIA driver finds no GPU")
+        return count
+
+    def _read(self, index: int) -> Reading:
+        try:
+            return Card(index).read()
+        except pynvml.NVMLError as error:
+            self._stale = True
+            last = self._readings.get(index, Reading())
+            # A passing fault must not pull devices from under the pods that are being bound.
+            lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+            devices = () if lost else last.devices
+            return replace(last, devices=devices, error=f"NVML cannot read it: {error}")
+
+    def _perform(self, job: Job) -> str | None:
+        step = "open it"
+        try:
+            card = Card(job.gpu)
+            for instance in in_order(job.destroy - {WHOLE}):
+                step = f"destroy {instance}"
+                card.destroy(instance)
+                _log.info("GPU %d: destroyed %s", job.gpu, instance)
+            if WHOLE in job.destroy | job.create:
+                step = "turn MIG on" if WHOLE in job.destroy else "turn MIG off"
+                self._stale = True
+                card.set_mig(WHOLE in job.destroy)
+                _log.info("GPU %d: MIG is now %s", job.gpu, step.split()[-1])
+                return None
+            for instance in in_order(job.create):
+                step = f"create {instance}"
+                card.create(instance)
+                _log.info("GPU %d: created %s", job.gpu, instance)
+        except (pynvml.NVMLError, RefusedError) as error:
+            self._stale = True
+            return f"cannot {step}: {error}"
+        return None

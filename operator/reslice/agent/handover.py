@@ -1,0 +1,136 @@
+"""Tells kubelet and scheduler of devices, in the order that fails no pod."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Collection
+from http import HTTPStatus
+
+from reslice.agent.cluster import Cluster, View
+from reslice.agent.kubelet import POLL_SECONDS, KubeletError
+from reslice.agent.offers import OfferState, with_state
+from reslice.agent.placeholders import holdup
+from reslice.agent.plugin import Plugin
+from reslice.kube.api import ApiError
+from reslice.model.layouts import Slice
+from reslice.model.names import NAMESPACE
+from reslice.model.nodes import Node
+
+CONFIRM_SECONDS = 5
+PLACEHOLDER_SECONDS = 5
+LINGER_SECONDS = 1
+"""The scheduler must see the lower count before it sees the placeholder go."""
+LEAVING_SECONDS = 15
+"""For how long an old placeholder is waited for. One takes up to 7 s to go."""
+
+
+class NotWithdrawnError(Exception):
+    pass
+
+
+class Handover:
+    def __init__(self, cluster: Cluster, plugin: Plugin) -> None:
+        self._cluster = cluster
+        self._plugin = plugin
+        self._first_seen: dict[str, float] = {}
+        self._lowered_at = time.monotonic()
+
+    async def advertise(self, node: Node | None) -> None:
+        """Once the kubelet has our lists, put their counts on the Node, which saves up to 10 s.
+
+        Only confirmed counts: a pod that is bound on a false one fails for good.
+        """
+        listed = {resource: self._plugin.listed(resource) for resource in self._plugin.resources}
+        healthy = {r: {o.address.uuid for o in offers if o.healthy} for r, offers in listed.items()}
+        deadline = time.monotonic() + CONFIRM_SECONDS
+        while True:
+            known = await self._plugin.kubelet.allocatable()
+            if all(known.get(resource, set()) == ids for resource, ids in healthy.items()):
+                break
+            if time.monotonic() > deadline:
+                raise KubeletError(f"the kubelet has not taken our devices in {CONFIRM_SECONDS} s")
+            await asyncio.sleep(POLL_SECONDS)
+        capacity = {resource: len(offers) for resource, offers in listed.items()}
+        allocatable = {resource: len(ids) for resource, ids in healthy.items()}
+        if node is None or any(node.allocatable.get(r, 0) != n for r, n in allocatable.items()):
+            await self._cluster.set_counts(capacity, allocatable)
+            if node is None or any(node.allocatable.get(r, 0) > n for r, n in allocatable.items()):
+                self._lowered_at = time.monotonic()
+
+    async def release_placeholders(self, view: View) -> bool:
+        """Delete each one whose work is done, a crash's leftovers too. True if there was any."""
+        now = time.monotonic()
+        self._first_seen = {p.name: self._first_seen.get(p.name, now) for p in view.placeholders}
+        standing = [p.name for p in view.placeholders if not p.terminating]
+        if now >= self._lowered_at + LINGER_SECONDS:
+            for name in standing:
+                await self._cluster.delete_placeholder(name)
+        return bool(standing)
+
+    def must_wait(self, view: View, places: Collection[Slice]) -> bool:
+        """An old placeholder still counts against allocatable, and may leave no room for a new."""
+        horizon = time.monotonic() - LEAVING_SECONDS
+        leaving = [p for p in view.placeholders if self._first_seen.get(p.name, 0) > horizon]
+        for resource, count in self._on_offer(places).items():
+            offered = sum(offer.healthy for offer in self._plugin.listed(resource))
+            promised = sum(pod.requests.get(resource, 0) for pod in view.pods)
+            if count > offered - promised and any(resource in p.requests for p in leaving):
+                return True
+        return False
+
+    async def withdraw(self, places: Collection[Slice]) -> bool:
+        """Make sure that no pod holds these devices or is on its way to them.
+
+        Returns False if a pod got there first. The placeholder stays until a later pass.
+        """
+        counts = self._on_offer(places)
+        if not counts:
+            return True
+        self._mark(places, OfferState.DRAINING)
+        name, held = None, False
+        try:
+            name = await self._create_placeholder(counts)
+            held = await self._placeholder_holds(name, counts.total())
+        finally:
+            self._mark(places, OfferState.WITHDRAWN if held else OfferState.OFFERED)
+            if name and not held:
+                await self._cluster.delete_placeholder(name)
+        if held:
+            await self.advertise(None)
+        return held
+
+    async def _create_placeholder(self, counts: Counter[str]) -> str:
+        try:
+            return await self._cluster.create_placeholder(counts)
+        except ApiError as error:
+            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
+            raise NotWithdrawnError(f"the placeholder pod was refused: {error}") from None
+
+    async def _placeholder_holds(self, name: str, count: int) -> bool:
+        wanted = {
+            key for key, offer in self._plugin.offers.items() if offer.state is OfferState.DRAINING
+        }
+        deadline = time.monotonic() + PLACEHOLDER_SECONDS
+        while time.monotonic() < deadline:
+            holdings = await self._plugin.kubelet.holdings()
+            held = {(h.resource, h.device_id) for h in holdings if h.pod == f"{NAMESPACE}/{name}"}
+            if held == wanted:
+                return True
+            if any((h.resource, h.device_id) in wanted and not h.by_placeholder for h in holdings):
+                return False
+            if len(held) == count:
+                raise NotWithdrawnError("the kubelet gave the placeholder pod other devices")
+            await asyncio.sleep(POLL_SECONDS)
+        ours = [p for p in await self._cluster.placeholders() if p["metadata"]["name"] == name]
+        cause = holdup(ours[0]) if ours else "it was deleted"
+        raise NotWithdrawnError(
+            f"the placeholder pod got no devices in {PLACEHOLDER_SECONDS} s: {cause}"
+        )
+
+    def _on_offer(self, places: Collection[Slice]) -> Counter[str]:
+        offers = self._plugin.offers.values()
+        return Counter(o.resource for o in offers if o.healthy and o.place in places)
+
+    def _mark(self, places: Collection[Slice], state: OfferState) -> None:
+        self._plugin.publish(with_state(self._plugin.offers, places, state))

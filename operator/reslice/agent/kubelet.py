@@ -1,0 +1,83 @@
+"""Calls to the kubelet: pod resources and plugin registration."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from reslice.agent.usage import Holding
+from reslice.kube.protos import (
+    deviceplugin_pb2,
+    deviceplugin_pb2_grpc,
+    podresources_pb2,
+    podresources_pb2_grpc,
+)
+
+CALL_SECONDS = 5
+POLL_SECONDS = 0.02
+"""The kubelet allows 100 pod-resources calls a second, for all its clients together."""
+
+OPTIONS = deviceplugin_pb2.DevicePluginOptions(get_preferred_allocation_available=True)
+
+
+class KubeletError(Exception):
+    pass
+
+
+class Kubelet:
+    def __init__(self, directory: Path) -> None:
+        self.plugin_dir = directory.resolve() / "device-plugins"
+        self._pod_resources = directory.resolve() / "pod-resources/kubelet.sock"
+
+    async def holdings(self) -> tuple[Holding, ...]:
+        answer = await self._ask("List", podresources_pb2.ListPodResourcesRequest())
+        holdings = (
+            Holding(f"{pod.namespace}/{pod.name}", devices.resource_name, device_id)
+            for pod in answer.pod_resources
+            for container in pod.containers
+            for devices in container.devices
+            for device_id in devices.device_ids
+        )
+        return tuple(dict.fromkeys(holdings))
+
+    async def allocatable(self) -> dict[str, set[str]]:
+        """The healthy device IDs of every plugin, used or not."""
+        request = podresources_pb2.AllocatableResourcesRequest()
+        healthy: dict[str, set[str]] = {}
+        for devices in (await self._ask("GetAllocatableResources", request)).devices:
+            healthy.setdefault(devices.resource_name, set()).update(devices.device_ids)
+        return healthy
+
+    async def register(self, resource: str, socket: Path) -> None:
+        request = deviceplugin_pb2.RegisterRequest(
+            version="v1beta1", endpoint=socket.name, resource_name=resource, options=OPTIONS
+        )
+        async with _channel(self.plugin_dir / "kubelet.sock") as channel:
+            stub = deviceplugin_pb2_grpc.RegistrationStub(channel)
+            await stub.Register(request, timeout=CALL_SECONDS)
+
+    async def _ask(self, method: str, request: object) -> Any:
+        async with _channel(self._pod_resources) as channel:
+            call = getattr(podresources_pb2_grpc.PodResourcesListerStub(channel), method)
+            for _ in range(round(CALL_SECONDS / POLL_SECONDS)):
+                try:
+                    return await call(request, timeout=CALL_SECONDS)
+                except grpc.aio.AioRpcError as error:
+                    if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                        raise
+                await asyncio.sleep(POLL_SECONDS)
+        raise KubeletError(f"the kubelet keeps rate-limiting {self._pod_resources}")
+
+
+@contextlib.asynccontextmanager
+async def _channel(socket: Path) -> AsyncIterator[grpc.aio.Channel]:
+    """A new one for each call: a shared one backs off for minutes after a kubelet restart."""
+    options = [("grpc.use_local_subchannel_pool", 1)]
+    try:
+        async with grpc.aio.insecure_channel(f"unix://{socket}", options) as channel:
+            yield channel
+    except grpc.aio.AioRpcError as error:
+        raise KubeletError(f"cannot reach the kubelet at {socket}: {error.code().name}") from None

@@ -1,0 +1,211 @@
+"""The agent's loop: look, advertise, report, change.
+
+There is no recovery mode. Every pass starts from what exists, so it repairs what a crash left.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from reslice.agent.cluster import Cluster, View, pods_selector
+from reslice.agent.delivery import Delivery, DeviceAddress
+from reslice.agent.devices import Reading
+from reslice.agent.driver import Driver, DriverError
+from reslice.agent.handover import Handover, NotWithdrawnError
+from reslice.agent.kubelet import Kubelet, KubeletError
+from reslice.agent.ledger import Ledger
+from reslice.agent.offers import next_offers, ranking
+from reslice.agent.plugin import Plugin
+from reslice.agent.rivals import live_sockets, rival
+from reslice.agent.survey import Survey, devices_of, gpus_of
+from reslice.agent.usage import Allocation, Usage, settle
+from reslice.agent.work import Agenda, Job
+from reslice.kube.api import Api, ApiError
+from reslice.kube.hosting import hosted
+from reslice.kube.waking import Pulse, sleep_until_set
+from reslice.model.annotations import Status
+from reslice.model.layouts import WHOLE, Slice
+from reslice.model.nodes import Node
+from reslice.model.profiles import WHOLE_GPU
+from reslice.model.text import printable
+
+IDLE_SECONDS = 5
+"""NVML announces no change, so the GPUs are read this often. The API is not."""
+UNSETTLED_SECONDS = 1
+PLACEHOLDER_SECONDS = 0.25
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class AgentOptions:
+    node: str
+    kubelet_dir: Path
+    state_dir: Path
+    delivery: Delivery
+    placeholder_image: str
+
+
+async def run_agent(options: AgentOptions, probe_address: str | None) -> None:
+    async with hosted(probe_address) as host:
+        agent = Agent(host.api, host.pulse, options)
+        watches = {
+            ("", "v1", "nodes"): f"metadata.name={options.node}",
+            ("", "v1", "pods"): pods_selector(options.node),
+        }
+        await host.run(agent.run, agent.woken.set, watches)
+
+
+class Agent:
+    def __init__(self, api: Api, pulse: Pulse, options: AgentOptions) -> None:
+        self.woken = asyncio.Event()
+        self._pulse = pulse
+        self._delivery = options.delivery
+        self._cluster = Cluster(api, options.node, options.placeholder_image)
+        self._driver = Driver(options.delivery.driver_root)
+        self._kubelet = Kubelet(options.kubelet_dir)
+        self._ledger = Ledger(options.state_dir)
+        self._plugin = Plugin(self._kubelet, self._ledger, options.delivery, self.woken.set)
+        self._handover = Handover(self._cluster, self._plugin)
+        self._agenda: Agenda | None = None
+        self._view: View | None = None
+        self._prepared: list[DeviceAddress] | None = None
+        self._rest = 0.0
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._rest = IDLE_SECONDS
+                try:
+                    await self._pass()
+                except ApiError as error:
+                    _log.warning("The API server did not cooperate: %s", error)
+                    self._look_again(UNSETTLED_SECONDS)
+                self._pulse.beat()
+                await sleep_until_set(self.woken, self._rest)
+        finally:
+            await self._plugin.stop()
+
+    def _look_again(self, seconds: float) -> None:
+        self._view, self._rest = None, min(self._rest, seconds)
+
+    async def _pass(self) -> None:
+        # Before the pods are read: a record is only ever judged by what is newer than it.
+        allocations = self._ledger.allocations
+        if self.woken.is_set() or self._view is None:
+            self.woken.clear()
+            self._view = None
+            self._view = await self._cluster.view()
+        view = self._view
+        try:
+            readings = await self._driver.read()
+        except DriverError as error:
+            await self._report(view.node, Status(plan=view.node.status.plan, error=str(error)))
+            return
+        try:
+            await self._reconcile(view, await self._survey(view, readings, allocations))
+        except KubeletError as error:
+            status = replace(view.node.status, gpus=gpus_of(readings), error=printable(str(error)))
+            await self._report(view.node, status)
+            self._look_again(UNSETTLED_SECONDS)
+
+    async def _survey(
+        self, view: View, readings: Mapping[int, Reading], allocations: Mapping[str, Allocation]
+    ) -> Survey:
+        holdings = await self._kubelet.holdings()
+        settled = settle(allocations, holdings, view.pods, devices_of(readings))
+        await self._ledger.revise(allocations, settled)
+        return Survey(readings, Usage(holdings, self._ledger.allocations))
+
+    async def _reconcile(self, view: View, survey: Survey) -> None:
+        node = view.node
+        agenda = self._agenda = self._agenda or Agenda(node.spec, node.status)
+        agenda.review(node.spec, survey.readings, survey.states)
+        if node.spec.management or node.spec.layouts:
+            await self._ledger.start_serving()
+        other_plugin = await self._find_rival(view, survey)
+        serving = self._ledger.serving and not other_plugin
+        undeliverable = {}
+        if serving:
+            undeliverable = await self._offer(node, survey, agenda)
+        else:
+            await self._plugin.stop()
+        unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
+        errors = undeliverable | agenda.errors | unreadable
+        status = Status(
+            plan=node.spec.plan if agenda.done else node.status.plan,
+            gpus=gpus_of(survey.readings),
+            states=survey.states,
+            holders=survey.holders,
+            gpu_errors={gpu: printable(error) for gpu, error in errors.items()},
+            other_plugin=other_plugin,
+        )
+        await self._report(node, status)
+        if await self._handover.release_placeholders(view):
+            self._look_again(PLACEHOLDER_SECONDS)
+        if survey.unsettled or other_plugin:
+            self._rest = min(self._rest, UNSETTLED_SECONDS)
+        if serving:
+            await self._work(view, agenda)
+
+    async def _find_rival(self, view: View, survey: Survey) -> str | None:
+        sockets = live_sockets(self._kubelet.plugin_dir)
+        if not sockets:
+            return None
+        known = await self._kubelet.allocatable()
+        foreign = {name: ids for name, ids in known.items() if name not in self._plugin.resources}
+        uuids = {gpu.uuid for gpu in gpus_of(survey.readings)}
+        uuids.update(uuid for device in survey.devices for uuid in device.uuids)
+        return rival(sockets, foreign, uuids, view.raw_pods)
+
+    async def _offer(self, node: Node, survey: Survey, agenda: Agenda) -> dict[int, str]:
+        """Returns, by GPU, why containers could not get one of its devices."""
+        devices = survey.devices
+        addresses = [device.address for device in devices if device.address]
+        causes = await self._delivery.prepare(addresses) if addresses != self._prepared else {}
+        self._prepared = None if causes else addresses
+        broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
+        unfit = survey.taken_unbeknown | broken.keys() | _about_to_switch(node, survey, agenda)
+        self._plugin.order = ranking(node.spec, devices, survey.used)
+        self._plugin.publish(next_offers(self._plugin.offers, devices, unfit), survey.resources)
+        await self._handover.advertise(node)
+        return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
+
+    async def _report(self, node: Node, status: Status) -> None:
+        if await self._cluster.report(node, status):
+            self._view = None
+
+    async def _work(self, view: View, agenda: Agenda) -> None:
+        due = agenda.due(time.monotonic())
+        # Jobs that only add go first, so that they never wait for a placeholder.
+        jobs = [job for job in due if not job.destroy] or due
+        doomed = {Slice(job.gpu, instance) for job in jobs for instance in job.destroy}
+        if not jobs or self._handover.must_wait(view, doomed):
+            if not jobs and agenda.next_retry is not None:
+                self._rest = min(self._rest, agenda.next_retry - time.monotonic())
+            return
+        self._look_again(0)
+        try:
+            if not await self._handover.withdraw(doomed):
+                return
+        except NotWithdrawnError as error:
+            errors: list[str | None] = [f"cannot withdraw its idle devices: {error}"] * len(jobs)
+        else:
+            errors = await asyncio.gather(*map(self._driver.perform, jobs))
+        for job, cause in zip(jobs, errors, strict=True):
+            if cause:
+                agenda.failed(job, cause, time.monotonic())
+
+
+def _about_to_switch(node: Node, survey: Survey, agenda: Agenda) -> set[Slice]:
+    """Whole GPUs that the scheduler has not heard of and need not: they are going back to MIG.
+
+    After a reboot, offering them would let a whole-GPU pod take the place of the node's slices.
+    """
+    untried: list[Job] = [job for job in agenda.jobs if job.gpu not in agenda.errors]
+    switching = {Slice(job.gpu, WHOLE) for job in untried if WHOLE in job.destroy}
+    staying = sum(device.place.instance == WHOLE for device in survey.devices) - len(switching)
+    return switching if node.allocatable.get(WHOLE_GPU, 0) <= staying else set()

@@ -1,0 +1,254 @@
+"""One GPU through pynvml. Every call here blocks, so none may run on the event loop.
+
+Handles are fetched afresh for each job, because the driver recycles them.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from ctypes import byref, c_uint
+from typing import Any, NamedTuple
+
+import pynvml
+
+from reslice.agent.delivery import DeviceAddress
+from reslice.agent.devices import Device, Reading
+from reslice.model.families import family_of
+from reslice.model.hardware import MAX_SLOTS, Gpu
+from reslice.model.layouts import WHOLE, Grid, Instance, Slice
+from reslice.model.profiles import Profile, compute_slices, profile_name
+
+_SUFFIXES = {"REV1": "+me", "GFX": "+gfx", "NO_ME": "-me", "ALL_ME": "+me.all"}
+_PROFILE_ENUMS = {
+    value: _SUFFIXES.get(name.partition("_SLICE_")[2], "")
+    for name, value in vars(pynvml).items()
+    if name.startswith("NVML_GPU_INSTANCE_PROFILE_") and "_SLICE" in name
+}
+"""Only the profile query takes these. Every other call takes the `id` that it returns."""
+
+_ABSENT = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
+_BUFFER = 2 * MAX_SLOTS
+"""Not `instanceCount`: some drivers report too few."""
+
+
+class RefusedError(Exception):
+    """A change that was not attempted, or that NVML answered with a status rather than an error."""
+
+
+class _GpuInstance(NamedTuple):
+    handle: Any
+    id: int
+
+
+class Card:
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        self._memory_mib = pynvml.nvmlDeviceGetMemoryInfo(self._handle).total >> 20
+        mode = _unless(_ABSENT, pynvml.nvmlDeviceGetMigMode, self._handle)
+        self._has_mig = mode is not None
+        self._mig_on = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        self._profiles = dict(self._read_profiles()) if self._has_mig else {}
+
+    def read(self) -> Reading:
+        model = pynvml.nvmlDeviceGetName(self._handle)
+        uuid = pynvml.nvmlDeviceGetUUID(self._handle)
+        gpu = Gpu(self._index, uuid, model, self._memory_mib, self._grid(model))
+        minor = None
+        with contextlib.suppress(pynvml.NVMLError):
+            minor = pynvml.nvmlDeviceGetMinorNumber(self._handle)
+        if self._mig_on:
+            return Reading(gpu, tuple(self._slices(minor)))
+        address, place = DeviceAddress(uuid, minor), Slice(self._index, WHOLE)
+        return Reading(gpu, (Device(place, (uuid,), address, _processes([self._handle])),))
+
+    def create(self, instance: Instance) -> None:
+        """Also completes a GPU instance that an interrupted attempt left without compute."""
+        if instance.profile not in self._profiles:
+            raise RefusedError(f"the driver has no profile {instance.profile}")
+        if existing := self._instances().get(instance):
+            handle = existing.handle
+        else:
+            profile_id = self._profiles[instance.profile].id
+            placement = pynvml.c_nvmlGpuInstancePlacement_t()
+            placement.start, placement.size = instance.start, self._placements(profile_id)[0][1]
+            handle = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
+                self._handle, profile_id, byref(placement)
+            )
+        if _compute_instances(handle):
+            return
+        try:
+            pynvml.nvmlGpuInstanceCreateComputeInstance(handle, _fullest_compute(handle, instance))
+        except (pynvml.NVMLError, RefusedError):
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlGpuInstanceDestroy(handle)
+            raise
+
+    def destroy(self, instance: Instance) -> None:
+        if existing := self._instances().get(instance):
+            _require_idle(self._mig_devices().get(existing.id, []))
+            for handle, _ in _compute_instances(existing.handle):
+                pynvml.nvmlComputeInstanceDestroy(handle)
+            pynvml.nvmlGpuInstanceDestroy(existing.handle)
+
+    def set_mig(self, enabled: bool) -> None:
+        if not self._mig_on:
+            _require_idle([self._handle])
+        # The outcome is returned, not raised.
+        status = pynvml.nvmlDeviceSetMigMode(self._handle, int(enabled))
+        # The switch may have reset the GPU, and its handle with it.
+        current, pending = pynvml.nvmlDeviceGetMigMode(
+            pynvml.nvmlDeviceGetHandleByIndex(self._index)
+        )
+        if current != enabled:
+            cause = str(pynvml.NVMLError(status)) if status else "the mode did not change"
+            if pending == enabled:
+                cause += "; the switch is pending until the GPU is reset or the node rebooted"
+            raise RefusedError(cause)
+
+    def _read_profiles(self) -> Iterator[tuple[str, Any]]:
+        for enum, suffix in _PROFILE_ENUMS.items():
+            if info := _profile_info(
+                pynvml.nvmlDeviceGetGpuInstanceProfileInfo, self._handle, enum
+            ):
+                yield (
+                    profile_name(info.sliceCount, info.memorySizeMB, self._memory_mib, suffix),
+                    info,
+                )
+
+    def _grid(self, model: str) -> Grid | None:
+        if not self._has_mig:
+            return None
+        profiles = [
+            Profile(
+                name,
+                size=placements[0][1],
+                starts=tuple(start for start, _ in placements),
+                limit=info.instanceCount,
+                memory_mib=info.memorySizeMB,
+            )
+            for name, info in self._profiles.items()
+            if (placements := self._placements(info.id))
+        ]
+        # Older drivers list no profiles while MIG is off.
+        if not profiles and not self._mig_on and (family := family_of(model)):
+            return family.grid
+        return Grid(tuple(profiles))
+
+    def _placements(self, profile_id: int) -> list[tuple[int, int]]:
+        query, count = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements, c_uint()
+        if _unless(_ABSENT, query, self._handle, profile_id, None, byref(count)) is None:
+            return []
+        found = (pynvml.c_nvmlGpuInstancePlacement_t * count.value)()
+        query(self._handle, profile_id, found, byref(count))
+        return sorted((placement.start, placement.size) for placement in found[: count.value])
+
+    def _instances(self) -> dict[Instance, _GpuInstance]:
+        """From GPU instances, not MIG devices: one without compute has none, yet takes space."""
+        instances = {}
+        for name, profile in self._profiles.items():
+            kind = pynvml.c_nvmlGpuInstance_t
+            for handle in _handles(
+                pynvml.nvmlDeviceGetGpuInstances, kind, self._handle, profile.id
+            ):
+                info = pynvml.nvmlGpuInstanceGetInfo(handle)
+                instances[Instance(name, info.placement.start)] = _GpuInstance(handle, info.id)
+        return instances
+
+    def _mig_devices(self) -> dict[int, list[Any]]:
+        """Handles by GPU instance ID. Their indices shift as neighbours come and go."""
+        devices: dict[int, list[Any]] = {}
+        query, gaps = pynvml.nvmlDeviceGetMigDeviceHandleByIndex, (pynvml.NVML_ERROR_NOT_FOUND,)
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
+            if (handle := _unless(gaps, query, self._handle, index)) is not None:
+                devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(handle), []).append(handle)
+        return devices
+
+    def _slices(self, minor: int | None) -> Iterator[Device]:
+        mig_devices = self._mig_devices()
+        for instance, gpu_instance in self._instances().items():
+            handles = mig_devices.get(gpu_instance.id, [])
+            uuids = tuple(pynvml.nvmlDeviceGetUUID(handle) for handle in handles)
+            sizes = [size for _, size in _compute_instances(gpu_instance.handle)]
+            address = None
+            if len(handles) == 1 and sizes == [compute_slices(instance.profile)]:
+                compute_id = pynvml.nvmlDeviceGetComputeInstanceId(handles[0])
+                address = DeviceAddress(uuids[0], minor, gpu_instance.id, compute_id)
+            yield Device(Slice(self._index, instance), uuids, address, _processes(handles))
+
+
+def _compute_profiles(gpu_instance: Any) -> list[Any]:
+    query = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
+    shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
+    enums = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
+    return [info for enum in enums if (info := _profile_info(query, gpu_instance, enum, shared))]
+
+
+def _fullest_compute(gpu_instance: Any, instance: Instance) -> int:
+    """The first profile of the right size may get only some of the multiprocessors."""
+    size = compute_slices(instance.profile)
+    fitting = [info for info in _compute_profiles(gpu_instance) if info.sliceCount == size]
+    if not fitting:
+        raise RefusedError("the driver has no compute profile that fills it")
+    return int(max(fitting, key=lambda info: info.multiprocessorCount).id)
+
+
+def _compute_instances(gpu_instance: Any) -> list[tuple[Any, int]]:
+    """Each one's handle and compute slices."""
+    query, kind = pynvml.nvmlGpuInstanceGetComputeInstances, pynvml.c_nvmlComputeInstance_t
+    sizes = {info.id: info.sliceCount for info in _compute_profiles(gpu_instance)}
+    return [
+        (handle, size)
+        for profile_id, size in sizes.items()
+        for handle in _handles(query, kind, gpu_instance, profile_id)
+    ]
+
+
+def _processes(handles: list[Any]) -> int | None:
+    pids = set()
+    try:
+        for handle in handles:
+            found = [
+                *pynvml.nvmlDeviceGetComputeRunningProcesses(handle),
+                *(_unless(_ABSENT, pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),
+                *(_unless(_ABSENT, pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
+            ]
+            pids |= {process.pid for process in found}
+    except pynvml.NVMLError:
+        return None
+    return len(pids)
+
+
+def _require_idle(handles: list[Any]) -> None:
+    processes = _processes(handles)
+    if processes != 0:
+        raise RefusedError("a process uses it" if processes else "NVML cannot list its processes")
+
+
+def _handles(query: Callable[..., Any], kind: Any, parent: Any, profile_id: int) -> list[Any]:
+    found, count = (kind * _BUFFER)(), c_uint(_BUFFER)
+    query(parent, profile_id, found, byref(count))
+    return list(found[: count.value])
+
+
+def _profile_info(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
+            return _unless(_ABSENT, query, *arguments, 1)  # An old driver has only version 1.
+        if error.value in _ABSENT:
+            return None
+        raise
+
+
+def _unless(errors: tuple[int, ...], query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in errors:
+            return None
+        raise

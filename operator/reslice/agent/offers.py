@@ -1,0 +1,95 @@
+"""What the kubelet is told, and which devices it is steered to."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+from reslice.agent.delivery import DeviceAddress
+from reslice.agent.devices import Device
+from reslice.model.annotations import Spec
+from reslice.model.layouts import Slice
+
+
+class OfferState(Enum):
+    OFFERED = auto()
+    DRAINING = auto()
+    """Still healthy, and meant for the placeholder."""
+    WITHDRAWN = auto()
+    """Listed as Unhealthy."""
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    resource: str
+    address: DeviceAddress
+    place: Slice
+    state: OfferState
+
+    @property
+    def healthy(self) -> bool:
+        return self.state is not OfferState.WITHDRAWN
+
+
+Offers = Mapping[tuple[str, str], Offer]
+"""By resource and device ID, since a UUID can return under another profile."""
+
+
+def next_offers(current: Offers, devices: Iterable[Device], unfit: Collection[Slice]) -> Offers:
+    """Offer what exists. `unfit` holds back only what is not on offer yet.
+
+    Taking back an offer without a placeholder would fail the pod that is on its way to it.
+    """
+    offers = {}
+    for device in devices:
+        if device.address:
+            key = device.resource, device.address.uuid
+            offered = device.place not in unfit or (key in current and current[key].healthy)
+            state = OfferState.OFFERED if offered else OfferState.WITHDRAWN
+            offers[key] = Offer(device.resource, device.address, device.place, state)
+    # Unlisting a device while the kubelet allocates it crashes the kubelet, so one that has
+    # vanished is first listed as Unhealthy.
+    vanished = [key for key, offer in current.items() if key not in offers and offer.healthy]
+    return offers | {key: replace(current[key], state=OfferState.WITHDRAWN) for key in vanished}
+
+
+def with_state(offers: Offers, places: Collection[Slice], state: OfferState) -> Offers:
+    return {
+        key: replace(offer, state=state) if offer.place in places and offer.healthy else offer
+        for key, offer in offers.items()
+    }
+
+
+def ranking(spec: Spec, devices: Sequence[Device], used: Collection[Slice]) -> list[Slice]:
+    """Best first: what the plan meant for a pod, then whatever keeps idle slices together."""
+    reserved = {piece for reservation in spec.reservations for piece in reservation.slices}
+    load = Counter(place.gpu for place in used)
+
+    def rank(device: Device) -> tuple[bool, bool, bool, int, int, int]:
+        gpu, instance = place = device.place
+        doomed = instance not in spec.layouts.get(gpu, (instance,))
+        return (
+            bool(device.processes),
+            doomed,
+            place not in reserved,
+            -load[gpu],
+            gpu,
+            -instance.start,
+        )
+
+    return [device.place for device in sorted(devices, key=rank)]
+
+
+def preferred(
+    available: Sequence[Offer], required: Sequence[str], size: int, order: Sequence[Slice]
+) -> list[str]:
+    """The call does not name its pod. One that asks for as many as drain may be the placeholder."""
+    draining = [offer for offer in available if offer.state is OfferState.DRAINING]
+    if len(draining) == size and not required:
+        return [offer.address.uuid for offer in draining]
+    position = {place: index for index, place in enumerate(order)}
+    best_first = sorted(
+        available,
+        key=lambda o: (o.state is not OfferState.OFFERED, position.get(o.place, len(order))),
+    )
+    return list(dict.fromkeys([*required, *(o.address.uuid for o in best_first)]))[:size]

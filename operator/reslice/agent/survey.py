@@ -1,0 +1,77 @@
+"""What follows from one reading of the GPUs and their use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from reslice.agent.devices import Device, Reading
+from reslice.agent.usage import Usage
+from reslice.model.annotations import State
+from reslice.model.hardware import Gpu
+from reslice.model.layouts import WHOLE, Instance, Slice
+from reslice.model.profiles import WHOLE_GPU, resource_of
+
+
+def devices_of(readings: Mapping[int, Reading]) -> list[Device]:
+    return [device for reading in readings.values() for device in reading.devices]
+
+
+def gpus_of(readings: Mapping[int, Reading]) -> tuple[Gpu, ...]:
+    return tuple(reading.gpu for reading in readings.values() if reading.gpu)
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    readings: Mapping[int, Reading]
+    usage: Usage
+
+    @property
+    def devices(self) -> list[Device]:
+        return devices_of(self.readings)
+
+    @property
+    def resources(self) -> list[str]:
+        """Every name that the hardware can offer: a pod that asks for an unregistered one runs
+        without a device."""
+        grids = (gpu.grid for gpu in gpus_of(self.readings) if gpu.grid)
+        return [WHOLE_GPU, *(resource_of(name) for grid in grids for name in grid.by_name)]
+
+    @property
+    def states(self) -> dict[int, dict[Instance, str]]:
+        return {
+            gpu: {device.place.instance: self.usage.state(device) for device in reading.devices}
+            for gpu, reading in self.readings.items()
+            if not reading.error
+        }
+
+    @property
+    def holders(self) -> dict[int, dict[Instance, str]]:
+        return {
+            gpu: {d.place.instance: pod for d in reading.devices if (pod := self.usage.holder(d))}
+            for gpu, reading in self.readings.items()
+        }
+
+    @property
+    def used(self) -> set[Slice]:
+        return {device.place for device in self.devices if self.usage.state(device) == State.USED}
+
+    @property
+    def taken_unbeknown(self) -> set[Slice]:
+        """In use without the kubelet knowing, so it would hand them to a pod."""
+        return {
+            device.place
+            for device in self.devices
+            if self.usage.held_unbeknown(device)
+            or (
+                device.processes
+                and device.place.instance != WHOLE  # Such as a display server, which does no harm.
+                and self.usage.allocations.keys().isdisjoint(device.uuids)
+            )
+        }
+
+    @property
+    def unsettled(self) -> bool:
+        """Some use will end with no event from the API server."""
+        return any(
+            self.usage.state(device) == State.USED and not self.usage.holder(device)
+            for device in self.devices
+        )

@@ -1,0 +1,102 @@
+"""Which devices are in use.
+
+That is the union of the kubelet's list, our record of `Allocate` and NVML's processes. The list
+alone omits init containers and force-deleted pods, and NVML alone omits an idle notebook.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reslice.agent.devices import Device
+from reslice.model.annotations import State
+from reslice.model.names import NAMESPACE
+from reslice.model.pods import Pod
+from reslice.model.records import Record
+
+PLACEHOLDER_PREFIX = "reslice-placeholder-"
+
+
+class Holding(NamedTuple):
+    """One line of the kubelet's list."""
+
+    pod: str
+    resource: str
+    device_id: str
+
+    @property
+    def uuid(self) -> str:
+        """A shared device is listed as `<uuid>::<n>`."""
+        return self.device_id.partition("::")[0]
+
+    @property
+    def by_placeholder(self) -> bool:
+        return self.pod.startswith(f"{NAMESPACE}/{PLACEHOLDER_PREFIX}")
+
+
+class Allocation(Record):
+    resource: str
+    pod: str | None = None
+    """Unknown until the kubelet's list shows it: `Allocate` does not name the pod."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    holdings: tuple[Holding, ...]
+    allocations: Mapping[str, Allocation]
+    """By UUID. Includes every holding but the placeholders'."""
+
+    def state(self, device: Device) -> State:
+        if not device.uuids:
+            return State.INCOMPLETE
+        if device.address is None:
+            return State.SPLIT
+        in_use = device.processes or device.address.uuid in self.allocations
+        return State.USED if in_use else State.FREE
+
+    def holder(self, device: Device) -> str | None:
+        pods = (h.pod for h in self.holdings if h.uuid in device.uuids and not h.by_placeholder)
+        return min(pods, default=None)
+
+    def held_unbeknown(self, device: Device) -> bool:
+        """Held under another name or ID, so the kubelet would give it to a second pod."""
+        return any(
+            uuid in self.allocations and self.allocations[uuid].resource != device.resource
+            for uuid in device.uuids
+        ) or any(h.uuid in device.uuids and h.device_id != h.uuid for h in self.holdings)
+
+
+def settle(
+    allocations: Mapping[str, Allocation],
+    holdings: Collection[Holding],
+    pods: Iterable[Pod],
+    devices: Collection[Device],
+) -> dict[str, Allocation]:
+    """Bring the record up to date. `pods` and `holdings` must be newer than `allocations`."""
+    live = {pod.key: pod for pod in pods if not pod.finished and not pod.placeholder}
+    counts = Counter((holding.pod, holding.resource) for holding in holdings)
+    unaccounted = {
+        (key, resource)
+        for key, pod in live.items()
+        for resource, amount in pod.requests.items()
+        if counts[key, resource] < amount
+    }
+    unexplained = {resource for _, resource in unaccounted}
+    busy = {uuid for device in devices if device.processes for uuid in device.uuids}
+    parked = {(h.uuid, h.resource) for h in holdings if h.by_placeholder}
+
+    def may_be_held(uuid: str, allocation: Allocation) -> bool:
+        if (uuid, allocation.resource) in parked:
+            return False
+        if allocation.pod is None:
+            return uuid in busy or allocation.resource in unexplained
+        # A restarting kubelet lists nothing for a moment, so its silence frees no device.
+        return uuid in busy or (allocation.pod, allocation.resource) in unaccounted
+
+    uuids = {uuid for device in devices for uuid in device.uuids}
+    return {uuid: a for uuid, a in allocations.items() if may_be_held(uuid, a)} | {
+        holding.uuid: Allocation(resource=holding.resource, pod=holding.pod)
+        for holding in holdings
+        if holding.uuid in uuids and not holding.by_placeholder
+    }

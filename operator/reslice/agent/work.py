@@ -1,0 +1,103 @@
+"""What must be done to make each GPU match its spec, and when to try again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from reslice.agent.devices import Reading
+from reslice.model.annotations import Spec, State, Status
+from reslice.model.layouts import WHOLE, Instance, Layout
+
+FIRST_RETRY_SECONDS = 0.5
+LONGEST_RETRY_SECONDS = 300
+
+
+class Job(NamedTuple):
+    gpu: int
+    target: Layout
+    destroy: Layout
+    create: Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    target: Layout
+    message: str
+    count: int
+    retry_at: float
+
+
+def spec_flaw(reading: Reading, target: Layout) -> str | None:
+    """Checked before anything is touched, so that a bad spec changes no GPU."""
+    if reading.gpu is None or target in ({WHOLE}, reading.layout):
+        return None
+    if reading.gpu.grid is None:
+        return f"the {reading.gpu.model} has no MIG"
+    return reading.gpu.grid.flaw(target)
+
+
+def job_for(gpu: int, states: Mapping[Instance, str], target: Layout) -> Job | None:
+    """None if the GPU matches, or if anything that would have to go is in use."""
+    complete = {instance for instance, state in states.items() if state != State.INCOMPLETE}
+    destroy, create = frozenset(states) - target, target - complete
+    if any(states[instance] not in (State.FREE, State.INCOMPLETE) for instance in destroy):
+        return None
+    return Job(gpu, target, destroy, create) if destroy or create else None
+
+
+class Agenda:
+    """Remembers which GPUs have matched their spec, and which failed to."""
+
+    def __init__(self, spec: Spec, status: Status) -> None:
+        done = spec.plan is not None and spec.plan == status.plan
+        self._matched = {
+            gpu: (spec.plan, target)
+            for gpu, target in spec.layouts.items()
+            if done and gpu not in status.gpu_errors
+        }
+        self._failures: dict[int, Failure] = {}
+        self.errors: dict[int, str] = {}
+        self.jobs: list[Job] = []
+
+    def review(
+        self,
+        spec: Spec,
+        readings: Mapping[int, Reading],
+        states: Mapping[int, Mapping[Instance, str]],
+    ) -> None:
+        self.errors, self.jobs = dict(spec.garbled), []
+        for gpu, target in spec.layouts.items():
+            if gpu not in readings:
+                self.errors[gpu] = f"its spec names GPU {gpu}, but the node has {len(readings)}"
+            elif readings[gpu].error:
+                continue
+            elif flaw := spec_flaw(readings[gpu], target):
+                self.errors[gpu] = f"its spec cannot be built: {flaw}"
+            elif frozenset(states[gpu]) == target and State.INCOMPLETE not in states[gpu].values():
+                self._matched[gpu] = spec.plan, target
+            elif job := job_for(gpu, states[gpu], target):
+                # What appears after a plan is done was made by someone else, and is adopted.
+                # What vanishes, as in a reboot, is restored.
+                adopts = self._matched.get(gpu) == (spec.plan, target) and job.destroy - {WHOLE}
+                self.jobs += [] if adopts else [job]
+        targets = {job.gpu: job.target for job in self.jobs}
+        self._failures = {g: f for g, f in self._failures.items() if targets.get(g) == f.target}
+        self.errors |= {gpu: failure.message for gpu, failure in self._failures.items()}
+
+    @property
+    def done(self) -> bool:
+        """Everything has been tried once. Retries do not keep the planner waiting."""
+        return all(job.gpu in self._failures for job in self.jobs)
+
+    @property
+    def next_retry(self) -> float | None:
+        return min((failure.retry_at for failure in self._failures.values()), default=None)
+
+    def due(self, now: float) -> list[Job]:
+        failures = self._failures
+        return [j for j in self.jobs if j.gpu not in failures or failures[j.gpu].retry_at <= now]
+
+    def failed(self, job: Job, message: str, now: float) -> None:
+        count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
+        pause = min(FIRST_RETRY_SECONDS * 2 ** min(count - 1, 16), LONGEST_RETRY_SECONDS)
+        self._failures[job.gpu] = Failure(job.target, message, count, now + pause)
