@@ -1,0 +1,3 @@
+from reslice.cli.main import app
+
+app(prog_name="reslice")

@@ -1,0 +1,71 @@
+"""`reslice agent`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reslice.cli.daemons import ProbeAddress, run_daemon
+
+
+def _option(name: str, text: str) -> Any:
+    return typer.Option(f"--{name}", envvar=f"RESLICE_{name.upper().replace('-', '_')}", help=text)
+
+
+def command(
+    node: Annotated[str, _option("node", "The name of this node.")],
+    kubelet_dir: Annotated[
+        Path, _option("kubelet-dir", "Holds device-plugins/ and pod-resources/.")
+    ] = Path("/var/lib/kubelet"),
+    state_dir: Annotated[
+        Path, _option("state-dir", "Where the agent remembers what it has allocated.")
+    ] = Path("/var/lib/reslice"),
+    device_list_strategy: Annotated[
+        str,
+        _option(
+            "device-list-strategy",
+            "How containers get their devices: envvar, volume-mounts, cdi-annotations or cdi-cri. "
+            "Separate several with commas.",
+        ),
+    ] = "envvar",
+    pass_device_specs: Annotated[
+        bool, _option("pass-device-specs", "Also name the device nodes to the kubelet.")
+    ] = False,
+    driver_root: Annotated[
+        Path | None,
+        _option(
+            "driver-root", "Where the driver's root is mounted. Default: the loader finds NVML."
+        ),
+    ] = None,
+    host_driver_root: Annotated[
+        Path, _option("host-driver-root", "The driver's root as the host sees it.")
+    ] = Path("/"),
+    cdi_dir: Annotated[Path, _option("cdi-dir", "Where to write the CDI spec.")] = Path(
+        "/var/run/cdi"
+    ),
+    cdi_hook: Annotated[Path, _option("cdi-hook", "nvidia-cdi-hook's path on the host.")] = Path(
+        "/usr/bin/nvidia-cdi-hook"
+    ),
+    nvidia_ctk: Annotated[
+        str, _option("nvidia-ctk", "The program that generates the CDI spec.")
+    ] = "nvidia-ctk",
+    placeholder_image: Annotated[
+        str,
+        _option("placeholder-image", "Never pulled. Change it if an admission policy refuses it."),
+    ] = "reslice.invalid/placeholder:never",
+    probe_address: ProbeAddress = None,
+) -> None:
+    """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
+    from reslice.agent.delivery import Delivery, Strategy
+    from reslice.agent.loop import AgentOptions, run_agent
+
+    try:
+        strategies = frozenset(Strategy(name.strip()) for name in device_list_strategy.split(","))
+    except ValueError:
+        cause = f"choose from {', '.join(Strategy)}"
+        raise typer.BadParameter(cause, param_hint="--device-list-strategy") from None
+    delivery = Delivery(
+        strategies, pass_device_specs, driver_root, host_driver_root, cdi_dir, nvidia_ctk, cdi_hook
+    )
+    options = AgentOptions(node, kubelet_dir, state_dir, delivery, placeholder_image)
+    run_daemon(run_agent(options, probe_address))

@@ -1,0 +1,46 @@
+"""What the planner's and the agent's commands share."""
+
+import asyncio
+import logging
+import re
+from collections.abc import Coroutine
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+
+def fail(message: object, status: int = 1) -> NoReturn:
+    typer.echo(f"reslice: {message}", err=True)
+    raise typer.Exit(status)
+
+
+def _checked_address(address: str | None) -> str | None:
+    if address and not (
+        re.fullmatch(r".+:\d{1,5}", address) and int(address.split(":")[-1]) < 2**16
+    ):
+        raise typer.BadParameter("expected HOST:PORT, such as 127.0.0.1:8080")
+    return address or None
+
+
+ProbeAddress = Annotated[
+    str | None,
+    typer.Option(
+        envvar="RESLICE_PROBE_ADDRESS",
+        metavar="HOST:PORT",
+        callback=_checked_address,
+        help="Serve /healthz here. By default no port is opened.",
+    ),
+]
+
+
+def run_daemon(main: Coroutine[Any, Any, None]) -> None:
+    from reslice.kube.api import NoCredentialsError
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("reslice").setLevel(logging.INFO)
+    try:
+        asyncio.run(main)
+    except NoCredentialsError as error:
+        fail(error, 2)
+    except OSError as error:
+        fail(error)

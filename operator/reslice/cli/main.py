@@ -1,0 +1,28 @@
+"""The `reslice` command. Each command imports what it needs when it runs, so help is quick."""
+
+from importlib.metadata import version as installed_version
+from typing import Annotated
+
+import typer
+
+from reslice.cli import agent, demo, planner
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("demo")(demo.command)
+app.command("planner")(planner.command)
+app.command("agent")(agent.command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(installed_version("reslice"))
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Carve NVIDIA GPUs into the MIG slices that pending pods ask for."""

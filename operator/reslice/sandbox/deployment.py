@@ -1,0 +1,62 @@
+"""reslice on a sandbox cluster: the real planner and agents, under the shipped accounts."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import yaml
+
+from reslice.model.data import data_folder
+from reslice.model.names import NAMESPACE
+from reslice.model.records import Json
+from reslice.sandbox.controlplane import ControlPlane
+from reslice.sandbox.driver import Machine
+from reslice.sandbox.processes import Process
+
+_BASE = ("namespace", "rbac", "priorityclass", "geometries")
+"""Not the workloads: the sandbox runs them as plain processes."""
+
+
+class KubeletNode(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def kubelet_dir(self) -> Path: ...
+
+
+def objects_in(path: Path) -> list[Json]:
+    return list(yaml.load_all(path.read_bytes(), yaml.CSafeLoader))
+
+
+def install(plane: ControlPlane) -> None:
+    files = [
+        *data_folder("crds").glob("*.yaml"),
+        *(data_folder("manifests") / "base" / f"{name}.yaml" for name in _BASE),
+    ]
+    plane.client.apply(body for path in files for body in objects_in(path))
+    plane.create_namespace(NAMESPACE)
+
+
+def planner(plane: ControlPlane, flags: Sequence[str] = ()) -> Process:
+    command = [sys.executable, "-m", "reslice", "planner", *flags]
+    return _start(plane, "reslice-planner", "planner", command)
+
+
+def agent(
+    plane: ControlPlane, node: KubeletNode, machine: Machine, flags: Sequence[str] = ()
+) -> Process:
+    command = [
+        *(sys.executable, "-m", "reslice.sandbox.driver", str(machine.directory)),
+        *("reslice", "agent", f"--node={node.name}", f"--kubelet-dir={node.kubelet_dir}"),
+        *(f"--state-dir={machine.directory / 'agent'}", *flags),
+    ]
+    return _start(plane, "reslice-agent", f"agent-{node.name}", command)
+
+
+def _start(plane: ControlPlane, account: str, name: str, command: Sequence[str]) -> Process:
+    kubeconfig = plane.client.kubeconfig_for(NAMESPACE, account, plane.root / f"{name}.kubeconfig")
+    # The user's own settings could point the agent at the real driver.
+    unset = {variable: "" for variable in os.environ if variable.startswith("RESLICE_")}
+    return Process(command, plane.root / f"{name}.log", unset | {"KUBECONFIG": str(kubeconfig)})
