@@ -12,6 +12,8 @@ from reslice.model.layouts import Slice
 
 
 class OfferState(Enum):
+    """In the order of preference."""
+
     OFFERED = auto()
     DRAINING = auto()
     """Still healthy, and meant for the placeholder."""
@@ -88,8 +90,5 @@ def preferred(
     if len(draining) == size and not required:
         return [offer.address.uuid for offer in draining]
     position = {place: index for index, place in enumerate(order)}
-    best_first = sorted(
-        available,
-        key=lambda o: (o.state is not OfferState.OFFERED, position.get(o.place, len(order))),
-    )
+    best_first = sorted(available, key=lambda o: (o.state.value, position.get(o.place, len(order))))
     return list(dict.fromkeys([*required, *(o.address.uuid for o in best_first)]))[:size]

@@ -1,5 +1,6 @@
 """Finds another GPU device plugin. Two on one node would give a device to two pods."""
 
+import contextlib
 import re
 import socket
 from collections.abc import Collection, Iterable, Mapping
@@ -11,8 +12,8 @@ from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.records import Json
 from reslice.model.text import listed, printable
 
-_GPU_SOCKET = re.compile(r"nvidia.*(gpu|mig)|(meta|mortal|v)gpu", re.IGNORECASE)
-_GPU_IMAGE = re.compile(r"nvidia|gpu|hami", re.IGNORECASE)
+_GPU_SOCKET = re.compile(r"nvidia(.*(gpu(?!direct)|mig)|[.]sock)|(meta|mortal|v)gpu", re.IGNORECASE)
+_GPU_IMAGE = re.compile(r"(?!.*(rdma|sriov|intel-gpu)).*(nvidia|gpu|hami)", re.IGNORECASE)
 
 
 def live_sockets(plugin_dir: Path) -> list[str]:
@@ -29,7 +30,12 @@ def live_sockets(plugin_dir: Path) -> list[str]:
 def _answers(path: Path) -> bool:
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
-        return path.is_socket() and probe.connect_ex(str(path)) == 0
+        try:
+            with contextlib.suppress(BlockingIOError):  # It listens, but its queue is full.
+                probe.connect(str(path))
+        except OSError:
+            return False
+        return True
 
 
 def rival(
@@ -46,7 +52,8 @@ def rival(
     resources = sorted(
         resource
         for resource, ids in foreign_resources.items()
-        if resource.startswith((WHOLE_GPU, MIG_PREFIX))
+        if resource == WHOLE_GPU
+        or resource.startswith((f"{WHOLE_GPU}.", MIG_PREFIX))
         or any(uuid in device_id for device_id in ids for uuid in uuids)
     )
     # With no live socket, the resources are our own predecessor's, which the kubelet will drop.
@@ -70,5 +77,5 @@ def _looks_like_gpu_plugin(pod: Json) -> bool:
     return (
         pod["metadata"]["namespace"] != NAMESPACE
         and any("device-plugins" in path for path in paths)
-        and any(_GPU_IMAGE.search(container["image"]) for container in spec["containers"])
+        and any(_GPU_IMAGE.match(container["image"]) for container in spec["containers"])
     )

@@ -33,7 +33,8 @@ class Survey:
         """Every name that the hardware can offer: a pod that asks for an unregistered one runs
         without a device."""
         grids = (gpu.grid for gpu in gpus_of(self.readings) if gpu.grid)
-        return [WHOLE_GPU, *(resource_of(name) for grid in grids for name in grid.by_name)]
+        possible = (resource_of(name) for grid in grids for name in grid.by_name)
+        return list(dict.fromkeys([WHOLE_GPU, *possible, *(d.resource for d in self.devices)]))
 
     @property
     def states(self) -> dict[int, dict[Instance, str]]:

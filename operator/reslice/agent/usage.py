@@ -39,6 +39,8 @@ class Allocation(Record):
     resource: str
     pod: str | None = None
     """Unknown until the kubelet's list shows it: `Allocate` does not name the pod."""
+    shared: bool = False
+    """Held as `<uuid>::<n>`, so `pod` may be one of several."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,10 +63,8 @@ class Usage:
 
     def held_unbeknown(self, device: Device) -> bool:
         """Held under another name or ID, so the kubelet would give it to a second pod."""
-        return any(
-            uuid in self.allocations and self.allocations[uuid].resource != device.resource
-            for uuid in device.uuids
-        ) or any(h.uuid in device.uuids and h.device_id != h.uuid for h in self.holdings)
+        held = (self.allocations[uuid] for uuid in device.uuids if uuid in self.allocations)
+        return any(a.shared or a.resource != device.resource for a in held)
 
 
 def settle(
@@ -89,14 +89,14 @@ def settle(
     def may_be_held(uuid: str, allocation: Allocation) -> bool:
         if (uuid, allocation.resource) in parked:
             return False
-        if allocation.pod is None:
+        if allocation.pod is None or allocation.shared:
             return uuid in busy or allocation.resource in unexplained
         # A restarting kubelet lists nothing for a moment, so its silence frees no device.
         return uuid in busy or (allocation.pod, allocation.resource) in unaccounted
 
     uuids = {uuid for device in devices for uuid in device.uuids}
     return {uuid: a for uuid, a in allocations.items() if may_be_held(uuid, a)} | {
-        holding.uuid: Allocation(resource=holding.resource, pod=holding.pod)
-        for holding in holdings
-        if holding.uuid in uuids and not holding.by_placeholder
+        h.uuid: Allocation(resource=h.resource, pod=h.pod, shared=h.device_id != h.uuid)
+        for h in holdings
+        if h.uuid in uuids and not h.by_placeholder
     }
