@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,6 +18,10 @@ from reslice.agent.nvml import Card, RefusedError
 from reslice.agent.work import Job
 from reslice.model.hardware import MAX_GPUS
 from reslice.model.layouts import WHOLE, in_order
+
+PASSING_SECONDS = 30
+"""A GPU that stays unreadable for longer counts as lost, whatever the error."""
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -35,15 +40,20 @@ class Driver:
         self._open = False
         self._stale = False
         self._readings: dict[int, Reading] = {}
+        self._failing_since: dict[int, float] = {}
 
     async def read(self) -> dict[int, Reading]:
         count = await self._in_thread(self._count)
         readings = await asyncio.gather(*(self._in_thread(self._read, i) for i in range(count)))
         self._readings = dict(enumerate(readings))
-        return self._readings
+        return dict(self._readings)
 
     async def perform(self, job: Job) -> str | None:
         """Returns why the job stopped short, if it did. The next reading shows how far it got."""
+        # Should that reading fail, this one stands in, and must not offer what is gone.
+        last = self._readings[job.gpu]
+        kept = tuple(device for device in last.devices if device.place.instance not in job.destroy)
+        self._readings[job.gpu] = replace(last, devices=kept)
         return await self._in_thread(self._perform, job)
 
     async def _in_thread(self, function: Callable[..., _T], *arguments: object) -> _T:
@@ -72,14 +82,18 @@ class Driver:
 
     def _read(self, index: int) -> Reading:
         try:
-            return Card(index).read()
-        except pynvml.NVMLError as error:
+            reading = Card(index).read()
+        except (pynvml.NVMLError, RefusedError) as error:
             self._stale = True
             last = self._readings.get(index, Reading())
+            now = time.monotonic()
+            lasting = now - self._failing_since.setdefault(index, now) >= PASSING_SECONDS
+            lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
             # A passing fault must not pull devices from under the pods that are being bound.
-            lost = error.value == pynvml.NVML_ERROR_GPU_IS_LOST
-            devices = () if lost else last.devices
+            devices = () if lost or lasting else last.devices
             return replace(last, devices=devices, error=f"NVML cannot read it: {error}")
+        self._failing_since.pop(index, None)
+        return reading
 
     def _perform(self, job: Job) -> str | None:
         step = "open it"

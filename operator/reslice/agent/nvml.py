@@ -25,17 +25,14 @@ _PROFILE_ENUMS = {
 }
 """Only the profile query takes these. Every other call takes the `id` that it returns."""
 
-_ABSENT = (
-    pynvml.NVML_ERROR_NOT_SUPPORTED,
-    pynvml.NVML_ERROR_INVALID_ARGUMENT,
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
-)
+_UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_ABSENT = (*_UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 _BUFFER = 2 * MAX_SLOTS
 """Not `instanceCount`: some drivers report too few."""
 
 
 class RefusedError(Exception):
-    """A change that was not attempted, or that NVML answered with a status rather than an error."""
+    """A change that was not attempted, or an answer that is bad although NVML raised no error."""
 
 
 class _GpuInstance(NamedTuple):
@@ -47,9 +44,12 @@ class Card:
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        self._memory_mib = pynvml.nvmlDeviceGetMemoryInfo(self._handle).total >> 20
-        mode = _unless(_ABSENT, pynvml.nvmlDeviceGetMigMode, self._handle)
+        mode = _unless(_UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
         self._has_mig = mode is not None
+        # Only the names of profiles need it, and a GPU that shares the host's memory has none.
+        tolerated = () if self._has_mig else _UNSUPPORTED
+        memory = _unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        self._memory_mib = memory.total >> 20 if memory else 0
         self._mig_on = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
         self._profiles = dict(self._read_profiles()) if self._has_mig else {}
 
@@ -89,8 +89,11 @@ class Card:
 
     def destroy(self, instance: Instance) -> None:
         if existing := self._instances().get(instance):
-            _require_idle(self._mig_devices().get(existing.id, []))
-            for handle, _ in _compute_instances(existing.handle):
+            handles = self._mig_devices().get(existing.id, [])
+            computes = _compute_instances(existing.handle)
+            _require_visible(instance, computes, handles)
+            _require_idle(handles)
+            for handle, _ in computes:
                 pynvml.nvmlComputeInstanceDestroy(handle)
             pynvml.nvmlGpuInstanceDestroy(existing.handle)
 
@@ -173,6 +176,7 @@ class Card:
             handles = mig_devices.get(gpu_instance.id, [])
             uuids = tuple(pynvml.nvmlDeviceGetUUID(handle) for handle in handles)
             sizes = [size for _, size in _compute_instances(gpu_instance.handle)]
+            _require_visible(instance, sizes, handles)
             address = None
             if len(handles) == 1 and sizes == [compute_slices(instance.profile)]:
                 compute_id = pynvml.nvmlDeviceGetComputeInstanceId(handles[0])
@@ -207,15 +211,24 @@ def _compute_instances(gpu_instance: Any) -> list[tuple[Any, int]]:
     ]
 
 
+def _require_visible(instance: Instance, computes: list[Any], mig_devices: list[Any]) -> None:
+    """Without its UUID and processes, an instance that a pod holds would pass for half-made."""
+    if len(mig_devices) < len(computes):
+        raise RefusedError(f"the driver shows no MIG device for a compute instance of {instance}")
+
+
 def _processes(handles: list[Any]) -> int | None:
+    # Where a driver lacks them, the unversioned functions raise something other than NVMLError.
+    optional = (
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
+    )
     pids = set()
     try:
         for handle in handles:
-            found = [
-                *pynvml.nvmlDeviceGetComputeRunningProcesses(handle),
-                *(_unless(_ABSENT, pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle) or ()),
-                *(_unless(_ABSENT, pynvml.nvmlDeviceGetMPSComputeRunningProcesses, handle) or ()),
-            ]
+            found = pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
+            for query in optional:
+                found += _unless(_ABSENT, query, handle) or []
             pids |= {process.pid for process in found}
     except pynvml.NVMLError:
         return None
