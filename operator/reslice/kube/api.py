@@ -91,7 +91,7 @@ class Api:
         }
         limits = aiohttp.ClientTimeout(connect=_REQUEST_SECONDS, sock_read=_WATCH_SILENCE_SECONDS)
         async with self._open("GET", path, None, query, limits) as response:
-            async for line in response.content:
+            async for line in _lines(response):
                 event = json.loads(line)
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"]["code"], event["object"]["message"])
@@ -127,15 +127,30 @@ class Api:
             answer = await self._connection.call_api(*request, _request_timeout=limits)
             async with answer.response as response:
                 if not response.ok:
-                    is_status = response.content_type == "application/json"
-                    text = await response.text()
-                    raise ApiError(
-                        answer.status, json.loads(text)["message"] if is_status else text
-                    )
+                    raise ApiError(answer.status, _message(await response.text(errors="replace")))
                 yield response
         except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
             cause = str(error) or "timed out"
             raise ApiError(0, f"{method} {path}: {cause}") from error
+
+
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    """aiohttp's own limits a line's length, and any user can make a pod that exceeds it."""
+    rest = b""
+    async for chunk in response.content.iter_any():
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            yield line
+    if rest:
+        yield rest
+
+
+def _message(refusal: str) -> str:
+    """The API server sends a Status. A proxy in front of it may send anything."""
+    try:
+        return str(json.loads(refusal)["message"])
+    except (ValueError, KeyError, TypeError):
+        return refusal
 
 
 @contextlib.contextmanager

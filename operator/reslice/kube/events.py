@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -38,15 +39,20 @@ class Notice(NamedTuple):
 class Told:
     notice: Notice
     at: float
-    repeats: int = 0
+    repeats: int
+    """Attempts for this reason, after the first."""
+    count: int
+    """Attempts that worked."""
+    failed: bool
 
 
 def due_at(notice: Notice, told: Told | None) -> float:
-    """A new cause is told at once. New numbers wait ever longer, since they change all day."""
+    """A new cause is told at once. Retries wait ever longer, as do numbers: they change all day."""
     if told is None or told.notice.reason != notice.reason:
         return 0
-    if told.notice == notice:
-        return told.at + REFRESH_SECONDS
+    if told.notice == notice and not told.failed:
+        # Only a pod has no status in which the cause would outlast the Event.
+        return told.at + REFRESH_SECONDS if notice.subject.kind == "Pod" else math.inf
     return told.at + min(1 << min(told.repeats, 16), LONGEST_PAUSE_SECONDS)
 
 
@@ -81,34 +87,33 @@ class Announcer:
                 if self._due_at(subject) <= time.monotonic():
                     await self._post(self._standing[subject])
             await self._post_news()
-            soonest = min(map(self._due_at, self._standing), default=float("inf"))
+            soonest = min(map(self._due_at, self._standing), default=math.inf)
             await sleep_until_set(self._changed, min(soonest - time.monotonic(), REFRESH_SECONDS))
 
     def _due_at(self, subject: Subject) -> float:
         notice = self._standing.get(subject)
-        return due_at(notice, self._told.get(subject)) if notice else float("inf")
+        return due_at(notice, self._told.get(subject)) if notice else math.inf
 
     async def _post_news(self) -> None:
         while self._news:
             subject = next(iter(self._news))
-            if await self._post(self._news[subject]):
-                del self._news[subject]
+            await self._post(self._news[subject])
+            del self._news[subject]
 
-    async def _post(self, notice: Notice) -> bool:
+    async def _post(self, notice: Notice) -> None:
+        """One attempt, so that an Event that keeps failing holds up no other."""
         subject, told = notice.subject, self._told.get(notice.subject)
-        repeats = told.repeats + 1 if told and told.notice.reason == notice.reason else 0
+        repeats, count = 0, 0
+        if told and told.notice.reason == notice.reason:
+            repeats, count = told.repeats + 1, told.count
         try:
-            await self._write(notice, repeats + 1)
+            await self._write(notice, count + 1)
         except ApiError as error:
             _log.warning("Cannot post an Event on %s %s: %s", subject.kind, subject.name, error)
-            # A refusal, as in a namespace that is being deleted, would only be repeated.
-            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.TOO_MANY_REQUESTS:
-                await asyncio.sleep(1)
-                return False
+            self._told[subject] = Told(notice, time.monotonic(), repeats, count, failed=True)
         else:
             _log.info("%s %s: %s: %s", subject.kind, subject.name, notice.reason, notice.message)
-        self._told[subject] = Told(notice, time.monotonic(), repeats)
-        return True
+            self._told[subject] = Told(notice, time.monotonic(), repeats, count + 1, failed=False)
 
     async def _write(self, notice: Notice, count: int) -> None:
         subject, now = notice.subject, timestamp()

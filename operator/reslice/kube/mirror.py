@@ -77,7 +77,8 @@ class Mirror(Generic[_T]):
     def _apply(self, kind: str, raw: Json) -> None:
         uid, version = raw["metadata"]["uid"], int(raw["metadata"]["resourceVersion"])
         known_version, known = self._entries.get(uid, (0, None))
-        if version < known_version:
+        # What has left the selector gets no further event, however new our own write to it is.
+        if version < known_version and kind != "DELETED":
             return
         value = None if kind == "DELETED" else self._parsed(raw)
         if value is None:
