@@ -10,8 +10,9 @@ from reslice.planning.snapshot import Plan, Snapshot
 
 
 def notices(snapshot: Snapshot, plan: Plan, unwritten: Collection[str]) -> Iterator[Notice]:
+    reserved = {r.uid for node in snapshot.nodes for r in node.spec.reservations}
     for placement in plan.placements:
-        if placement.carving and placement.node not in unwritten:
+        if placement.carving and (placement.node not in unwritten or placement.pod.uid in reserved):
             message = f"Carving {listed(placement.slices)} of node {placement.node}."
             yield Notice(_subject(placement.pod), "Carving", message, warning=False)
     for waiting in plan.waiting:

@@ -1,0 +1,222 @@
+"""No pod loses a slice, or fails admission, because another pod wants the space."""
+
+import os
+import signal
+from contextlib import contextmanager
+
+import pynvml
+import pytest
+
+from reslice.model.names import NAMESPACE, PLACEHOLDER_PRIORITY_CLASS
+from reslice.sandbox import deployment
+from reslice.sandbox.driver import SimulatedGpu
+from reslice.sandbox.processes import wait_until
+from tests.support.stage import CREATE, CREATE_COMPUTE, DESTROY
+from tests.support.tinyplugin import TinyPlugin
+
+pytestmark = pytest.mark.cluster
+
+ONE_IDLE = SimulatedGpu("H100-80GB-SXM", instances=["1g.10gb@0"])
+
+
+@contextmanager
+def stalled(process):
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
+
+
+def test_a_slice_is_out_of_the_schedulers_hands_before_it_is_destroyed(stage):
+    node = stage.add_node(ONE_IDLE, real=True, status_seconds=0.5)
+    stage.policy()
+    node.await_allocatable({"mig-1g.10gb": 1})
+    node.machine.hold("nvmlComputeInstanceDestroy")
+
+    stage.submit("large", "7g.80gb")
+    wait_until(lambda: node.machine.is_held("nvmlComputeInstanceDestroy"), "the destroy to begin")
+
+    (placeholder,) = stage.placeholders()
+    assert placeholder["spec"]["nodeName"] == node.name
+    assert placeholder["status"]["phase"] == "Pending"
+    assert node.allocatable() == {}
+    stage.submit("late", "1g.10gb")
+    node.machine.heal()
+    stage.await_running("large")
+    stage.await_event("late", "Full", "7g.80gb@0 on GPU 0 (pod large)")
+    wait_until(lambda: not stage.placeholders(), "the placeholder to go")
+
+
+def test_a_pod_that_is_on_its_way_to_a_slice_wins(stage):
+    """The scheduler has chosen the node, but binds only once a volume exists."""
+    node = stage.add_node(ONE_IDLE, real=True)
+    stage.policy()
+    node.await_allocatable({"mig-1g.10gb": 1})
+    name, claims = stage.namespace, f"/api/v1/namespaces/{stage.namespace}/persistentvolumeclaims"
+    storage = {"storageClassName": name, "accessModes": ["ReadWriteOnce"]}
+    stage.client.post(
+        "/apis/storage.k8s.io/v1/storageclasses",
+        {
+            "metadata": {"name": name},
+            "provisioner": "a.b/c",
+            "volumeBindingMode": "WaitForFirstConsumer",
+        },
+    )
+    request = {"resources": {"requests": {"storage": "1Mi"}}}
+    claim = stage.client.post(claims, {"metadata": {"name": "data"}, "spec": storage | request})
+    volumes = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    stage.submit("first", "1g.10gb", volumes=volumes)
+    wait_until(lambda: "selected-node" in str(stage.client.get(f"{claims}/data")), "a node choice")
+
+    node.annotate(spec_gpu_0="7g.80gb@0", spec_plan="by-hand")
+    stage.submit("large", "7g.80gb")
+    node.await_complaint("status-error-0", "Insufficient nvidia.com/mig-1g.10gb")
+
+    reference = {"namespace": name, "name": "data", "uid": claim["metadata"]["uid"]}
+    volume = {"capacity": {"storage": "1Mi"}, "hostPath": {"path": "/tmp"}, "claimRef": reference}
+    stage.client.post(
+        "/api/v1/persistentvolumes", {"metadata": {"name": name}, "spec": storage | volume}
+    )
+    bound = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+    stage.client.patch(f"{claims}/data", {"metadata": bound, "spec": {"volumeName": name}})
+    stage.client.patch(f"{claims}/data/status", {"status": {"phase": "Bound"}})
+    stage.await_running("first")
+    assert node.machine.changes() == []
+
+
+def test_nothing_is_withdrawn_while_the_scheduler_is_stalled(stage):
+    node = stage.add_node(ONE_IDLE)
+    stage.policy()
+    node.await_allocatable({"mig-1g.10gb": 1})
+
+    with stalled(stage.plane.scheduler):
+        stage.submit("large", "7g.80gb")
+        node.await_complaint("status-error-0", "the scheduler has not answered")
+        assert node.machine.changes() == []
+
+    stage.await_running("large")
+
+
+def test_a_refused_placeholder_withdraws_nothing_and_says_why(stage):
+    node = stage.add_node(ONE_IDLE)
+    stage.policy()
+    stage.client.delete(f"/apis/scheduling.k8s.io/v1/priorityclasses/{PLACEHOLDER_PRIORITY_CLASS}")
+    stage.stack.callback(deployment.install, stage.plane)
+
+    stage.submit("large", "7g.80gb")
+
+    stage.await_event(
+        node.name, "NodeProblem", f"no PriorityClass with name {PLACEHOLDER_PRIORITY_CLASS}"
+    )
+    assert (node.machine.changes(), node.allocatable()) == ([], {"mig-1g.10gb": 1})
+    deployment.install(stage.plane)
+    stage.await_running("large")
+
+
+def test_a_slice_that_an_init_container_held_is_kept_across_an_agent_restart(stage):
+    node = stage.add_node(ONE_IDLE, real=True)
+    stage.policy()
+    init = stage.container("init", "1g.10gb", args=["sleep", "0"])
+    stage.run("prepared", initContainers=[init])
+    node.stop_agent()
+    node.annotate(status_gpu_0=None)
+    node.start_agent()
+    node.await_annotation("status-gpu-0", "1g.10gb@0=used")
+
+    stage.submit("large", "7g.80gb")
+
+    stage.await_event("large", "Full")
+    assert node.machine.changes() == []
+    stage.delete("prepared")
+    stage.await_running("large")
+
+
+def test_a_slice_that_a_process_outside_kubernetes_uses_is_neither_offered_nor_destroyed(stage):
+    node = stage.add_node(ONE_IDLE, start=False)
+    pid = node.machine.start_process(node.machine.instances(0)["1g.10gb@0"])
+    node.start_agent()
+    stage.policy()
+
+    stage.submit("large", "7g.80gb")
+
+    stage.await_event("large", "Full", "1g.10gb@0")
+    node.await_done()
+    assert (node.machine.changes(), node.allocatable()) == ([], {})
+    node.machine.end_process(pid)
+    stage.await_running("large")
+
+
+def test_a_busy_node_is_taken_over_from_a_plugin_with_the_single_strategy(stage):
+    node = stage.add_node(ONE_IDLE, real=True, start=False, status_seconds=0.5)
+    uuid = node.machine.instances(0)["1g.10gb@0"]
+    rival = TinyPlugin(node.kubelet.kubelet_dir / "device-plugins", "nvidia.com/gpu")
+    stage.stack.callback(rival.stop)
+    rival.register()
+    rival.send([uuid])
+    stage.run(
+        "old", containers=[stage.container("main", resources={"limits": {"nvidia.com/gpu": 1}})]
+    )
+    node.start_agent()
+    stage.policy()
+
+    stage.submit("new", "1g.10gb")
+
+    assert rival.socket.name in stage.await_event("new", "NodeUnavailable", "nvidia.com/gpu")
+    assert list(rival.socket.parent.glob("reslice-*")) == []
+    rival.stop()
+    stage.await_running("old", "new")
+    assert node.devices("new") != [uuid]
+    assert node.allocatable() == {"mig-1g.10gb": 1}
+    assert node.done(DESTROY) == []
+
+
+def test_a_failed_compute_instance_is_tried_again(stage):
+    node = stage.add_node(SimulatedGpu("H100-80GB-SXM"))
+    node.machine.fail(CREATE_COMPUTE, pynvml.NVML_ERROR_UNKNOWN)
+    stage.policy()
+
+    stage.run("api", "2g.20gb")
+
+    assert list(node.machine.instances(0).values()) == node.devices("api")
+    node.await_annotation("status-error-0", None)
+
+
+def test_a_pod_goes_to_another_gpu_when_one_keeps_failing(stage):
+    node = stage.add_node(*[SimulatedGpu("H100-80GB-SXM")] * 2)
+    node.machine.fail(CREATE, pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES, times=None, gpu=0)
+    stage.policy()
+
+    stage.run("api", "2g.20gb")
+
+    assert "Insufficient Resources" in stage.await_event("api", "CarveFailed")
+    assert list(node.machine.instances(1).values()) == node.devices("api")
+
+
+@pytest.mark.parametrize("call", ["nvmlComputeInstanceDestroy", DESTROY, CREATE, CREATE_COMPUTE])
+def test_the_next_agent_finishes_what_a_killed_one_began(stage, call):
+    node = stage.add_node(ONE_IDLE)
+    stage.policy()
+    node.machine.hold(call)
+    stage.submit("large", "7g.80gb")
+    wait_until(lambda: node.machine.is_held(call), f"the agent to call {call}")
+
+    node.stop_agent()
+    node.machine.heal()
+    node.start_agent()
+
+    stage.await_running("large")
+    assert node.machine.instances(0) == {"7g.80gb@0": node.devices("large")[0]}
+    wait_until(lambda: not stage.placeholders(), f"the placeholders in {NAMESPACE} to go")
+
+
+def test_the_agent_serves_a_restarted_kubelet(stage):
+    node = stage.add_node(ONE_IDLE, real=True)
+    stage.policy()
+    stage.run("before", "1g.10gb")
+
+    node.kubelet.restart_kubelet()
+    stage.run("after", "3g.40gb")
+
+    assert stage.is_running("before")
+    assert node.done(DESTROY) == []

@@ -1,0 +1,189 @@
+"""A cluster with reslice installed, as one end-to-end test or benchmark uses it."""
+
+import re
+import secrets
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.sandbox import deployment
+from reslice.sandbox.driver import Machine
+from reslice.sandbox.kubelet import stand_in_node
+from reslice.sandbox.observer import Observer, slice_pod
+from reslice.sandbox.processes import wait_until
+from tests.support.realnode import IMAGE, real_node
+
+POLICIES = "/apis/reslice.dev/v1alpha1/partitionpolicies"
+OUR_PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
+CONFIGMAP = f"/api/v1/namespaces/{NAMESPACE}/configmaps/{GEOMETRY_CONFIGMAP}"
+
+CREATE = "nvmlDeviceCreateGpuInstanceWithPlacement"
+DESTROY = "nvmlGpuInstanceDestroy"
+CREATE_COMPUTE = "nvmlGpuInstanceCreateComputeInstance"
+
+
+class GpuNode:
+    def __init__(self, stage, kubelet, machine, flags):
+        self.name = kubelet.name
+        self.kubelet = kubelet
+        self.machine = machine
+        self.flags = flags
+        self.agent = None
+        self._stage = stage
+
+    def start_agent(self):
+        self.agent = deployment.agent(self._stage.plane, self.kubelet, self.machine, self.flags)
+
+    def stop_agent(self):
+        if self.agent:
+            self.agent.stop()
+        self.agent = None
+
+    def annotation(self, key):
+        return self._stage.node(self.name).annotations.get(f"reslice.dev/{key}")
+
+    def annotate(self, **values):
+        annotations = {f"reslice.dev/{key.replace('_', '-')}": v for key, v in values.items()}
+        self.patch({"metadata": {"annotations": annotations}})
+
+    def patch(self, body):
+        self._stage.client.patch(f"/api/v1/nodes/{self.name}", body)
+
+    def await_annotation(self, key, value):
+        wait_until(lambda: self.annotation(key) == value, f"{key} of {self.name} to be {value!r}")
+
+    def await_complaint(self, key, saying):
+        return wait_until(
+            lambda: saying in (text := self.annotation(key) or "") and text,
+            f"{key} of {self.name} to say {saying!r}",
+        )
+
+    def allocatable(self):
+        counts = self._stage.node(self.name).allocatable
+        return {
+            name.removeprefix("nvidia.com/"): n for name, n in counts.items() if "/" in name and n
+        }
+
+    def await_allocatable(self, counts):
+        wait_until(lambda: self.allocatable() == counts, f"{self.name} to offer {counts}")
+
+    def await_done(self):
+        def done():
+            node = self._stage.node(self.name)
+            return node.spec.plan and node.spec.plan == node.status.plan
+
+        wait_until(done, f"{self.name} to be done with its plan")
+
+    def await_passes(self, count):
+        """Let the agent start `count` more passes. Each begins by counting the GPUs."""
+        for _ in range(count):
+            self.machine.hold("nvmlDeviceGetCount")
+            wait_until(lambda: self.machine.is_held("nvmlDeviceGetCount"), "the agent's next pass")
+            self.machine.release("nvmlDeviceGetCount")
+
+    def done(self, call):
+        """The instances for which `call` succeeded, in order."""
+        return [c.instance for c in self.machine.changes() if c.call == call and not c.status]
+
+    def devices(self, pod, container="main"):
+        """The UUIDs that a container was really given."""
+        environment = self.kubelet.environment(self._stage.namespace, pod, container)
+        return environment["NVIDIA_VISIBLE_DEVICES"].split(",")
+
+
+class Stage(Observer):
+    def __init__(self, plane, stack):
+        super().__init__(plane.client, f"test-{secrets.token_hex(3)}")
+        self.plane = plane
+        self.stack = stack
+        self.nodes = []
+        plane.create_namespace(self.namespace)
+        stack.callback(self.client.patch, CONFIGMAP, {"data": None, "binaryData": None})
+        stack.callback(self.client.delete, POLICIES)
+        for pods in (self.pods_path, OUR_PODS):
+            stack.callback(self.client.delete, pods, gracePeriodSeconds=0)
+
+    def add_node(self, *gpus, real=False, flags=(), status_seconds=10, start=True, **driver):
+        name = f"{self.namespace}-{len(self.nodes)}"
+        join = real_node if real else stand_in_node
+        kubelet = self.stack.enter_context(join(self.plane, name, status_seconds=status_seconds))
+        node = GpuNode(self, kubelet, Machine.create(self.plane.root / name, gpus, **driver), flags)
+        self.nodes.append(node)
+        self.stack.callback(node.stop_agent)
+        if start:
+            node.start_agent()
+            wait_until(lambda: self.node(name).has_gpus, f"the agent of {name} to report")
+        return node
+
+    def policy(self, name="default", **spec):
+        body = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", "spec": spec}
+        self.client.apply([body | {"metadata": {"name": name}}])
+
+    def await_condition(self, kind, reason, policy="default"):
+        def condition():
+            status = self.client.get(f"{POLICIES}/{policy}").get("status", {})
+            found = (c for c in status.get("conditions", ()) if c["type"] == kind)
+            return next((c for c in found if c["reason"] == reason), None)
+
+        return wait_until(condition, f"{kind} of policy {policy} to be {reason}")
+
+    def table(self, text):
+        self.client.patch(CONFIGMAP, {"data": {"table.yaml": text}})
+
+    def container(self, name, *profiles, **fields):
+        (container,) = slice_pod(name, Counter(profiles), IMAGE)["spec"]["containers"]
+        return container | {"name": name, **fields}
+
+    def submit(self, name, *profiles, **spec):
+        body = slice_pod(name, Counter(profiles), IMAGE)
+        body["spec"] |= spec
+        self.client.post(self.pods_path, body)
+
+    def run(self, name, *profiles, **spec):
+        self.submit(name, *profiles, **spec)
+        self.await_running(name)
+
+    def occupy(self, node, name, gpu, instance):
+        """Run a pod in one particular idle slice, which the agent prefers if the rest are busy."""
+        profile, instances = instance.partition("@")[0], node.machine.instances(gpu)
+        others = [u for i, u in instances.items() if i.startswith(f"{profile}@") and i != instance]
+        pids = [node.machine.start_process(uuid) for uuid in others]
+        node.await_passes(2)
+        self.run(name, profile)
+        for pid in pids:
+            node.machine.end_process(pid)
+        assert node.devices(name) == [instances[instance]]
+        wait_until(
+            lambda: node.annotation(f"status-gpu-{gpu}").count("=used") == 1, "one slice in use"
+        )
+        return instances[instance]
+
+    def placeholders(self):
+        return self.client.get(OUR_PODS)["items"]
+
+    def writes(self, resources="nodes|pods|partitionpolicies|configmaps|events"):
+        """How many writes the API server has been asked for, those that changed nothing too."""
+        pattern = rf'^apiserver_request_total{{.*resource="({resources})".*verb="(\w+)".*}} (\d+)$'
+        lines = re.findall(pattern, self.client.get("/metrics"), re.MULTILINE)
+        return sum(int(count) for _, verb, count in lines if verb not in ("GET", "LIST", "WATCH"))
+
+    def check_promises(self):
+        pods = self.client.get(self.pods_path)["items"]
+        assert [p["metadata"]["name"] for p in pods if p["status"]["phase"] == "Failed"] == []
+        for node in self.nodes:
+            assert node.agent is None or node.agent.returncode is None
+            check_log(self.plane.root / f"agent-{node.name}.log")
+
+
+def check_log(log):
+    text = log.read_text()
+    assert "Traceback" not in text
+    assert not re.search(r"is forbidden: User .* cannot", text), "a missing RBAC verb"
+
+
+@contextmanager
+def stage_on(plane):
+    with ExitStack() as stack:
+        stage = Stage(plane, stack)
+        yield stage
+        stage.check_promises()
