@@ -7,7 +7,7 @@ from rich.padding import Padding
 
 from reslice.cli.pictures import picture
 from reslice.model.data import data_folder
-from reslice.model.layouts import Slice
+from reslice.model.layouts import Instance, Slice
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.deployment import objects_in
@@ -102,7 +102,7 @@ class Story:
         return uuid
 
     def _await_empty_gpus(self, name: str, count: int) -> None:
-        empty: dict[int, dict[str, str]] = {gpu: {} for gpu in range(count)}
+        empty: dict[int, dict[Instance, str]] = {gpu: {} for gpu in range(count)}
         wait_until(lambda: self._seen.node(name).status.states == empty, f"MIG mode on {name}")
 
     def _apply(self, example: str) -> None:

@@ -59,4 +59,6 @@ def _start(plane: ControlPlane, account: str, name: str, command: Sequence[str])
     kubeconfig = plane.client.kubeconfig_for(NAMESPACE, account, plane.root / f"{name}.kubeconfig")
     # The user's own settings could point the agent at the real driver.
     unset = {variable: "" for variable in os.environ if variable.startswith("RESLICE_")}
-    return Process(command, plane.root / f"{name}.log", unset | {"KUBECONFIG": str(kubeconfig)})
+    # The client copies certificates to temporary files, which a killed process leaves behind.
+    env = unset | {"KUBECONFIG": str(kubeconfig), "TMPDIR": str(plane.root)}
+    return Process(command, plane.root / f"{name}.log", env)
