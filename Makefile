@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint generate
+.PHONY: demo test lint bench generate
 
 demo: .venv/.demo
 	$(BIN)/reslice demo
@@ -14,6 +14,9 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.node
 
 # Rewrites every derived file: crds/, geometries/allowed/ and the gRPC stubs.
 generate: .venv/.dev
