@@ -310,6 +310,16 @@ def test_a_read_error_that_lasts_counts_as_a_lost_gpu(boot, driver, monkeypatch)
     assert read(driver)[0] == before
 
 
+def test_a_driver_that_goes_away_takes_its_devices_with_it(boot, driver, monkeypatch):
+    machine = boot(HALVES)
+    before = read(driver)[0]
+    machine.fail("nvmlDeviceGetCount", pynvml.NVML_ERROR_DRIVER_NOT_LOADED, None)
+    during = read(driver)[0]
+    assert (during.devices, "Driver Not Loaded" in during.error) == (before.devices, True)
+    monkeypatch.setattr(driver_module, "PASSING_SECONDS", 0)
+    assert read(driver)[0].devices == ()
+
+
 def test_a_read_error_does_not_bring_back_what_was_just_destroyed(boot, driver):
     machine = boot(HALVES)
     assert perform(driver, "3g.40gb@0") is None

@@ -162,7 +162,8 @@ def test_a_busy_node_is_taken_over_from_a_plugin_with_the_single_strategy(stage)
 
     stage.submit("new", "1g.10gb")
 
-    assert rival.socket.name in stage.await_event("new", "NodeUnavailable", "nvidia.com/gpu")
+    stage.await_event("new", "NodeUnavailable", "another GPU device plugin")
+    assert rival.socket.name in stage.await_event(node.name, "NodeProblem", "nvidia.com/gpu")
     assert list(rival.socket.parent.glob("reslice-*")) == []
     rival.stop()
     stage.await_running("old", "new")
@@ -220,3 +221,40 @@ def test_the_agent_serves_a_restarted_kubelet(stage):
 
     assert stage.is_running("before")
     assert node.done(DESTROY) == []
+
+
+def test_a_gpu_whose_slice_cannot_be_withdrawn_holds_up_no_other(stage, planner):
+    """With its state lost, the agent does not know of a slice that an init container holds."""
+    planner.stop()
+    node = stage.add_node(ONE_IDLE, SimulatedGpu("H100-80GB-SXM", instances=["2g.20gb@0"]))
+    node.annotate(spec_gpu_0="1g.10gb@0")
+    stage.run("prepared", initContainers=[stage.container("init", "1g.10gb", args=["sleep", "0"])])
+    node.stop_agent()
+    (node.machine.directory / "agent/state.json").unlink()
+    node.annotate(spec_gpu_0="", spec_gpu_1="", spec_plan="by-hand")
+
+    node.start_agent()
+
+    node.await_annotation("status-gpu-1", "")
+    assert node.done(DESTROY) == ["2g.20gb@0"]
+
+
+def test_nothing_is_served_while_a_pod_holds_a_device_that_cannot_be_identified(stage):
+    node = stage.add_node(ONE_IDLE, start=False, status_seconds=0.5)
+    past = TinyPlugin(node.kubelet.kubelet_dir / "device-plugins", "nvidia.com/gpu")
+    stage.stack.callback(past.stop)
+    past.register()
+    past.send(["nvidia0/gi7"])
+    whole = stage.container("main", resources={"limits": {"nvidia.com/gpu": 1}})
+    stage.run("old", containers=[whole])
+    past.stop()
+    node.start_agent()
+    stage.policy()
+
+    stage.submit("large", "7g.80gb")
+
+    stage.await_event("large", "NodeUnavailable")
+    stage.await_event(node.name, "NodeProblem", "nvidia0/gi7")
+    assert node.machine.changes() == []
+    stage.delete("old")
+    stage.await_running("large")

@@ -5,6 +5,7 @@ import urllib.request
 
 import pytest
 
+from reslice.sandbox import deployment
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
 from tests.support.stage import CREATE
@@ -129,3 +130,23 @@ def test_the_agent_answers_probes_and_stops_cleanly(stage):
 
     node.stop_agent()
     assert list((node.kubelet.kubelet_dir / "device-plugins").glob("reslice-*")) == []
+
+
+def test_a_second_agent_on_one_node_refuses_to_start(stage):
+    node = stage.add_node(H100)
+
+    with deployment.agent(stage.plane, node.kubelet, node.machine) as second:
+        assert wait_until(lambda: second.returncode, "the second agent to exit") == 1
+
+    assert "another agent is using" in second.log.read_text()
+
+
+def test_a_pending_mode_switch_stays_reported_when_nobody_wants_it_any_more(stage):
+    node = stage.add_node(SimulatedGpu("A100-80GB", mig=False))
+    node.machine.attach_client(0)
+    stage.policy(migMode="Enable")
+    node.await_complaint("status-error-0", "cannot turn MIG on")
+
+    stage.policy(migMode="Keep")
+
+    node.await_complaint("status-error-0", "a switch of its MIG mode is pending")

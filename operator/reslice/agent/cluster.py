@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from reslice.agent.placeholders import placeholder_pod, placeholder_selector
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, namespaced
@@ -28,6 +29,7 @@ class View:
     pods: tuple[Pod, ...]
     raw_pods: tuple[Json, ...]
     placeholders: tuple[Pod, ...]
+    read_at: float = field(default_factory=time.monotonic)
 
 
 class Cluster:

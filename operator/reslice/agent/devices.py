@@ -31,6 +31,8 @@ class Reading:
     gpu: Gpu | None = None
     devices: tuple[Device, ...] = ()
     error: str | None = None
+    switch_pending: bool = False
+    """The next reset or reboot changes its MIG mode."""
 
     @property
     def layout(self) -> Layout:

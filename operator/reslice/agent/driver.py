@@ -43,8 +43,15 @@ class Driver:
         self._failing_since: dict[int, float] = {}
 
     async def read(self) -> dict[int, Reading]:
-        count = await self._in_thread(self._count)
-        readings = await asyncio.gather(*(self._in_thread(self._read, i) for i in range(count)))
+        """Raises DriverError only until the GPUs have been seen. After that, each has an error."""
+        try:
+            count = await self._in_thread(self._count)
+        except DriverError as error:
+            if not self._readings:
+                raise
+            readings = [self._unreadable(index, str(error), lost=False) for index in self._readings]
+        else:
+            readings = await asyncio.gather(*(self._in_thread(self._read, i) for i in range(count)))
         self._readings = dict(enumerate(readings))
         return dict(self._readings)
 
@@ -85,15 +92,16 @@ class Driver:
             reading = Card(index).read()
         except (pynvml.NVMLError, RefusedError) as error:
             self._stale = True
-            last = self._readings.get(index, Reading())
-            now = time.monotonic()
-            lasting = now - self._failing_since.setdefault(index, now) >= PASSING_SECONDS
             lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
-            # A passing fault must not pull devices from under the pods that are being bound.
-            devices = () if lost or lasting else last.devices
-            return replace(last, devices=devices, error=f"NVML cannot read it: {error}")
+            return self._unreadable(index, f"NVML cannot read it: {error}", lost)
         self._failing_since.pop(index, None)
         return reading
+
+    def _unreadable(self, index: int, cause: str, lost: bool) -> Reading:
+        last, now = self._readings.get(index, Reading()), time.monotonic()
+        lasting = now - self._failing_since.setdefault(index, now) >= PASSING_SECONDS
+        # A passing fault must not pull devices from under the pods that are being bound.
+        return replace(last, devices=() if lost or lasting else last.devices, error=cause)
 
     def _perform(self, job: Job) -> str | None:
         step = "open it"

@@ -1,6 +1,7 @@
 """What the agent remembers on disk: that it serves this node, and what it has allocated."""
 
 import asyncio
+import fcntl
 import logging
 import os
 from collections.abc import Iterable, Mapping
@@ -17,6 +18,15 @@ class _Stored(Record):
     version: Literal[1] = 1
     serving: bool = False
     allocations: dict[str, Allocation] = {}  # noqa: RUF012 (pydantic copies defaults)
+
+
+def lock_state(directory: Path) -> None:
+    """Keep a second agent off the node for as long as this process lives."""
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OSError(f"another agent is using {directory}") from None
 
 
 class Ledger:

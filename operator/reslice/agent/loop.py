@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
 
 from reslice.agent.cluster import Cluster, View, pods_selector
@@ -16,10 +17,10 @@ from reslice.agent.devices import Reading
 from reslice.agent.driver import Driver, DriverError
 from reslice.agent.handover import Handover, NotWithdrawnError
 from reslice.agent.kubelet import Kubelet, KubeletError
-from reslice.agent.ledger import Ledger
+from reslice.agent.ledger import Ledger, lock_state
 from reslice.agent.offers import next_offers, ranking
 from reslice.agent.plugin import Plugin
-from reslice.agent.rivals import live_sockets, rival
+from reslice.agent.rivals import live_sockets, rival, strange_holding
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, settle
 from reslice.agent.work import Agenda, Job
@@ -33,7 +34,9 @@ from reslice.model.profiles import WHOLE_GPU
 from reslice.model.text import printable
 
 IDLE_SECONDS = 5
-"""NVML announces no change, so the GPUs are read this often. The API is not."""
+"""NVML announces no change, so the GPUs are read this often."""
+RELIST_SECONDS = 30
+"""kopf does not report a pod that was deleted while its watch was broken."""
 UNSETTLED_SECONDS = 1
 PLACEHOLDER_SECONDS = 0.25
 
@@ -51,6 +54,7 @@ class AgentOptions:
 
 async def run_agent(options: AgentOptions, probe_address: str | None) -> None:
     async with hosted(probe_address) as host:
+        lock_state(options.state_dir)
         agent = Agent(host.api, host.pulse, options)
         watches = {
             ("", "v1", "nodes"): f"metadata.name={options.node}",
@@ -95,7 +99,8 @@ class Agent:
     async def _pass(self) -> None:
         # Before the pods are read: a record is only ever judged by what is newer than it.
         allocations = self._ledger.allocations
-        if self.woken.is_set() or self._view is None:
+        horizon = time.monotonic() - RELIST_SECONDS
+        if self.woken.is_set() or self._view is None or self._view.read_at < horizon:
             self.woken.clear()
             self._view = None
             self._view = await self._cluster.view()
@@ -107,7 +112,9 @@ class Agent:
             return
         try:
             await self._reconcile(view, await self._survey(view, readings, allocations))
-        except KubeletError as error:
+        except (KubeletError, ApiError) as error:
+            if isinstance(error, ApiError) and error.status != HTTPStatus.FORBIDDEN:
+                raise
             status = replace(view.node.status, gpus=gpus_of(readings), error=printable(str(error)))
             await self._report(view.node, status)
             self._look_again(UNSETTLED_SECONDS)
@@ -134,7 +141,7 @@ class Agent:
         else:
             await self._plugin.stop()
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
-        errors = undeliverable | agenda.errors | unreadable
+        errors = survey.pending_switches | undeliverable | agenda.errors | unreadable
         status = Status(
             plan=node.spec.plan if agenda.done else node.status.plan,
             gpus=gpus_of(survey.readings),
@@ -153,13 +160,14 @@ class Agent:
 
     async def _find_rival(self, view: View, survey: Survey) -> str | None:
         sockets = live_sockets(self._kubelet.plugin_dir)
+        strange = strange_holding(survey.usage.holdings)
         if not sockets:
-            return None
+            return strange
         known = await self._kubelet.allocatable()
         foreign = {name: ids for name, ids in known.items() if name not in self._plugin.resources}
         uuids = {gpu.uuid for gpu in gpus_of(survey.readings)}
         uuids.update(uuid for device in survey.devices for uuid in device.uuids)
-        return rival(sockets, foreign, uuids, view.raw_pods)
+        return rival(sockets, foreign, uuids, view.raw_pods) or strange
 
     async def _offer(self, node: Node, survey: Survey, agenda: Agenda) -> dict[int, str]:
         """Returns, by GPU, why containers could not get one of its devices."""
@@ -179,9 +187,7 @@ class Agent:
             self._view = None
 
     async def _work(self, view: View, agenda: Agenda) -> None:
-        due = agenda.due(time.monotonic())
-        # Jobs that only add go first, so that they never wait for a placeholder.
-        jobs = [job for job in due if not job.destroy] or due
+        jobs = agenda.next_batch(time.monotonic())
         doomed = {Slice(job.gpu, instance) for job in jobs for instance in job.destroy}
         if not jobs or self._handover.must_wait(view, doomed):
             if not jobs and agenda.next_retry is not None:

@@ -46,6 +46,7 @@ class Card:
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         mode = _unless(_UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
         self._has_mig = mode is not None
+        self._switch_pending = mode is not None and mode[0] != mode[1]
         # Only the names of profiles need it, and a GPU that shares the host's memory has none.
         tolerated = () if self._has_mig else _UNSUPPORTED
         memory = _unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
@@ -61,9 +62,11 @@ class Card:
         with contextlib.suppress(pynvml.NVMLError):
             minor = pynvml.nvmlDeviceGetMinorNumber(self._handle)
         if self._mig_on:
-            return Reading(gpu, tuple(self._slices(minor)))
-        address, place = DeviceAddress(uuid, minor), Slice(self._index, WHOLE)
-        return Reading(gpu, (Device(place, (uuid,), address, _processes([self._handle])),))
+            devices = tuple(self._slices(minor))
+        else:
+            address, place = DeviceAddress(uuid, minor), Slice(self._index, WHOLE)
+            devices = (Device(place, (uuid,), address, _processes([self._handle])),)
+        return Reading(gpu, devices, switch_pending=self._switch_pending)
 
     def create(self, instance: Instance) -> None:
         """Also completes a GPU instance that an interrupted attempt left without compute."""

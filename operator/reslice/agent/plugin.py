@@ -152,8 +152,8 @@ class _Endpoint:
         wanted = [list(container.devices_ids) for container in request.container_requests]
         uuids = [uuid for container in wanted for uuid in container]
         await self._require_offered(uuids, context)
+        self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
         await self._plugin.ledger.allocate(self._resource, uuids)
-        self._plugin.wake()
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
         await self._require_offered(uuids, context)
         offers = self._plugin.offers

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from reslice.agent.plugin import SOCKET_PREFIX
+from reslice.agent.usage import Holding
 from reslice.model.names import NAMESPACE
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.records import Json
@@ -65,6 +66,18 @@ def rival(
         "offering": resources,
     }
     return printable("; ".join(f"{kind} {listed(it, 3)}" for kind, it in evidence.items() if it))
+
+
+def strange_holding(holdings: Iterable[Holding]) -> str | None:
+    """A device that a past plugin handed out under an ID that is no UUID could be any of ours."""
+    for _, resource, device_id in holdings:
+        if resource.startswith((WHOLE_GPU, MIG_PREFIX)) and not device_id.startswith(
+            ("GPU-", "MIG-")
+        ):
+            return printable(
+                f"a pod still holds {resource} under its ID {device_id}, which is no UUID"
+            )
+    return None
 
 
 def _key(pod: Json) -> str:

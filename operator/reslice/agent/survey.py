@@ -52,6 +52,11 @@ class Survey:
         }
 
     @property
+    def pending_switches(self) -> dict[int, str]:
+        cause = "a switch of its MIG mode is pending until the GPU is reset or the node rebooted"
+        return {gpu: cause for gpu, reading in self.readings.items() if reading.switch_pending}
+
+    @property
     def used(self) -> set[Slice]:
         return {device.place for device in self.devices if self.usage.state(device) == State.USED}
 

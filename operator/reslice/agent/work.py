@@ -97,6 +97,16 @@ class Agenda:
         failures = self._failures
         return [j for j in self.jobs if j.gpu not in failures or failures[j.gpu].retry_at <= now]
 
+    def next_batch(self, now: float) -> list[Job]:
+        """Jobs to run together, behind one placeholder.
+
+        Those that only add go first and need none. Retries go alone, or one slice that the
+        placeholder can never get would hold up every other GPU.
+        """
+        due = self.due(now)
+        adding = [job for job in due if not job.destroy]
+        return adding or [job for job in due if job.gpu not in self._failures] or due[:1]
+
     def failed(self, job: Job, message: str, now: float) -> None:
         count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
         pause = min(FIRST_RETRY_SECONDS * 2 ** min(count - 1, 16), LONGEST_RETRY_SECONDS)
