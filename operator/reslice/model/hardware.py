@@ -74,6 +74,8 @@ def decode_hardware(text: str) -> tuple[Gpu, ...]:
     grids = [_shared_grid(profiles) for profiles in hardware.grids]
     if any(gpu.grid is not None and gpu.grid >= len(grids) for gpu in hardware.gpus):
         raise ValueError("a GPU refers to a grid that is not listed")
+    if len({gpu.index for gpu in hardware.gpus}) < len(hardware.gpus):
+        raise ValueError("a GPU is listed twice")
     return tuple(
         Gpu(
             gpu.index,

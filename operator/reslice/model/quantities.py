@@ -8,7 +8,9 @@ from functools import lru_cache
 
 from reslice.model.text import quoted
 
-_QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?)([KMGTPE]i|[numkMGTPE])?")
+_QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:[eE]([+-]?\d+)|([KMGTPE]i|[numkMGTPE]))?")
+_LARGEST_EXPONENT = 30
+"""Beyond any node's size. Whoever creates a pod picks the exponent, so it must cost no time."""
 _SCALES = {
     **{suffix: Fraction(1000) ** power for power, suffix in enumerate("num kMGTPE", -3)},
     **{f"{suffix}i": Fraction(1024) ** power for power, suffix in enumerate("KMGTPE", 1)},
@@ -25,4 +27,6 @@ def _amount(text: str, milli: bool) -> int:
     match = _QUANTITY.fullmatch(text)
     if not match:
         raise ValueError(f"{quoted(text)} is not a quantity such as 2, 500m or 4Gi")
-    return math.ceil(Fraction(match[1]) * _SCALES[match[2] or " "] * (1000 if milli else 1))
+    exponent = max(-_LARGEST_EXPONENT, min(int(match[2] or 0), _LARGEST_EXPONENT))
+    scale = Fraction(10) ** exponent * _SCALES[match[3] or " "]
+    return math.ceil(Fraction(match[1]) * scale * (1000 if milli else 1))

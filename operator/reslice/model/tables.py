@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
 
 import yaml
 
@@ -12,9 +14,13 @@ from reslice.model.text import printable, quoted
 
 MAX_DEPTH = 8
 MAX_ALLOWANCES = 20_000
-"""Pairs of a model and a geometry. Aliases can multiply them far beyond a file's size."""
+"""Pairs of a model and a geometry, over all keys. Aliases can multiply them far beyond a file's
+size."""
 
 _MISSPELLINGS = {"7g.79gb": "7g.80gb"}
+_PLAINER = {
+    "found character that cannot start any token": "found a tab, `, @ or % where YAML allows none"
+}
 
 
 class TableError(ValueError):
@@ -48,14 +54,25 @@ class Table:
 
 
 def parse_table(files: Mapping[str, str | bytes]) -> Table:
-    geometries: dict[str, list[Geometry]] = {}
+    geometries: dict[str, dict[Geometry, None]] = {}
     models: dict[str, None] = {}
+    allowances = 0
     for key, content in sorted(files.items()):
-        for names, allowed in _File(key).entries(content):
+        for line, names, allowed in _File(key).entries(content):
+            allowances += len(names) * max(len(allowed), 1)
+            if allowances > MAX_ALLOWANCES:
+                cause = f"more than {MAX_ALLOWANCES} pairs of a model and a geometry"
+                raise TableError(key, line, cause)
             for name in names:
-                geometries.setdefault(model_key(name), []).extend(allowed)
+                geometries.setdefault(model_key(name), {}).update(dict.fromkeys(allowed))
                 models[name] = None
     return Table({model: tuple(allowed) for model, allowed in geometries.items()}, tuple(models))
+
+
+class _Entry(NamedTuple):
+    line: int
+    models: list[str]
+    geometries: list[Geometry]
 
 
 class _File:
@@ -63,9 +80,10 @@ class _File:
 
     def __init__(self, key: str) -> None:
         self._key = key
-        self._allowances = 0
+        # An alias is the same node again, so it is read once.
+        self._geometry = cache(self._read_geometry)
 
-    def entries(self, content: str | bytes) -> Iterator[tuple[list[str], list[Geometry]]]:
+    def entries(self, content: str | bytes) -> Iterator[_Entry]:
         documents = self._compose(content)
         if not documents:
             raise TableError(self._key, 1, "the file is empty; remove the key, or write []")
@@ -81,7 +99,8 @@ class _File:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
             context = f" ({error.context}{start})" if error.context else ""
-            raise TableError(self._key, line, printable(f"{error.problem}{context}")) from None
+            cause = _PLAINER.get(error.problem or "", f"{error.problem}{context}")
+            raise TableError(self._key, line, printable(cause)) from None
         except yaml.reader.ReaderError as error:
             data = content.encode() if isinstance(content, str) else content
             line = data.count(b"\n", 0, error.position) + 1
@@ -98,7 +117,7 @@ class _File:
                 cause = f"nested more than {MAX_DEPTH} deep"
                 raise TableError(self._key, event.start_mark.line + 1, cause)
 
-    def _entry(self, node: yaml.Node) -> tuple[list[str], list[Geometry]]:
+    def _entry(self, node: yaml.Node) -> _Entry:
         fields = self._mapping(node, "an entry with models and allowedGeometries")
         for name, (key, _) in fields.items():
             if name not in ("models", "allowedGeometries"):
@@ -111,13 +130,10 @@ class _File:
         allowed = self._list(fields["allowedGeometries"][1], "a list such as [{1g.10gb: 7}]")
         if not models:
             raise self._error(fields["models"][1], "the list of models is empty")
-        self._allowances += len(models) * max(len(allowed), 1)
-        if self._allowances > MAX_ALLOWANCES:
-            raise self._error(node, f"more than {MAX_ALLOWANCES} pairs of a model and a geometry")
         names = [self._text(model, "a model's name") for model in models]
-        return names, [self._geometry(geometry) for geometry in allowed]
+        return _Entry(node.start_mark.line + 1, names, list(map(self._geometry, allowed)))
 
-    def _geometry(self, node: yaml.Node) -> Geometry:
+    def _read_geometry(self, node: yaml.Node) -> Geometry:
         counts: Counter[str] = Counter()
         for name, (key, value) in self._mapping(node, "a geometry such as {1g.10gb: 7}").items():
             spelling = name.lower().replace("gb.", "gb+")
@@ -137,7 +153,7 @@ class _File:
 
     def _mapping(self, node: yaml.Node, expected: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
-            raise self._error(node, f"expected {expected}")
+            raise self._unexpected(node, expected)
         if len(node.value) > 32:
             raise self._error(node, "more than 32 fields")
         fields: dict[str, tuple[yaml.Node, yaml.Node]] = {}
@@ -150,13 +166,19 @@ class _File:
 
     def _list(self, node: yaml.Node, expected: str) -> list[yaml.Node]:
         if not isinstance(node, yaml.SequenceNode):
-            raise self._error(node, f"expected {expected}")
+            raise self._unexpected(node, expected)
         return list(node.value)
 
     def _text(self, node: yaml.Node, expected: str) -> str:
         if not isinstance(node, yaml.ScalarNode) or not 0 < len(node.value.strip()) <= 200:
-            raise self._error(node, f"expected {expected}")
+            raise self._unexpected(node, expected)
         return str(node.value).strip()
+
+    def _unexpected(self, node: yaml.Node, expected: str) -> TableError:
+        """Quoting the text shows up what an editor hides, such as a no-break space."""
+        is_text = isinstance(node, yaml.ScalarNode) and node.value
+        found = f", not {quoted(node.value)}" if is_text else ""
+        return self._error(node, f"expected {expected}{found}")
 
     def _error(self, node: yaml.Node, cause: str) -> TableError:
         return TableError(self._key, node.start_mark.line + 1, cause)

@@ -1,0 +1,306 @@
+"""Kubernetes objects in a line each, and a cluster without I/O that runs in virtual time."""
+
+from collections import Counter
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from reslice.model.annotations import spec_patch, status_patch
+from reslice.model.families import family_of
+from reslice.model.hardware import Gpu, encode_hardware
+from reslice.model.layouts import Instance, Slice, in_order
+from reslice.model.nodes import parse_node
+from reslice.model.pods import parse_pod
+from reslice.model.policies import parse_policy
+from reslice.model.profiles import resource_of
+from reslice.model.tables import parse_table
+from reslice.planning.nominations import nominations
+from reslice.planning.plan import plan
+from reslice.planning.snapshot import Snapshot
+
+START = 1_800_000_000
+A30 = "NVIDIA A30"
+A100 = "NVIDIA A100-SXM4-40GB"
+H100 = "NVIDIA H100 80GB HBM3"
+RTX = "NVIDIA RTX PRO 6000 Blackwell Server Edition"
+REFUSED = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+
+
+def _stamp(seconds):
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def node(name, *gpus, model=H100, grid=None, labels=None, notes=None, ready=True, cpu=64, **spec):
+    """Each GPU is text: `1g.10gb@0` is free, `...=split` has that state, `...=ns/pod` is held.
+
+    `notes` are annotations, without their prefix. A model of no known family has no MIG.
+    """
+    family = family_of(model)
+    grid = grid or (family.grid if family else None)
+    hardware = tuple(Gpu(i, f"GPU-{name}-{i}", model, 81920, grid) for i in range(len(gpus)))
+    ours = {"hardware": encode_hardware(hardware)} if gpus else {}
+    for index, text in enumerate(gpus):
+        items = [item.partition("=")[::2] for item in text.split(",") if item]
+        states = (f"{i}={'used' if '/' in label else label or 'free'}" for i, label in items)
+        ours[f"status-gpu-{index}"] = ",".join(states)
+        if holders := [f"{instance}={label}" for instance, label in items if "/" in label]:
+            ours[f"status-holders-{index}"] = ",".join(holders)
+    return {
+        "kind": "Node",
+        "metadata": {
+            "name": name,
+            "uid": f"uid-{name}",
+            "labels": {"nvidia.com/gpu.present": "true", **(labels or {})},
+            "annotations": {f"reslice.dev/{k}": v for k, v in (ours | (notes or {})).items()},
+        },
+        "spec": spec,
+        "status": {
+            "allocatable": {"cpu": str(cpu), "memory": "256Gi", "pods": "110"},
+            "conditions": [{"type": "Ready", "status": str(ready)}],
+        },
+    }
+
+
+def pod(key, *profiles, age=60, requests=None, metadata=None, status=None, **spec):
+    """A pod that the scheduler has refused, unless `status` or `nodeName` says otherwise."""
+    namespace, _, name = key.rpartition("/")
+    limits = {resource_of(profile): str(count) for profile, count in Counter(profiles).items()}
+    if status is None:
+        status = {} if "nodeName" in spec else {"conditions": [REFUSED]}
+    return {
+        "kind": "Pod",
+        "metadata": {
+            "namespace": namespace or "team",
+            "name": name,
+            "uid": f"uid-{key}",
+            "creationTimestamp": _stamp(START - age),
+            **(metadata or {}),
+        },
+        "spec": {"containers": [{"resources": {"limits": limits, "requests": requests}}], **spec},
+        "status": {"phase": "Pending", **status},
+    }
+
+
+def running(key, node_name, *profiles, **options):
+    status = {"phase": "Running", "startTime": _stamp(START)}
+    return pod(key, *profiles, nodeName=node_name, status=status, **options)
+
+
+def policy(name="default", age=3600, **spec):
+    metadata = {"name": name, "creationTimestamp": _stamp(START - age)}
+    return {"kind": "PartitionPolicy", "metadata": metadata, "spec": spec}
+
+
+def table(model, *geometries):
+    text = f"- models: [{model}]\n  allowedGeometries: [{', '.join(geometries)}]\n"
+    return parse_table({"table.yaml": text})
+
+
+class World:
+    """Raw objects, with the planner's writes, an ideal agent, a scheduler and a kubelet.
+
+    It starts with a policy that selects every node, unless one is given, and with a running pod
+    for every holder.
+    """
+
+    def __init__(self, *objects, **snapshot_fields):
+        self.now = START
+        self.fields = snapshot_fields
+        self.nodes, self.pods, self.policies = {}, {}, {}
+        self.silent = set()
+        """Nodes whose agent does nothing."""
+        self.failing = {}
+        """By node and GPU, the error that every change ends in."""
+        self.picky = set()
+        """Pods that the scheduler never binds."""
+        self.created, self.destroyed, self.writes = [], [], 0
+        self.add(*objects)
+        if not self.policies:
+            self.add(policy())
+        for name in self.nodes:
+            held = {}
+            for holders in self.node(name).status.holders.values():
+                for instance, key in holders.items():
+                    held.setdefault(key, []).append(instance.profile)
+            for key, profiles in held.items():
+                slices = [profile for profile in profiles if profile != "whole"]
+                wholes = {"nvidia.com/gpu": profiles.count("whole")}
+                holder = running(key, name, *slices, requests=wholes)
+                self.pods.setdefault(holder["metadata"]["name"], holder)
+
+    def add(self, *objects):
+        for raw in objects:
+            kinds = {"Node": self.nodes, "Pod": self.pods, "PartitionPolicy": self.policies}
+            kinds[raw["kind"]][raw["metadata"]["name"]] = raw
+
+    def node(self, name):
+        return parse_node(self.nodes[name])
+
+    def note(self, name, key):
+        return self.nodes[name]["metadata"]["annotations"].get(f"reslice.dev/{key}")
+
+    def where(self, name):
+        return self.pods[name]["spec"].get("nodeName")
+
+    def snapshot(self):
+        return Snapshot(
+            now=self.now,
+            nodes=tuple(map(parse_node, self.nodes.values())),
+            pods=tuple(map(parse_pod, self.pods.values())),
+            policies=tuple(map(parse_policy, self.policies.values())),
+            **self.fields,
+        )
+
+    def plan(self):
+        return plan(self.snapshot())
+
+    def write(self):
+        """One pass of the planner."""
+        snapshot = self.snapshot()
+        decided = plan(snapshot)
+        self.fields["setbacks"] = decided.setbacks
+        for name, spec in decided.specs.items():
+            self._patch(name, spec_patch(self.node(name).annotations, spec))
+            self.writes += 1
+        for subject, nomination in nominations(snapshot.pods, decided, enabled=True):
+            raw = self.pods[subject.name]
+            raw["metadata"]["annotations"] = {
+                "reslice.dev/nomination": nomination.model_dump_json()
+            }
+            raw["status"]["nominatedNodeName"] = nomination.node
+            self.writes += 1
+        return decided
+
+    def comply(self):
+        """One pass of every agent."""
+        for name in sorted(self.nodes.keys() - self.silent):
+            seen = self.node(name)
+            states, errors = dict(seen.status.states), {}
+            for gpu, target in seen.spec.layouts.items():
+                have = states.get(gpu)
+                if have is None:
+                    continue
+                destroy = have.keys() - target
+                create = {i for i in target if have.get(i, "incomplete") == "incomplete"}
+                is_news = seen.spec.plan != seen.status.plan or gpu in seen.status.gpu_errors
+                if any(have[i] not in ("free", "incomplete") for i in destroy):
+                    continue
+                if not is_news and destroy - {Instance.parse("whole")}:
+                    continue
+                if (destroy or create) and (name, gpu) in self.failing:
+                    errors[gpu] = self.failing[name, gpu]
+                    continue
+                states[gpu] = {i: "free" if i in create else have[i] for i in target}
+                self.created += map(str, in_order(create))
+                self.destroyed += map(str, in_order(destroy))
+            if not seen.status.error:
+                self.report(name, plan=seen.spec.plan, states=states, gpu_errors=errors)
+
+    def schedule(self):
+        """Bind and admit each pod that free slices can serve. Only node selectors filter."""
+        waiting = [p for p in map(parse_pod, self.pods.values()) if p.waits_for_slices]
+        for subject in sorted(waiting, key=lambda p: (-p.priority, p.created, p.key)):
+            selector = self.pods[subject.name]["spec"].get("nodeSelector", {})
+            for name in sorted(self.nodes, key=lambda name: name != subject.nominated_node):
+                selected = selector.items() <= self.nodes[name]["metadata"]["labels"].items()
+                if subject.name not in self.picky and selected and self._admit(subject, name):
+                    break
+            else:
+                self.pods[subject.name]["status"]["conditions"] = [REFUSED]
+
+    def _admit(self, subject, name):
+        seen = self.node(name)
+        meant = {piece for r in seen.spec.reservations for piece in r.slices}
+        free = [
+            Slice(gpu, instance)
+            for gpu, states in sorted(seen.status.states.items())
+            for instance in in_order(states)
+            if states[instance] == "free"
+        ]
+        free.sort(key=lambda piece: piece not in meant)
+        chosen = [
+            piece
+            for profile, count in subject.slices.items()
+            for piece in [p for p in free if p.instance.profile == profile][:count]
+        ]
+        if len(chosen) < sum(subject.slices.values()):
+            return False
+        self.bind(subject.name, name, admitted=True)
+        for gpu, instance in chosen:
+            self.hold(name, gpu, str(instance), subject.key)
+        return True
+
+    def settle(self):
+        """Let everyone act until nobody has anything to do. Returns the last plan."""
+        for _ in range(20):
+            before = repr((self.nodes, self.pods))
+            decided = self.write()
+            self.comply()
+            self.schedule()
+            if repr((self.nodes, self.pods)) == before:
+                return decided
+        raise AssertionError("the cluster does not come to rest")
+
+    def run(self, seconds):
+        """Let time pass. The planner wakes only when it has asked to."""
+        end = self.now + seconds
+        decided = self.settle()
+        while decided.review_at is not None and decided.review_at <= end:
+            self.now = decided.review_at
+            decided = self.settle()
+        self.now = end
+        return self.settle()
+
+    def bind(self, name, node_name, admitted=False):
+        """What the Pod shows of an admission."""
+        self.pods[name]["spec"]["nodeName"] = node_name
+        self.pods[name]["status"] = {"startTime": _stamp(self.now)} if admitted else {}
+
+    def hold(self, name, gpu, text, key):
+        """What the Node shows of an admission, or with no `key`, of a release."""
+        status, instance = self.node(name).status, Instance.parse(text)
+        states = {**status.states[gpu], instance: "used" if key else "free"}
+        holders = {i: k for i, k in {**status.holders.get(gpu, {}), instance: key}.items() if k}
+        self.report(
+            name, states={**status.states, gpu: states}, holders={**status.holders, gpu: holders}
+        )
+
+    def delete(self, name):
+        gone = parse_pod(self.pods.pop(name))
+        for gpu, holders in self.node(gone.node).status.holders.items() if gone.node else ():
+            for instance in (i for i, key in holders.items() if key == gone.key):
+                self.hold(gone.node, gpu, str(instance), None)
+
+    def reboot(self, name, keeps_mode):
+        fresh = {} if keeps_mode else {Instance.parse("whole"): "free"}
+        self.report(name, states=dict.fromkeys(self.node(name).status.states, fresh), holders={})
+
+    def report(self, name, **changes):
+        seen = self.node(name)
+        self._patch(name, status_patch(seen.annotations, replace(seen.status, **changes)))
+
+    def _patch(self, name, patch):
+        metadata = self.nodes[name]["metadata"]
+        merged = metadata["annotations"] | patch
+        metadata["annotations"] = {key: value for key, value in merged.items() if value is not None}
+
+
+def placed(decided):
+    """By pod name, such as `n1 0:3g.40gb@4`."""
+    return {
+        p.pod.name: " ".join([p.node, *(f"{gpu}:{instance}" for gpu, instance in p.slices)])
+        for p in decided.placements
+    }
+
+
+def reasons(decided):
+    return {waiting.pod.name: waiting.reason for waiting in decided.waiting}
+
+
+def told(decided):
+    """The reason and message of the only pod that waits."""
+    (waiting,) = decided.waiting
+    return f"{waiting.reason}: {waiting.message}"
+
+
+def changes(decided):
+    return [str(change) for change in decided.changes]
