@@ -1,8 +1,10 @@
 """What a policy's status says, and what is doubtful about a geometry table."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from reslice.model.families import family_of, model_key
+from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import Condition, Policy, PolicyStatus
 from reslice.model.text import counted, listed, quoted
@@ -86,9 +88,13 @@ def unreadable_status(cause: str) -> PolicyStatus:
     return PolicyStatus(conditions=(_condition("Ready", False, "InvalidSpec", message),))
 
 
-def _covered_gpus(policy: Policy, nodes: Sequence[Node]) -> int:
-    gpus = (gpu for node in nodes for gpu in node.status.gpus)
-    return sum(gpu.grid is not None and policy.spec.covers(gpu.index) for gpu in gpus)
+def _covered_gpus(policy: Policy, nodes: Sequence[Node], only_whole: bool = False) -> int:
+    return sum(
+        gpu.grid is not None and policy.spec.covers(gpu.index)
+        for node in nodes
+        for gpu in node.status.gpus
+        if not only_whole or WHOLE in node.status.states.get(gpu.index, ())
+    )
 
 
 def _ready(policy: Policy, nodes: Sequence[Node], plan: Plan, rehearsed: int) -> Condition:
@@ -100,8 +106,10 @@ def _ready(policy: Policy, nodes: Sequence[Node], plan: Plan, rehearsed: int) ->
         return _condition("Ready", False, "NodeProblem", message)
     gpus = _covered_gpus(policy, nodes)
     if not gpus:
-        models = listed(sorted({gpu.model for node in nodes for gpu in node.status.gpus}))
-        message = f"The policy covers no GPU with MIG support. Its nodes have: {models}."
+        present = Counter(gpu.model for node in nodes for gpu in node.status.gpus)
+        models = listed(f"{count} x {model}" for model, count in sorted(present.items()))
+        among = f" at the indices {listed(policy.spec.gpus)}" if policy.spec.gpus else ""
+        message = f"The policy covers no GPU with MIG support{among}. Its nodes have {models}."
         return _condition("Ready", False, "NoMigGpus", message)
     offered = {
         profile
@@ -116,6 +124,8 @@ def _ready(policy: Policy, nodes: Sequence[Node], plan: Plan, rehearsed: int) ->
         message = f"Dry run: {rehearsed} of {counted(gpus, 'GPU')} would change."
         return _condition("Ready", True, "DryRun", message)
     message = f"Managing {counted(gpus, 'GPU')} on {counted(len(nodes), 'node')}."
+    if switched_off := _covered_gpus(policy, nodes, only_whole=True):
+        message += f" MIG is off on {switched_off}."
     return _condition("Ready", True, "Managing", message)
 
 

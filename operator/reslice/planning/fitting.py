@@ -1,6 +1,9 @@
 """Finds the cheapest way to give one pod all of its slices on one node."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import cache, lru_cache
+from operator import sub
 from typing import NamedTuple
 
 from reslice.model.layouts import Instance, Layout, Slice
@@ -59,7 +62,54 @@ def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
             best = partial
         else:
             stack += reversed(_extensions(partial, profiles[len(partial.slices)]))
+    if best is None and stack:
+        return _share_out(spaces, tuple(profiles))
     return best
+
+
+_Counts = tuple[int, ...]
+
+
+@lru_cache(maxsize=1024)
+def _share_out(spaces: Spaces, profiles: tuple[str, ...]) -> Fit | None:
+    """Decide by counts, GPU by GPU. It misses no way, though it may not find the cheapest.
+
+    Best fit packs like slices together, and can run out of steps where each GPU needs a mix.
+    Dozens of mixed slices take seconds, so a pod that waits must not pay that on every plan.
+    """
+    wanted = Counter(profiles)
+    loads = [_loads(space, wanted) for space in spaces]
+
+    @cache
+    def rest(at: int, missing: _Counts) -> Fit | None:
+        if not any(missing):
+            return Fit(Cost(), (), spaces[at:])
+        if not has_capacity(spaces[at:], {p: n for p, n in zip(wanted, missing, strict=True) if n}):
+            return None
+        useful = {tuple(map(min, load, missing)) for load in loads[at]}
+        for load in sorted(useful, reverse=True):
+            larger = ((*load[:i], count + 1, *load[i + 1 :]) for i, count in enumerate(load))
+            if useful.isdisjoint(larger) and (tail := rest(at + 1, tuple(map(sub, missing, load)))):
+                cost, slices, filled = loads[at][load]
+                return Fit(cost.plus(tail.cost), slices + tail.slices, filled + tail.spaces)
+        return None
+
+    return rest(0, tuple(wanted.values()))
+
+
+def _loads(space: Space, wanted: Mapping[str, int]) -> dict[_Counts, Fit]:
+    """Each part of the wanted slices that one GPU can hold, and a cheap way to do it."""
+    ways = {space.taken: Fit(Cost(), (), (space,))}
+    for profile, count in wanted.items():
+        latest = ways
+        for _ in range(count):
+            extended = (more for way in latest.values() for more in _extensions(way, profile))
+            latest = {way.spaces[0].taken: way for way in extended}
+            ways |= latest
+    return {
+        tuple(sum(piece.instance.profile == p for piece in way.slices) for p in wanted): way
+        for way in sorted(ways.values(), key=lambda way: way.cost, reverse=True)
+    }
 
 
 def _extensions(partial: Fit, profile: str) -> list[Fit]:

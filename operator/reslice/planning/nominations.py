@@ -23,6 +23,6 @@ def nominations(pods: Iterable[Pod], plan: Plan, enabled: bool) -> Iterator[tupl
             continue
         if enabled and placement and placement.carving and times < MAX_NOMINATIONS:
             yield pod, Nomination(node=placement.node, times=times + 1)
-        elif pod.nominated_by_us or (pod.nomination.node and not placement):
+        elif pod.nominated_by_us or pod.nomination.node not in (None, placement and placement.node):
             # A note left behind would pass the scheduler's own nomination off as ours.
             yield pod, Nomination(node=None, times=times)

@@ -47,8 +47,12 @@ class _Draft:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.now = snapshot.now
+        bound: dict[str, list[Pod]] = {}
+        for pod in snapshot.pods:
+            if pod.node and not pod.finished and not pod.placeholder:
+                bound.setdefault(pod.node, []).append(pod)
         self.sites = {
-            node.name: Site(node, policies[0], snapshot.table, snapshot.now)
+            node.name: Site(node, policies[0], snapshot.table, self.now, bound.get(node.name, ()))
             for node in sorted(snapshot.nodes, key=lambda node: node.name)
             if (policies := claimants(node, snapshot.policies))
         }
@@ -68,31 +72,38 @@ class _Draft:
         self.unplaceable: dict[Hashable, Waiting] = {}
 
     def count_bound_pods(self, queue: Sequence[Pod]) -> list[Pod]:
-        for pod in self.snapshot.pods:
-            site = self.sites.get(pod.node or "")
-            if site and not pod.finished and not pod.placeholder:
-                site.bind(pod)
-        still_waiting = []
         for pod in queue:
-            site, _ = self.reserved.get(pod.uid, (None, None))
-            # The agent's word that the pod holds its slices can outrun the pod's own update.
-            if site and any(holder == pod.key for _, holder in site.holders()):
-                site.bind(pod)
-            else:
-                still_waiting.append(pod)
-                if pod.uid in self.snapshot.setbacks:
-                    self.setbacks[pod.uid] = self.snapshot.setbacks[pod.uid]
+            if pod.uid in self.snapshot.setbacks:
+                self.setbacks[pod.uid] = self.snapshot.setbacks[pod.uid]
+        still_waiting = [pod for pod in queue if not self._holds_already(pod)]
         for site in self.available:
             site.claim_for_bound_pods()
         return still_waiting
 
+    def _holds_already(self, pod: Pod) -> bool:
+        """The agent's word that a pod holds its slices can outrun the pod's own update.
+
+        The reservation stays, or the next plan would carve for the pod again. It also bounds the
+        wait where the holder is an earlier pod of the same name.
+        """
+        if pod.uid not in self.reserved:
+            return False
+        site, reservation = self.reserved[pod.uid]
+        if reservation.until <= self.now or all(pod.key != key for _, key in site.holders()):
+            return False
+        site.bind(pod)
+        site.reservations.append(reservation)
+        self.reviews.append(reservation.until)
+        return True
+
     def honour_nomination(self, pod: Pod) -> bool:
         """Keep the slices that a pod awaits on the node where the scheduler makes room for it."""
         site = self.sites.get(pod.nominated_node or "")
-        if site is None or site.outage or pod.nominated_by_us or pod.uid in self.reserved:
+        reserved_at, _ = self.reserved.get(pod.uid, (None, None))
+        if site is None or site.outage or pod.nominated_by_us or site is reserved_at:
             return False
         slices = site.idle_slices(pod.slices, {})
-        leaving = sum(other.terminating for other in site.bound)
+        leaving = sum(other.terminating and other.priority < pod.priority for other in site.bound)
         if not leaving and len(slices) < sum(pod.slices.values()):
             return False
         site.claim(slices)
@@ -104,7 +115,8 @@ class _Draft:
             )
             self.waiting.append(Waiting(pod, Reason.PREEMPTING, message))
         else:
-            self.placements.append(Placement(pod, site.node.name, tuple(slices), carving=False))
+            carving = not all(map(site.exists, slices))
+            self.placements.append(Placement(pod, site.node.name, tuple(slices), carving))
         return True
 
     def resume_reservation(self, pod: Pod) -> bool:
@@ -149,11 +161,17 @@ class _Draft:
         # Room only shrinks within a plan, so a pod like one that found none finds none.
         kind = (pod.namespace, pod.constraints, *sorted(pod.requests.items()))
         if kind not in self.unplaceable:
-            if self._place(pod, [(s, s.spaces) for s in self.live]) or self._rehearse(pod):
+            if self._place_anywhere(pod) or self._rehearse(pod):
                 return
             sites = list(self.sites.values())
             self.unplaceable[kind] = explain(pod, sites, len(self.snapshot.policies))
         self.waiting.append(replace(self.unplaceable[kind], pod=pod))
+
+    def _place_anywhere(self, pod: Pod) -> bool:
+        """A GPU that reports an error is used only if no other will do."""
+        return self._place(pod, [(site, _sound(site)) for site in self.live]) or self._place(
+            pod, [(site, site.spaces) for site in self.live if site.gpu_problems]
+        )
 
     def _serve_again(self, pod: Pod, setback: Setback) -> None:
         """After a pause, try new places first. Carve in an old one only if the slice is gone."""
@@ -166,7 +184,7 @@ class _Draft:
         stocked = [site for site in declined if fit(_frozen(site.spaces), pod.slices)]
         untried = [(site, _untried(site, setback)) for site in self.live if site not in declined]
         tried = [(site, site.spaces) for site in self.live if site not in stocked]
-        if not (self._place(pod, untried) or self._place(pod, tried)):
+        if not (self._place(pod, untried) or self._place(pod, tried) or self._rehearse(pod)):
             sites = list(self.sites.values())
             policies = len(self.snapshot.policies)
             self.waiting.append(waiting if stocked else explain(pod, sites, policies))
@@ -234,6 +252,10 @@ class _Draft:
 
 def _frozen(spaces: Spaces) -> Spaces:
     return tuple(space._replace(carvable=False) for space in spaces)
+
+
+def _sound(site: Site) -> Spaces:
+    return tuple(space for space in site.spaces if space.gpu not in site.gpu_problems)
 
 
 def _untried(site: Site, setback: Setback) -> Spaces:

@@ -45,8 +45,8 @@ def request_text(pod: Pod) -> str:
 def explain(pod: Pod, sites: Sequence[Site], policies: int) -> Waiting:
     """Tell of the node that comes nearest to serving the pod, and count the others."""
     if not sites:
-        cause = f"{policies} exist, but none selects a GPU node" if policies else "0 exist"
-        message = f"Nothing carves {request_text(pod)} without a PartitionPolicy: {cause}."
+        cause = "no PartitionPolicy selects a GPU node" if policies else "no PartitionPolicy exists"
+        message = f"Nothing carves {request_text(pod)}: {cause}."
         return Waiting(pod, Reason.NO_MANAGED_NODE, message)
     order = list(_NEAREST_FIRST)
     verdicts = [(_verdict(pod, site), site) for site in sites]
@@ -103,15 +103,16 @@ def _room_verdict(pod: Pod, site: Site) -> _Verdict:
             return _mig_off(site)
         if problems := site.problems():
             return _Verdict(Reason.NODE_UNAVAILABLE, f"cannot use {problems[0]}")
-        gpus = counted(len(covered), "GPU")
+        gpus = counted(len(covered + site.switched_off), "GPU")
         text = f"could not hold that even if empty: policy {site.policy.name} covers {gpus} there"
         return _Verdict(Reason.TOO_LARGE, text)
     if not fit(_emptied(covered), wanted):
         return _Verdict(Reason.GEOMETRY_FORBIDS, f"could hold that, but {_NO_GEOMETRY} allows it")
     if found := fit(_without_table(site.spaces), wanted):
-        gpu = found.slices[0].gpu
-        beside = next(in_order(space.taken) for space in site.spaces if space.gpu == gpu)
-        text = f"has room on GPU {gpu}, but {_NO_GEOMETRY} allows it beside {listed(beside)}"
+        filled = [(a, b.taken) for a, b in zip(site.spaces, found.spaces, strict=True)]
+        space, _ = min(filled, key=lambda f: f[0].taken == f[1] or f[0].rules.allows(f[1]))
+        beside = listed(in_order(space.taken))
+        text = f"has room on GPU {space.gpu}, but {_NO_GEOMETRY} allows it beside {beside}"
         return _Verdict(Reason.GEOMETRY_FORBIDS, text.removesuffix(" beside "))
     return _no_room(pod, site, covered)
 
@@ -133,18 +134,36 @@ def _no_room(pod: Pod, site: Site, covered: Spaces) -> _Verdict:
     spaces = tuple(s for s in covered if any(p in s.rules.grid.by_name for p in pod.slices))
     need, have = needed(spaces, pod.slices), unclaimed(spaces)
     scattered = has_capacity(spaces, pod.slices)
+    limit = _limit_reached(spaces, pod.slices)
     text = (
-        f"has {counted(have.slots, 'slot')} with {counted(have.compute, 'compute slice')} free, "
-        f"and {need.slots} with {need.compute} are needed"
+        f"has {counted(have.slots, 'slot')} and {counted(have.compute, 'compute slice')} free, "
+        f"and the pod needs {need.slots} and {need.compute}"
     )
     if scattered:
-        text += ", but no placement is clear"
+        text += f", but {limit}" if limit else ", but not in that shape"
     blockers = _fewest_blockers(spaces, pod.slices)
     if blockers:
         text += f". In the way: {listed(_with_holder(piece, site, pod) for piece in blockers)}"
     if site.switched_off:
         text += f". It also {_mig_off(site).text}"
-    return _Verdict(Reason.FRAGMENTED if scattered else Reason.FULL, text, len(blockers))
+    reason = Reason.FRAGMENTED if scattered and not limit else Reason.FULL
+    return _Verdict(reason, text, len(blockers))
+
+
+def _limit_reached(spaces: Spaces, wanted: Mapping[str, int]) -> str | None:
+    """The hardware's rule that keeps a profile out of placements which are clear."""
+    for profile, count in sorted(wanted.items()):
+        room, flaws = 0, []
+        for space in spaces:
+            grid, layout = space.rules.grid, space.taken
+            for place in (p for p in grid.placements(profile) if not grid.in_way(p, space.taken)):
+                if flaw := grid.flaw(layout | {place}):
+                    flaws.append(flaw)
+                else:
+                    room, layout = room + 1, layout | {place}
+        if room < count <= room + len(flaws):
+            return flaws[0]
+    return None
 
 
 def _fewest_blockers(spaces: Spaces, wanted: Mapping[str, int]) -> list[Slice]:
@@ -152,9 +171,9 @@ def _fewest_blockers(spaces: Spaces, wanted: Mapping[str, int]) -> list[Slice]:
 
     def in_the_way(profile: str) -> list[Slice]:
         choices = (
-            [Slice(space.gpu, i) for i in in_order(space.rules.grid.in_way(place, space.taken))]
-            for space in spaces
-            for place in space.rules.grid.placements(profile)
+            [Slice(space.gpu, instance) for instance in in_order(victims)]
+            for space in _without_table(spaces)
+            for victims in space.rules.clearings(space.taken, profile)
         )
         return min(choices, key=len, default=[])
 

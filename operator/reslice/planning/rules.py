@@ -60,6 +60,14 @@ class Rules:
                 options.append(Option(cost, instance, victims))
         return tuple(sorted(options, key=lambda option: option[:2]))
 
+    def clearings(self, layout: Layout, profile: str) -> list[Layout]:
+        """For each placement of `profile`, the fewest instances that would have to go."""
+        return [
+            layout & {place} | self._victims(frozenset(), layout - {place}, place)
+            for place in self.grid.placements(profile)
+            if self.allows(frozenset({place}))
+        ]
+
     def _victims(self, taken: Layout, idle: Layout, instance: Instance) -> Layout:
         """The fewest idle instances that must go: those in the way, then what a limit demands."""
         spared = in_order(idle - self.grid.in_way(instance, idle))

@@ -6,7 +6,8 @@ from reslice.planning.sites import Site
 from reslice.planning.snapshot import Reason, Setback
 
 FIRST_PAUSE_SECONDS = 2
-LONGEST_PAUSE_SECONDS = 6 * 3600
+LONGEST_PAUSE_SECONDS = {Reason.SLICE_NOT_TAKEN: 6 * 3600, Reason.CARVE_FAILED: 300}
+"""A failed carve is not the pod's fault, so it must not wait for hours after the repair."""
 
 
 def after_lapse(before: Setback | None, reservation: Reservation, site: Site) -> Setback:
@@ -31,14 +32,17 @@ def after_lapse(before: Setback | None, reservation: Reservation, site: Site) ->
             "the pod there; its FailedScheduling Event says why."
         )
         declined |= {node}
-    message += f" That makes {counted(count, 'attempt')}; the next waits {_pause(count)} s."
+    message += (
+        f" That makes {counted(count, 'attempt')}; another follows after"
+        f" {_pause(count, reason)} s if there is a place to try."
+    )
     return Setback(count, reservation.until, reason, message, declined, failed)
 
 
 def retry_at(setback: Setback) -> int:
-    return setback.last_expiry + _pause(setback.count)
+    return setback.last_expiry + _pause(setback.count, setback.reason)
 
 
-def _pause(count: int) -> int:
+def _pause(count: int, reason: Reason) -> int:
     """Grows fast, so that a pod that never takes a slice causes only a handful of carves."""
-    return min(FIRST_PAUSE_SECONDS << 2 * (count - 1), LONGEST_PAUSE_SECONDS)
+    return min(FIRST_PAUSE_SECONDS << 2 * (count - 1), LONGEST_PAUSE_SECONDS[reason])

@@ -9,6 +9,7 @@ from reslice.model.layouts import WHOLE, Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode, Policy
+from reslice.model.profiles import WHOLE_GPU
 from reslice.model.tables import Table
 from reslice.planning.fitting import Fit, Space, Spaces, fit
 from reslice.planning.progress import ANSWER_SECONDS, answer_due, in_flight, next_plan_id
@@ -16,16 +17,19 @@ from reslice.planning.rules import rules_for
 from reslice.planning.snapshot import Change
 
 _IDLE = (State.FREE, State.INCOMPLETE)
+_OTHER_PLUGIN = "another GPU device plugin serves it"
 
 
 class Site:
-    def __init__(self, node: Node, policy: Policy, table: Table | None, now: float) -> None:
+    def __init__(
+        self, node: Node, policy: Policy, table: Table | None, now: float, bound: Iterable[Pod]
+    ) -> None:
         self.node = node
         self.policy = policy
         self.table = table
         self.now = now
         self.outage = _outage(node, policy, now)
-        """Why nothing can be planned here."""
+        """Why nothing can be planned here. Any pod may be told, so it names none."""
         self.gpu_problems = dict(node.status.gpu_errors)
         self.profiles = {p.name for gpu in node.status.gpus if gpu.grid for p in gpu.grid.profiles}
         self.spare = Counter(node.allocatable)
@@ -36,8 +40,26 @@ class Site:
         """What the covered GPUs that are not in MIG mode would add."""
         self._recorded: dict[int, Layout] = {}
         """Specs of GPUs that are not in `spaces`, to leave in force."""
+        for pod in bound:
+            self.bind(pod)
+        self._awaited_whole = self._whole_gpus_awaited()
         for gpu in node.status.gpus:
             self._survey(gpu)
+
+    def _whole_gpus_awaited(self) -> list[int]:
+        """The free whole GPUs to leave for bound pods that the kubelet has yet to admit."""
+        status = self.node.status
+        holding = {holder for _, holder in self.holders()}
+        owed = sum(pod.requests.get(WHOLE_GPU, 0) for pod in self.bound if pod.key not in holding)
+        free = []
+        for gpu in status.gpus:
+            state = status.states.get(gpu.index, {}).get(WHOLE)
+            if state == State.FREE and gpu.index not in self.node.spec.layouts:
+                free.append(gpu)
+            elif state == State.USED and not status.holders.get(gpu.index):
+                owed -= 1  # An init container's, which no list names.
+        free.sort(key=lambda gpu: gpu.grid is not None and self.policy.spec.covers(gpu.index))
+        return [gpu.index for gpu in free[: max(owed, 0)]]
 
     def _survey(self, gpu: Gpu) -> None:
         if gpu.grid is None:
@@ -58,7 +80,8 @@ class Site:
             layout = self._expected(gpu.index, frozenset(states), busy, recorded)
             self.spaces += (empty._replace(taken=busy, idle=layout - busy),)
         elif covered:
-            self._survey_whole(gpu, empty, states[WHOLE] == State.FREE, recorded)
+            idle = states[WHOLE] == State.FREE and gpu.index not in self._awaited_whole
+            self._survey_whole(gpu, empty, idle, recorded)
 
     def _survey_whole(self, gpu: Gpu, empty: Space, idle: bool, recorded: Layout | None) -> None:
         if recorded is None and idle and self.table and self.policy.spec.mig_mode != MigMode.KEEP:
@@ -76,7 +99,11 @@ class Site:
     def _standing_spec(self, gpu: Gpu) -> Layout | None:
         """The layout last asked for. It also records, across a reboot, that MIG was on."""
         layout = self.node.spec.layouts.get(gpu.index)
-        if layout is None or gpu.grid is None or gpu.grid.flaw(layout):
+        if layout is None or gpu.grid is None:
+            return None
+        if not gpu.grid.profiles and WHOLE not in layout:
+            layout = frozenset()  # The profiles show again once MIG is back on.
+        if gpu.grid.flaw(layout):
             return None
         before = self.node.spec.management
         switch_is_owed = WHOLE in self.node.status.states.get(gpu.index, ())
@@ -115,8 +142,13 @@ class Site:
         self.spare.subtract(pod.requests)
 
     def accept(self, found: Fit) -> None:
+        """Take over the layouts only: the search may have been told that it must not carve."""
         after = {space.gpu: space for space in found.spaces}
-        self.spaces = tuple(after.get(space.gpu, space) for space in self.spaces)
+        self.spaces = tuple(
+            space._replace(taken=filled.taken, idle=filled.idle)
+            for space in self.spaces
+            for filled in [after.get(space.gpu, space)]
+        )
 
     def claim_for_bound_pods(self) -> None:
         """Set aside the slices that bound pods will get once the kubelet admits them.
@@ -158,16 +190,28 @@ class Site:
             self.spaces = tuple(s.take(instance) if s.gpu == gpu else s for s in self.spaces)
 
     def keep_ready(self) -> None:
-        """Claim all that exist before carving any, or two profiles would displace each other."""
-        wanted = Counter(self.policy.spec.keep_ready)
+        """Claim all that exist before carving any, or two profiles would displace each other.
+
+        Only where that leaves some out, and all would fit together, may the ready ones move.
+        """
+        wanted = +Counter(self.policy.spec.keep_ready)
+        before = self.spaces
         ready = self.idle_slices(wanted, {})
         self.claim(ready)
-        wanted -= Counter(piece.instance.profile for piece in ready)
+        missing = wanted - Counter(piece.instance.profile for piece in ready)
+        if not self._carve_ready(missing) and (found := fit(before, wanted)):
+            self.spaces = found.spaces
+
+    def _carve_ready(self, wanted: Mapping[str, int]) -> bool:
+        """Carve as many as fit, largest first. True if that is all of them."""
+        complete = True
         for profile in sorted(wanted, key=self._slots, reverse=True):
             for _ in range(wanted[profile]):
                 if (found := fit(self.spaces, {profile: 1})) is None:
+                    complete = False
                     break
                 self.accept(found)
+        return complete
 
     def _slots(self, profile: str) -> tuple[int, str]:
         known = (space.rules.grid.by_name.get(profile) for space in self.spaces)
@@ -175,27 +219,29 @@ class Site:
 
     def layouts(self) -> dict[int, Layout]:
         layouts = dict(self._recorded)
-        reserved = {piece.gpu for r in self.reservations for piece in r.slices}
         for space in self.spaces:
             layout = space.taken | space.idle
             states = self.node.status.states[space.gpu]
             # The agent completes what a spec lists, and merely adopting must change nothing.
+            half_made = {instance for instance in states if states[instance] == State.INCOMPLETE}
             adopts_half_made = (
-                space.gpu not in reserved
+                half_made
+                and not (space.carvable and half_made & space.taken)
                 and layout == set(states)
                 and layout != self.node.spec.layouts.get(space.gpu)
-                and State.INCOMPLETE in states.values()
             )
             if self.policy.spec.covers(space.gpu) and not adopts_half_made:
                 layouts[space.gpu] = layout
         return layouts
 
     def changes(self) -> list[Change]:
-        actual = {gpu: frozenset(states) for gpu, states in self.node.status.states.items()}
+        states = self.node.status.states
+        actual = {gpu: frozenset(instances) for gpu, instances in states.items()}
         return [
             Change(self.node.name, gpu, layout - actual[gpu], actual[gpu] - layout)
             for gpu, layout in sorted(self.layouts().items())
-            if layout != actual.get(gpu, layout)
+            # The spec of a whole GPU that is in use only records that MIG is to come back.
+            if layout != actual.get(gpu, layout) and states[gpu].get(WHOLE) != State.USED
         ]
 
     def spec(self) -> Spec:
@@ -216,6 +262,8 @@ class Site:
         return Spec(plan, layouts, management, reservations)
 
     def problems(self) -> tuple[str, ...]:
+        if self.outage == _OTHER_PLUGIN:
+            return (f"{_OTHER_PLUGIN}: {self.node.status.other_plugin}",)
         if self.outage:
             return (self.outage,)
         return tuple(f"GPU {gpu}: {cause}" for gpu, cause in sorted(self.gpu_problems.items()))
@@ -229,7 +277,7 @@ def _outage(node: Node, policy: Policy, now: float) -> str | None:
     if policy.spec.dry_run:
         return None
     if node.status.other_plugin:
-        return f"another GPU device plugin serves it: {node.status.other_plugin}"
+        return _OTHER_PLUGIN
     due = answer_due(node)
     if due is not None and now >= due:
         return f"its agent has not finished a plan within {ANSWER_SECONDS} s"
