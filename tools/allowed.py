@@ -1,7 +1,6 @@
 """Derives a family's allowed-geometry table: everything that its hardware can build."""
 
 from collections import Counter
-from itertools import combinations_with_replacement
 
 from reslice.model.families import Family
 from reslice.model.layouts import Grid
@@ -24,13 +23,11 @@ def allowed_table(family: Family) -> str:
 def _fullest(grid: Grid) -> list[Geometry]:
     """The buildable geometries that no other one covers, plainest first."""
     names = sorted(grid.by_name, key=lambda p: (-compute_slices(p), -grid.by_name[p].size, p))
-    buildable = [
-        Counter(profiles)
-        for count in range(1, max(profile.limit for profile in grid.profiles) + 1)
-        for profiles in combinations_with_replacement(names, count)
-        if sum(grid.by_name[profile].size for profile in profiles) <= grid.width
-        and any(grid.arrangements(profiles))
-    ]
-    fullest = [counts for counts in buildable if not any(counts < other for other in buildable)]
+    buildable: list[tuple[str, ...]] = [()]
+    for profiles in buildable:  # It grows as it is read: only what can be built is extended.
+        later = names[names.index(profiles[-1]) :] if profiles else names
+        buildable += [(*profiles, p) for p in later if any(grid.arrangements((*profiles, p)))]
+    covered = {more[:at] + more[at + 1 :] for more in buildable for at in range(len(more))}
+    fullest = [Counter(profiles) for profiles in buildable if profiles not in covered]
     fullest.sort(key=lambda counts: any(map(variant, counts)))
     return [Geometry(tuple(counts.items())) for counts in fullest]
