@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Annotated, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field, TypeAdapter
 
@@ -19,7 +19,7 @@ from reslice.model.text import printable, quoted
 
 PREFIX = f"{GROUP}/"
 
-_SPEC_KEY = re.compile(r"spec-(gpu-.*|plan|policy|reservations)")
+_SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations)")
 _STATUS_KEY = re.compile(r"hardware|status-((gpu|holders|error)-.*|plan|error|other-plugin)")
 _T = TypeVar("_T")
 
@@ -40,13 +40,15 @@ class Management(Record):
     mig_mode: str
 
 
-class Reservation(Record):
+class Reservation(NamedTuple):
     """Slices that are set aside for a waiting pod, until it takes them or time runs out."""
 
     pod: str
     uid: str
     slices: tuple[Slice, ...]
     until: int
+    held: bool = False
+    """Other pods still run in that space, which is kept clear as they end."""
 
 
 class _StoredReservation(Record):
@@ -54,6 +56,7 @@ class _StoredReservation(Record):
     uid: str
     slices: tuple[Annotated[str, Field(pattern=r"^[0-9]{1,2}:")], ...]
     until: int = Field(ge=0, lt=2**40)
+    held: bool = False
 
 
 _RESERVATIONS = TypeAdapter(list[_StoredReservation])
@@ -69,6 +72,8 @@ class Spec:
     reservations: tuple[Reservation, ...] = ()
     garbled: Mapping[int, str] = field(default_factory=dict)
     """Why a GPU's layout could not be read."""
+    drains: Mapping[int, Layout] = field(default_factory=dict)
+    """Instances to stop offering although pods hold them, so that they are not handed on."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,27 +130,34 @@ def _instances(texts: list[str]) -> list[Instance]:
 def encode_spec(spec: Spec) -> dict[str, str]:
     stored = [
         _StoredReservation(
-            pod=r.pod, uid=r.uid, until=r.until, slices=tuple(f"{g}:{i}" for g, i in r.slices)
+            pod=r.pod,
+            uid=r.uid,
+            slices=tuple(f"{gpu}:{instance}" for gpu, instance in r.slices),
+            until=r.until,
+            held=r.held,
         )
         for r in spec.reservations
     ]
+    reservations = _RESERVATIONS.dump_json(stored, exclude_defaults=True).decode()
     return _prefixed(
         {
             "spec-plan": spec.plan,
             "spec-policy": spec.management.model_dump_json() if spec.management else None,
-            "spec-reservations": _RESERVATIONS.dump_json(stored).decode() if stored else None,
+            "spec-reservations": reservations if stored else None,
             **{f"spec-gpu-{gpu}": encode_layout(layout) for gpu, layout in spec.layouts.items()},
+            **{f"spec-drain-{gpu}": encode_layout(layout) for gpu, layout in spec.drains.items()},
         }
     )
 
 
 def decode_spec(annotations: Mapping[str, str]) -> Spec:
     layouts, garbled = _per_gpu(annotations, "spec-gpu", decode_layout)
-    # Safety rests on neither of these, and the planner writes them again.
+    # Safety rests on none of these, and the planner writes them again.
     management, _ = _read(annotations, "spec-policy", Management.model_validate_json)
     reservations, _ = _read(annotations, "spec-reservations", _decode_reservations)
+    drains, _ = _per_gpu(annotations, "spec-drain", decode_layout)
     plan = annotations.get(PREFIX + "spec-plan")
-    return Spec(plan, layouts, management, reservations or (), garbled)
+    return Spec(plan, layouts, management, reservations or (), garbled, drains)
 
 
 def _decode_reservations(text: str) -> tuple[Reservation, ...]:
@@ -154,7 +166,7 @@ def _decode_reservations(text: str) -> tuple[Reservation, ...]:
         return Slice(int(gpu), Instance.parse(instance))
 
     return tuple(
-        Reservation(pod=r.pod, uid=r.uid, until=r.until, slices=tuple(map(parse, r.slices)))
+        Reservation(r.pod, r.uid, tuple(map(parse, r.slices)), r.until, r.held)
         for r in _RESERVATIONS.validate_json(text)
     )
 
