@@ -153,7 +153,9 @@ def rights(client, namespace):
             "reslice-planner",
             "list pods, watch pods, patch pods/status, list nodes, watch nodes, patch nodes, "
             "create events, patch events, list partitionpolicies, watch partitionpolicies, "
-            "patch partitionpolicies/status",
+            "patch partitionpolicies/status, list namespaces, watch namespaces, "
+            "list persistentvolumeclaims, watch persistentvolumeclaims, "
+            "list persistentvolumes, watch persistentvolumes",
             "list configmaps, watch configmaps",
         ),
         (

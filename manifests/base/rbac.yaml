@@ -12,6 +12,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # Decide where a pod may run: namespace labels for pod affinity, and the zones of volumes.
+  - apiGroups: [""]
+    resources: [namespaces, persistentvolumeclaims, persistentvolumes]
+    verbs: [list, watch]
   # Nominates the node on which a pod's slice is being carved.
   - apiGroups: [""]
     resources: [pods/status]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from reslice.model.annotations import PREFIX, Spec, Status, decode_spec, decode_status
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
-from reslice.model.selectors import Taint
+from reslice.model.selectors import Taint, labels_of
 
 _GPU_LABELS = ("nvidia.com/gpu.product", "nvidia.com/gpu.present")
 
@@ -44,13 +44,13 @@ def parse_node(raw: Json) -> Node:
     }
     return Node(
         name=metadata["name"],
-        uid=metadata["uid"],
-        labels=metadata.get("labels") or {},
+        uid=metadata.get("uid") or metadata["name"],
+        labels=labels_of(metadata),
         annotations=annotations,
         spec=decode_spec(annotations),
         status=decode_status(annotations),
         taints=tuple(
-            Taint(taint["key"], taint.get("value") or "", taint["effect"])
+            Taint(taint["key"], str(taint.get("value") or ""), taint["effect"])
             for taint in spec.get("taints") or ()
             if taint["effect"] != "PreferNoSchedule"
         ),

@@ -1,15 +1,16 @@
 """The part of a Pod that decisions depend on."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
+from functools import lru_cache
 
+from reslice.model.constraints import Constraints, parse_constraints
 from reslice.model.names import NAMESPACE, NOMINATION_ANNOTATION, PLACEHOLDER_LABEL
 from reslice.model.profiles import profile_of
 from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
-from reslice.model.selectors import NodeTerm, Selector, Toleration, selector_from
+from reslice.model.selectors import labels_of
 
 
 class Nomination(Record):
@@ -17,15 +18,6 @@ class Nomination(Record):
 
     node: str | None = None
     times: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Constraints:
-    """Where a pod may run. Hashable, so that a thousand replicas are judged once."""
-
-    node_selector: Selector = ()
-    node_affinity: tuple[NodeTerm, ...] | None = None
-    tolerations: tuple[Toleration, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,16 +43,17 @@ class Pod:
     """The scheduler has looked for a node and found none."""
     placeholder: bool
     version: str = field(default="", compare=False)
+    labels: Mapping[str, str] = field(default_factory=dict)
+    claims: tuple[str, ...] = ()
+    """The names of its PersistentVolumeClaims."""
+    # Stored, because every plan reads them from every pod. `replace` derives them anew.
+    key: str = field(init=False, compare=False)
+    waits_for_slices: bool = field(init=False, compare=False)
 
-    @property
-    def key(self) -> str:
-        return f"{self.namespace}/{self.name}"
-
-    @property
-    def waits_for_slices(self) -> bool:
-        return bool(self.slices) and not (
-            self.node or self.gated or self.terminating or self.finished or self.placeholder
-        )
+    def __post_init__(self) -> None:
+        out = self.node or self.gated or self.terminating or self.finished or self.placeholder
+        object.__setattr__(self, "key", f"{self.namespace}/{self.name}")
+        object.__setattr__(self, "waits_for_slices", bool(self.slices) and not out)
 
     @property
     def nominated_by_us(self) -> bool:
@@ -68,32 +61,33 @@ class Pod:
 
 
 def parse_pod(raw: Json) -> Pod:
+    """Also reads a pod typed by hand, which lacks all that the API server fills in."""
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
-    requests = effective_request(spec)
-    namespace = metadata["namespace"]
+    namespace, name = metadata.get("namespace") or "default", metadata["name"]
+    labels = labels_of(metadata)
+    requests, slices = _shared_requests(tuple(effective_request(spec).items()))
     return Pod(
         namespace=namespace,
-        name=metadata["name"],
-        uid=metadata["uid"],
-        created=datetime.fromisoformat(metadata["creationTimestamp"]).timestamp(),
+        name=name,
+        uid=metadata.get("uid") or f"{namespace}/{name}",
+        created=_seconds(metadata.get("creationTimestamp")),
         priority=spec.get("priority") or 0,
-        requests={**requests, "pods": 1},
-        slices={p: n for name, n in requests.items() if (p := profile_of(name)) is not None},
-        constraints=_constraints(spec),
+        requests=requests,
+        slices=slices,
+        constraints=parse_constraints(spec, namespace, labels),
         node=spec.get("nodeName") or None,
         nominated_node=status.get("nominatedNodeName") or None,
         nomination=_nomination(metadata.get("annotations") or {}),
         gated=bool(spec.get("schedulingGates")),
-        terminating="deletionTimestamp" in metadata,
+        terminating=bool(metadata.get("deletionTimestamp")),
         finished=status.get("phase") in ("Succeeded", "Failed"),
         admitted="startTime" in status,
-        refused=any(
-            c["type"] == "PodScheduled" and c.get("reason") == "Unschedulable"
-            for c in status.get("conditions") or ()
-        ),
+        refused=_is_refused(status),
         # The namespace matters: any user can put the label on a pod.
-        placeholder=namespace == NAMESPACE and PLACEHOLDER_LABEL in (metadata.get("labels") or {}),
+        placeholder=namespace == NAMESPACE and PLACEHOLDER_LABEL in labels,
         version=metadata.get("resourceVersion", ""),
+        labels=labels,
+        claims=_claims(name, spec),
     )
 
 
@@ -102,50 +96,76 @@ def effective_request(spec: Json) -> dict[str, int]:
 
     Init containers run one at a time, each beside the sidecars that are listed before it.
     """
-    running: Counter[str] = Counter()
-    peak: Counter[str] = Counter()
+    total: dict[str, int] = {}
+    peaks = []
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            running += _request(container)
+            _add(total, _request(container))
         else:
-            peak |= running + _request(container)
+            peaks.append(_add(_request(container), total))
     for container in spec.get("containers") or ():
-        running += _request(container)
-    pod_level = amounts((spec.get("resources") or {}).get("requests"))
-    return dict(Counter({**(peak | running), **pod_level}) + Counter(amounts(spec.get("overhead"))))
+        _add(total, _request(container))
+    for peak in peaks:
+        total |= {name: amount for name, amount in peak.items() if amount > total.get(name, 0)}
+    if pod_level := spec.get("resources"):
+        total |= amounts(pod_level.get("requests"))
+    if overhead := spec.get("overhead"):
+        _add(total, amounts(overhead))
+    return {name: amount for name, amount in total.items() if amount > 0}
 
 
-def _request(container: Json) -> Counter[str]:
+def _request(container: Json) -> dict[str, int]:
     resources = container.get("resources") or {}
-    return Counter(amounts(resources.get("limits")) | amounts(resources.get("requests")))
+    return amounts((resources.get("limits") or {}) | (resources.get("requests") or {}))
 
 
-def _constraints(spec: Json) -> Constraints:
-    node_affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
-    required = node_affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
-    return Constraints(
-        node_selector=selector_from(spec.get("nodeSelector")),
-        node_affinity=None
-        if required is None
-        else tuple(
-            NodeTerm(
-                selector_from(expressions=term.get("matchExpressions")),
-                selector_from(expressions=term.get("matchFields")),
-            )
-            for term in required.get("nodeSelectorTerms") or ()
-        ),
-        tolerations=tuple(
-            Toleration(*(toleration.get(key) or "" for key in Toleration._fields))
-            for toleration in spec.get("tolerations") or ()
-        ),
-    )
+def _add(total: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
+    for name, amount in more.items():
+        total[name] = total.get(name, 0) + amount
+    return total
+
+
+@lru_cache(maxsize=4096)
+def _shared_requests(
+    request: tuple[tuple[str, int], ...],
+) -> tuple[Mapping[str, int], Mapping[str, int]]:
+    ordered = sorted(request)
+    slices = {profile: n for name, n in ordered if (profile := profile_of(name)) is not None}
+    return {**dict(ordered), "pods": 1}, slices
+
+
+def _seconds(timestamp: object) -> float:
+    """YAML turns an unquoted timestamp into a datetime."""
+    if not timestamp:
+        return 0.0
+    moment = datetime.fromisoformat(str(timestamp))
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _is_refused(status: Json) -> bool:
+    for condition in status.get("conditions") or ():
+        if condition["type"] == "PodScheduled":
+            return bool(condition.get("reason") == "Unschedulable")
+    return False
+
+
+def _claims(pod_name: str, spec: Json) -> tuple[str, ...]:
+    names: tuple[str, ...] = ()
+    for volume in spec.get("volumes") or ():
+        if source := volume.get("persistentVolumeClaim"):
+            names += (str(source["claimName"]),)
+        elif "ephemeral" in volume:
+            names += (f"{pod_name}-{volume['name']}",)
+    return names
 
 
 _NEVER_NOMINATED = Nomination()
 
 
 def _nomination(annotations: Mapping[str, str]) -> Nomination:
+    if NOMINATION_ANNOTATION not in annotations:
+        return _NEVER_NOMINATED
     try:
         return Nomination.model_validate_json(annotations[NOMINATION_ANNOTATION])
-    except (KeyError, ValueError):
+    except ValueError:
         return _NEVER_NOMINATED

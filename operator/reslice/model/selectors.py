@@ -44,12 +44,17 @@ def selector_from(
     labels: Mapping[str, str] | None = None, expressions: Iterable[Json] | None = None
 ) -> Selector:
     return (
-        *(Requirement(key, "In", (value,)) for key, value in (labels or {}).items()),
+        *(Requirement(key, "In", (str(value),)) for key, value in (labels or {}).items()),
         *(
-            Requirement(e["key"], e["operator"], tuple(e.get("values") or ()))
+            Requirement(e["key"], e["operator"], tuple(map(str, e.get("values") or ())))
             for e in expressions or ()
         ),
     )
+
+
+def labels_of(metadata: Json) -> dict[str, str]:
+    """In a file typed by hand, a value may be a number."""
+    return {key: str(value) for key, value in (metadata.get("labels") or {}).items()}
 
 
 class NodeTerm(NamedTuple):
@@ -65,6 +70,41 @@ class NodeTerm(NamedTuple):
             and selects(self.labels, labels)
             and selects(self.fields, {"metadata.name": name})
         )
+
+
+def node_terms(required: Json | None) -> tuple[NodeTerm, ...] | None:
+    """None puts no limit on the node, whereas no term at all matches none."""
+    if required is None:
+        return None
+    return tuple(
+        NodeTerm(
+            selector_from(expressions=term.get("matchExpressions")),
+            selector_from(expressions=term.get("matchFields")),
+        )
+        for term in required.get("nodeSelectorTerms") or ()
+    )
+
+
+class Peers(NamedTuple):
+    """The pods that an affinity term or a spread constraint is about."""
+
+    selector: Selector
+    namespaces: tuple[str, ...]
+    namespace_selector: Selector | None = None
+
+    def include(
+        self, labels: Mapping[str, str], namespace: str, namespace_labels: Mapping[str, str]
+    ) -> bool:
+        return (
+            namespace in self.namespaces
+            or (
+                self.namespace_selector is not None
+                and selects(self.namespace_selector, namespace_labels)
+            )
+        ) and selects(self.selector, labels)
+
+
+NOBODY = Peers((), ())
 
 
 class Taint(NamedTuple):

@@ -1,0 +1,155 @@
+"""The scheduler's required filters, so that nothing is carved where a pod cannot run."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from reslice.model.constraints import Constraints
+from reslice.model.nodes import Node
+from reslice.model.pods import Pod
+from reslice.model.storage import Claim, Namespace, Volume
+from reslice.planning.filters.neighbours import Neighbours, is_bound
+from reslice.planning.filters.nodesets import NodeSets
+from reslice.planning.filters.objections import Objection, saying
+from reslice.planning.filters.peers import NamespaceLabels
+from reslice.planning.filters.ports import Ports
+from reslice.planning.filters.resources import Resources
+from reslice.planning.filters.volumes import Volumes
+
+__all__ = ["Filters", "Objection", "objection"]
+
+
+class Filters:
+    """Judges the pods of one plan. In a set of nodes, bit i stands for `candidates[i]`.
+
+    `spare[i]` is that node's allocatable less its bound pods' requests. `nodes` and `pods` are the
+    whole cluster. A pod with affinity, anti-affinity or spread can be judged only if it is one of
+    `pods` and waits for slices. MIG resources are left to the caller.
+    """
+
+    def __init__(
+        self,
+        candidates: Sequence[Node],
+        spare: Sequence[Mapping[str, int]],
+        *,
+        nodes: Iterable[Node],
+        pods: Sequence[Pod],
+        namespaces: Iterable[Namespace] = (),
+        claims: Iterable[Claim] = (),
+        volumes: Iterable[Volume] = (),
+    ) -> None:
+        self._candidates = NodeSets(candidates)
+        self._resources = Resources(spare)
+        self._storage = claims, volumes
+        self._suitable: dict[Constraints, int] = {}
+        self._kinds: dict[Hashable, int] = {}
+        involved = [pod for pod in pods if pod.constraints.involves_pods]
+        self._bound = list(filter(is_bound, involved))
+        self._waiting = [pod for pod in involved if pod.waits_for_slices]
+        self._neighbours = None
+        repelling = [pod for pod in self._bound if pod.constraints.anti_affinity]
+        theirs = (pod.constraints for pod in self._waiting)
+        if repelling or any(c.affinity or c.anti_affinity or c.spread for c in theirs):
+            others = [node for node in nodes if node.name not in self._candidates.positions]
+            cluster = NodeSets([*candidates, *others]) if others else self._candidates
+            self._neighbours = Neighbours(cluster, pods, repelling, NamespaceLabels(namespaces))
+
+    @cached_property
+    def _ports(self) -> Ports:
+        return Ports(self._candidates, self._bound, self._waiting)
+
+    @cached_property
+    def _volumes(self) -> Volumes:
+        return Volumes(self._candidates, *self._storage)
+
+    def allowed(self, pod: Pod) -> int:
+        """The nodes that pass every filter, given the pods assumed so far."""
+        constraints = pod.constraints
+        nodes = self._suitable.get(constraints)
+        if nodes is None:
+            nodes = _without(self._candidates.all, self._candidates.objections(constraints))
+            self._suitable[constraints] = nodes
+        nodes = self._resources.narrow(nodes, pod.requests)
+        if pod.node:
+            nodes &= self._candidates.named(pod.node)
+        if constraints.ports:
+            nodes = _without(nodes, self._ports.objections(pod))
+        if pod.claims:
+            problem = self._volumes.problem(pod)
+            nodes = 0 if problem else _without(nodes, self._volumes.objections(pod))
+        if self._neighbours:
+            for rule in self._neighbours.role(pod).rules:
+                nodes ^= nodes & rule.refused()
+        return nodes
+
+    def assume(self, pod: Pod, position: int) -> None:
+        """Count a waiting pod as running on `candidates[position]`."""
+        self._resources.take(position, pod.requests, 1)
+        # What matters to no other waiting pod is not recorded, so `forget` need not undo it.
+        if pod.constraints.ports and self._ports.is_contested(pod):
+            self._ports.take(pod, 1 << position)
+        if self._neighbours and self._neighbours.is_entangled(pod):
+            for residents in self._neighbours.role(pod).joins:
+                residents.append((pod, position))
+
+    def forget(self, pod: Pod, position: int) -> None:
+        """Undo `assume`, for an independent pod."""
+        self._resources.take(position, pod.requests, -1)
+
+    def is_independent(self, pod: Pod) -> bool:
+        """Resources aside, its place matters to no other waiting pod, nor theirs to it."""
+        if pod.constraints.ports and self._ports.is_contested(pod):
+            return False
+        return not (self._neighbours and self._neighbours.is_entangled(pod))
+
+    def kind(self, pod: Pod) -> Hashable:
+        """Equal for pods of one namespace, with equal requests, that every filter treats alike."""
+        traits = (
+            pod.namespace,
+            pod.constraints,
+            pod.node,
+            self._neighbours and self._neighbours.role(pod),
+            (self._volumes.problem(pod), *self._volumes.objections(pod)) if pod.claims else (None,),
+            *pod.requests.items(),
+        )
+        return self._kinds.setdefault(traits, len(self._kinds))
+
+    def objections(self, pod: Pod) -> list[Objection]:
+        """Each refused node under the first filter that it fails, in the scheduler's order.
+
+        Call `describe` before the next `assume` or `forget`: it reads the numbers of the moment.
+        """
+        found, left = [], self._candidates.all
+        for label, refused, describe in self._overlapping_objections(pod):
+            if nodes := left & refused:
+                found.append(Objection(label, nodes, describe))
+                left ^= nodes
+        return found
+
+    def _overlapping_objections(self, pod: Pod) -> Iterator[Objection]:
+        if pod.claims and (problem := self._volumes.problem(pod)):
+            yield Objection("volume", self._candidates.all, saying(problem))
+        if pod.node:
+            others = ~self._candidates.named(pod.node)
+            yield Objection("node name", others, saying(f"is not the pod's node, {pod.node}"))
+        yield from self._candidates.objections(pod.constraints)
+        if pod.constraints.ports:
+            yield from self._ports.objections(pod)
+        yield from self._resources.objections(pod.requests)
+        if pod.claims:
+            yield from self._volumes.objections(pod)
+        if self._neighbours:
+            for rule in self._neighbours.role(pod).rules:
+                yield Objection(rule.filter, rule.refused(), rule.describe)
+
+
+def _without(nodes: int, objections: Iterable[Objection]) -> int:
+    for found in objections:
+        if found.nodes:
+            nodes ^= nodes & found.nodes
+    return nodes
+
+
+def objection(pod: Pod, node: Node, spare: Mapping[str, int]) -> str | None:
+    """Why the scheduler would refuse this node, judged as if it held no other pod."""
+    found = Filters([node], [spare], nodes=[node], pods=[pod]).objections(pod)
+    return found[0].describe(0) if found else None
