@@ -1,0 +1,1 @@
+"""Replays a trace through `plan()` and a modelled scheduler, kubelet and agent, in virtual time."""

@@ -1,0 +1,82 @@
+"""The simulated cluster's pods, and a scheduler that behaves like the default one."""
+
+import heapq
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reslice.model.layouts import Layout, Slice
+from reslice.model.traces import Job
+from reslice.planning.replay.machines import Machine
+
+NAMESPACE = "trace"
+
+
+class Start(NamedTuple):
+    job: Job
+    start_s: float
+    node: int
+    slices: tuple[Slice, ...]
+
+    @property
+    def end_s(self) -> float:
+        return self.start_s + self.job.duration_s
+
+
+class Cluster:
+    def __init__(self, nodes: int, layouts: Sequence[Layout]) -> None:
+        self.machines = [Machine(index, layouts) for index in range(nodes)]
+        self.waiting: dict[str, Job] = {}
+        self.running: dict[str, Start] = {}
+        self._queues: defaultdict[tuple[str, int], deque[Job]] = defaultdict(deque)
+        """By request, oldest first: if the first of a queue finds no node, none of them does."""
+        self._endings: list[tuple[float, str]] = []
+
+    @property
+    def next_ending(self) -> float | None:
+        return self._endings[0][0] if self._endings else None
+
+    def submit(self, job: Job) -> None:
+        self.waiting[job.name] = job
+        self._queues[job.profile, job.slices].append(job)
+
+    def end_pods(self, now: float) -> None:
+        while self._endings and self._endings[0][0] <= now:
+            ended = self.running.pop(heapq.heappop(self._endings)[1])
+            self.machines[ended.node].release(ended.slices)
+
+    def schedule(self, now: float) -> list[Start]:
+        """Bind nominated pods to their nodes, and then whatever else fits, oldest first."""
+        started = []
+        for job, machine in self._nominations():
+            if job.name in self.waiting and machine.room(job.profile) >= job.slices:
+                started.append(self._bind(job, machine, now))
+        queues = [queue for queue in self._queues.values() if queue]
+        while queues:
+            queue = min(queues, key=lambda queue: (queue[0].arrival_s, queue[0].name))
+            job = queue[0]
+            fitting = [m for m in self.machines if m.room(job.profile) >= job.slices]
+            if fitting:
+                # The default scoring spreads by CPU and memory, and takes no account of GPUs.
+                started.append(self._bind(job, min(fitting, key=lambda m: m.pods), now))
+            if not (fitting and queue):
+                queues = [other for other in queues if other is not queue]
+        return started
+
+    def _nominations(self) -> list[tuple[Job, Machine]]:
+        """The planner never nominates a pod for space that is only held."""
+        nominated = [
+            (self.waiting[reservation.uid], machine)
+            for machine in self.machines
+            for reservation in machine.spec.reservations
+            if not reservation.held and reservation.uid in self.waiting
+        ]
+        return sorted(nominated, key=lambda pair: (pair[0].arrival_s, pair[0].name))
+
+    def _bind(self, job: Job, machine: Machine, now: float) -> Start:
+        del self.waiting[job.name]
+        self._queues[job.profile, job.slices].remove(job)
+        slices = machine.admit(f"{NAMESPACE}/{job.name}", job.profile, job.slices)
+        start = self.running[job.name] = Start(job, now, machine.index, slices)
+        heapq.heappush(self._endings, (start.end_s, job.name))
+        return start

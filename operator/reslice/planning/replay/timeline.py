@@ -1,0 +1,92 @@
+"""Virtual time: who acts when."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+from reslice.model.layouts import Layout
+from reslice.model.traces import Job
+from reslice.planning.plan import Memory, plan
+from reslice.planning.replay.cluster import Cluster, Start
+from reslice.planning.replay.fleet import Fleet
+from reslice.planning.replay.machines import ReplayError
+from reslice.planning.replay.objects import Objects
+from reslice.planning.snapshot import Plan, Setback, Snapshot
+
+MAX_FRUITLESS_PLANS = 100
+"""In a row, at one instant or on a cluster where nothing runs and nothing more will arrive."""
+
+Decide = Callable[[Snapshot], Plan]
+
+
+def replay(jobs: Iterable[Job], fleet: Fleet, decide: Decide | None = None) -> Iterator[Start]:
+    """Yield each pod as it starts. The GPUs begin empty, with MIG on, under the default policy."""
+    cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node)
+    planner = _Planner(cluster, fleet, decide or partial(plan, memory=Memory()))
+    return _run(cluster, (job for job in jobs if fits_a_node(job, fleet)), planner)
+
+
+def replay_fixed(jobs: Iterable[Job], nodes: int, layouts: Sequence[Layout]) -> Iterator[Start]:
+    """The same scheduler and kubelet, on layouts that nobody changes."""
+    return _run(Cluster(nodes, layouts), jobs, None)
+
+
+def fits_a_node(job: Job, fleet: Fleet) -> bool:
+    return job.slices <= fleet.grid.by_name[job.profile].limit * fleet.gpus_per_node
+
+
+class _Planner:
+    def __init__(self, cluster: Cluster, fleet: Fleet, decide: Decide) -> None:
+        self._cluster, self._grid, self._decide = cluster, fleet.grid, decide
+        self._objects = Objects(cluster, fleet)
+        self._setbacks: Mapping[str, Setback] = {}
+        self.review_at: float | None = None
+
+    def settle(self, now: float) -> Iterator[Start]:
+        """Planner, agents and scheduler take turns until none has anything to do."""
+        fruitless = 0
+        while self._change_specs(now):
+            started = self._cluster.schedule(now)
+            yield from started
+            fruitless = 0 if started else fruitless + 1
+            if fruitless == MAX_FRUITLESS_PLANS:
+                raise ReplayError(f"the plans do not come to rest at {now} s")
+
+    def _change_specs(self, now: float) -> bool:
+        specs = (machine.spec for machine in self._cluster.machines)
+        if not self._cluster.waiting and not any(s.reservations or s.drains for s in specs):
+            # With no keepReady, a plan only serves waiting pods and takes back what it promised.
+            self._setbacks, self.review_at = {}, None
+            return False
+        decided = self._decide(self._objects.snapshot(now, self._setbacks))
+        self._setbacks, self.review_at = decided.setbacks, decided.review_at
+        if self.review_at is not None and self.review_at <= now:
+            raise ReplayError(f"the plan at {now} s asks for a review at {self.review_at} s")
+        changed = False
+        for name, spec in decided.specs.items():
+            machine = self._objects.machines[name]
+            if spec != machine.spec:
+                machine.comply(spec, self._grid)
+                changed = True
+        return changed
+
+
+def _run(cluster: Cluster, jobs: Iterable[Job], planner: _Planner | None) -> Iterator[Start]:
+    arrivals = deque(sorted(jobs, key=lambda job: (job.arrival_s, job.name)))
+    fruitless = 0
+    while fruitless < MAX_FRUITLESS_PLANS:
+        times = (
+            arrivals[0].arrival_s if arrivals else None,
+            cluster.next_ending,
+            planner.review_at if planner else None,
+        )
+        if (now := min((at for at in times if at is not None), default=None)) is None:
+            return
+        cluster.end_pods(now)
+        while arrivals and arrivals[0].arrival_s <= now:
+            cluster.submit(arrivals.popleft())
+        # A freed slice is offered at once, so the scheduler has it before the planner hears of it.
+        yield from cluster.schedule(now)
+        if planner:
+            yield from planner.settle(now)
+        fruitless = 0 if arrivals or cluster.running else fruitless + 1
