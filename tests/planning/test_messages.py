@@ -76,7 +76,7 @@ WAITS = {
     "full": (
         World(node("n1", "4g.40gb@0=team/a,2g.20gb@4=secret/b"), pod("p", "3g.40gb")),
         "Full: No place for 3g.40gb. Node n1 has 2 slots and 1 compute slice free, and the pod "
-        "needs 4 and 3. In the way: 4g.40gb@0 on GPU 0 (pod a).",
+        "needs 4 and 3. In the way: 2g.20gb@4 on GPU 0 (a pod of another namespace).",
     ),
     "media engines taken": (
         World(node("n1", "1g.10gb+me@6=secret/b"), pod("p", "1g.10gb+me")),
@@ -94,7 +94,7 @@ WAITS = {
         ),
         "Fragmented: No place for 4g.40gb. Node n2 has 7 slots and 6 compute slices free, and the "
         "pod needs 4 and 4, but not in that shape. In the way: 1g.10gb@3 on GPU 0 (pod a). "
-        "Of 4 managed nodes: 1 fragmented, 1 full, 1 ruled out by the pod's constraints, "
+        "Of 4 managed nodes: 1 fragmented, 1 full, 1 ruled out by cordon, "
         "1 without the profile.",
     ),
 }

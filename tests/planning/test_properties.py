@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from reslice.planning.plan import plan
@@ -18,6 +18,7 @@ def seeded(examples):
         derandomize=True,
         deadline=None,
         database=None,
+        phases=[Phase.generate],  # Shrinking a cluster takes minutes.
         suppress_health_check=list(HealthCheck),
     )
 
@@ -114,10 +115,6 @@ def cases(draw, most_pods=6, most_slices=3, keep_ready=True):
     return Case(model, nodes, counts, spec, pods)
 
 
-def rank(subject):
-    return -subject.priority, subject.created, subject.key
-
-
 @seeded(150)
 @given(cases())
 def test_every_layout_is_buildable_keeps_what_is_used_and_respects_table_and_policy(case):
@@ -172,10 +169,10 @@ def test_a_pod_with_one_slice_costs_the_fewest_idle_ones(case):
 
 @seeded(150)
 @given(cases(most_slices=4))
-def test_no_pod_waits_that_could_be_served_beside_the_pods_ahead_of_it(case):
+def test_no_pod_waits_that_could_be_served_beside_those_of_its_own_and_higher_priority(case):
     decided = case.world().plan()
     for waiting in decided.waiting:
-        ahead = [p.pod for p in decided.placements if rank(p.pod) < rank(waiting.pod)]
+        ahead = [p.pod for p in decided.placements if p.pod.priority >= waiting.pod.priority]
         wanted = list(Counter(waiting.pod.slices).elements())
         for name in case.nodes:
             # Only what existed from the start counts as idle: the rest was made for later pods.
@@ -192,6 +189,7 @@ def test_no_pod_waits_that_could_be_served_beside_the_pods_ahead_of_it(case):
 @given(cases())
 def test_planning_again_writes_nothing_in_flight_or_afterwards(case):
     world = case.world()
+    world.fields["may_hold"] = False  # Time alone starts and ends a hold.
     first = world.write()
     writes = world.writes
     assert placed(world.write()) == placed(first)
@@ -215,6 +213,7 @@ def test_the_order_of_the_input_does_not_matter(case, random):
         pods=tuple(random.sample(snapshot.pods, len(snapshot.pods))),
     )
     assert plan(shuffled) == plan(snapshot)
+    assert plan(shuffled).waiting == plan(snapshot).waiting
 
 
 @seeded(250)

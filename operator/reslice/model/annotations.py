@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import lru_cache
 from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field, TypeAdapter
@@ -74,6 +75,8 @@ class Spec:
     """Why a GPU's layout could not be read."""
     drains: Mapping[int, Layout] = field(default_factory=dict)
     """Instances to stop offering although pods hold them, so that they are not handed on."""
+    untidy: bool = False
+    """Some annotation says nothing that could be read, so it should be rewritten or removed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +97,19 @@ def encode_layout(layout: Iterable[Instance]) -> str:
     return ",".join(map(str, in_order(layout)))
 
 
+@lru_cache(maxsize=1 << 14)
 def decode_layout(text: str) -> Layout:
     return frozenset(_instances(_items(text)))
 
 
 def encode_labelled(labels: Mapping[Instance, str]) -> str:
     return ",".join(f"{instance}={labels[instance]}" for instance in in_order(labels))
+
+
+@lru_cache(maxsize=1 << 15)
+def _decode_states(text: str) -> Mapping[Instance, str]:
+    """Thousands of GPUs are in the same state, and share one value."""
+    return decode_labelled(text)
 
 
 def decode_labelled(text: str) -> dict[Instance, str]:
@@ -157,7 +167,11 @@ def decode_spec(annotations: Mapping[str, str]) -> Spec:
     reservations, _ = _read(annotations, "spec-reservations", _decode_reservations)
     drains, _ = _per_gpu(annotations, "spec-drain", decode_layout)
     plan = annotations.get(PREFIX + "spec-plan")
-    return Spec(plan, layouts, management, reservations or (), garbled, drains)
+    understood = (
+        len(layouts) + len(drains) + (plan is not None) + bool(management) + bool(reservations)
+    )
+    untidy = understood < len(_keys_of(annotations, _SPEC_KEY))
+    return Spec(plan, layouts, management, reservations or (), garbled, drains, untidy)
 
 
 def _decode_reservations(text: str) -> tuple[Reservation, ...]:
@@ -187,7 +201,7 @@ def encode_status(status: Status) -> dict[str, str]:
 
 def decode_status(annotations: Mapping[str, str]) -> Status:
     gpus, bad_hardware = _read(annotations, "hardware", decode_hardware)
-    states, garbled = _per_gpu(annotations, "status-gpu", decode_labelled)
+    states, garbled = _per_gpu(annotations, "status-gpu", _decode_states)
     return Status(
         plan=annotations.get(PREFIX + "status-plan"),
         gpus=gpus or (),
@@ -211,8 +225,12 @@ def status_patch(current: Mapping[str, str], status: Status) -> dict[str, str | 
 def _patch(
     current: Mapping[str, str], wanted: Mapping[str, str], owned: re.Pattern[str]
 ) -> dict[str, str | None]:
-    ours = [key for key in current if key.startswith(PREFIX) and owned.fullmatch(key, len(PREFIX))]
+    ours = _keys_of(current, owned)
     return {key: wanted.get(key) for key in (*ours, *wanted) if current.get(key) != wanted.get(key)}
+
+
+def _keys_of(annotations: Mapping[str, str], owned: re.Pattern[str]) -> list[str]:
+    return [k for k in annotations if k.startswith(PREFIX) and owned.fullmatch(k, len(PREFIX))]
 
 
 def _prefixed(values: Mapping[str, str | None]) -> dict[str, str]:
@@ -235,11 +253,16 @@ def _per_gpu(
 ) -> tuple[dict[int, _T], dict[int, str]]:
     values: dict[int, _T] = {}
     errors: dict[int, str] = {}
-    for key in annotations:
-        if match := re.fullmatch(rf"{PREFIX}({stem}-(0|[1-9][0-9]?))", key):
-            value, error = _read(annotations, match[1], decode)
-            if value is not None:
-                values[int(match[2])] = value
-            elif error:
-                errors[int(match[2])] = error
+    indices = _indices(stem)
+    for key in filter(indices.__contains__, annotations):
+        value, error = _read(annotations, key.removeprefix(PREFIX), decode)
+        if value is not None:
+            values[indices[key]] = value
+        elif error:
+            errors[indices[key]] = error
     return values, errors
+
+
+@lru_cache
+def _indices(stem: str) -> dict[str, int]:
+    return {f"{PREFIX}{stem}-{index}": index for index in range(100)}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reslice.model.profiles import WHOLE_GPU, Profile, checked_profile, resource_of, variant
@@ -21,14 +21,15 @@ class Instance(NamedTuple):
     def resource(self) -> str:
         return WHOLE_GPU if self == WHOLE else resource_of(self.profile)
 
-    @classmethod
-    def parse(cls, text: str) -> "Instance":
+    @staticmethod
+    @lru_cache(maxsize=1024)
+    def parse(text: str) -> "Instance":
         if text.strip() == "whole":
             return WHOLE
         profile, _, start = text.strip().partition("@")
         if not (start.isascii() and start.isdigit() and len(start) <= 3):
             raise ValueError(f"{quoted(text)} is not an instance such as 3g.40gb@4")
-        return cls(checked_profile(profile), int(start))
+        return Instance(checked_profile(profile), int(start))
 
 
 WHOLE = Instance("whole", 0)

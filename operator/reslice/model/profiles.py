@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 
 from reslice.model.text import quoted
 
@@ -31,8 +32,10 @@ def checked_profile(name: str) -> str:
     return name
 
 
+@lru_cache(maxsize=1024)
 def compute_slices(profile: str) -> int:
-    return int(profile.partition("g.")[0])
+    """0 for a name that is no profile's, which a pod may ask for all the same."""
+    return int(profile.partition("g.")[0]) if _PROFILE.fullmatch(profile) else 0
 
 
 def variant(profile: str) -> str:

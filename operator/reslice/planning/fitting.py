@@ -1,130 +1,126 @@
 """Finds the cheapest way to give one pod all of its slices on one node."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache, lru_cache
 from operator import sub
 from typing import NamedTuple
 
-from reslice.model.layouts import Instance, Layout, Slice
+from reslice.model.layouts import Slice
 from reslice.model.profiles import compute_slices
-from reslice.planning.rules import Cost, Option, Rules
+from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces
 
-SEARCH_STEPS = 400
+SEARCH_STEPS = 200
 """Per pod and node, beyond one for each slice. Steps, not time, so that plans repeat."""
 
 
-class Space(NamedTuple):
-    """One GPU in MIG mode, as far as the plan has filled it."""
-
-    gpu: int
-    rules: Rules
-    taken: Layout
-    """In use, or claimed for a pod or for keepReady."""
-    idle: Layout
-    carvable: bool
-
-    def options(self, profile: str) -> Iterator[Option]:
-        options = self.rules.options(self.taken, self.idle, profile)
-        return (option for option in options if self.carvable or not option.cost.created)
-
-    def take(self, instance: Instance, victims: Layout = frozenset()) -> "Space":
-        return self._replace(taken=self.taken | {instance}, idle=self.idle - victims - {instance})
-
-
-Spaces = tuple[Space, ...]
-
-
 class Fit(NamedTuple):
-    cost: Cost
+    cost: int
     slices: tuple[Slice, ...]
-    spaces: Spaces
-    """The node's GPUs afterwards."""
 
 
 def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
     """Best fit, largest slice first, backtracking where that fails or destroys needlessly."""
-    if not has_capacity(spaces, wanted):
+    if sum(wanted.values()) == 1:
+        return best_slice(spaces, *wanted)
+    if not has_capacity(spaces.values(), wanted):
         return None
-    profiles = sorted(
-        (profile for profile, count in wanted.items() for _ in range(count)),
-        key=lambda profile: (-compute_slices(profile), -_size(spaces, profile), profile),
-    )
+    return _fit_several(tuple(spaces.items()), tuple(largest_first(spaces.values(), wanted)))
+
+
+def best_slice(spaces: Spaces, profile: str) -> Fit | None:
+    least, chosen = IMPOSSIBLE, -1
+    for gpu, space in spaces.items():
+        if space.cost[profile] < least:
+            least, chosen = space.cost[profile], gpu
+    if chosen < 0:
+        return None
+    return Fit(least, (Slice(chosen, spaces[chosen].options[profile][0].instance),))
+
+
+def taking(spaces: Spaces, slices: Iterable[Slice]) -> Spaces:
+    after = dict(spaces)
+    for gpu, instance in slices:
+        after[gpu] = after[gpu].taking[instance]
+    return after
+
+
+def largest_first(spaces: Collection[Space], wanted: Mapping[str, int]) -> list[str]:
+    order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(spaces, p), p))
+    return [profile for profile in order for _ in range(wanted[profile])]
+
+
+@lru_cache(maxsize=1 << 12)
+def _fit_several(gpus: tuple[tuple[int, Space], ...], profiles: tuple[str, ...]) -> Fit | None:
     best: Fit | None = None
     seen: set[frozenset[Slice]] = set()
-    stack = [Fit(Cost(), (), spaces)]
+    stack = [Fit(0, ())]
     while stack and len(seen) < SEARCH_STEPS + len(profiles):
         partial = stack.pop()
-        if frozenset(partial.slices) in seen or (best and partial.cost[0] >= best.cost[0]):
+        if best and partial.cost // DESTROYED >= best.cost // DESTROYED:
+            continue
+        if frozenset(partial.slices) in seen:
             continue
         seen.add(frozenset(partial.slices))
         if len(partial.slices) == len(profiles):
             best = partial
         else:
-            stack += reversed(_extensions(partial, profiles[len(partial.slices)]))
-    if best is None and stack:
-        return _share_out(spaces, tuple(profiles))
-    return best
+            stack += reversed(_extensions(dict(gpus), partial, profiles[len(partial.slices)]))
+    return _share_out(gpus, Counter(profiles)) if best is None and stack else best
+
+
+def _extensions(spaces: Spaces, partial: Fit, profile: str) -> list[Fit]:
+    # GPUs in the same state are interchangeable, so only the first of them is tried.
+    firsts = {space: gpu for gpu, space in reversed(list(taking(spaces, partial.slices).items()))}
+    return sorted(
+        Fit(partial.cost + cost, (*partial.slices, Slice(gpu, instance)))
+        for space, gpu in firsts.items()
+        for cost, instance in space.options[profile]
+    )
 
 
 _Counts = tuple[int, ...]
 
 
-@lru_cache(maxsize=1024)
-def _share_out(spaces: Spaces, profiles: tuple[str, ...]) -> Fit | None:
+def _share_out(gpus: tuple[tuple[int, Space], ...], wanted: Mapping[str, int]) -> Fit | None:
     """Decide by counts, GPU by GPU. It misses no way, though it may not find the cheapest.
 
     Best fit packs like slices together, and can run out of steps where each GPU needs a mix.
-    Dozens of mixed slices take seconds, so a pod that waits must not pay that on every plan.
     """
-    wanted = Counter(profiles)
-    loads = [_loads(space, wanted) for space in spaces]
+    loads = [_loads(gpu, space, wanted) for gpu, space in gpus]
+    spaces = [space for _, space in gpus]
 
     @cache
     def rest(at: int, missing: _Counts) -> Fit | None:
         if not any(missing):
-            return Fit(Cost(), (), spaces[at:])
+            return Fit(0, ())
         if not has_capacity(spaces[at:], {p: n for p, n in zip(wanted, missing, strict=True) if n}):
             return None
         useful = {tuple(map(min, load, missing)) for load in loads[at]}
         for load in sorted(useful, reverse=True):
             larger = ((*load[:i], count + 1, *load[i + 1 :]) for i, count in enumerate(load))
             if useful.isdisjoint(larger) and (tail := rest(at + 1, tuple(map(sub, missing, load)))):
-                cost, slices, filled = loads[at][load]
-                return Fit(cost.plus(tail.cost), slices + tail.slices, filled + tail.spaces)
+                return Fit(loads[at][load].cost + tail.cost, loads[at][load].slices + tail.slices)
         return None
 
     return rest(0, tuple(wanted.values()))
 
 
-def _loads(space: Space, wanted: Mapping[str, int]) -> dict[_Counts, Fit]:
+def _loads(gpu: int, space: Space, wanted: Mapping[str, int]) -> dict[_Counts, Fit]:
     """Each part of the wanted slices that one GPU can hold, and a cheap way to do it."""
-    ways = {space.taken: Fit(Cost(), (), (space,))}
+    ways = {frozenset[Slice](): Fit(0, ())}
     for profile, count in wanted.items():
         latest = ways
         for _ in range(count):
-            extended = (more for way in latest.values() for more in _extensions(way, profile))
-            latest = {way.spaces[0].taken: way for way in extended}
+            longer = (
+                fit for way in latest.values() for fit in _extensions({gpu: space}, way, profile)
+            )
+            latest = {frozenset(way.slices): way for way in longer}
             ways |= latest
     return {
         tuple(sum(piece.instance.profile == p for piece in way.slices) for p in wanted): way
-        for way in sorted(ways.values(), key=lambda way: way.cost, reverse=True)
+        for way in sorted(ways.values(), reverse=True)
     }
-
-
-def _extensions(partial: Fit, profile: str) -> list[Fit]:
-    spaces = partial.spaces
-    # GPUs in the same state are interchangeable, so only the first of them is tried.
-    distinct = {space[1:]: position for position, space in reversed(list(enumerate(spaces)))}
-    choices = [(o, at) for at in sorted(distinct.values()) for o in spaces[at].options(profile)]
-    return [
-        Fit(
-            partial.cost.plus(option.cost),
-            (*partial.slices, Slice(spaces[at].gpu, option.instance)),
-            (*spaces[:at], spaces[at].take(option.instance, option.victims), *spaces[at + 1 :]),
-        )
-        for option, at in sorted(choices, key=lambda choice: choice[0].cost)
-    ]
 
 
 class Amount(NamedTuple):
@@ -132,28 +128,28 @@ class Amount(NamedTuple):
     slots: int
 
 
-def needed(spaces: Spaces, wanted: Mapping[str, int]) -> Amount:
+def needed(spaces: Collection[Space], wanted: Mapping[str, int]) -> Amount:
     return Amount(
-        sum(compute_slices(profile) * count for profile, count in wanted.items()),
-        sum(_size(spaces, profile) * count for profile, count in wanted.items()),
+        compute_of(wanted), sum(_size(spaces, profile) * count for profile, count in wanted.items())
     )
 
 
-def unclaimed(spaces: Spaces) -> Amount:
-    return Amount(
-        sum(space.rules.compute_left(space.rules.grid.occupied(space.taken)) for space in spaces),
-        sum(s.rules.grid.width - s.rules.grid.occupied(s.taken).bit_count() for s in spaces),
-    )
+def compute_of(wanted: Mapping[str, int]) -> int:
+    return sum(compute_slices(profile) * count for profile, count in wanted.items())
 
 
-def has_capacity(spaces: Spaces, wanted: Mapping[str, int]) -> bool:
+def unclaimed(spaces: Collection[Space]) -> Amount:
+    return Amount(sum([s.free_compute for s in spaces]), sum([s.free_slots for s in spaces]))
+
+
+def has_capacity(spaces: Collection[Space], wanted: Mapping[str, int]) -> bool:
     """Whether the totals suffice, whatever the shapes."""
-    if not all(_size(spaces, profile) for profile in wanted):
+    have = unclaimed(spaces)
+    if compute_of(wanted) > have.compute or not all(_size(spaces, p) for p in wanted):
         return False
-    need, have = needed(spaces, wanted), unclaimed(spaces)
-    return need.compute <= have.compute and need.slots <= have.slots
+    return needed(spaces, wanted).slots <= have.slots
 
 
-def _size(spaces: Spaces, profile: str) -> int:
-    known = (space.rules.grid.by_name.get(profile) for space in spaces)
+def _size(spaces: Collection[Space], profile: str) -> int:
+    known = (rules.grid.by_name.get(profile) for rules in {space.rules for space in spaces})
     return min((p.size for p in known if p), default=0)

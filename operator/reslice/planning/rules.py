@@ -1,37 +1,18 @@
-"""What may be carved on one kind of GPU, and how good each way of doing it is."""
+"""What may be carved on one kind of GPU. Its answers are memoised, and shared by all such GPUs."""
 
 from collections import Counter
 from functools import lru_cache
 from itertools import combinations
-from typing import NamedTuple
 
 from reslice.model.layouts import Grid, Instance, Layout, in_order
 from reslice.model.profiles import compute_slices
 from reslice.model.tables import Geometry
 
-
-class Cost(NamedTuple):
-    """Compared field by field, so earlier fields outrank later ones."""
-
-    destroyed: int = 0
-    created: int = 0
-    opened_gpus: int = 0
-    stranded_compute: int = 0
-    lost_placements: int = 0
-    slots_left: int = 0
-
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
-
-
-class Option(NamedTuple):
-    cost: Cost
-    instance: Instance
-    victims: Layout
+_MEMO = 1 << 14
 
 
 class Rules:
-    """A grid under a table. Shared by all GPUs of a kind, which also share its memos."""
+    """A grid under a table."""
 
     def __init__(self, grid: Grid, geometries: tuple[Geometry, ...] | None) -> None:
         self.grid = grid
@@ -39,69 +20,49 @@ class Rules:
         self._geometries = (
             None if geometries is None else [g for g in geometries if g not in self.skipped]
         )
-        self.options = lru_cache(maxsize=1 << 16)(self._options)
-        self.compute_left = lru_cache(maxsize=1 << 16)(self._compute_left)
+        self.placements = {name: grid.placements(name) for name in grid.by_name}
+        # A profile and its +me or +gfx variants count as one shape.
+        self._shapes = {(compute_slices(i.profile), mask) for i, mask in grid.masks.items()}
+        self.allows = lru_cache(_MEMO)(self._allows)
+        self.compute_left = lru_cache(_MEMO)(self._compute_left)
+        self.placements_left = lru_cache(_MEMO)(self._placements_left)
 
-    def allows(self, layout: Layout) -> bool:
+    @property
+    def without_table(self) -> "Rules":
+        return self if self._geometries is None else rules_for(self.grid, None)
+
+    def _allows(self, layout: Layout) -> bool:
         if self.grid.flaw(layout):
             return False
         counts = Counter(instance.profile for instance in layout)
         return self._geometries is None or any(g.covers(counts) for g in self._geometries)
 
-    def _options(self, taken: Layout, idle: Layout, profile: str) -> tuple[Option, ...]:
-        """Each way to get one instance of `profile` that keeps all of `taken`, best first."""
-        options = []
-        for instance in self.grid.placements(profile):
-            if instance in idle:
-                options.append(Option(self._fit(taken, instance), instance, frozenset()))
-            elif instance not in taken and self.allows(taken | {instance}):
-                victims = self._victims(taken, idle, instance)
-                cost = self._fit(taken, instance)._replace(destroyed=len(victims), created=1)
-                options.append(Option(cost, instance, victims))
-        return tuple(sorted(options, key=lambda option: option[:2]))
+    def victims(self, kept: Layout, others: Layout, instance: Instance) -> Layout:
+        """The fewest of `others` that must go: those in the way, then what a limit demands.
 
-    def clearings(self, layout: Layout, profile: str) -> list[Layout]:
-        """For each placement of `profile`, the fewest instances that would have to go."""
-        return [
-            layout & {place} | self._victims(frozenset(), layout - {place}, place)
-            for place in self.grid.placements(profile)
-            if self.allows(frozenset({place}))
-        ]
-
-    def _victims(self, taken: Layout, idle: Layout, instance: Instance) -> Layout:
-        """The fewest idle instances that must go: those in the way, then what a limit demands."""
-        spared = in_order(idle - self.grid.in_way(instance, idle))
+        `kept` and `instance` together must be allowed.
+        """
+        spared = others - self.grid.in_way(instance, others)
+        if not spared or self.allows(kept | spared | {instance}):
+            return others - spared
         return next(
-            idle.difference(kept)
-            for count in range(len(spared), -1, -1)
-            for kept in combinations(spared, count)
-            if self.allows(taken.union(kept, {instance}))
+            others.difference(staying)
+            for count in reversed(range(len(spared)))
+            for staying in combinations(in_order(spared), count)
+            if self.allows(kept.union(staying, {instance}))
         )
 
-    def _fit(self, taken: Layout, instance: Instance) -> Cost:
-        before = self.grid.occupied(taken)
-        after = before | self.grid.masks[instance]
-        lost_compute = self.compute_left(before) - self.compute_left(after)
-        return Cost(
-            opened_gpus=not taken,
-            stranded_compute=lost_compute - compute_slices(instance.profile),
-            lost_placements=sum(not m & before and bool(m & after) for m in self._shapes()),
-            slots_left=self.grid.width - after.bit_count(),
-        )
-
-    def _shapes(self) -> list[int]:
-        """Placements, counting a profile and its +me or +gfx variants once."""
-        distinct = {(compute_slices(i.profile), mask) for i, mask in self.grid.masks.items()}
-        return [mask for _, mask in distinct]
+    def _placements_left(self, occupied: int) -> int:
+        return sum(not mask & occupied for _, mask in self._shapes)
 
     def _compute_left(self, occupied: int) -> int:
         """The most compute slices that still fit beside the occupied slots."""
         best = [0] * (self.grid.width + 1)
         for slot in reversed(range(self.grid.width)):
             starting_here = (
-                compute_slices(instance.profile) + best[mask.bit_length()]
-                for instance, mask in self.grid.masks.items()
-                if instance.start == slot and not mask & occupied
+                compute + best[mask.bit_length()]
+                for compute, mask in self._shapes
+                if mask & -mask == 1 << slot and not mask & occupied
             )
             best[slot] = max((best[slot + 1], *starting_here))
         return best[0]

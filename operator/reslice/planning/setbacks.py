@@ -2,26 +2,28 @@
 
 from reslice.model.annotations import Reservation
 from reslice.model.text import counted, listed
-from reslice.planning.sites import Site
 from reslice.planning.snapshot import Reason, Setback
+from reslice.planning.survey import Survey
 
 FIRST_PAUSE_SECONDS = 2
 LONGEST_PAUSE_SECONDS = {Reason.SLICE_NOT_TAKEN: 6 * 3600, Reason.CARVE_FAILED: 300}
 """A failed carve is not the pod's fault, so it must not wait for hours after the repair."""
 
 
-def after_lapse(before: Setback | None, reservation: Reservation, site: Site) -> Setback:
+def after_lapse(before: Setback | None, reservation: Reservation, survey: Survey) -> Setback:
     if before and before.last_expiry == reservation.until:
         return before  # The write that removes the reservation has not landed yet.
-    node = site.node.name
+    node = survey.node.name
     count = before.count + 1 if before else 1
     declined = before.declined_nodes if before else frozenset()
     failed = before.failed_gpus if before else frozenset()
-    missing = [s for s in reservation.slices if not site.exists(s) or s.gpu in site.gpu_problems]
-    if missing or site.outage:
+    missing = [
+        s for s in reservation.slices if not survey.exists(s) or s.gpu in survey.gpu_problems
+    ]
+    if missing or survey.outage:
         gpus = {piece.gpu for piece in missing or reservation.slices}
-        causes = [site.gpu_problems[gpu] for gpu in sorted(gpus) if gpu in site.gpu_problems]
-        cause = site.outage or "; ".join(causes) or "its agent did not make it"
+        causes = [survey.gpu_problems[gpu] for gpu in sorted(gpus) if gpu in survey.gpu_problems]
+        cause = survey.outage or "; ".join(causes) or "its agent did not make it"
         reason = Reason.CARVE_FAILED
         message = f"Node {node} did not provide {listed(reservation.slices)}: {cause}."
         failed |= {(node, gpu) for gpu in gpus}

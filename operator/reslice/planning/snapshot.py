@@ -1,14 +1,17 @@
 """What a decision depends on, and what it yields."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
+from typing import Protocol
 
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
+from reslice.model.storage import Claim, Namespace, Volume
 from reslice.model.tables import Table
 from reslice.model.text import listed
 
@@ -26,6 +29,8 @@ class Reason(StrEnum):
     GEOMETRY_FORBIDS = "GeometryForbids"
     FULL = "Full"
     FRAGMENTED = "Fragmented"
+    SPACE_HELD = "SpaceHeld"
+    HELD_FOR_ANOTHER_POD = "HeldForAnotherPod"
     PREEMPTING = "Preempting"
     CARVE_FAILED = "CarveFailed"
     SLICE_NOT_TAKEN = "SliceNotTaken"
@@ -61,6 +66,11 @@ class Snapshot:
     """None if the ConfigMap is broken and no good table is known."""
     setbacks: Mapping[str, Setback] = field(default_factory=dict)
     """By pod UID, from the previous plan."""
+    namespaces: tuple[Namespace, ...] = ()
+    claims: tuple[Claim, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    may_hold: bool = True
+    """Whether space may be held for a pod that is being overtaken."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +80,27 @@ class Placement:
     slices: tuple[Slice, ...]
     carving: bool
     """Some of the slices do not exist yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    pod: Pod
+    node: str
+    slices: tuple[Slice, ...]
+    until: int
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Why one node has no place for a pod. Unlike an Event, it names pods of any namespace."""
+
+    node: str
+    reason: Reason
+    text: str
+    """Follows the node's name."""
+    blockers: tuple[tuple[Slice, str | None], ...]
+    """The fewest slices that are in the way, each with its pod."""
+    remedy: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,10 +120,15 @@ class Change:
         return f"{self.node} GPU {self.gpu}: {text}"
 
 
-@dataclass(frozen=True, slots=True)
+class Explanations(Protocol):
+    def waiting(self) -> Iterable[Waiting]: ...
+    def verdicts(self, pod: Pod) -> list[Verdict]: ...
+
+
+@dataclass(frozen=True)
 class Plan:
     placements: tuple[Placement, ...]
-    waiting: tuple[Waiting, ...]
+    holds: tuple[Hold, ...]
     changes: tuple[Change, ...]
     """How the wanted layouts differ from what exists."""
     rehearsed: tuple[Change, ...]
@@ -104,3 +140,13 @@ class Plan:
     setbacks: Mapping[str, Setback]
     review_at: float | None
     """When the passing of time alone may change the plan."""
+    explainer: Explanations = field(compare=False, repr=False)
+
+    @cached_property
+    def waiting(self) -> tuple[Waiting, ...]:
+        """Worded on first use, so that carving need not wait for it."""
+        return tuple(self.explainer.waiting())
+
+    def verdicts(self, pod: Pod) -> list[Verdict]:
+        """One for each managed node, the nearest to serving a waiting pod first."""
+        return self.explainer.verdicts(pod)

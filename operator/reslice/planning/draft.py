@@ -1,0 +1,39 @@
+"""A plan in the making."""
+
+from collections.abc import Iterable
+
+from reslice.model.annotations import Reservation
+from reslice.model.layouts import Slice
+from reslice.model.pods import Pod
+from reslice.planning.board import Board
+from reslice.planning.sites import Site
+from reslice.planning.snapshot import Hold, Placement, Setback, Waiting
+
+RESERVATION_SECONDS = 20
+
+
+class Draft:
+    def __init__(self, board: Board, now: float) -> None:
+        self.board = board
+        self.now = now
+        self.new_expiry = int(now) + RESERVATION_SECONDS
+        self.placements: list[Placement] = []
+        self.holds: list[Hold] = []
+        self.told: list[Waiting] = []
+        """Pods that wait for a reason of their own, rather than for lack of a place."""
+        self.setbacks: dict[str, Setback] = {}
+        self.reviews: list[float] = []
+
+    def reserve(self, pod: Pod, site: Site, slices: Iterable[Slice], until: int) -> None:
+        ordered = tuple(sorted(slices))
+        self.record(site, Reservation(pod.key, pod.uid, ordered, until))
+        carving = not all(map(site.survey.exists, ordered))
+        self.placements.append(Placement(pod, site.name, ordered, carving))
+
+    def hold(self, pod: Pod, site: Site, reservation: Reservation) -> None:
+        self.record(site, reservation)
+        self.holds.append(Hold(pod, site.name, reservation.slices, reservation.until))
+
+    def record(self, site: Site, reservation: Reservation) -> None:
+        site.reservations += (reservation,)
+        self.reviews.append(reservation.until)

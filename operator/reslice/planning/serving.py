@@ -1,0 +1,181 @@
+"""Serves the pods of one priority: held ones, then best fit, then a search, then new holds."""
+
+import heapq
+from collections.abc import Sequence, Set
+
+from reslice.model.annotations import Reservation
+from reslice.model.pods import Pod
+from reslice.model.text import counted, listed
+from reslice.planning.board import Choice
+from reslice.planning.draft import Draft
+from reslice.planning.fitting import fit, taking
+from reslice.planning.holds import REST_SECONDS, can_hold, closing
+from reslice.planning.queues import Queue, rank
+from reslice.planning.search import Pick, repack
+from reslice.planning.setbacks import retry_at
+from reslice.planning.sites import Site
+from reslice.planning.snapshot import Reason, Setback, Waiting
+from reslice.planning.spaces import CREATED, DESTROYED, TROUBLED, Spaces
+
+Held = tuple[Pod, Site, Reservation]
+
+
+def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Pod]]:
+    """Serve the pods that space is held for, if they fit by now.
+
+    Returns those that keep their hold, and those that are ordinary pods again.
+    """
+    board, standing, released = draft.board, [], []
+    for pod, site, reservation in held:
+        usable = (board.filters.allowed(pod) & board.live) >> site.position & 1
+        in_force = reservation.until > draft.now and reservation.slices
+        if in_force and usable and can_hold(site.spaces, reservation.slices):
+            board.rearrange(site, closing(site.spaces, reservation.slices, True))
+            standing.append((pod, site, reservation))
+        else:
+            released.append(pod)
+    holding = []
+    for pod, site, reservation in standing:
+        board.rearrange(site, closing(site.spaces, reservation.slices, False))
+        if choice := board.best(pod.slices, board.filters.allowed(pod) & board.live):
+            _commit(draft, pod, choice)
+        else:
+            board.rearrange(site, closing(site.spaces, reservation.slices, True))
+            draft.hold(pod, site, reservation)
+            holding.append(pod)
+    return holding, released
+
+
+def rest_after_holds(draft: Draft, held: Sequence[Held]) -> set[str]:
+    """An expired hold stays on record, without slices, for as long as its pod gets no other."""
+    served = {placement.pod.uid for placement in draft.placements} if held else set()
+    resting = set()
+    for pod, site, (_, _, slices, until, _) in held:
+        rest_until = until + REST_SECONDS if slices else until
+        expired = until <= draft.now or not slices
+        if expired and draft.now < rest_until and pod.uid not in served:
+            draft.record(site, Reservation(pod.key, pod.uid, (), rest_until, held=True))
+            resting.add(pod.uid)
+    return resting
+
+
+class Round:
+    """Best fit for the queues of one priority, and a search if pods are left over."""
+
+    def __init__(self, draft: Draft, queues: Sequence[Queue]) -> None:
+        self._draft, self._board, self._queues = draft, draft.board, queues
+        self._picks: list[Pick] = []
+        self._bases: dict[int, Spaces] = {}
+
+    def run(self) -> None:
+        self._best_fit()
+        if self._picks and any(queue.head for queue in self._queues):
+            fresh = [q for q in self._queues if q.pods[0].uid not in self._draft.setbacks]
+            picks = repack(self._board, self._picks, self._bases, fresh)
+            changed, self._picks = sorted(map(id, picks)) != sorted(map(id, self._picks)), picks
+            if changed:
+                self._best_fit()  # A pod that the search left out may fit elsewhere.
+        taken: dict[Queue, int] = {}
+        for queue, position, slices in self._picks:
+            pod, taken[queue] = queue.pods[taken.get(queue, 0)], taken.get(queue, 0) + 1
+            self._draft.reserve(pod, self._board.sites[position], slices, self._draft.new_expiry)
+        for queue in self._queues if self._board.rehearsals else ():
+            while queue.head and _rehearse(self._draft, queue.head):
+                queue.served += 1
+
+    def _best_fit(self) -> None:
+        heap = [(rank(q.head), index) for index, q in enumerate(self._queues) if q.head]
+        heapq.heapify(heap)
+        while heap:
+            index = heapq.heappop(heap)[1]
+            queue = self._queues[index]
+            if self._serve(queue, queue.pods[queue.served]):
+                queue.served += 1
+                if head := queue.head:
+                    heapq.heappush(heap, (rank(head), index))
+
+    def _serve(self, queue: Queue, pod: Pod) -> bool:
+        board, setback = self._board, self._draft.setbacks.get(pod.uid)
+        nodes = board.filters.allowed(pod) & board.live
+        choice = (
+            _second_try(self._draft, pod, setback, nodes)
+            if setback
+            else board.best(pod.slices, nodes)
+        )
+        if choice is None:
+            return bool(setback) and _excuse(self._draft, pod, nodes)
+        site, (_, slices) = choice
+        base = self._bases.setdefault(site.position, site.spaces)
+        if setback or not board.filters.is_independent(pod):
+            self._bases[site.position] = taking(base, slices)
+            _commit(self._draft, pod, choice)
+        else:
+            board.place(pod, site, slices)
+            self._picks.append(Pick(queue, site.position, slices))
+        return True
+
+
+def _commit(draft: Draft, pod: Pod, choice: Choice) -> None:
+    draft.board.place(pod, choice.site, choice.fit.slices)
+    draft.reserve(pod, choice.site, choice.fit.slices, draft.new_expiry)
+
+
+def _second_try(draft: Draft, pod: Pod, setback: Setback, nodes: int) -> Choice | None:
+    """After a pause, try new places first. Carve in an old one only if the slice is gone."""
+    if draft.now < retry_at(setback):
+        return None
+    board = draft.board
+    failed = _among(
+        draft, {node for node, _ in setback.failed_gpus} - setback.declined_nodes, nodes
+    )
+    known = _mask([*failed, *_among(draft, setback.declined_nodes, nodes)])
+    choices = [board.best(pod.slices, nodes & ~known)]
+    for site in failed:
+        sound = {g: s for g, s in site.spaces.items() if (site.name, g) not in setback.failed_gpus}
+        choices += [Choice(site, found)] if (found := fit(sound, pod.slices)) else []
+    untried = min(filter(None, choices), key=lambda choice: choice.fit.cost, default=None)
+    return untried or board.best(pod.slices, nodes & ~_mask(_stocked(draft, pod, nodes)))
+
+
+def _excuse(draft: Draft, pod: Pod, nodes: int) -> bool:
+    """Whether a pod's setback, rather than a lack of room, is why it waits."""
+    setback = draft.setbacks[pod.uid]
+    if draft.now < retry_at(setback):
+        draft.reviews.append(retry_at(setback))
+    elif _rehearse(draft, pod):
+        return True
+    elif not _stocked(draft, pod, nodes):
+        return False
+    draft.told.append(Waiting(pod, setback.reason, setback.message))
+    return True
+
+
+def _stocked(draft: Draft, pod: Pod, nodes: int) -> list[Site]:
+    """Nodes that the scheduler has declined for a pod although they have its slices."""
+    declined = _among(draft, draft.setbacks[pod.uid].declined_nodes, nodes)
+    fits = ((site, fit(site.spaces, pod.slices)) for site in declined)
+    return [site for site, found in fits if found and found.cost % TROUBLED < CREATED]
+
+
+def _among(draft: Draft, names: Set[str], nodes: int) -> list[Site]:
+    sites = (draft.board.by_name.get(name) for name in sorted(names))
+    return [site for site in sites if site and nodes >> site.position & 1]
+
+
+def _mask(sites: Sequence[Site]) -> int:
+    return sum(1 << site.position for site in sites)
+
+
+def _rehearse(draft: Draft, pod: Pod) -> bool:
+    board = draft.board
+    choice = board.best(pod.slices, board.filters.allowed(pod) & board.rehearsals)
+    if choice:
+        site, (cost, slices) = choice
+        board.place(pod, site, slices)
+        message = (
+            f"Policy {site.survey.policy.name} is a dry run. Otherwise the pod would get "
+            f"{listed(slices)} of node {site.name}, at the cost of "
+            f"{counted(cost % TROUBLED // DESTROYED, 'idle slice')}."
+        )
+        draft.told.append(Waiting(pod, Reason.DRY_RUN, message))
+    return bool(choice)

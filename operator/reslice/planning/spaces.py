@@ -1,0 +1,148 @@
+"""One GPU as far as a plan has filled it, and what each further slice would cost there.
+
+Forty thousand GPUs are in only a few thousand states, so each state exists once and remembers
+its answers.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
+
+from reslice.model.hardware import MAX_SLOTS
+from reslice.model.layouts import Instance, Layout
+from reslice.model.profiles import compute_slices
+from reslice.planning.rules import Rules
+
+# A cost is one integer. Each term outranks all below it, also in the sum over a pod's slices.
+LOST_PLACEMENT, MISSING_NEIGHBOUR, STRANDED_COMPUTE, OPENED_GPU, CREATED, DESTROYED, TROUBLED = (
+    1 << 12 * place for place in range(7)
+)
+IMPOSSIBLE = TROUBLED << 12
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
+_NOTHING: Layout = frozenset()
+
+
+class Memo(dict[_K, _V]):
+    """Computes what is missing. A hit costs a plain dictionary look-up, a third of a call."""
+
+    def __init__(self, compute: Callable[[_K], _V]) -> None:
+        self._compute = compute
+
+    def __missing__(self, key: _K) -> _V:
+        value = self[key] = self._compute(key)
+        return value
+
+
+class Option(NamedTuple):
+    cost: int
+    instance: Instance
+
+
+class Clearing(NamedTuple):
+    """A placement, and the fewest taken instances that keep a slice out of it."""
+
+    blockers: Layout
+    place: Instance
+
+
+class Space:
+    """Never changed, and made only by `space`."""
+
+    def __init__(
+        self, rules: Rules, taken: Layout, idle: Layout, carvable: bool, troubled: bool, closed: int
+    ) -> None:
+        self.rules = rules
+        self.taken = taken
+        """In use, or claimed for a pod or for keepReady."""
+        self.idle = idle
+        self.carvable = carvable
+        self.troubled = troubled
+        """It reports an error, so it is used only if no other GPU will do."""
+        self.closed = closed
+        """The slots that are held for a pod."""
+        self.layout = taken | idle
+        self.occupied = rules.grid.occupied(taken)
+        self.free_slots = rules.grid.width - self.occupied.bit_count()
+        self.free_compute = rules.compute_left(self.occupied)
+        self.cost = Memo(self._least_cost)
+        self.options = Memo(self._options)
+        """By profile, each way to get one instance, best first."""
+        self.taking = Memo(self._taking)
+        self.clearings = Memo(self._clearings)
+        """By profile, one for each placement, fewest blockers first."""
+        self.obstruction = Memo(self._obstruction)
+        """By profile, the number and the slots of the fewest blockers."""
+
+    @property
+    def untroubled(self) -> "Space":
+        return space(self.rules, self.taken, self.idle, self.carvable, False, self.closed)
+
+    def but(self, *, rules: Rules | None = None, closed: int | None = None) -> "Space":
+        closed = self.closed if closed is None else closed
+        return space(
+            rules or self.rules, self.taken, self.idle, self.carvable, self.troubled, closed
+        )
+
+    def _least_cost(self, profile: str) -> int:
+        options = self.options[profile]
+        return options[0].cost if options else IMPOSSIBLE
+
+    def _options(self, profile: str) -> list[Option]:
+        rules, options = self.rules, []
+        before = self.occupied | self.closed
+        for instance in rules.placements.get(profile, ()):
+            mask = rules.grid.masks[instance]
+            if mask & before:
+                continue
+            cost = self.troubled * TROUBLED
+            if instance not in self.idle:
+                if not (self.carvable and rules.allows(self.taken | {instance})):
+                    continue
+                cost += CREATED + DESTROYED * len(rules.victims(self.taken, self.idle, instance))
+            lost_compute = rules.compute_left(before) - rules.compute_left(before | mask)
+            lost_placements = rules.placements_left(before) - rules.placements_left(before | mask)
+            cost += (
+                OPENED_GPU * (not self.taken)
+                + STRANDED_COMPUTE * (lost_compute - compute_slices(profile))
+                # A GPU with many pods is the last to empty anyway.
+                + MISSING_NEIGHBOUR * (MAX_SLOTS - len(self.taken))
+                + LOST_PLACEMENT * lost_placements
+            )
+            options.append(Option(cost, instance))
+        return sorted(options)
+
+    def _taking(self, instance: Instance) -> "Space":
+        idle = self.idle - {instance}
+        if instance not in self.idle and idle:
+            idle -= self.rules.victims(self.taken, idle, instance)
+        taken = self.taken | {instance}
+        return space(self.rules, taken, idle, self.carvable, self.troubled, self.closed)
+
+    def _clearings(self, profile: str) -> list[Clearing]:
+        rules, taken = self.rules, self.taken
+        clearings = [
+            Clearing(taken & {place} | rules.victims(_NOTHING, taken - {place}, place), place)
+            for place in rules.placements.get(profile, ())
+            if rules.allows(frozenset({place}))
+        ]
+        return sorted(clearings, key=self._extent)
+
+    def _extent(self, clearing: Clearing) -> tuple[int, int]:
+        return len(clearing.blockers), self.rules.grid.occupied(clearing.blockers).bit_count()
+
+    def _obstruction(self, profile: str) -> tuple[int, int]:
+        clearings = self.clearings[profile]
+        return self._extent(clearings[0]) if clearings else (IMPOSSIBLE, 0)
+
+
+space = lru_cache(maxsize=1 << 15)(Space)
+
+
+def empty_space(rules: Rules) -> Space:
+    return space(rules, _NOTHING, _NOTHING, True, False, 0)
+
+
+Spaces = Mapping[int, Space]
+"""A node's GPUs in MIG mode, by index."""
