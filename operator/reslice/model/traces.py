@@ -23,6 +23,7 @@ MAX_TITLE_LINES = 50
 COLUMNS = ("name", "arrival_s", "duration_s", "profile", "count")
 _REQUIRED = COLUMNS[:-1]
 _NUMERIC = ("arrival_s", "duration_s", "count")
+_PLAIN = re.compile(r"[0-9]{1,20}|[0-9]{4,20}[.][0-9]+|[0-9]{1,3}[.](?![0-9]{3}$)[0-9]+")
 _NUMBERS = {
     mark: re.compile(
         rf"[+-]?(\d*|[1-9]\d{{0,2}}([{group} '\u2019\xa0\u202f]\d{{3}})+)"
@@ -87,6 +88,8 @@ def format_trace(jobs: Collection[Job]) -> str:
 
 def known_profile(text: str, profiles: Collection[str]) -> str:
     """Read a profile's name or its resource name, in any case."""
+    if text in profiles:
+        return text
     bare = re.sub(r"^(nvidia\.com/)?mig[- ]", "", text.strip().lower())
     name = profile_of(MIG_PREFIX + bare) or ""
     if name in profiles:
@@ -182,6 +185,8 @@ class _Numbers:
 
 def _readings(cell: str) -> dict[str, float]:
     """What the cell means under each decimal mark that it agrees with."""
+    if _PLAIN.fullmatch(cell):  # Nearly every cell, so it takes the short way.
+        return {".": float(cell)} if "." in cell else dict.fromkeys(".,", float(cell))
     if len(cell) > 40 or not re.match(r"[+-]?[.,]?[0-9]", cell):
         return {}
     return {
@@ -192,19 +197,23 @@ def _readings(cell: str) -> dict[str, float]:
 
 
 def _job(row: dict[str, str], numbers: _Numbers, profiles: Collection[str]) -> Job:
-    def refuse(column: str, fix: str) -> TraceError:
-        return TraceError(f"{column} is {quoted(row[column])}; {fix}")
-
     if empty := [column for column in _REQUIRED if not row[column]]:
         raise TraceError(f"no value for {listed(empty)}; complete the row or delete it")
     if "\ufffd" in row["name"]:
-        raise refuse("name", "save the file as CSV UTF-8")
-    arrival, duration = (numbers.read(column, row[column]) for column in _NUMERIC[:2])
+        raise _refusal(row, "name", "save the file as CSV UTF-8")
+    arrival = numbers.read("arrival_s", row["arrival_s"])
+    duration = numbers.read("duration_s", row["duration_s"])
     count = numbers.read("count", row["count"]) if row.get("count") else 1.0
     if not 0 <= arrival <= MAX_ARRIVAL_SECONDS:
-        raise refuse("arrival_s", f"write seconds, from 0 to {MAX_ARRIVAL_SECONDS}")
+        raise _refusal(row, "arrival_s", f"write seconds, from 0 to {MAX_ARRIVAL_SECONDS}")
     if not 0 < duration <= MAX_DURATION_SECONDS:
-        raise refuse("duration_s", f"write seconds, above 0 and up to {MAX_DURATION_SECONDS}")
+        raise _refusal(
+            row, "duration_s", f"write seconds, above 0 and up to {MAX_DURATION_SECONDS}"
+        )
     if not (count.is_integer() and 1 <= count <= MAX_COUNT):
-        raise refuse("count", f"write a whole number from 1 to {MAX_COUNT}")
+        raise _refusal(row, "count", f"write a whole number from 1 to {MAX_COUNT}")
     return Job(row["name"], arrival, duration, known_profile(row["profile"], profiles), int(count))
+
+
+def _refusal(row: dict[str, str], column: str, fix: str) -> TraceError:
+    return TraceError(f"{column} is {quoted(row[column])}; {fix}")
