@@ -1,5 +1,8 @@
 """Pods, nodes and policies, as read from the API's JSON."""
 
+from dataclasses import replace
+from datetime import UTC, datetime
+
 import pytest
 
 from reslice.model.nodes import parse_node
@@ -7,7 +10,7 @@ from reslice.model.pods import Nomination, effective_request, parse_pod
 from reslice.model.policies import parse_policy
 from reslice.model.quantities import amounts
 from reslice.model.records import cause_of
-from reslice.model.selectors import NodeTerm, Requirement, Taint, Toleration, selects
+from reslice.model.selectors import Requirement, Taint, Toleration, selects
 from tests.support.builders import START, node, pod, policy
 
 
@@ -82,6 +85,42 @@ def test_slices_are_counted_by_profile_and_a_request_for_none_is_no_demand():
     assert not parse_pod(pod("p", requests=none)).waits_for_slices
 
 
+def test_a_pod_typed_by_hand_gets_what_the_server_would_fill_in():
+    metadata = {"name": "p", "labels": {"version": 2}, "creationTimestamp": None}
+    parsed = parse_pod({"metadata": metadata, "spec": {"containers": [{}]}})
+    assert (parsed.key, parsed.uid, parsed.created) == ("default/p", "default/p", 0)
+    assert parsed.labels == {"version": "2"}
+    assert parse_node({"metadata": {"name": "n"}}).uid == "n"
+
+
+@pytest.mark.parametrize(
+    "stamp",
+    ["1970-01-02T00:00:00Z", datetime(1970, 1, 2, tzinfo=UTC), datetime(1970, 1, 2)],
+)
+def test_a_timestamp_may_be_text_or_a_datetime(stamp):
+    assert parse_pod(pod("p", metadata={"creationTimestamp": stamp})).created == 86400
+
+
+def test_replicas_share_their_requests_and_constraints():
+    first, second = (parse_pod(pod(name, "1g.10gb", nodeSelector={"a": "b"})) for name in "pq")
+    assert first.requests is second.requests
+    assert first.constraints is second.constraints
+
+
+def test_a_changed_copy_of_a_pod_derives_its_fields_anew():
+    bound = replace(parse_pod(pod("p", "1g.10gb")), name="q", node="n1")
+    assert (bound.key, bound.waits_for_slices) == ("team/q", False)
+
+
+def test_an_ephemeral_volumes_claim_is_named_after_the_pod():
+    volumes = [
+        {"name": "a", "persistentVolumeClaim": {"claimName": "data"}},
+        {"name": "b", "ephemeral": {}},
+        {"name": "c", "emptyDir": {}},
+    ]
+    assert parse_pod(pod("p", volumes=volumes)).claims == ("data", "p-b")
+
+
 def test_the_placeholders_label_means_nothing_in_a_users_namespace():
     labelled = {"labels": {"reslice.dev/placeholder": "x"}}
     assert parse_pod(pod("reslice-system/p", metadata=labelled)).placeholder
@@ -122,9 +161,8 @@ def test_label_requirements_mean_what_they_do_to_the_scheduler(operator, values,
     assert {value for value in labels if requirement.holds(labels[value])} == holds_for
 
 
-def test_an_empty_selector_matches_every_node_and_an_empty_affinity_term_none():
+def test_an_empty_selector_matches_every_node():
     assert selects((), {})
-    assert not NodeTerm((), ()).matches("n1", {})
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def selector_from(
     labels: Mapping[str, str] | None = None, expressions: Iterable[Json] | None = None
 ) -> Selector:
     return (
-        *(Requirement(key, "In", (str(value),)) for key, value in (labels or {}).items()),
+        *(Requirement(key, "In", (str(value),)) for key, value in sorted((labels or {}).items())),
         *(
             Requirement(e["key"], e["operator"], tuple(map(str, e.get("values") or ())))
             for e in expressions or ()
@@ -62,14 +62,6 @@ class NodeTerm(NamedTuple):
 
     labels: Selector
     fields: Selector
-
-    def matches(self, name: str, labels: Mapping[str, str]) -> bool:
-        # An empty term matches no node, unlike an empty selector.
-        return (
-            bool(self.labels or self.fields)
-            and selects(self.labels, labels)
-            and selects(self.fields, {"metadata.name": name})
-        )
 
 
 def node_terms(required: Json | None) -> tuple[NodeTerm, ...] | None:

@@ -1,5 +1,6 @@
 """The scheduler's required filters, so that nothing is carved where a pod cannot run."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from reslice.planning.filters.ports import Ports
 from reslice.planning.filters.resources import Resources
 from reslice.planning.filters.volumes import Volumes
 
-__all__ = ["Filters", "Objection", "objection"]
+__all__ = ["Filters", "Objection"]
 
 
 class Filters:
@@ -42,20 +43,23 @@ class Filters:
         self._storage = claims, volumes
         self._suitable: dict[Constraints, int] = {}
         self._kinds: dict[Hashable, int] = {}
-        involved = [pod for pod in pods if pod.constraints.involves_pods]
-        self._bound = list(filter(is_bound, involved))
-        self._waiting = [pod for pod in involved if pod.waits_for_slices]
+        self._involved: defaultdict[Constraints, list[Pod]] = defaultdict(list)
+        for pod in pods:
+            if pod.constraints.involves_pods:
+                self._involved[pod.constraints].append(pod)
         self._neighbours = None
-        repelling = [pod for pod in self._bound if pod.constraints.anti_affinity]
-        theirs = (pod.constraints for pod in self._waiting)
-        if repelling or any(c.affinity or c.anti_affinity or c.spread for c in theirs):
+        if any(c.affinity or c.anti_affinity or c.spread for c in self._involved):
             others = [node for node in nodes if node.name not in self._candidates.positions]
             cluster = NodeSets([*candidates, *others]) if others else self._candidates
-            self._neighbours = Neighbours(cluster, pods, repelling, NamespaceLabels(namespaces))
+            self._neighbours = Neighbours(
+                cluster, pods, self._involved, NamespaceLabels(namespaces)
+            )
 
     @cached_property
     def _ports(self) -> Ports:
-        return Ports(self._candidates, self._bound, self._waiting)
+        pods = [pod for c, alike in self._involved.items() if c.ports for pod in alike]
+        waiting = [pod for pod in pods if pod.waits_for_slices]
+        return Ports(self._candidates, filter(is_bound, pods), waiting)
 
     @cached_property
     def _volumes(self) -> Volumes:
@@ -147,9 +151,3 @@ def _without(nodes: int, objections: Iterable[Objection]) -> int:
         if found.nodes:
             nodes ^= nodes & found.nodes
     return nodes
-
-
-def objection(pod: Pod, node: Node, spare: Mapping[str, int]) -> str | None:
-    """Why the scheduler would refuse this node, judged as if it held no other pod."""
-    found = Filters([node], [spare], nodes=[node], pods=[pod]).objections(pod)
-    return found[0].describe(0) if found else None

@@ -1,9 +1,10 @@
 """Pod affinity, anti-affinity and topology spread: who is whose peer, and which rules follow."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
 from reslice.model.constraints import Constraints, PodTerm
 from reslice.model.pods import Pod
@@ -30,22 +31,24 @@ class Neighbours:
         self,
         cluster: NodeSets,
         pods: Sequence[Pod],
-        repelling: Iterable[Pod],
+        alike: Mapping[Constraints, list[Pod]],
         namespace_labels: NamespaceLabels,
     ) -> None:
-        """`cluster` starts with the candidates. `repelling` are bound pods with anti-affinity."""
+        """`cluster` starts with the candidates. `alike` has all pods with anti-affinity."""
         self._cluster = cluster
         self._waiting = [pod for pod in pods if pod.waits_for_slices]
         self._watchers: Counter[Group] = Counter()
         """How many waiting pods have a rule about each group."""
-        self._holders: defaultdict[PodTerm, list[Resident]] = defaultdict(list)
-        """The pods that have each anti-affinity term."""
         for constraints, count in Counter(pod.constraints for pod in self._waiting).items():
             self._watchers.update(dict.fromkeys(_watched(constraints), count))
-            self._holders.update((term, []) for term in constraints.anti_affinity)
-        self._hold(repelling)
+        self._having: defaultdict[PodTerm, list[list[Pod]]] = defaultdict(list)
+        """The pods, bound or not, that have each anti-affinity term."""
+        for constraints, replicas in alike.items():
+            for term in constraints.anti_affinity:
+                self._having[term].append(replicas)
+        self._holders_by_term: dict[PodTerm, list[Resident]] = {}
         self._terms_about: defaultdict[Peers, list[PodTerm]] = defaultdict(list)
-        for term in self._holders:
+        for term in self._having:
             self._terms_about[term.peers].append(term)
         self._groups_with: defaultdict[Peers, list[Group]] = defaultdict(list)
         for group in self._watchers:
@@ -89,21 +92,19 @@ class Neighbours:
                 entangled.add(role)
         return entangled
 
-    def _hold(self, repelling: Iterable[Pod]) -> None:
-        alike: defaultdict[Constraints, list[Resident]] = defaultdict(list)
-        for pod in repelling:
-            if (position := self._cluster.positions.get(pod.node or "")) is not None:
-                alike[pod.constraints].append((pod, position))
-        for constraints, residents in alike.items():
-            for term in constraints.anti_affinity:
-                self._holders[term] += residents
+    def _residents(self, pods: Iterable[Pod]) -> list[Resident]:
+        positions = self._cluster.positions
+        return [(p, positions[p.node]) for p in pods if p.node in positions and is_bound(p)]
+
+    def _holders(self, term: PodTerm) -> list[Resident]:
+        if term not in self._holders_by_term:
+            self._holders_by_term[term] = self._residents(chain(*self._having[term]))
+        return self._holders_by_term[term]
 
     def _enrol(self, pods: Iterable[Pod], index: PeerIndex) -> None:
-        positions = self._cluster.positions
-        for pod in pods:
-            if pod.node in positions and (included := index.including(pod)) and is_bound(pod):
-                for group in self._groups_of(included):
-                    self._members[group].append((pod, positions[pod.node]))
+        for resident in self._residents(index.sift(pods)):
+            for group in self._groups_of(index.including(resident[0])):
+                self._members[group].append(resident)
 
     def _groups_of(self, included: frozenset[Peers]) -> set[Group]:
         if included not in self._groups:
@@ -126,11 +127,11 @@ class Neighbours:
         against = [term for peers in included for term in self._terms_about.get(peers, ())]
         for term in sorted(against, key=lambda term: term.topology_key):
             key = term.topology_key
-            holders = Presence(self._cluster, key, self._holders[term])
+            holders = Presence(self._cluster, key, self._holders(term))
             holders = self._presences.setdefault((term, key), holders)
             rules.append(Repulsion(self._cluster, key, holders, own=False))
         joins = [self._members[group] for group in self._groups_of(included)]
-        return Role(rules, joins + [self._holders[term] for term in constraints.anti_affinity])
+        return Role(rules, joins + [self._holders(term) for term in constraints.anti_affinity])
 
     def _presence(self, peers: Iterable[Peers], key: str) -> Presence:
         group = frozenset(peers)

@@ -39,10 +39,14 @@ class PeerIndex:
         self._keys = frozenset(requirement.key for requirement in uses)
         self._known: dict[tuple[object, ...], frozenset[Peers]] = {}
 
+    def sift(self, pods: Iterable[Pod]) -> Iterable[Pod]:
+        """Quickly drop most of the pods that no selector includes."""
+        if self._unfiled:
+            return pods
+        return [pod for pod in pods if not self._labels.isdisjoint(pod.labels.items())]
+
     def including(self, pod: Pod) -> frozenset[Peers]:
         labels = pod.labels
-        if not self._unfiled and self._labels.isdisjoint(labels.items()):
-            return frozenset()
         read = [label for label in labels.items() if label[0] in self._keys]
         key = (pod.namespace, *read)
         found = self._known.get(key)

@@ -19,8 +19,7 @@ class Ports:
             for port in set(pod.constraints.ports):
                 self._wanted[port[:2]][port.address] += 1
         for pod in bound:
-            if pod.constraints.ports:
-                self.take(pod, candidates.named(pod.node or ""))
+            self.take(pod, candidates.named(pod.node or ""))
 
     def take(self, pod: Pod, node: int) -> None:
         for port in pod.constraints.ports:
