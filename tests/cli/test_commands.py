@@ -14,9 +14,10 @@ ROOT = Path(__file__).parents[2]
 COMMANDS = typer.main.get_command(app).commands
 
 
-def reslice(*arguments, **env):
+def reslice(*arguments, stdin="", **env):
     return subprocess.run(
         [sys.executable, "-m", "reslice", *arguments],
+        input=stdin,
         capture_output=True,
         text=True,
         env=os.environ | {"KUBECONFIG": "/nonexistent", "COLUMNS": "200"} | env,
@@ -24,7 +25,8 @@ def reslice(*arguments, **env):
 
 
 def test_every_flag_has_its_variable():
-    options = [option for command in COMMANDS.values() for option in command.params]
+    params = [param for command in COMMANDS.values() for param in command.params]
+    options = [param for param in params if param.param_type_name == "option"]
 
     assert options
     for option in options:
@@ -45,6 +47,9 @@ def test_the_manifests_set_only_variables_that_exist():
         (["planner", "--probe-address=8080"], {}, 2, "expected HOST:PORT"),
         (["agent"], {}, 2, "--node"),
         (["agent", "--node=n"], {"RESLICE_DEVICE_LIST_STRATEGY": "cdi"}, 2, "choose from envvar"),
+        (["plan"], {}, 2, "or name saved files with -f"),
+        (["plan"], {"RESLICE_FILENAME": "/nonexistent"}, 2, "/nonexistent: No such file"),
+        (["explain"], {}, 2, "POD"),
         (["demo", "--binaries=/nonexistent"], {}, 1, "kube-apiserver"),
     ],
 )
@@ -54,6 +59,22 @@ def test_a_mistake_gets_a_message_and_no_traceback(arguments, env, status, compl
     assert done.returncode == status
     assert complaint in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_help_loads_no_heavy_library():
+    done = reslice("--help", PYTHONPROFILEIMPORTTIME="1")
+
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in loaded
+    assert not loaded & {"aiohttp", "grpc", "kopf", "kubernetes", "pydantic", "yaml"}
+
+
+def test_standard_input_can_be_a_pipe():
+    saved = (ROOT / "examples/cluster/nodes.yaml").read_text()
+
+    done = reslice("plan", "-f", "-", "-f", ROOT / "examples/pod.yaml", stdin=saved)
+
+    assert "1 of 1 waiting pod would be served" in done.stdout
 
 
 def test_the_wheel_carries_its_data(tmp_path):

@@ -5,10 +5,14 @@ from typing import Annotated
 
 import typer
 
-from reslice.cli import agent, demo, planner
+from reslice.cli import agent, demo, explain, geometries, plan, planner, simulate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.command)
+app.command("plan")(plan.command)
+app.command("explain")(explain.command)
+app.command("geometries")(geometries.command)
+app.command("simulate")(simulate.command)
 app.command("planner")(planner.command)
 app.command("agent")(agent.command)
 

@@ -1,6 +1,7 @@
 """Draws a node's GPUs, one cell for each slot."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
 from rich.text import Text
 
@@ -12,31 +13,47 @@ WIDTH = 72
 """Divides evenly among 4, 8 or 12 slots."""
 
 
+class Note(NamedTuple):
+    text: str
+    style: str
+
+
 def picture(node: Node) -> Text:
     lines = []
     for gpu in node.status.gpus:
-        states, holders = (d.get(gpu.index, {}) for d in (node.status.states, node.status.holders))
-        top, bottom = Text("  "), Text("  ")
-        for instance, width in _cells(gpu.grid or Grid(), states):
-            if instance is None:
-                texts, style = ("·", ""), "dim"
-            else:
-                note = holders.get(instance, states[instance]).rpartition("/")[2]
-                texts = instance.profile, note
-                style = "green" if states[instance] == State.USED else "yellow"
-            for line, text in zip((top, bottom), texts, strict=True):
-                line.append("│", "dim").append(text[: width - 1].center(width - 1), style)
         title = Text(f"  {node.name}, GPU {gpu.index}: {gpu.model}", "dim")
-        lines += [title, top.append("│", "dim"), bottom.append("│", "dim")]
+        lines += [title, *bar(gpu.grid or Grid(), notes_of(node, gpu.index))]
     return Text("\n").join(lines)
 
 
-def _cells(grid: Grid, states: Mapping[Instance, str]) -> Iterator[tuple[Instance | None, int]]:
-    if WHOLE in states or not grid.width:
-        yield (WHOLE if WHOLE in states else None), WIDTH
+def notes_of(node: Node, gpu: int) -> dict[Instance, Note]:
+    """Each instance's holder, or else its state."""
+    holders = node.status.holders.get(gpu, {})
+    return {
+        instance: Note(
+            holders.get(instance, state).rpartition("/")[2],
+            "green" if state == State.USED else "yellow",
+        )
+        for instance, state in node.status.states.get(gpu, {}).items()
+    }
+
+
+def bar(grid: Grid, notes: Mapping[Instance, Note], label: str = "  ") -> tuple[Text, Text]:
+    """One GPU in two lines: the profiles, and a note under each."""
+    top, bottom = Text(label), Text(" " * len(label))
+    for instance, width in _cells(grid, notes):
+        note = notes[instance] if instance else Note("", "dim")
+        for line, text in ((top, instance.profile if instance else "·"), (bottom, note.text)):
+            line.append("│", "dim").append(text[: width - 1].center(width - 1), note.style)
+    return top.append("│", "dim"), bottom.append("│", "dim")
+
+
+def _cells(grid: Grid, layout: Collection[Instance]) -> Iterator[tuple[Instance | None, int]]:
+    if WHOLE in layout or not grid.width:
+        yield (WHOLE if WHOLE in layout else None), WIDTH
         return
     unit, slot = WIDTH // grid.width, 0
-    for instance in in_order(states):
+    for instance in in_order(layout):
         yield from [(None, unit)] * (instance.start - slot)
         size = grid.by_name[instance.profile].size
         yield instance, unit * size

@@ -40,14 +40,17 @@ class NoCredentialsError(Exception):
     pass
 
 
-async def load_configuration() -> client.Configuration:
+async def load_configuration(
+    kubeconfig: str | None = None, context: str | None = None
+) -> client.Configuration:
     """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
     configuration = client.Configuration()
+    chosen = kubeconfig or context or os.environ.get("KUBECONFIG")
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("KUBECONFIG"):
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not chosen:
             config.load_incluster_config(configuration)
         else:
-            await config.load_kube_config(client_configuration=configuration)
+            await config.load_kube_config(kubeconfig, context, configuration)
     except (config.ConfigException, OSError) as error:
         raise NoCredentialsError(f"cannot find a cluster; set KUBECONFIG ({error})") from None
     return configuration

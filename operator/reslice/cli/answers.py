@@ -1,0 +1,152 @@
+"""What `reslice explain` says of one pod."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from reslice.cli.inventory import Cluster
+from reslice.cli.parsers import InputError
+from reslice.cli.report import show_notes, slice_json, time_text, warnings
+from reslice.cli.screen import Screen
+from reslice.model.layouts import Slice, in_order
+from reslice.model.pods import Pod
+from reslice.model.profiles import MIG_PREFIX
+from reslice.model.records import Json
+from reslice.model.text import counted, listed, quoted
+from reslice.planning.snapshot import Placement, Plan, Reason, Verdict
+
+SHOWN_PER_REASON = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    pod: Pod
+    state: str
+    message: str
+    node: str | None = None
+    slices: Sequence[Slice] = ()
+    reason: Reason | None = None
+    verdicts: Sequence[Verdict] = ()
+
+
+def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str | None) -> Pod:
+    """Where several namespaces have the name, the one in `usual` is meant."""
+    named = [pod for pod in pods if pod.name == name]
+    found = [pod for pod in named if namespace in (None, pod.namespace)]
+    if len(found) > 1:
+        found = [pod for pod in found if pod.namespace == usual] or found
+    if len(found) > 1:
+        raise InputError(f"several pods have that name: {listed(p.key for p in found)}; add -n")
+    if found:
+        return found[0]
+    waiting = {pod.name: pod for pod in pods if pod.slices and not pod.node}
+    near = named or [waiting[other] for other in difflib.get_close_matches(name, waiting)]
+    hint = f"; did you mean {listed((pod.key for pod in near), 3, ' or ')}?" if near else ""
+    where = f" in namespace {quoted(namespace)}" if namespace else ""
+    raise InputError(f"there is no pod {quoted(name)}{where}{hint}")
+
+
+def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
+    if pod.finished:
+        return Answer(pod, "Finished", "It has finished, and needs no slice.", pod.node)
+    if pod.terminating:
+        return Answer(pod, "Terminating", "It is being deleted.", pod.node)
+    if pod.placeholder:
+        message = "It is a placeholder, which keeps pods off slices that are about to be removed."
+        return Answer(pod, "Placeholder", message, pod.node)
+    if pod.node:
+        return _bound(pod, pod.node, cluster)
+    if not pod.slices:
+        asked = sorted(name for name in pod.requests if "/" in name)
+        only = f", only for {listed(asked)}" if asked else ""
+        message = f"It asks for no {MIG_PREFIX}* slice{only}, so it is left to the scheduler."
+        return Answer(pod, "NoSlices", message)
+    if pod.gated:
+        message = "It has scheduling gates. Nothing is carved for it until they are removed."
+        return Answer(pod, "Gated", message)
+    if placed := next((p for p in plan.placements if p.pod.key == pod.key), None):
+        return _placed(placed, plan)
+    waiting = next(w for w in plan.waiting if w.pod.key == pod.key)
+    verdicts = plan.verdicts(waiting.pod)
+    return Answer(pod, "Waiting", waiting.message, reason=waiting.reason, verdicts=verdicts)
+
+
+def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
+    slices = [
+        Slice(gpu, instance)
+        for node in cluster.snapshot.nodes
+        if node.name == name
+        for gpu, holders in sorted(node.status.holders.items())
+        for instance in in_order(holders)
+        if holders[instance] == pod.key
+    ]
+    if slices:
+        message = f"It does not wait: it holds {listed(slices)} of node {name}."
+    elif pod.admitted:
+        message = f"It does not wait: it is on node {name}."
+    else:
+        message = f"It is bound to node {name}, whose kubelet has yet to admit it."
+    return Answer(pod, "Bound", message, name, slices)
+
+
+def _placed(placed: Placement, plan: Plan) -> Answer:
+    gpus = {piece.gpu for piece in placed.slices}
+    steps = [c for c in plan.changes if c.node == placed.node and c.gpu in gpus and placed.carving]
+    how = f"First, on {listed(steps, 4, '. On ')}." if steps else "Nothing has to be carved."
+    message = f"It is about to get {listed(placed.slices)} of node {placed.node}. {how}"
+    return Answer(placed.pod, "Placed", message, placed.node, placed.slices)
+
+
+def answer_json(answer: Answer, cluster: Cluster, plan: Plan) -> Json:
+    return {
+        "pod": answer.pod.key,
+        "state": answer.state,
+        "reason": answer.reason,
+        "message": answer.message,
+        "node": answer.node,
+        "slices": list(map(slice_json, answer.slices)),
+        "nodes": [
+            {
+                "node": verdict.node,
+                "reason": verdict.reason,
+                "message": verdict.text,
+                "blockers": [slice_json(piece) | {"pod": pod} for piece, pod in verdict.blockers],
+                "remedy": verdict.remedy,
+            }
+            for verdict in answer.verdicts
+        ],
+        "estimated": cluster.estimated,
+        "warnings": warnings(cluster, plan),
+    }
+
+
+def show_answer(answer: Answer, cluster: Cluster, plan: Plan) -> None:
+    screen = Screen()
+    state = f"{answer.state}, {answer.reason}" if answer.reason else answer.state
+    screen.say(f"{answer.pod.key}: {state}", style="bold")
+    screen.say(answer.message, 2)
+    for hold in plan.holds:
+        if hold.pod.key == answer.pod.key:
+            until = time_text(hold.until)
+            screen.say(f"{listed(hold.slices)} of {hold.node} is held for it until {until}.", 2)
+    # Nodes that would be told the same share one entry.
+    groups: dict[Reason, dict[object, list[Verdict]]] = {}
+    for verdict in answer.verdicts:
+        same = (verdict.text, verdict.blockers, verdict.remedy)
+        groups.setdefault(verdict.reason, {}).setdefault(same, []).append(verdict)
+    for reason, group in groups.items():
+        screen.heading(f"{reason}: {counted(sum(map(len, group.values())), 'node')}")
+        for alike in screen.first(list(group.values()), SHOWN_PER_REASON):
+            _show_verdicts(screen, alike)
+    if answer.node or answer.reason:
+        show_notes(screen, cluster, plan)
+
+
+def _show_verdicts(screen: Screen, alike: Sequence[Verdict]) -> None:
+    verdict = alike[0]
+    names = listed((v.node for v in alike), 4)
+    screen.say(f"{'Each of ' * (len(alike) > 1)}{names} {verdict.text}.", 2)
+    for piece, holder in screen.first(verdict.blockers, 8, indent=4):
+        screen.say(f"In the way: {piece}, {f'pod {holder}' if holder else 'holder unknown'}", 4)
+    if verdict.remedy:
+        screen.say(f"Remedy: {verdict.remedy}", 4, "green")

@@ -1,0 +1,89 @@
+"""Reads the live cluster, with the caller's rights. Nothing is written."""
+
+from http import HTTPStatus
+from pathlib import Path
+
+import yaml
+from kubernetes.aio import client
+
+from reslice.cli.inventory import Inventory
+from reslice.cli.parsers import InputError
+from reslice.kube.api import (
+    NODES,
+    PODS,
+    POLICIES,
+    UNFINISHED,
+    Api,
+    ApiError,
+    NoCredentialsError,
+    ignoring,
+    load_configuration,
+    namespaced,
+)
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND
+
+_OPTIONAL = {
+    POLICY_KIND: POLICIES,
+    "ConfigMap": f"{namespaced(NAMESPACE, 'configmaps')}/{GEOMETRY_CONFIGMAP}",
+    "Namespace": "/api/v1/namespaces",
+    "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",
+    "PersistentVolume": "/api/v1/persistentvolumes",
+}
+
+
+class ClusterError(Exception):
+    pass
+
+
+async def read_cluster(
+    inventory: Inventory, kubeconfig: Path | None, context: str | None, pod_name: str | None
+) -> None:
+    """Finished pods are left out, except those named `pod_name`."""
+    try:
+        configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
+        connection = client.ApiClient(configuration)
+    except NoCredentialsError as error:
+        raise InputError(f"{error}; or name saved files with -f") from None
+    except (yaml.YAMLError, OSError, ValueError, TypeError, AttributeError, KeyError) as error:
+        # Not the error's text, which may quote a line with a token.
+        raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
+    async with connection:
+        api = Api(connection)
+        try:
+            await _read(api, inventory, "Node", NODES)
+            await _read(api, inventory, "Pod", PODS, fieldSelector=UNFINISHED)
+            for phase in ("Succeeded", "Failed") if pod_name else ():
+                selector = f"metadata.name={pod_name},status.phase={phase}"
+                with ignoring(HTTPStatus.BAD_REQUEST):
+                    await _read(api, inventory, "Pod", PODS, fieldSelector=selector)
+            for kind, path in _OPTIONAL.items():
+                await _read_if_allowed(api, inventory, kind, path)
+        except ApiError as error:
+            raise ClusterError(_refusal(error, configuration.host)) from None
+
+
+async def _read(api: Api, inventory: Inventory, kind: str, path: str, **query: object) -> None:
+    async for page in api.pages(path, **query):
+        for raw in page.get("items", [page]):
+            try:
+                inventory.add(raw | {"kind": kind}, "the cluster")
+            except InputError as error:
+                inventory.warnings.append(f"Ignored {error}.")
+
+
+async def _read_if_allowed(api: Api, inventory: Inventory, kind: str, path: str) -> None:
+    try:
+        with ignoring(HTTPStatus.NOT_FOUND):
+            await _read(api, inventory, kind, path)
+    except ApiError as error:
+        if error.status != HTTPStatus.FORBIDDEN:
+            raise
+        inventory.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
+
+
+def _refusal(error: ApiError, host: str) -> str:
+    if error.status == HTTPStatus.FORBIDDEN:
+        return f"{error}. A plan needs the right to list nodes, and pods in all namespaces"
+    if error.status == HTTPStatus.UNAUTHORIZED:
+        return f"the cluster at {host} does not accept your credentials: {error}"
+    return f"cannot reach the cluster at {host}: {error}"

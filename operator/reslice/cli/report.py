@@ -1,0 +1,164 @@
+"""A plan, as JSON and for people."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
+
+from reslice.cli.inventory import ASSUMED_POLICY, Cluster, node_warnings
+from reslice.cli.pictures import Note, bar, notes_of
+from reslice.cli.screen import Screen
+from reslice.model.layouts import WHOLE, Grid, Slice, in_order
+from reslice.model.nodes import Node
+from reslice.model.policies import MigMode
+from reslice.model.records import Json
+from reslice.model.text import counted, listed, printable
+from reslice.planning.conditions import table_warnings
+from reslice.planning.snapshot import Change, Plan, Reason, Waiting
+
+SHOWN_GPUS = 16
+SHOWN_LINES = 24
+SHOWN_CAUSES = 12
+
+
+def slice_json(piece: Slice) -> Json:
+    return {"gpu": piece.gpu, "profile": piece.instance.profile, "start": piece.instance.start}
+
+
+def time_text(seconds: float) -> str:
+    return datetime.fromtimestamp(min(seconds, 2**37), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def plan_json(cluster: Cluster, plan: Plan) -> Json:
+    return {
+        "placements": [
+            {"pod": p.pod.key, "node": p.node, "slices": list(map(slice_json, p.slices))}
+            for p in plan.placements
+        ],
+        "waiting": [
+            {"pod": w.pod.key, "reason": w.reason, "message": w.message} for w in plan.waiting
+        ],
+        "changes": [
+            *map(_change_json, plan.changes),
+            *(_change_json(change) | {"dryRun": True} for change in plan.rehearsed),
+        ],
+        "evictions": [],
+        "holds": [
+            {
+                "pod": hold.pod.key,
+                "node": hold.node,
+                "slices": list(map(slice_json, hold.slices)),
+                "until": time_text(hold.until),
+            }
+            for hold in plan.holds
+        ],
+        "estimated": cluster.estimated,
+        "warnings": warnings(cluster, plan),
+        "now": time_text(cluster.snapshot.now),
+    }
+
+
+def _change_json(change: Change) -> Json:
+    return {
+        "node": change.node,
+        "gpu": change.gpu,
+        "create": list(map(str, in_order(change.create))),
+        "destroy": list(map(str, in_order(change.destroy))),
+    }
+
+
+def warnings(cluster: Cluster, plan: Plan) -> list[str]:
+    found = []
+    policy = cluster.snapshot.policies[0]
+    if policy.name == ASSUMED_POLICY:
+        found.append("No PartitionPolicy was found, so every GPU node counts as managed.")
+        blocked = any(waiting.reason == Reason.MIG_OFF for waiting in plan.waiting)
+        if blocked and policy.spec.mig_mode == MigMode.KEEP:
+            found.append("To see what turning MIG on would give, add --mig-mode Enable.")
+    found += cluster.warnings
+    found += (f"Geometry table, {warning}." for warning in table_warnings(cluster.snapshot))
+    return found + node_warnings(plan.problems)
+
+
+def show_notes(screen: Screen, cluster: Cluster, plan: Plan) -> None:
+    notes = warnings(cluster, plan)
+    if cluster.estimated:
+        notes.insert(
+            0,
+            f"This is an estimate: reslice has never run on {listed(cluster.estimated, 3)}, so "
+            "the layouts there are inferred from allocatable and bound pods.",
+        )
+    if notes:
+        screen.heading("Notes")
+    for note in screen.first(notes, SHOWN_CAUSES):
+        screen.say(note, 2, "yellow")
+
+
+def show_plan(cluster: Cluster, plan: Plan) -> None:
+    screen = Screen()
+    screen.say(_summary(cluster, plan), style="bold")
+    _show_changes(screen, cluster, plan)
+    if plan.placements:
+        screen.heading("Placements")
+    for placed in screen.first(plan.placements, SHOWN_LINES):
+        how = "" if placed.carving else " (exists)"
+        screen.say(f"{placed.pod.key}: {listed(placed.slices)} of {placed.node}{how}", 2)
+    if plan.holds:
+        screen.heading("Space held until the pods in it end")
+    for hold in screen.first(plan.holds, SHOWN_LINES):
+        until = time_text(hold.until)
+        screen.say(f"{hold.pod.key}: {listed(hold.slices)} of {hold.node}, until {until}", 2)
+    if plan.waiting:
+        _show_waiting(screen, plan.waiting)
+    show_notes(screen, cluster, plan)
+
+
+def _summary(cluster: Cluster, plan: Plan) -> str:
+    changing = len(plan.changes) + len(plan.rehearsed)
+    gpus = f"{counted(changing, 'GPU')} would change" if changing else "Nothing would change"
+    if plan.rehearsed:
+        gpus += f" ({len(plan.rehearsed)} only in a dry run)"
+    pods = len(plan.placements) + len(plan.waiting)
+    served = f"{len(plan.placements)} of {counted(pods, 'waiting pod')} would be served"
+    prefix = "Estimate: " if cluster.estimated else ""
+    return f"{prefix}{gpus}. {served if pods else 'No pod waits for a slice'}."
+
+
+def _show_changes(screen: Screen, cluster: Cluster, plan: Plan) -> None:
+    nodes = {node.name: node for node in cluster.snapshot.nodes}
+    takers = {(p.node, piece): p.pod.name for p in plan.placements for piece in p.slices}
+    changes = [(c, False) for c in plan.changes] + [(c, True) for c in plan.rehearsed]
+    for change, dry_run in screen.first(changes, SHOWN_GPUS):
+        node = nodes[change.node]
+        gpu = next(gpu for gpu in node.status.gpus if gpu.index == change.gpu)
+        marks = [gpu.model]
+        marks += ["estimated"] * (node.name in cluster.estimated) + ["dry run"] * dry_run
+        screen.heading(f"{change} ({', '.join(marks)})")
+        _draw_change(screen, node, gpu.grid or Grid(), change, takers)
+
+
+def _draw_change(
+    screen: Screen, node: Node, grid: Grid, change: Change, takers: Mapping[tuple[str, Slice], str]
+) -> None:
+    before = notes_of(node, change.gpu)
+    after = {i: note for i, note in before.items() if i not in change.destroy}
+    after |= dict.fromkeys(change.create, Note("new", "cyan"))
+    for instance in after:
+        if taker := takers.get((node.name, Slice(change.gpu, instance))):
+            after[instance] = Note(printable(taker), "bold cyan")
+    before |= {i: Note(before[i].text, "red") for i in change.destroy - {WHOLE}}
+    screen.draw([*bar(grid, before, "before "), *bar(grid, after, "after  ")])
+
+
+def _show_waiting(screen: Screen, waiting: Iterable[Waiting]) -> None:
+    groups: dict[Reason, dict[str, list[str]]] = {}
+    for one in waiting:
+        groups.setdefault(one.reason, {}).setdefault(one.message, []).append(one.pod.key)
+    tally = Counter({reason: sum(map(len, group.values())) for reason, group in groups.items()})
+    screen.heading(f"Waiting: {', '.join(f'{n} {reason}' for reason, n in tally.most_common())}")
+    # Each reason gets its share of the lines, so that a rare one is not buried.
+    share = max(SHOWN_CAUSES // len(groups), 2)
+    for reason, _ in tally.most_common():
+        for message, pods in screen.first(list(groups[reason].items()), share):
+            screen.say(f"{listed(pods, 3)}: {reason}", 2, "yellow")
+            screen.say(message, 4)
+    screen.say("`reslice explain POD` tells more, node by node.", 2, "dim")

@@ -1,0 +1,49 @@
+"""Text for people. What comes from a file or a cluster is never markup or an escape."""
+
+import io
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from rich.console import Console
+from rich.text import Text
+
+from reslice.model.text import printable
+
+_T = TypeVar("_T")
+
+
+class Screen:
+    def __init__(self) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="replace")  # A Windows code page has no box lines.
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+    def say(self, text: str, indent: int = 0, style: str = "") -> None:
+        """Only a terminal gets wrapped lines, so that grep finds a whole sentence."""
+        line = " " * indent + printable(text, 2000)
+        if self._console.is_terminal:
+            hanging = " " * (indent + 2)
+            width = max(self._console.width, 40)
+            line = textwrap.fill(line, width, subsequent_indent=hanging, break_on_hyphens=False)
+        self._console.print(Text(line, style))
+
+    def heading(self, text: str) -> None:
+        self._console.print()
+        self.say(text, style="bold")
+
+    def draw(self, lines: Iterable[Text]) -> None:
+        for line in lines:
+            self._console.print(line)
+
+    def table(self, rows: Sequence[Sequence[str]], indent: int = 2) -> None:
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            self.say("  ".join(map(str.ljust, row, widths)).rstrip(), indent)
+
+    def first(self, items: Sequence[_T], limit: int, indent: int = 2) -> Iterator[_T]:
+        """Yield up to `limit` items, and then say how many are left."""
+        yield from items[:limit]
+        if len(items) > limit:
+            self.say(f"... and {len(items) - limit:,} more; -o json lists all.", indent, "dim")

@@ -1,0 +1,72 @@
+import pytest
+
+from tests.cli.saved import as_json, complaint, node, pod, run, save
+
+HOLDERS = {"status-holders-0": "1g.10gb@0=x/a,1g.10gb@1=x/b,1g.10gb@5=other/blocker"}
+OBJECTS = [
+    node("split", "1g.10gb@0=used,1g.10gb@1=used,1g.10gb@5=used", notes=HOLDERS),
+    *(node(f"a30-{number}", "", product="NVIDIA-A30") for number in range(40)),
+    pod("team/large", "3g.40gb"),
+    pod("team/small", "1g.6gb"),
+    pod("other/blocker", "1g.10gb", nodeName="split"),
+    pod("team/gated", "1g.10gb", schedulingGates=[{"name": "kueue"}]),
+    pod("team/whole", limits={"nvidia.com/gpu": 1}),
+    pod("team/done", "1g.10gb", status={"phase": "Failed"}),
+    pod("other/done", "1g.10gb", status={"phase": "Succeeded"}),
+]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return save(tmp_path_factory.mktemp("explain"), *OBJECTS)
+
+
+def test_the_nearest_node_comes_first_with_its_blockers_of_any_namespace(saved):
+    answer = as_json("explain", "team/large", "-f", saved)
+
+    nearest = answer["nodes"][0]
+    assert (answer["state"], answer["reason"], len(answer["nodes"])) == (
+        "Waiting",
+        "Fragmented",
+        41,
+    )
+    assert (nearest["node"], nearest["reason"]) == ("split", "Fragmented")
+    assert nearest["blockers"] == [
+        {"gpu": 0, "profile": "1g.10gb", "start": 5, "pod": "other/blocker"}
+    ]
+    assert nearest["remedy"]
+
+
+def test_nodes_with_the_same_verdict_share_a_line(saved):
+    shown = run("explain", "large", "-f", saved).stdout
+
+    assert "1g.10gb@5 on GPU 0, pod other/blocker" in shown
+    assert "UnknownProfile: 40 nodes" in shown
+    assert len(shown.splitlines()) < 20
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "words"),
+    [
+        (["pod/small"], "Placed", "is about to get 1g.6gb@"),
+        (["blocker"], "Bound", "holds 1g.10gb@5 on GPU 0 of node split"),
+        (["gated"], "Gated", "scheduling gates"),
+        (["whole"], "NoSlices", "only for nvidia.com/gpu"),
+        (["done", "-n", "team"], "Finished", "has finished"),
+    ],
+)
+def test_a_pod_that_does_not_wait_is_told_what_it_does(saved, name, state, words):
+    assert as_json("explain", *name, "-f", saved)["state"] == state
+    assert words in run("explain", *name, "-f", saved).stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("larg", "there is no pod 'larg'; did you mean team/large?"),
+        ("x/blocker", "in namespace 'x'; did you mean other/blocker?"),
+        ("done", "team/done, other/done; add -n"),
+    ],
+)
+def test_a_name_that_is_not_one_pod_is_bad_input(saved, name, words):
+    assert words in complaint("explain", name, "-f", saved)
