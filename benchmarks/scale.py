@@ -22,25 +22,61 @@ def snapshot_of(objects):
     return Snapshot(NOW, parsed("Node", parse_node), parsed("Pod", parse_pod), policies)
 
 
+def carried_out(snapshot, decided):
+    """The cluster once the agents have carved and the placed pods run."""
+    seats = {(p.node, piece): p.pod.key for p in decided.placements for piece in p.slices}
+
+    def updated(node):
+        spec, old = decided.specs[node.name], node.status
+        holders = {
+            gpu: {
+                instance: holder
+                for instance in layout
+                if (holder := seats.get((node.name, (gpu, instance))))
+                or (holder := old.holders.get(gpu, {}).get(instance))
+            }
+            for gpu, layout in spec.layouts.items()
+        }
+        states = {
+            gpu: {instance: "used" if instance in holders[gpu] else "free" for instance in layout}
+            for gpu, layout in spec.layouts.items()
+        }
+        spec = replace(spec, reservations=tuple(r for r in spec.reservations if r.held))
+        status = replace(old, plan=spec.plan, states=states, holders=holders)
+        return replace(node, spec=spec, status=status)
+
+    nodes = {p.pod.uid: p.node for p in decided.placements}
+    return replace(
+        snapshot,
+        nodes=tuple(updated(n) if n.name in decided.specs else n for n in snapshot.nodes),
+        pods=tuple(
+            replace(p, node=nodes[p.uid], admitted=True) if p.uid in nodes else p
+            for p in snapshot.pods
+        ),
+    )
+
+
 def measure(nodes, full):
     """CPU seconds for a first plan, its reasons included, and for the plan after one new pod."""
     snapshot = snapshot_of(big_cluster(nodes, 2 * nodes, full=full))
     gc.collect()
+    gc.freeze()  # Making the cluster is not part of planning.
     memory, began = Memory(), time.process_time()
     decided = plan(snapshot, memory)
     counts = len(decided.placements), len(decided.waiting)
     first = time.process_time() - began
 
-    # The pods that got a place have been bound, and the rest still wait.
-    placed = {placement.pod.uid for placement in decided.placements}
-    pods = tuple(each for each in snapshot.pods if each.uid not in placed)
+    while decided.placements:
+        snapshot = carried_out(snapshot, decided)
+        decided = plan(snapshot, memory)
+    len(decided.waiting)
     later = []
     for number in range(7):
         began = time.process_time()
-        pods += (parse_pod(pod(f"new-{number}", "1g.10gb", age=0)),)
-        decided = plan(replace(snapshot, pods=pods), memory)
+        new = parse_pod(pod(f"new-{number}", "1g.10gb", age=0))
+        decided = plan(replace(snapshot, pods=(*snapshot.pods, new)), memory)
         later.append(time.process_time() - began)
-        assert any(p.pod is pods[-1] for p in (*decided.placements, *decided.waiting))
+        assert any(entry.pod is new for entry in (*decided.placements, *decided.waiting))
     return first, statistics.median(later), counts
 
 

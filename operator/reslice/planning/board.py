@@ -10,7 +10,7 @@ from typing import NamedTuple
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.planning.filters import Filters
-from reslice.planning.fitting import Fit, fit, largest_first, taking
+from reslice.planning.fitting import Fit, fit, largest_profile, taking
 from reslice.planning.sites import Site
 from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Memo, Spaces
 
@@ -37,6 +37,7 @@ class _Ranking:
         self._profile = profile
         self._costs = [site.recall(profile, self._cost) for site in sites]
         self._nodes: dict[int, int] = {}
+        self.changed: set[Site] = set()
         for position, cost in enumerate(self._costs):
             self._nodes[cost] = self._nodes.get(cost, 0) | 1 << position
 
@@ -44,7 +45,12 @@ class _Ranking:
         profile = self._profile
         return min([space.cost[profile] for space in site.spaces.values()], default=IMPOSSIBLE)
 
-    def update(self, site: Site) -> None:
+    def refresh(self) -> "_Ranking":
+        while self.changed:
+            self._update(self.changed.pop())
+        return self
+
+    def _update(self, site: Site) -> None:
         old, new, bit = self._costs[site.position], self._cost(site), 1 << site.position
         if new != old:
             self._costs[site.position] = new
@@ -81,12 +87,12 @@ class Board:
 
     def best(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
         for profile in wanted:
-            nodes &= ~self._rankings[profile].without_room
+            nodes &= ~self._rankings[profile].refresh().without_room
         key = frozenset(wanted.items())
         nodes &= ~self._too_tight.get(key, 0)
         if not nodes:
             return None
-        (largest, *_) = largest_first((), dict.fromkeys(wanted, 1))
+        largest = largest_profile(wanted)
         choices = []
         for choice in islice(self._fits(wanted, key, largest, nodes), NODES_COMPARED):
             if choice.fit.cost < DESTROYED or len(choice.fit.slices) == 1:
@@ -108,7 +114,7 @@ class Board:
         """The first few live nodes that have room for any of these profiles."""
         nodes = 0
         for profile in profiles:
-            nodes |= self.live & ~self._rankings[profile].without_room
+            nodes |= self.live & ~self._rankings[profile].refresh().without_room
         return list(islice(members(nodes), most))
 
     def place(self, pod: Pod, site: Site, slices: Iterable[Slice]) -> None:
@@ -123,4 +129,4 @@ class Board:
     def _set(self, site: Site, spaces: Spaces) -> None:
         site.spaces = spaces
         for ranking in self._rankings.values():
-            ranking.update(site)
+            ranking.changed.add(site)

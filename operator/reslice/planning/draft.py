@@ -10,6 +10,8 @@ from reslice.planning.sites import Site
 from reslice.planning.snapshot import Hold, Placement, Setback, Waiting
 
 RESERVATION_SECONDS = 20
+SEARCH_STEPS = 1600
+"""For a whole plan. Each priority, from the top, may use half of what is left."""
 
 
 class Draft:
@@ -17,6 +19,7 @@ class Draft:
         self.board = board
         self.now = now
         self.new_expiry = int(now) + RESERVATION_SECONDS
+        self.search_steps = SEARCH_STEPS
         self.placements: list[Placement] = []
         self.holds: list[Hold] = []
         self.told: list[Waiting] = []

@@ -1,6 +1,6 @@
 """Why one node has no place for a request. Cheap to judge; put into words only on demand."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from reslice.model.layouts import Slice, in_order
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.policies import MigMode
 from reslice.model.text import counted, listed
-from reslice.planning.fitting import fit, has_capacity, needed, taking, unclaimed
+from reslice.planning.fitting import compute_of, fit, has_capacity, needed, taking, unclaimed
 from reslice.planning.rules import Rules
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Reason
@@ -18,6 +18,7 @@ _NO_GEOMETRY = f"no geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
 _ALLOW_IT = f"allow such a geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
 
 Wanted = Mapping[str, int]
+Request = tuple[tuple[str, int], ...]
 
 
 class Words(NamedTuple):
@@ -26,12 +27,14 @@ class Words(NamedTuple):
     remedy: str
     afterword: str = ""
     """Follows the list of blockers."""
+    blockers: tuple[Slice, ...] = ()
 
 
 class Finding(NamedTuple):
     reason: Reason
     words: Callable[[], Words]
-    blockers: tuple[Slice, ...] = ()
+    blockers: int = 0
+    """The fewest instances that keep out the slice which is hardest to place."""
 
 
 def lack_of_profile(site: Site, wanted: Wanted) -> Finding | None:
@@ -53,32 +56,45 @@ def lack_of_profile(site: Site, wanted: Wanted) -> Finding | None:
     return Finding(Reason.MIG_OFF if unlisted else Reason.UNKNOWN_PROFILE, words)
 
 
-def lack_of_room(site: Site, wanted: Wanted) -> Finding:
+class Room:
+    """What the findings of one node have in common."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        covered = {gpu: space for gpu, space in site.spaces.items() if space.carvable}
+        self.kinds = tuple([space.rules for space in covered.values()])
+        self.holds = any(space.closed for space in covered.values())
+        self.open = (
+            {gpu: s.but(closed=0) for gpu, s in site.spaces.items()} if self.holds else site.spaces
+        )
+        self.unrestricted = self.open
+        if any(rules is not rules.without_table for rules in set(self.kinds)):
+            self.unrestricted = {
+                g: s.but(rules=s.rules.without_table) for g, s in self.open.items()
+            }
+        self.covered = {gpu: self.unrestricted[gpu] for gpu in covered}
+        self.free_compute = sum([space.free_compute for space in covered.values()])
+
+
+def lack_of_room(room: Room, request: Request) -> Finding:
     """Lift one obstacle at a time, and blame the first without which the pod fits."""
-    survey, name = site.survey, site.survey.policy.name
+    site, survey, wanted = room.site, room.site.survey, dict(request)
     if survey.outage:
         return _plain(Reason.NODE_UNAVAILABLE, f"is unavailable: {survey.outage}", "mend the node")
     if not survey.has_table:
-        text = f"is left as it is until ConfigMap {GEOMETRY_CONFIGMAP} is valid; see policy {name}"
-        return _plain(Reason.GEOMETRY_INVALID, text, f"correct ConfigMap {GEOMETRY_CONFIGMAP}")
-    covered = {gpu: space for gpu, space in site.spaces.items() if space.carvable}
-    kinds, request = tuple([space.rules for space in covered.values()]), tuple(wanted.items())
-    if not _fits_if_empty(kinds, request, under_table=False):
-        return _too_small(site, kinds, request)
-    if not _fits_if_empty(kinds, request, under_table=True):
+        text = f"is left as it is until ConfigMap {GEOMETRY_CONFIGMAP} is valid"
+        remedy = f"correct ConfigMap {GEOMETRY_CONFIGMAP}"
+        return _plain(Reason.GEOMETRY_INVALID, f"{text}; see policy {survey.policy.name}", remedy)
+    if not _fits_if_empty(room.kinds, request, True):
+        if not _fits_if_empty(room.kinds, request, False):
+            return _too_small(site, room.kinds, request)
         text = f"could hold that, but {_NO_GEOMETRY} allows it"
         return _plain(Reason.GEOMETRY_FORBIDS, text, _ALLOW_IT)
-    spaces = site.spaces
-    if site.reservations:
-        spaces = {gpu: space.but(closed=0) for gpu, space in spaces.items()}
-        if spaces != site.spaces and (found := fit(spaces, wanted)):
-            return _held(site, found.slices)
-    if any(rules is not rules.without_table for rules in kinds):
-        unrestricted = {gpu: s.but(rules=s.rules.without_table) for gpu, s in spaces.items()}
-        if found := fit(unrestricted, wanted):
-            return _forbidden_beside(spaces, taking(unrestricted, found.slices))
-        covered = {gpu: unrestricted[gpu] for gpu in covered}
-    return _no_room(site, covered, wanted)
+    if room.holds and (found := fit(room.open, wanted)):
+        return _held(site, found.slices)
+    if room.unrestricted is not room.open and (found := fit(room.unrestricted, wanted)):
+        return _forbidden_beside(room.open, taking(room.unrestricted, found.slices))
+    return _no_room(room, wanted)
 
 
 def _plain(reason: Reason, text: str, remedy: str) -> Finding:
@@ -86,16 +102,12 @@ def _plain(reason: Reason, text: str, remedy: str) -> Finding:
 
 
 @lru_cache(maxsize=1 << 12)
-def _fits_if_empty(
-    kinds: tuple[Rules, ...], request: tuple[tuple[str, int], ...], under_table: bool
-) -> bool:
+def _fits_if_empty(kinds: tuple[Rules, ...], request: Request, under_table: bool) -> bool:
     spaces = (empty_space(rules if under_table else rules.without_table) for rules in kinds)
     return fit(dict(enumerate(spaces)), dict(request)) is not None
 
 
-def _too_small(
-    site: Site, kinds: tuple[Rules, ...], request: tuple[tuple[str, int], ...]
-) -> Finding:
+def _too_small(site: Site, kinds: tuple[Rules, ...], request: Request) -> Finding:
     survey = site.survey
     kinds += tuple(space.rules for space in survey.switched_off.values())
     if _fits_if_empty(kinds, request, under_table=False):
@@ -140,58 +152,64 @@ def _forbidden_beside(before: Spaces, after: Spaces) -> Finding:
     return _plain(Reason.GEOMETRY_FORBIDS, text.removesuffix(" beside "), _ALLOW_IT)
 
 
-def _no_room(site: Site, covered: Spaces, wanted: Wanted) -> Finding:
+def _no_room(room: Room, wanted: Wanted) -> Finding:
     """Fragmented if enough is free in all, or if most of some placement is. Otherwise full."""
-    useful = [s for s in covered.values() if not s.rules.placements.keys().isdisjoint(wanted)]
-    scattered = has_capacity(useful, wanted)
-    limit = _limit_reached(useful, wanted) if scattered else None
-    blockers, mostly_free = _fewest_blockers(covered, wanted)
+    site, spaces = room.site, room.covered
+    hardest, count, slots = "", -1, 0
+    for profile in wanted:
+        obstruction = min([space.obstruction[profile] for space in spaces.values()])
+        if obstruction > (count, slots):
+            hardest, (count, slots) = profile, obstruction
+    mostly_free = 0 < 2 * slots < _largest_size(room.kinds, hardest)
+
+    def useful() -> list[Space]:
+        return [s for s in spaces.values() if not s.rules.placements.keys().isdisjoint(wanted)]
+
+    scattered = compute_of(wanted) <= room.free_compute and has_capacity(useful(), wanted)
+    limit = _limit_reached(spaces.values(), wanted) if scattered else None
 
     def words() -> Words:
-        need, have = needed(useful, wanted), unclaimed(useful)
+        need, have = needed(useful(), wanted), unclaimed(useful())
         text = (
             f"has {counted(have.slots, 'slot')} and {counted(have.compute, 'compute slice')} free, "
             f"and the pod needs {need.slots} and {need.compute}"
         )
         if scattered:
             text += f", but {limit}" if limit else ", but not in that shape"
+        gpu = min(spaces, key=lambda gpu: spaces[gpu].obstruction[hardest])
+        blockers = [Slice(gpu, i) for i in in_order(spaces[gpu].clearings[hardest][0].blockers)]
         remedy = f"end or move what uses {listed(blockers)}" if blockers else "end other pods there"
-        return Words(text, remedy, f"It also {_mig_off(site)}" if site.survey.switched_off else "")
+        afterword = f"It also {_mig_off(site)}" if site.survey.switched_off else ""
+        return Words(text, remedy, afterword, tuple(blockers))
 
     fragmented = (scattered or mostly_free) and not limit
-    return Finding(Reason.FRAGMENTED if fragmented else Reason.FULL, words, blockers)
+    return Finding(Reason.FRAGMENTED if fragmented else Reason.FULL, words, count)
 
 
-def _limit_reached(spaces: list[Space], wanted: Wanted) -> str | None:
+@lru_cache(maxsize=1 << 12)
+def _largest_size(kinds: tuple[Rules, ...], profile: str) -> int:
+    return max(known.size for rules in kinds if (known := rules.grid.by_name.get(profile)))
+
+
+def _limit_reached(spaces: Collection[Space], wanted: Wanted) -> str | None:
     """The hardware's rule that keeps a profile out of placements which are clear."""
-    for profile, count in sorted(wanted.items()):
-        room, flaws = 0, []
-        for space in spaces:
-            grid, layout = space.rules.grid, space.taken
-            for place in space.rules.placements.get(profile, ()):
-                if grid.masks[place] & space.occupied:
-                    continue
-                if flaw := grid.flaw(layout | {place}):
-                    flaws.append(flaw)
-                else:
-                    room, layout = room + 1, layout | {place}
-        if room < count <= room + len(flaws):
-            return flaws[0]
+    for profile, count in wanted.items():
+        tallies = [_clear_placements(space, profile) for space in spaces]
+        if flaws := [flaw for _, flaws in tallies for flaw in flaws]:
+            usable = sum(usable for usable, _ in tallies)
+            if usable < count <= usable + len(flaws):
+                return flaws[0]
     return None
 
 
-def _fewest_blockers(spaces: Spaces, wanted: Wanted) -> tuple[tuple[Slice, ...], bool]:
-    """The fewest instances that keep out the slice which is hardest to place.
-
-    Also whether they fill less than half of its placement.
-    """
-    hardest: tuple[int, int, int, str] = 0, 0, 0, ""
-    for profile in wanted:
-        choices = [(*space.obstruction[profile], gpu, profile) for gpu, space in spaces.items()]
-        hardest = max(hardest, min(choices))
-    count, slots, gpu, profile = hardest
-    if not count:
-        return (), False
-    blockers = in_order(spaces[gpu].clearings[profile][0].blockers)
-    mostly_free = 2 * slots < spaces[gpu].rules.grid.by_name[profile].size
-    return tuple(Slice(gpu, instance) for instance in blockers), mostly_free
+@lru_cache(maxsize=1 << 15)
+def _clear_placements(space: Space, profile: str) -> tuple[int, list[str]]:
+    """How many can be used together, and why each of the others cannot."""
+    grid, layout, flaws = space.rules.grid, space.taken, []
+    for place in space.rules.placements.get(profile, ()):
+        if not grid.masks[place] & space.occupied:
+            if flaw := grid.flaw(layout | {place}):
+                flaws.append(flaw)
+            else:
+                layout |= {place}
+    return len(layout - space.taken), flaws

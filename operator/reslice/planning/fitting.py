@@ -23,7 +23,7 @@ def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
     """Best fit, largest slice first, backtracking where that fails or destroys needlessly."""
     if sum(wanted.values()) == 1:
         return best_slice(spaces, *wanted)
-    if not has_capacity(spaces.values(), wanted):
+    if not all(best_slice(spaces, p) for p in wanted) or not has_capacity(spaces.values(), wanted):
         return None
     return _fit_several(tuple(spaces.items()), tuple(largest_first(spaces.values(), wanted)))
 
@@ -48,6 +48,10 @@ def taking(spaces: Spaces, slices: Iterable[Slice]) -> Spaces:
 def largest_first(spaces: Collection[Space], wanted: Mapping[str, int]) -> list[str]:
     order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(spaces, p), p))
     return [profile for profile in order for _ in range(wanted[profile])]
+
+
+def largest_profile(wanted: Iterable[str]) -> str:
+    return max(sorted(wanted), key=compute_slices)
 
 
 @lru_cache(maxsize=1 << 12)

@@ -14,7 +14,7 @@ from reslice.model.layouts import Layout, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.draft import Draft
-from reslice.planning.fitting import compute_of, largest_first
+from reslice.planning.fitting import compute_of, largest_first, largest_profile
 from reslice.planning.queues import Queue, rank
 from reslice.planning.sites import Site
 from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces
@@ -91,7 +91,7 @@ class Holder:
         self._attempts += bool(nodes)
         if not nodes or self._attempts > _MOST_ATTEMPTS:
             return None
-        (largest, *_) = largest_first((), dict.fromkeys(pod.slices, 1))
+        largest = largest_profile(pod.slices)
         allowed = (site for site in self._nearest[largest] if nodes >> site.position & 1)
         sites = list(islice(allowed, _NODES_TRIED))
         rivals = [(other, self._board.filters.allowed(other)) for other in heads[:_MOST_ATTEMPTS]]

@@ -6,6 +6,7 @@ from reslice.model.annotations import Reservation, Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.planning.board import Board
+from reslice.planning.collector import collector_paused
 from reslice.planning.commitments import honour
 from reslice.planning.draft import Draft
 from reslice.planning.filters import Filters
@@ -23,6 +24,7 @@ _Stored = Mapping[str, tuple[Node, Reservation]]
 """By pod UID."""
 
 
+@collector_paused()
 def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     """The same snapshot always gives the same plan. A `memory` of the last one only saves time."""
     stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}

@@ -2,8 +2,9 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import partial
 
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
@@ -11,7 +12,7 @@ from reslice.model.profiles import resource_of
 from reslice.model.text import counted, listed
 from reslice.planning.board import members
 from reslice.planning.draft import Draft
-from reslice.planning.findings import Finding, lack_of_profile, lack_of_room
+from reslice.planning.findings import Finding, Request, Room, lack_of_profile, lack_of_room
 from reslice.planning.queues import Queue
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Hold, Reason, Verdict, Waiting
@@ -31,8 +32,6 @@ _NEAREST_FIRST = {
 }
 _NEARNESS = {reason: place for place, reason in enumerate(_NEAREST_FIRST)}
 
-_Request = tuple[tuple[str, int], ...]
-
 
 def request_text(pod: Pod) -> str:
     return listed(p if n == 1 else f"{n} x {p}" for p, n in sorted(pod.slices.items()))
@@ -41,12 +40,12 @@ def request_text(pod: Pod) -> str:
 class _Findings:
     """One request against every node, whatever the pod's constraints."""
 
-    def __init__(self, sites: Sequence[Site], request: _Request) -> None:
+    def __init__(self, sites: Sequence[Site], rooms: Mapping[Site, Room], request: Request) -> None:
         wanted = dict(request)
 
         def judge(site: Site) -> tuple[Finding, bool]:
             lack = lack_of_profile(site, wanted)
-            return lack or lack_of_room(site, wanted), lack is None
+            return lack or lack_of_room(rooms[site], request), lack is None
 
         self.by_position: list[Finding] = []
         self.with_profile = 0
@@ -54,7 +53,7 @@ class _Findings:
         """Nodes by reason and number of blockers."""
         for position, site in enumerate(sites):
             finding, has_profile = site.recall(request, judge)
-            key = finding.reason, len(finding.blockers)
+            key = finding.reason, finding.blockers
             self.by_position.append(finding)
             self.groups[key] = self.groups.get(key, 0) | 1 << position
             self.with_profile |= has_profile << position
@@ -66,7 +65,7 @@ class Explainer:
     def __init__(self, draft: Draft, left_over: Sequence[Queue], any_policy: bool) -> None:
         self._draft, self._left_over, self._any_policy = draft, left_over, any_policy
         self._sites, self._filters = draft.board.sites, draft.board.filters
-        self._findings = Memo[_Request, _Findings](lambda request: _Findings(self._sites, request))
+        self._findings = Memo(partial(_Findings, self._sites, Memo(Room)))
 
     def waiting(self) -> Iterator[Waiting]:
         yield from self._draft.told
@@ -88,9 +87,9 @@ class Explainer:
                 verdicts[position] = Verdict(name, Reason.NODE_FILTERED, text, (), remedy)
         for site, finding in zip(self._sites, findings.by_position, strict=True):
             if site.position not in verdicts:
-                text, remedy, afterword = finding.words()
+                text, remedy, afterword, slices = finding.words()
                 text = f"{text}. {afterword}" if afterword else text
-                blockers = tuple((piece, _holder(site, piece)) for piece in finding.blockers)
+                blockers = tuple((piece, _holder(site, piece)) for piece in slices)
                 verdicts[site.position] = Verdict(site.name, finding.reason, text, blockers, remedy)
         return sorted(
             verdicts.values(), key=lambda v: (_NEARNESS[v.reason], len(v.blockers), v.node)
@@ -151,8 +150,8 @@ class Explainer:
 
 
 def _in_words(finding: Finding, site: Site, reader: Pod) -> str:
-    text, _, afterword = finding.words()
-    named = listed(_named(site, piece, reader) for piece in finding.blockers)
+    text, _, afterword, blockers = finding.words()
+    named = listed(_named(site, piece, reader) for piece in blockers)
     return ". ".join(filter(None, (text, named and f"In the way: {named}", afterword)))
 
 

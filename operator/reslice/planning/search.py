@@ -7,20 +7,23 @@ number of steps are fixed, so the same snapshot gives the same plan.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from random import Random
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.planning.board import Board
+from reslice.planning.draft import Draft
 from reslice.planning.fitting import Fit, fit, taking
 from reslice.planning.queues import Queue
-from reslice.planning.spaces import IMPOSSIBLE, Space, Spaces
+from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces
 
-MOST_STEPS = 3000
 MOST_GPUS = 48
 """A cluster's worth of GPUs with a gap each would spread the steps too thin."""
 MOST_QUEUES = 24
+NEWCOMERS = 4
+"""Queues that each step tries besides those whose pods it took back."""
 PATIENCE_SECONDS = 1800
 """No pod loses its place to one that is this much younger."""
 
@@ -37,20 +40,27 @@ class Pick(NamedTuple):
 
 
 def repack(
-    board: Board, picks: list[Pick], bases: Mapping[int, Spaces], queues: Sequence[Queue]
+    draft: Draft, picks: list[Pick], bases: Mapping[int, Spaces], queues: Sequence[Queue]
 ) -> list[Pick]:
     """`bases` holds the nodes of `picks` as they would be without them."""
+    board, steps = draft.board, min(3 * len(picks) ** 3, draft.search_steps // 2)
+    if not steps:
+        return picks
+    nearby = list(islice(bases.values(), MOST_GPUS))
+    would_fit = Memo[tuple[tuple[str, int], ...], bool](
+        lambda request: any(fit(spaces, dict(request)) for spaces in nearby)
+    )
     hopeful = [
         queue
         for queue in queues
         if queue.head
         and board.filters.is_independent(queue.head)
-        and any(fit(spaces, queue.wanted) for spaces in bases.values())
+        and would_fit[tuple(queue.wanted.items())]
     ]
     if not hopeful:
         return picks
-    search = _Search(board, picks, bases, hopeful[:MOST_QUEUES])
-    return search.run(min(3 * len(picks) ** 3, MOST_STEPS))
+    draft.search_steps -= steps
+    return _Search(board, picks, bases, hopeful[:MOST_QUEUES]).run(steps)
 
 
 class _Search:
@@ -70,7 +80,7 @@ class _Search:
         self._now = {position: dict(board.sites[position].spaces) for position, _ in self._spots}
 
     def _choose_spots(self, picks: list[Pick], hopeful: list[Queue]) -> list[_Spot]:
-        """GPUs that were just filled or have room for something, the largest gaps first."""
+        """GPUs that were just filled or have room for something, the most wasteful first."""
         sites = self._board.sites
         profiles = {
             p for queue in (*hopeful, *{pick.queue for pick in picks}) for p in queue.wanted
@@ -81,15 +91,13 @@ class _Search:
             for gpu, space in sites[position].spaces.items():
                 if any(space.cost[profile] < IMPOSSIBLE for profile in profiles):
                     spots.add((position, gpu))
-        ranked = sorted(
-            spots, key=lambda spot: (-sites[spot[0]].spaces[spot[1]].free_compute, spot)
-        )
+        ranked = sorted(spots, key=lambda s: (-self._waste(s, sites[s[0]].spaces[s[1]]), s))
         return ranked[:MOST_GPUS]
 
     def run(self, steps: int) -> list[Pick]:
         best, most, gain = self._picks, 0, 0
         unserved = sum(queue.compute * len(queue.waiting) for queue in self._queues)
-        ceiling = min(unserved, sum(self._space(spot).free_compute for spot in self._spots))
+        ceiling = min(unserved, sum(self._waste(spot, self._space(spot)) for spot in self._spots))
         for _ in range(steps):
             if most >= ceiling:
                 break
@@ -107,10 +115,15 @@ class _Search:
     def _space(self, spot: _Spot) -> Space:
         return self._now[spot[0]][spot[1]]
 
+    def _waste(self, spot: _Spot, now: Space) -> int:
+        """The compute that a GPU had to give and does not, be it free or stranded."""
+        base = self._bases[spot[0]][spot[1]]
+        return base.free_compute - (now.used_compute - base.used_compute)
+
     def _step(self) -> int:
         """Returns the compute gained."""
         random = self._random
-        gaps = [spot for spot in self._spots if self._space(spot).free_compute] or self._spots
+        gaps = [spot for spot in self._spots if self._waste(spot, self._space(spot))] or self._spots
         chosen = {random.choice(gaps), *random.choices(self._spots, k=random.randint(1, 3))}
         kept: list[Pick] = []
         removed: list[Pick] = []
@@ -147,9 +160,10 @@ class _Search:
     def _refill(self, trial: dict[int, dict[int, Space]], removed: list[Pick]) -> list[Pick]:
         random, added = self._random, []
         freed = Counter(pick.queue for pick in removed)
+        others = [queue for queue in self._queues if queue not in freed and queue.head]
         candidates = [
             (queue.compute * random.uniform(0.3, 1), queue)
-            for queue in self._queues
+            for queue in (*freed, *random.sample(others, min(len(others), NEWCOMERS)))
             for _ in range(min(len(queue.pods) - queue.served, freed[queue] + 3))
         ]
         full: set[Queue] = set()

@@ -71,7 +71,7 @@ class Round:
         self._best_fit()
         if self._picks and any(queue.head for queue in self._queues):
             fresh = [q for q in self._queues if q.pods[0].uid not in self._draft.setbacks]
-            picks = repack(self._board, self._picks, self._bases, fresh)
+            picks = repack(self._draft, self._picks, self._bases, fresh)
             changed, self._picks = sorted(map(id, picks)) != sorted(map(id, self._picks)), picks
             if changed:
                 self._best_fit()  # A pod that the search left out may fit elsewhere.

@@ -14,6 +14,7 @@ from reslice.model.policies import Policy
 from reslice.model.storage import Claim, Namespace, Volume
 from reslice.model.tables import Table
 from reslice.model.text import listed
+from reslice.planning.collector import collector_paused
 
 
 class Reason(StrEnum):
@@ -145,7 +146,8 @@ class Plan:
     @cached_property
     def waiting(self) -> tuple[Waiting, ...]:
         """Worded on first use, so that carving need not wait for it."""
-        return tuple(self.explainer.waiting())
+        with collector_paused():
+            return tuple(self.explainer.waiting())
 
     def verdicts(self, pod: Pod) -> list[Verdict]:
         """One for each managed node, the nearest to serving a waiting pod first."""

@@ -66,6 +66,7 @@ class Space:
         self.occupied = rules.grid.occupied(taken)
         self.free_slots = rules.grid.width - self.occupied.bit_count()
         self.free_compute = rules.compute_left(self.occupied)
+        self.used_compute = sum(compute_slices(instance.profile) for instance in taken)
         self.cost = Memo(self._least_cost)
         self.options = Memo(self._options)
         """By profile, each way to get one instance, best first."""

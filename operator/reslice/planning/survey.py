@@ -72,10 +72,14 @@ class Survey:
         self.outage = _outage(node, policy, now)
         """Why nothing can be planned here. Any pod may be told, so it names none."""
         self.gpu_problems = dict(node.status.gpu_errors)
+        # Equal requests are one object, so a node's pods are counted by kind.
+        kinds = {id(pod.requests): pod for pod in bound}
+        counts = Counter([id(pod.requests) for pod in bound])
+        self._census = [(kinds[kind], count) for kind, count in counts.items()]
         self.spare = dict(node.allocatable)
-        for pod in bound:
+        for pod, count in self._census:
             for resource, amount in pod.requests.items():
-                self.spare[resource] = self.spare.get(resource, 0) - amount
+                self.spare[resource] = self.spare.get(resource, 0) - amount * count
         self.reports: dict[int, _Report] = {}
         self.switched_off: dict[int, Space] = {}
         """What the covered GPUs that are not in MIG mode would add."""
@@ -176,9 +180,9 @@ class Survey:
         The pod and the Node are watched apart, so either may show the admission first.
         """
         uncovered: dict[str, int] = {}
-        for pod in self.bound:
+        for pod, pods in self._census:
             for profile, count in pod.slices.items():
-                uncovered[profile] = uncovered.get(profile, 0) + count
+                uncovered[profile] = uncovered.get(profile, 0) + count * pods
         for gpu in self._spaces.values():
             for profile, _ in gpu.taken:
                 uncovered[profile] = uncovered.get(profile, 0) - 1
