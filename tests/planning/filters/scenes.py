@@ -2,6 +2,8 @@
 
 import random
 
+from reslice.model.pods import parse_pod
+
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 SLICE = "nvidia.com/mig-1g.10gb"
 WIDGET = "example.com/widget"
@@ -39,6 +41,15 @@ class Scene:
             for pod in self.bound
             if self._chance(0.3)
         }
+        # The scheduler keeps a node's ports as a set: when one of two pods that were forced onto
+        # the same port finishes, it frees the port. A kubelet would never have admitted both.
+        taken = set()
+        for pod in self.bound:
+            ports = {(pod["spec"]["nodeName"], port) for port in parse_pod(pod).constraints.ports}
+            if ports & taken:
+                for container in pod["spec"]["containers"] + pod["spec"].get("initContainers", []):
+                    container.pop("ports", None)
+            taken |= ports
 
     def _chance(self, probability):
         return self.random.random() < probability
