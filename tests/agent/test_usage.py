@@ -160,3 +160,13 @@ def test_a_host_process_keeps_a_slice_off_offer_but_not_a_whole_gpu():
     survey = Record().look(devices=[replace(A, processes=1), replace(WHOLE, processes=1)])
     assert survey.used == {A.place, WHOLE.place}
     assert survey.taken_unbeknown == {A.place}
+
+
+def test_a_lasting_init_containers_pod_does_not_keep_the_slice_of_one_that_has_gone():
+    lasting, brief = (replace(pod(f"ns/{n}", SMALL, main=0, init=1), admitted=True) for n in "ab")
+    record = Record(A)
+    record.look([lasting])
+    record.allocations["MIG-b"] = Allocation(resource=SMALL)
+
+    assert record.look([lasting, brief]).used == {A.place, B.place}
+    assert record.look([lasting]).used == {A.place}

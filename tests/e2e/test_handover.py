@@ -126,7 +126,7 @@ def test_a_slice_that_an_init_container_held_is_kept_across_an_agent_restart(sta
 
     stage.submit("large", "7g.80gb")
 
-    stage.await_event("large", "Full")
+    stage.await_event("large", "Fragmented")
     assert node.machine.changes() == []
     stage.delete("prepared")
     stage.await_running("large")
@@ -140,7 +140,7 @@ def test_a_slice_that_a_process_outside_kubernetes_uses_is_neither_offered_nor_d
 
     stage.submit("large", "7g.80gb")
 
-    stage.await_event("large", "Full", "1g.10gb@0")
+    stage.await_event("large", "Fragmented", "1g.10gb@0")
     node.await_done()
     assert (node.machine.changes(), node.allocatable()) == ([], {})
     node.machine.end_process(pid)
@@ -188,9 +188,10 @@ def test_a_pod_goes_to_another_gpu_when_one_keeps_failing(stage):
     node.machine.fail(CREATE, pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES, times=None, gpu=0)
     stage.policy()
 
-    stage.run("api", "2g.20gb")
+    stage.submit("api", "2g.20gb")
 
-    assert "Insufficient Resources" in stage.await_event("api", "CarveFailed")
+    assert "Insufficient Resources" in stage.await_event("api", "CarveFailed", "trying again")
+    stage.await_running("api")
     assert list(node.machine.instances(1).values()) == node.devices("api")
 
 
@@ -258,3 +259,32 @@ def test_nothing_is_served_while_a_pod_holds_a_device_that_cannot_be_identified(
     assert node.machine.changes() == []
     stage.delete("old")
     stage.await_running("large")
+
+
+def test_a_stopping_agent_takes_its_devices_from_the_scheduler_first(stage):
+    node = stage.add_node(ONE_IDLE, real=True, status_seconds=60)
+    stage.policy()
+    node.await_allocatable({"mig-1g.10gb": 1})
+
+    assert node.agent.stop(grace=30) == 0
+
+    assert node.allocatable() == {}
+    stage.submit("small", "1g.10gb")
+    node.start_agent()
+    stage.await_running("small")
+
+
+def test_a_slice_is_recalled_while_the_process_of_a_force_deleted_pod_lives_on(stage):
+    node = stage.add_node(ONE_IDLE)
+    stage.policy()
+    stage.run("old", "1g.10gb")
+    (uuid,) = node.devices("old")
+    pid = node.machine.start_process(uuid)
+
+    stage.client.delete(f"{stage.pods_path}/old", gracePeriodSeconds=0)
+
+    node.await_allocatable({})
+    stage.run("new", "1g.10gb")
+    assert node.devices("new") != [uuid]
+    node.machine.end_process(pid)
+    node.await_allocatable({"mig-1g.10gb": 2})

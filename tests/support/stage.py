@@ -144,11 +144,12 @@ class Stage(Observer):
         self.await_running(name)
 
     def occupy(self, node, name, gpu, instance):
-        """Run a pod in one particular idle slice, which the agent prefers if the rest are busy."""
+        """Run a pod in one particular idle slice, by keeping the others busy meanwhile."""
         profile, instances = instance.partition("@")[0], node.machine.instances(gpu)
         others = [u for i, u in instances.items() if i.startswith(f"{profile}@") and i != instance]
         pids = [node.machine.start_process(uuid) for uuid in others]
         node.await_passes(2)
+        wait_until(lambda: node.allocatable().get(f"mig-{profile}") == 1, "one slice on offer")
         self.run(name, profile)
         for pid in pids:
             node.machine.end_process(pid)

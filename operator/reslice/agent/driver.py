@@ -91,8 +91,8 @@ class Driver:
         try:
             reading = Card(index).read()
         except (pynvml.NVMLError, RefusedError) as error:
-            self._stale = True
             lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
+            self._stale |= not lost  # Reopening is slow, and brings no lost GPU back.
             return self._unreadable(index, f"NVML cannot read it: {error}", lost)
         self._failing_since.pop(index, None)
         return reading

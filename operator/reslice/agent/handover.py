@@ -1,6 +1,7 @@
 """Tells kubelet and scheduler of devices, in the order that fails no pod."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from http import HTTPStatus
 
 from reslice.agent.cluster import Cluster, View
 from reslice.agent.kubelet import POLL_SECONDS, KubeletError
-from reslice.agent.offers import OfferState, with_state
+from reslice.agent.offers import OfferState, offered_again, with_state
 from reslice.agent.placeholders import holdup
 from reslice.agent.plugin import Plugin
 from reslice.kube.api import ApiError
@@ -18,6 +19,8 @@ from reslice.model.nodes import Node
 
 CONFIRM_SECONDS = 5
 PLACEHOLDER_SECONDS = 5
+BINDING_SECONDS = 0.5
+"""For pods that are already on their way when the agent stops."""
 LINGER_SECONDS = 1
 """The scheduler must see the lower count before it sees the placeholder go."""
 LEAVING_SECONDS = 15
@@ -78,7 +81,45 @@ class Handover:
                 return True
         return False
 
-    async def withdraw(self, places: Collection[Slice]) -> bool:
+    async def drain(self, places: Collection[Slice]) -> None:
+        """Stop offering slices that pods still hold, so that they are not handed on.
+
+        The scheduler is told first. If a holder ends meanwhile, a pod may be on its way to its
+        slice, which therefore goes back on offer.
+        """
+        counts = self._on_offer(places)
+        if not counts:
+            return
+        keys = {key for key, o in self._plugin.offers.items() if o.healthy and o.place in places}
+        healthy = {r: sum(offer.healthy for offer in self._plugin.listed(r)) for r in counts}
+        before = await self._plugin.kubelet.holdings()
+        await self._cluster.set_counts({}, {r: healthy[r] - count for r, count in counts.items()})
+        self._mark(places, OfferState.WITHDRAWN)
+        await self.advertise(None)
+        steady = set(before).intersection(await self._plugin.kubelet.holdings())
+        await self._offer_again(
+            keys - {(holding.resource, holding.device_id) for holding in steady}
+        )
+
+    async def _offer_again(self, keys: Collection[tuple[str, str]]) -> None:
+        if keys:
+            self._plugin.publish(offered_again(self._plugin.offers, keys))
+            await self.advertise(None)
+
+    async def stand_down(self) -> None:
+        """Stop serving. The scheduler is told first: the kubelet would take up to 10 s."""
+        if nothing := dict.fromkeys(self._plugin.resources, 0):
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(CONFIRM_SECONDS):
+                    await self._cluster.set_counts({}, nothing)
+                    await asyncio.sleep(BINDING_SECONDS)
+                    await self._plugin.stop()
+                    await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
+        await self._plugin.stop()
+
+    async def withdraw(
+        self, places: Collection[Slice], in_use: Collection[tuple[str, str]]
+    ) -> bool:
         """Make sure that no pod holds these devices or is on its way to them.
 
         Returns False if a pod got there first. The placeholder stays until a later pass.
@@ -86,6 +127,9 @@ class Handover:
         counts = self._on_offer(places)
         if not counts:
             return True
+        # Each slice that drains hides an idle one from the scheduler, so the drain pauses.
+        withdrawn = (key for key, offer in self._plugin.offers.items() if not offer.healthy)
+        await self._offer_again([key for key in withdrawn if key in in_use and key[0] in counts])
         self._mark(places, OfferState.DRAINING)
         name, held = None, False
         try:

@@ -23,15 +23,15 @@ from reslice.agent.plugin import Plugin
 from reslice.agent.rivals import live_sockets, rival, strange_holding
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, settle
+from reslice.agent.withholding import draining, withheld
 from reslice.agent.work import Agenda, Job
 from reslice.kube.api import Api, ApiError
 from reslice.kube.hosting import hosted
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import Status
-from reslice.model.layouts import WHOLE, Slice
+from reslice.model.layouts import Slice
 from reslice.model.nodes import Node
-from reslice.model.profiles import WHOLE_GPU
-from reslice.model.text import printable
+from reslice.model.text import listed, printable
 
 IDLE_SECONDS = 5
 """NVML announces no change, so the GPUs are read this often."""
@@ -77,6 +77,7 @@ class Agent:
         self._agenda: Agenda | None = None
         self._view: View | None = None
         self._prepared: list[DeviceAddress] | None = None
+        self._recall_at = 0.0
         self._rest = 0.0
 
     async def run(self) -> None:
@@ -91,7 +92,7 @@ class Agent:
                 self._pulse.beat()
                 await sleep_until_set(self.woken, self._rest)
         finally:
-            await self._plugin.stop()
+            await self._handover.stand_down()
 
     def _look_again(self, seconds: float) -> None:
         self._view, self._rest = None, min(self._rest, seconds)
@@ -125,7 +126,11 @@ class Agent:
         holdings = await self._kubelet.holdings()
         settled = settle(allocations, holdings, view.pods, devices_of(readings))
         await self._ledger.revise(allocations, settled)
-        return Survey(readings, Usage(holdings, self._ledger.allocations))
+        return Survey(
+            readings,
+            Usage(holdings, self._ledger.allocations),
+            frozenset(pod.key for pod in view.pods),
+        )
 
     async def _reconcile(self, view: View, survey: Survey) -> None:
         node = view.node
@@ -139,7 +144,7 @@ class Agent:
         if serving:
             undeliverable = await self._offer(node, survey, agenda)
         else:
-            await self._plugin.stop()
+            await self._handover.stand_down()
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
         errors = survey.pending_switches | undeliverable | agenda.errors | unreadable
         status = Status(
@@ -156,7 +161,7 @@ class Agent:
         if survey.unsettled or other_plugin:
             self._rest = min(self._rest, UNSETTLED_SECONDS)
         if serving:
-            await self._work(view, agenda)
+            await self._work(view, survey, agenda)
 
     async def _find_rival(self, view: View, survey: Survey) -> str | None:
         sockets = live_sockets(self._kubelet.plugin_dir)
@@ -176,7 +181,8 @@ class Agent:
         causes = await self._delivery.prepare(addresses) if addresses != self._prepared else {}
         self._prepared = None if causes else addresses
         broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
-        unfit = survey.taken_unbeknown | broken.keys() | _about_to_switch(node, survey, agenda)
+        untried = [job for job in agenda.jobs if job.gpu not in agenda.errors]
+        unfit = withheld(node, survey, untried, self._plugin.offers) | broken.keys()
         self._plugin.order = ranking(node.spec, devices, survey.used)
         self._plugin.publish(next_offers(self._plugin.offers, devices, unfit), survey.resources)
         await self._handover.advertise(node)
@@ -186,16 +192,28 @@ class Agent:
         if await self._cluster.report(node, status):
             self._view = None
 
-    async def _work(self, view: View, agenda: Agenda) -> None:
-        jobs = agenda.next_batch(time.monotonic())
-        doomed = {Slice(job.gpu, instance) for job in jobs for instance in job.destroy}
-        if not jobs or self._handover.must_wait(view, doomed):
-            if not jobs and agenda.next_retry is not None:
-                self._rest = min(self._rest, agenda.next_retry - time.monotonic())
-            return
+    async def _work(self, view: View, survey: Survey, agenda: Agenda) -> None:
+        """One round of changes. Drains come last: they would hide slices from a placeholder."""
+        if jobs := self._unhindered(view, agenda.next_batch(time.monotonic())):
+            await self._perform(survey, agenda, jobs)
+        elif not await self._recall(view, survey):
+            holders = {pod.key for pod in view.pods if not pod.terminating}
+            held = {d.place for d in survey.devices if survey.usage.holder(d) in holders}
+            await self._handover.drain(held & draining(view.node))
+            if (retry := agenda.next_retry) is not None and retry > time.monotonic():
+                self._rest = min(self._rest, retry - time.monotonic())
+
+    def _unhindered(self, view: View, jobs: list[Job]) -> list[Job]:
+        chosen: list[Job] = []
+        for job in jobs:
+            if not self._handover.must_wait(view, _doomed([*chosen, job])):
+                chosen.append(job)
+        return chosen
+
+    async def _perform(self, survey: Survey, agenda: Agenda, jobs: list[Job]) -> None:
         self._look_again(0)
         try:
-            if not await self._handover.withdraw(doomed):
+            if not await self._handover.withdraw(_doomed(jobs), survey.held):
                 return
         except NotWithdrawnError as error:
             errors: list[str | None] = [f"cannot withdraw its idle devices: {error}"] * len(jobs)
@@ -205,13 +223,23 @@ class Agent:
             if cause:
                 agenda.failed(job, cause, time.monotonic())
 
+    async def _recall(self, view: View, survey: Survey) -> bool:
+        """Withdraw slices that the kubelet thinks free, but in which a process runs."""
+        exposed = {o.place for o in self._plugin.offers.values() if o.healthy} & survey.squatted
+        if (
+            not exposed
+            or time.monotonic() < self._recall_at
+            or self._handover.must_wait(view, exposed)
+        ):
+            return False
+        self._look_again(0)
+        try:
+            await self._handover.withdraw(exposed, survey.held)
+        except NotWithdrawnError as error:
+            _log.warning("Cannot withdraw %s, where a process runs: %s", listed(exposed), error)
+            self._recall_at = time.monotonic() + RELIST_SECONDS
+        return True
 
-def _about_to_switch(node: Node, survey: Survey, agenda: Agenda) -> set[Slice]:
-    """Whole GPUs that the scheduler has not heard of and need not: they are going back to MIG.
 
-    After a reboot, offering them would let a whole-GPU pod take the place of the node's slices.
-    """
-    untried: list[Job] = [job for job in agenda.jobs if job.gpu not in agenda.errors]
-    switching = {Slice(job.gpu, WHOLE) for job in untried if WHOLE in job.destroy}
-    staying = sum(device.place.instance == WHOLE for device in survey.devices) - len(switching)
-    return switching if node.allocatable.get(WHOLE_GPU, 0) <= staying else set()
+def _doomed(jobs: list[Job]) -> set[Slice]:
+    return {Slice(job.gpu, instance) for job in jobs for instance in job.destroy}

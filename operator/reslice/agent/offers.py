@@ -62,6 +62,10 @@ def with_state(offers: Offers, places: Collection[Slice], state: OfferState) -> 
     }
 
 
+def offered_again(offers: Offers, keys: Collection[tuple[str, str]]) -> Offers:
+    return {**offers, **{key: replace(offers[key], state=OfferState.OFFERED) for key in keys}}
+
+
 def ranking(spec: Spec, devices: Sequence[Device], used: Collection[Slice]) -> list[Slice]:
     """Best first: what the plan meant for a pod, then whatever keeps idle slices together."""
     reserved = {piece for reservation in spec.reservations for piece in reservation.slices}

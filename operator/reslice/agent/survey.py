@@ -23,6 +23,7 @@ def gpus_of(readings: Mapping[int, Reading]) -> tuple[Gpu, ...]:
 class Survey:
     readings: Mapping[int, Reading]
     usage: Usage
+    pods: frozenset[str] = frozenset()
 
     @property
     def devices(self) -> list[Device]:
@@ -61,18 +62,30 @@ class Survey:
         return {device.place for device in self.devices if self.usage.state(device) == State.USED}
 
     @property
+    def held(self) -> set[tuple[str, str]]:
+        """The offers that the kubelet has given to a pod."""
+        existing = {(d.resource, d.address.uuid) for d in self.devices if d.address}
+        holdings = (holding for holding in self.usage.holdings if not holding.by_placeholder)
+        return existing & {(holding.resource, holding.device_id) for holding in holdings}
+
+    @property
+    def squatted(self) -> set[Slice]:
+        """Slices with a process that belongs to no pod, or to one that was force-deleted."""
+
+        def has_owner(device: Device) -> bool:
+            known = (self.usage.allocations.get(uuid) for uuid in device.uuids)
+            return bool(self.usage.holder(device)) or any(
+                allocation and allocation.pod in (None, *self.pods) for allocation in known
+            )
+
+        # On a whole GPU, that may be a display server, which does no harm.
+        slices = (device for device in self.devices if device.place.instance != WHOLE)
+        return {device.place for device in slices if device.processes and not has_owner(device)}
+
+    @property
     def taken_unbeknown(self) -> set[Slice]:
         """In use without the kubelet knowing, so it would hand them to a pod."""
-        return {
-            device.place
-            for device in self.devices
-            if self.usage.held_unbeknown(device)
-            or (
-                device.processes
-                and device.place.instance != WHOLE  # Such as a display server, which does no harm.
-                and self.usage.allocations.keys().isdisjoint(device.uuids)
-            )
-        }
+        return self.squatted | {d.place for d in self.devices if self.usage.held_unbeknown(d)}
 
     @property
     def unsettled(self) -> bool:

@@ -76,27 +76,56 @@ def settle(
     """Bring the record up to date. `pods` and `holdings` must be newer than `allocations`."""
     live = {pod.key: pod for pod in pods if not pod.finished and not pod.placeholder}
     counts = Counter((holding.pod, holding.resource) for holding in holdings)
-    unaccounted = {
-        (key, resource)
-        for key, pod in live.items()
-        for resource, amount in pod.requests.items()
-        if counts[key, resource] < amount
-    }
-    unexplained = {resource for _, resource in unaccounted}
+    unlisted = Counter(
+        {
+            (key, resource): amount - counts[key, resource]
+            for key, pod in live.items()
+            for resource, amount in pod.requests.items()
+        }
+    )
     busy = {uuid for device in devices if device.processes for uuid in device.uuids}
     parked = {(h.uuid, h.resource) for h in holdings if h.by_placeholder}
-
-    def may_be_held(uuid: str, allocation: Allocation) -> bool:
-        if (uuid, allocation.resource) in parked:
-            return False
-        if allocation.pod is None or allocation.shared:
-            return uuid in busy or allocation.resource in unexplained
-        # A restarting kubelet lists nothing for a moment, so its silence frees no device.
-        return uuid in busy or (allocation.pod, allocation.resource) in unaccounted
-
     uuids = {uuid for device in devices for uuid in device.uuids}
-    return {uuid: a for uuid, a in allocations.items() if may_be_held(uuid, a)} | {
+    listed = {
         h.uuid: Allocation(resource=h.resource, pod=h.pod, shared=h.device_id != h.uuid)
         for h in holdings
         if h.uuid in uuids and not h.by_placeholder
+    }
+    others = {
+        u: a for u, a in allocations.items() if u not in listed and (u, a.resource) not in parked
+    }
+    known = Counter((a.pod, a.resource) for a in others.values() if a.pod and not a.shared)
+    unexplained = unlisted - known
+
+    def may_be_held(uuid: str, allocation: Allocation) -> bool:
+        if allocation.pod is None or allocation.shared:
+            return uuid in busy or any(allocation.resource == name for _, name in unexplained)
+        # A restarting kubelet lists nothing for a moment, so its silence frees no device.
+        return uuid in busy or unlisted[allocation.pod, allocation.resource] > 0
+
+    kept = {uuid: a for uuid, a in others.items() if may_be_held(uuid, a)}
+    return _attributed(kept, unexplained, live) | listed
+
+
+def _attributed(
+    allocations: Mapping[str, Allocation],
+    unexplained: Mapping[tuple[str, str], int],
+    live: Mapping[str, Pod],
+) -> dict[str, Allocation]:
+    """Name the pod behind an init container's devices where only one can be.
+
+    Otherwise it would, for as long as it lives, keep every other such record alive too.
+    """
+    nameless = Counter(a.resource for a in allocations.values() if a.pod is None)
+    suspects = Counter(resource for _, resource in unexplained)
+    owners = {
+        resource: key
+        for (key, resource), count in unexplained.items()
+        if suspects[resource] == 1 and nameless[resource] == count and live[key].admitted
+    }
+    return {
+        uuid: a
+        if a.pod or a.resource not in owners
+        else Allocation(resource=a.resource, pod=owners[a.resource])
+        for uuid, a in allocations.items()
     }

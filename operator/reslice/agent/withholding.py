@@ -1,0 +1,38 @@
+"""Which devices exist, but must not be on offer."""
+
+from collections.abc import Collection
+
+from reslice.agent.offers import Offers
+from reslice.agent.survey import Survey
+from reslice.agent.work import Job
+from reslice.model.layouts import WHOLE, Slice
+from reslice.model.nodes import Node
+from reslice.model.profiles import WHOLE_GPU
+
+
+def withheld(node: Node, survey: Survey, untried: Collection[Job], offers: Offers) -> set[Slice]:
+    """These stay off offer if they are. Only the handover takes a device off."""
+    doomed = {Slice(job.gpu, instance) for job in untried for instance in job.destroy}
+    withdrawn = {offer.place for offer in offers.values() if not offer.healthy}
+    return (
+        survey.taken_unbeknown
+        | (draining(node) & (survey.used | withdrawn))
+        # Offering a drained slice between its pod's end and its own would hand it on after all.
+        | (doomed & withdrawn)
+        | _unannounced_switches(node, survey, doomed)
+    )
+
+
+def draining(node: Node) -> set[Slice]:
+    drains = node.spec.drains
+    return {Slice(gpu, instance) for gpu in drains for instance in drains[gpu]}
+
+
+def _unannounced_switches(node: Node, survey: Survey, doomed: set[Slice]) -> set[Slice]:
+    """Whole GPUs that the scheduler has not heard of and need not: they are going back to MIG.
+
+    After a reboot, offering them would let a whole-GPU pod take the place of the node's slices.
+    """
+    switching = {place for place in doomed if place.instance == WHOLE}
+    staying = sum(device.place.instance == WHOLE for device in survey.devices) - len(switching)
+    return switching if node.allocatable.get(WHOLE_GPU, 0) <= staying else set()
