@@ -44,6 +44,8 @@ def test_the_manifests_set_only_variables_that_exist():
     ("arguments", "env", "status", "complaint"),
     [
         (["planner"], {}, 2, "cannot find a cluster; set KUBECONFIG"),
+        (["planner"], {"KUBECONFIG": os.devnull}, 2, "cannot find a cluster"),
+        (["planner"], {"KUBECONFIG": __file__}, 2, "cannot find a cluster"),
         (["planner", "--probe-address=8080"], {}, 2, "expected HOST:PORT"),
         (["agent"], {}, 2, "--node"),
         (["agent", "--node=n"], {"RESLICE_DEVICE_LIST_STRATEGY": "cdi"}, 2, "choose from envvar"),

@@ -26,7 +26,7 @@ def test_nothing_is_written_while_only_impossible_pods_wait(stage):
     stage.submit("large", "7g.80gb")
     stage.submit("elsewhere", "3g.40gb", nodeSelector={"pool": "none"})
     stage.await_event("typo", "UnknownProfile", "Did you mean nvidia.com/mig-3g.40gb?")
-    stage.await_event("large", "Full", "(pod small)")
+    stage.await_event("large", "Fragmented", "(pod small)")
     stage.await_event("elsewhere", "NodeFiltered", "node selector")
     node.await_passes(2)
     resources = "nodes|partitionpolicies|configmaps"
@@ -150,3 +150,32 @@ def test_a_pending_mode_switch_stays_reported_when_nobody_wants_it_any_more(stag
     stage.policy(migMode="Keep")
 
     node.await_complaint("status-error-0", "a switch of its MIG mode is pending")
+
+
+def test_an_edited_status_that_still_reads_well_changes_no_gpu(stage):
+    node = stage.add_node(SimulatedGpu("H100-80GB-SXM", instances=["7g.80gb@0"]))
+    stage.policy()
+    node.await_done()
+    node.stop_agent()
+
+    node.annotate(status_gpu_0="1g.10gb@0=free")
+
+    stage.await_event(node.name, "NodeProblem", "were edited")
+    node.start_agent()
+    node.await_annotation("status-gpu-0", "7g.80gb@0=free")
+    stage.run("large", "7g.80gb")
+    assert node.machine.changes() == []
+
+
+def test_gated_pods_get_no_instance_and_go_at_once_with_the_planner_stopped(stage, planner):
+    node = stage.add_node(SimulatedGpu("A100-40GB"))
+    stage.policy()
+    for number in range(100):
+        stage.submit(f"queued-{number}", "1g.5gb", schedulingGates=[{"name": "example.com/queue"}])
+    stage.submit("typo", "1g.6gb")
+    stage.await_event("typo", "UnknownProfile")
+    planner.stop()
+
+    stage.client.delete(stage.pods_path)
+
+    assert (stage.client.get(stage.pods_path)["items"], node.machine.changes()) == ([], [])

@@ -85,8 +85,8 @@ def test_a_new_cause_is_told_at_once(timeline):
 def test_changing_numbers_are_told_ever_less_often_and_the_last_is_not_lost(timeline):
     for number in range(20):
         timeline.run(1, FULL._replace(message=str(number)))
-    timeline.run(60, FULL._replace(message="last"))
-    assert timeline.times() == [0, 1, 3, 7, 15, 31]
+    timeline.run(80, FULL._replace(message="last"))
+    assert timeline.times() == [0, 1, 9, 73]
     assert timeline.posts[-1][2] == "last"
 
 

@@ -11,6 +11,7 @@ from reslice.model.annotations import (
     decode_status,
     encode_spec,
     encode_status,
+    is_tampered,
     spec_patch,
     status_patch,
 )
@@ -33,7 +34,11 @@ SPEC = Spec(
     plan="1800000000-7",
     layouts={0: frozenset({LARGE, SMALL}), 1: frozenset(), 10: frozenset({WHOLE})},
     management=Management(name="default", mig_mode="Keep"),
-    reservations=(Reservation(pod="ns/p", uid="u1", slices=(Slice(0, LARGE),), until=1800000020),),
+    reservations=(
+        Reservation("ns/p", "u1", (Slice(0, LARGE),), 1800000020),
+        Reservation("ns/q", "u2", (Slice(1, LARGE),), 1800001800, held=True),
+    ),
+    drains={0: frozenset({SMALL})},
 )
 STORED_SPEC = prefixed(
     {
@@ -43,7 +48,9 @@ STORED_SPEC = prefixed(
         "spec-gpu-10": "whole",
         "spec-policy": '{"name":"default","migMode":"Keep"}',
         "spec-reservations": '[{"pod":"ns/p","uid":"u1","slices":["0:3g.40gb@4"],'
-        '"until":1800000020}]',
+        '"until":1800000020},{"pod":"ns/q","uid":"u2","slices":["1:3g.40gb@4"],'
+        '"until":1800001800,"held":true}]',
+        "spec-drain-0": "1g.10gb+me@0",
     }
 )
 STATUS = Status(
@@ -62,6 +69,7 @@ STORED_STATUS = prefixed(
         "status-gpu-1": "whole=free",
         "status-gpu-2": "",
         "status-holders-0": "1g.10gb+me@0=ns/name",
+        "status-seal": "0d72e656",
         "status-error-2": "in use",
         "status-error": "no kubelet",
         "status-other-plugin": "socket nvidia-gpu.sock",
@@ -80,6 +88,12 @@ def test_a_spec_keeps_its_stored_form():
 
 def test_a_status_keeps_its_stored_form():
     assert (encode_status(STATUS), decode_status(STORED)) == (STORED_STATUS, STATUS)
+
+
+def test_an_edit_of_what_the_agent_says_of_the_gpus_breaks_the_seal():
+    assert not is_tampered(STORED)
+    assert is_tampered(STORED | prefixed({"status-gpu-2": "3g.40gb@0=free"}))
+    assert not is_tampered(prefixed({"status-gpu-0": "3g.40gb@0=free"}))
 
 
 def test_fields_that_a_later_release_adds_are_ignored():

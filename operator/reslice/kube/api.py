@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from http import HTTPStatus
 
 import aiohttp
+import yaml
 from kubernetes.aio import client, config
 
 from reslice.model.names import GROUP, POLICY_PLURAL, VERSION
@@ -15,6 +16,9 @@ from reslice.model.text import printable
 
 NODES = "/api/v1/nodes"
 PODS = "/api/v1/pods"
+NAMESPACES = "/api/v1/namespaces"
+CLAIMS = "/api/v1/persistentvolumeclaims"
+VOLUMES = "/api/v1/persistentvolumes"
 POLICIES = f"/apis/{GROUP}/{VERSION}/{POLICY_PLURAL}"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
@@ -51,8 +55,11 @@ async def load_configuration(
             config.load_incluster_config(configuration)
         else:
             await config.load_kube_config(kubeconfig, context, configuration)
-    except (config.ConfigException, OSError) as error:
-        raise NoCredentialsError(f"cannot find a cluster; set KUBECONFIG ({error})") from None
+    # The client does not check a file's shape, and stumbles over an empty or malformed one.
+    except (config.ConfigException, OSError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise NoCredentialsError(
+            f"cannot find a cluster; set KUBECONFIG ({printable(str(error))})"
+        ) from None
     return configuration
 
 

@@ -53,7 +53,14 @@ def due_at(notice: Notice, told: Told | None) -> float:
     if told.notice == notice and not told.failed:
         # Only a pod has no status in which the cause would outlast the Event.
         return told.at + REFRESH_SECONDS if notice.subject.kind == "Pod" else math.inf
-    return told.at + min(1 << min(told.repeats, 16), LONGEST_PAUSE_SECONDS)
+    return told.at + _pause(told)
+
+
+def _pause(told: Told) -> float:
+    repeats = min(told.repeats, 16)
+    if told.failed or told.notice.subject.kind != "Pod":
+        return min(1 << repeats, LONGEST_PAUSE_SECONDS)
+    return min(1 << 3 * repeats, REFRESH_SECONDS)
 
 
 def timestamp() -> str:

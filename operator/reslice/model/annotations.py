@@ -4,6 +4,7 @@ Anyone may have edited them, so decoding never raises: it reports what it could 
 """
 
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -20,8 +21,9 @@ from reslice.model.text import printable, quoted
 
 PREFIX = f"{GROUP}/"
 
+_SEAL = f"{PREFIX}status-seal"
 _SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations)")
-_STATUS_KEY = re.compile(r"hardware|status-((gpu|holders|error)-.*|plan|error|other-plugin)")
+_STATUS_KEY = re.compile(r"hardware|status-((gpu|holders|error)-.*|plan|error|other-plugin|seal)")
 _T = TypeVar("_T")
 
 
@@ -186,7 +188,7 @@ def _decode_reservations(text: str) -> tuple[Reservation, ...]:
 
 
 def encode_status(status: Status) -> dict[str, str]:
-    return _prefixed(
+    annotations = _prefixed(
         {
             "hardware": encode_hardware(status.gpus) if status.gpus else None,
             "status-plan": status.plan,
@@ -197,6 +199,23 @@ def encode_status(status: Status) -> dict[str, str]:
             **{f"status-error-{gpu}": error for gpu, error in status.gpu_errors.items()},
         }
     )
+    return annotations | ({_SEAL: _seal(annotations)} if status.gpus else {})
+
+
+def is_tampered(annotations: Mapping[str, str]) -> bool:
+    """Whether someone but the agent has edited what it says of the GPUs.
+
+    An edit that still reads well would otherwise be adopted into the spec, and carried out.
+    """
+    return _SEAL in annotations and annotations[_SEAL] != _seal(annotations)
+
+
+def _seal(annotations: Mapping[str, str]) -> str:
+    keys = sorted(
+        k for k in annotations if k.startswith((f"{PREFIX}status-gpu-", f"{PREFIX}hardware"))
+    )
+    text = "".join(f"{key} {annotations[key]}\n" for key in keys)
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def decode_status(annotations: Mapping[str, str]) -> Status:

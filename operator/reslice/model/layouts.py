@@ -58,6 +58,13 @@ class Grid:
 
     profiles: tuple[Profile, ...] = ()
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.profiles)
+
     @cached_property
     def by_name(self) -> Mapping[str, Profile]:
         return {profile.name: profile for profile in self.profiles}

@@ -4,25 +4,37 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Mapping
+from dataclasses import replace
 from http import HTTPStatus
 
-from reslice.kube.api import NODES, PODS, POLICIES, UNFINISHED, Api, ApiError
+from reslice.kube.api import (
+    CLAIMS,
+    NAMESPACES,
+    NODES,
+    PODS,
+    POLICIES,
+    UNFINISHED,
+    VOLUMES,
+    Api,
+    ApiError,
+)
 from reslice.kube.events import Announcer
 from reslice.kube.hosting import hosted
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
-from reslice.model.annotations import Spec, encode_layout
+from reslice.model.annotations import Spec, encode_layout, is_tampered
 from reslice.model.names import GROUP, NAMESPACE, POLICY_PLURAL, VERSION
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import Condition
 from reslice.model.records import Json
+from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.planner.notices import geometry_notice, notices
 from reslice.planner.settings import CONFIGMAP_SELECTOR, Settings, read_settings
 from reslice.planner.writes import write_nomination, write_policy_status, write_spec
 from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable_status
 from reslice.planning.nominations import nominations
-from reslice.planning.plan import plan
+from reslice.planning.plan import Memory, plan
 from reslice.planning.snapshot import Plan, Setback, Snapshot
 
 RELIST_SECONDS = 30
@@ -61,9 +73,17 @@ def _relevant_pod(raw: Json) -> Pod | None:
     return pod if pod.node or pod.waits_for_slices else None
 
 
-def _relevant_node(raw: Json) -> Node | None:
+def _checked_node(raw: Json) -> Node:
     node = parse_node(raw)
-    return node if node.has_gpus or node.annotations else None
+    if is_tampered(node.annotations) and not node.status.error:
+        cause = "its status annotations were edited, and its agent has not yet put them right"
+        return replace(node, status=replace(node.status, error=cause))
+    return node
+
+
+def _has_news(decided: Plan) -> bool:
+    """A carve can be over by the next plan, and its pod would never get its Event."""
+    return any(p.carving and p.node in decided.specs for p in decided.placements)
 
 
 class Planner:
@@ -72,11 +92,17 @@ class Planner:
         self._pulse = pulse
         self._nominate = nominate
         self._changed = asyncio.Event()
-        self._nodes = Mirror(api, NODES, _relevant_node, self._changed.set)
+        self._nodes = Mirror(api, NODES, _checked_node, self._changed.set)
+        self._namespaces = Mirror(api, NAMESPACES, parse_namespace, self._changed.set)
+        self._claims = Mirror(api, CLAIMS, parse_claim, self._changed.set)
+        self._volumes = Mirror(api, VOLUMES, parse_volume, self._changed.set)
         self._pods = Mirror(api, PODS, _relevant_pod, self._changed.set, fieldSelector=UNFINISHED)
+        self._mirrors = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
+        self._memory = Memory()
         self._announcer = Announcer(api)
         self._settings = Settings()
         self._relist_at = 0.0
+        self._tell_at = 0.0
         self._setbacks: Mapping[str, Setback] = {}
         self._rest = 0.0
 
@@ -86,13 +112,14 @@ class Planner:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for work in (self._nodes.run, self._pods.run, self._announcer.run):
-                tasks.create_task(work())
+            tasks.create_task(self._announcer.run())
+            for mirror in self._mirrors:
+                tasks.create_task(mirror.run())
             while True:
                 # Whatever happens during a pass is folded into the next one.
                 self._changed.clear()
                 self._rest = RELIST_SECONDS
-                if await self._refresh_settings() and self._nodes.synced and self._pods.synced:
+                if await self._refresh_settings() and all(m.synced for m in self._mirrors):
                     await self._pass()
                     self._pulse.beat()
                 await sleep_until_set(self._changed, self._rest)
@@ -110,27 +137,36 @@ class Planner:
         return True
 
     async def _pass(self) -> None:
-        geometries = self._settings.geometries
         snapshot = Snapshot(
             now=time.time(),
             nodes=self._nodes.values(),
             pods=self._pods.values(),
             policies=self._settings.policies,
-            table=geometries.table,
+            table=self._settings.geometries.table,
             setbacks=self._setbacks,
+            namespaces=self._namespaces.values(),
+            claims=self._claims.values(),
+            volumes=self._volumes.values(),
         )
-        decided = await asyncio.to_thread(plan, snapshot)
+        decided = await asyncio.to_thread(plan, snapshot, self._memory)
         self._setbacks = decided.setbacks
         unwritten = await self._write_specs(snapshot, decided)
         await self._write_nominations(snapshot, decided, unwritten)
+        if decided.review_at is not None:
+            self._rest = min(self._rest, decided.review_at - time.time())
+        # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
+        if not self._changed.is_set() or time.monotonic() >= self._tell_at or _has_news(decided):
+            await self._tell(snapshot, decided, unwritten)
+
+    async def _tell(self, snapshot: Snapshot, decided: Plan, unwritten: set[str]) -> None:
+        geometries = self._settings.geometries
         geometry = geometry_condition(snapshot, geometries.error)
         about_table = (
             [geometry_notice(geometries.configmap, geometry)] if geometries.configmap else []
         )
         self._announcer.announce([*notices(snapshot, decided, unwritten), *about_table])
         await self._write_statuses(snapshot, decided, geometry)
-        if decided.review_at is not None:
-            self._rest = min(self._rest, decided.review_at - time.time())
+        self._tell_at = time.monotonic() + RETRY_SECONDS
 
     async def _write_specs(self, snapshot: Snapshot, decided: Plan) -> set[str]:
         """Returns the nodes that could not be written."""

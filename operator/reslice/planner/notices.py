@@ -6,13 +6,19 @@ from reslice.kube.events import Notice, Subject
 from reslice.model.pods import Pod
 from reslice.model.policies import Condition
 from reslice.model.text import listed
-from reslice.planning.snapshot import Plan, Snapshot
+from reslice.planning.snapshot import Plan, Reason, Snapshot
 
 
 def notices(snapshot: Snapshot, plan: Plan, unwritten: Collection[str]) -> Iterator[Notice]:
     reserved = {r.uid for node in snapshot.nodes for r in node.spec.reservations}
     for placement in plan.placements:
-        if placement.carving and (placement.node not in unwritten or placement.pod.uid in reserved):
+        if placement.trouble:
+            what = f"{listed(placement.slices)} yet: {placement.trouble}"
+            message = f"Node {placement.node} has not provided {what}. Its agent is trying again."
+            yield Notice(_subject(placement.pod), Reason.CARVE_FAILED, message)
+        elif placement.carving and (
+            placement.node not in unwritten or placement.pod.uid in reserved
+        ):
             message = f"Carving {listed(placement.slices)} of node {placement.node}."
             yield Notice(_subject(placement.pod), "Carving", message, warning=False)
     for waiting in plan.waiting:

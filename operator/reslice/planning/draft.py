@@ -30,8 +30,9 @@ class Draft:
     def reserve(self, pod: Pod, site: Site, slices: Iterable[Slice], until: int) -> None:
         ordered = tuple(sorted(slices))
         self.record(site, Reservation(pod.key, pod.uid, ordered, until))
-        carving = not all(map(site.survey.exists, ordered))
-        self.placements.append(Placement(pod, site.name, ordered, carving))
+        missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
+        trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)
+        self.placements.append(Placement(pod, site.name, ordered, bool(missing), trouble))
 
     def hold(self, pod: Pod, site: Site, reservation: Reservation) -> None:
         self.record(site, reservation)

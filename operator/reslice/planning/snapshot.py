@@ -81,6 +81,8 @@ class Placement:
     slices: tuple[Slice, ...]
     carving: bool
     """Some of the slices do not exist yet."""
+    trouble: str | None = None
+    """Why they are late, if the agent says."""
 
 
 @dataclass(frozen=True, slots=True)
