@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from reslice.planning.plan import plan
+from reslice.planning.plan import Memory, plan
 from tests.planning import oracle
 from tests.support.builders import A30, A100, H100, RTX, World, node, placed, pod, policy, table
 
@@ -309,3 +309,26 @@ def test_in_whatever_order_everyone_acts_the_cluster_rests_with_no_pod_left_out(
         for waiting in decided.waiting:
             wanted = list(Counter(waiting.pod.slices).elements())
             assert not oracle.can_serve(case.model, case.geometries, gpus, wanted)
+
+
+@seeded(40)
+@given(cases(most_pods=8), st.lists(st.integers(0, 4), min_size=10, max_size=20))
+def test_a_memory_of_earlier_plans_changes_no_result(case, steps):
+    world, memory, known = case.world(), Memory(), []
+
+    def same_objects(values):
+        """As the planner's cache has them: an object is replaced only when it changes."""
+        known.extend(value for value in values if value not in known)
+        return tuple(known[known.index(value)] for value in values)
+
+    def end_a_pod():
+        for name in sorted(world.pods)[:1]:
+            world.delete(name)
+
+    for step in steps:
+        (world.write, world.comply, world.schedule, end_a_pod, lambda: None)[step]()
+        world.now += 400 if step == 4 else 7
+        snapshot = world.snapshot()
+        snapshot = replace(snapshot, nodes=same_objects(snapshot.nodes))
+        remembered, fresh = plan(snapshot, memory), plan(snapshot)
+        assert (remembered, remembered.waiting) == (fresh, fresh.waiting)

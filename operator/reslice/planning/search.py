@@ -43,7 +43,7 @@ def repack(
     draft: Draft, picks: list[Pick], bases: Mapping[int, Spaces], queues: Sequence[Queue]
 ) -> list[Pick]:
     """`bases` holds the nodes of `picks` as they would be without them."""
-    board, steps = draft.board, min(3 * len(picks) ** 3, draft.search_steps // 2)
+    board, steps = draft.board, min(10 + 3 * len(picks) ** 3, draft.search_steps // 2)
     if not steps:
         return picks
     nearby = list(islice(bases.values(), MOST_GPUS))

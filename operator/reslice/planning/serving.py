@@ -36,11 +36,16 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
             released.append(pod)
     holding = []
     for pod, site, reservation in standing:
-        board.rearrange(site, closing(site.spaces, reservation.slices, False))
-        if choice := board.best(pod.slices, board.filters.allowed(pod) & board.live):
+        nodes = board.filters.allowed(pod) & board.live
+        held_open = closing(site.spaces, reservation.slices, False)
+        if found := fit(held_open, pod.slices):
+            choice: Choice | None = Choice(site, found)
+        else:
+            choice = board.best(pod.slices, nodes)
+        if choice:
+            board.rearrange(site, held_open)
             _commit(draft, pod, choice)
         else:
-            board.rearrange(site, closing(site.spaces, reservation.slices, True))
             draft.hold(pod, site, reservation)
             holding.append(pod)
     return holding, released
