@@ -16,7 +16,8 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.node
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	for name in node burst scale saved live traces; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites every derived file: crds/, geometries/allowed/ and the gRPC stubs.
 generate: .venv/.dev

@@ -1,0 +1,58 @@
+"""The planner's start on a real API server with 1,000 nodes and 10,000 pods. No kubelet runs."""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchmarks.clusters import POLICY, big_cluster
+from reslice.sandbox import deployment
+from reslice.sandbox.binaries import kubernetes_binaries
+from reslice.sandbox.controlplane import control_plane
+from reslice.sandbox.processes import wait_until
+
+NODES, PODS, WAITING = 1000, 10_000, 2000
+
+
+def create(client, body):
+    metadata = {k: v for k, v in body["metadata"].items() if k not in ("uid", "creationTimestamp")}
+    path = f"namespaces/{metadata['namespace']}/pods" if body["kind"] == "Pod" else "nodes"
+    spec = {key: value for key, value in body.get("spec", {}).items() if key != "priority"}
+    client.post(f"/api/v1/{path}", body | {"metadata": metadata, "spec": spec})
+
+
+def populate(plane):
+    objects = big_cluster(NODES, WAITING)
+    pods = [body for body in objects if body["kind"] == "Pod"][-PODS:]
+    for namespace in {body["metadata"]["namespace"] for body in pods}:
+        plane.create_namespace(namespace)
+    nodes = [body for body in objects if body["kind"] == "Node"]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda body: create(plane.client, body), nodes + pods))
+    plane.client.apply([POLICY | {"metadata": {"name": "default"}}])
+    assert (len(nodes), len(pods)) == (NODES, PODS)
+
+
+def cpu_seconds(pid):
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+if __name__ == "__main__":
+    with control_plane(kubernetes_binaries()) as plane:
+        deployment.install(plane)
+        plane.scheduler.stop()  # The pods must still wait when the planner starts.
+        populate(plane)
+        with deployment.planner(plane) as planner:
+            # The policy's status is the last thing that a pass writes.
+            policy = "/apis/reslice.dev/v1alpha1/partitionpolicies/default"
+            wait_until(lambda: plane.client.get(policy).get("status"), "the first plan", 300)
+            seconds, status = (
+                cpu_seconds(planner.pid),
+                Path(f"/proc/{planner.pid}/status").read_text(),
+            )
+            peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
+            written = planner.log.read_text().count(" INFO Plan ")
+            print(
+                f"start to first plan, {written} GPUs changed: {seconds:.1f} CPU s, {peak:.0f} MiB"
+            )
