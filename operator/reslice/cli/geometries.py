@@ -22,6 +22,7 @@ def command(
             "--file",
             "-f",
             envvar="RESLICE_FILENAME",
+            metavar="PATH",
             help="Validate a table, or a ConfigMap that holds one. - is standard input.",
         ),
     ] = None,

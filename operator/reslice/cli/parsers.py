@@ -61,7 +61,7 @@ class JsonParser:
                 raise self._error("expected a name in double quotes", self._at)
             key = self._value()
             self._expect(":")
-            if key == "items" and self._peek() == "[":
+            if self._peek() == "[" and key == "items":
                 document[key] = []
                 for _ in self._members("]"):
                     if with_kind(item := self._value(), document):
@@ -77,7 +77,9 @@ class JsonParser:
         self._at += 1
         while self._peek() != closer:
             yield
-            if self._peek() != closer:
+            if self._text.startswith(",", self._at):
+                self._at += 1
+            elif self._peek() != closer:
                 self._expect(",")
         self._at += 1
 
@@ -97,7 +99,7 @@ class JsonParser:
         return self._text[self._at : self._at + 1]
 
     def _value(self) -> Any:
-        self._peek()
+        """The caller has peeked at it."""
         try:
             value, self._at = _DECODER.raw_decode(self._text, self._at)
         except json.JSONDecodeError as error:

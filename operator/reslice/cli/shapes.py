@@ -101,7 +101,6 @@ _METADATA = {
     "annotations": _LABELS,
     "creationTimestamp": _TIME,
     "deletionTimestamp": _TIME,
-    "ownerReferences": [{"kind": _TEXT, "uid": _TEXT, "controller": _BOOL}],
 }
 _CONDITION = {
     "type!": _TEXT,
@@ -127,12 +126,10 @@ _POD_TERM = {
 }
 _RESOURCES = {"limits": _QUANTITIES, "requests": _QUANTITIES}
 _CONTAINER = {
-    "name": _TEXT,
     "resources": _RESOURCES,
     "restartPolicy": _TEXT,
     "ports": [{"containerPort": _INT, "hostPort": _INT, "hostIP": _TEXT, "protocol": _TEXT}],
 }
-_CONTAINER_STATUS = {"name": _TEXT, "resources": _RESOURCES, "allocatedResources": _QUANTITIES}
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _POD_SPEC = {
     "containers!": [_CONTAINER],
@@ -141,11 +138,9 @@ _POD_SPEC = {
     "overhead": _QUANTITIES,
     "nodeName": _TEXT,
     "nodeSelector": _LABELS,
-    "schedulerName": _TEXT,
     "schedulingGates": [{}],
     "priority": _INT,
     "priorityClassName": _TEXT,
-    "activeDeadlineSeconds": _INT,
     "hostNetwork": _BOOL,
     "affinity": {
         "nodeAffinity": {_REQUIRED: _NODE_TERMS},
@@ -175,8 +170,6 @@ _SHAPES: dict[str, Json] = {
             "startTime": _TIME,
             "nominatedNodeName": _TEXT,
             "conditions": [_CONDITION],
-            "containerStatuses": [_CONTAINER_STATUS],
-            "initContainerStatuses": [_CONTAINER_STATUS],
         },
     },
     "Node": {
@@ -192,7 +185,7 @@ _SHAPES: dict[str, Json] = {
     "Namespace": {},
     "Event": {"lastTimestamp": _TIME},
     "PersistentVolumeClaim": {
-        "spec": {"volumeName": _TEXT, "storageClassName": _TEXT, "accessModes": [_TEXT]},
+        "spec": {"volumeName": _TEXT, "storageClassName": _TEXT},
         "status": {"phase": _TEXT},
     },
     "PersistentVolume": {"spec": {"nodeAffinity": {"required": _NODE_TERMS}}},

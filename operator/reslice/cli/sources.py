@@ -34,6 +34,7 @@ Files = Annotated[
         "--file",
         "-f",
         envvar="RESLICE_FILENAME",
+        metavar="PATH",
         help="Saved objects: a file, a folder, or - for standard input. May be repeated. "
         "Default: the live cluster.",
     ),
@@ -59,16 +60,14 @@ Context = Annotated[str | None, typer.Option(envvar="RESLICE_CONTEXT", help="As 
 def reading_input() -> Iterator[None]:
     """Bad input ends the command with status 2."""
     from reslice.cli.parsers import InputError
+    from reslice.planning.collector import collector_paused
 
-    # Millions of small values are made and none forms a cycle: collecting would double the time.
-    gc.disable()
     try:
-        yield
+        with collector_paused():
+            yield
+            gc.freeze()  # Or the next collection would walk all that was read.
     except InputError as error:
         fail(printable(str(error), 1000), 2)
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def load(
