@@ -94,5 +94,5 @@ def test_an_unknown_context_or_a_garbled_kubeconfig_is_bad_input(kubeconfig):
     assert "elsewhere" in complaint("plan", "--kubeconfig", kubeconfig, "--context", "elsewhere")
     kubeconfig.write_text("token: [secret")
     said = complaint("plan", "--kubeconfig", kubeconfig)
-    assert "kubeconfig cannot be read" in said
+    assert str(kubeconfig) in said
     assert "secret" not in said

@@ -3,7 +3,6 @@
 from http import HTTPStatus
 from pathlib import Path
 
-import yaml
 from kubernetes.aio import client
 
 from reslice.cli.inventory import Inventory
@@ -44,7 +43,7 @@ async def read_cluster(
         connection = client.ApiClient(configuration)
     except NoCredentialsError as error:
         raise InputError(f"{error}; or name saved files with -f") from None
-    except (yaml.YAMLError, OSError, ValueError, TypeError, AttributeError, KeyError) as error:
+    except (OSError, ValueError, KeyError) as error:
         # Not the error's text, which may quote a line with a token.
         raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
     async with connection:
