@@ -20,5 +20,7 @@ def listed(items: Iterable[object], limit: int = 8, separator: str = ", ") -> st
 
 def printable(text: str, limit: int = 400) -> str:
     """Pass on another program's message: one bounded line, without terminal escapes."""
+    if len(text) <= limit and text.isprintable():
+        return text
     line = "".join(char if char.isprintable() else " " for char in text[:limit])
     return line if len(text) <= limit else line + "..."

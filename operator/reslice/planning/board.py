@@ -10,9 +10,9 @@ from typing import NamedTuple
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.planning.filters import Filters
-from reslice.planning.fitting import Fit, fit, largest_profile, taking
+from reslice.planning.fitting import Fit, best_slice, fit, largest_profile, taking
 from reslice.planning.sites import Site
-from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Memo, Spaces
+from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Memo, Spaces, least_cost
 
 NODES_COMPARED = 4
 """For a pod with several slices, among nodes that would each have to destroy idle ones."""
@@ -30,34 +30,45 @@ def members(nodes: int) -> Iterator[int]:
         nodes ^= lowest
 
 
-class _Ranking:
-    """The nodes by what one slice of a profile would cost on each."""
+def _set_of(included: Sequence[bool]) -> int:
+    return int("".join(["01"[flag] for flag in reversed(included)]) or "0", 2)
 
-    def __init__(self, profile: str, sites: Sequence[Site]) -> None:
-        self._profile = profile
-        self._costs = [site.recall(profile, self._cost) for site in sites]
+
+class Ranking:
+    """The nodes by what one slice of a profile would cost on each. It lasts from plan to plan."""
+
+    def __init__(self, profile: str) -> None:
+        self._cost = least_cost(profile)
+        self._judged: list[Spaces | None] = []
+        self._costs: list[int] = []
         self._nodes: dict[int, int] = {}
-        self.changed: set[Site] = set()
-        for position, cost in enumerate(self._costs):
-            self._nodes[cost] = self._nodes.get(cost, 0) | 1 << position
+        self.changed: list[Site] = []
 
-    def _cost(self, site: Site) -> int:
-        profile = self._profile
-        return min([space.cost[profile] for space in site.spaces.values()], default=IMPOSSIBLE)
-
-    def refresh(self) -> "_Ranking":
-        while self.changed:
-            self._update(self.changed.pop())
+    def adopt(self, sites: Sequence[Site]) -> "Ranking":
+        if len(sites) != len(self._judged):
+            self._judged, self._costs = [None] * len(sites), [IMPOSSIBLE] * len(sites)
+            self._nodes = {IMPOSSIBLE: (1 << len(sites)) - 1}
+        self.changed = [
+            s for s, old in zip(sites, self._judged, strict=True) if s.spaces is not old
+        ]
         return self
 
-    def _update(self, site: Site) -> None:
-        old, new, bit = self._costs[site.position], self._cost(site), 1 << site.position
-        if new != old:
-            self._costs[site.position] = new
-            self._nodes[new] = self._nodes.get(new, 0) | bit
-            self._nodes[old] ^= bit
-            if not self._nodes[old]:
-                del self._nodes[old]
+    def refresh(self) -> "Ranking":
+        cost, nodes = self._cost, self._nodes
+        for site in self.changed:
+            position, spaces = site.position, site.spaces
+            if spaces is self._judged[position]:
+                continue
+            old = self._costs[position]
+            new = min(map(cost, spaces.values())) if spaces else IMPOSSIBLE
+            self._judged[position], self._costs[position] = spaces, new
+            if new != old:
+                nodes[new] = nodes.get(new, 0) | 1 << position
+                nodes[old] ^= 1 << position
+                if not nodes[old]:
+                    del nodes[old]
+        self.changed = []
+        return self
 
     @property
     def without_room(self) -> int:
@@ -70,24 +81,26 @@ class _Ranking:
 
 
 class Board:
-    def __init__(self, sites: Sequence[Site], filters: Filters) -> None:
+    def __init__(
+        self, sites: Sequence[Site], filters: Filters, rankings: Callable[[str], Ranking]
+    ) -> None:
         self.sites = sites
         self.filters = filters
         self.by_name = {site.name: site for site in sites}
-        available = self.where(lambda site: not site.survey.outage)
-        self.rehearsals = available & self.where(lambda site: site.survey.policy.spec.dry_run)
+        available = _set_of([not site.survey.outage for site in sites])
+        self.rehearsals = available & _set_of([site.survey.dry_run for site in sites])
         self.live = available & ~self.rehearsals
-        self._rankings = Memo[str, _Ranking](lambda profile: _Ranking(profile, sites))
+        self._rankings = Memo[str, Ranking](lambda profile: rankings(profile).adopt(sites))
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}
         """By request, the nodes that have room for each of its slices but not for all."""
-
-    def where(self, condition: Callable[[Site], object]) -> int:
-        digits = ["1" if condition(site) else "0" for site in reversed(self.sites)]
-        return int("".join(digits) or "0", 2)
 
     def best(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
         for profile in wanted:
             nodes &= ~self._rankings[profile].refresh().without_room
+        if nodes and sum(wanted.values()) == 1:
+            site = self.sites[next(self._rankings[profile].best_first(nodes))]
+            found = best_slice(site.spaces, profile)
+            return found and Choice(site, found)
         key = frozenset(wanted.items())
         nodes &= ~self._too_tight.get(key, 0)
         if not nodes:
@@ -95,7 +108,7 @@ class Board:
         largest = largest_profile(wanted)
         choices = []
         for choice in islice(self._fits(wanted, key, largest, nodes), NODES_COMPARED):
-            if choice.fit.cost < DESTROYED or len(choice.fit.slices) == 1:
+            if choice.fit.cost < DESTROYED:
                 return choice
             choices.append(choice)
         return min(choices, key=lambda choice: choice.fit.cost, default=None)
@@ -129,4 +142,4 @@ class Board:
     def _set(self, site: Site, spaces: Spaces) -> None:
         site.spaces = spaces
         for ranking in self._rankings.values():
-            ranking.changed.add(site)
+            ranking.changed.append(site)

@@ -1,18 +1,18 @@
 """Why one node has no place for a request. Cheap to judge; put into words only on demand."""
 
 from collections.abc import Callable, Collection, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice, in_order
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.policies import MigMode
 from reslice.model.text import counted, listed
-from reslice.planning.fitting import compute_of, fit, has_capacity, needed, taking, unclaimed
+from reslice.planning.fitting import Amount, fit, needed, taking, unclaimed
 from reslice.planning.rules import Rules
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Reason
-from reslice.planning.spaces import Space, Spaces, empty_space
+from reslice.planning.spaces import Memo, Space, Spaces, empty_space, obstruction
 
 _NO_GEOMETRY = f"no geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
 _ALLOW_IT = f"allow such a geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
@@ -73,7 +73,7 @@ class Room:
                 g: s.but(rules=s.rules.without_table) for g, s in self.open.items()
             }
         self.covered = {gpu: self.unrestricted[gpu] for gpu in covered}
-        self.free_compute = sum([space.free_compute for space in covered.values()])
+        self.free = unclaimed(covered.values())
 
 
 def lack_of_room(room: Room, request: Request) -> Finding:
@@ -94,7 +94,7 @@ def lack_of_room(room: Room, request: Request) -> Finding:
         return _held(site, found.slices)
     if room.unrestricted is not room.open and (found := fit(room.unrestricted, wanted)):
         return _forbidden_beside(room.open, taking(room.unrestricted, found.slices))
-    return _no_room(room, wanted)
+    return _no_room(room, request, wanted)
 
 
 def _plain(reason: Reason, text: str, remedy: str) -> Finding:
@@ -152,49 +152,56 @@ def _forbidden_beside(before: Spaces, after: Spaces) -> Finding:
     return _plain(Reason.GEOMETRY_FORBIDS, text.removesuffix(" beside "), _ALLOW_IT)
 
 
-def _no_room(room: Room, wanted: Wanted) -> Finding:
+def _no_room(room: Room, request: Request, wanted: Wanted) -> Finding:
     """Fragmented if enough is free in all, or if most of some placement is. Otherwise full."""
-    site, spaces = room.site, room.covered
+    spaces = room.covered.values()
     hardest, count, slots = "", -1, 0
     for profile in wanted:
-        obstruction = min([space.obstruction[profile] for space in spaces.values()])
-        if obstruction > (count, slots):
-            hardest, (count, slots) = profile, obstruction
-    mostly_free = 0 < 2 * slots < _largest_size(room.kinds, hardest)
-
-    def useful() -> list[Space]:
-        return [s for s in spaces.values() if not s.rules.placements.keys().isdisjoint(wanted)]
-
-    scattered = compute_of(wanted) <= room.free_compute and has_capacity(useful(), wanted)
-    limit = _limit_reached(spaces.values(), wanted) if scattered else None
-
-    def words() -> Words:
-        need, have = needed(useful(), wanted), unclaimed(useful())
-        text = (
-            f"has {counted(have.slots, 'slot')} and {counted(have.compute, 'compute slice')} free, "
-            f"and the pod needs {need.slots} and {need.compute}"
-        )
-        if scattered:
-            text += f", but {limit}" if limit else ", but not in that shape"
-        gpu = min(spaces, key=lambda gpu: spaces[gpu].obstruction[hardest])
-        blockers = [Slice(gpu, i) for i in in_order(spaces[gpu].clearings[hardest][0].blockers)]
-        remedy = f"end or move what uses {listed(blockers)}" if blockers else "end other pods there"
-        afterword = f"It also {_mig_off(site)}" if site.survey.switched_off else ""
-        return Words(text, remedy, afterword, tuple(blockers))
-
-    fragmented = (scattered or mostly_free) and not limit
+        if (least := min(map(obstruction(profile), spaces))) > (count, slots):
+            hardest, (count, slots) = profile, least
+    need, size, suits_all = _demand(room.kinds, request, hardest)
+    have = room.free if suits_all else unclaimed(_useful(room, wanted))
+    scattered = need.compute <= have.compute and need.slots <= have.slots
+    limit = _limit_reached(spaces, wanted) if scattered else None
+    fragmented = not limit and (scattered or 0 < 2 * slots < size)
+    but = limit or ("not in that shape" if scattered else None)
+    words = partial(_no_room_in_words, room, wanted, hardest, but)
     return Finding(Reason.FRAGMENTED if fragmented else Reason.FULL, words, count)
 
 
+def _useful(room: Room, wanted: Wanted) -> list[Space]:
+    return [s for s in room.covered.values() if not s.rules.placements.keys().isdisjoint(wanted)]
+
+
+def _no_room_in_words(room: Room, wanted: Wanted, hardest: str, but: str | None) -> Words:
+    site, spaces, useful = room.site, room.covered, _useful(room, wanted)
+    need, have = needed(useful, wanted), unclaimed(useful)
+    text = (
+        f"has {counted(have.slots, 'slot')} and {counted(have.compute, 'compute slice')} free, "
+        f"and the pod needs {need.slots} and {need.compute}"
+    )
+    gpu = min(spaces, key=lambda gpu: obstruction(hardest)(spaces[gpu]))
+    blockers = [Slice(gpu, i) for i in in_order(spaces[gpu].clearings[hardest][0].blockers)]
+    return Words(
+        f"{text}, but {but}" if but else text,
+        f"end or move what uses {listed(blockers)}" if blockers else "end other pods there",
+        f"It also {_mig_off(site)}" if site.survey.switched_off else "",
+        tuple(blockers),
+    )
+
+
 @lru_cache(maxsize=1 << 12)
-def _largest_size(kinds: tuple[Rules, ...], profile: str) -> int:
-    return max(known.size for rules in kinds if (known := rules.grid.by_name.get(profile)))
+def _demand(kinds: tuple[Rules, ...], request: Request, hardest: str) -> tuple[Amount, int, bool]:
+    """What a request takes, the slots of its hardest slice, and whether every GPU could help."""
+    spaces, wanted = [empty_space(rules) for rules in kinds], dict(request)
+    suits_all = all(not rules.placements.keys().isdisjoint(wanted) for rules in kinds)
+    return needed(spaces, wanted), needed(spaces, {hardest: 1}).slots, suits_all
 
 
 def _limit_reached(spaces: Collection[Space], wanted: Wanted) -> str | None:
     """The hardware's rule that keeps a profile out of placements which are clear."""
     for profile, count in wanted.items():
-        tallies = [_clear_placements(space, profile) for space in spaces]
+        tallies = list(map(_clear_placements(profile), spaces))
         if flaws := [flaw for _, flaws in tallies for flaw in flaws]:
             usable = sum(usable for usable, _ in tallies)
             if usable < count <= usable + len(flaws):
@@ -202,9 +209,13 @@ def _limit_reached(spaces: Collection[Space], wanted: Wanted) -> str | None:
     return None
 
 
-@lru_cache(maxsize=1 << 15)
-def _clear_placements(space: Space, profile: str) -> tuple[int, list[str]]:
-    """How many can be used together, and why each of the others cannot."""
+@lru_cache(maxsize=64)
+def _clear_placements(profile: str) -> Callable[[Space], tuple[int, list[str]]]:
+    return Memo(partial(_tally_clear, profile)).__getitem__
+
+
+def _tally_clear(profile: str, space: Space) -> tuple[int, list[str]]:
+    """How many clear placements can be used together, and why each of the others cannot."""
     grid, layout, flaws = space.rules.grid, space.taken, []
     for place in space.rules.placements.get(profile, ()):
         if not grid.masks[place] & space.occupied:

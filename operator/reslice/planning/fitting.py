@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reslice.model.layouts import Slice
 from reslice.model.profiles import compute_slices
-from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces
+from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces, least_cost
 
 SEARCH_STEPS = 200
 """Per pod and node, beyond one for each slice. Steps, not time, so that plans repeat."""
@@ -29,11 +29,9 @@ def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
 
 
 def best_slice(spaces: Spaces, profile: str) -> Fit | None:
-    least, chosen = IMPOSSIBLE, -1
-    for gpu, space in spaces.items():
-        if space.cost[profile] < least:
-            least, chosen = space.cost[profile], gpu
-    if chosen < 0:
+    costs = map(least_cost(profile), spaces.values())
+    least, chosen = min(zip(costs, spaces, strict=True), default=(IMPOSSIBLE, 0))
+    if least == IMPOSSIBLE:
         return None
     return Fit(least, (Slice(chosen, spaces[chosen].options[profile][0].instance),))
 

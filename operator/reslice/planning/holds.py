@@ -17,7 +17,7 @@ from reslice.planning.draft import Draft
 from reslice.planning.fitting import compute_of, largest_first, largest_profile
 from reslice.planning.queues import Queue, rank
 from reslice.planning.sites import Site
-from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces
+from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces, obstruction
 
 AFTER_SECONDS = 300
 LEAST_SECONDS = 1800
@@ -29,7 +29,8 @@ SHARE_OF_GPUS = 0.15
 MOST_HOLDS = 100
 FEW_BLOCKERS = 2
 
-_MOST_ATTEMPTS = 32
+_MOST_ATTEMPTS = 16
+_RIVALS_HEARD = 32
 _NODES_TRIED = 16
 
 
@@ -94,7 +95,7 @@ class Holder:
         largest = largest_profile(pod.slices)
         allowed = (site for site in self._nearest[largest] if nodes >> site.position & 1)
         sites = list(islice(allowed, _NODES_TRIED))
-        rivals = [(other, self._board.filters.allowed(other)) for other in heads[:_MOST_ATTEMPTS]]
+        rivals = [(other, self._board.filters.allowed(other)) for other in heads[:_RIVALS_HEARD]]
         if not any(self._is_being_overtaken(pod, site, rivals) for site in sites):
             return None
         # The first hold may drain whatever younger pods want, so that no large pod starves.
@@ -129,13 +130,12 @@ class Holder:
         )
 
     def _nearest_first(self, profile: str) -> list[Site]:
-        def fewest_blockers(site: Site) -> tuple[int, int]:
-            obstructions = [space.obstruction[profile] for space in site.spaces.values()]
-            return min(obstructions, default=(IMPOSSIBLE, 0))
+        measure = obstruction(profile)
 
-        return sorted(
-            self._board.sites, key=lambda site: site.recall(("near", profile), fewest_blockers)
-        )
+        def fewest_blockers(site: Site) -> tuple[int, int]:
+            return min(map(measure, site.spaces.values()), default=(IMPOSSIBLE, 0))
+
+        return sorted(self._board.sites, key=fewest_blockers)
 
 
 def _overtakes(other: Pod, pod: Pod) -> bool:

@@ -1,9 +1,11 @@
 """What one plan passes to the next to save time. It never changes a plan's result."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
+from reslice.planning.board import Ranking
 from reslice.planning.ownership import claimants
 from reslice.planning.snapshot import Snapshot
 from reslice.planning.survey import Rulebook, Survey
@@ -14,6 +16,7 @@ class Memory:
         self._policies: tuple[Policy, ...] = ()
         self._rulebook = Rulebook(None)
         self._surveys: dict[str, Survey] = {}
+        self.ranking = lru_cache(maxsize=64)(Ranking)
 
     def surveys(self, snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]]) -> list[Survey]:
         """One for each managed node, by name. Only nodes that have changed are surveyed anew."""

@@ -83,14 +83,15 @@ def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: Memor
         claims=snapshot.claims,
         volumes=snapshot.volumes,
     )
-    return Board([Site(position, survey) for position, survey in enumerate(surveys)], filters)
+    sites = [Site(position, survey) for position, survey in enumerate(surveys)]
+    return Board(sites, filters, memory.ranking)
 
 
 def _on_live_nodes(board: Board, stored: _Stored) -> dict[str, tuple[Site, Reservation]]:
     return {
         uid: (site, reservation)
         for uid, (node, reservation) in stored.items()
-        if (site := board.by_name.get(node.name)) and not site.survey.policy.spec.dry_run
+        if (site := board.by_name.get(node.name)) and not site.survey.dry_run
     }
 
 
@@ -145,7 +146,7 @@ def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue]) -> Plan:
     for site in board.sites:
         its_changes, spec = site.conclude(draft.now)
         if its_changes:
-            (rehearsed if site.survey.policy.spec.dry_run else changes).extend(its_changes)
+            (rehearsed if site.survey.dry_run else changes).extend(its_changes)
         if spec is not None:
             specs[site.name] = spec
     if len(board.sites) < len(snapshot.nodes):

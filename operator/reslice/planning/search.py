@@ -17,8 +17,9 @@ from reslice.planning.board import Board
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import Fit, fit, taking
 from reslice.planning.queues import Queue
-from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces
+from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces, least_cost
 
+FRUITLESS_STEPS = 250
 MOST_GPUS = 48
 """A cluster's worth of GPUs with a gap each would spread the steps too thin."""
 MOST_QUEUES = 24
@@ -89,7 +90,7 @@ class _Search:
         for position in self._board.with_room(profiles, MOST_GPUS):
             self._bases.setdefault(position, sites[position].spaces)
             for gpu, space in sites[position].spaces.items():
-                if any(space.cost[profile] < IMPOSSIBLE for profile in profiles):
+                if any(least_cost(profile)(space) < IMPOSSIBLE for profile in profiles):
                     spots.add((position, gpu))
         ranked = sorted(spots, key=lambda s: (-self._waste(s, sites[s[0]].spaces[s[1]]), s))
         return ranked[:MOST_GPUS]
@@ -98,12 +99,13 @@ class _Search:
         best, most, gain = self._picks, 0, 0
         unserved = sum(queue.compute * len(queue.waiting) for queue in self._queues)
         ceiling = min(unserved, sum(self._waste(spot, self._space(spot)) for spot in self._spots))
-        for _ in range(steps):
-            if most >= ceiling:
+        last_gain = 0
+        for step in range(steps):
+            if most >= ceiling or step - last_gain > FRUITLESS_STEPS:
                 break
             gain += self._step()
             if gain > most:
-                best, most = self._picks, gain
+                best, most, last_gain = self._picks, gain, step
         self._exchange(self._picks, best)
         for position in self._now:
             slices = [piece for p in best if p.position == position for piece in p.slices]
@@ -135,7 +137,7 @@ class _Search:
         change = Counter(pick.queue for pick in added)
         change.subtract(pick.queue for pick in removed)
         gain = sum(queue.compute * count for queue, count in change.items())
-        if gain < 0 or not self._is_fair(change):
+        if gain < 0 or (any(change.values()) and not self._is_fair(change)):
             self._exchange(added, removed)
             return 0
         self._picks = kept + added

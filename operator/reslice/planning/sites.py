@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from reslice.model.annotations import Management, Reservation, Spec
@@ -58,14 +59,16 @@ class Site:
 
 def _outcome(site: Site) -> Outcome:
     survey, policy, old = site.survey, site.survey.policy, site.survey.node.spec
-    management = Management(name=policy.name, mig_mode=policy.spec.mig_mode)
+    management = _management(policy.name, policy.spec.mig_mode)
     changes: tuple[Change, ...] = ()
     is_news = False
     if survey.outage:
         kept = {gpu: layout for gpu, layout in old.layouts.items() if policy.spec.covers(gpu)}
         spec = Spec(old.plan, kept, old.management or management)
     else:
-        spaces = _with_ready_slices(survey, {g: _cleared(s) for g, s in site.spaces.items()})
+        spaces = _with_ready_slices(
+            survey, {g: _cleared(s) if s.closed else s for g, s in site.spaces.items()}
+        )
         layouts = _layouts(survey, spaces)
         changes = _changes(survey, layouts)
         # An agent that is done with a plan destroys nothing more for it, unless it is retrying.
@@ -80,10 +83,13 @@ def _outcome(site: Site) -> Outcome:
     return Outcome(changes, old if spec == old else spec, is_news)
 
 
+@lru_cache(maxsize=256)
+def _management(name: str, mig_mode: str) -> Management:
+    return Management(name=name, mig_mode=mig_mode)
+
+
 def _cleared(gpu: Space) -> Space:
     """An idle slice in held space goes at once, or the scheduler would hand it to a pod."""
-    if not gpu.closed:
-        return gpu
     idle = frozenset(i for i in gpu.idle if not gpu.rules.grid.masks[i] & gpu.closed)
     return space(gpu.rules, gpu.taken, idle, gpu.carvable, gpu.troubled, gpu.closed)
 

@@ -5,7 +5,7 @@ its answers.
 """
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
 from reslice.model.hardware import MAX_SLOTS
@@ -21,16 +21,21 @@ IMPOSSIBLE = TROUBLED << 12
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
+_KEPT = 1 << 15
 _NOTHING: Layout = frozenset()
 
 
 class Memo(dict[_K, _V]):
     """Computes what is missing. A hit costs a plain dictionary look-up, a third of a call."""
 
+    __slots__ = ("_compute",)
+
     def __init__(self, compute: Callable[[_K], _V]) -> None:
         self._compute = compute
 
     def __missing__(self, key: _K) -> _V:
+        if len(self) >= _KEPT:
+            self.clear()
         value = self[key] = self._compute(key)
         return value
 
@@ -67,14 +72,14 @@ class Space:
         self.free_slots = rules.grid.width - self.occupied.bit_count()
         self.free_compute = rules.compute_left(self.occupied)
         self.used_compute = sum(compute_slices(instance.profile) for instance in taken)
-        self.cost = Memo(self._least_cost)
         self.options = Memo(self._options)
         """By profile, each way to get one instance, best first."""
         self.taking = Memo(self._taking)
-        self.clearings = Memo(self._clearings)
+
+    @cached_property
+    def clearings(self) -> Mapping[str, list[Clearing]]:
         """By profile, one for each placement, fewest blockers first."""
-        self.obstruction = Memo(self._obstruction)
-        """By profile, the number and the slots of the fewest blockers."""
+        return Memo(self._clearings)
 
     @property
     def untroubled(self) -> "Space":
@@ -85,10 +90,6 @@ class Space:
         return space(
             rules or self.rules, self.taken, self.idle, self.carvable, self.troubled, closed
         )
-
-    def _least_cost(self, profile: str) -> int:
-        options = self.options[profile]
-        return options[0].cost if options else IMPOSSIBLE
 
     def _options(self, profile: str) -> list[Option]:
         rules, options = self.rules, []
@@ -101,7 +102,8 @@ class Space:
             if instance not in self.idle:
                 if not (self.carvable and rules.allows(self.taken | {instance})):
                     continue
-                cost += CREATED + DESTROYED * len(rules.victims(self.taken, self.idle, instance))
+                victims = self.idle and rules.victims(self.taken, self.idle, instance)
+                cost += CREATED + DESTROYED * len(victims)
             lost_compute = rules.compute_left(before) - rules.compute_left(before | mask)
             lost_placements = rules.placements_left(before) - rules.placements_left(before | mask)
             cost += (
@@ -128,17 +130,33 @@ class Space:
             for place in rules.placements.get(profile, ())
             if rules.allows(frozenset({place}))
         ]
-        return sorted(clearings, key=self._extent)
+        return sorted(clearings, key=self.extent)
 
-    def _extent(self, clearing: Clearing) -> tuple[int, int]:
+    def extent(self, clearing: Clearing) -> tuple[int, int]:
+        """The number of its blockers, and of their slots."""
         return len(clearing.blockers), self.rules.grid.occupied(clearing.blockers).bit_count()
 
-    def _obstruction(self, profile: str) -> tuple[int, int]:
-        clearings = self.clearings[profile]
-        return self._extent(clearings[0]) if clearings else (IMPOSSIBLE, 0)
+
+space = lru_cache(maxsize=_KEPT)(Space)
 
 
-space = lru_cache(maxsize=1 << 15)(Space)
+# A table per profile, rather than per GPU state, keeps a scan of all nodes in the CPU's cache.
+@lru_cache(maxsize=64)
+def least_cost(profile: str) -> Callable[[Space], int]:
+    def compute(gpu: Space) -> int:
+        return options[0].cost if (options := gpu.options[profile]) else IMPOSSIBLE
+
+    return Memo(compute).__getitem__
+
+
+@lru_cache(maxsize=64)
+def obstruction(profile: str) -> Callable[[Space], tuple[int, int]]:
+    """The number and the slots of the fewest blockers."""
+
+    def compute(gpu: Space) -> tuple[int, int]:
+        return gpu.extent(found[0]) if (found := gpu.clearings[profile]) else (IMPOSSIBLE, 0)
+
+    return Memo(compute).__getitem__
 
 
 def empty_space(rules: Rules) -> Space:

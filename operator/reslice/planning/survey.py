@@ -7,7 +7,6 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from reslice.model.annotations import State
-from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
@@ -44,17 +43,23 @@ class _Report(NamedTuple):
     used: Layout
     half_made: Layout
     flaw: str | None
+    at_rest: Space | None
+    """The GPU, if it is in MIG mode and nothing else bears on it."""
 
 
 @lru_cache(maxsize=1 << 15)
 def _report(rules: Rules, states: tuple[tuple[Instance, str], ...]) -> _Report:
     layout = frozenset(instance for instance, _ in states)
-    return _Report(
-        layout,
-        used=frozenset(i for i, state in states if state not in (State.FREE, State.INCOMPLETE)),
-        half_made=frozenset(i for i, state in states if state == State.INCOMPLETE),
-        flaw=None if WHOLE in layout else rules.grid.flaw(layout),
+    used = frozenset(i for i, state in states if state not in (State.FREE, State.INCOMPLETE))
+    half_made = frozenset(i for i, state in states if state == State.INCOMPLETE)
+    in_mig_mode = WHOLE not in layout
+    flaw = (
+        rules.grid.flaw(layout) if in_mig_mode and not rules.without_table.allows(layout) else None
     )
+    at_rest = (
+        space(rules, used, layout - used, True, False, 0) if in_mig_mode and not flaw else None
+    )
+    return _Report(layout, used, half_made, flaw, at_rest)
 
 
 class Survey:
@@ -63,10 +68,11 @@ class Survey:
     ) -> None:
         self.node = node
         self.policy = policy
+        self.dry_run = policy.spec.dry_run
         self.has_table = rulebook.table is not None
         self.bound = bound
         self.made = now
-        self.answer_due = None if policy.spec.dry_run else answer_due(node)
+        self.answer_due = None if self.dry_run else answer_due(node)
         deadlines = (self.answer_due or 0, *(r.until for r in node.spec.reservations))
         self.expires = min((at for at in deadlines if at > now), default=math.inf)
         self.outage = _outage(node, policy, now)
@@ -86,9 +92,7 @@ class Survey:
         self.recorded: dict[int, Layout] = {}
         """Specs of GPUs that are not in `spaces`, to leave in force."""
         self._spaces: dict[int, Space] = {}
-        for gpu in node.status.gpus:
-            if gpu.grid is not None:
-                self._add(gpu, rulebook.rules(gpu.model, gpu.grid))
+        self._add_gpus(rulebook)
         self.owed = self._owed_to_bound_pods()
         self.spaces: Spaces = self._spaces
         if self.owed:
@@ -98,11 +102,29 @@ class Survey:
         self.memo: dict[Hashable, Any] = {}
         """Conclusions that hold as long as a plan leaves this node untouched."""
 
-    def _add(self, gpu: Gpu, rules: Rules) -> None:
-        index, states = gpu.index, self.node.status.states.get(gpu.index)
+    def _add_gpus(self, rulebook: Rulebook) -> None:
+        status, layouts = self.node.status, self.node.spec.layouts
+        is_plain = self.has_table and self.policy.spec.gpus is None and not self.gpu_problems
+        for gpu in status.gpus:
+            if gpu.grid is None:
+                continue
+            index, rules = gpu.index, rulebook.rules(gpu.model, gpu.grid)
+            states = status.states.get(index)
+            report = None if states is None else _report(rules, tuple(states.items()))
+            # A short cut for nearly all GPUs: nothing is wrong, and nothing is under way.
+            if (
+                is_plain
+                and report
+                and report.at_rest
+                and layouts.get(index, report.layout) == report.layout
+            ):
+                self.reports[index], self._spaces[index] = report, report.at_rest
+            else:
+                self._add(index, rules, report)
+
+    def _add(self, index: int, rules: Rules, report: _Report | None) -> None:
         covered = self.policy.spec.covers(index)
         recorded = self._standing_spec(index, rules) if covered else None
-        report = None if states is None else _report(rules, tuple(states.items()))
         if report is None or report.flaw:
             cause = f"its status is garbled: {report.flaw}" if report else "its status is missing"
             self.gpu_problems.setdefault(index, cause)
