@@ -80,16 +80,19 @@ def measure(nodes, full):
     return first, statistics.median(later), counts
 
 
-def in_new_process(*arguments):
-    """So that no memo is warm."""
-    with ProcessPoolExecutor(1) as pool:
-        return pool.submit(measure, *arguments).result()
+def median_run(*arguments):
+    """The median of three runs, each in a process of its own, so that no memo is warm."""
+    runs = []
+    for _ in range(3):
+        with ProcessPoolExecutor(1) as pool:
+            runs.append(pool.submit(measure, *arguments).result())
+    return [statistics.median(figures) for figures in zip(*runs, strict=True)]
 
 
 if __name__ == "__main__":
     for full in (False, True):
-        small, _, _ = in_new_process(500, full)
-        first, later, (placed, waiting) = in_new_process(5000, full)
+        small, _, _ = median_run(500, full)
+        first, later, (placed, waiting) = median_run(5000, full)
         print(
             f"{'full' if full else 'half full'}: {placed} placed, {waiting} wait; first plan "
             f"{first:.2f} s, {first / small:.1f} times a tenth; one new pod {later * 1000:.0f} ms"

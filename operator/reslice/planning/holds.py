@@ -135,7 +135,8 @@ class Holder:
         def fewest_blockers(site: Site) -> tuple[int, int]:
             return min(map(measure, site.spaces.values()), default=(IMPOSSIBLE, 0))
 
-        return sorted(self._board.sites, key=fewest_blockers)
+        key = "fewest blockers", profile
+        return sorted(self._board.sites, key=lambda site: site.recall(key, fewest_blockers))
 
 
 def _overtakes(other: Pod, pod: Pod) -> bool:
