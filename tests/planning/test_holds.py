@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.builders import START, World, node, placed, pod, reasons, running
+from tests.support.builders import H100, START, World, node, placed, pod, reasons, running, table
 
 MINUTE = 60
 
@@ -24,7 +24,7 @@ def test_a_hold_drains_what_is_used_and_removes_what_is_idle():
     assert held(decided) == {"large": ["7g.80gb@0 on GPU 0"]}
     assert (world.note("n1", "spec-drain-0"), world.destroyed) == ("1g.10gb@0", ["1g.10gb@3"])
     assert decided.waiting[0].message == (
-        "Smaller pods have overtaken it, so node n1 holds 7g.80gb@0 on GPU 0 for it until "
+        "Other pods have overtaken it, so node n1 holds 7g.80gb@0 on GPU 0 for it until "
         "08:30 UTC. Still in the way: 1g.10gb@0 on GPU 0 (pod small)."
     )
 
@@ -144,3 +144,60 @@ def test_space_is_held_for_all_the_slices_of_a_pod():
     )
 
     assert sorted(held(world.settle())["large"]) == ["7g.80gb@0 on GPU 0", "7g.80gb@0 on GPU 1"]
+
+
+def minutes_to_start(wanted, stream, at_once, options=None, **fields):
+    """On one GPU that a stream of pods keeps full. The scheduler acts before the planner."""
+    world = World(node("n1", ""), *(pod(f"s{n}", stream) for n in range(at_once)), **fields)
+    world.settle()
+    world.add(pod("patient", wanted, age=0, **(options or {})))
+    for minute in range(1, 120):
+        world.add(pod(f"s{at_once + minute}", stream, age=START - world.now - 1))
+        world.run(MINUTE)
+        if world.where("patient"):
+            return minute
+        world.delete(next(name for name in world.pods if world.where(name)))
+        world.schedule()
+    return None
+
+
+@pytest.mark.parametrize(
+    ("wanted", "stream", "at_once", "options", "fields", "earliest", "latest"),
+    [
+        ("7g.80gb", "1g.10gb", 7, {}, {}, 5, 15),
+        (
+            "3g.40gb",
+            "1g.10gb",
+            7,
+            {},
+            {"table": table(H100, "{1g.10gb: 7}", "{3g.40gb: 2}")},
+            5,
+            15,
+        ),
+        ("2g.20gb", "1g.10gb", 7, {"priority": 1}, {}, 5, 15),
+        ("2g.20gb", "1g.10gb", 7, {}, {}, 60, 70),
+        ("1g.10gb", "7g.80gb", 1, {}, {}, 60, 70),
+    ],
+    ids=["large", "under a table", "of higher priority", "small", "behind large ones"],
+)
+def test_no_pod_starves_behind_a_stream(wanted, stream, at_once, options, fields, earliest, latest):
+    assert earliest <= minutes_to_start(wanted, stream, at_once, options, **fields) <= latest
+    assert minutes_to_start(wanted, stream, at_once, options, may_hold=False, **fields) is None
+
+
+def test_a_billion_slices_of_no_profile_are_not_counted_out():
+    greedy = overtaken(requests={"nvidia.com/mig-foo": "1000000000"})
+    assert reasons(greedy.plan()) == {"large": "UnknownProfile"}
+
+
+@pytest.mark.parametrize(
+    ("slices", "until"), [('"0:7g.80gb@0"', START + 30 * MINUTE), ('"0:3g.40gb@4"', None)]
+)
+def test_a_stored_hold_is_cut_to_its_term_and_must_match_its_pod(slices, until):
+    stored = f'[{{"pod":"team/p","uid":"uid-p","slices":[{slices}],"until":{2**39},"held":true}}]'
+    busy = node("n1", "1g.10gb@0=team/a", notes={"spec-reservations": stored})
+
+    decided = World(busy, pod("p", "7g.80gb")).plan()
+
+    assert [hold.until for hold in decided.holds] == ([until] if until else [])
+    assert len(decided.waiting) == 1

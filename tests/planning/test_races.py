@@ -289,3 +289,15 @@ def test_a_foreign_nomination_is_never_overwritten_and_does_not_stop_a_carve():
     unrelated = running("web", "n1", metadata=LEAVING)
     world = World(node("n1", ""), unrelated, nominated("p", "3g.40gb", "n1"))
     assert (placed(world.plan()), asked(world)) == ({"p": "n1 0:3g.40gb@4"}, {})
+
+
+def test_a_foreign_nomination_on_a_failing_gpu_causes_no_storm_of_writes():
+    nominee = pod("nominee", "7g.80gb", age=50)
+    nominee["status"]["nominatedNodeName"] = "n1"
+    world = World(node("n1", "1g.10gb@0"), pod("first", "7g.80gb"), nominee)
+    world.failing["n1", 0] = "in use"
+    world.settle()
+    writes = world.writes
+
+    assert placed(world.write()).keys() == {"first"}
+    assert world.writes == writes

@@ -196,7 +196,7 @@ class World:
                 self.report(name, plan=seen.spec.plan, states=states, gpu_errors=errors)
 
     def schedule(self):
-        """Bind and admit each pod that free slices can serve. Only node selectors filter."""
+        """Bind and admit each pod that offered slices can serve. Only node selectors filter."""
         waiting = [p for p in map(parse_pod, self.pods.values()) if p.waits_for_slices]
         for subject in sorted(waiting, key=lambda p: (-p.priority, p.created, p.key)):
             selector = self.pods[subject.name]["spec"].get("nodeSelector", {})
@@ -214,7 +214,7 @@ class World:
             Slice(gpu, instance)
             for gpu, states in sorted(seen.status.states.items())
             for instance in in_order(states)
-            if states[instance] == "free"
+            if states[instance] == "free" and instance not in seen.spec.drains.get(gpu, ())
         ]
         free.sort(key=lambda piece: piece not in meant)
         chosen = [

@@ -38,7 +38,8 @@ def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation
         or (reserved and reserved[0] is site)
     ):
         return False
-    slices = site.survey.idle_slices(site.spaces, pod.slices, {})
+    # One that is still being carved is another pod's, whose reservation keeps it in the spec.
+    slices = list(filter(site.survey.exists, site.survey.idle_slices(site.spaces, pod.slices, {})))
     leaving = sum(
         other.terminating and other.priority < pod.priority for other in site.survey.bound
     )
@@ -52,8 +53,7 @@ def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation
         )
         draft.told.append(Waiting(pod, Reason.PREEMPTING, message))
     else:
-        carving = not all(map(site.survey.exists, slices))
-        draft.placements.append(Placement(pod, site.name, tuple(slices), carving))
+        draft.placements.append(Placement(pod, site.name, tuple(slices), carving=False))
     return True
 
 

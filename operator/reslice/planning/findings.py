@@ -72,7 +72,7 @@ class Room:
             self.unrestricted = {
                 g: s.but(rules=s.rules.without_table) for g, s in self.open.items()
             }
-        self.covered = {gpu: self.unrestricted[gpu] for gpu in covered}
+        self.covered = {gpu: self.open[gpu] for gpu in covered}
         self.free = unclaimed(covered.values())
 
 

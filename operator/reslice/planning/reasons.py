@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import partial
 
-from reslice.model.layouts import Slice
+from reslice.model.layouts import Slice, in_order
 from reslice.model.pods import Pod
 from reslice.model.profiles import resource_of
 from reslice.model.text import counted, listed
@@ -135,13 +135,13 @@ class Explainer:
         blockers = {
             Slice(gpu, blocker): None
             for gpu, instance in hold.slices
-            for blocker in sorted(
-                site.spaces[gpu].rules.grid.in_way(instance, site.spaces[gpu].taken)
-            )
+            for clearing in site.spaces[gpu].clearings[instance.profile]
+            if clearing.place == instance
+            for blocker in in_order(clearing.blockers)
         }
         until = datetime.fromtimestamp(hold.until, UTC).strftime("%H:%M UTC")
         message = (
-            f"Smaller pods have overtaken it, so node {hold.node} holds {listed(hold.slices)} "
+            f"Other pods have overtaken it, so node {hold.node} holds {listed(hold.slices)} "
             f"for it until {until}."
         )
         if blockers:

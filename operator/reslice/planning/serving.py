@@ -9,8 +9,9 @@ from reslice.model.text import counted, listed
 from reslice.planning.board import Choice
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import fit, taking
-from reslice.planning.holds import REST_SECONDS, can_hold, closing
+from reslice.planning.holds import REST_SECONDS, expiry
 from reslice.planning.queues import Queue, rank
+from reslice.planning.regions import can_hold, closing
 from reslice.planning.search import Pick, repack
 from reslice.planning.setbacks import retry_at
 from reslice.planning.sites import Site
@@ -29,9 +30,10 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
     for pod, site, reservation in held:
         usable = (board.filters.allowed(pod) & board.live) >> site.position & 1
         in_force = reservation.until > draft.now and reservation.slices
-        if in_force and usable and can_hold(site.spaces, reservation.slices):
+        if in_force and usable and can_hold(site.spaces, reservation.slices, pod.slices):
             board.rearrange(site, closing(site.spaces, reservation.slices, True))
-            standing.append((pod, site, reservation))
+            until = min(reservation.until, expiry(pod, draft.now))
+            standing.append((pod, site, reservation._replace(until=until)))
         else:
             released.append(pod)
     holding = []
@@ -56,7 +58,7 @@ def rest_after_holds(draft: Draft, held: Sequence[Held]) -> set[str]:
     served = {placement.pod.uid for placement in draft.placements} if held else set()
     resting = set()
     for pod, site, (_, _, slices, until, _) in held:
-        rest_until = until + REST_SECONDS if slices else until
+        rest_until = min(until + REST_SECONDS if slices else until, int(draft.now) + REST_SECONDS)
         expired = until <= draft.now or not slices
         if expired and draft.now < rest_until and pod.uid not in served:
             draft.record(site, Reservation(pod.key, pod.uid, (), rest_until, held=True))

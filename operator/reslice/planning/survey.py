@@ -224,6 +224,10 @@ class Survey:
         }
 
     @cached_property
+    def lowest_priority(self) -> float:
+        return min((pod.priority for pod in self.bound if pod.slices), default=math.inf)
+
+    @cached_property
     def profiles(self) -> frozenset[str]:
         grids = {id(gpu.grid): gpu.grid for gpu in self.node.status.gpus}
         return frozenset(name for grid in grids.values() if grid for name in grid.by_name)

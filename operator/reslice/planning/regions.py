@@ -1,0 +1,84 @@
+"""The slots that a hold closes, and where on a node it would have the fewest pods to wait for."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+from reslice.model.layouts import Instance, Layout, Slice
+from reslice.model.profiles import compute_slices
+from reslice.planning.fitting import compute_of, largest_first
+from reslice.planning.sites import Site
+from reslice.planning.spaces import Space, Spaces
+
+
+class Region(NamedTuple):
+    blockers: int
+    blocked_compute: int
+    slices: tuple[Slice, ...]
+
+
+def _slots(space: Space, instance: Instance) -> int:
+    """Under a table, a neighbour can rule a slice out too, so the whole GPU is closed."""
+    rules = space.rules
+    return (
+        rules.grid.masks[instance] if rules is rules.without_table else (1 << rules.grid.width) - 1
+    )
+
+
+def closing(spaces: Spaces, slices: Iterable[Slice], closed: bool) -> Spaces:
+    after = dict(spaces)
+    for gpu, instance in slices:
+        slots, before = _slots(after[gpu], instance), after[gpu].closed
+        after[gpu] = after[gpu].but(closed=before | slots if closed else before & ~slots)
+    return after
+
+
+def can_hold(spaces: Spaces, slices: Sequence[Slice], wanted: Mapping[str, int]) -> bool:
+    """Whether a stored hold still makes sense: the policy or the table may have changed."""
+    return Counter(piece.instance.profile for piece in slices) == wanted and all(
+        piece.gpu in spaces and _is_open(spaces[piece.gpu], piece, slices[:at])
+        for at, piece in enumerate(slices)
+    )
+
+
+def best_region(
+    site: Site, wanted: Mapping[str, int], most: float, drainable: Set[str]
+) -> Region | None:
+    """A place for each slice, behind at most `most` pods of drainable profiles."""
+    spaces, region = site.spaces, Region(0, 0, ())
+    if not site.survey.profiles.issuperset(wanted):
+        return None
+    if compute_of(wanted) > sum(space.rules.compute_left(0) for space in spaces.values()):
+        return None
+    for profile in largest_first(spaces.values(), wanted):
+        options = [
+            (len(blockers), sum(compute_slices(b.profile) for b in blockers), Slice(gpu, place))
+            for gpu, space in spaces.items()
+            if not space.troubled
+            for blockers, place in space.clearings[profile]
+            if len(blockers) <= most
+            and all(
+                b.profile in drainable and Slice(gpu, b) in site.survey.holders for b in blockers
+            )
+            and _is_open(space, Slice(gpu, place), region.slices)
+            and _would_drain(space, place, blockers)
+        ]
+        if not options:
+            return None
+        count, compute, chosen = min(options)
+        region = Region(region[0] + count, region[1] + compute, (*region.slices, chosen))
+    return region if region.blockers else None
+
+
+def _is_open(space: Space, piece: Slice, beside: Sequence[Slice]) -> bool:
+    together = {instance for gpu, instance in beside if gpu == piece.gpu}
+    return (
+        space.carvable
+        and piece.instance not in together
+        and space.rules.allows(frozenset({*together, piece.instance}))
+        and not space.closed & _slots(space, piece.instance)
+    )
+
+
+def _would_drain(space: Space, place: Instance, blockers: Layout) -> bool:
+    return all(space.rules.grid.masks[blocker] & _slots(space, place) for blocker in blockers)
