@@ -53,7 +53,7 @@ def refused_as_outdated(write, *call):
 
 
 def test_a_spec_replaces_the_old_one_and_nothing_else_unless_the_view_is_outdated(write, create):
-    others = {"reslice.dev/status-gpu-0": "", "reslice.dev/spec-drain-0": "", "team": "a"}
+    others = {"reslice.dev/status-gpu-0": "", "reslice.dev/spec-later": "", "team": "a"}
     node = parse_node(create(NODES, others | {"reslice.dev/spec-gpu-1": "garbled"}))
     answer = write(write_spec, node, Spec("1-1", {0: decode_layout("3g.40gb@4")}))
     assert answer["metadata"]["annotations"] == others | {

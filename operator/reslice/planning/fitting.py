@@ -137,7 +137,10 @@ def needed(spaces: Collection[Space], wanted: Mapping[str, int]) -> Amount:
 
 
 def compute_of(wanted: Mapping[str, int]) -> int:
-    return sum(compute_slices(profile) * count for profile, count in wanted.items())
+    total = 0
+    for profile, count in wanted.items():
+        total += compute_slices(profile) * count
+    return total
 
 
 def unclaimed(spaces: Collection[Space]) -> Amount:

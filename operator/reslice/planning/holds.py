@@ -52,6 +52,8 @@ class Holder:
 
     def hold_for(self, queues: Sequence[Queue], excused: Set[str]) -> None:
         """`queues` hold the pods of one priority that are left over."""
+        if len(self._draft.holds) >= self._most_holds:
+            return  # The end of a hold brings the next plan.
         left_over = {queue.head.uid: queue for queue in queues if queue.head}
         heads = sorted((queue.head for queue in queues if queue.head), key=lambda p: p.created)
         for head in sorted(heads, key=rank):

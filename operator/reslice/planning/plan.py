@@ -119,8 +119,10 @@ def _serve_by_priority(
 ) -> list[Queue]:
     """A hold counts only from its own priority on, so it keeps no higher one waiting."""
 
+    filters = draft.board.filters
+
     def kind(pod: Pod) -> Hashable:
-        return pod.uid if pod.uid in draft.setbacks else draft.board.filters.kind(pod)
+        return pod.uid if pod.uid in draft.setbacks else filters.kind(pod)
 
     classes: dict[int, list[Pod]] = {pod.priority: [] for pod, _, _ in held}
     for pod in pods:
@@ -129,7 +131,7 @@ def _serve_by_priority(
     for priority in sorted(classes, reverse=True):
         ours = [entry for entry in held if entry[0].priority == priority]
         holding, released = resume_holds(draft, ours)
-        queues = queues_of(classes[priority] + released, kind)
+        queues = queues_of(classes[priority] + released, kind if draft.setbacks else filters.kind)
         Round(draft, queues).run()
         resting = rest_after_holds(draft, ours)
         if may_hold:

@@ -43,6 +43,7 @@ class Filters:
         self._storage = claims, volumes
         self._suitable: dict[Constraints, int] = {}
         self._kinds: dict[Hashable, int] = {}
+        self._known: dict[Hashable, tuple[int, Pod]] = {}
         self._involved: defaultdict[Constraints, list[Pod]] = defaultdict(list)
         for pod in pods:
             if pod.constraints.involves_pods:
@@ -107,6 +108,15 @@ class Filters:
 
     def kind(self, pod: Pod) -> Hashable:
         """Equal for pods of one namespace, with equal requests, that every filter treats alike."""
+        if self._neighbours or pod.claims or pod.node:
+            return self._kind_by_value(pod)
+        # Pods of one template share these objects, which are slow to hash.
+        identity = pod.namespace, id(pod.constraints), id(pod.requests)
+        if identity not in self._known:
+            self._known[identity] = self._kind_by_value(pod), pod  # The pod keeps the IDs in use.
+        return self._known[identity][0]
+
+    def _kind_by_value(self, pod: Pod) -> int:
         traits = (
             pod.namespace,
             pod.constraints,
