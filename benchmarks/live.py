@@ -44,15 +44,15 @@ if __name__ == "__main__":
         plane.scheduler.stop()  # The pods must still wait when the planner starts.
         populate(plane)
         with deployment.planner(plane) as planner:
+            wait_until(lambda: " INFO Plan " in planner.log.read_text(), "a first write", 300)
+            decided = cpu_seconds(planner.pid)
             # The policy's status is the last thing that a pass writes.
             policy = "/apis/reslice.dev/v1alpha1/partitionpolicies/default"
-            wait_until(lambda: plane.client.get(policy).get("status"), "the first plan", 300)
-            seconds, status = (
-                cpu_seconds(planner.pid),
-                Path(f"/proc/{planner.pid}/status").read_text(),
-            )
+            wait_until(lambda: plane.client.get(policy).get("status"), "the pass to end", 300)
+            written = cpu_seconds(planner.pid)
+            status = Path(f"/proc/{planner.pid}/status").read_text()
             peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
-            written = planner.log.read_text().count(" INFO Plan ")
             print(
-                f"start to first plan, {written} GPUs changed: {seconds:.1f} CPU s, {peak:.0f} MiB"
+                f"CPU s to the first plan's first write: {decided:.1f}; to its last: {written:.1f}"
             )
+            print(f"peak memory: {peak:.0f} MiB")

@@ -66,7 +66,7 @@ def measure(nodes, full):
     counts = len(decided.placements), len(decided.waiting)
     first = time.process_time() - began
 
-    while decided.placements:
+    while decided.specs:
         snapshot = carried_out(snapshot, decided)
         decided = plan(snapshot, memory)
     len(decided.waiting)
