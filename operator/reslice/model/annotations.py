@@ -13,6 +13,7 @@ from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field, TypeAdapter
 
+from reslice.model.faults import FAULTS, Fault
 from reslice.model.hardware import MAX_SLOTS, Gpu, decode_hardware, encode_hardware
 from reslice.model.layouts import WHOLE, Instance, Layout, Slice, in_order
 from reslice.model.names import GROUP
@@ -23,7 +24,9 @@ PREFIX = f"{GROUP}/"
 
 _SEAL = f"{PREFIX}status-seal"
 _SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations)")
-_STATUS_KEY = re.compile(r"hardware|status-((gpu|holders|error)-.*|plan|error|other-plugin|seal)")
+_STATUS_KEY = re.compile(
+    r"hardware|status-((gpu|holders|error)-.*|plan|error|faults|other-plugin|seal)"
+)
 _T = TypeVar("_T")
 
 
@@ -34,6 +37,8 @@ class State(StrEnum):
     """A GPU instance with no compute instance: it takes space and cannot be offered."""
     SPLIT = "split"
     """Divided into partial compute instances by someone else: never offered or destroyed."""
+    FAULTY = "faulty"
+    """It or its GPU has a fault: never offered or destroyed. A pod may still hold it."""
 
 
 class Management(Record):
@@ -93,6 +98,7 @@ class Status:
     gpu_errors: Mapping[int, str] = field(default_factory=dict)
     error: str | None = None
     other_plugin: str | None = None
+    faults: tuple[Fault, ...] = ()
 
 
 def encode_layout(layout: Iterable[Instance]) -> str:
@@ -188,12 +194,14 @@ def _decode_reservations(text: str) -> tuple[Reservation, ...]:
 
 
 def encode_status(status: Status) -> dict[str, str]:
+    faults = FAULTS.dump_json(status.faults, exclude_defaults=True).decode()
     annotations = _prefixed(
         {
             "hardware": encode_hardware(status.gpus) if status.gpus else None,
             "status-plan": status.plan,
             "status-error": status.error,
             "status-other-plugin": status.other_plugin,
+            "status-faults": faults if status.faults else None,
             **{f"status-gpu-{gpu}": encode_labelled(s) for gpu, s in status.states.items()},
             **{f"status-holders-{g}": encode_labelled(h) for g, h in status.holders.items() if h},
             **{f"status-error-{gpu}": error for gpu, error in status.gpu_errors.items()},
@@ -229,6 +237,7 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
         gpu_errors=_per_gpu(annotations, "status-error", printable)[0] | garbled,
         error=_read(annotations, "status-error", printable)[0] or bad_hardware,
         other_plugin=_read(annotations, "status-other-plugin", printable)[0],
+        faults=_read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
     )
 
 
