@@ -36,6 +36,7 @@ class Cluster:
     def __init__(self, api: Api, node: str, placeholder_image: str) -> None:
         self._api = api
         self._node = node
+        self._node_uid = ""
         self._path = f"{NODES}/{node}"
         self._image = placeholder_image
 
@@ -45,6 +46,7 @@ class Cluster:
             self._api.list(PODS, fieldSelector=pods_selector(self._node)),
             self.placeholders(),
         )
+        self._node_uid = node["metadata"]["uid"]
         pods = []
         for raw in raw_pods:
             with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
@@ -73,7 +75,8 @@ class Cluster:
         return await self._api.list(_OUR_PODS, labelSelector=placeholder_selector(self._node))
 
     async def create_placeholder(self, counts: Mapping[str, int]) -> str:
-        pod = await self._api.create(_OUR_PODS, placeholder_pod(self._node, counts, self._image))
+        body = placeholder_pod(self._node, self._node_uid, counts, self._image)
+        pod = await self._api.create(_OUR_PODS, body)
         return str(pod["metadata"]["name"])
 
     async def delete_placeholder(self, name: str) -> None:

@@ -21,13 +21,17 @@ def placeholder_selector(node: str) -> str:
     return f"{PLACEHOLDER_LABEL}={_node_tag(node)}"
 
 
-def placeholder_pod(node: str, counts: Mapping[str, int], image: str) -> Json:
+def placeholder_pod(node: str, node_uid: str, counts: Mapping[str, int], image: str) -> Json:
     only_here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
     return {
         "metadata": {
             "generateName": PLACEHOLDER_PREFIX,
             "namespace": NAMESPACE,
             "labels": {PLACEHOLDER_LABEL: _node_tag(node)},
+            # With the deadline below, this ends a placeholder whose agent never comes back.
+            "ownerReferences": [
+                {"apiVersion": "v1", "kind": "Node", "name": node, "uid": node_uid}
+            ],
         },
         "spec": {
             # Never nodeName: that would bypass the scheduler, which is the one to be asked.
@@ -41,6 +45,7 @@ def placeholder_pod(node: str, counts: Mapping[str, int], image: str) -> Json:
             "tolerations": [{"operator": "Exists"}],
             "priorityClassName": PLACEHOLDER_PRIORITY_CLASS,
             "restartPolicy": "Never",
+            "activeDeadlineSeconds": 120,
             # Not 0: the scheduler would forget the pod before the kubelet does.
             "terminationGracePeriodSeconds": 1,
             "automountServiceAccountToken": False,
