@@ -1,14 +1,15 @@
-"""Calls to the kubelet: pod resources and plugin registration."""
+"""The kubelet's sockets and files: pod resources, its checkpoint, and plugin registration."""
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
 
 import grpc
+from pydantic import AliasPath, BaseModel, Field
 
-from reslice.agent.usage import Holding
+from reslice.agent.usage import Grant, Holding
 from reslice.kube.protos import (
     deviceplugin_pb2,
     deviceplugin_pb2_grpc,
@@ -20,11 +21,24 @@ CALL_SECONDS = 5
 POLL_SECONDS = 0.02
 """The kubelet allows 100 pod-resources calls a second, for all its clients together."""
 
-OPTIONS = deviceplugin_pb2.DevicePluginOptions(get_preferred_allocation_available=True)
+SOCKET_PREFIX = "reslice-"
+OPTIONS = deviceplugin_pb2.DevicePluginOptions(
+    pre_start_required=True, get_preferred_allocation_available=True
+)
 
 
 class KubeletError(Exception):
     pass
+
+
+class _Entry(BaseModel):
+    pod_uid: str = Field(alias="PodUID")
+    resource: str = Field(alias="ResourceName")
+    ids_by_numa_node: dict[str, list[str]] = Field(alias="DeviceIDs")
+
+
+class _Checkpoint(BaseModel):
+    entries: list[_Entry] | None = Field(validation_alias=AliasPath("Data", "PodDeviceEntries"))
 
 
 class Kubelet:
@@ -51,7 +65,41 @@ class Kubelet:
             healthy.setdefault(devices.resource_name, set()).update(devices.device_ids)
         return healthy
 
-    async def register(self, resource: str, socket: Path) -> None:
+    def checkpoint(self) -> tuple[Grant, ...]:
+        """What it has ever granted and not yet tidied away, to init containers too.
+
+        The file is no public interface, so it only ever adds to what is in use.
+        """
+        try:
+            text = (self.plugin_dir / "kubelet_internal_checkpoint").read_bytes()
+            entries = _Checkpoint.model_validate_json(text).entries or ()
+        except (OSError, ValueError):
+            return ()
+        return tuple(
+            Grant(entry.pod_uid, entry.resource, device_id)
+            for entry in entries
+            for ids in entry.ids_by_numa_node.values()
+            for device_id in ids
+        )
+
+    @contextlib.asynccontextmanager
+    async def serving(self, resource: str, servicer: Any) -> AsyncIterator[Callable[[], bool]]:
+        """Serve and register one resource. Yields a check that its socket is still there."""
+        # Short, because a socket's whole path must fit in 107 bytes.
+        name = resource.rpartition("/")[2].removeprefix("mig-")
+        socket = self.plugin_dir / f"{SOCKET_PREFIX}{name}.sock"
+        socket.unlink(missing_ok=True)
+        server = grpc.aio.server()
+        deviceplugin_pb2_grpc.add_DevicePluginServicer_to_server(servicer, server)
+        server.add_insecure_port(f"unix://{socket}")
+        await server.start()
+        try:
+            await self._register(resource, socket)
+            yield socket.exists
+        finally:
+            await server.stop(None)
+
+    async def _register(self, resource: str, socket: Path) -> None:
         request = deviceplugin_pb2.RegisterRequest(
             version="v1beta1", endpoint=socket.name, resource_name=resource, options=OPTIONS
         )

@@ -22,7 +22,7 @@ from reslice.agent.offers import next_offers, ranking
 from reslice.agent.plugin import Plugin
 from reslice.agent.rivals import live_sockets, rival, strange_holding
 from reslice.agent.survey import Survey, devices_of, gpus_of
-from reslice.agent.usage import Allocation, Usage, settle
+from reslice.agent.usage import Allocation, Usage, recovered, settle
 from reslice.agent.withholding import draining, withheld
 from reslice.agent.work import Agenda, Job
 from reslice.kube.api import Api, ApiError
@@ -55,7 +55,7 @@ class AgentOptions:
 async def run_agent(options: AgentOptions, probe_address: str | None) -> None:
     async with hosted(probe_address) as host:
         lock_state(options.state_dir)
-        agent = Agent(host.api, host.pulse, options)
+        agent = Agent(host.api, Kubelet(options.kubelet_dir), host.pulse, options)
         watches = {
             ("", "v1", "nodes"): f"metadata.name={options.node}",
             ("", "v1", "pods"): pods_selector(options.node),
@@ -64,13 +64,13 @@ async def run_agent(options: AgentOptions, probe_address: str | None) -> None:
 
 
 class Agent:
-    def __init__(self, api: Api, pulse: Pulse, options: AgentOptions) -> None:
+    def __init__(self, api: Api, kubelet: Kubelet, pulse: Pulse, options: AgentOptions) -> None:
         self.woken = asyncio.Event()
         self._pulse = pulse
         self._delivery = options.delivery
         self._cluster = Cluster(api, options.node, options.placeholder_image)
         self._driver = Driver(options.delivery.driver_root)
-        self._kubelet = Kubelet(options.kubelet_dir)
+        self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
         self._plugin = Plugin(self._kubelet, self._ledger, options.delivery, self.woken.set)
         self._handover = Handover(self._cluster, self._plugin)
@@ -99,7 +99,7 @@ class Agent:
 
     async def _pass(self) -> None:
         # Before the pods are read: a record is only ever judged by what is newer than it.
-        allocations = self._ledger.allocations
+        allocations, handed_on = self._ledger.allocations, self._plugin.handed_on
         horizon = time.monotonic() - RELIST_SECONDS
         if self.woken.is_set() or self._view is None or self._view.read_at < horizon:
             self.woken.clear()
@@ -111,6 +111,7 @@ class Agent:
         except DriverError as error:
             await self._report(view.node, Status(plan=view.node.status.plan, error=str(error)))
             return
+        self._plugin.note_processes(devices_of(readings), handed_on)
         try:
             await self._reconcile(view, await self._survey(view, readings, allocations))
         except (KubeletError, ApiError) as error:
@@ -124,7 +125,9 @@ class Agent:
         self, view: View, readings: Mapping[int, Reading], allocations: Mapping[str, Allocation]
     ) -> Survey:
         holdings = await self._kubelet.holdings()
-        settled = settle(allocations, holdings, view.pods, devices_of(readings))
+        devices = devices_of(readings)
+        known = recovered(self._kubelet.checkpoint(), view.pods, devices) | dict(allocations)
+        settled = settle(known, holdings, view.pods, devices)
         await self._ledger.revise(allocations, settled)
         return Survey(
             readings,

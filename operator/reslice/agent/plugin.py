@@ -2,23 +2,26 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from typing import Any
 
 import grpc
 
 from reslice.agent.delivery import Delivery
+from reslice.agent.devices import Device
 from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
 from reslice.agent.offers import Offer, Offers, preferred
 from reslice.kube.protos import deviceplugin_pb2 as messages
-from reslice.kube.protos import deviceplugin_pb2_grpc
 from reslice.kube.waking import sleep_until_set
-from reslice.model.layouts import Slice
+from reslice.model.layouts import WHOLE, Slice
 
-SOCKET_PREFIX = "reslice-"
 WATCH_SECONDS = 0.1
 """A restarted kubelet fails the pods whose plugin is not back, so it is noticed quickly."""
+VACATING_SECONDS = 0.5
+PRE_START_SECONDS = 25
+"""Below the kubelet's deadline, so that the pod is told the cause."""
 
 _log = logging.getLogger(__name__)
 _Context = grpc.aio.ServicerContext[Any, Any]
@@ -36,6 +39,10 @@ class Plugin:
         self.wake = wake
         self.offers: Offers = {}
         self.order: Sequence[Slice] = ()
+        self.handed_on: frozenset[str] = frozenset()
+        """Slices that were allocated while an earlier user's process may still have run."""
+        self.vacated = asyncio.Event()
+        self._running: set[str] = set()
         self._endpoints: dict[str, _Endpoint] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -53,6 +60,20 @@ class Plugin:
         for endpoint in self._endpoints.values():
             endpoint.notify()
 
+    def hand_on(self, uuids: Collection[str]) -> None:
+        earlier = (u for u in uuids if u in self.ledger.allocations or u in self._running)
+        # On a whole GPU, a process may be a display server, which never ends.
+        slices = {o.address.uuid for o in self.offers.values() if o.place.instance != WHOLE}
+        self.handed_on |= slices.intersection(earlier)
+
+    def note_processes(self, devices: Collection[Device], handed_on: frozenset[str]) -> None:
+        """`devices` must have been read after `handed_on` was."""
+        self._running = {uuid for device in devices if device.processes for uuid in device.uuids}
+        if vacated := handed_on - self._running:
+            self.handed_on -= vacated
+            self.vacated.set()
+            self.vacated = asyncio.Event()
+
     async def stop(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -67,9 +88,6 @@ class _Endpoint:
     def __init__(self, plugin: Plugin, resource: str) -> None:
         self._plugin = plugin
         self._resource = resource
-        # Short, because a socket's whole path must fit in 107 bytes.
-        name = resource.rpartition("/")[2].removeprefix("mig-")
-        self._socket = plugin.kubelet.plugin_dir / f"{SOCKET_PREFIX}{name}.sock"
         self._streams: set[asyncio.Event] = set()
         self._watched = asyncio.Event()
 
@@ -91,21 +109,13 @@ class _Endpoint:
             await asyncio.sleep(WATCH_SECONDS)
 
     async def _serve_once(self) -> None:
-        self._socket.unlink(missing_ok=True)
         self._watched.clear()
-        server = grpc.aio.server()
-        deviceplugin_pb2_grpc.add_DevicePluginServicer_to_server(self, server)
-        server.add_insecure_port(f"unix://{self._socket}")
-        await server.start()
-        try:
-            await self._plugin.kubelet.register(self._resource, self._socket)
+        async with self._plugin.kubelet.serving(self._resource, self) as socket_exists:
             await sleep_until_set(self._watched, CALL_SECONDS)
             self._plugin.wake()
             # A starting kubelet deletes every plugin's socket.
-            while self._streams and self._socket.exists():  # noqa: ASYNC110 (no event for files)
+            while self._streams and socket_exists():  # noqa: ASYNC110 (no event for files)
                 await asyncio.sleep(WATCH_SECONDS)
-        finally:
-            await server.stop(None)
 
     async def GetDevicePluginOptions(self, _: object, __: _Context) -> messages.DevicePluginOptions:
         return OPTIONS
@@ -152,6 +162,7 @@ class _Endpoint:
         wanted = [list(container.devices_ids) for container in request.container_requests]
         uuids = [uuid for container in wanted for uuid in container]
         await self._require_offered(uuids, context)
+        self._plugin.hand_on(uuids)
         self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
         await self._plugin.ledger.allocate(self._resource, uuids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
@@ -166,6 +177,22 @@ class _Endpoint:
             )
         except OSError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+    async def PreStartContainer(
+        self, request: messages.PreStartContainerRequest, context: _Context
+    ) -> messages.PreStartContainerResponse:
+        """The kubelet hands a force-deleted pod's slice on while its process still runs.
+
+        Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
+        """
+        deadline = time.monotonic() + PRE_START_SECONDS
+        while waiting := self._plugin.handed_on.intersection(request.devices_ids):
+            if time.monotonic() > deadline:
+                message = f"an earlier process still runs in {', '.join(sorted(waiting))}"
+                await context.abort(grpc.StatusCode.UNAVAILABLE, message)
+            await sleep_until_set(self._plugin.vacated, VACATING_SECONDS)
+            self._plugin.wake()
+        return messages.PreStartContainerResponse()
 
     async def _require_offered(self, uuids: list[str], context: _Context) -> None:
         for uuid in uuids:

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from reslice.agent.plugin import SOCKET_PREFIX
+from reslice.agent.kubelet import SOCKET_PREFIX
 from reslice.agent.usage import Holding
 from reslice.model.names import NAMESPACE
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU

@@ -35,6 +35,14 @@ class Holding(NamedTuple):
         return self.pod.startswith(f"{NAMESPACE}/{PLACEHOLDER_PREFIX}")
 
 
+class Grant(NamedTuple):
+    """One line of the kubelet's checkpoint."""
+
+    pod_uid: str
+    resource: str
+    device_id: str
+
+
 class Allocation(Record):
     resource: str
     pod: str | None = None
@@ -67,6 +75,24 @@ class Usage:
         return any(a.shared or a.resource != device.resource for a in held)
 
 
+def _recorded(holdings: Iterable[Holding], devices: Iterable[Device]) -> dict[str, Allocation]:
+    uuids = {uuid for device in devices for uuid in device.uuids}
+    return {
+        h.uuid: Allocation(resource=h.resource, pod=h.pod, shared=h.device_id != h.uuid)
+        for h in holdings
+        if h.uuid in uuids and not h.by_placeholder
+    }
+
+
+def recovered(
+    grants: Iterable[Grant], pods: Iterable[Pod], devices: Iterable[Device]
+) -> dict[str, Allocation]:
+    """What a lost record, or one that another plugin never kept, would say."""
+    live = {pod.uid: pod.key for pod in pods if not pod.finished}
+    holdings = (Holding(live[uid], name, id_) for uid, name, id_ in grants if uid in live)
+    return _recorded(holdings, devices)
+
+
 def settle(
     allocations: Mapping[str, Allocation],
     holdings: Collection[Holding],
@@ -85,12 +111,7 @@ def settle(
     )
     busy = {uuid for device in devices if device.processes for uuid in device.uuids}
     parked = {(h.uuid, h.resource) for h in holdings if h.by_placeholder}
-    uuids = {uuid for device in devices for uuid in device.uuids}
-    listed = {
-        h.uuid: Allocation(resource=h.resource, pod=h.pod, shared=h.device_id != h.uuid)
-        for h in holdings
-        if h.uuid in uuids and not h.by_placeholder
-    }
+    listed = _recorded(holdings, devices)
     others = {
         u: a for u, a in allocations.items() if u not in listed and (u, a.resource) not in parked
     }

@@ -23,10 +23,12 @@ class RegisterRequest(_message.Message):
     def __init__(self, version: _Optional[str] = ..., endpoint: _Optional[str] = ..., resource_name: _Optional[str] = ..., options: _Optional[_Union[DevicePluginOptions, _Mapping]] = ...) -> None: ...
 
 class DevicePluginOptions(_message.Message):
-    __slots__ = ("get_preferred_allocation_available",)
+    __slots__ = ("pre_start_required", "get_preferred_allocation_available")
+    PRE_START_REQUIRED_FIELD_NUMBER: _ClassVar[int]
     GET_PREFERRED_ALLOCATION_AVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    pre_start_required: bool
     get_preferred_allocation_available: bool
-    def __init__(self, get_preferred_allocation_available: _Optional[bool] = ...) -> None: ...
+    def __init__(self, pre_start_required: _Optional[bool] = ..., get_preferred_allocation_available: _Optional[bool] = ...) -> None: ...
 
 class ListAndWatchResponse(_message.Message):
     __slots__ = ("devices",)
@@ -69,6 +71,16 @@ class ContainerPreferredAllocationResponse(_message.Message):
     DEVICEIDS_FIELD_NUMBER: _ClassVar[int]
     deviceIDs: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, deviceIDs: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PreStartContainerRequest(_message.Message):
+    __slots__ = ("devices_ids",)
+    DEVICES_IDS_FIELD_NUMBER: _ClassVar[int]
+    devices_ids: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, devices_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PreStartContainerResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class AllocateRequest(_message.Message):
     __slots__ = ("container_requests",)

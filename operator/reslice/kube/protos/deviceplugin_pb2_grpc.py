@@ -126,6 +126,11 @@ class DevicePluginStub:
                 request_serializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.AllocateRequest.SerializeToString,
                 response_deserializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.AllocateResponse.FromString,
                 _registered_method=True)
+        self.PreStartContainer = channel.unary_unary(
+                '/v1beta1.DevicePlugin/PreStartContainer',
+                request_serializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.PreStartContainerRequest.SerializeToString,
+                response_deserializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.PreStartContainerResponse.FromString,
+                _registered_method=True)
 
 
 class DevicePluginServicer:
@@ -155,6 +160,12 @@ class DevicePluginServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PreStartContainer(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DevicePluginServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -177,6 +188,11 @@ def add_DevicePluginServicer_to_server(servicer, server):
                     servicer.Allocate,
                     request_deserializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.AllocateRequest.FromString,
                     response_serializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.AllocateResponse.SerializeToString,
+            ),
+            'PreStartContainer': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreStartContainer,
+                    request_deserializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.PreStartContainerRequest.FromString,
+                    response_serializer=reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.PreStartContainerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -287,6 +303,33 @@ class DevicePlugin:
             '/v1beta1.DevicePlugin/Allocate',
             reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.AllocateRequest.SerializeToString,
             reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.AllocateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreStartContainer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/v1beta1.DevicePlugin/PreStartContainer',
+            reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.PreStartContainerRequest.SerializeToString,
+            reslice_dot_kube_dot_protos_dot_deviceplugin__pb2.PreStartContainerResponse.FromString,
             options,
             channel_credentials,
             insecure,
