@@ -5,10 +5,11 @@ import random
 import secrets
 import socket
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 from reslice.sandbox.binaries import SandboxError, missing_extra
@@ -19,6 +20,33 @@ HOST = "127.0.0.1"
 PORTS = range(21000, 22000)  # Below the ephemeral range, so no outgoing connection takes one.
 
 
+class ApiServer:
+    """Can be stopped and started again: etcd keeps the objects, and tokens stay good."""
+
+    def __init__(self, launch: Callable[[], Process], client: Client) -> None:
+        self._launch = launch
+        self._client = client
+        self.process: Process | None = None
+
+    def start(self) -> None:
+        """Returns once it is ready. A watch from before an object's last change has expired."""
+        self.process = self.process or self._launch()
+        self.process.wait_until(lambda: self._client.get("/readyz"), "the API server to be ready")
+
+    def stop(self) -> None:
+        if self.process:
+            self.process.stop()
+        self.process = None
+
+    @contextmanager
+    def outage(self) -> Iterator[None]:
+        self.stop()
+        try:
+            yield
+        finally:
+            self.start()
+
+
 @dataclass(frozen=True)
 class ControlPlane:
     binaries: Path
@@ -26,6 +54,7 @@ class ControlPlane:
     kubeconfig: Path  # A cluster administrator's.
     client: Client
     scheduler: Process
+    api_server: ApiServer
 
     def create_namespace(self, name: str) -> None:
         self.client.create_namespace(name)
@@ -83,7 +112,8 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
             f"--tls-cert-file={root}/tls.crt",
             f"--tls-private-key-file={root}/tls.key",
         )
-        start(
+        launch = partial(
+            start,
             "kube-apiserver",
             *serving,
             f"--secure-port={api_port}",
@@ -99,7 +129,9 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
             "--allow-privileged",
             # Only the controller manager would lift the not-ready taint that this adds.
             "--disable-admission-plugins=TaintNodesByCondition",
-        ).wait_until(lambda: client.get("/readyz"), "the API server to be ready")
+        )
+        api_server = ApiServer(launch, client)
+        api_server.start()
 
         scheduler = start(
             "kube-scheduler",
@@ -111,7 +143,7 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
         client.create_namespace("default")
         probe = Client(kubeconfig_at(scheduler_port, "scheduler-probe"))
         scheduler.wait_until(lambda: probe.get("/readyz"), "the scheduler to be ready")
-        yield ControlPlane(binaries, root, kubeconfig, client, scheduler)
+        yield ControlPlane(binaries, root, kubeconfig, client, scheduler, api_server)
 
 
 def _reserve_port(stack: ExitStack) -> int:
