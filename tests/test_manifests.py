@@ -155,8 +155,9 @@ def rights(client, namespace):
             "create events, patch events, list partitionpolicies, watch partitionpolicies, "
             "patch partitionpolicies/status, list namespaces, watch namespaces, "
             "list persistentvolumeclaims, watch persistentvolumeclaims, "
-            "list persistentvolumes, watch persistentvolumes",
-            "list configmaps, watch configmaps",
+            "list persistentvolumes, watch persistentvolumes, get events",
+            "list configmaps, watch configmaps, create leases, get leases, list leases, "
+            "watch leases, update leases, patch leases",
         ),
         (
             "reslice-agent",

@@ -26,7 +26,7 @@ rules:
     verbs: [list, watch, patch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create, patch]
+    verbs: [create, get, patch]
   - apiGroups: [reslice.dev]
     resources: [partitionpolicies]
     verbs: [list, watch]
@@ -58,6 +58,14 @@ rules:
     resources: [configmaps]
     resourceNames: [reslice-geometries]
     verbs: [list, watch]
+  # Elects the planner that writes. RBAC cannot limit a create by name.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [reslice-planner]
+    verbs: [get, list, watch, update, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -3,6 +3,7 @@
 import base64
 import json
 import ssl
+import tempfile
 import urllib.error
 import urllib.request
 from collections.abc import Iterable, Iterator
@@ -39,9 +40,10 @@ def write_kubeconfig(path: Path, server: str, authority: str, token: str) -> Pat
         ],
         "users": [{"name": name, "user": {"token": token}}],
     }
-    path.touch(0o600)
-    path.write_text(json.dumps(config))
-    return path
+    # Replaced whole: a process that was started earlier may be reading it.
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
+        json.dump(config, draft)
+    return Path(draft.name).replace(path)
 
 
 def pod_path(pod: Json) -> str:

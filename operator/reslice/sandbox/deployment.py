@@ -39,9 +39,10 @@ def install(plane: ControlPlane) -> None:
     plane.create_namespace(NAMESPACE)
 
 
-def planner(plane: ControlPlane, flags: Sequence[str] = ()) -> Process:
+def planner(plane: ControlPlane, flags: Sequence[str] = (), name: str = "planner") -> Process:
+    """`name` is that of its log and kubeconfig in `plane.root`."""
     command = [sys.executable, "-m", "reslice", "planner", *flags]
-    return _start(plane, "reslice-planner", "planner", command)
+    return _start(plane, "reslice-planner", name, command)
 
 
 def agent(
