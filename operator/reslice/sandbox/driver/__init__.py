@@ -3,6 +3,6 @@
 from reslice.sandbox.driver.boards import SimulatedGpu
 from reslice.sandbox.driver.gpus import Refusal
 from reslice.sandbox.driver.machine import Machine
-from reslice.sandbox.driver.store import Change
+from reslice.sandbox.driver.store import Change, Edit
 
-__all__ = ["Change", "Machine", "Refusal", "SimulatedGpu"]
+__all__ = ["Change", "Edit", "Machine", "Refusal", "SimulatedGpu"]

@@ -12,7 +12,7 @@ from typing import Any
 from pynvml import NVML_ERROR_INSUFFICIENT_SIZE, NVML_ERROR_INVALID_ARGUMENT
 
 from reslice.sandbox.driver.gpus import ComputeInstance, Gpu, GpuInstance, Refusal
-from reslice.sandbox.driver.store import State
+from reslice.sandbox.driver.store import State, Trouble
 
 _BYREF = type(ctypes.byref(ctypes.c_uint()))
 
@@ -34,15 +34,17 @@ class Call:
 
     state: State
     session: int
-    fault: int = 0
+    name: str = ""
+    fault: Trouble | None = None
     instance: str | None = None
     uuid: str | None = None
 
-    def attempt(self, instance: str | None = None, uuid: str | None = None) -> None:
+    def attempt(self, gpu: Gpu, instance: str | None = None, uuid: str | None = None) -> None:
         """Name what is about to change, for the log, and fail here if a test arranged that."""
         self.instance, self.uuid = instance, uuid
-        if self.fault:
-            raise Refusal(self.fault, "made to fail")
+        self.fault = self.fault or self.state.take_fault(self.name, gpu.index, instance)
+        if self.fault and not self.fault.after_effect:
+            raise Refusal(self.fault.status, "made to fail")
 
     def handle(self, kind: Kind, gpu: Gpu, serial: int | None = None) -> int:
         prefix = (self.session % 2**20) << 3 | kind
@@ -72,12 +74,12 @@ class Call:
 
     def device(self, handle: Any) -> tuple[Gpu, ComputeInstance | None]:
         """Open a handle that may be a GPU's or a MIG device's."""
-        if _address(handle) >> 40 & 7 == Kind.MIG_DEVICE:
+        if address_of(handle) >> 40 & 7 == Kind.MIG_DEVICE:
             return self.compute_instance(handle, Kind.MIG_DEVICE)
         return self.gpu(handle), None
 
     def _open(self, handle: Any, kind: Kind) -> tuple[Gpu, int]:
-        address = _address(handle)
+        address = address_of(handle)
         index, serial = address >> 32 & 0xFF, address & 0xFFFFFFFF
         gpus = self.state.gpus
         if index >= len(gpus) or address != self.handle(kind, gpus[index], serial):
@@ -87,7 +89,7 @@ class Call:
 
 def gpu_index(handle: Any) -> int | None:
     """The GPU that any kind of handle belongs to, whether or not it is still valid."""
-    address = _address(handle)
+    address = address_of(handle)
     return address >> 32 & 0xFF if address else None
 
 
@@ -130,7 +132,7 @@ def put_rows(array: Any, count: Any, rows: Sequence[Any]) -> None:
     target(count).value = len(rows)
 
 
-def _address(handle: Any) -> int:
+def address_of(handle: Any) -> int:
     if not isinstance(handle, ctypes._Pointer):
         return 0
     return ctypes.c_void_p.from_buffer(handle).value or 0

@@ -12,7 +12,7 @@ from reslice.sandbox.driver.queries import by_id
 def set_mig_mode(call: Call, handle: Any, mode: Any, activation: Any) -> int:
     """Returns the activation status, for the log. The call itself succeeds whatever that is."""
     gpu = call.gpu(handle)
-    call.attempt(uuid=gpu.uuid)
+    call.attempt(gpu, uuid=gpu.uuid)
     if number(mode) not in (0, 1):
         raise Refusal(NVML_ERROR_INVALID_ARGUMENT, "no such mode")
     status: int = NVML_SUCCESS if gpu.set_mode(bool(number(mode))) else NVML_ERROR_IN_USE
@@ -24,20 +24,22 @@ def create_gpu_instance(call: Call, handle: Any, profile_id: Any, placement: Any
     gpu = call.gpu(handle)
     gpu.require_mig_support()
     profile, place = by_id(gpu.board.profiles, profile_id), target(placement)
-    call.attempt(f"{profile.name}@{place.start}")
+    call.attempt(gpu, f"{profile.name}@{place.start}")
     instance = gpu.create_instance(profile, place.start, place.size)
     put_handle(target(out), call.handle(Kind.GPU_INSTANCE, gpu, instance.serial))
 
 
 def destroy_gpu_instance(call: Call, handle: Any) -> None:
     gpu, instance = call.gpu_instance(handle)
-    call.attempt(str(instance), next((device.uuid for device in gpu.devices_of(instance)), None))
+    call.attempt(
+        gpu, str(instance), next((device.uuid for device in gpu.devices_of(instance)), None)
+    )
     gpu.destroy_instance(instance)
 
 
 def create_compute_instance(call: Call, handle: Any, profile_id: Any, out: Any) -> None:
     gpu, instance = call.gpu_instance(handle)
-    call.attempt(str(instance))
+    call.attempt(gpu, str(instance))
     profile = by_id(gpu.board.compute_profiles(instance.profile), profile_id)
     device = gpu.create_device(instance, profile)
     call.uuid = device.uuid
@@ -46,5 +48,5 @@ def create_compute_instance(call: Call, handle: Any, profile_id: Any, out: Any) 
 
 def destroy_compute_instance(call: Call, handle: Any) -> None:
     gpu, device = call.compute_instance(handle)
-    call.attempt(str(device.parent), device.uuid)
+    call.attempt(gpu, str(device.parent), device.uuid)
     gpu.destroy_device(device)

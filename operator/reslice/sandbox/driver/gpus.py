@@ -20,6 +20,8 @@ from reslice.sandbox.driver.boards import Board, ComputeProfile, GpuProfile
 
 ProcessKind = Literal["compute", "graphics", "mps"]
 
+NO_ID = 0xFFFFFFFF
+
 
 class Refusal(ValueError):
     """The driver says no. NVML's callers see only the status; a `Machine`'s see the reason too."""
@@ -66,6 +68,8 @@ class Gpu:
     pending_mig: bool
     resets: int = 0
     last_serial: int = 0
+    uuid_epoch: int = 0
+    lost: bool = False
     client: Literal["monitor", "profiler"] | None = None
     instances: list[GpuInstance] = field(default_factory=list)
     devices: list[ComputeInstance] = field(default_factory=list)
@@ -89,6 +93,11 @@ class Gpu:
         ]
         gpu.processes = [Process(*row) for row in data["processes"]]
         return gpu
+
+    @property
+    def watch_mark(self) -> str:
+        """A reset ends every registration for events."""
+        return f"watch-{self.index}-{self.resets}"
 
     def require_mig_support(self) -> None:
         if not self.board.profiles:
@@ -138,7 +147,9 @@ class Gpu:
             )
         id_ = next(i for i in count() if all(sibling.id != i for sibling in siblings))
         # The profile is no part of the hash, so one UUID can return under another profile.
-        name = uuid.uuid5(uuid.NAMESPACE_OID, f"{self.uuid}/{parent.id}/{start}")
+        name = uuid.uuid5(
+            uuid.NAMESPACE_OID, f"{self.uuid}/{parent.id}/{start}" + "+" * self.uuid_epoch
+        )
         device = ComputeInstance(self._new_serial(), id_, profile, start, parent, f"MIG-{name}")
         self.devices = sorted([*self.devices, device], key=lambda d: (d.parent.id, d.id))
         return device
@@ -165,9 +176,11 @@ class Gpu:
         self.mig = mig
         return True
 
-    def reboot(self) -> None:
+    def reboot(self, new_uuids: bool) -> None:
         self.mig = self.pending_mig = self.pending_mig and self.board.mode_survives_reboot
         self.instances, self.devices, self.processes, self.client = [], [], [], None
+        self.lost = False
+        self.uuid_epoch += new_uuids
         self.resets += 1
 
     def _new_serial(self) -> int:

@@ -12,8 +12,9 @@ from pynvml import NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_UNINITIALIZED, NVML_
 
 from reslice.sandbox.driver import commands, queries
 from reslice.sandbox.driver.arguments import Call, gpu_index, number
+from reslice.sandbox.driver.events import EventSets
 from reslice.sandbox.driver.gpus import Refusal
-from reslice.sandbox.driver.store import Change, State, Store
+from reslice.sandbox.driver.store import Change, Store
 
 _Entry = Callable[..., int | None]
 
@@ -41,18 +42,33 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetGraphicsRunningProcesses": partial(queries.processes, "graphics"),
     "nvmlDeviceGetMPSComputeRunningProcesses": partial(queries.processes, "mps"),
 }
-_COMMANDS: dict[str, _Entry] = {
+COMMANDS: dict[str, _Entry] = {
     "nvmlDeviceSetMigMode": commands.set_mig_mode,
     "nvmlDeviceCreateGpuInstanceWithPlacement": commands.create_gpu_instance,
     "nvmlGpuInstanceDestroy": commands.destroy_gpu_instance,
     "nvmlGpuInstanceCreateComputeInstance": commands.create_compute_instance,
     "nvmlComputeInstanceDestroy": commands.destroy_compute_instance,
 }
-CALLS = frozenset({"nvmlInit", "nvmlShutdown", *_QUERIES, *_COMMANDS})
-CALLS_WITHOUT_GPU = {"nvmlInit", "nvmlShutdown", "nvmlSystemGetDriverVersion", "nvmlDeviceGetCount"}
+_EVENT_CALLS: dict[str, _Entry] = {
+    "nvmlEventSetCreate": EventSets.create,
+    "nvmlDeviceRegisterEvents": EventSets.register,
+    "nvmlEventSetWait": EventSets.wait,
+    "nvmlEventSetFree": EventSets.free,
+}
+CALLS = frozenset({"nvmlInit", "nvmlShutdown", *_QUERIES, *COMMANDS, *_EVENT_CALLS})
+CALLS_WITHOUT_GPU = {
+    "nvmlInit",
+    "nvmlShutdown",
+    "nvmlSystemGetDriverVersion",
+    "nvmlDeviceGetCount",
+    "nvmlEventSetCreate",
+    "nvmlEventSetWait",
+    "nvmlEventSetFree",
+}
 
 _SYMBOL_SUFFIXES = {
     "nvmlInit": "WithFlags",
+    "nvmlEventSetWait": "_v2",
     "nvmlDeviceGetCount": "_v2",
     "nvmlDeviceGetHandleByIndex": "_v2",
     "nvmlDeviceGetGpuInstancePossiblePlacements": "_v2",
@@ -83,6 +99,7 @@ class Library:
         self._init_lock = threading.Lock()
         self._init_count = 0
         self._session = 0
+        self.event_sets = EventSets(store)
 
         symbols = {name + _SYMBOL_SUFFIXES.get(name, ""): name for name in CALLS}
         if not store.read().old_driver:
@@ -95,13 +112,15 @@ class Library:
     def _call(self, name: str, *arguments: Any) -> int:
         gpu = _gpu_concerned(name, arguments)
         troubled = self._wait(name, gpu)
-        if name in _COMMANDS:
+        if name in COMMANDS:
             return self._command(name, gpu, arguments)
+        if self._store.read().is_lost(gpu):
+            return int(pynvml.NVML_ERROR_GPU_IS_LOST)
         if troubled:
             with self._store.edit() as state:
-                fault = _take_fault(state, name, gpu)
+                fault = state.take_fault(name, gpu)
             if fault:
-                return fault
+                return fault.status
         try:
             if name == "nvmlInit":
                 self._init()
@@ -109,7 +128,8 @@ class Library:
                 self._shutdown()
             else:
                 self._require_init()
-                _QUERIES[name](Call(self._store.read(), self._session), *arguments)
+                entry = _QUERIES.get(name) or partial(_EVENT_CALLS[name], self.event_sets)
+                entry(Call(self._store.read(), self._session), *arguments)
         except Refusal as refusal:
             return refusal.status
         return int(NVML_SUCCESS)
@@ -118,7 +138,7 @@ class Library:
         """Sit out holds and delays, with no lock taken. True if a fault may await this call."""
         for trouble in self._store.read().troubles_of(name, gpu):
             if trouble.hold:
-                with self._store.waiting_in(trouble.hold):
+                with self._store.present(f"hold-{trouble.hold}"):
                     while trouble in self._store.read().troubles:
                         time.sleep(_HOLD_POLL_SECONDS)
             elif trouble.seconds:
@@ -127,15 +147,15 @@ class Library:
 
     def _command(self, name: str, gpu: int | None, arguments: tuple[Any, ...]) -> int:
         with self._store.edit() as state:
-            call = Call(state, self._session, _take_fault(state, name, gpu))
+            call = Call(state, self._session, name, state.take_fault(name, gpu))
             try:
                 self._require_init()
-                status, outcome = 0, _COMMANDS[name](call, *arguments) or 0
+                status, outcome = 0, COMMANDS[name](call, *arguments) or 0
             except Refusal as refusal:
-                status = outcome = call.fault or refusal.status
+                status = outcome = (call.fault or refusal).status
             change = Change(name, gpu, call.instance, call.uuid, outcome, time.time())
             self._store.log(state, change)
-        return status
+        return call.fault.status if call.fault else status
 
     def _init(self) -> None:
         if not self._store.read().driver_loaded:
@@ -149,6 +169,8 @@ class Library:
         with self._init_lock:
             self._require_init()
             self._init_count -= 1
+            if not self._init_count:
+                self.event_sets.free_all()
 
     def _require_init(self) -> None:
         if not self._init_count:
@@ -159,15 +181,3 @@ def _gpu_concerned(name: str, arguments: tuple[Any, ...]) -> int | None:
     if name in CALLS_WITHOUT_GPU:
         return None
     return number(arguments[0]) if name == "nvmlDeviceGetHandleByIndex" else gpu_index(arguments[0])
-
-
-def _take_fault(state: State, name: str, gpu: int | None) -> int:
-    """Use up one arranged failure and return its status, or 0 if there is none."""
-    fault = next((trouble for trouble in state.troubles_of(name, gpu) if trouble.status), None)
-    if fault is None:
-        return 0
-    if fault.times == 1:
-        state.troubles.remove(fault)
-    elif fault.times:
-        fault.times -= 1
-    return fault.status

@@ -1,5 +1,6 @@
 """A machine with simulated GPUs, as a test or the demo sees and handles it from outside."""
 
+import time
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,9 @@ import pynvml
 from reslice.model.layouts import Instance
 from reslice.model.text import counted, quoted
 from reslice.sandbox.driver.boards import SimulatedGpu, board_of
-from reslice.sandbox.driver.gpus import Gpu, Process, ProcessKind
-from reslice.sandbox.driver.library import CALLS, CALLS_WITHOUT_GPU, Library
-from reslice.sandbox.driver.store import Change, State, Store, Trouble
+from reslice.sandbox.driver.gpus import NO_ID, Gpu, GpuInstance, Process, ProcessKind
+from reslice.sandbox.driver.library import CALLS, CALLS_WITHOUT_GPU, COMMANDS, Library
+from reslice.sandbox.driver.store import Change, Edit, State, Store, Trouble, Xid
 
 Compute = Literal["full", "none", "partial"]
 
@@ -60,6 +61,7 @@ class Machine:
 
     def uninstall(self) -> None:
         if self._displaced:
+            pynvml.nvmlLib.event_sets.free_all()
             _put_under_pynvml(self._displaced.pop())
 
     # Looking
@@ -80,7 +82,7 @@ class Machine:
         """Each instance, left to right, with the UUID of its first MIG device if it has one."""
         found = _gpu(self._store.read(), gpu)
         return {
-            str(instance): next((device.uuid for device in found.devices_of(instance)), None)
+            str(instance): _first_uuid(found, instance)
             for instance in sorted(found.instances, key=lambda instance: instance.start)
         }
 
@@ -88,20 +90,36 @@ class Machine:
         """Every attempt to change a GPU through NVML, oldest first. A held call has none yet."""
         return self._store.changes()
 
+    def edits(self) -> list[Edit]:
+        """What was done from outside since the machine was created, oldest first."""
+        return self._store.edits()
+
+    def is_watched(self, gpu: int) -> bool:
+        """Whether a live process would hear of an XID on this GPU."""
+        return self._store.is_present(_gpu(self._store.read(), gpu).watch_mark)
+
     # Handling the hardware
 
     def add_instance(self, gpu: int, instance: str, compute: Compute = "full") -> None:
-        with self._editing(gpu) as found:
+        with self._store.edit() as state:
+            found = _gpu(state, gpu)
             _add_instance(found, instance, compute)
+            made = _first_uuid(found, found.instances[-1])
+            self._store.log_edit(
+                state, Edit("add_instance", gpu, instance, made, None, time.time())
+            )
 
     def remove_instance(self, gpu: int, instance: str) -> None:
-        with self._editing(gpu) as found:
-            doomed = next((i for i in found.instances if str(i) == instance), None)
-            if doomed is None:
-                raise ValueError(f"GPU {gpu} has no instance {quoted(instance)}")
+        with self._store.edit() as state:
+            found = _gpu(state, gpu)
+            doomed = _instance(found, instance)
+            gone = _first_uuid(found, doomed)
             for device in found.devices_of(doomed):
                 found.destroy_device(device)
             found.destroy_instance(doomed)
+            self._store.log_edit(
+                state, Edit("remove_instance", gpu, instance, gone, None, time.time())
+            )
 
     def start_process(self, uuid: str, kind: ProcessKind = "compute") -> int:
         """Run work on a MIG device, or on a GPU that is not in MIG mode."""
@@ -132,10 +150,30 @@ class Machine:
         with self._store.edit() as state:
             state.driver_loaded = True
 
-    def reboot(self) -> None:
+    def reboot(self, new_uuids: bool = False) -> None:
+        """With `new_uuids`, no MIG device ever gets a UUID from before. GPUs keep theirs."""
         with self._store.edit() as state:
             for gpu in state.gpus:
-                gpu.reboot()
+                gpu.reboot(new_uuids)
+            self._store.log_edit(state, Edit("reboot", None, None, None, None, time.time()))
+
+    def lose_gpu(self, gpu: int) -> None:
+        """Until a reboot, every call on it returns GPU_IS_LOST. This raises no XID."""
+        with self._store.edit() as state:
+            _gpu(state, gpu).lost = True
+            self._store.log_edit(state, Edit("lose_gpu", gpu, None, None, None, time.time()))
+
+    def raise_xid(self, gpu: int, xid: int, instance: str | None = None) -> None:
+        """Report a fault of one instance or of the whole GPU, to those who watch it right now."""
+        with self._store.edit() as state:
+            found = _gpu(state, gpu)
+            instance_id, compute_id, hit = NO_ID, NO_ID, None
+            if instance:
+                faulty = _instance(found, instance)
+                instance_id, hit = faulty.id, _first_uuid(found, faulty)
+                compute_id = next((device.id for device in found.devices_of(faulty)), NO_ID)
+            state.xids.append(Xid(gpu, found.resets, xid, instance_id, compute_id))
+            self._store.log_edit(state, Edit("raise_xid", gpu, instance, hit, xid, time.time()))
 
     # Making trouble. `call` is pynvml's function name, without a version suffix.
 
@@ -150,12 +188,32 @@ class Machine:
             if seconds:
                 state.troubles.append(Trouble(call, gpu, seconds=seconds))
 
-    def fail(self, call: str, code: int, times: int | None = 1, gpu: int | None = None) -> None:
-        """Make the next calls (None: all) return `code` and have no effect."""
+    def fail(
+        self,
+        call: str,
+        code: int,
+        times: int | None = 1,
+        gpu: int | None = None,
+        instance: str | None = None,
+        after_effect: bool = False,
+    ) -> None:
+        """Make the next calls (None: all) return `code`, or only those that change `instance`.
+
+        They have no effect, unless `after_effect`: then the caller is misled, and the log is not.
+        """
+        if (instance or after_effect) and call not in COMMANDS:
+            raise ValueError(f"{call} changes nothing")
+        if instance and call == "nvmlDeviceSetMigMode":
+            raise ValueError(f"{call} concerns no instance")
+        place = str(Instance.parse(instance)) if instance else None
         if code == pynvml.NVML_SUCCESS or (times is not None and times < 1):
             raise ValueError("a failure needs an error code, and happens at least once")
         with self._troubling(call, gpu) as state:
-            state.troubles.append(Trouble(call, gpu, status=code, times=times))
+            state.troubles.append(
+                Trouble(
+                    call, gpu, status=code, times=times, instance=place, after_effect=after_effect
+                )
+            )
 
     def hold(self, call: str, gpu: int | None = None) -> None:
         """Block callers before the call takes effect, until `release`."""
@@ -171,7 +229,7 @@ class Machine:
         """Whether a live caller is blocked in the call right now."""
         _check_call(call)
         holds = [t.hold for t in self._store.read().troubles if t.hold and t.call == call]
-        return any(self._store.has_waiter(hold) for hold in holds)
+        return any(self._store.is_present(f"hold-{hold}") for hold in holds)
 
     def heal(self) -> None:
         """End every delay, failure and hold."""
@@ -209,6 +267,17 @@ def _gpu(state: State, index: int) -> Gpu:
     if not 0 <= index < len(state.gpus):
         raise ValueError(f"there is no GPU {index} among {counted(len(state.gpus), 'GPU')}")
     return state.gpus[index]
+
+
+def _instance(gpu: Gpu, text: str) -> GpuInstance:
+    for instance in gpu.instances:
+        if str(instance) == text:
+            return instance
+    raise ValueError(f"GPU {gpu.index} has no instance {quoted(text)}")
+
+
+def _first_uuid(gpu: Gpu, instance: GpuInstance) -> str | None:
+    return next((device.uuid for device in gpu.devices_of(instance)), None)
 
 
 def _add_instance(gpu: Gpu, text: str, compute: Compute) -> None:

@@ -21,12 +21,11 @@ from reslice.sandbox.driver.arguments import (
     target,
 )
 from reslice.sandbox.driver.boards import ComputeProfile, GpuProfile
-from reslice.sandbox.driver.gpus import ComputeInstance, Gpu, ProcessKind, Refusal
+from reslice.sandbox.driver.gpus import NO_ID, ComputeInstance, Gpu, ProcessKind, Refusal
 
 _Profile = TypeVar("_Profile", GpuProfile, ComputeProfile)
 
 _MIB = 2**20
-_NO_ID = 0xFFFFFFFF
 _PROCESS_BYTES = 512 * _MIB
 _OLD_DRIVER_ENUMS = pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV2 + 1
 
@@ -171,7 +170,7 @@ def processes(kind: ProcessKind, call: Call, handle: Any, count: Any, array: Any
     gpu, device = call.device(handle)
     ids = {d.uuid: (d.parent.id, d.id) for d in gpu.devices}
     rows = [
-        (process.pid, _PROCESS_BYTES, *ids.get(process.uuid, (_NO_ID, _NO_ID)))
+        (process.pid, _PROCESS_BYTES, *ids.get(process.uuid, (NO_ID, NO_ID)))
         for process in gpu.processes
         if process.kind == kind and (device is None or process.uuid == device.uuid)
     ]

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from pynvml import NVML_ERROR_GPU_IS_LOST
 
 from reslice.sandbox.driver.gpus import Gpu
 
@@ -25,9 +27,33 @@ class Change(NamedTuple):
     uuid: str | None
     """Of the MIG device concerned, if there is one; for a mode switch, of the GPU."""
     status: int
-    """0 if it worked. For a mode switch that stays pending, the activation status."""
+    """0 if it took effect, whatever the caller was told.
+
+    For a mode switch that stays pending, the activation status.
+    """
     time: float
     """When it ended, as `time.time()`."""
+
+
+class Edit(NamedTuple):
+    """Something that befell the hardware from outside NVML."""
+
+    action: Literal["add_instance", "remove_instance", "reboot", "lose_gpu", "raise_xid"]
+    gpu: int | None
+    """None for a reboot."""
+    instance: str | None
+    uuid: str | None
+    """Of the instance's first MIG device, if it has one."""
+    xid: int | None
+    time: float
+
+
+class Xid(NamedTuple):
+    gpu: int
+    resets: int
+    code: int
+    instance_id: int
+    compute_id: int
 
 
 @dataclass
@@ -41,6 +67,8 @@ class Trouble:
     """Numbers the holds, so that a release is not missed when another hold follows at once."""
     status: int = 0
     times: int | None = None
+    instance: str | None = None
+    after_effect: bool = False
 
 
 @dataclass
@@ -54,9 +82,27 @@ class State:
     """Above every real pid, in case someone signals one."""
     log_bytes: int = 0
     """How much of the log counts, so that a change and its entry take effect together."""
+    edit_bytes: int = 0
+    xids: list[Xid] = field(default_factory=list)
 
     def troubles_of(self, call: str, gpu: int | None) -> list[Trouble]:
         return [t for t in self.troubles if t.call == call and t.gpu in (None, gpu)]
+
+    def is_lost(self, gpu: int | None) -> bool:
+        return gpu is not None and gpu < len(self.gpus) and self.gpus[gpu].lost
+
+    def take_fault(self, call: str, gpu: int | None, instance: str | None = None) -> Trouble | None:
+        """Use up one failure that was arranged for this instance, or (None) for any."""
+        if self.is_lost(gpu):
+            return Trouble(call, gpu, status=NVML_ERROR_GPU_IS_LOST)
+        for fault in self.troubles_of(call, gpu):
+            if fault.status and fault.instance == instance:
+                if fault.times == 1:
+                    self.troubles.remove(fault)
+                elif fault.times:
+                    fault.times -= 1
+                return fault
+        return None
 
 
 class Store:
@@ -71,6 +117,7 @@ class Store:
     def create(cls, directory: Path, state: State) -> None:
         directory.mkdir(parents=True, exist_ok=True)
         (directory / "changes.jsonl").touch(exist_ok=False)
+        (directory / "edits.jsonl").touch()
         _save(directory, state)
         (directory / "version").write_bytes(bytes(_VERSION_BYTES))
 
@@ -93,26 +140,28 @@ class Store:
             _save(self._directory, state)
 
     def log(self, edited: State, change: Change) -> None:
-        with (self._directory / "changes.jsonl").open("r+b") as file:
-            file.seek(edited.log_bytes)
-            edited.log_bytes += file.write(json.dumps(change).encode() + b"\n")
+        edited.log_bytes = self._append("changes.jsonl", edited.log_bytes, change)
+
+    def log_edit(self, edited: State, edit: Edit) -> None:
+        edited.edit_bytes = self._append("edits.jsonl", edited.edit_bytes, edit)
 
     def changes(self) -> list[Change]:
-        size = self.read().log_bytes
-        lines = (self._directory / "changes.jsonl").read_bytes()[:size].splitlines()
-        return [Change(*json.loads(line)) for line in lines]
+        return [Change(*row) for row in self._rows("changes.jsonl", self.read().log_bytes)]
+
+    def edits(self) -> list[Edit]:
+        return [Edit(*row) for row in self._rows("edits.jsonl", self.read().edit_bytes)]
 
     @contextmanager
-    def waiting_in(self, hold: int) -> Iterator[None]:
-        """Show that a caller waits. A lock, because the kernel drops it if the caller is killed."""
-        with self._locked(f"hold-{hold}", fcntl.LOCK_SH):
+    def present(self, mark: str) -> Iterator[None]:
+        """Show that a caller waits or watches. A lock, which the kernel drops on a kill."""
+        with self._locked(mark, fcntl.LOCK_SH):
             yield
 
-    def has_waiter(self, hold: int) -> bool:
-        # Under the main lock, or two askers would take each other for a waiter.
+    def is_present(self, mark: str) -> bool:
+        # Under the main lock, or two askers would take each other for a caller.
         with self._locked("version", fcntl.LOCK_EX):
             try:
-                with self._locked(f"hold-{hold}", fcntl.LOCK_EX | fcntl.LOCK_NB):
+                with self._locked(mark, fcntl.LOCK_EX | fcntl.LOCK_NB):
                     return False
             except BlockingIOError:
                 return True
@@ -128,10 +177,19 @@ class Store:
                 # Closing alone would leave it locked by a child that was forked meanwhile.
                 fcntl.flock(file, fcntl.LOCK_UN)
 
+    def _append(self, log: str, size: int, row: Change | Edit) -> int:
+        with (self._directory / log).open("r+b") as file:
+            file.seek(size)
+            return size + file.write(json.dumps(row).encode() + b"\n")
+
+    def _rows(self, log: str, size: int) -> list[Any]:
+        return list(map(json.loads, (self._directory / log).read_bytes()[:size].splitlines()))
+
     def _load(self) -> State:
         data = json.loads((self._directory / "state.json").read_bytes())
         data["gpus"] = [Gpu.decode(gpu) for gpu in data["gpus"]]
         data["troubles"] = [Trouble(**trouble) for trouble in data["troubles"]]
+        data["xids"] = [Xid(*row) for row in data["xids"]]
         return State(**data)
 
 
