@@ -1,0 +1,201 @@
+"""The cluster of a run: real kubelets, their agents on simulated GPUs, and two planners."""
+
+import json
+import shutil
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from reslice.sandbox import deployment
+from reslice.sandbox.binaries import kubernetes_binaries
+from reslice.sandbox.controlplane import ControlPlane, control_plane
+from reslice.sandbox.driver import Machine, SimulatedGpu
+from reslice.sandbox.processes import Process, wait_until
+from tests.chaos.evidence import NAMESPACE, read_listings
+from tests.chaos.jobs import PROFILES
+from tests.chaos.journal import Journal, follow
+from tests.support.realnode import real_node
+from tests.support.stage import CREATE, DESTROY, OUR_PODS
+
+PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
+POLICY = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", "spec": {}}
+GPUS = 3
+MODELS = ("A100-80GB", "H100-80GB-SXM")
+"""They have the same profiles, but only the first keeps MIG mode over a reboot."""
+FAST_TICK_SECONDS = 0.5
+"""On the first node. Each tick undoes a lowered allocatable."""
+CHANGE_SECONDS = 0.1
+
+
+class Node:
+    def __init__(self, cluster: "Cluster", index: int, stack: ExitStack, spare: bool) -> None:
+        self.name = f"node-{index}"
+        self.lock = threading.Lock()
+        """Held by the one fault at a time that may strike this node."""
+        self.annotations: dict[str, str] = {}
+        self.allocatable: dict[str, str] = {}
+        self._plane = plane = cluster.plane
+        self._agents: list[Process] = []
+        """The first one serves, and any other stands by."""
+        self._spare = spare
+        gpus = [SimulatedGpu(MODELS[index % len(MODELS)])] * GPUS
+        self.machine = Machine.create(plane.root / self.name, gpus)
+        self.state_dir = self.machine.directory / "agent"
+        stack.callback(self._save_changes, cluster.folder)
+        tick = FAST_TICK_SECONDS if index == 0 else 10
+        # The kubelets' own Events would cost the API server more than the pods do.
+        joining = real_node(plane, self.name, status_seconds=tick, eventRecordQPS=1, eventBurst=1)
+        self.kubelet = stack.enter_context(joining)
+        stack.callback(self.kill_agents)
+        self.heal()
+
+    def heal(self) -> None:
+        self.machine.heal()
+        for call in (CREATE, DESTROY):
+            self.machine.slow(call, CHANGE_SECONDS)
+
+    def start_agent(self, *flags: str) -> None:
+        self._agents.append(
+            wait_until(
+                lambda: deployment.agent(self._plane, self.kubelet, self.machine, flags),
+                "the API server to issue a token",
+            )
+        )
+
+    def kill_agents(self) -> None:
+        while self._agents:
+            self._agents.pop().stop()
+
+    def replace_agent(self, grace: float = 0) -> None:
+        self._agents.pop(0).stop(grace)
+        if not self._agents:
+            self.start_agent()
+
+    def exits(self) -> list[str]:
+        codes = (agent.returncode for agent in self._agents)
+        return [f"an agent of {self.name} ended with status {c}" for c in codes if c is not None]
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """After the block, wait until the kubelet has all devices from a new registration."""
+        log, since = self.kubelet.process.log, time.time()
+        offset = log.stat().st_size
+        yield
+
+        def listed() -> bool:
+            with log.open(errors="replace") as file:
+                file.seek(offset)
+                text = file.read().rpartition("\n")[0]
+            resources = {listing.resource for listing in read_listings(self.name, text, since)}
+            return resources >= {f"nvidia.com/mig-{profile}" for profile in PROFILES}
+
+        wait_until(listed, f"the agent of {self.name} to register", timeout=120)
+
+    def states(self, gpu: int) -> dict[str, str]:
+        """What the agent last said of each instance. Only for aiming faults."""
+        entries = self.annotations.get(f"status-gpu-{gpu}", "").split(",")
+        return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+    def annotate(self, key: str, value: str | None) -> None:
+        body = {"metadata": {"annotations": {f"reslice.dev/{key}": value}}}
+        path = f"/api/v1/nodes/{self.name}"
+        wait_until(lambda: self._plane.client.patch(path, body), f"a patch of {self.name}")
+
+    def leftovers(self) -> Iterator[str]:
+        instances = [item for gpu in range(GPUS) for item in self.machine.instances(gpu).items()]
+        yield from (f"half-made {name} on {self.name}" for name, uuid in instances if not uuid)
+        exist = Counter(f"nvidia.com/mig-{name.partition('@')[0]}" for name, _ in instances)
+        offered = Counter({k: int(n) for k, n in self.allocatable.items()})
+        if offered != exist:
+            yield f"{self.name} offers {dict(offered)}, but has {dict(exist)}"
+
+    def _save_changes(self, folder: Path) -> None:
+        lines = (json.dumps(change._asdict()) + "\n" for change in self.machine.changes())
+        (folder / f"driver-{self.name}.jsonl").write_text("".join(lines))
+
+
+class Cluster:
+    def __init__(self, plane: ControlPlane, folder: Path, journal: Journal) -> None:
+        self.plane = plane
+        self.client = plane.client
+        self.folder = folder
+        self.journal = journal
+        self.over = threading.Event()
+        self.lock = threading.Lock()
+        """Held by the one fault at a time that may strike the control plane or the planners."""
+        self.nodes: list[Node] = []
+        self.planners: dict[str, Process] = {}
+
+    def start_planner(self, name: str) -> None:
+        self.planners[name] = deployment.planner(self.plane)
+
+    def leader(self) -> str:
+        return next(iter(self.planners))
+
+    def stop_planners(self) -> None:
+        for planner in self.planners.values():
+            planner.stop()
+
+    def exits(self) -> Iterator[str]:
+        """The processes that have ended although no fault is at work on them."""
+        for node in self.nodes:
+            if node.kubelet.process.returncode is not None:
+                yield f"the kubelet of {node.name} crashed"
+            if not node.lock.locked():
+                yield from node.exits()
+        if not self.lock.locked():
+            for name, planner in self.planners.items():
+                if planner.returncode is not None:
+                    yield f"{name} ended with status {planner.returncode}"
+
+    def leftovers(self) -> list[str]:
+        names = [pod["metadata"]["name"] for pod in self.client.get(OUR_PODS)["items"]]
+        return [*names, *(what for node in self.nodes for what in node.leftovers())]
+
+    def saw_node(self, raw: dict, _gone: bool) -> None:
+        (node,) = (node for node in self.nodes if node.name == raw["metadata"]["name"])
+        annotations = {
+            key.removeprefix("reslice.dev/"): value
+            for key, value in raw["metadata"].get("annotations", {}).items()
+        }
+        counts = raw["status"]["allocatable"]
+        allocatable = {key: n for key, n in counts.items() if "/" in key and n != "0"}
+        keys = sorted((annotations.keys() | node.annotations.keys()) - {"hardware", "status-seal"})
+        news = {
+            k: annotations.get(k) for k in keys if annotations.get(k) != node.annotations.get(k)
+        }
+        if allocatable != node.allocatable:
+            news["allocatable"] = allocatable
+        node.annotations, node.allocatable = annotations, allocatable
+        if news:
+            self.journal.write("node", node=node.name, news=news)
+
+
+@contextmanager
+def cluster(folder: Path, journal: Journal, nodes: int, spare: bool) -> Iterator[Cluster]:
+    with ExitStack() as stack:
+        plane = stack.enter_context(control_plane(kubernetes_binaries()))
+        stack.callback(_save_logs, plane.root, folder)
+        deployment.install(plane)
+        plane.create_namespace(NAMESPACE)
+        plane.client.apply([POLICY | {"metadata": {"name": "default"}}])
+        made = Cluster(plane, folder, journal)
+        stack.callback(made.stop_planners)
+        for name in ("planner-a",):
+            made.start_planner(name)
+        made.nodes = [Node(made, index, stack, spare) for index in range(nodes)]
+        stack.callback(made.over.set)
+        follow(plane.client, "/api/v1/nodes", made.saw_node, made.over)
+        with ExitStack() as starting:
+            for node in made.nodes:
+                starting.enter_context(node.recovering())
+                node.start_agent()
+        yield made
+
+
+def _save_logs(root: Path, folder: Path) -> None:
+    for log in root.glob("*.log"):
+        shutil.copy(log, folder)

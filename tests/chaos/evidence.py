@@ -1,0 +1,178 @@
+"""What a run leaves in its folder, read into values. Times are Unix seconds.
+
+journal.jsonl       what the harness did, and what it saw in the API
+records.txt         what the containers wrote about themselves
+driver-NODE.jsonl   the simulated driver's log of changes
+*.log               the output of every process; the kubelets' say when a pod came or was rejected
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+_KUBELET_LINE = re.compile(
+    r'^[IWE](\d{4} [\d:.]{15}) +\d+ \S+ "'
+    r"(SyncLoop ADD|Pod admission denied|Registered client|Processed device updates)(.*)$",
+    re.MULTILINE,
+)
+_ALARM = re.compile(r"^(?:panic: |fatal error: |.*Traceback \(most).*", re.MULTILINE)
+NAMESPACE = "chaos"
+RECORDS = "records.txt"
+
+
+class Run(NamedTuple):
+    """One container, in its own words."""
+
+    start: float
+    end: float | None
+    devices: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    job: str
+    """A pod that fails is submitted again under the same job."""
+    profile: str
+    count: int = 1
+    holder: str = "main"
+    """The container that asks for the slices."""
+    node: str | None = None
+    bound: float | None = None
+    arrived: float | None = None
+    """When its kubelet began to admit it."""
+    rejected: float | None = None
+    runs: Mapping[str, Run] = field(default_factory=dict)
+    process_ended: float | None = None
+    """None if it never had a process on the GPU."""
+    deleted: float | None = None
+    """When its owner asked to delete it while it ran."""
+    forced: bool = False
+    ended: float | None = None
+    phase: str = "Pending"
+    message: str = ""
+
+
+class Change(NamedTuple):
+    """A line of the driver's log. The calls `made` and `removed` are those of an outsider."""
+
+    node: str
+    call: str
+    gpu: int | None
+    instance: str | None
+    uuid: str | None
+    status: int
+    time: float
+
+
+class Fault(NamedTuple):
+    kind: str
+    node: str | None
+    start: float
+    noticed: float | None = None
+    """For a fault of the hardware: when the Node first showed it."""
+    profile: str | None = None
+    """Set if it struck only one instance."""
+
+
+class Listing(NamedTuple):
+    """A kubelet has got the first device list of a plugin that has just registered."""
+
+    node: str
+    resource: str
+    time: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    pods: Sequence[Pod] = ()
+    changes: Sequence[Change] = ()
+    faults: Sequence[Fault] = ()
+    listings: Sequence[Listing] = ()
+    leftovers: Sequence[str] = ()
+    crashes: Sequence[str] = ()
+    targets: Mapping[str, int] = field(default_factory=dict)
+
+
+def load(folder: Path) -> Evidence:
+    journal = defaultdict(list)
+    for entry in _json_lines(folder / "journal.jsonl"):
+        journal[entry.pop("event")].append(entry)
+    (run,) = journal["run"]
+    pods = defaultdict(dict)
+    for entry in journal["pod"]:
+        pods[entry["name"]] |= {key: value for key, value in entry.items() if key != "time"}
+    for name, runs in _records((folder / RECORDS).read_text()).items():
+        pods[name]["runs"] = runs
+    changes = [Change(**entry) for entry in journal["outsider"]]
+    listings = []
+    for path in sorted(folder.glob("driver-*.jsonl")):
+        node = path.stem.removeprefix("driver-")
+        changes += (Change(node, **line) for line in _json_lines(path))
+        log = (folder / f"kubelet-{node}.log").read_text(errors="replace")
+        listings += read_listings(node, log, run["time"])
+        for name, key, time in _admissions(log, run["time"]):
+            pods[name].setdefault(key, time)
+    return Evidence(
+        pods=[Pod(**fields) for fields in pods.values()],
+        changes=sorted(changes, key=lambda change: change.time),
+        faults=[Fault(*map(entry.get, Fault._fields)) for entry in journal["fault"]],
+        listings=listings,
+        leftovers=[entry["what"] for entry in journal["leftover"]],
+        crashes=[*(entry["what"] for entry in journal["crash"]), *_alarms(folder)],
+        targets=run["targets"],
+    )
+
+
+def _records(text: str) -> dict[str, dict[str, Run]]:
+    """Each line is: time, pod, container, `start` or `end`, and any devices."""
+    pods = defaultdict(dict)
+    for line in text.splitlines():
+        time, pod, container, what, *devices = line.replace(",", " ").split()
+        run = pods[pod].setdefault(container, Run(float(time), None, tuple(devices)))
+        if what == "end":
+            pods[pod][container] = run._replace(end=float(time))
+    return pods
+
+
+def read_listings(node: str, log: str, since: float) -> Iterator[Listing]:
+    registered = set()
+    for time, what, rest in _kubelet_lines(log, since):
+        if what == "Registered client":
+            registered.add(re.search(r'name="(.*?)"', rest)[1])
+        elif what == "Processed device updates":
+            resource = re.search(r'resourceName="(.*?)"', rest)[1]
+            if resource in registered:
+                registered.remove(resource)
+                yield Listing(node, resource, time)
+
+
+def _admissions(log: str, since: float) -> Iterator[tuple[str, str, float]]:
+    keys = {"SyncLoop ADD": "arrived", "Pod admission denied": "rejected"}
+    for time, what, rest in _kubelet_lines(log, since):
+        if what in keys:
+            for name in re.findall(rf'"{NAMESPACE}/(.*?)"', rest):
+                yield name, keys[what], time
+
+
+def _kubelet_lines(log: str, since: float) -> Iterator[tuple[float, str, str]]:
+    """The kubelet runs in UTC, and leaves out the year."""
+    began = datetime.fromtimestamp(since, UTC)
+    for stamp, what, rest in _KUBELET_LINE.findall(log):
+        year = began.year + (began.month == 12 and stamp.startswith("01"))
+        yield datetime.strptime(f"{year}{stamp}Z", "%Y%m%d %H:%M:%S.%f%z").timestamp(), what, rest
+
+
+def _alarms(folder: Path) -> Iterator[str]:
+    for pattern in ("agent*.log", "planner*.log", "kubelet*.log"):
+        for log in sorted(folder.glob(pattern)):
+            yield from (f"{log.name}: {a}" for a in _ALARM.findall(log.read_text(errors="replace")))
+
+
+def _json_lines(path: Path) -> Iterator[dict]:
+    return map(json.loads, path.read_text().splitlines())

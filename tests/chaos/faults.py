@@ -1,0 +1,282 @@
+"""The faults. Each strikes, lasts for a seeded time, and returns once it is over."""
+
+import os
+import random
+import shutil
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+
+import pynvml
+
+from reslice.sandbox.binaries import SandboxError
+from reslice.sandbox.driver import Refusal
+from reslice.sandbox.processes import wait_until
+from tests.chaos.cluster import GPUS, Cluster, Node
+from tests.chaos.observer import CREATE, CREATE_COMPUTE, DESTROY, DESTROY_COMPUTE
+
+AMBUSH_SECONDS = 20
+CHANGES = (CREATE, CREATE_COMPUTE, DESTROY_COMPUTE, DESTROY)
+ERRORS = (
+    pynvml.NVML_ERROR_IN_USE,
+    pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES,
+    pynvml.NVML_ERROR_UNKNOWN,
+)
+GARBAGE = ("", "9g.1gb@99", "1g.10gb@0,1g.10gb@0=", '{"version": 1, "gpus": 7', "\x1b[2J" * 999)
+
+
+class MissedError(Exception):
+    """The fault found nothing to strike, and so does not count."""
+
+
+@dataclass
+class Strike:
+    """A fault under way. `begin` makes it count; `node` is None for the cluster's own."""
+
+    kind: str
+    dice: random.Random
+    cluster: Cluster
+    node: Node | None
+    entry: dict | None = None
+
+    def begin(self, **details) -> None:
+        self.entry = {"node": self.node and self.node.name, "start": time.time(), **details}
+
+    def last(self, shortest: float, longest: float) -> None:
+        time.sleep(self.dice.uniform(shortest, longest))
+
+    def await_notice(self, shown: Callable[[], bool]) -> None:
+        wait_until(shown, f"{self.node.name} to show the {self.kind}")
+        self.entry["noticed"] = time.time()
+
+    def outsider(self, call: str, gpu: int, instance: str, uuid: str | None) -> None:
+        fields = {"call": call, "gpu": gpu, "instance": instance, "uuid": uuid, "status": 0}
+        self.cluster.journal.write("outsider", node=self.node.name, **fields)
+
+    def run(self) -> bool:
+        with (self.node or self.cluster).lock:
+            try:
+                with suppress(MissedError):
+                    (NODE_FAULTS | CLUSTER_FAULTS)[self.kind](self)
+            finally:
+                if self.entry:
+                    self.cluster.journal.write("fault", kind=self.kind, **self.entry)
+        return bool(self.entry)
+
+
+def strikes(seed: int, cluster: Cluster, kinds: list[str]) -> Iterator[Strike]:
+    """Deals the kinds like a deck of cards, so that each comes as often."""
+    dice = random.Random(f"{seed} faults")
+    for kind in (kind for _ in count() for kind in dice.sample(kinds, len(kinds))):
+        node = dice.choice(cluster.nodes) if kind in NODE_FAULTS else None
+        yield Strike(kind, random.Random(dice.random()), cluster, node)
+
+
+def _ambush(condition: Callable):
+    try:
+        return wait_until(condition, "a chance to strike", AMBUSH_SECONDS)
+    except SandboxError:
+        raise MissedError from None
+
+
+@contextmanager
+def _caught_in(node: Node, call: str, gpu: int | None = None) -> Iterator[None]:
+    node.machine.hold(call, gpu)
+    try:
+        _ambush(lambda: node.machine.is_held(call))
+        yield
+    finally:
+        node.machine.release(call)
+
+
+@contextmanager
+def _frozen(pid: int) -> Iterator[None]:
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def _pick(strike: Strike, *states: str) -> tuple[int, str, str]:
+    """The GPU, name and UUID of an instance that the agent shows in one of `states`."""
+
+    def candidates() -> list[tuple[int, str, str]]:
+        return [
+            (gpu, name, uuid)
+            for gpu in range(GPUS)
+            for name, uuid in strike.node.machine.instances(gpu).items()
+            if uuid and strike.node.states(gpu).get(name) in states
+        ]
+
+    return strike.dice.choice(_ambush(candidates))
+
+
+# The agent and the kubelet
+
+
+def kill_agent(strike: Strike) -> None:
+    with strike.node.recovering():
+        strike.begin()
+        strike.node.replace_agent()
+
+
+def kill_agent_in(call: str) -> Callable[[Strike], None]:
+    def fault(strike: Strike) -> None:
+        with strike.node.recovering(), _caught_in(strike.node, call):
+            strike.begin()
+            strike.node.replace_agent()
+
+    return fault
+
+
+def lose_state(strike: Strike) -> None:
+    with strike.node.recovering():
+        strike.begin()
+        strike.node.kill_agents()
+        shutil.rmtree(strike.node.state_dir)
+        strike.node.start_agent()
+
+
+def corrupt_state(strike: Strike) -> None:
+    state = strike.node.state_dir / "state.json"
+    with strike.node.recovering():
+        strike.begin()
+        strike.node.kill_agents()
+        state.write_bytes(state.read_bytes()[: strike.dice.randrange(20)])
+        strike.node.start_agent()
+
+
+def restart_kubelet(strike: Strike) -> None:
+    with strike.node.recovering():
+        strike.begin()
+        strike.node.kubelet.restart_kubelet()
+
+
+def garble(strike: Strike) -> None:
+    gpu = strike.dice.randrange(GPUS)
+    keys = (f"spec-gpu-{gpu}", f"status-gpu-{gpu}", "spec-reservations", "status-plan", "hardware")
+    key, value = strike.dice.choice(keys), strike.dice.choice(GARBAGE)
+    strike.begin(key=key, value=value[:40])
+    strike.node.annotate(key, value)
+
+
+# The driver, and those who use it behind reslice's back
+
+
+def fail_nvml(strike: Strike) -> None:
+    call, machine = strike.dice.choice(CHANGES), strike.node.machine
+    with _caught_in(strike.node, call):
+        strike.begin(call=call)
+        machine.fail(call, strike.dice.choice(ERRORS), times=strike.dice.randint(1, 3))
+    strike.last(3, 6)
+    strike.node.heal()
+
+
+def hang_nvml(strike: Strike) -> None:
+    call = strike.dice.choice((*CHANGES, "nvmlDeviceGetComputeRunningProcesses"))
+    with _caught_in(strike.node, call, strike.dice.randrange(GPUS)):
+        strike.begin(call=call)
+        strike.last(2, 14)
+
+
+def start_outside_process(strike: Strike) -> None:
+    _, _, uuid = _pick(strike, "free")
+    with suppress(ValueError):  # It has just been destroyed.
+        pid = strike.node.machine.start_process(uuid)
+        strike.begin(uuid=uuid)
+        strike.last(3, 10)
+        strike.node.machine.end_process(pid)
+
+
+def make_outside_instance(strike: Strike) -> None:
+    machine, compute = strike.node.machine, strike.dice.choice(["full", "none"])
+    places = [(gpu, f"1g.10gb@{start}") for gpu in range(GPUS) for start in range(7)]
+
+    def make() -> tuple[int, str] | None:
+        for gpu, instance in strike.dice.sample(places, len(places)):
+            with suppress(Refusal):
+                machine.add_instance(gpu, instance, compute)
+                return gpu, instance
+        return None
+
+    gpu, instance = _ambush(make)
+    strike.begin(compute=compute)
+    strike.outsider("made", gpu, instance, machine.instances(gpu).get(instance))
+
+
+def remove_outside(strike: Strike) -> None:
+    node = strike.node
+    gpu, instance, uuid = _pick(strike, "free")
+    with suppress(ValueError):  # It has just been destroyed, or has got a process.
+        start = time.time()
+        node.machine.remove_instance(gpu, instance)
+        strike.begin(start=start, profile=instance.partition("@")[0])
+        strike.outsider("removed", gpu, instance, uuid)
+        strike.await_notice(
+            lambda: instance not in node.states(gpu) or instance in node.machine.instances(gpu)
+        )
+
+
+# The planners and the control plane
+
+
+def kill_planner(strike: Strike) -> None:
+    leader = strike.cluster.leader()
+    strike.begin()
+    strike.cluster.planners[leader].stop()
+    strike.cluster.start_planner(leader)
+
+
+def stop_planner(strike: Strike) -> None:
+    leader = strike.cluster.leader()
+    strike.begin()
+    strike.cluster.planners[leader].stop(grace=30)
+    strike.cluster.start_planner(leader)
+
+
+def freeze_planner(strike: Strike) -> None:
+    """Until the other one leads, so that this one thaws with a plan that is out of date."""
+    leader = strike.cluster.leader()
+    with _frozen(strike.cluster.planners[leader].pid):
+        strike.begin()
+        strike.last(1, 3)
+
+
+def stall_scheduler(strike: Strike) -> None:
+    with _frozen(strike.cluster.plane.scheduler.pid):
+        strike.begin()
+        strike.last(1, 6)
+
+
+def stop_api_server(strike: Strike) -> None:
+    with strike.cluster.plane.api_server.outage():
+        strike.begin()
+        strike.last(0, 4)
+
+
+NODE_FAULTS = {
+    "agent-kill": kill_agent,
+    "agent-kill-creating": kill_agent_in(CREATE_COMPUTE),
+    "agent-kill-destroying": kill_agent_in(DESTROY),
+    "state-lost": lose_state,
+    "state-corrupt": corrupt_state,
+    "kubelet-restart": restart_kubelet,
+    "garbled-annotation": garble,
+    "nvml-error": fail_nvml,
+    "nvml-hang": hang_nvml,
+    "outside-process": start_outside_process,
+    "outside-instance": make_outside_instance,
+    "outside-removal": remove_outside,
+}
+CLUSTER_FAULTS = {
+    "planner-kill": kill_planner,
+    "planner-stop": stop_planner,
+    "planner-freeze": freeze_planner,
+    "scheduler-stall": stall_scheduler,
+    "api-outage": stop_api_server,
+}
+KINDS = [*NODE_FAULTS, *CLUSTER_FAULTS]

@@ -1,0 +1,77 @@
+"""The seeded stream of jobs, and the pods that run them."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from tests.support.realnode import IMAGE
+
+WAVE = {"1g.10gb": 6, "1g.20gb": 6, "2g.20gb": 8, "3g.40gb": 10, "4g.40gb": 10, "7g.80gb": 10}
+"""Jobs come in waves of one profile, so that the slices left by one wave do not suit the next."""
+PROFILES = tuple(WAVE)
+STRAYS = 0.15
+"""The share of jobs that ask for any profile. They race with the withdrawal of its slices."""
+
+# $0 is the container, and the rest says how long it works and how long it takes to stop.
+SCRIPT = """
+say() { echo "$EPOCHREALTIME $POD $0 $1 $NVIDIA_VISIBLE_DEVICES" >> /records; }
+trap 'sleep $2; say end; exit' TERM
+say start; sleep $1 & wait $!; say end
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    profile: str
+    count: int
+    holder: str
+    has_process: bool
+    seconds: float
+    deletion: str | None
+    """`graceful` or `forced`: the pod never ends by itself, and is deleted after `seconds`."""
+
+
+def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
+    dice = random.Random(f"{seed} jobs")
+    waves = (p for _ in count() for p in dice.sample(PROFILES, len(PROFILES)))
+    for number, wave in enumerate(profile for profile in waves for _ in range(WAVE[profile])):
+        profile = dice.choice(PROFILES) if dice.random() < STRAYS else wave
+        small = profile.startswith(("1g", "2g"))
+        lives_long = small and dice.random() < 0.03
+        yield Job(
+            name=f"job-{number}",
+            profile=profile,
+            count=2 if small and dice.random() < 0.1 else 1,
+            holder="init" if dice.random() < 0.08 else "main",
+            has_process=dice.random() < 0.5,
+            seconds=round(long_seconds if lives_long else dice.uniform(0.1, 1.5), 2),
+            deletion=dice.choices([None, "graceful", "forced"], [8, 1, 1])[0],
+        )
+
+
+def pod_body(job: Job, name: str, records: Path) -> dict:
+    def container(role: str, seconds: float | str) -> dict:
+        limits = {f"nvidia.com/mig-{job.profile}": job.count} if role == job.holder else {}
+        return {
+            "name": role,
+            "image": IMAGE,
+            "command": ["sh", "-c", SCRIPT, role, str(seconds), "1"],
+            "env": [{"name": "POD", "value": name}],
+            "resources": {"limits": limits},
+            "volumeMounts": [{"name": "records", "mountPath": "/records"}],
+        }
+
+    return {
+        "metadata": {"name": name},
+        "spec": {
+            "restartPolicy": "Never",
+            "hostNetwork": True,  # The node's private one. It saves four runs of the CNI plugin.
+            "enableServiceLinks": False,
+            "volumes": [{"name": "records", "hostPath": {"path": str(records)}}],
+            "initContainers": [container("init", 0.3)] if job.holder == "init" else [],
+            "containers": [container("main", "1d" if job.deletion else job.seconds)],
+        },
+    }

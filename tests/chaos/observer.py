@@ -1,0 +1,256 @@
+"""Judges a run by its evidence alone: `python -m tests.chaos.observer FOLDER`.
+
+It shares no code with reslice, and blames reslice for whatever it cannot prove to be a fault's.
+"""
+
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import combinations
+from math import inf
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+from tests.chaos.evidence import Change, Evidence, Fault, Pod, load
+
+CREATE = "nvmlDeviceCreateGpuInstanceWithPlacement"
+DESTROY = "nvmlGpuInstanceDestroy"
+CREATE_COMPUTE = "nvmlGpuInstanceCreateComputeInstance"
+DESTROY_COMPUTE = "nvmlComputeInstanceDestroy"
+
+PLUGIN_DOWN = {
+    *("agent-kill", "agent-kill-creating", "agent-kill-destroying"),
+    *("agent-update", "state-lost", "state-corrupt", "kubelet-restart", "reboot"),
+}
+HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
+"""No other kind of fault excuses anything."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reached: Mapping[str, int]
+    targets: Mapping[str, int]
+    violations: Mapping[str, Sequence[str]]
+    injected: Mapping[str, int]
+    lost: Mapping[str, int]
+    """Pods, by the kind of fault that excuses them."""
+    gaps: Mapping[str, float]
+    """By kind of fault, the median seconds for which it excused failures."""
+
+    @property
+    def passed(self) -> bool:
+        enough = all(self.reached[name] >= target for name, target in self.targets.items())
+        return enough and not any(self.violations.values())
+
+
+class Hold(NamedTuple):
+    pod: Pod
+    uuid: str
+    admitted: float
+    started: float
+    released: float
+    busy_until: float
+    """A process on the GPU can outlive its pod."""
+
+
+def judge(evidence: Evidence) -> Verdict:
+    holds = defaultdict(list)
+    for pod in evidence.pods:
+        for hold in _holds(pod, evidence.faults):
+            holds[pod.node, hold.uuid].append(hold)
+    harms = list(_harms(evidence))
+    blamed = defaultdict(list)
+    for check, pod, what, excuse in harms:
+        if not excuse:
+            blamed[check].append(f"{pod.name} on {pod.node} {what}")
+    return Verdict(
+        reached={
+            "pods": len({pod.job for pod in evidence.pods if _finished(pod)}),
+            "repartitions": repartitions(evidence.changes),
+            "faults": len(evidence.faults),
+        },
+        targets=evidence.targets,
+        violations={
+            "used instances destroyed": list(_destroyed_in_use(evidence.changes, holds)),
+            "double assignments": list(_double_assignments(holds)),
+            "pods started without their device": blamed["device"],
+            "failed admissions caused by a repartition": blamed["admission"],
+            "pods that failed otherwise": blamed["failure"],
+            "servable pods that did not finish": _unfinished(evidence.pods),
+            "leftovers": evidence.leftovers,
+            "crashes and tracebacks": evidence.crashes,
+        },
+        injected=Counter(fault.kind for fault in evidence.faults),
+        lost=Counter({pod.name: excuse.kind for _, pod, _, excuse in harms if excuse}.values()),
+        gaps=_gaps(evidence),
+    )
+
+
+def repartitions(changes: Sequence[Change]) -> int:
+    """Destroys on one GPU count as one repartition until an instance is created there."""
+    count, last = 0, {}
+    for change in changes:
+        if change.call in (CREATE, DESTROY) and not change.status:
+            count += change.call == DESTROY and last.get((change.node, change.gpu)) != DESTROY
+            last[change.node, change.gpu] = change.call
+    return count
+
+
+def _holds(pod: Pod, faults: Sequence[Fault]) -> Iterator[Hold]:
+    """A pod holds its slices until its last container ends, also those of an init container."""
+    if not (run := pod.runs.get(pod.holder)):
+        return
+    admitted = pod.arrived or pod.bound or run.start
+    reboots = [f.start for f in faults if (f.kind, f.node) == ("reboot", pod.node)]
+    rebooted = min((time for time in reboots if time > run.start), default=inf)
+    ends = (pod.runs["main"].end if "main" in pod.runs else None, pod.ended, pod.rejected)
+    released = min(filter(None, (*ends, pod.forced and pod.deleted, rebooted)))
+    busy_until = min(pod.process_ended or 0, run.end or inf, rebooted)
+    for uuid in run.devices:
+        yield Hold(pod, uuid, admitted, run.start, released, busy_until)
+
+
+def _destroyed_in_use(changes: Sequence[Change], holds: Mapping) -> Iterator[str]:
+    """An attempt counts too: it is no merit of reslice if the driver refuses."""
+    for change in changes:
+        if change.call == DESTROY_COMPUTE:
+            for hold in holds.get((change.node, change.uuid), ()):
+                if hold.admitted <= change.time < max(hold.released, hold.busy_until):
+                    yield (
+                        f"{change.instance} on GPU {change.gpu} of {change.node} "
+                        f"at {_clock(change.time)}, held by {hold.pod.name}"
+                    )
+
+
+def _double_assignments(holds: Mapping) -> Iterator[str]:
+    for (node, uuid), of_device in holds.items():
+        for first, second in combinations(sorted(of_device, key=lambda hold: hold.started), 2):
+            if second.admitted < first.released or second.started < first.busy_until:
+                yield (
+                    f"{uuid} of {node} at {_clock(second.started)}: "
+                    f"{first.pod.name} and {second.pod.name}"
+                )
+
+
+def _harms(evidence: Evidence) -> Iterator[tuple[str, Pod, str, Fault | None]]:
+    """The check, the pod, what happened to it, and the fault that excuses it."""
+    history = defaultdict(list)
+    for change in evidence.changes:
+        if change.call in (CREATE_COMPUTE, DESTROY_COMPUTE, "made", "removed"):
+            history[change.node, change.uuid] += [] if change.status else [change]
+    for pod in evidence.pods:
+        faults = [
+            f for f in evidence.faults if f.node == pod.node and f.profile in (None, pod.profile)
+        ]
+        if run := pod.runs.get(pod.holder):
+            if len(set(run.devices)) != pod.count:
+                yield "device", pod, f"got {list(run.devices)} at {_clock(run.start)}", None
+            for uuid in run.devices:
+                yield from _absence(pod, uuid, history[pod.node, uuid], faults)
+        if pod.rejected:
+            excuse = _outage(evidence, pod, faults)
+            yield "admission", pod, f"at {_clock(pod.rejected)}: {pod.message}", excuse
+        elif pod.phase == "Failed" and not pod.deleted:
+            excuse = _interruption(pod, faults)
+            yield "failure", pod, f"at {_clock(pod.ended)}: {pod.message}", excuse
+
+
+def _absence(pod: Pod, uuid: str, history: Sequence[Change], faults: Sequence[Fault]) -> Iterator:
+    start = pod.runs[pod.holder].start
+    last = next((change for change in reversed(history) if change.time <= start), None)
+    exists = (
+        last is not None
+        and last.call in (CREATE_COMPUTE, "made")
+        and last.instance.partition("@")[0] == pod.profile
+        and not any(f.kind == "reboot" and last.time < f.start < start for f in faults)
+    )
+    if not exists:
+        # Only a pod that had the device before anyone could know that it was gone.
+        removals = (
+            fault
+            for fault in faults
+            if fault.kind == "outside-removal"
+            and pod.arrived <= (fault.noticed or 0)
+            and any(c.call == "removed" and fault.start <= c.time <= start for c in history)
+        )
+        what = f"got {uuid} at {_clock(start)}, which was no {pod.profile} then"
+        yield "device", pod, what, next(removals, None)
+
+
+def _outage(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> Fault | None:
+    for time in (pod.rejected, pod.bound or 0):
+        for fault in faults:
+            if fault.start <= time <= _recovery(evidence, fault, pod.profile):
+                return fault
+    return None
+
+
+def _recovery(evidence: Evidence, fault: Fault, profile: str) -> float:
+    """A fault from which nothing was seen to recover excuses nothing."""
+    if fault.kind in HARDWARE_FAILED:
+        return fault.noticed or 0
+    if fault.kind not in PLUGIN_DOWN:
+        return 0
+    wanted = fault.node, f"nvidia.com/mig-{profile}"
+    times = (time for *key, time in evidence.listings if tuple(key) == wanted)
+    return min((time for time in times if time > fault.start), default=0)
+
+
+def _interruption(pod: Pod, faults: Sequence[Fault]) -> Fault | None:
+    """A reboot ends every pod, and a killed kubelet those whose containers it was starting."""
+    up = pod.runs["main"].start if "main" in pod.runs else inf
+    for fault in faults:
+        until = {"reboot": pod.ended, "kubelet-restart": min(up, pod.ended)}.get(fault.kind, 0)
+        if (pod.arrived or inf) <= fault.start <= until:
+            return fault
+    return None
+
+
+def _finished(pod: Pod) -> bool:
+    return "main" in pod.runs and bool(pod.ended and (pod.phase == "Succeeded" or pod.deleted))
+
+
+def _unfinished(pods: Sequence[Pod]) -> list[str]:
+    done = {pod.job for pod in pods if _finished(pod)}
+    last = {pod.job: pod for pod in pods if pod.job not in done}
+    return [f"{p.name} ({p.count} x {p.profile}, node {p.node}): {p.phase}" for p in last.values()]
+
+
+def _gaps(evidence: Evidence) -> dict[str, float]:
+    profiles = {pod.profile for pod in evidence.pods}
+    seconds = defaultdict(list)
+    for fault in evidence.faults:
+        if end := max((_recovery(evidence, fault, profile) for profile in profiles), default=0):
+            seconds[fault.kind].append(end - fault.start)
+    return {kind: median(values) for kind, values in seconds.items()}
+
+
+def _clock(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%H:%M:%S.%f")[:-3]
+
+
+def render(verdict: Verdict) -> str:
+    lines = [f"{'Fault':<24}{'Injected':>9}{'Pods lost':>11}{'Median gap':>12}"]
+    for kind, count in sorted(verdict.injected.items()):
+        gap = f"{verdict.gaps[kind]:.1f} s" if kind in verdict.gaps else ""
+        lines.append(f"{kind:<24}{count:>9}{verdict.lost.get(kind, 0):>11}{gap:>12}".rstrip())
+    lines.append("")
+    lines += (f"{verdict.reached[k]:>6} {k} (at least {n})" for k, n in verdict.targets.items())
+    for check, found in verdict.violations.items():
+        lines += [f"{len(found):>6} {check}", *(f"         {what}" for what in found)]
+    lost = sum(verdict.lost.values())
+    lines.append(f"{lost:>6} pods lost while an agent or kubelet was down, or hardware had failed")
+    return "\n".join([*lines, "PASSED" if verdict.passed else "FAILED"])
+
+
+def report(folder: Path) -> int:
+    verdict = judge(load(folder))
+    print(render(verdict))
+    return 0 if verdict.passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(report(Path(sys.argv[1])))

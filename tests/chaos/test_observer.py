@@ -1,0 +1,219 @@
+"""Each check can fail, and each excuse ends where its fault does."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.evidence import Change, Evidence, Fault, Listing, Pod, Run, load
+from tests.chaos.observer import (
+    CREATE,
+    CREATE_COMPUTE,
+    DESTROY,
+    DESTROY_COMPUTE,
+    judge,
+    repartitions,
+    report,
+)
+
+PROFILE = "3g.40gb"
+DESTROYED = "used instances destroyed"
+DOUBLE = "double assignments"
+NO_DEVICE = "pods started without their device"
+ADMISSION = "failed admissions caused by a repartition"
+FAILURE = "pods that failed otherwise"
+
+
+def change(call, time, *, node="n", gpu=0, instance=f"{PROFILE}@0", status=0):
+    return Change(node, call, gpu, instance, "MIG-a", status, time)
+
+
+def pod(name="a", at=10, devices=("MIG-a",), **fields):
+    """Admitted at `at`, runs from 2 s to 8 s later, and shows as ended after 10 s."""
+    usual = Pod(name, name, PROFILE, node="n", bound=at - 1, arrived=at, ended=at + 10)
+    runs = {"main": Run(at + 2, at + 8, devices)}
+    return replace(usual, **{"runs": runs, "phase": "Succeeded", **fields})
+
+
+def verdict(*pods, changes=(), **rest):
+    return judge(Evidence(pods, [change(CREATE_COMPUTE, 1), *changes], **rest))
+
+
+def failing(found):
+    assert found.passed == (not any(found.violations.values()))
+    return {check for check, cases in found.violations.items() if cases}
+
+
+INIT = {"holder": "init", "runs": {"init": Run(11, 12, ("MIG-a",)), "main": Run(13, 18, ())}}
+FORCED = {"deleted": 14, "forced": True, "ended": 14.1, "phase": "Running"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "time", "expected"),
+    [
+        ({}, 15, {DESTROYED}),
+        ({}, 11, {DESTROYED, NO_DEVICE}),
+        ({}, 9, {NO_DEVICE}),
+        ({}, 19, set()),
+        (INIT, 15, {DESTROYED}),
+        ({"deleted": 14}, 15, {DESTROYED}),
+        (FORCED, 15, set()),
+        (FORCED | {"process_ended": 18.1}, 15, {DESTROYED}),
+    ],
+)
+def test_an_instance_is_in_use_from_admission_until_pod_and_process_end(fields, time, expected):
+    assert failing(verdict(pod(**fields), changes=[change(DESTROY_COMPUTE, time)])) == expected
+
+
+def test_a_destroy_that_the_driver_refused_counts_too():
+    assert failing(verdict(pod(), changes=[change(DESTROY_COMPUTE, 15, status=19)])) == {DESTROYED}
+
+
+@pytest.mark.parametrize(
+    ("first", "second_admitted", "expected"),
+    [
+        ({}, 17, {DOUBLE}),
+        ({}, 19, set()),
+        (INIT, 15, {DOUBLE}),
+        (FORCED, 15, set()),
+        (FORCED | {"process_ended": 18.1}, 15, {DOUBLE}),
+        (FORCED | {"process_ended": 18.1}, 17, set()),
+    ],
+)
+def test_a_second_pod_must_wait_for_the_first_and_its_process(first, second_admitted, expected):
+    assert failing(verdict(pod(**first), pod("b", second_admitted))) == expected
+
+
+@pytest.mark.parametrize(
+    "found",
+    [
+        verdict(pod(devices=())),
+        verdict(pod(count=2)),
+        verdict(pod(devices=("MIG-never",))),
+        verdict(pod(profile="7g.80gb")),
+        verdict(pod(), faults=[Fault("reboot", "n", 5)]),
+        verdict(pod(), changes=[change(DESTROY_COMPUTE, 2), change(CREATE_COMPUTE, 3, status=23)]),
+    ],
+    ids=["none", "too few", "unknown", "other profile", "stale after reboot", "failed create"],
+)
+def test_a_pod_must_start_with_devices_that_exist(found):
+    assert failing(found) == {NO_DEVICE}
+
+
+@pytest.mark.parametrize(("noticed", "expected"), [(11, set()), (9, {NO_DEVICE})])
+def test_an_outsiders_removal_excuses_a_missing_device_only_until_it_is_noticed(noticed, expected):
+    removal = Fault("outside-removal", "n", 5, noticed, PROFILE)
+    assert failing(verdict(pod(), changes=[change("removed", 5)], faults=[removal])) == expected
+
+
+KILL = Fault("agent-kill", "n", 30)
+BACK = [Listing("n", f"nvidia.com/mig-{PROFILE}", time) for time in (0, 33, 90)]
+
+
+@pytest.mark.parametrize(
+    ("bound", "rejected", "fault", "listings", "excused"),
+    [
+        (29, 31, KILL, BACK, True),
+        (32, 34, KILL, BACK, True),
+        (28, 29, KILL, BACK, False),
+        (33.1, 33.2, KILL, BACK, False),
+        (31, 32, KILL._replace(node="other"), BACK, False),
+        (31, 32, KILL, BACK[:1], False),
+        (31, 32, KILL, [Listing("n", "nvidia.com/gpu", 33)], False),
+        (31, 32, KILL._replace(kind="nvml-hang", noticed=40), BACK, False),
+        (31, 32, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, True),
+        (32, 32, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, False),
+        (31, 32, Fault("xid-instance", "n", 30, 31.5, "1g.10gb"), BACK, False),
+    ],
+)
+def test_a_rejection_is_blamed_on_reslice_unless_it_falls_in_an_outage(
+    bound, rejected, fault, listings, excused
+):
+    lost = pod("lost", job="a", runs={}, bound=bound, rejected=rejected, phase="Failed")
+    found = verdict(lost, pod(at=50), faults=[fault], listings=listings)
+    assert failing(found) == (set() if excused else {ADMISSION})
+    assert found.lost == ({fault.kind: 1} if excused else {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "expected"),
+    [
+        ("reboot", 15, set()),
+        ("reboot", 21, {FAILURE}),
+        ("kubelet-restart", 11, set()),
+        ("kubelet-restart", 15, {FAILURE}),
+        ("agent-kill", 11, {FAILURE}),
+    ],
+)
+def test_an_admitted_pod_may_fail_only_with_its_node(kind, start, expected):
+    pods = pod("lost", job="a", phase="Failed"), pod(at=50)
+    remade = [change(CREATE_COMPUTE, 40)]
+    assert failing(verdict(*pods, changes=remade, faults=[Fault(kind, "n", start)])) == expected
+
+
+@pytest.mark.parametrize("stuck", [Pod("a", "a", PROFILE), pod(ended=None, phase="Running")])
+def test_a_job_that_never_finishes_is_named_and_not_counted(stuck):
+    found = verdict(stuck)
+    assert failing(found) == {"servable pods that did not finish"}
+    assert found.reached["pods"] == 0
+
+
+def test_a_repartition_is_a_run_of_destroys_on_one_gpu():
+    one = [change(DESTROY, 1), change(CREATE, 2, status=23), change(DESTROY, 3), change(CREATE, 4)]
+    assert repartitions(one) == 1
+    assert repartitions([*one, change(DESTROY, 5), change(DESTROY, 6, gpu=1)]) == 3
+    assert repartitions([change(CREATE, 1), change(DESTROY, 2, status=19)]) == 0
+
+
+@pytest.mark.parametrize("target", ["pods", "repartitions", "faults"])
+def test_a_missed_target_fails_the_run(target):
+    run = {"changes": [change(DESTROY, 30)], "faults": [KILL]}
+    assert verdict(pod(), targets={target: 1}, **run).passed
+    assert not verdict(pod(), targets={target: 2}, **run).passed
+
+
+def test_the_verdict_is_recomputed_from_a_folder(tmp_path, capsys):
+    noon = datetime(2026, 3, 1, 12, tzinfo=UTC).timestamp()
+    journal = [
+        {"event": "run", "time": noon, "targets": {}},
+        {"event": "pod", "name": "a", "job": "a", "profile": PROFILE, "node": "n"},
+        {"event": "leftover", "what": "reslice-placeholder-x"},
+        {"event": "crash", "what": "the kubelet of n crashed"},
+    ]
+    files = {
+        "journal.jsonl": "\n".join(map(json.dumps, journal)),
+        "records.txt": f"{noon + 2} a main start MIG-a,MIG-b\n{noon + 3} a main end MIG-a,MIG-b\n",
+        "driver-n.jsonl": "",
+        "agent-n.log": "Traceback (most recent call last):\n",
+        "kubelet-n.log": """\
+I0301 12:00:01.500000      42 kubelet.go:1] "SyncLoop ADD" source="api" pods=["other/b","chaos/a"]
+I0301 12:00:04.000000      42 handler.go:1] "Registered client" name="r"
+I0301 12:00:05.000000      42 manager.go:1] "Processed device updates for resource" resourceName="r"
+I0301 12:00:06.000000      42 manager.go:1] "Processed device updates for resource" resourceName="r"
+I0301 12:00:07.250000      42 manager.go:1] "Pod admission denied" podUID="1" pod="chaos/a"
+panic: runtime error
+""",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    evidence = load(tmp_path)
+    (only,) = evidence.pods
+    assert (only.arrived, only.rejected) == (noon + 1.5, noon + 7.25)
+    assert only.runs == {"main": Run(noon + 2, noon + 3, ("MIG-a", "MIG-b"))}
+    assert evidence.listings == [Listing("n", "r", noon + 5)]
+    assert report(tmp_path) == 1
+    printed = capsys.readouterr().out
+    assert "1 leftovers" in printed
+    assert "3 crashes and tracebacks" in printed
+
+
+def test_the_observer_imports_nothing_from_reslice():
+    program = "import sys, tests.chaos.observer; print(*sys.modules)"
+    root = Path(__file__).parents[2]
+    loaded = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True).split()
+    assert "tests.chaos.evidence" in loaded
+    assert [name for name in loaded if name.partition(".")[0] == "reslice"] == []

@@ -1,0 +1,156 @@
+"""Keeps jobs in flight, as their controllers would, and runs their processes on the GPUs."""
+
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from http import HTTPStatus
+from queue import SimpleQueue
+
+from reslice.sandbox.client import ApiError
+from reslice.sandbox.processes import wait_until
+from tests.chaos.cluster import PODS, Cluster, Node
+from tests.chaos.evidence import NAMESPACE, RECORDS
+from tests.chaos.jobs import Job, pod_body
+from tests.chaos.journal import follow
+
+ORPHAN_SECONDS = 10
+"""By then, the container of a vanished pod has been killed if it has not said `end`."""
+
+
+@dataclass
+class Attempt:
+    job: Job
+    number: int
+    node: str | None = None
+    pids: list[tuple[Node, int]] = field(default_factory=list)
+    deleted: bool = False
+    ended: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.job.name}-{self.number}"
+
+
+class Workload:
+    """Only `step` changes its state. Requests go to `requests`, so an outage stalls no process."""
+
+    def __init__(self, cluster: Cluster, jobs: Iterator[Job], requests: Executor) -> None:
+        self.in_flight = self.finished = self.failed = 0
+        self._cluster = cluster
+        self._journal = cluster.journal
+        self._jobs = jobs
+        self._requests = requests
+        self._sent: list[Future] = []
+        self._attempts: dict[str, Attempt] = {}
+        self._timers: list[tuple[float, Callable[[Attempt], None], Attempt]] = []
+        self._news = SimpleQueue()
+        self._records = cluster.folder / RECORDS
+        self._records.touch()
+        self._read = 0
+        follow(cluster.client, "/api/v1/pods", self._saw, cluster.over)
+
+    def step(self, wanted_in_flight: int) -> None:
+        while not self._news.empty():
+            self._update(*self._news.get())
+        self._read_records()
+        now = time.time()
+        due = [timer for timer in self._timers if timer[0] <= now]
+        self._timers = [timer for timer in self._timers if timer[0] > now]
+        for _, action, attempt in due:
+            action(attempt)
+        while self.in_flight < wanted_in_flight:
+            self.in_flight += 1
+            self._submit(Attempt(next(self._jobs), 0))
+        self._sent = [request for request in self._sent if not request.done() or request.result()]
+
+    def _saw(self, pod: dict, gone: bool) -> None:
+        self._news.put((pod, gone, time.time()))
+
+    def _update(self, pod: dict, gone: bool, now: float) -> None:
+        name, node, status = pod["metadata"]["name"], pod["spec"].get("nodeName"), pod["status"]
+        if pod["metadata"]["namespace"] != NAMESPACE:
+            asks = pod["spec"]["containers"][0]["resources"]["limits"]
+            leaving = "deletionTimestamp" in pod["metadata"]
+            state = "gone" if gone else "leaving" if leaving else status["phase"]
+            self._journal.write("placeholder", name=name, node=node, state=state, asks=asks)
+            return
+        attempt = self._attempts[name]
+        if node and not attempt.node:
+            attempt.node = node
+            self._journal.write("pod", name=name, node=node, bound=now)
+        if not attempt.ended and (gone or status["phase"] in ("Succeeded", "Failed")):
+            attempt.ended = True
+            message = status.get("message") or str(status.get("containerStatuses"))
+            self._journal.write("pod", name=name, ended=now, phase=status["phase"], message=message)
+            self._timers.append((now + ORPHAN_SECONDS, self._end_process, attempt))
+            if attempt.deleted or status["phase"] == "Succeeded":
+                self.in_flight, self.finished = self.in_flight - 1, self.finished + 1
+            else:
+                self.failed += 1
+                self._submit(Attempt(attempt.job, attempt.number + 1))
+            if not attempt.deleted:
+                self._send(self._cluster.client.delete, f"{PODS}/{name}")
+
+    def _read_records(self) -> None:
+        with self._records.open("rb") as file:
+            file.seek(self._read)
+            text = b"".join(line for line in file if line.endswith(b"\n"))
+        self._read += len(text)
+        for line in text.decode().replace(",", " ").splitlines():
+            _, name, container, what, *devices = line.split()
+            attempt = self._attempts[name]
+            if container == attempt.job.holder and what == "end":
+                self._end_process(attempt)
+            elif container == attempt.job.holder and attempt.job.has_process:
+                self._start_process(attempt, devices)
+            if (container, what) == ("main", "start") and attempt.job.deletion:
+                self._timers.append((time.time() + attempt.job.seconds, self._delete, attempt))
+
+    def _start_process(self, attempt: Attempt, devices: list[str]) -> None:
+        # A container can start before the watch has shown its node.
+        for node in self._cluster.nodes:
+            for uuid in devices:
+                if attempt.node in (None, node.name):
+                    with suppress(ValueError):  # No such device: the observer will say so.
+                        attempt.pids.append((node, node.machine.start_process(uuid)))
+
+    def _end_process(self, attempt: Attempt) -> None:
+        if attempt.pids:
+            self._journal.write("pod", name=attempt.name, process_ended=time.time())
+        while attempt.pids:
+            node, pid = attempt.pids.pop()
+            node.machine.end_process(pid)
+
+    def _submit(self, attempt: Attempt) -> None:
+        job, name = attempt.job, attempt.name
+        self._attempts[name] = attempt
+        self._journal.write(
+            "pod", name=name, job=job.name, profile=job.profile, count=job.count, holder=job.holder
+        )
+        self._send(self._cluster.client.post, PODS, pod_body(job, name, self._records))
+
+    def _delete(self, attempt: Attempt) -> None:
+        if not attempt.ended:
+            attempt.deleted, forced = True, attempt.job.deletion == "forced"
+            self._journal.write("pod", name=attempt.name, deleted=time.time(), forced=forced)
+            path = f"{PODS}/{attempt.name}"
+            self._send(
+                self._cluster.client.delete, path, {"gracePeriodSeconds": 0 if forced else 9}
+            )
+
+    def _send(self, request: Callable, *arguments) -> None:
+        def attempt() -> bool:
+            try:
+                request(*arguments)
+            except ApiError as error:
+                # An earlier try may have worked, and only its answer been lost.
+                if error.status not in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+                    raise
+            return True
+
+        def send() -> None:
+            wait_until(attempt, "the API server to take a request")
+
+        self._sent.append(self._requests.submit(send))
