@@ -5,10 +5,10 @@ metadata:
   name: reslice-agent
   namespace: reslice-system
 spec:
-  # Two agents on a node would fight over its GPUs and sockets.
+  # The new agent starts beside the old one, and takes over the moment that one ends.
   updateStrategy:
     type: RollingUpdate
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels: {app.kubernetes.io/name: reslice, app.kubernetes.io/component: agent}
   template:
@@ -47,6 +47,7 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
             - {name: RESLICE_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: RESLICE_STATE_DIR, value: /var/lib/reslice}
+            - {name: RESLICE_STANDBY, value: "true"}
             - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
           ports:
             - {name: probe, containerPort: 8080}
@@ -60,7 +61,8 @@ spec:
             periodSeconds: 20
             timeoutSeconds: 10
           resources:
-            requests: {cpu: 50m, memory: 128Mi}
+            # None, or on a full node the second agent of an update would preempt a user's pod.
+            requests: {cpu: "0", memory: "0"}
             # Leaves room for nvidia-ctk, which loads a second copy of NVML.
             limits: {memory: 512Mi}
           securityContext:

@@ -7,6 +7,7 @@ import pytest
 
 from reslice.agent.ledger import Ledger
 from reslice.agent.usage import Allocation
+from reslice.model.faults import Fault
 
 SMALL = "nvidia.com/mig-1g.10gb"
 VERSION_1 = """{"version": 1, "serving": true, "allocations": {
@@ -23,7 +24,14 @@ def test_the_file_is_written_in_the_pinned_format(tmp_path):
     ledger = Ledger(tmp_path)
     asyncio.run(ledger.start_serving())
     asyncio.run(ledger.revise({}, ALLOCATIONS))
-    assert json.loads((tmp_path / "state.json").read_text()) == json.loads(VERSION_1)
+    asyncio.run(ledger.note_offers([(SMALL, "MIG-a")]))
+    asyncio.run(ledger.note_faults((Fault(gpu=1, uuid="GPU-w", xid=79, boot="b"),)))
+    assert json.loads((tmp_path / "state.json").read_text()) == json.loads(VERSION_1) | {
+        "offered": [[SMALL, "MIG-a"]],
+        "faults": [
+            {"gpu": 1, "uuid": "GPU-w", "instance": None, "xid": 79, "boot": "b", "lastClear": ""}
+        ],
+    }
 
 
 @pytest.mark.parametrize("text", [VERSION_1, VERSION_1.replace('"pod"', '"added": 1, "pod"')])

@@ -6,7 +6,7 @@ import threading
 import pynvml
 import pytest
 
-from reslice.agent import driver as driver_module
+from reslice.agent import lanes
 from reslice.agent.driver import Driver, DriverError
 from reslice.agent.survey import Survey
 from reslice.agent.usage import Usage
@@ -29,8 +29,16 @@ def boot(tmp_path):
 
 
 @pytest.fixture
-def driver():
-    return Driver()
+def driver(monkeypatch):
+    # On a busy machine, a reading must not be given up on.
+    for patience in ("PATIENCE_SECONDS", "FIRST_PATIENCE_SECONDS"):
+        monkeypatch.setattr(f"reslice.agent.driver.{patience}", 60)
+    return Driver(None, lambda: None)
+
+
+async def until_idle(driver):
+    while driver.busy:  # noqa: ASYNC110
+        await asyncio.sleep(0.001)
 
 
 def read(driver):
@@ -45,7 +53,13 @@ def perform(driver, destroy="", create=""):
     """Like the agent, read before changing anything. Returns the complaint, if any."""
     read(driver)
     job = Job(0, decode_layout(create), decode_layout(destroy), decode_layout(create))
-    return asyncio.run(driver.perform(job))
+
+    async def work():
+        driver.start(job)
+        await until_idle(driver)
+
+    asyncio.run(work())
+    return driver.failures.pop()[1] if driver.failures else None
 
 
 def shapes(grid):
@@ -133,7 +147,7 @@ def test_a_missing_driver_is_reported_and_used_once_it_appears(boot, driver):
 
 def test_a_driver_root_without_the_library_is_reported(tmp_path):
     with pytest.raises(DriverError, match="--driver-root"):
-        read(Driver(tmp_path))
+        read(Driver(tmp_path, lambda: None))
 
 
 def test_a_driver_without_gpus_is_reported(boot, driver):
@@ -304,7 +318,7 @@ def test_a_read_error_that_lasts_counts_as_a_lost_gpu(boot, driver, monkeypatch)
     before = read(driver)[0]
     machine.fail("nvmlDeviceGetHandleByIndex", UNKNOWN, None)
     assert read(driver)[0].devices == before.devices
-    monkeypatch.setattr(driver_module, "PASSING_SECONDS", 0)
+    monkeypatch.setattr(lanes, "PASSING_SECONDS", 0)
     assert read(driver)[0].devices == ()
     machine.heal()
     assert read(driver)[0] == before
@@ -316,7 +330,7 @@ def test_a_driver_that_goes_away_takes_its_devices_with_it(boot, driver, monkeyp
     machine.fail("nvmlDeviceGetCount", pynvml.NVML_ERROR_DRIVER_NOT_LOADED, None)
     during = read(driver)[0]
     assert (during.devices, "Driver Not Loaded" in during.error) == (before.devices, True)
-    monkeypatch.setattr(driver_module, "PASSING_SECONDS", 0)
+    monkeypatch.setattr(lanes, "PASSING_SECONDS", 0)
     assert read(driver)[0].devices == ()
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from reslice.agent.placeholders import placeholder_pod, placeholder_selector
@@ -29,7 +29,18 @@ class View:
     pods: tuple[Pod, ...]
     raw_pods: tuple[Json, ...]
     placeholders: tuple[Pod, ...]
-    read_at: float = field(default_factory=time.monotonic)
+    boot: str = ""
+    read_at: float = field(default_factory=lambda: time.monotonic())
+
+    def awaits_admission(self, resources: Collection[str]) -> bool:
+        """Whether a pod is bound that the kubelet may have yet to give one of these."""
+        new = (pod for pod in self.pods if not (pod.admitted or pod.terminating))
+        return any(resource in pod.requests for pod in new for resource in resources)
+
+    def is_calm_at(self, lowered: Mapping[str, int]) -> bool:
+        """The kubelet's status tick has not undone these counts, and no pod is arriving."""
+        stand = all(self.node.allocatable.get(r, 0) <= count for r, count in lowered.items())
+        return stand and not self.awaits_admission(lowered)
 
 
 class Cluster:
@@ -51,9 +62,9 @@ class Cluster:
         for raw in raw_pods:
             with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
                 pods.append(parse_pod(raw))
-        return View(
-            parse_node(node), tuple(pods), tuple(raw_pods), tuple(map(parse_pod, placeholders))
-        )
+        ours = tuple(map(parse_pod, placeholders))
+        boot = node.get("status", {}).get("nodeInfo", {}).get("bootID", "")
+        return View(parse_node(node), tuple(pods), tuple(raw_pods), ours, boot)
 
     async def report(self, node: Node, status: Status) -> bool:
         """Returns whether anything had to be written."""

@@ -33,6 +33,8 @@ class Reading:
     error: str | None = None
     switch_pending: bool = False
     """The next reset or reboot changes its MIG mode."""
+    doomed: Layout | None = None
+    """What a job in progress destroys; the rest is then from before it. None if there is no job."""
 
     @property
     def layout(self) -> Layout:

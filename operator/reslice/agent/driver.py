@@ -1,30 +1,25 @@
-"""The node's GPUs for the event loop: each NVML job runs in a thread, the GPUs side by side."""
+"""The node's GPUs for the event loop: each in its own lane, so that none waits for another."""
 
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import pynvml
 
 from reslice.agent.devices import Reading
 from reslice.agent.driver_root import load_library
-from reslice.agent.nvml import Card, RefusedError
+from reslice.agent.lanes import HUNG_SECONDS, Errand, Lane, in_thread
 from reslice.agent.work import Job
-from reslice.model.hardware import MAX_GPUS
-from reslice.model.layouts import WHOLE, in_order
+from reslice.agent.xids import Xid, XidWatch
 
-PASSING_SECONDS = 30
-"""A GPU that stays unreadable for longer counts as lost, whatever the error."""
-_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+PATIENCE_SECONDS = 0.5
+"""For how long a pass waits for a GPU, before it goes on with the last reading."""
+FIRST_PATIENCE_SECONDS = 3
+POLL_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
-_T = TypeVar("_T")
 
 
 class DriverError(Exception):
@@ -32,96 +27,100 @@ class DriverError(Exception):
 
 
 class Driver:
-    """`read` and `perform` must not overlap: `read` may reopen NVML."""
-
-    def __init__(self, driver_root: Path | None = None) -> None:
+    def __init__(self, driver_root: Path | None, wake: Callable[[], None]) -> None:
+        self.xids: list[Xid] = []
+        self.failures: list[tuple[Job, str]] = []
+        """Both grow until their reader empties them."""
         self._root = driver_root
-        self._threads = ThreadPoolExecutor(MAX_GPUS, "nvml")
+        self._wake = wake
+        self._lanes: list[Lane] = []
+        self._indices: dict[int | None, int] = {}
+        self._counting: Errand | None = None
+        self._count = 0
+        self._error: str | None = None
         self._open = False
-        self._stale = False
-        self._readings: dict[int, Reading] = {}
-        self._failing_since: dict[int, float] = {}
+
+    @property
+    def busy(self) -> bool:
+        return any(lane.busy for lane in self._lanes)
+
+    @property
+    def working(self) -> bool:
+        return any(lane.working for lane in self._lanes)
+
+    async def run(self) -> None:
+        """Watch for XIDs."""
+        try:
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                for lane in self._lanes:
+                    lane.poll()
+        finally:
+            for task in (task for lane in self._lanes for task in lane.tasks):
+                task.cancel()
+            if self._counting:
+                self._counting.task.cancel()
 
     async def read(self) -> dict[int, Reading]:
         """Raises DriverError only until the GPUs have been seen. After that, each has an error."""
+        known = len(self._lanes)
+        if self._counting is None or self._counting.is_over:
+            self._counting = Errand(self._recount, self._wake)
+            await self._counting.wait(PATIENCE_SECONDS if known else HUNG_SECONDS)
+        if not known and (self._error or not self._count):
+            raise DriverError(self._error or f"NVML has not answered in {HUNG_SECONDS} s")
+        if self._error:
+            return {index: lane.unreadable(self._error) for index, lane in enumerate(self._lanes)}
+        for index in range(known, self._count):
+            watch = XidWatch(index, self._indices)
+            self._lanes.append(Lane(index, watch, self._wake, self._report))
+        patience = PATIENCE_SECONDS if known else FIRST_PATIENCE_SECONDS
+        readings = (lane.read(patience) for lane in self._lanes[: self._count])
+        return dict(enumerate(await asyncio.gather(*readings)))
+
+    def start(self, job: Job) -> None:
+        """Its end wakes the loop. Until the GPU has been read back, readings show it as running."""
+        self._lanes[job.gpu].start(job, lambda cause: self.failures.append((job, cause)))
+
+    def _report(self, xids: list[Xid]) -> None:
+        for xid in xids:
+            _log.warning("GPU %d reports XID %d", xid.gpu, xid.number)
+            self.xids.append(xid)
+            self._wake()
+
+    async def _recount(self) -> bool:
+        before = self._count, self._error
         try:
-            count = await self._in_thread(self._count)
-        except DriverError as error:
-            if not self._readings:
-                raise
-            readings = [self._unreadable(index, str(error), lost=False) for index in self._readings]
-        else:
-            readings = await asyncio.gather(*(self._in_thread(self._read, i) for i in range(count)))
-        self._readings = dict(enumerate(readings))
-        return dict(self._readings)
+            if self._error or not self._open or any(lane.suspects_nvml for lane in self._lanes):
+                await self._reopen()
+            self._count = await in_thread(pynvml.nvmlDeviceGetCount)
+            self._error = None if self._count else "the NVIDIA driver finds no GPU"
+        except (pynvml.NVMLError, OSError) as error:
+            self._error = f"cannot use the NVIDIA driver: {error}"
+        return (self._count, self._error) != before
 
-    async def perform(self, job: Job) -> str | None:
-        """Returns why the job stopped short, if it did. The next reading shows how far it got."""
-        # Should that reading fail, this one stands in, and must not offer what is gone.
-        last = self._readings[job.gpu]
-        kept = tuple(device for device in last.devices if device.place.instance not in job.destroy)
-        self._readings[job.gpu] = replace(last, devices=kept)
-        return await self._in_thread(self._perform, job)
+    async def _reopen(self) -> None:
+        """Only while no lane is in a call, whose handles would become invalid."""
+        if not self.busy and (polls := [task for lane in self._lanes for task in lane.tasks]):
+            await asyncio.wait(polls, timeout=PATIENCE_SECONDS)
+        if any(lane.tasks for lane in self._lanes):
+            return
+        async with contextlib.AsyncExitStack() as turns:
+            for lane in self._lanes:
+                await turns.enter_async_context(lane.turn)
+                lane.suspects_nvml = False
+            self._report(await in_thread(self._close))
+            await in_thread(self._initialize)
 
-    async def _in_thread(self, function: Callable[..., _T], *arguments: object) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
-
-    def _count(self) -> int:
-        # After a mode switch or a fault, NVML can go on describing the GPUs as they were.
-        if self._stale and self._open:
+    def _close(self) -> list[Xid]:
+        xids = [xid for lane in self._lanes for xid in lane.watch.close()]
+        if self._open:
             self._open = False
             with contextlib.suppress(pynvml.NVMLError):
                 pynvml.nvmlShutdown()
-        self._stale = False
-        try:
-            if not self._open:
-                load_library(self._root)
-                pynvml.nvmlInit()
-                self._open = True
-            count: int = pynvml.nvmlDeviceGetCount()
-        except (pynvml.NVMLError, OSError) as error:
-            self._stale = True
-            raise DriverError(f"cannot use the NVIDIA driver: {error}") from None
-        if not count:
-            self._stale = True
-            raise DriverError("the NVIDIA driver finds no GPU")
-        return count
+        return xids
 
-    def _read(self, index: int) -> Reading:
-        try:
-            reading = Card(index).read()
-        except (pynvml.NVMLError, RefusedError) as error:
-            lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
-            self._stale |= not lost  # Reopening is slow, and brings no lost GPU back.
-            return self._unreadable(index, f"NVML cannot read it: {error}", lost)
-        self._failing_since.pop(index, None)
-        return reading
-
-    def _unreadable(self, index: int, cause: str, lost: bool) -> Reading:
-        last, now = self._readings.get(index, Reading()), time.monotonic()
-        lasting = now - self._failing_since.setdefault(index, now) >= PASSING_SECONDS
-        # A passing fault must not pull devices from under the pods that are being bound.
-        return replace(last, devices=() if lost or lasting else last.devices, error=cause)
-
-    def _perform(self, job: Job) -> str | None:
-        step = "open it"
-        try:
-            card = Card(job.gpu)
-            for instance in in_order(job.destroy - {WHOLE}):
-                step = f"destroy {instance}"
-                card.destroy(instance)
-                _log.info("GPU %d: destroyed %s", job.gpu, instance)
-            if WHOLE in job.destroy | job.create:
-                step = "turn MIG on" if WHOLE in job.destroy else "turn MIG off"
-                self._stale = True
-                card.set_mig(WHOLE in job.destroy)
-                _log.info("GPU %d: MIG is now %s", job.gpu, step.split()[-1])
-                return None
-            for instance in in_order(job.create):
-                step = f"create {instance}"
-                card.create(instance)
-                _log.info("GPU %d: created %s", job.gpu, instance)
-        except (pynvml.NVMLError, RefusedError) as error:
-            self._stale = True
-            return f"cannot {step}: {error}"
-        return None
+    def _initialize(self) -> None:
+        load_library(self._root)
+        pynvml.nvmlInit()
+        self._open = True

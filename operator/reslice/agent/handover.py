@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from http import HTTPStatus
 
 from reslice.agent.cluster import Cluster, View
@@ -19,8 +19,10 @@ from reslice.model.nodes import Node
 
 CONFIRM_SECONDS = 5
 PLACEHOLDER_SECONDS = 5
-BINDING_SECONDS = 0.5
-"""For pods that are already on their way when the agent stops."""
+BINDING_SECONDS = 0.25
+"""For the scheduler to see a lower count, and to finish the binds that it began before."""
+GUARD_SECONDS = 3
+"""A placeholder hides idle slices of other GPUs, so it does not wait out a slow destroy."""
 LINGER_SECONDS = 1
 """The scheduler must see the lower count before it sees the placeholder go."""
 LEAVING_SECONDS = 15
@@ -36,6 +38,7 @@ class Handover:
         self._cluster = cluster
         self._plugin = plugin
         self._first_seen: dict[str, float] = {}
+        self._guarded: dict[str, Collection[Slice]] = {}
         self._lowered_at = time.monotonic()
 
     async def advertise(self, node: Node | None) -> None:
@@ -60,13 +63,17 @@ class Handover:
             if node is None or any(node.allocatable.get(r, 0) > n for r, n in allocatable.items()):
                 self._lowered_at = time.monotonic()
 
-    async def release_placeholders(self, view: View) -> bool:
+    async def release_placeholders(self, view: View, being_destroyed: set[Slice]) -> bool:
         """Delete each one whose work is done, a crash's leftovers too. True if there was any."""
         now = time.monotonic()
         self._first_seen = {p.name: self._first_seen.get(p.name, now) for p in view.placeholders}
         standing = [p.name for p in view.placeholders if not p.terminating]
-        if now >= self._lowered_at + LINGER_SECONDS:
-            for name in standing:
+        self._guarded = {name: self._guarded.get(name, ()) for name in standing}
+        for name, places in self._guarded.items():
+            guards = being_destroyed.intersection(places)
+            if guards and now < self._first_seen[name] + GUARD_SECONDS:
+                continue
+            if now >= self._lowered_at + LINGER_SECONDS:
                 await self._cluster.delete_placeholder(name)
         return bool(standing)
 
@@ -81,25 +88,35 @@ class Handover:
                 return True
         return False
 
-    async def drain(self, places: Collection[Slice]) -> None:
+    async def drain(self, view: View, holders: Mapping[Slice, str]) -> None:
         """Stop offering slices that pods still hold, so that they are not handed on.
 
-        The scheduler is told first. If a holder ends meanwhile, a pod may be on its way to its
-        slice, which therefore goes back on offer.
+        The scheduler is told first. Unless the holder outlives that news, a pod may be on its way
+        to the slice, which must therefore stay on offer.
         """
-        counts = self._on_offer(places)
-        if not counts:
+        counts = self._on_offer(holders)
+        if not counts or view.awaits_admission(counts):
             return
-        keys = {key for key, o in self._plugin.offers.items() if o.healthy and o.place in places}
         healthy = {r: sum(offer.healthy for offer in self._plugin.listed(r)) for r in counts}
-        before = await self._plugin.kubelet.holdings()
-        await self._cluster.set_counts({}, {r: healthy[r] - count for r, count in counts.items()})
-        self._mark(places, OfferState.WITHDRAWN)
+        lowered = {resource: healthy[resource] - count for resource, count in counts.items()}
+        await self._cluster.set_counts({}, lowered)
+        later = await self._cluster.view()
+        staying = {pod.key for pod in later.pods} if later.is_calm_at(lowered) else set()
+        steady = {place: pod for place, pod in holders.items() if pod in staying}
+        marked = await self._still_held(steady)
+        self._mark([self._plugin.offers[key].place for key in marked], OfferState.WITHDRAWN)
         await self.advertise(None)
-        steady = set(before).intersection(await self._plugin.kubelet.holdings())
-        await self._offer_again(
-            keys - {(holding.resource, holding.device_id) for holding in steady}
-        )
+        await self._offer_again(marked - await self._still_held(steady))
+
+    async def _still_held(self, holders: Mapping[Slice, str]) -> set[tuple[str, str]]:
+        """The kubelet knows of a pod's end before the API does."""
+        offers = self._plugin.offers
+        return {
+            key
+            for holding in await self._plugin.kubelet.holdings()
+            if (key := (holding.resource, holding.device_id)) in offers
+            and holders.get(offers[key].place) == holding.pod
+        }
 
     async def _offer_again(self, keys: Collection[tuple[str, str]]) -> None:
         if keys:
@@ -111,11 +128,17 @@ class Handover:
         if nothing := dict.fromkeys(self._plugin.resources, 0):
             with contextlib.suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(CONFIRM_SECONDS):
-                    await self._cluster.set_counts({}, nothing)
-                    await asyncio.sleep(BINDING_SECONDS)
+                    await self._let_last_pods_in(nothing)
                     await self._plugin.stop()
                     await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
         await self._plugin.stop()
+
+    async def _let_last_pods_in(self, nothing: Mapping[str, int]) -> None:
+        while True:
+            await self._cluster.set_counts({}, nothing)
+            await asyncio.sleep(BINDING_SECONDS)
+            if (await self._cluster.view()).is_calm_at(nothing):
+                return
 
     async def withdraw(
         self, places: Collection[Slice], in_use: Collection[tuple[str, str]]
@@ -134,6 +157,7 @@ class Handover:
         name, held = None, False
         try:
             name = await self._create_placeholder(counts)
+            self._guarded[name] = places
             held = await self._placeholder_holds(name, counts.total())
         finally:
             self._mark(places, OfferState.WITHDRAWN if held else OfferState.OFFERED)

@@ -1,14 +1,18 @@
-"""What the agent remembers on disk: that it serves this node, and what it has allocated."""
+"""What the agent remembers on disk: that it serves, its offers, allocations and faults."""
 
 import asyncio
+import contextlib
 import fcntl
 import logging
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from reslice.agent.lanes import in_thread
 from reslice.agent.usage import Allocation
+from reslice.model.faults import Fault
 from reslice.model.records import Record, cause_of
 
 _log = logging.getLogger(__name__)
@@ -18,25 +22,53 @@ class _Stored(Record):
     version: Literal[1] = 1
     serving: bool = False
     allocations: dict[str, Allocation] = {}  # noqa: RUF012 (pydantic copies defaults)
+    offered: tuple[tuple[str, str], ...] = ()
+    faults: tuple[Fault, ...] = ()
 
 
-def lock_state(directory: Path) -> None:
-    """Keep a second agent off the node for as long as this process lives."""
-    directory.mkdir(parents=True, exist_ok=True)
-    try:
-        fcntl.flock(os.open(directory, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise OSError(f"another agent is using {directory}") from None
+class StateLock:
+    """Keeps a second agent off the node. It ends with the process at the latest."""
+
+    def __init__(self, directory: Path) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self._directory = directory
+        self._descriptor = os.open(directory, os.O_RDONLY)
+
+    def take(self) -> None:
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OSError(f"another agent is using {self._directory}") from None
+
+    async def wait(self) -> None:
+        await in_thread(partial(fcntl.flock, self._descriptor, fcntl.LOCK_EX))
+
+    def release(self) -> None:
+        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
 
 
 class Ledger:
     def __init__(self, directory: Path) -> None:
-        directory.mkdir(parents=True, exist_ok=True)
         self._path = directory / "state.json"
+        self._writing = asyncio.Lock()
+        self._complaint = ""
+        self.reload()
+
+    def reload(self) -> None:
         self._stored = self._load()
         self.serving = self._stored.serving
         self.allocations = dict(self._stored.allocations)
-        self._writing = asyncio.Lock()
+        self.offered = self._stored.offered
+        """Resource and device ID. With no API server to ask, only these are served."""
+        self.faults = self._stored.faults
+
+    async def note_offers(self, offered: Iterable[tuple[str, str]]) -> None:
+        self.offered = tuple(sorted(offered))
+        await self._save()
+
+    async def note_faults(self, faults: tuple[Fault, ...]) -> None:
+        self.faults = faults
+        await self._save()
 
     async def start_serving(self) -> None:
         self.serving = True
@@ -59,25 +91,39 @@ class Ledger:
             return _Stored.model_validate_json(self._path.read_bytes())
         except FileNotFoundError:
             return _Stored()
-        except ValueError as error:
-            # The kubelet's list rebuilds the record, and the placeholder guards what it omits.
-            kept = self._path.replace(self._path.with_suffix(".unreadable"))
-            _log.error("Starting with no state; the old file is %s: %s", kept, cause_of(error))
+        except (OSError, ValueError) as error:
+            # The kubelet and the Node rebuild the record, and the placeholder guards the rest.
+            cause = cause_of(error) if isinstance(error, ValueError) else error
+            kept = self._path
+            with contextlib.suppress(OSError):
+                kept = kept.replace(kept.with_suffix(".unreadable"))
+            _log.error("Starting with no state; the old file is %s: %s", kept, cause)
             return _Stored()
 
     async def _save(self) -> None:
         async with self._writing:
-            wanted = _Stored(serving=self.serving, allocations=self.allocations)
-            if wanted == self._stored:
+            wanted = _Stored(
+                serving=self.serving,
+                allocations=self.allocations,
+                offered=self.offered,
+                faults=self.faults,
+            )
+            if wanted == self._stored and not self._file_is_lost():
                 return
             try:
                 await asyncio.to_thread(self._write, wanted.model_dump_json())
-                self._stored = wanted
+                self._stored, self._complaint = wanted, ""
             except OSError as error:
                 # Refusing `Allocate` would fail the pod for good. Memory serves until a restart.
-                _log.error("Cannot save %s: %s", self._path, error)
+                if self._complaint != str(error):
+                    _log.error("Cannot save %s: %s", self._path, error)
+                self._complaint = str(error)
+
+    def _file_is_lost(self) -> bool:
+        return self._stored != _Stored() and not os.path.lexists(self._path)
 
     def _write(self, text: str) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_suffix(".new")
         with draft.open("w") as file:
             file.write(text)

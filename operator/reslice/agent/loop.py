@@ -4,34 +4,36 @@ There is no recovery mode. Every pass starts from what exists, so it repairs wha
 """
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
 
+from reslice.agent.changes import Changes
 from reslice.agent.cluster import Cluster, View, pods_selector
-from reslice.agent.delivery import Delivery, DeviceAddress
+from reslice.agent.delivery import Delivery
 from reslice.agent.devices import Reading
 from reslice.agent.driver import Driver, DriverError
-from reslice.agent.handover import Handover, NotWithdrawnError
+from reslice.agent.handover import Handover
+from reslice.agent.health import broken_gpus, faults_from, standing, uncleared
 from reslice.agent.kubelet import Kubelet, KubeletError
-from reslice.agent.ledger import Ledger, lock_state
-from reslice.agent.offers import next_offers, ranking
+from reslice.agent.ledger import Ledger, StateLock
+from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
-from reslice.agent.rivals import live_sockets, rival, strange_holding
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, recovered, settle
-from reslice.agent.withholding import draining, withheld
-from reslice.agent.work import Agenda, Job
+from reslice.agent.withholding import withheld
+from reslice.agent.work import Agenda
 from reslice.kube.api import Api, ApiError
 from reslice.kube.hosting import hosted
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import Status
-from reslice.model.layouts import Slice
+from reslice.model.names import APPLICATION_XIDS
 from reslice.model.nodes import Node
-from reslice.model.text import listed, printable
+from reslice.model.text import printable
 
 IDLE_SECONDS = 5
 """NVML announces no change, so the GPUs are read this often."""
@@ -50,70 +52,108 @@ class AgentOptions:
     state_dir: Path
     delivery: Delivery
     placeholder_image: str
+    ignored_xids: Container[int] = APPLICATION_XIDS
 
 
-async def run_agent(options: AgentOptions, probe_address: str | None) -> None:
+async def run_agent(options: AgentOptions, probe_address: str | None, *, standby: bool) -> None:
     async with hosted(probe_address) as host:
-        lock_state(options.state_dir)
+        lock = StateLock(options.state_dir)
+        if not standby:
+            lock.take()
         agent = Agent(host.api, Kubelet(options.kubelet_dir), host.pulse, options)
         watches = {
             ("", "v1", "nodes"): f"metadata.name={options.node}",
             ("", "v1", "pods"): pods_selector(options.node),
         }
-        await host.run(agent.run, agent.woken.set, watches)
+        await host.run(lambda: agent.run(lock), agent.woken.set, watches)
 
 
 class Agent:
     def __init__(self, api: Api, kubelet: Kubelet, pulse: Pulse, options: AgentOptions) -> None:
         self.woken = asyncio.Event()
         self._pulse = pulse
-        self._delivery = options.delivery
+        self._ignored_xids = options.ignored_xids
         self._cluster = Cluster(api, options.node, options.placeholder_image)
-        self._driver = Driver(options.delivery.driver_root)
+        self._driver = Driver(options.delivery.driver_root, self.woken.set)
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
-        self._plugin = Plugin(self._kubelet, self._ledger, options.delivery, self.woken.set)
+        self._plugin = Plugin(kubelet, self._ledger, options.delivery, self.woken.set)
+        self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
+        self._changes = Changes(self._driver, self._plugin, self._handover)
         self._agenda: Agenda | None = None
         self._view: View | None = None
-        self._prepared: list[DeviceAddress] | None = None
-        self._recall_at = 0.0
         self._rest = 0.0
 
-    async def run(self) -> None:
+    async def run(self, lock: StateLock | None = None) -> None:
+        watching = asyncio.create_task(self._driver.run())
         try:
+            if lock:
+                await self._await_turn(lock)
+            await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
             while True:
-                self._rest = IDLE_SECONDS
-                try:
-                    await self._pass()
-                except ApiError as error:
-                    _log.warning("The API server did not cooperate: %s", error)
-                    self._look_again(UNSETTLED_SECONDS)
-                self._pulse.beat()
-                await sleep_until_set(self.woken, self._rest)
+                await self._pass_and_rest()
         finally:
             await self._handover.stand_down()
+            # A call that is still under way could destroy what the successor has begun to offer.
+            if lock and not self._driver.working:
+                lock.release()
+            watching.cancel()
+
+    async def _await_turn(self, lock: StateLock) -> None:
+        """Open NVML meanwhile, which takes seconds, and miss no XID between the two agents."""
+        turn = asyncio.create_task(lock.wait())
+        try:
+            while not turn.done():
+                with contextlib.suppress(DriverError):
+                    await self._driver.read()
+                handled = len(self._driver.xids)
+                self._pulse.beat()
+                await asyncio.wait([turn], timeout=IDLE_SECONDS)
+                if not turn.done():
+                    del self._driver.xids[:handled]
+            turn.result()
+        finally:
+            turn.cancel()
+        self._ledger.reload()
+
+    async def _pass_and_rest(self) -> None:
+        self._rest = IDLE_SECONDS
+        try:
+            await self._pass()
+        except ApiError as error:
+            _log.warning("The API server did not cooperate: %s", error)
+            self._look_again(UNSETTLED_SECONDS)
+            await self._carry_on()
+        if self._driver.busy:
+            self._rest = min(self._rest, UNSETTLED_SECONDS)
+        self._pulse.beat()
+        await sleep_until_set(self.woken, self._rest)
 
     def _look_again(self, seconds: float) -> None:
         self._view, self._rest = None, min(self._rest, seconds)
 
     async def _pass(self) -> None:
         # Before the pods are read: a record is only ever judged by what is newer than it.
-        allocations, handed_on = self._ledger.allocations, self._plugin.handed_on
+        allocations = self._ledger.allocations
         horizon = time.monotonic() - RELIST_SECONDS
         if self.woken.is_set() or self._view is None or self._view.read_at < horizon:
             self.woken.clear()
             self._view = None
             self._view = await self._cluster.view()
         view = self._view
+        if self._agenda is None:
+            self._agenda = Agenda(view.node.spec, view.node.status)
+            # The Node remembers faults for an agent whose own state is lost.
+            self._ledger.faults += view.node.status.faults
         try:
-            readings = await self._driver.read()
+            readings = await self._read(view)
         except DriverError as error:
             await self._report(view.node, Status(plan=view.node.status.plan, error=str(error)))
             return
-        self._plugin.note_processes(devices_of(readings), handed_on)
         try:
-            await self._reconcile(view, await self._survey(view, readings, allocations))
+            survey = await self._survey(view, readings, allocations)
+            await self._reconcile(view, survey, self._agenda)
         except (KubeletError, ApiError) as error:
             if isinstance(error, ApiError) and error.status != HTTPStatus.FORBIDDEN:
                 raise
@@ -121,35 +161,64 @@ class Agent:
             await self._report(view.node, status)
             self._look_again(UNSETTLED_SECONDS)
 
+    async def _carry_on(self) -> None:
+        """Serve without the API server: a restarted kubelet fails pods whose devices are gone."""
+        if not self._ledger.serving:
+            return
+        with contextlib.suppress(DriverError, KubeletError):
+            readings = await self._read(None)
+            holdings = await self._kubelet.holdings()
+            listed = settle({}, holdings, (), devices_of(readings))
+            usage = Usage(holdings, self._ledger.allocations | listed)
+            holders = frozenset(a.pod for a in usage.allocations.values() if a.pod)
+            survey = Survey(readings, usage, holders, self._ledger.faults)
+            known = self._ledger.offered or self._plugin.resources
+            if known and not await self._offering.other_plugin(survey, ()):
+                await self._offering.carry_on(survey)
+
+    async def _read(self, view: View | None) -> dict[int, Reading]:
+        handed_on, faults = self._plugin.handed_on, list(self._ledger.faults)
+        readings = await self._driver.read()
+        self._plugin.note_processes(devices_of(readings), handed_on)
+        # A GPU that has never answered would drop out of `hardware`, and lose its spec.
+        for gpu in view.node.status.gpus if view else ():
+            if gpu.index in readings and readings[gpu.index].gpu is None:
+                readings[gpu.index] = replace(readings[gpu.index], gpu=gpu)
+        xids = self._driver.xids
+        self._driver.xids = [x for x in xids if x.gpu in readings and not readings[x.gpu].gpu]
+        faults += faults_from(xids, readings, self._ignored_xids)
+        if view:
+            faults = uncleared(faults, view.boot, view.node.annotations)
+        await self._ledger.note_faults(standing(faults, readings))
+        return readings
+
     async def _survey(
         self, view: View, readings: Mapping[int, Reading], allocations: Mapping[str, Allocation]
     ) -> Survey:
-        holdings = await self._kubelet.holdings()
-        devices = devices_of(readings)
+        holdings, devices = await self._kubelet.holdings(), devices_of(readings)
         known = recovered(self._kubelet.checkpoint(), view.pods, devices) | dict(allocations)
-        settled = settle(known, holdings, view.pods, devices)
-        await self._ledger.revise(allocations, settled)
-        return Survey(
-            readings,
-            Usage(holdings, self._ledger.allocations),
-            frozenset(pod.key for pod in view.pods),
-        )
+        await self._ledger.revise(allocations, settle(known, holdings, view.pods, devices))
+        usage = Usage(holdings, self._ledger.allocations)
+        return Survey(readings, usage, frozenset(pod.key for pod in view.pods), self._ledger.faults)
 
-    async def _reconcile(self, view: View, survey: Survey) -> None:
-        node = view.node
-        agenda = self._agenda = self._agenda or Agenda(node.spec, node.status)
-        agenda.review(node.spec, survey.readings, survey.states)
+    async def _reconcile(self, view: View, survey: Survey, agenda: Agenda) -> None:
+        node, broken = view.node, broken_gpus(survey.faults)
+        while self._driver.failures:
+            agenda.failed(*self._driver.failures.pop(0), time.monotonic())
+        agenda.review(node.spec, survey.readings, survey.states, broken)
         if node.spec.management or node.spec.layouts:
             await self._ledger.start_serving()
-        other_plugin = await self._find_rival(view, survey)
+        other_plugin = await self._offering.other_plugin(survey, view.raw_pods)
         serving = self._ledger.serving and not other_plugin
         undeliverable = {}
         if serving:
-            undeliverable = await self._offer(node, survey, agenda)
+            unfit = withheld(node, survey, agenda.untried, self._plugin.offers)
+            undeliverable = await self._offering.publish(node.spec, survey, unfit)
+            await self._handover.advertise(node)
         else:
             await self._handover.stand_down()
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
-        errors = survey.pending_switches | undeliverable | agenda.errors | unreadable
+        errors = survey.pending_switches | undeliverable | agenda.errors | unreadable | broken
         status = Status(
             plan=node.spec.plan if agenda.done else node.status.plan,
             gpus=gpus_of(survey.readings),
@@ -159,90 +228,13 @@ class Agent:
             other_plugin=other_plugin,
         )
         await self._report(node, status)
-        if await self._handover.release_placeholders(view):
+        if await self._handover.release_placeholders(view, survey.being_destroyed):
             self._look_again(PLACEHOLDER_SECONDS)
         if survey.unsettled or other_plugin:
             self._rest = min(self._rest, UNSETTLED_SECONDS)
-        if serving:
-            await self._work(view, survey, agenda)
-
-    async def _find_rival(self, view: View, survey: Survey) -> str | None:
-        sockets = live_sockets(self._kubelet.plugin_dir)
-        strange = strange_holding(survey.usage.holdings)
-        if not sockets:
-            return strange
-        known = await self._kubelet.allocatable()
-        foreign = {name: ids for name, ids in known.items() if name not in self._plugin.resources}
-        uuids = {gpu.uuid for gpu in gpus_of(survey.readings)}
-        uuids.update(uuid for device in survey.devices for uuid in device.uuids)
-        return rival(sockets, foreign, uuids, view.raw_pods) or strange
-
-    async def _offer(self, node: Node, survey: Survey, agenda: Agenda) -> dict[int, str]:
-        """Returns, by GPU, why containers could not get one of its devices."""
-        devices = survey.devices
-        addresses = [device.address for device in devices if device.address]
-        causes = await self._delivery.prepare(addresses) if addresses != self._prepared else {}
-        self._prepared = None if causes else addresses
-        broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
-        untried = [job for job in agenda.jobs if job.gpu not in agenda.errors]
-        unfit = withheld(node, survey, untried, self._plugin.offers) | broken.keys()
-        self._plugin.order = ranking(node.spec, devices, survey.used)
-        self._plugin.publish(next_offers(self._plugin.offers, devices, unfit), survey.resources)
-        await self._handover.advertise(node)
-        return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
+        if serving and (rest := await self._changes.make(view, survey, agenda)) < self._rest:
+            self._look_again(rest)
 
     async def _report(self, node: Node, status: Status) -> None:
-        if await self._cluster.report(node, status):
+        if await self._cluster.report(node, replace(status, faults=self._ledger.faults)):
             self._view = None
-
-    async def _work(self, view: View, survey: Survey, agenda: Agenda) -> None:
-        """One round of changes. Drains come last: they would hide slices from a placeholder."""
-        if jobs := self._unhindered(view, agenda.next_batch(time.monotonic())):
-            await self._perform(survey, agenda, jobs)
-        elif not await self._recall(view, survey):
-            holders = {pod.key for pod in view.pods if not pod.terminating}
-            held = {d.place for d in survey.devices if survey.usage.holder(d) in holders}
-            await self._handover.drain(held & draining(view.node))
-            if (retry := agenda.next_retry) is not None and retry > time.monotonic():
-                self._rest = min(self._rest, retry - time.monotonic())
-
-    def _unhindered(self, view: View, jobs: list[Job]) -> list[Job]:
-        chosen: list[Job] = []
-        for job in jobs:
-            if not self._handover.must_wait(view, _doomed([*chosen, job])):
-                chosen.append(job)
-        return chosen
-
-    async def _perform(self, survey: Survey, agenda: Agenda, jobs: list[Job]) -> None:
-        self._look_again(0)
-        try:
-            if not await self._handover.withdraw(_doomed(jobs), survey.held):
-                return
-        except NotWithdrawnError as error:
-            errors: list[str | None] = [f"cannot withdraw its idle devices: {error}"] * len(jobs)
-        else:
-            errors = await asyncio.gather(*map(self._driver.perform, jobs))
-        for job, cause in zip(jobs, errors, strict=True):
-            if cause:
-                agenda.failed(job, cause, time.monotonic())
-
-    async def _recall(self, view: View, survey: Survey) -> bool:
-        """Withdraw slices that the kubelet thinks free, but in which a process runs."""
-        exposed = {o.place for o in self._plugin.offers.values() if o.healthy} & survey.squatted
-        if (
-            not exposed
-            or time.monotonic() < self._recall_at
-            or self._handover.must_wait(view, exposed)
-        ):
-            return False
-        self._look_again(0)
-        try:
-            await self._handover.withdraw(exposed, survey.held)
-        except NotWithdrawnError as error:
-            _log.warning("Cannot withdraw %s, where a process runs: %s", listed(exposed), error)
-            self._recall_at = time.monotonic() + RELIST_SECONDS
-        return True
-
-
-def _doomed(jobs: list[Job]) -> set[Slice]:
-    return {Slice(job.gpu, instance) for job in jobs for instance in job.destroy}

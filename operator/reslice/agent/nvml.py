@@ -25,8 +25,8 @@ _PROFILE_ENUMS = {
 }
 """Only the profile query takes these. Every other call takes the `id` that it returns."""
 
-_UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-_ABSENT = (*_UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+_ABSENT = (*UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 _BUFFER = 2 * MAX_SLOTS
 """Not `instanceCount`: some drivers report too few."""
 
@@ -44,11 +44,11 @@ class Card:
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        mode = _unless(_UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
+        mode = _unless(UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
         self._has_mig = mode is not None
         self._switch_pending = mode is not None and mode[0] != mode[1]
         # Only the names of profiles need it, and a GPU that shares the host's memory has none.
-        tolerated = () if self._has_mig else _UNSUPPORTED
+        tolerated = () if self._has_mig else UNSUPPORTED
         memory = _unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
         self._memory_mib = memory.total >> 20 if memory else 0
         self._mig_on = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE

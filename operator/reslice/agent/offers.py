@@ -37,17 +37,24 @@ Offers = Mapping[tuple[str, str], Offer]
 """By resource and device ID, since a UUID can return under another profile."""
 
 
-def next_offers(current: Offers, devices: Iterable[Device], unfit: Collection[Slice]) -> Offers:
+def next_offers(
+    current: Offers,
+    devices: Iterable[Device],
+    unfit: Collection[Slice],
+    faulty: Collection[Slice] = (),
+) -> Offers:
     """Offer what exists. `unfit` holds back only what is not on offer yet.
 
     Taking back an offer without a placeholder would fail the pod that is on its way to it.
+    Only `faulty` does that, since the pod would be no better off with the device.
     """
     offers = {}
     for device in devices:
         if device.address:
             key = device.resource, device.address.uuid
             offered = device.place not in unfit or (key in current and current[key].healthy)
-            state = OfferState.OFFERED if offered else OfferState.WITHDRAWN
+            sound = device.place not in faulty
+            state = OfferState.OFFERED if offered and sound else OfferState.WITHDRAWN
             offers[key] = Offer(device.resource, device.address, device.place, state)
     # Unlisting a device while the kubelet allocates it crashes the kubelet, so one that has
     # vanished is first listed as Unhealthy.

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from reslice.agent.devices import Device, Reading
+from reslice.agent.health import faulty_places
 from reslice.agent.usage import Usage
 from reslice.model.annotations import State
+from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.profiles import WHOLE_GPU, resource_of
@@ -24,6 +26,7 @@ class Survey:
     readings: Mapping[int, Reading]
     usage: Usage
     pods: frozenset[str] = frozenset()
+    faults: tuple[Fault, ...] = ()
 
     @property
     def devices(self) -> list[Device]:
@@ -39,8 +42,14 @@ class Survey:
 
     @property
     def states(self) -> dict[int, dict[Instance, str]]:
+        faulty = self.faulty
         return {
-            gpu: {device.place.instance: self.usage.state(device) for device in reading.devices}
+            gpu: {
+                device.place.instance: State.FAULTY
+                if device.place in faulty
+                else self.usage.state(device)
+                for device in reading.devices
+            }
             for gpu, reading in self.readings.items()
             if not reading.error
         }
@@ -58,13 +67,24 @@ class Survey:
         return {gpu: cause for gpu, reading in self.readings.items() if reading.switch_pending}
 
     @property
+    def faulty(self) -> set[Slice]:
+        return faulty_places(self.faults, (device.place for device in self.devices))
+
+    @property
+    def being_destroyed(self) -> set[Slice]:
+        doomed = ((gpu, reading.doomed or ()) for gpu, reading in self.readings.items())
+        return {Slice(gpu, instance) for gpu, instances in doomed for instance in instances}
+
+    @property
     def used(self) -> set[Slice]:
         return {device.place for device in self.devices if self.usage.state(device) == State.USED}
 
     @property
     def held(self) -> set[tuple[str, str]]:
-        """The offers that the kubelet has given to a pod."""
-        existing = {(d.resource, d.address.uuid) for d in self.devices if d.address}
+        """The sound offers that the kubelet has given to a pod."""
+        unsound = self.faulty | self.being_destroyed
+        sound = (device for device in self.devices if device.place not in unsound)
+        existing = {(d.resource, d.address.uuid) for d in sound if d.address}
         holdings = (holding for holding in self.usage.holdings if not holding.by_placeholder)
         return existing & {(holding.resource, holding.device_id) for holding in holdings}
 

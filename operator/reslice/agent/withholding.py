@@ -16,6 +16,8 @@ def withheld(node: Node, survey: Survey, untried: Collection[Job], offers: Offer
     withdrawn = {offer.place for offer in offers.values() if not offer.healthy}
     return (
         survey.taken_unbeknown
+        # Also if the spec has changed its mind since the job began.
+        | survey.being_destroyed
         | (draining(node) & (survey.used | withdrawn))
         # Offering a drained slice between its pod's end and its own would hand it on after all.
         | (doomed & withdrawn)

@@ -1,6 +1,6 @@
 """What must be done to make each GPU match its spec, and when to try again."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,19 +58,23 @@ class Agenda:
         self._failures: dict[int, Failure] = {}
         self.errors: dict[int, str] = {}
         self.jobs: list[Job] = []
+        self._running: set[int] = set()
 
     def review(
         self,
         spec: Spec,
         readings: Mapping[int, Reading],
         states: Mapping[int, Mapping[Instance, str]],
+        broken: Collection[int] = (),
     ) -> None:
-        self.errors, self.jobs = dict(spec.garbled), []
+        self.errors, self.jobs, self._running = dict(spec.garbled), [], set()
         for gpu, target in spec.layouts.items():
             if gpu not in readings:
                 self.errors[gpu] = f"its spec names GPU {gpu}, but the node has {len(readings)}"
-            elif readings[gpu].error:
+            elif readings[gpu].error or gpu in broken:
                 continue
+            elif readings[gpu].doomed is not None:
+                self._running.add(gpu)
             elif flaw := spec_flaw(readings[gpu], target):
                 self.errors[gpu] = f"its spec cannot be built: {flaw}"
             elif frozenset(states[gpu]) == target and State.INCOMPLETE not in states[gpu].values():
@@ -81,13 +85,18 @@ class Agenda:
                 adopts = self._matched.get(gpu) == (spec.plan, target) and job.destroy - {WHOLE}
                 self.jobs += [] if adopts else [job]
         targets = {job.gpu: job.target for job in self.jobs}
+        targets |= {gpu: spec.layouts[gpu] for gpu in self._running}
         self._failures = {g: f for g, f in self._failures.items() if targets.get(g) == f.target}
         self.errors |= {gpu: failure.message for gpu, failure in self._failures.items()}
 
     @property
     def done(self) -> bool:
         """Everything has been tried once. Retries do not keep the planner waiting."""
-        return all(job.gpu in self._failures for job in self.jobs)
+        return self._running.union(job.gpu for job in self.jobs) <= self._failures.keys()
+
+    @property
+    def untried(self) -> list[Job]:
+        return [job for job in self.jobs if job.gpu not in self.errors]
 
     @property
     def next_retry(self) -> float | None:

@@ -1,15 +1,28 @@
 """`reslice agent`."""
 
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from reslice.cli.daemons import ProbeAddress, run_daemon
+from reslice.model.names import APPLICATION_XIDS
 
 
 def _option(name: str, text: str) -> Any:
     return typer.Option(f"--{name}", envvar=f"RESLICE_{name.upper().replace('-', '_')}", help=text)
+
+
+def _xids(text: str) -> Container[int]:
+    words = text.lower().replace(",", " ").split()
+    if words == ["all"]:
+        return range(2**64)
+    try:
+        return frozenset(() if words == ["none"] else map(int, words))
+    except ValueError:
+        cause = "expected numbers such as 13,31, or all, or none"
+        raise typer.BadParameter(cause, param_hint="--ignore-xids") from None
 
 
 def command(
@@ -53,9 +66,21 @@ def command(
         str,
         _option("placeholder-image", "Never pulled. Change it if an admission policy refuses it."),
     ] = "reslice.invalid/placeholder:never",
+    ignore_xids: Annotated[
+        str,
+        _option(
+            "ignore-xids",
+            "XID errors that are no fault, separated by commas. Also: all, or none.",
+        ),
+    ] = ",".join(map(str, APPLICATION_XIDS)),
+    standby: Annotated[
+        bool,
+        _option("standby", "If another agent runs on this node, take over as soon as it ends."),
+    ] = False,
     probe_address: ProbeAddress = None,
 ) -> None:
     """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
+    ignored = _xids(ignore_xids)
     from reslice.agent.delivery import Delivery, Strategy
     from reslice.agent.loop import AgentOptions, run_agent
 
@@ -67,5 +92,5 @@ def command(
     delivery = Delivery(
         strategies, pass_device_specs, driver_root, host_driver_root, cdi_dir, nvidia_ctk, cdi_hook
     )
-    options = AgentOptions(node, kubelet_dir, state_dir, delivery, placeholder_image)
-    run_daemon(run_agent(options, probe_address))
+    options = AgentOptions(node, kubelet_dir, state_dir, delivery, placeholder_image, ignored)
+    run_daemon(run_agent(options, probe_address, standby=standby))

@@ -1,0 +1,224 @@
+"""One GPU's NVML calls, one after another and off the event loop. Any of them may hang."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import pynvml
+
+from reslice.agent.devices import Reading
+from reslice.agent.nvml import Card, RefusedError
+from reslice.agent.work import Job
+from reslice.agent.xids import Xid, XidWatch
+from reslice.model.layouts import WHOLE, Instance, in_order
+
+HUNG_SECONDS = 10
+"""Under load, a real driver takes a few seconds over a reading or a step."""
+PASSING_SECONDS = 30
+"""A GPU that stays unreadable for longer counts as lost, whatever the error."""
+_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+async def in_thread(function: Callable[[], _T]) -> _T:
+    """Not in an executor, whose threads would keep the process from ending while one hangs."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[Callable[[], _T]] = loop.create_future()
+
+    def deliver(outcome: Callable[[], _T]) -> None:
+        if not future.cancelled():
+            future.set_result(outcome)
+
+    def run() -> None:
+        outcome: Future[_T] = Future()
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(deliver, outcome.result)
+
+    threading.Thread(target=run, daemon=True).start()
+    return (await future)()
+
+
+class Errand:
+    """Work that a pass waits for only briefly. It returns whether it has found any news.
+
+    Only late news wakes the loop, or slow readings would set each other off for ever.
+    """
+
+    def __init__(self, work: Callable[[], Awaitable[bool]], wake: Callable[[], None]) -> None:
+        async def run() -> None:
+            if await work() and not self._awaited:
+                wake()
+
+        self.task = asyncio.create_task(run())
+        self.moved_at = time.monotonic()
+        self._awaited = False
+
+    @property
+    def is_over(self) -> bool:
+        if self.task.done():
+            self.task.result()
+        return self.task.done()
+
+    @property
+    def hung(self) -> bool:
+        return not self.is_over and time.monotonic() - self.moved_at >= HUNG_SECONDS
+
+    async def wait(self, seconds: float) -> None:
+        self._awaited = True
+        await asyncio.wait([self.task], timeout=seconds)
+        self._awaited = False
+
+
+class Lane:
+    def __init__(
+        self,
+        index: int,
+        watch: XidWatch,
+        wake: Callable[[], None],
+        report: Callable[[list[Xid]], None],
+    ) -> None:
+        self.watch = watch
+        self.turn = asyncio.Lock()
+        self.suspects_nvml = False
+        """After a mode switch or an error, NVML can go on describing the GPUs as they were."""
+        self._index = index
+        self._wake = wake
+        self._report = report
+        self._last = Reading(error="NVML has not answered yet")
+        self._failing_since: float | None = None
+        self._reading: Errand | None = None
+        self._working: Errand | None = None
+        self._polling: asyncio.Task[None] | None = None
+        self._job: Job | None = None
+        """From its start until the GPU has been read again."""
+        self._step = "read it"
+
+    @property
+    def tasks(self) -> list[asyncio.Task[None]]:
+        errands = (errand.task for errand in (self._reading, self._working) if errand)
+        return [task for task in (*errands, self._polling) if task and not task.done()]
+
+    @property
+    def busy(self) -> bool:
+        return any(task is not self._polling for task in self.tasks)
+
+    @property
+    def working(self) -> bool:
+        return self._working is not None and not self._working.task.done()
+
+    def poll(self) -> None:
+        async def drain() -> None:
+            async with self.turn:
+                self._report(await in_thread(self.watch.drain))
+
+        if self.watch.is_open and not self.tasks:
+            self._polling = asyncio.create_task(drain())
+
+    def start(self, job: Job, failed: Callable[[str], None]) -> None:
+        async def work() -> bool:
+            async with self.turn:
+                if WHOLE in job.destroy | job.create:
+                    # An open event set may block the reset that the switch needs.
+                    self._report(await in_thread(self.watch.close))
+                cause = await in_thread(partial(self._perform, job))
+                self._step = "read it"
+            self.suspects_nvml |= bool(cause) or WHOLE in job.destroy | job.create
+            if cause:
+                failed(cause)
+            return True
+
+        self._job, self._working = job, Errand(work, self._wake)
+
+    async def read(self, patience: float) -> Reading:
+        """The newest reading. While a call lasts, that is the one from before it."""
+        if self._working and self._working.is_over:
+            self._working = None
+        if not self._working and (self._reading is None or self._reading.is_over):
+            self._reading = Errand(self._refresh, self._wake)
+            await self._reading.wait(patience)
+        errand = self._working or self._reading
+        if errand and errand.hung:
+            cause = f"cannot {self._step}: NVML has not answered in {HUNG_SECONDS} s"
+            return self.unreadable(cause, since=errand.moved_at)
+        return self._current
+
+    def unreadable(self, cause: str, *, since: float | None = None, lost: bool = False) -> Reading:
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now if since is None else since
+        # A passing fault must not pull devices from under the pods that are being bound.
+        # What a job may have destroyed, though, must never be offered again on hearsay.
+        gone = lost or now - self._failing_since >= PASSING_SECONDS
+        doomed = self._job.destroy if self._job else frozenset()
+        kept = (d for d in self._last.devices if not gone and d.place.instance not in doomed)
+        self._last = replace(self._last, devices=tuple(kept), error=cause)
+        return self._current
+
+    @property
+    def _current(self) -> Reading:
+        return replace(self._last, doomed=self._job.destroy) if self._job else self._last
+
+    async def _refresh(self) -> bool:
+        async with self.turn:
+            before = self._current
+            try:
+                self._last, self._failing_since = await in_thread(self._read), None
+            except (pynvml.NVMLError, RefusedError) as error:
+                lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
+                self.suspects_nvml |= not lost  # Reopening is slow, and brings no lost GPU back.
+                self.unreadable(f"NVML cannot read it: {error}", lost=lost)
+            if not self._working:
+                self._job = None
+            return self._current != before
+
+    def _read(self) -> Reading:
+        self.watch.open()
+        return Card(self._index).read()
+
+    def _perform(self, job: Job) -> str | None:
+        """Returns why the job fell short, if it did. The next reading shows how far it got."""
+        try:
+            self._begin("open it")
+            card = Card(self._index)
+            for instance in in_order(job.destroy - {WHOLE}):
+                self._begin(f"destroy {instance}")
+                card.destroy(instance)
+                _log.info("GPU %d: destroyed %s", self._index, instance)
+            if WHOLE in job.destroy | job.create:
+                mode = "on" if WHOLE in job.destroy else "off"
+                self._begin(f"turn MIG {mode}")
+                card.set_mig(WHOLE in job.destroy)
+                _log.info("GPU %d: MIG is now %s", self._index, mode)
+                return None
+        except (pynvml.NVMLError, RefusedError) as error:
+            return f"cannot {self._step}: {error}"
+        # One placement that keeps failing must not keep the others' pods waiting.
+        causes = [self._create(card, instance) for instance in in_order(job.create)]
+        return next(filter(None, causes), None)
+
+    def _create(self, card: Card, instance: Instance) -> str | None:
+        self._begin(f"create {instance}")
+        try:
+            card.create(instance)
+        except (pynvml.NVMLError, RefusedError) as error:
+            return f"cannot {self._step}: {error}"
+        _log.info("GPU %d: created %s", self._index, instance)
+        return None
+
+    def _begin(self, step: str) -> None:
+        self._step = step
+        if self._working:
+            self._working.moved_at = time.monotonic()

@@ -1,0 +1,54 @@
+"""Puts the devices that exist before the kubelet."""
+
+from collections.abc import Collection, Iterable
+
+from reslice.agent.delivery import DeviceAddress
+from reslice.agent.offers import next_offers, ranking
+from reslice.agent.plugin import Plugin
+from reslice.agent.rivals import live_sockets, rival, strange_holding
+from reslice.agent.survey import Survey, gpus_of
+from reslice.model.annotations import Spec
+from reslice.model.layouts import Slice
+from reslice.model.records import Json
+
+
+class Offering:
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin = plugin
+        self._prepared: list[DeviceAddress] | None = None
+
+    async def other_plugin(self, survey: Survey, pods: Iterable[Json]) -> str | None:
+        kubelet = self._plugin.kubelet
+        sockets = live_sockets(kubelet.plugin_dir)
+        strange = strange_holding(survey.usage.holdings)
+        if not sockets:
+            return strange
+        known = await kubelet.allocatable()
+        foreign = {name: ids for name, ids in known.items() if name not in self._plugin.resources}
+        uuids = {gpu.uuid for gpu in gpus_of(survey.readings)}
+        uuids.update(uuid for device in survey.devices for uuid in device.uuids)
+        return rival(sockets, foreign, uuids, pods) or strange
+
+    async def publish(self, spec: Spec, survey: Survey, withheld: set[Slice]) -> dict[int, str]:
+        """Returns, by GPU, why containers could not get one of its devices."""
+        plugin, devices = self._plugin, survey.devices
+        addresses = [device.address for device in devices if device.address]
+        causes = await plugin.delivery.prepare(addresses) if addresses != self._prepared else {}
+        self._prepared = None if causes else addresses
+        broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
+        offers = next_offers(plugin.offers, devices, withheld | broken.keys(), survey.faulty)
+        await plugin.ledger.note_offers(key for key, offer in offers.items() if offer.healthy)
+        plugin.order = ranking(spec, devices, survey.used)
+        plugin.publish(offers, survey.resources)
+        return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
+
+    async def carry_on(self, survey: Survey) -> None:
+        """Without the Node, offer nothing new: its spec may withhold it."""
+        plugin = self._plugin
+        known: Collection[tuple[str, str]] = () if plugin.resources else plugin.ledger.offered
+        new = {
+            device.place
+            for device in survey.devices
+            if device.address and (device.resource, device.address.uuid) not in known
+        }
+        await self.publish(Spec(), survey, new | survey.taken_unbeknown)
