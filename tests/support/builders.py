@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from reslice.model.annotations import spec_patch, status_patch
 from reslice.model.families import family_of
+from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu, encode_hardware
 from reslice.model.layouts import Instance, Slice, in_order
 from reslice.model.nodes import parse_node
@@ -110,6 +111,12 @@ class World:
         """Nodes whose agent does nothing."""
         self.failing = {}
         """By node and GPU, the error that every change ends in."""
+        self.jammed = set()
+        """Node, GPU and instance, as text, that can be neither created nor destroyed."""
+        self.squatted = set()
+        """Likewise, those that a foreign process uses, and which are therefore not on offer."""
+        self.lost = {}
+        """By node and GPU, why it cannot be read."""
         self.picky = set()
         """Pods that the scheduler never binds."""
         self.created, self.destroyed, self.writes = [], [], 0
@@ -174,10 +181,12 @@ class World:
         """One pass of every agent."""
         for name in sorted(self.nodes.keys() - self.silent):
             seen = self.node(name)
-            states, errors = dict(seen.status.states), {}
+            states = dict(seen.status.states)
+            errors = {gpu: cause for (at, gpu), cause in self.lost.items() if at == name}
+            errors |= {f.gpu: f"it has a fault: {f}" for f in seen.status.faults if not f.instance}
             for gpu, target in seen.spec.layouts.items():
                 have = states.get(gpu)
-                if have is None:
+                if have is None or gpu in errors:
                     continue
                 destroy = have.keys() - target
                 create = {i for i in target if have.get(i, "incomplete") == "incomplete"}
@@ -189,7 +198,18 @@ class World:
                 if (destroy or create) and (name, gpu) in self.failing:
                     errors[gpu] = self.failing[name, gpu]
                     continue
-                states[gpu] = {i: "free" if i in create else have[i] for i in target}
+                doomed = Counter(i.profile for i in destroy if have[i] == "free")
+                if any(self.room(name, p) < n for p, n in doomed.items() if p != "whole"):
+                    errors[gpu] = "cannot withdraw its idle devices: no room for the placeholder"
+                    continue
+                jammed = {i for i in destroy | create if (name, gpu, str(i)) in self.jammed}
+                if jammed:
+                    verb = "destroy" if jammed & destroy else "create"
+                    errors[gpu] = f"cannot {verb} {min(jammed & destroy or jammed)}: Unknown Error"
+                    create = set() if jammed & destroy else create - jammed
+                    destroy -= jammed
+                states[gpu] = {i: s for i, s in have.items() if i not in destroy}
+                states[gpu] |= dict.fromkeys(create, "free")
                 self.created += map(str, in_order(create))
                 self.destroyed += map(str, in_order(destroy))
             if not seen.status.error:
@@ -207,8 +227,25 @@ class World:
             else:
                 self.pods[subject.name]["status"]["conditions"] = [REFUSED]
 
+    def room(self, name, profile):
+        """The scheduler's arithmetic, drains aside: slices on offer, less all bound requests."""
+        status = self.node(name).status
+        bound = (parse_pod(p) for p in self.pods.values() if p["spec"].get("nodeName") == name)
+        asked = {p.key: p.slices.get(profile, 0) for p in bound}
+        offered = sum(
+            state in ("free", "used")
+            and (name, gpu, str(instance)) not in self.squatted
+            and asked.get(status.holders.get(gpu, {}).get(instance)) != 0
+            for gpu, states in status.states.items()
+            for instance, state in states.items()
+            if instance.profile == profile
+        )
+        return offered - sum(asked.values())
+
     def _admit(self, subject, name):
         seen = self.node(name)
+        if not seen.ready or any(seen.allocatable.get(resource_of(p)) == 0 for p in subject.slices):
+            return False
         meant = {piece for r in seen.spec.reservations for piece in r.slices}
         free = [
             Slice(gpu, instance)
@@ -223,6 +260,8 @@ class World:
             for piece in [p for p in free if p.instance.profile == profile][:count]
         ]
         if len(chosen) < sum(subject.slices.values()):
+            return False
+        if any(self.room(name, profile) < count for profile, count in subject.slices.items()):
             return False
         self.bind(subject.name, name, admitted=True)
         for gpu, instance in chosen:
@@ -258,7 +297,9 @@ class World:
     def hold(self, name, gpu, text, key):
         """What the Node shows of an admission, or with no `key`, of a release."""
         status, instance = self.node(name).status, Instance.parse(text)
-        states = {**status.states[gpu], instance: "used" if key else "free"}
+        states = dict(status.states[gpu])
+        if states.get(instance) != "faulty":
+            states[instance] = "used" if key else "free"
         holders = {i: k for i, k in {**status.holders.get(gpu, {}), instance: key}.items() if k}
         self.report(
             name, states={**status.states, gpu: states}, holders={**status.holders, gpu: holders}
@@ -269,6 +310,33 @@ class World:
         for gpu, holders in self.node(gone.node).status.holders.items() if gone.node else ():
             for instance in (i for i, key in holders.items() if key == gone.key):
                 self.hold(gone.node, gpu, str(instance), None)
+
+    def fault(self, name, gpu, text=None, xid=79):
+        """Of one instance, or of the whole GPU."""
+        status = self.node(name).status
+        states = {
+            i: "faulty" if text in (None, str(i)) else s for i, s in status.states[gpu].items()
+        }
+        fault = Fault(gpu=gpu, uuid=status.gpus[gpu].uuid, instance=text, xid=xid)
+        self.report(name, states={**status.states, gpu: states}, faults=(*status.faults, fault))
+
+    def clear_faults(self, name):
+        status = self.node(name).status
+        states = {
+            gpu: {i: "used" if i in status.holders.get(gpu, ()) else "free" for i in layout}
+            for gpu, layout in status.states.items()
+        }
+        self.report(name, states=states, faults=(), gpu_errors={})
+
+    def lose(self, name, gpu, cause="NVML cannot read it: GPU is lost"):
+        status = self.node(name).status
+        self.lost[name, gpu] = cause
+        self.report(
+            name,
+            states={index: states for index, states in status.states.items() if index != gpu},
+            holders={index: held for index, held in status.holders.items() if index != gpu},
+            gpu_errors={**status.gpu_errors, gpu: cause},
+        )
 
     def reboot(self, name, keeps_mode):
         fresh = {} if keeps_mode else {Instance.parse("whole"): "free"}

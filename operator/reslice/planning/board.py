@@ -12,7 +12,7 @@ from reslice.model.pods import Pod
 from reslice.planning.filters import Filters
 from reslice.planning.fitting import Fit, best_slice, fit, largest_profile, taking
 from reslice.planning.sites import Site
-from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Memo, Spaces, least_cost
+from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, TROUBLED, Memo, Spaces, least_cost
 
 NODES_COMPARED = 4
 """For a pod with several slices, among nodes that would each have to destroy idle ones."""
@@ -32,6 +32,11 @@ def members(nodes: int) -> Iterator[int]:
 
 def _set_of(included: Sequence[bool]) -> int:
     return int("".join(["01"[flag] for flag in reversed(included)]) or "0", 2)
+
+
+def choice_on(site: Site, wanted: Mapping[str, int], spaces: Spaces) -> Choice | None:
+    found = fit(spaces, site.with_spares(wanted))
+    return found and Choice(site, found)
 
 
 class Ranking:
@@ -90,6 +95,9 @@ class Board:
         available = _set_of([not site.survey.outage for site in sites])
         self.rehearsals = available & _set_of([site.survey.dry_run for site in sites])
         self.live = available & ~self.rehearsals
+        self._indebted = _set_of([bool(site.debt) for site in sites])
+        self.delicate = self._indebted
+        """The nodes that the search must leave alone."""
         self._rankings = Memo[str, Ranking](lambda profile: rankings(profile).adopt(sites))
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}
         """By request, the nodes that have room for each of its slices but not for all."""
@@ -97,7 +105,20 @@ class Board:
     def best(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
         for profile in wanted:
             nodes &= ~self._rankings[profile].refresh().without_room
+        if not nodes & self._indebted:
+            return self._best(wanted, nodes)
+        sites = (self.sites[position] for position in members(nodes & self._indebted))
+        indebted = [site for site in sites if not site.debt.keys().isdisjoint(wanted)]
+        choice = self._best(wanted, nodes & ~sum(1 << site.position for site in indebted))
+        if choice and choice.fit.cost < TROUBLED:
+            return choice
+        with_spares = filter(None, (choice_on(site, wanted, site.spaces) for site in indebted))
+        choices = filter(None, (choice, *islice(with_spares, NODES_COMPARED)))
+        return min(choices, key=lambda choice: choice.fit.cost, default=None)
+
+    def _best(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
         if nodes and sum(wanted.values()) == 1:
+            (profile,) = wanted
             site = self.sites[next(self._rankings[profile].best_first(nodes))]
             found = best_slice(site.spaces, profile)
             return found and Choice(site, found)
@@ -128,10 +149,14 @@ class Board:
         nodes = 0
         for profile in profiles:
             nodes |= self.live & ~self._rankings[profile].refresh().without_room
-        return list(islice(members(nodes), most))
+        return list(islice(members(nodes & ~self.delicate), most))
 
-    def place(self, pod: Pod, site: Site, slices: Iterable[Slice]) -> None:
+    def place(self, pod: Pod, site: Site, slices: Sequence[Slice]) -> None:
+        """`slices` include the spares that the node needs."""
         self.filters.assume(pod, site.position)
+        if site.debt:
+            paid = {piece.instance.profile for piece in slices}
+            site.debt = {p: count for p, count in site.debt.items() if p not in paid}
         self._set(site, taking(site.spaces, slices))
 
     def rearrange(self, site: Site, spaces: Spaces) -> None:

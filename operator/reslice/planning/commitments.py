@@ -71,11 +71,13 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
         return False
     if not draft.board.filters.allowed(pod) >> site.position & 1:
         return False
+    draft.board.place(pod, site, slices)
+    if len(reservation.slices) > len(slices):
+        slices += [spare for spare in survey.set_aside if spare.instance.profile in pod.slices]
     if in_flight(survey.node) and not all(map(survey.exists, slices)):
         if until - draft.now <= RENEW_BELOW_SECONDS:
             until = draft.new_expiry
         draft.reviews.append(until - RENEW_BELOW_SECONDS)
-    draft.board.place(pod, site, slices)
     draft.reserve(pod, site, slices, min(until, draft.new_expiry))
     return True
 

@@ -28,11 +28,13 @@ class Draft:
         self.reviews: list[float] = []
 
     def reserve(self, pod: Pod, site: Site, slices: Iterable[Slice], until: int) -> None:
+        """Spares are reserved with the pod's own slices, so that it shares their fate."""
         ordered = tuple(sorted(slices))
         self.record(site, Reservation(pod.key, pod.uid, ordered, until))
         missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
         trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)
-        self.placements.append(Placement(pod, site.name, ordered, bool(missing), trouble))
+        own = _without_spares(pod, ordered) if site.survey.owed else ordered
+        self.placements.append(Placement(pod, site.name, own, bool(missing), trouble))
 
     def hold(self, pod: Pod, site: Site, reservation: Reservation) -> None:
         self.record(site, reservation)
@@ -41,3 +43,12 @@ class Draft:
     def record(self, site: Site, reservation: Reservation) -> None:
         site.reservations += (reservation,)
         self.reviews.append(reservation.until)
+
+
+def _without_spares(pod: Pod, slices: tuple[Slice, ...]) -> tuple[Slice, ...]:
+    own = (
+        piece
+        for profile, count in pod.slices.items()
+        for piece in [s for s in slices if s.instance.profile == profile][-count:]
+    )
+    return tuple(sorted(own))

@@ -90,8 +90,10 @@ def lack_of_room(room: Room, request: Request) -> Finding:
             return _too_small(site, room.kinds, request)
         text = f"could hold that, but {_NO_GEOMETRY} allows it"
         return _plain(Reason.GEOMETRY_FORBIDS, text, _ALLOW_IT)
-    if room.holds and (found := fit(room.open, wanted)):
+    if room.holds and (found := fit(room.open, site.with_spares(wanted))):
         return _held(site, found.slices)
+    if not site.debt.keys().isdisjoint(wanted) and fit(room.open, wanted):
+        return _no_room_for_spares(site, wanted)
     if room.unrestricted is not room.open and (found := fit(room.unrestricted, wanted)):
         return _forbidden_beside(room.open, taking(room.unrestricted, found.slices))
     return _no_room(room, request, wanted)
@@ -112,11 +114,33 @@ def _too_small(site: Site, kinds: tuple[Rules, ...], request: Request) -> Findin
     kinds += tuple(space.rules for space in survey.switched_off.values())
     if _fits_if_empty(kinds, request, under_table=False):
         return _plain(Reason.MIG_OFF, _mig_off(site), _turn_mig_on(site))
-    if survey.problems:
-        return _plain(Reason.NODE_UNAVAILABLE, f"cannot use {survey.problems[0]}", "mend that GPU")
+    if survey.gpu_problems:
+        return _plain(Reason.NODE_UNAVAILABLE, _out_of_use(site), "mend that GPU")
     covers = f"policy {survey.policy.name} covers {counted(len(kinds), 'GPU')} there"
     text = f"could not hold that even if empty: {covers}"
     return _plain(Reason.TOO_LARGE, text, "ask for fewer slices, or cover more GPUs")
+
+
+def _out_of_use(site: Site) -> str:
+    """Names one GPU, a lost or broken one if there is any, and counts those."""
+    survey = site.survey
+    causes = survey.faults | survey.gpu_problems
+    lost = sorted(causes.keys() - survey.reports.keys())
+    gpu = min(lost or survey.faults or causes)
+    text = f"cannot use GPU {gpu}: {causes[gpu]}"
+    if not lost:
+        return f"has a fault on GPU {gpu}: {survey.faults[gpu]}" if survey.faults else text
+    gpus = len(causes.keys() | {gpu.index for gpu in survey.node.status.gpus})
+    return f"{text}. That leaves {gpus - len(lost)} of {counted(gpus, 'GPU')}"
+
+
+def _no_room_for_spares(site: Site, wanted: Wanted) -> Finding:
+    spares = listed(f"{count} x {p}" for p, count in sorted(site.debt.items()) if p in wanted)
+    text = (
+        f"has room for that, but not for {spares} more, which the scheduler counts against "
+        "pods there whose slices are faulty or gone"
+    )
+    return _plain(Reason.FULL, text, "end those pods")
 
 
 def _mig_off(site: Site) -> str:
@@ -182,10 +206,15 @@ def _no_room_in_words(room: Room, wanted: Wanted, hardest: str, but: str | None)
     )
     gpu = min(spaces, key=lambda gpu: obstruction(hardest)(spaces[gpu]))
     blockers = [Slice(gpu, i) for i in in_order(spaces[gpu].clearings[hardest][0].blockers)]
+    survey = site.survey
+    asides = [_mig_off(site)] if survey.switched_off else []
+    if survey.faults or survey.gpu_problems.keys() - survey.reports.keys():
+        asides.append(_out_of_use(site))
+    remedy = f"end or move what uses {listed(blockers)}" if blockers else "end other pods there"
     return Words(
         f"{text}, but {but}" if but else text,
-        f"end or move what uses {listed(blockers)}" if blockers else "end other pods there",
-        f"It also {_mig_off(site)}" if site.survey.switched_off else "",
+        f"clear the fault of GPU {gpu}" if any(map(survey.is_faulty, blockers)) else remedy,
+        ". ".join(f"It also {aside}" for aside in asides),
         tuple(blockers),
     )
 

@@ -173,9 +173,12 @@ def _holder(site: Site, piece: Slice) -> str | None:
 
 def _named(site: Site, piece: Slice, reader: Pod) -> str:
     """Events are read within a namespace, so they name no pod of another."""
+    if site.survey.is_faulty(piece):
+        return f"{piece} (faulty)"
     holder = _holder(site, piece)
     if holder is None:
-        return str(piece)
+        is_spare = piece in site.survey.set_aside
+        return f"{piece} (counted against a bound pod)" if is_spare else str(piece)
     namespace, _, name = holder.partition("/")
     return (
         f"{piece} (pod {name})"

@@ -33,11 +33,26 @@ def closing(spaces: Spaces, slices: Iterable[Slice], closed: bool) -> Spaces:
     return after
 
 
-def can_hold(spaces: Spaces, slices: Sequence[Slice], wanted: Mapping[str, int]) -> bool:
-    """Whether a stored hold still makes sense: the policy or the table may have changed."""
+def can_hold(site: Site, slices: Sequence[Slice], wanted: Mapping[str, int]) -> bool:
+    """Whether a stored hold still makes sense: policy, table or health may have changed."""
+    spaces = site.spaces
     return Counter(piece.instance.profile for piece in slices) == wanted and all(
-        piece.gpu in spaces and _is_open(spaces[piece.gpu], piece, slices[:at])
+        piece.gpu in spaces
+        and _is_open(spaces[piece.gpu], piece, slices[:at])
+        and _can_clear(site, piece)
         for at, piece in enumerate(slices)
+    )
+
+
+def _can_clear(site: Site, piece: Slice) -> bool:
+    """A faulty instance never goes. Nor does a freed one while it has to stand in for such."""
+    survey, space = site.survey, site.spaces[piece.gpu]
+    if not (survey.faults or survey.gpu_problems):
+        return True
+    clearings = space.clearings[piece.instance.profile]
+    blockers = next(blockers for blockers, place in clearings if place == piece.instance)
+    return piece.instance.profile not in site.debt and not any(
+        survey.is_faulty(Slice(piece.gpu, b)) or b.profile in survey.owed for b in blockers
     )
 
 
@@ -62,6 +77,7 @@ def best_region(
             )
             and _is_open(space, Slice(gpu, place), region.slices)
             and _would_drain(space, place, blockers)
+            and _can_clear(site, Slice(gpu, place))
         ]
         if not options:
             return None

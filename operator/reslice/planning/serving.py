@@ -6,9 +6,9 @@ from collections.abc import Sequence, Set
 from reslice.model.annotations import Reservation
 from reslice.model.pods import Pod
 from reslice.model.text import counted, listed
-from reslice.planning.board import Choice
+from reslice.planning.board import Choice, choice_on
 from reslice.planning.draft import Draft
-from reslice.planning.fitting import fit, taking
+from reslice.planning.fitting import taking
 from reslice.planning.holds import REST_SECONDS, expiry
 from reslice.planning.queues import Queue, rank
 from reslice.planning.regions import can_hold, closing
@@ -30,7 +30,7 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
     for pod, site, reservation in held:
         usable = (board.filters.allowed(pod) & board.live) >> site.position & 1
         in_force = reservation.until > draft.now and reservation.slices
-        if in_force and usable and can_hold(site.spaces, reservation.slices, pod.slices):
+        if in_force and usable and can_hold(site, reservation.slices, pod.slices):
             board.rearrange(site, closing(site.spaces, reservation.slices, True))
             until = min(reservation.until, expiry(pod, draft.now))
             standing.append((pod, site, reservation._replace(until=until)))
@@ -40,11 +40,7 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
     for pod, site, reservation in standing:
         nodes = board.filters.allowed(pod) & board.live
         held_open = closing(site.spaces, reservation.slices, False)
-        if found := fit(held_open, pod.slices):
-            choice: Choice | None = Choice(site, found)
-        else:
-            choice = board.best(pod.slices, nodes)
-        if choice:
+        if choice := choice_on(site, pod.slices, held_open) or board.best(pod.slices, nodes):
             board.rearrange(site, held_open)
             _commit(draft, pod, choice)
         else:
@@ -113,7 +109,7 @@ class Round:
             return bool(setback) and _excuse(self._draft, pod, nodes)
         site, (_, slices) = choice
         base = self._bases.setdefault(site.position, site.spaces)
-        if setback or not board.filters.is_independent(pod):
+        if setback or board.delicate >> site.position & 1 or not board.filters.is_independent(pod):
             self._bases[site.position] = taking(base, slices)
             _commit(self._draft, pod, choice)
         else:
@@ -139,7 +135,7 @@ def _second_try(draft: Draft, pod: Pod, setback: Setback, nodes: int) -> Choice 
     choices = [board.best(pod.slices, nodes & ~known)]
     for site in failed:
         sound = {g: s for g, s in site.spaces.items() if (site.name, g) not in setback.failed_gpus}
-        choices += [Choice(site, found)] if (found := fit(sound, pod.slices)) else []
+        choices.append(choice_on(site, pod.slices, sound))
     untried = min(filter(None, choices), key=lambda choice: choice.fit.cost, default=None)
     return untried or board.best(pod.slices, nodes & ~_mask(_stocked(draft, pod, nodes)))
 
@@ -160,8 +156,8 @@ def _excuse(draft: Draft, pod: Pod, nodes: int) -> bool:
 def _stocked(draft: Draft, pod: Pod, nodes: int) -> list[Site]:
     """Nodes that the scheduler has declined for a pod although they have its slices."""
     declined = _among(draft, draft.setbacks[pod.uid].declined_nodes, nodes)
-    fits = ((site, fit(site.spaces, pod.slices)) for site in declined)
-    return [site for site, found in fits if found and found.cost % TROUBLED < CREATED]
+    choices = filter(None, (choice_on(site, pod.slices, site.spaces) for site in declined))
+    return [site for site, found in choices if found.cost % TROUBLED < CREATED]
 
 
 def _among(draft: Draft, names: Set[str], nodes: int) -> list[Site]:

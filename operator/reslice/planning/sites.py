@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -27,13 +28,14 @@ class Outcome(NamedTuple):
 class Site:
     """Mutable, and private to one call of `plan()`."""
 
-    __slots__ = ("name", "position", "reservations", "spaces", "survey")
+    __slots__ = ("debt", "name", "position", "reservations", "spaces", "survey")
 
     def __init__(self, position: int, survey: Survey) -> None:
         self.position = position
         self.survey = survey
         self.name = survey.node.name
         self.spaces = survey.spaces
+        self.debt = survey.debt
         self.reservations: tuple[Reservation, ...] = ()
 
     def recall(self, key: Hashable, compute: Callable[["Site"], _T]) -> _T:
@@ -45,15 +47,16 @@ class Site:
         known: _T = self.survey.memo[key]
         return known
 
+    def with_spares(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
+        """What must be idle here before the scheduler sees room for `wanted`."""
+        return {profile: count + self.debt.get(profile, 0) for profile, count in wanted.items()}
+
     def conclude(self, now: float) -> tuple[tuple[Change, ...], Spec | None]:
         """The changes, and the spec to write unless the node has it already."""
         node = self.survey.node
         changes, spec, is_news = self.recall("outcome", _outcome)
         if is_news:
-            plan = next_plan_id(node, now)
-            return changes, Spec(
-                plan, spec.layouts, spec.management, spec.reservations, {}, spec.drains
-            )
+            return changes, replace(spec, plan=next_plan_id(node, now))
         return changes, None if spec is node.spec else spec
 
 
@@ -126,7 +129,9 @@ def _with_ready_slices(survey: Survey, spaces: Spaces) -> Spaces:
         return spaces
     # An error ends with the spec that caused it, so avoiding errors would swing between GPUs.
     spaces = {index: gpu.untroubled if gpu.troubled else gpu for index, gpu in spaces.items()}
-    wanted = +Counter(survey.policy.spec.keep_ready)
+    # A spare cannot be withdrawn again, so it would outrank real demand.
+    keep_ready = survey.policy.spec.keep_ready
+    wanted = +Counter({p: count for p, count in keep_ready.items() if p not in survey.debt})
     ready = survey.idle_slices(spaces, wanted, {})
     missing = wanted - Counter(piece.instance.profile for piece in ready)
     after, complete = taking(spaces, ready), True

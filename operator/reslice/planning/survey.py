@@ -13,7 +13,9 @@ from reslice.model.pods import Pod
 from reslice.model.policies import MigMode, Policy
 from reslice.model.profiles import WHOLE_GPU
 from reslice.model.tables import Table
+from reslice.planning.arithmetic import uncovered_requests
 from reslice.planning.fitting import taking
+from reslice.planning.health import broken_gpus, faults_in_words
 from reslice.planning.progress import ANSWER_SECONDS, answer_due, in_flight
 from reslice.planning.rules import Rules, rules_for
 from reslice.planning.spaces import Space, Spaces, empty_space, space
@@ -78,6 +80,9 @@ class Survey:
         self.outage = _outage(node, policy, now)
         """Why nothing can be planned here. Any pod may be told, so it names none."""
         self.gpu_problems = dict(node.status.gpu_errors)
+        self.faults = faults_in_words(node) if node.status.faults else {}
+        if self.faults:
+            self.gpu_problems |= {gpu: self.faults[gpu] for gpu in broken_gpus(node)}
         # Equal requests are one object, so a node's pods are counted by kind.
         kinds = {id(pod.requests): pod for pod in bound}
         counts = Counter([id(pod.requests) for pod in bound])
@@ -95,12 +100,22 @@ class Survey:
         self._add_gpus(rulebook)
         self.owed = self._owed_to_bound_pods()
         self.spaces: Spaces = self._spaces
+        self.set_aside: Sequence[Slice] = ()
+        """The idle slices that the scheduler counts against what is owed."""
+        self.debt = self.owed
+        """What is owed beyond those. A further pod of such a profile needs as many spares."""
         if self.owed:
-            ours = {pod.uid for pod in bound}
-            meant = {piece: r.uid in ours for r in node.spec.reservations for piece in r.slices}
-            self.spaces = taking(self.spaces, self.idle_slices(self.spaces, self.owed, meant))
+            self._set_aside()
         self.memo: dict[Hashable, Any] = {}
         """Conclusions that hold as long as a plan leaves this node untouched."""
+
+    def _set_aside(self) -> None:
+        ours = {pod.uid for pod in self.bound}
+        meant = {piece: r.uid in ours for r in self.node.spec.reservations for piece in r.slices}
+        busiest_first = dict(sorted(self._spaces.items(), key=lambda gpu: -len(gpu[1].taken)))
+        self.set_aside = self.idle_slices(busiest_first, self.owed, meant)
+        self.spaces = taking(self._spaces, self.set_aside)
+        self.debt = Counter(self.owed) - Counter(i.profile for _, i in self.set_aside)
 
     def _add_gpus(self, rulebook: Rulebook) -> None:
         status, layouts = self.node.status, self.node.spec.layouts
@@ -125,7 +140,7 @@ class Survey:
     def _add(self, index: int, rules: Rules, report: _Report | None) -> None:
         covered = self.policy.spec.covers(index)
         recorded = self._standing_spec(index, rules) if covered else None
-        if report is None or report.flaw:
+        if report is None or report.flaw or index in broken_gpus(self.node):
             cause = f"its status is garbled: {report.flaw}" if report else "its status is missing"
             self.gpu_problems.setdefault(index, cause)
             self._leave(index, recorded)
@@ -197,17 +212,24 @@ class Survey:
         return [gpu.index for gpu in free[: max(owed, 0)]]
 
     def _owed_to_bound_pods(self) -> Mapping[str, int]:
-        """The slices that bound pods will get once the kubelet admits them.
+        """The requests of bound pods that await admission, or whose slice is not on offer.
 
         The pod and the Node are watched apart, so either may show the admission first.
         """
         uncovered: dict[str, int] = {}
+        is_odd = bool(self.faults or self.gpu_problems)
         for pod, pods in self._census:
+            is_odd |= WHOLE_GPU in pod.requests
             for profile, count in pod.slices.items():
                 uncovered[profile] = uncovered.get(profile, 0) + count * pods
+        nameless = -sum(map(len, self.node.status.holders.values()))
         for gpu in self._spaces.values():
+            nameless += len(gpu.taken)
             for profile, _ in gpu.taken:
                 uncovered[profile] = uncovered.get(profile, 0) - 1
+        # Counting will do where every slice in use is on offer.
+        if is_odd or nameless:
+            uncovered = uncovered_requests(self.node, self.bound, self._spaces)
         owed = {profile: count for profile, count in uncovered.items() if count > 0}
         if new := [pod for pod in self.bound if pod.slices and not pod.admitted]:
             holding = set(self.holders.values())
@@ -238,7 +260,11 @@ class Survey:
             return (f"{_OTHER_PLUGIN}: {self.node.status.other_plugin}",)
         if self.outage:
             return (self.outage,)
-        return tuple(f"GPU {gpu}: {cause}" for gpu, cause in sorted(self.gpu_problems.items()))
+        causes = dict.fromkeys([*self.gpu_problems.items(), *self.faults.items()])
+        return tuple(f"GPU {gpu}: {cause}" for gpu, cause in sorted(causes))
+
+    def is_faulty(self, piece: Slice) -> bool:
+        return self.node.status.states.get(piece.gpu, {}).get(piece.instance) == State.FAULTY
 
     def exists(self, piece: Slice) -> bool:
         state = self.node.status.states.get(piece.gpu, {}).get(piece.instance)
