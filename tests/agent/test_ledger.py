@@ -2,10 +2,11 @@
 
 import asyncio
 import json
+import shutil
 
 import pytest
 
-from reslice.agent.ledger import Ledger
+from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.usage import Allocation
 from reslice.model.faults import Fault
 
@@ -88,3 +89,32 @@ def test_a_failing_disk_fails_no_pod_and_is_written_once_it_works(tmp_path, capl
     (tmp_path / "state.new").rmdir()
     asyncio.run(ledger.revise(ledger.allocations, ledger.allocations))
     assert list(Ledger(tmp_path).allocations) == ["MIG-a"]
+
+
+def test_a_directory_that_is_lost_under_a_running_agent_is_written_again(tmp_path):
+    ledger = Ledger(tmp_path / "state")
+    asyncio.run(ledger.allocate(SMALL, ["MIG-a"]))
+    shutil.rmtree(tmp_path / "state")
+    asyncio.run(ledger.revise(ledger.allocations, ledger.allocations))
+    assert list(Ledger(tmp_path / "state").allocations) == ["MIG-a"]
+
+
+def test_a_folder_in_place_of_the_file_is_set_aside(tmp_path):
+    (tmp_path / "state.json").mkdir()
+    asyncio.run(Ledger(tmp_path).start_serving())
+    assert Ledger(tmp_path).serving
+
+
+def test_a_waiting_agent_gets_the_lock_once_it_is_released(tmp_path):
+    async def hand_over():
+        waiting = asyncio.create_task(second.wait())
+        with pytest.raises(OSError, match="another agent is using"):
+            second.take()
+        first.release()
+        await waiting
+
+    first, second = StateLock(tmp_path), StateLock(tmp_path)
+    first.take()
+    asyncio.run(hand_over())
+    with pytest.raises(OSError, match="another agent is using"):
+        first.take()

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from reslice.agent.placeholders import placeholder_pod, placeholder_selector
+from reslice.agent.placeholders import pinned_to, placeholder_pod, placeholder_selector
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, namespaced
 from reslice.model.annotations import Status, status_patch
 from reslice.model.names import NAMESPACE
@@ -83,7 +83,9 @@ class Cluster:
         await self._api.patch(f"{self._path}/status", {"status": status})
 
     async def placeholders(self) -> list[Json]:
-        return await self._api.list(_OUR_PODS, labelSelector=placeholder_selector(self._node))
+        """Another node's agent could copy our label, but may not pin a pod to this node."""
+        found = await self._api.list(_OUR_PODS, labelSelector=placeholder_selector(self._node))
+        return [pod for pod in found if pod["spec"].get("affinity") == pinned_to(self._node)]
 
     async def create_placeholder(self, counts: Mapping[str, int]) -> str:
         body = placeholder_pod(self._node, self._node_uid, counts, self._image)

@@ -1,5 +1,6 @@
 """Which faults stand, and what they take out of service."""
 
+import hashlib
 from collections.abc import Collection, Container, Iterable, Mapping
 
 from reslice.agent.devices import Reading
@@ -49,14 +50,21 @@ def standing(faults: Iterable[Fault], readings: Mapping[int, Reading]) -> tuple[
 
 def uncleared(faults: Iterable[Fault], boot: str, annotations: Mapping[str, str]) -> list[Fault]:
     """A fault ends with the boot in which it was first seen, or at the administrator's word."""
-    kept, boot = [], boot[:MAX_MARK]
+    kept, boot = [], _mark(boot)
     for fault in faults:
-        clear = annotations.get(f"{PREFIX}spec-clear-faults-{fault.gpu}", "")[:MAX_MARK]
+        clear = _mark(annotations.get(f"{PREFIX}spec-clear-faults-{fault.gpu}", ""))
         if fault.boot is None:
             kept.append(fault.model_copy(update={"boot": boot, "last_clear": clear}))
         elif not (_is_news(boot, fault.boot) or _is_news(clear, fault.last_clear)):
             kept.append(fault)
     return kept
+
+
+def _mark(text: str) -> str:
+    """Any text may stand in an annotation, but a fault's record is bounded."""
+    if len(text) <= MAX_MARK and text.isascii() and text.isprintable():
+        return text
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:MAX_MARK]
 
 
 def _is_news(mark: str, known: str) -> bool:

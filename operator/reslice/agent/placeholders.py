@@ -21,8 +21,13 @@ def placeholder_selector(node: str) -> str:
     return f"{PLACEHOLDER_LABEL}={_node_tag(node)}"
 
 
-def placeholder_pod(node: str, node_uid: str, counts: Mapping[str, int], image: str) -> Json:
+def pinned_to(node: str) -> Json:
     only_here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+    required = {"nodeSelectorTerms": [only_here]}
+    return {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+
+
+def placeholder_pod(node: str, node_uid: str, counts: Mapping[str, int], image: str) -> Json:
     return {
         "metadata": {
             "generateName": PLACEHOLDER_PREFIX,
@@ -35,13 +40,7 @@ def placeholder_pod(node: str, node_uid: str, counts: Mapping[str, int], image: 
         },
         "spec": {
             # Never nodeName: that would bypass the scheduler, which is the one to be asked.
-            "affinity": {
-                "nodeAffinity": {
-                    "requiredDuringSchedulingIgnoredDuringExecution": {
-                        "nodeSelectorTerms": [only_here]
-                    }
-                }
-            },
+            "affinity": pinned_to(node),
             "tolerations": [{"operator": "Exists"}],
             "priorityClassName": PLACEHOLDER_PRIORITY_CLASS,
             "restartPolicy": "Never",
@@ -50,6 +49,8 @@ def placeholder_pod(node: str, node_uid: str, counts: Mapping[str, int], image: 
             "terminationGracePeriodSeconds": 1,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
+            # Or admission would copy the account's. No Secret can have this name.
+            "imagePullSecrets": [{"name": "reslice_cannot_exist"}],
             "volumes": [{"name": "absent", "configMap": {"name": "reslice-never-create-this"}}],
             "containers": [
                 {

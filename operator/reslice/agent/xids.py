@@ -37,12 +37,16 @@ class XidWatch:
         return self._events is not None
 
     def open(self) -> None:
-        if self.is_open or not self._supported:
+        """Also anew after a reset of the GPU, which its handle does not outlive."""
+        if not self._supported:
             return
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
         except pynvml.NVMLError:
             return  # The reading reports that.
+        if self.is_open and _address(handle) in self._indices:
+            return
+        self._free()
         self._indices[_address(handle)] = self._index
         try:
             self._events = pynvml.nvmlEventSetCreate()
