@@ -4,10 +4,12 @@ metadata:
   name: reslice-planner
   namespace: reslice-system
 spec:
-  # Two planners would overwrite each other's plans.
-  replicas: 1
+  # One holds the Lease reslice-planner and writes. The other stands by.
+  replicas: 2
   strategy:
-    type: Recreate
+    type: RollingUpdate
+    # Both are named: a default that the server fills in would block a return to Recreate.
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app.kubernetes.io/name: reslice, app.kubernetes.io/component: planner}
   template:
@@ -17,12 +19,23 @@ spec:
       serviceAccountName: reslice-planner
       nodeSelector:
         kubernetes.io/os: linux
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels:
+                    {app.kubernetes.io/name: reslice, app.kubernetes.io/component: planner}
       containers:
         - name: planner
           image: reslice:0.1.0
           args: [planner]
           env:
             - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
+            - name: RESLICE_IDENTITY
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:
             - {name: probe, containerPort: 8080}
           startupProbe:

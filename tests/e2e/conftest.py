@@ -1,8 +1,13 @@
 """Planner and agents run as processes of their own, under the shipped ServiceAccounts."""
 
+import contextlib
+
 import pytest
 
+from reslice.kube.lease import LEASES
+from reslice.planner.process import LEASE
 from reslice.sandbox import deployment
+from reslice.sandbox.client import ApiError
 from tests.support.stage import check_log, stage_on
 
 
@@ -12,7 +17,8 @@ class Planner:
         self.process = None
 
     def start(self):
-        self.process = self.process or deployment.planner(self._plane)
+        # Under one name, a planner that was killed need not wait for its own Lease to lapse.
+        self.process = self.process or deployment.planner(self._plane, ["--identity=planner"])
 
     def stop(self, grace=0):
         status = self.process and self.process.stop(grace)
@@ -23,9 +29,17 @@ class Planner:
 @pytest.fixture(scope="module")
 def planner(plane):
     deployment.install(plane)
+    _delete_lease(plane)
     planner = Planner(plane)
     yield planner
     planner.stop()
+    _delete_lease(plane)
+
+
+def _delete_lease(plane):
+    """Other tests' planners share this control plane, under other names."""
+    with contextlib.suppress(ApiError):
+        plane.client.delete(f"{LEASES}/{LEASE}")
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """`reslice planner`."""
 
+import secrets
+import socket
 from typing import Annotated
 
 import typer
@@ -15,9 +17,18 @@ def command(
             help="Steer each pod to the node that carves for it, with status.nominatedNodeName.",
         ),
     ] = True,
+    identity: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RESLICE_IDENTITY",
+            help="This planner's name in the Lease. A restart under the same name leads again at "
+            "once, so no two running planners may share one. Default: unique to this process.",
+        ),
+    ] = None,
     probe_address: ProbeAddress = None,
 ) -> None:
-    """Run the planner: one per cluster. It decides the layouts."""
-    from reslice.planner.loop import run_planner
+    """Run the planner. It decides the layouts. Of several, one leads and the others stand by."""
+    from reslice.planner.process import run_planner
 
-    run_daemon(run_planner(nominate=nominate, probe_address=probe_address))
+    identity = identity or f"{socket.gethostname()}_{secrets.token_hex(4)}"
+    run_daemon(run_planner(identity=identity, nominate=nominate, probe_address=probe_address))

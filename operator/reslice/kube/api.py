@@ -1,9 +1,10 @@
 """The API server on raw JSON: the client's models cost four times the CPU."""
 
+import asyncio
 import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from http import HTTPStatus
 
 import aiohttp
@@ -22,10 +23,10 @@ VOLUMES = "/api/v1/persistentvolumes"
 POLICIES = f"/apis/{GROUP}/{VERSION}/{POLICY_PLURAL}"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
-_REQUEST_SECONDS = 15
-_WATCH_SECONDS = 300
-_WATCH_SILENCE_SECONDS = 70
-"""Above the 60 s between bookmarks, so that only a frozen connection reaches it."""
+REQUEST_SECONDS = 15
+_WATCH_SECONDS = 20
+_WATCH_SILENCE_SECONDS = 30
+"""The server ends each watch sooner, so only a frozen connection reaches it."""
 
 
 def namespaced(namespace: str, plural: str) -> str:
@@ -63,9 +64,49 @@ async def load_configuration(
     return configuration
 
 
+class Token:
+    """The bearer token of a configuration that `load_configuration()` returned."""
+
+    def __init__(self, configuration: client.Configuration) -> None:
+        self._configuration = configuration
+        self._lock = asyncio.Lock()
+
+    async def header(self) -> str | None:
+        return await self._configuration.get_api_key_with_prefix("BearerToken")
+
+    async def reload(self, refused: str | None) -> bool:
+        """Returns whether there is another token to try now.
+
+        By itself the client reads a pod's token once a minute, and a kubeconfig never again.
+        """
+        async with self._lock:
+            if await self.header() == refused:
+                # The file may be half written.
+                with contextlib.suppress(NoCredentialsError, ValueError, KeyError):
+                    self._adopt(await load_configuration())
+            return await self.header() != refused
+
+    def _adopt(self, fresh: client.Configuration) -> None:
+        # After `kubectl config use-context`, the token is another cluster's secret.
+        if fresh.host == self._configuration.host:
+            self._configuration.api_key = fresh.api_key
+            self._configuration.refresh_api_key_hook = fresh.refresh_api_key_hook
+
+
 class Api:
-    def __init__(self, connection: client.ApiClient) -> None:
+    def __init__(
+        self,
+        connection: client.ApiClient,
+        token: Token | None = None,
+        seconds_left: Callable[[], float] = lambda: REQUEST_SECONDS,
+    ) -> None:
         self._connection = connection
+        self._token = token
+        self._seconds_left = seconds_left
+
+    def limited(self, seconds_left: Callable[[], float]) -> "Api":
+        """An Api whose requests, watches aside, end within that time. After it, none is sent."""
+        return Api(self._connection, self._token, seconds_left)
 
     async def get(self, path: str, **query: object) -> Json:
         return await self._call("GET", path, None, query)
@@ -92,15 +133,15 @@ class Api:
         return [item async for page in self.pages(path, **query) for item in page["items"]]
 
     async def watch(self, path: str, version: str, **query: object) -> AsyncIterator[Json]:
-        """Yield events until the server ends the watch, which it does every few minutes."""
+        """Yield events until the server ends the watch, which it does a few times a minute."""
         query |= {
             "watch": "true",
             "resourceVersion": version,
             "allowWatchBookmarks": "true",
             "timeoutSeconds": _WATCH_SECONDS,
         }
-        limits = aiohttp.ClientTimeout(connect=_REQUEST_SECONDS, sock_read=_WATCH_SILENCE_SECONDS)
-        async with self._open("GET", path, None, query, limits) as response:
+        limits = aiohttp.ClientTimeout(connect=REQUEST_SECONDS, sock_read=_WATCH_SILENCE_SECONDS)
+        async with self._open("GET", path, None, query, lambda: limits) as response:
             async for line in _lines(response):
                 event = json.loads(line)
                 if event["type"] == "ERROR":
@@ -110,7 +151,11 @@ class Api:
     async def _call(
         self, method: str, path: str, body: Json | None, query: Mapping[str, object]
     ) -> Json:
-        limits = aiohttp.ClientTimeout(total=_REQUEST_SECONDS)
+        def limits() -> aiohttp.ClientTimeout:
+            if (seconds := min(self._seconds_left(), REQUEST_SECONDS)) <= 0:
+                raise ApiError(0, f"{method} {path}: not sent, because the term is over")
+            return aiohttp.ClientTimeout(total=seconds)
+
         async with self._open(method, path, body, query, limits) as response:
             answer: Json = json.loads(await response.read())
             return answer
@@ -122,22 +167,32 @@ class Api:
         path: str,
         body: Json | None,
         query: Mapping[str, object],
-        limits: aiohttp.ClientTimeout,
+        limits: Callable[[], aiohttp.ClientTimeout],
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        request = await self._connection.param_serialize(
-            method,
-            path,
-            query_params=list(query.items()),
-            header_params={"Content-Type": kind, "Accept": "application/json"},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
+
+        async def send() -> aiohttp.ClientResponse:
+            request = await self._connection.param_serialize(
+                method,
+                path,
+                query_params=list(query.items()),
+                header_params={"Content-Type": kind, "Accept": "application/json"},
+                body=body,
+                auth_settings=["BearerToken"],
+            )
+            answer = await self._connection.call_api(*request, _request_timeout=limits())
+            response: aiohttp.ClientResponse = answer.response
+            return response
+
         try:
-            answer = await self._connection.call_api(*request, _request_timeout=limits)
-            async with answer.response as response:
+            response = await send()
+            if response.status == HTTPStatus.UNAUTHORIZED and self._token:
+                await response.read()
+                if await self._token.reload(response.request_info.headers.get("Authorization")):
+                    response = await send()
+            async with response:
                 if not response.ok:
-                    raise ApiError(answer.status, _message(await response.text(errors="replace")))
+                    raise ApiError(response.status, _message(await response.text(errors="replace")))
                 yield response
         except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
             cause = str(error) or "timed out"

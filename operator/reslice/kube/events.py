@@ -33,6 +33,8 @@ class Notice(NamedTuple):
     reason: str
     message: str
     warning: bool = True
+    once: bool = False
+    """Never refreshed, and left as it is if another process has posted it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +54,8 @@ def due_at(notice: Notice, told: Told | None) -> float:
         return 0
     if told.notice == notice and not told.failed:
         # Only a pod has no status in which the cause would outlast the Event.
-        return told.at + REFRESH_SECONDS if notice.subject.kind == "Pod" else math.inf
+        refreshed = notice.subject.kind == "Pod" and not notice.once
+        return told.at + REFRESH_SECONDS if refreshed else math.inf
     return told.at + _pause(told)
 
 
@@ -77,8 +80,12 @@ class Announcer:
         self._told: dict[Subject, Told] = {}
         self._changed = asyncio.Event()
 
-    def announce(self, notices: Iterable[Notice]) -> None:
-        """Replace what holds now. A warning that ends before it is posted is dropped."""
+    def announce(self, notices: Iterable[Notice], news: Iterable[Notice] = ()) -> None:
+        """Replace what holds now.
+
+        A warning that ends before it is posted is dropped. `news` is posted first, over or not.
+        """
+        self._news |= {notice.subject: notice for notice in news}
         self._standing = {notice.subject: notice for notice in notices}
         self._told = {s: told for s, told in self._told.items() if s in self._standing}
         for subject, notice in self._standing.items():
@@ -103,9 +110,10 @@ class Announcer:
 
     async def _post_news(self) -> None:
         while self._news:
-            subject = next(iter(self._news))
-            await self._post(self._news[subject])
-            del self._news[subject]
+            subject, notice = next(iter(self._news.items()))
+            await self._post(notice)
+            if self._news[subject] == notice:
+                del self._news[subject]
 
     async def _post(self, notice: Notice) -> None:
         """One attempt, so that an Event that keeps failing holds up no other."""
@@ -142,4 +150,7 @@ class Announcer:
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT:
                 raise
-            await self._api.patch(f"{path}/{name}", update)
+            if not notice.once:
+                stored = await self._api.get(f"{path}/{name}")
+                metadata = {"resourceVersion": stored["metadata"]["resourceVersion"]}
+                await self._api.patch(f"{path}/{name}", update | {"metadata": metadata})

@@ -9,7 +9,7 @@ from typing import Any
 import kopf
 from kubernetes.aio import client
 
-from reslice.kube.api import Api, load_configuration
+from reslice.kube.api import REQUEST_SECONDS, Api, Token, load_configuration
 from reslice.kube.waking import STALL_SECONDS, Pulse
 
 Resource = tuple[str, str, str]
@@ -18,10 +18,13 @@ Resource = tuple[str, str, str]
 
 class Host:
     def __init__(self, connection: client.ApiClient, probe_address: str | None) -> None:
-        self.api = Api(connection)
+        self._token = Token(connection.configuration)
+        self.api = Api(connection, self._token)
         self.pulse = Pulse()
         self._configuration = connection.configuration
         self._probe_address = probe_address
+        self._logins = 0
+        self._header: str | None = None
 
     async def run(
         self,
@@ -29,12 +32,14 @@ class Host:
         wake: Callable[[], None],
         watches: Mapping[Resource, str],
         namespace: str | None = None,
-    ) -> None:
-        """Run `loop` until a signal. `watches` maps resources to field selectors.
+    ) -> bool:
+        """Run `loop` until a signal, or return True if it ends by itself.
 
-        Events only call `wake`: kopf misses deletions during a gap, so the loop lists again.
+        `watches` maps resources to field selectors. Their events only call `wake`: kopf misses
+        deletions during a gap, so the loop lists again.
         """
         registry, stop = kopf.OperatorRegistry(), asyncio.Event()
+        self._logins = 0
         task = asyncio.create_task(loop())
         task.add_done_callback(lambda _: stop.set())
 
@@ -63,12 +68,19 @@ class Host:
         )
         if task.done() and not task.cancelled():
             task.result()
+            return True
+        return False
 
     async def _login(self, **_: Any) -> kopf.ConnectionInfo:
         """kopf's own login prefers the pod's account to KUBECONFIG: maybe another cluster."""
         configuration = self._configuration
-        header = await configuration.get_api_key_with_prefix("BearerToken")
+        if self._logins and not await self._token.reload(self._header):
+            await asyncio.sleep(1)
+        header = self._header = await self._token.header()
+        self._logins += 1
         return kopf.ConnectionInfo(
+            # kopf ends the process if it gets the very credentials that were refused before.
+            priority=self._logins,
             server=configuration.host,
             ca_path=configuration.ssl_ca_cert,
             insecure=not configuration.verify_ssl,
@@ -95,6 +107,7 @@ def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
     settings.posting.enabled = False
     settings.watching.chunk_size = 500
     settings.queueing.idle_timeout = 0.1
+    settings.networking.request_timeout = REQUEST_SECONDS
     # By default kopf ends the process during a long outage, and the device plugin with it.
     settings.networking.error_backoffs = itertools.repeat(2)
     for resource, selector in watches.items():

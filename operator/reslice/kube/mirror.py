@@ -33,8 +33,24 @@ class Mirror(Generic[_T]):
         self._on_change = on_change
         self._query = query
         self._entries: dict[str, tuple[int, _T]] = {}
-        self.synced = False
-        """False until the first list, and while the watch is broken."""
+        self._watching = False
+        self._reached = 0
+        self._awaited = 0
+
+    @property
+    def synced(self) -> bool:
+        """False until the first list, while the watch is broken, and while it is catching up."""
+        return self._watching and self._reached >= self._awaited
+
+    async def catch_up(self, **query: object) -> None:
+        """Be unsynced until the watch has brought all that this list shows now.
+
+        The list must select nothing that the mirror does not, or its event would never come.
+        """
+        newest = 0
+        async for page in self._api.pages(self._path, **query):
+            newest = max([newest, *(int(r["metadata"]["resourceVersion"]) for r in page["items"])])
+        self._awaited = newest
 
     def values(self) -> tuple[_T, ...]:
         return tuple(value for _, value in self._entries.values())
@@ -51,19 +67,19 @@ class Mirror(Generic[_T]):
                 while True:
                     version = await self._watch(version)
             except ApiError as error:
-                self.synced = False
+                self._watching = False
                 if error.status != HTTPStatus.GONE:
                     _log.warning("Cannot watch %s: %s", self._path, error)
                 await asyncio.sleep(1)
 
     async def _list(self) -> str:
-        entries = {}
+        entries, self._awaited = {}, 0
         async for page in self._api.pages(self._path, **self._query):
             version: str = page["metadata"]["resourceVersion"]
             for raw in page["items"]:
                 if (value := self._parsed(raw)) is not None:
                     entries[raw["metadata"]["uid"]] = int(raw["metadata"]["resourceVersion"]), value
-        self._entries, self.synced = entries, True
+        self._entries, self._watching, self._reached = entries, True, int(version)
         self._on_change()
         return version
 
@@ -72,6 +88,9 @@ class Mirror(Generic[_T]):
             version = event["object"]["metadata"]["resourceVersion"]
             if event["type"] != "BOOKMARK":
                 self._apply(event["type"], event["object"])
+            was_synced, self._reached = self.synced, int(version)
+            if self.synced and not was_synced:
+                self._on_change()
         return version
 
     def _apply(self, kind: str, raw: Json) -> None:

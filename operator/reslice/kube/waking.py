@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import time
 
-STALL_SECONDS = 300
+STALL_SECONDS = 90
+"""Above the longest rest, and above a pass in which several requests in a row time out."""
 
 
 async def sleep_until_set(event: asyncio.Event, seconds: float) -> None:

@@ -3,34 +3,24 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from http import HTTPStatus
+from functools import partial
 
-from reslice.kube.api import (
-    CLAIMS,
-    NAMESPACES,
-    NODES,
-    PODS,
-    POLICIES,
-    UNFINISHED,
-    VOLUMES,
-    Api,
-    ApiError,
-)
+from reslice.kube.api import CLAIMS, NAMESPACES, NODES, PODS, UNFINISHED, VOLUMES, Api, ApiError
 from reslice.kube.events import Announcer
-from reslice.kube.hosting import hosted
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import Spec, encode_layout, is_tampered
-from reslice.model.names import GROUP, NAMESPACE, POLICY_PLURAL, VERSION
 from reslice.model.nodes import Node, parse_node
-from reslice.model.pods import Pod, parse_pod
-from reslice.model.policies import Condition
+from reslice.model.pods import Nomination, Pod, parse_pod
+from reslice.model.policies import Condition, PolicyStatus
 from reslice.model.records import Json
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
-from reslice.planner.notices import geometry_notice, notices
-from reslice.planner.settings import CONFIGMAP_SELECTOR, Settings, read_settings
+from reslice.planner.casualties import report_casualties
+from reslice.planner.notices import Mishaps, geometry_notice, mishap_notices, notices
+from reslice.planner.settings import Settings, read_settings
+from reslice.planner.writer import RETRY_SECONDS, Write, Writer
 from reslice.planner.writes import write_nomination, write_policy_status, write_spec
 from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable_status
 from reslice.planning.nominations import nominations
@@ -39,33 +29,8 @@ from reslice.planning.snapshot import Plan, Setback, Snapshot
 
 RELIST_SECONDS = 30
 """kopf does not report a policy or ConfigMap that was deleted while its watch was broken."""
-RETRY_SECONDS = 1
-CONFLICT_SECONDS = 0.05
 
 _log = logging.getLogger(__name__)
-
-
-async def run_planner(*, nominate: bool, probe_address: str | None) -> None:
-    async with hosted(probe_address) as host:
-        await _wait_for_crd(host.api)
-        planner = Planner(host.api, host.pulse, nominate)
-        watches = {
-            (GROUP, VERSION, POLICY_PLURAL): "",
-            ("", "v1", "configmaps"): CONFIGMAP_SELECTOR,
-        }
-        await host.run(planner.run, planner.settings_changed, watches, NAMESPACE)
-
-
-async def _wait_for_crd(api: Api) -> None:
-    """kopf looks for a resource once, and would never watch one that is installed later."""
-    while True:
-        try:
-            await api.get(POLICIES, limit=1)
-            return
-        except ApiError as error:
-            hint = "; apply crds/" if error.status == HTTPStatus.NOT_FOUND else ""
-            _log.warning("Cannot list PartitionPolicies: %s%s", error, hint)
-            await asyncio.sleep(RETRY_SECONDS)
 
 
 def _relevant_pod(raw: Json) -> Pod | None:
@@ -73,12 +38,8 @@ def _relevant_pod(raw: Json) -> Pod | None:
     return pod if pod.node or pod.waits_for_slices else None
 
 
-def _checked_node(raw: Json) -> Node:
-    node = parse_node(raw)
-    if is_tampered(node.annotations) and not node.status.error:
-        cause = "its status annotations were edited, and its agent has not yet put them right"
-        return replace(node, status=replace(node.status, error=cause))
-    return node
+def _unusable(node: Node, cause: str) -> Node:
+    return replace(node, status=replace(node.status, error=node.status.error or cause))
 
 
 def _has_news(decided: Plan) -> bool:
@@ -86,43 +47,102 @@ def _has_news(decided: Plan) -> bool:
     return any(p.carving and p.node in decided.specs for p in decided.placements)
 
 
+class _Office:
+    """All that writes during one term. Nothing of it passes to the next."""
+
+    def __init__(self, api: Api, tasks: asyncio.TaskGroup, wake: Callable[[], None]) -> None:
+        self.api = api
+        self.writer = Writer(tasks, wake)
+        self.announcer = Announcer(api)
+
+
 class Planner:
-    def __init__(self, api: Api, pulse: Pulse, nominate: bool) -> None:
+    """`term` returns the Api to write with, another one for each term, or None to stand by."""
+
+    def __init__(
+        self,
+        api: Api,
+        pulse: Pulse,
+        nominate: bool,
+        term: Callable[[], Api | None] | None = None,
+    ) -> None:
         self._api = api
         self._pulse = pulse
         self._nominate = nominate
+        self._term = term or (lambda: api)
         self._changed = asyncio.Event()
-        self._nodes = Mirror(api, NODES, _checked_node, self._changed.set)
-        self._namespaces = Mirror(api, NAMESPACES, parse_namespace, self._changed.set)
-        self._claims = Mirror(api, CLAIMS, parse_claim, self._changed.set)
-        self._volumes = Mirror(api, VOLUMES, parse_volume, self._changed.set)
-        self._pods = Mirror(api, PODS, _relevant_pod, self._changed.set, fieldSelector=UNFINISHED)
+        self._nodes = Mirror(api, NODES, self._checked_node, self.wake)
+        self._namespaces = Mirror(api, NAMESPACES, parse_namespace, self.wake)
+        self._claims = Mirror(api, CLAIMS, parse_claim, self.wake)
+        self._volumes = Mirror(api, VOLUMES, parse_volume, self.wake)
+        self._pods = Mirror(api, PODS, _relevant_pod, self.wake, fieldSelector=UNFINISHED)
         self._mirrors = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
         self._memory = Memory()
-        self._announcer = Announcer(api)
+        self._mishaps = Mishaps()
         self._settings = Settings()
         self._relist_at = 0.0
         self._tell_at = 0.0
         self._setbacks: Mapping[str, Setback] = {}
         self._rest = 0.0
 
+    def wake(self) -> None:
+        self._changed.set()
+
     def settings_changed(self) -> None:
         self._relist_at = 0
-        self._changed.set()
+        self.wake()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._announcer.run())
             for mirror in self._mirrors:
                 tasks.create_task(mirror.run())
             while True:
-                # Whatever happens during a pass is folded into the next one.
-                self._changed.clear()
-                self._rest = RELIST_SECONDS
+                self._begin_round()
+                if (writing := self._term()) is None:
+                    # A standby, too, must know the last good table.
+                    await self._refresh_settings()
+                    self._mishaps.take()
+                elif await self._catch_up():
+                    await self._lead(writing)
+                    continue
+                await self._end_round()
+
+    def _begin_round(self) -> None:
+        # Whatever happens during a round is folded into the next one.
+        self._changed.clear()
+        self._pulse.beat()
+        self._rest = RELIST_SECONDS
+
+    async def _end_round(self) -> None:
+        self._pulse.beat()
+        await sleep_until_set(self._changed, self._rest)
+
+    async def _catch_up(self) -> bool:
+        """A view from before the last leader's writes would carve for its pods a second time."""
+        self._relist_at = 0
+        try:
+            await self._nodes.catch_up()
+            await self._pods.catch_up(fieldSelector=f"spec.nodeName=,{UNFINISHED}")
+        except ApiError as error:
+            _log.warning("Cannot read what the last leader left: %s", error)
+            self._rest = RETRY_SECONDS
+            return False
+        return True
+
+    async def _lead(self, writing: Api) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            office = _Office(writing, tasks, self.wake)
+            helpers = (
+                tasks.create_task(office.announcer.run()),
+                tasks.create_task(report_casualties(self._api, writing)),
+            )
+            while self._term() is writing:
+                self._begin_round()
                 if await self._refresh_settings() and all(m.synced for m in self._mirrors):
-                    await self._pass()
-                    self._pulse.beat()
-                await sleep_until_set(self._changed, self._rest)
+                    await self._pass(office)
+                await self._end_round()
+            for helper in helpers:
+                helper.cancel()
 
     async def _refresh_settings(self) -> bool:
         if time.monotonic() < self._relist_at:
@@ -136,10 +156,22 @@ class Planner:
             return False
         return True
 
-    async def _pass(self) -> None:
-        snapshot = Snapshot(
+    def _checked_node(self, raw: Json) -> Node:
+        node = parse_node(raw)
+        self._mishaps.note(node)
+        if is_tampered(node.annotations):
+            cause = "its status annotations were edited, and its agent has not yet put them right"
+            return _unusable(node, cause)
+        return node
+
+    def _snapshot(self, unwritable: Mapping[str, str]) -> Snapshot:
+        def usable(node: Node) -> Node:
+            cause = unwritable.get(f"node {node.name}")
+            return _unusable(node, f"the planner cannot write to it: {cause}") if cause else node
+
+        return Snapshot(
             now=time.time(),
-            nodes=self._nodes.values(),
+            nodes=tuple(map(usable, self._nodes.values())),
             pods=self._pods.values(),
             policies=self._settings.policies,
             table=self._settings.geometries.table,
@@ -148,76 +180,85 @@ class Planner:
             claims=self._claims.values(),
             volumes=self._volumes.values(),
         )
+
+    async def _pass(self, office: _Office) -> None:
+        snapshot, mishaps = self._snapshot(office.writer.begin_pass()), self._mishaps.take()
         decided = await asyncio.to_thread(plan, snapshot, self._memory)
         self._setbacks = decided.setbacks
-        unwritten = await self._write_specs(snapshot, decided)
-        await self._write_nominations(snapshot, decided, unwritten)
+        unwritten = await self._write_specs(office, snapshot, decided)
+        await self._write_nominations(office, snapshot, decided, unwritten)
+        # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
+        urgent = mishaps or time.monotonic() >= self._tell_at or _has_news(decided)
+        if urgent or not self._changed.is_set():
+            await self._tell(office, snapshot, decided, unwritten, mishaps)
+        self._rest = min(self._rest, office.writer.rest)
         if decided.review_at is not None:
             self._rest = min(self._rest, decided.review_at - time.time())
-        # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
-        if not self._changed.is_set() or time.monotonic() >= self._tell_at or _has_news(decided):
-            await self._tell(snapshot, decided, unwritten)
 
-    async def _tell(self, snapshot: Snapshot, decided: Plan, unwritten: set[str]) -> None:
+    async def _tell(
+        self,
+        office: _Office,
+        snapshot: Snapshot,
+        decided: Plan,
+        unwritten: set[str],
+        mishaps: Mapping[str, Collection[str]],
+    ) -> None:
         geometries = self._settings.geometries
         geometry = geometry_condition(snapshot, geometries.error)
         about_table = (
             [geometry_notice(geometries.configmap, geometry)] if geometries.configmap else []
         )
-        self._announcer.announce([*notices(snapshot, decided, unwritten), *about_table])
-        await self._write_statuses(snapshot, decided, geometry)
+        office.announcer.announce(
+            [*notices(snapshot, decided, unwritten), *about_table],
+            mishap_notices(snapshot, decided, mishaps),
+        )
+        await self._write_statuses(office, snapshot, decided, geometry)
         self._tell_at = time.monotonic() + RETRY_SECONDS
 
-    async def _write_specs(self, snapshot: Snapshot, decided: Plan) -> set[str]:
-        """Returns the nodes that could not be written."""
+    async def _write_specs(self, office: _Office, snapshot: Snapshot, decided: Plan) -> set[str]:
+        """Returns the nodes that are not written, or not yet."""
 
-        async def write(node: Node, spec: Spec) -> str | None:
-            answer = await self._attempt(f"node {node.name}", write_spec(self._api, node, spec))
-            if answer is None:
-                return node.name
-            self._nodes.update(answer)
+        async def write(node: Node, spec: Spec) -> None:
+            self._nodes.update(await write_spec(office.api, node, spec))
             for gpu, layout in spec.layouts.items():
                 if layout != node.spec.layouts.get(gpu):
                     _log.info(
                         "Plan %s, %s GPU %d: [%s]", spec.plan, node.name, gpu, encode_layout(layout)
                     )
-            return None
 
-        writes = (
-            write(n, decided.specs[n.name]) for n in snapshot.nodes if n.name in decided.specs
-        )
-        return {name for name in await asyncio.gather(*writes) if name}
+        writes: dict[str, Write] = {
+            f"node {node.name}": partial(write, node, decided.specs[node.name])
+            for node in snapshot.nodes
+            if node.name in decided.specs
+        }
+        return {what.removeprefix("node ") for what in await office.writer.write(writes)}
 
     async def _write_nominations(
-        self, snapshot: Snapshot, decided: Plan, unwritten: set[str]
+        self, office: _Office, snapshot: Snapshot, decided: Plan, unwritten: set[str]
     ) -> None:
-        writes = (
-            self._attempt(f"pod {pod.key}", write_nomination(self._api, pod, nomination))
-            for pod, nomination in nominations(snapshot.pods, decided, self._nominate)
-            if nomination.node not in unwritten
-        )
-        for answer in filter(None, await asyncio.gather(*writes)):
-            self._pods.update(answer)
+        async def write(pod: Pod, nomination: Nomination) -> None:
+            self._pods.update(await write_nomination(office.api, pod, nomination))
 
-    async def _write_statuses(self, snapshot: Snapshot, decided: Plan, geometry: Condition) -> None:
+        await office.writer.write(
+            {
+                f"pod {pod.key}": partial(write, pod, nomination)
+                for pod, nomination in nominations(snapshot.pods, decided, self._nominate)
+                if nomination.node not in unwritten
+            }
+        )
+
+    async def _write_statuses(
+        self, office: _Office, snapshot: Snapshot, decided: Plan, geometry: Condition
+    ) -> None:
         stored = self._settings.stored
         statuses = policy_statuses(snapshot, decided, geometry) | {
             name: unreadable_status(cause) for name, cause in self._settings.unreadable.items()
         }
-        for name, status in statuses.items():
-            write = write_policy_status(self._api, stored[name], status)
-            if answer := await self._attempt(f"policy {name}", write):
-                stored[name] = answer
-            else:
-                self._relist_at = 0
 
-    async def _attempt(self, what: str, write: Awaitable[Json]) -> Json | None:
-        """One object's failure must not hold up the others. The next pass decides afresh."""
-        try:
-            return await write
-        except ApiError as error:
-            outdated = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
-            if not outdated:
-                _log.warning("Cannot write %s: %s", what, error)
-            self._rest = min(self._rest, CONFLICT_SECONDS if outdated else RETRY_SECONDS)
-            return None
+        async def write(name: str, status: PolicyStatus) -> None:
+            stored[name] = await write_policy_status(office.api, stored[name], status)
+
+        if await office.writer.write(
+            {f"policy {name}": partial(write, name, status) for name, status in statuses.items()}
+        ):
+            self._relist_at = 0

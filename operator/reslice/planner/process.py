@@ -1,0 +1,61 @@
+"""The planner as a process: its Lease, its probe, and the watches on its settings."""
+
+import asyncio
+import logging
+from http import HTTPStatus
+
+from reslice.kube.api import POLICIES, Api, ApiError
+from reslice.kube.hosting import Host, hosted
+from reslice.kube.lease import Lease
+from reslice.model.names import GROUP, NAMESPACE, POLICY_PLURAL, VERSION
+from reslice.planner.loop import Planner
+from reslice.planner.settings import CONFIGMAP_SELECTOR
+from reslice.planner.writer import RETRY_SECONDS
+
+LEASE = "reslice-planner"
+_WATCHES = {(GROUP, VERSION, POLICY_PLURAL): "", ("", "v1", "configmaps"): CONFIGMAP_SELECTOR}
+
+_log = logging.getLogger(__name__)
+
+
+async def run_planner(*, identity: str, nominate: bool, probe_address: str | None) -> None:
+    async with hosted(probe_address) as host:
+        if not await _wait_for_crd(host):
+            return
+        lease = Lease(host.api, LEASE, identity, host.pulse)
+        planner = Planner(host.api, host.pulse, nominate, lease.term)
+
+        async def run() -> None:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(lease.run(planner.wake))
+                await planner.run()
+
+        try:
+            await host.run(run, planner.settings_changed, _WATCHES, NAMESPACE)
+        finally:
+            await lease.release()
+
+
+async def _wait_for_crd(host: Host) -> bool:
+    """Returns False on a signal.
+
+    kopf looks for a resource once, and would never watch one that is installed later. So until
+    then another kopf, which watches nothing, answers the probes.
+    """
+
+    async def wait() -> None:
+        while not await _has_crd(host.api):
+            host.pulse.beat()
+            await asyncio.sleep(RETRY_SECONDS)
+
+    return await _has_crd(host.api) or await host.run(wait, lambda: None, {})
+
+
+async def _has_crd(api: Api) -> bool:
+    try:
+        await api.get(POLICIES, limit=1)
+    except ApiError as error:
+        hint = "; apply crds/" if error.status == HTTPStatus.NOT_FOUND else ""
+        _log.warning("Cannot list PartitionPolicies: %s%s", error, hint)
+        return False
+    return True
