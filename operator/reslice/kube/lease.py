@@ -115,7 +115,8 @@ class Lease:
     def _observe(self, stored: Json | None) -> None:
         version = stored["metadata"]["resourceVersion"] if stored else None
         if version != self._version:
-            self._version, self._lapses = version, time.monotonic() + LEASE_SECONDS
+            seconds = stored and stored["spec"].get("leaseDurationSeconds")
+            self._version, self._lapses = version, time.monotonic() + (seconds or LEASE_SECONDS)
         # Deleting the Lease does not end its holder's term.
         if stored and _holder(stored) != self._holder:
             self._holder = _holder(stored)
@@ -153,4 +154,4 @@ class Lease:
 
 
 def _holder(stored: Json) -> str:
-    return (stored.get("spec") or {}).get("holderIdentity") or ""
+    return stored["spec"].get("holderIdentity") or ""
