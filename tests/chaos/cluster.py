@@ -21,6 +21,7 @@ from tests.support.realnode import real_node
 from tests.support.stage import CREATE, DESTROY, OUR_PODS
 
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/reslice-system/leases/reslice-planner"
 POLICY = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", "spec": {}}
 GPUS = 3
 MODELS = ("A100-80GB", "H100-80GB-SXM")
@@ -74,6 +75,14 @@ class Node:
         if not self._agents:
             self.start_agent()
 
+    def start_successor(self) -> None:
+        """Return once a second agent stands by, which it does with NVML open."""
+        if len(self._agents) == 1:
+            self.machine.hold("nvmlInit")
+            self.start_agent("--standby")
+            wait_until(lambda: self.machine.is_held("nvmlInit"), "a new agent to start")
+            self.machine.release("nvmlInit")
+
     def exits(self) -> list[str]:
         codes = (agent.returncode for agent in self._agents)
         return [f"an agent of {self.name} ended with status {c}" for c in codes if c is not None]
@@ -93,6 +102,8 @@ class Node:
             return resources >= {f"nvidia.com/mig-{profile}" for profile in PROFILES}
 
         wait_until(listed, f"the agent of {self.name} to register", timeout=120)
+        if self._spare and len(self._agents) == 1:
+            self.start_agent("--standby")
 
     def states(self, gpu: int) -> dict[str, str]:
         """What the agent last said of each instance. Only for aiming faults."""
@@ -113,7 +124,11 @@ class Node:
             yield f"{self.name} offers {dict(offered)}, but has {dict(exist)}"
 
     def _save_changes(self, folder: Path) -> None:
-        lines = (json.dumps(change._asdict()) + "\n" for change in self.machine.changes())
+        entries = [change._asdict() for change in self.machine.changes()] + [
+            {"call": action, "gpu": gpu, "instance": name, "uuid": uuid, "status": 0, "time": time}
+            for action, gpu, name, uuid, _, time in self.machine.edits()
+        ]
+        lines = (json.dumps(entry) + "\n" for entry in entries)
         (folder / f"driver-{self.name}.jsonl").write_text("".join(lines))
 
 
@@ -130,10 +145,14 @@ class Cluster:
         self.planners: dict[str, Process] = {}
 
     def start_planner(self, name: str) -> None:
-        self.planners[name] = deployment.planner(self.plane)
+        self.planners[name] = deployment.planner(self.plane, [f"--identity={name}"], name)
 
-    def leader(self) -> str:
-        return next(iter(self.planners))
+    def leader(self, other_than: str | None = None) -> str:
+        def holder() -> str | None:
+            name = self.client.get(LEASE)["spec"].get("holderIdentity")
+            return None if name == other_than else name
+
+        return wait_until(holder, "a planner to lead")
 
     def stop_planners(self) -> None:
         for planner in self.planners.values():
@@ -184,7 +203,7 @@ def cluster(folder: Path, journal: Journal, nodes: int, spare: bool) -> Iterator
         plane.client.apply([POLICY | {"metadata": {"name": "default"}}])
         made = Cluster(plane, folder, journal)
         stack.callback(made.stop_planners)
-        for name in ("planner-a",):
+        for name in ("planner-a", "planner-b"):
             made.start_planner(name)
         made.nodes = [Node(made, index, stack, spare) for index in range(nodes)]
         stack.callback(made.over.set)

@@ -59,7 +59,7 @@ class Pod:
 
 
 class Change(NamedTuple):
-    """A line of the driver's log. The calls `made` and `removed` are those of an outsider."""
+    """A line of the driver's log. Edits from outside NVML, such as `reboot`, count as calls."""
 
     node: str
     call: str
@@ -109,8 +109,7 @@ def load(folder: Path) -> Evidence:
         pods[entry["name"]] |= {key: value for key, value in entry.items() if key != "time"}
     for name, runs in _records((folder / RECORDS).read_text()).items():
         pods[name]["runs"] = runs
-    changes = [Change(**entry) for entry in journal["outsider"]]
-    listings = []
+    changes, listings = [], []
     for path in sorted(folder.glob("driver-*.jsonl")):
         node = path.stem.removeprefix("driver-")
         changes += (Change(node, **line) for line in _json_lines(path))

@@ -52,15 +52,13 @@ class Strike:
         wait_until(shown, f"{self.node.name} to show the {self.kind}")
         self.entry["noticed"] = time.time()
 
-    def outsider(self, call: str, gpu: int, instance: str, uuid: str | None) -> None:
-        fields = {"call": call, "gpu": gpu, "instance": instance, "uuid": uuid, "status": 0}
-        self.cluster.journal.write("outsider", node=self.node.name, **fields)
-
     def run(self) -> bool:
         with (self.node or self.cluster).lock:
             try:
                 with suppress(MissedError):
                     (NODE_FAULTS | CLUSTER_FAULTS)[self.kind](self)
+            except SandboxError as error:
+                self.cluster.journal.write("crash", what=f"after {self.kind}: {error}")
             finally:
                 if self.entry:
                     self.cluster.journal.write("fault", kind=self.kind, **self.entry)
@@ -133,6 +131,13 @@ def kill_agent_in(call: str) -> Callable[[Strike], None]:
     return fault
 
 
+def update_agent(strike: Strike) -> None:
+    strike.node.start_successor()
+    with strike.node.recovering():
+        strike.begin()
+        strike.node.replace_agent(grace=30)
+
+
 def lose_state(strike: Strike) -> None:
     with strike.node.recovering():
         strike.begin()
@@ -183,6 +188,26 @@ def hang_nvml(strike: Strike) -> None:
         strike.last(2, 14)
 
 
+def raise_xid(strike: Strike) -> None:
+    node, machine = strike.node, strike.node.machine
+    gpu, instance, uuid = _pick(strike, "free", "used")
+    struck = instance if strike.kind == "xid-instance" else None
+    _ambush(lambda: machine.is_watched(gpu))
+    with suppress(ValueError):  # It has just been destroyed.
+        start = time.time()
+        machine.raise_xid(gpu, 94 if struck else 48, struck)
+        strike.begin(start=start, profile=struck and struck.partition("@")[0], gpu=gpu)
+        strike.await_notice(
+            lambda: (
+                "status-faults" in node.annotations
+                or (struck and machine.instances(gpu).get(struck) != uuid)
+            )
+        )
+        strike.last(2, 8)
+        node.annotate(f"spec-clear-faults-{gpu}", str(start))
+        wait_until(lambda: "status-faults" not in node.annotations, "the fault to clear")
+
+
 def start_outside_process(strike: Strike) -> None:
     _, _, uuid = _pick(strike, "free")
     with suppress(ValueError):  # It has just been destroyed.
@@ -196,26 +221,24 @@ def make_outside_instance(strike: Strike) -> None:
     machine, compute = strike.node.machine, strike.dice.choice(["full", "none"])
     places = [(gpu, f"1g.10gb@{start}") for gpu in range(GPUS) for start in range(7)]
 
-    def make() -> tuple[int, str] | None:
+    def make() -> bool:
         for gpu, instance in strike.dice.sample(places, len(places)):
             with suppress(Refusal):
                 machine.add_instance(gpu, instance, compute)
-                return gpu, instance
-        return None
+                return True
+        return False
 
-    gpu, instance = _ambush(make)
+    _ambush(make)
     strike.begin(compute=compute)
-    strike.outsider("made", gpu, instance, machine.instances(gpu).get(instance))
 
 
 def remove_outside(strike: Strike) -> None:
     node = strike.node
-    gpu, instance, uuid = _pick(strike, "free")
+    gpu, instance, _ = _pick(strike, "free")
     with suppress(ValueError):  # It has just been destroyed, or has got a process.
         start = time.time()
         node.machine.remove_instance(gpu, instance)
         strike.begin(start=start, profile=instance.partition("@")[0])
-        strike.outsider("removed", gpu, instance, uuid)
         strike.await_notice(
             lambda: instance not in node.states(gpu) or instance in node.machine.instances(gpu)
         )
@@ -225,9 +248,12 @@ def remove_outside(strike: Strike) -> None:
 
 
 def kill_planner(strike: Strike) -> None:
-    leader = strike.cluster.leader()
-    strike.begin()
+    """Either its container is restarted, or its node is gone and the other one must take over."""
+    leader, takeover = strike.cluster.leader(), strike.dice.random() < 0.5
+    strike.begin(takeover=takeover)
     strike.cluster.planners[leader].stop()
+    if takeover:
+        strike.cluster.leader(other_than=leader)
     strike.cluster.start_planner(leader)
 
 
@@ -243,7 +269,8 @@ def freeze_planner(strike: Strike) -> None:
     leader = strike.cluster.leader()
     with _frozen(strike.cluster.planners[leader].pid):
         strike.begin()
-        strike.last(1, 3)
+        strike.cluster.leader(other_than=leader)
+        strike.last(0, 2)
 
 
 def stall_scheduler(strike: Strike) -> None:
@@ -262,12 +289,15 @@ NODE_FAULTS = {
     "agent-kill": kill_agent,
     "agent-kill-creating": kill_agent_in(CREATE_COMPUTE),
     "agent-kill-destroying": kill_agent_in(DESTROY),
+    "agent-update": update_agent,
     "state-lost": lose_state,
     "state-corrupt": corrupt_state,
     "kubelet-restart": restart_kubelet,
     "garbled-annotation": garble,
     "nvml-error": fail_nvml,
     "nvml-hang": hang_nvml,
+    "xid-gpu": raise_xid,
+    "xid-instance": raise_xid,
     "outside-process": start_outside_process,
     "outside-instance": make_outside_instance,
     "outside-removal": remove_outside,

@@ -20,6 +20,7 @@ CREATE = "nvmlDeviceCreateGpuInstanceWithPlacement"
 DESTROY = "nvmlGpuInstanceDestroy"
 CREATE_COMPUTE = "nvmlGpuInstanceCreateComputeInstance"
 DESTROY_COMPUTE = "nvmlComputeInstanceDestroy"
+MAKE, REMOVE, REBOOT = "add_instance", "remove_instance", "reboot"
 
 PLUGIN_DOWN = {
     *("agent-kill", "agent-kill-creating", "agent-kill-destroying"),
@@ -57,11 +58,13 @@ class Hold(NamedTuple):
 
 
 def judge(evidence: Evidence) -> Verdict:
-    holds = defaultdict(list)
+    holds, reboots = defaultdict(list), defaultdict(list)
+    for change in evidence.changes:
+        reboots[change.node] += [change.time] if change.call == REBOOT else []
     for pod in evidence.pods:
-        for hold in _holds(pod, evidence.faults):
+        for hold in _holds(pod, reboots[pod.node]):
             holds[pod.node, hold.uuid].append(hold)
-    harms = list(_harms(evidence))
+    harms = list(_harms(evidence, reboots))
     blamed = defaultdict(list)
     for check, pod, what, excuse in harms:
         if not excuse:
@@ -81,7 +84,7 @@ def judge(evidence: Evidence) -> Verdict:
             "pods that failed otherwise": blamed["failure"],
             "servable pods that did not finish": _unfinished(evidence.pods),
             "leftovers": evidence.leftovers,
-            "crashes and tracebacks": evidence.crashes,
+            "crashes, hangs and tracebacks": evidence.crashes,
         },
         injected=Counter(fault.kind for fault in evidence.faults),
         lost=Counter({pod.name: excuse.kind for _, pod, _, excuse in harms if excuse}.values()),
@@ -99,12 +102,11 @@ def repartitions(changes: Sequence[Change]) -> int:
     return count
 
 
-def _holds(pod: Pod, faults: Sequence[Fault]) -> Iterator[Hold]:
+def _holds(pod: Pod, reboots: Sequence[float]) -> Iterator[Hold]:
     """A pod holds its slices until its last container ends, also those of an init container."""
     if not (run := pod.runs.get(pod.holder)):
         return
     admitted = pod.arrived or pod.bound or run.start
-    reboots = [f.start for f in faults if (f.kind, f.node) == ("reboot", pod.node)]
     rebooted = min((time for time in reboots if time > run.start), default=inf)
     ends = (pod.runs["main"].end if "main" in pod.runs else None, pod.ended, pod.rejected)
     released = min(filter(None, (*ends, pod.forced and pod.deleted, rebooted)))
@@ -135,11 +137,11 @@ def _double_assignments(holds: Mapping) -> Iterator[str]:
                 )
 
 
-def _harms(evidence: Evidence) -> Iterator[tuple[str, Pod, str, Fault | None]]:
+def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str, Fault | None]]:
     """The check, the pod, what happened to it, and the fault that excuses it."""
     history = defaultdict(list)
     for change in evidence.changes:
-        if change.call in (CREATE_COMPUTE, DESTROY_COMPUTE, "made", "removed"):
+        if change.call in (CREATE_COMPUTE, DESTROY_COMPUTE, MAKE, REMOVE):
             history[change.node, change.uuid] += [] if change.status else [change]
     for pod in evidence.pods:
         faults = [
@@ -149,7 +151,7 @@ def _harms(evidence: Evidence) -> Iterator[tuple[str, Pod, str, Fault | None]]:
             if len(set(run.devices)) != pod.count:
                 yield "device", pod, f"got {list(run.devices)} at {_clock(run.start)}", None
             for uuid in run.devices:
-                yield from _absence(pod, uuid, history[pod.node, uuid], faults)
+                yield from _absence(pod, uuid, history[pod.node, uuid], reboots[pod.node], faults)
         if pod.rejected:
             excuse = _outage(evidence, pod, faults)
             yield "admission", pod, f"at {_clock(pod.rejected)}: {pod.message}", excuse
@@ -158,14 +160,20 @@ def _harms(evidence: Evidence) -> Iterator[tuple[str, Pod, str, Fault | None]]:
             yield "failure", pod, f"at {_clock(pod.ended)}: {pod.message}", excuse
 
 
-def _absence(pod: Pod, uuid: str, history: Sequence[Change], faults: Sequence[Fault]) -> Iterator:
+def _absence(
+    pod: Pod,
+    uuid: str,
+    history: Sequence[Change],
+    reboots: Sequence[float],
+    faults: Sequence[Fault],
+) -> Iterator:
     start = pod.runs[pod.holder].start
     last = next((change for change in reversed(history) if change.time <= start), None)
     exists = (
         last is not None
-        and last.call in (CREATE_COMPUTE, "made")
+        and last.call in (CREATE_COMPUTE, MAKE)
         and last.instance.partition("@")[0] == pod.profile
-        and not any(f.kind == "reboot" and last.time < f.start < start for f in faults)
+        and not any(last.time < time < start for time in reboots)
     )
     if not exists:
         # Only a pod that had the device before anyone could know that it was gone.
@@ -174,7 +182,7 @@ def _absence(pod: Pod, uuid: str, history: Sequence[Change], faults: Sequence[Fa
             for fault in faults
             if fault.kind == "outside-removal"
             and pod.arrived <= (fault.noticed or 0)
-            and any(c.call == "removed" and fault.start <= c.time <= start for c in history)
+            and any(c.call == REMOVE and fault.start <= c.time <= start for c in history)
         )
         what = f"got {uuid} at {_clock(start)}, which was no {pod.profile} then"
         yield "device", pod, what, next(removals, None)

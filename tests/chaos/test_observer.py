@@ -15,6 +15,8 @@ from tests.chaos.observer import (
     CREATE_COMPUTE,
     DESTROY,
     DESTROY_COMPUTE,
+    REBOOT,
+    REMOVE,
     judge,
     repartitions,
     report,
@@ -95,7 +97,7 @@ def test_a_second_pod_must_wait_for_the_first_and_its_process(first, second_admi
         verdict(pod(count=2)),
         verdict(pod(devices=("MIG-never",))),
         verdict(pod(profile="7g.80gb")),
-        verdict(pod(), faults=[Fault("reboot", "n", 5)]),
+        verdict(pod(), changes=[change(REBOOT, 5)]),
         verdict(pod(), changes=[change(DESTROY_COMPUTE, 2), change(CREATE_COMPUTE, 3, status=23)]),
     ],
     ids=["none", "too few", "unknown", "other profile", "stale after reboot", "failed create"],
@@ -107,7 +109,7 @@ def test_a_pod_must_start_with_devices_that_exist(found):
 @pytest.mark.parametrize(("noticed", "expected"), [(11, set()), (9, {NO_DEVICE})])
 def test_an_outsiders_removal_excuses_a_missing_device_only_until_it_is_noticed(noticed, expected):
     removal = Fault("outside-removal", "n", 5, noticed, PROFILE)
-    assert failing(verdict(pod(), changes=[change("removed", 5)], faults=[removal])) == expected
+    assert failing(verdict(pod(), changes=[change(REMOVE, 5)], faults=[removal])) == expected
 
 
 KILL = Fault("agent-kill", "n", 30)
@@ -151,8 +153,7 @@ def test_a_rejection_is_blamed_on_reslice_unless_it_falls_in_an_outage(
 )
 def test_an_admitted_pod_may_fail_only_with_its_node(kind, start, expected):
     pods = pod("lost", job="a", phase="Failed"), pod(at=50)
-    remade = [change(CREATE_COMPUTE, 40)]
-    assert failing(verdict(*pods, changes=remade, faults=[Fault(kind, "n", start)])) == expected
+    assert failing(verdict(*pods, faults=[Fault(kind, "n", start)])) == expected
 
 
 @pytest.mark.parametrize("stuck", [Pod("a", "a", PROFILE), pod(ended=None, phase="Running")])
@@ -208,7 +209,7 @@ panic: runtime error
     assert report(tmp_path) == 1
     printed = capsys.readouterr().out
     assert "1 leftovers" in printed
-    assert "3 crashes and tracebacks" in printed
+    assert "3 crashes, hangs and tracebacks" in printed
 
 
 def test_the_observer_imports_nothing_from_reslice():
