@@ -1,0 +1,252 @@
+"""The planner's loop with its Lease, in virtual time. No agent or scheduler runs."""
+
+import asyncio
+import time
+
+import pytest
+
+from reslice.kube.api import NODES, PODS, POLICIES
+from reslice.kube.lease import LEASES, Lease
+from reslice.kube.waking import STALL_SECONDS, Pulse
+from reslice.model.faults import FAULTS, Fault
+from reslice.model.nodes import parse_node
+from reslice.planner.loop import Planner
+from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
+from tests.kube.virtual import Server, in_virtual_time
+from tests.support.builders import node, pod, policy
+
+LARGE = "7g.80gb"
+
+
+class Replica:
+    def __init__(self, server, name):
+        api, self.pulse = server.api(name), Pulse()
+        self.lease = Lease(api, "lease", name, self.pulse)
+        planner = Planner(api, self.pulse, True, self.lease.term)
+        self._tasks = [
+            asyncio.create_task(self.lease.run(planner.wake)),
+            asyncio.create_task(planner.run()),
+        ]
+
+    def kill(self):
+        for task in self._tasks:
+            assert task.cancel(), task.result()
+
+
+class Cluster(Server):
+    def __init__(self, *names):
+        super().__init__()
+        self.put(POLICIES, policy())
+        for name in names:
+            self.put(NODES, node(name, "", labels={"name": name}))
+
+    async def start(self, name="a"):
+        replica = Replica(self, name)
+        await asyncio.sleep(1)
+        for path in [path for path in self.objects if path.startswith(NODES)]:
+            self.report(path.rpartition("/")[2], plan=parse_node(self.objects[path]).spec.plan)
+        await asyncio.sleep(1)
+        return replica
+
+    def report(self, name, **status):
+        notes = {f"reslice.dev/status-{key.replace('_', '-')}": v for key, v in status.items()}
+        self.edit(f"{NODES}/{name}", {"metadata": {"annotations": notes}})
+
+    def reserved(self, name):
+        nodes = (parse_node(raw) for _, kind, raw in self.history if kind == NODES)
+        return sorted(
+            {n.name for n in nodes for r in n.spec.reservations if r.pod == f"team/{name}"}
+        )
+
+    def events(self, reason):
+        events = (raw for _, kind, raw in self.history if kind.endswith("/events"))
+        return [event["message"] for event in events if event["reason"] == reason]
+
+
+@in_virtual_time
+async def test_at_rest_only_the_lease_is_written_and_a_standby_writes_nothing():
+    cluster = Cluster("n1")
+    replicas = await cluster.start("a"), await cluster.start("b")
+    before = len(cluster.writes())
+    await asyncio.sleep(3600)
+    assert {write.path for write in cluster.writes()[before:]} == {f"{LEASES}/lease"}
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(1)
+    assert (cluster.reserved("train"), cluster.writes("b")) == (["n1"], [])
+    assert not any(replica.pulse.stalled for replica in replicas)
+
+
+@in_virtual_time
+async def test_in_an_outage_the_planner_is_healthy_and_afterwards_it_plans_again():
+    cluster = Cluster("n1")
+    replica = await cluster.start()
+    for trouble in (503, 3600.0):
+        cluster.meddle = lambda _, trouble=trouble: trouble
+        for _ in range(3 * STALL_SECONDS):
+            await asyncio.sleep(1)
+            assert not replica.pulse.stalled
+    cluster.meddle = lambda _: None
+    await asyncio.sleep(20)
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(1)
+    assert cluster.reserved("train") == ["n1"]
+
+
+@pytest.mark.parametrize("lagging", [NODES, PODS])
+@in_virtual_time
+async def test_a_new_leader_writes_nothing_until_it_has_seen_what_the_last_one_did(lagging):
+    cluster = Cluster("n1", "n2")
+    first, _ = await cluster.start("a"), await cluster.start("b")
+    cluster.lag = lambda request: 5 if (request.who, request.path) == ("b", lagging) else 0
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(0.5)
+    first.kill()
+    await first.lease.release()
+    cluster.put(PODS, pod("next", LARGE, age=0))
+    await asyncio.sleep(4)
+    assert {write.path for write in cluster.writes("b")} == {f"{LEASES}/lease"}
+    await asyncio.sleep(2)
+    assert (cluster.reserved("train"), cluster.reserved("next")) == (["n1"], ["n2"])
+
+
+@in_virtual_time
+async def test_a_leader_that_thaws_in_mid_pass_writes_to_no_node(monkeypatch):
+    cluster = Cluster("n1")
+    await cluster.start("a")
+    await cluster.start("b")
+    to_thread = asyncio.to_thread
+
+    async def frozen(*call):
+        monkeypatch.undo()
+        decided = await to_thread(*call)
+        cluster.meddle = lambda request: 3600.0 if request.who == "a" else None
+        cluster.edit(f"{PODS}/train", {"spec": {"nodeName": "elsewhere"}})
+        await asyncio.sleep(25)
+        cluster.meddle = lambda _: None
+        return decided
+
+    monkeypatch.setattr(asyncio, "to_thread", frozen)
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(40)
+    assert cluster.objects[f"{LEASES}/lease"]["spec"]["holderIdentity"] == "b"
+    assert (cluster.reserved("train"), cluster.events("Carving")) == ([], [])
+
+
+@in_virtual_time
+async def test_a_planner_killed_before_its_nomination_is_followed_by_one_that_nominates():
+    cluster = Cluster("n1", "n2")
+    first = await cluster.start()
+    cluster.meddle = lambda r: first.kill() or 1.0 if r.path.endswith("train/status") else None
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(2)
+    assert "nominatedNodeName" not in cluster.objects[f"{PODS}/train"]["status"]
+    cluster.meddle = lambda _: None
+    Replica(cluster, "a")
+    await asyncio.sleep(1)
+    nominated = cluster.objects[f"{PODS}/train"]["status"]["nominatedNodeName"]
+    assert cluster.reserved("train") == [nominated]
+
+
+@pytest.mark.parametrize("trouble", [3600.0, 403], ids=["slow", "refused"])
+@in_virtual_time
+async def test_a_node_that_cannot_be_written_holds_up_no_other_and_its_pod_goes_elsewhere(trouble):
+    cluster = Cluster("n1", "n2", "n3")
+    await cluster.start()
+    cluster.meddle = lambda request: trouble if request.path == f"{NODES}/n1" else None
+    cluster.put(PODS, pod("unlucky", LARGE))
+    await asyncio.sleep(0.1)
+    cluster.put(PODS, pod("other", LARGE, nodeSelector={"name": "n3"}, age=0))
+    await asyncio.sleep(0.6)
+    assert cluster.reserved("other") == ["n3"]
+    await asyncio.sleep(SLOW_SECONDS)
+    assert cluster.reserved("unlucky") == ["n2"]
+    assert "the planner cannot write to it" in cluster.events("NodeProblem")[0]
+
+    cluster.meddle = lambda _: None
+    await asyncio.sleep(20)
+    cluster.put(PODS, pod("later", LARGE, nodeSelector={"name": "n1"}, age=0))
+    await asyncio.sleep(1)
+    assert cluster.reserved("later") == ["n1"]
+
+
+@in_virtual_time
+async def test_a_burst_of_writes_leaves_connections_for_the_lease():
+    cluster = Cluster(*(f"n{number}" for number in range(150)))
+    cluster.meddle = lambda request: 3.0 if request.path.startswith(f"{NODES}/") else None
+    Replica(cluster, "a")
+    await asyncio.sleep(2)
+    assert sum(write.path.startswith(NODES) for write in cluster.writes()) == AT_ONCE < 90
+
+
+FAULT = FAULTS.dump_json((Fault(gpu=0, uuid="GPU-n1-0", xid=79),)).decode()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "text"),
+    [
+        ("error_0", "lost", "GPU 0: lost"),
+        ("error", "no driver", "no driver"),
+        ("faults", FAULT, "XID 79"),
+    ],
+    ids=["GPU error", "node error", "fault"],
+)
+@pytest.mark.parametrize("brief", [False, True], ids=["lasting", "brief"])
+@in_virtual_time
+async def test_what_an_agent_reports_becomes_an_event_at_once(key, value, text, brief):
+    cluster = Cluster("n1")
+    await cluster.start()
+    cluster.report("n1", **{key: value})
+    if brief:
+        cluster.report("n1", **{key: None})
+    await asyncio.sleep(0.1)
+    (message,) = cluster.events("NodeProblem")
+    assert (text in message, "now over" in message) == (True, brief)
+    await asyncio.sleep(600)
+    assert cluster.events("NodeProblem") == [message]
+
+
+@in_virtual_time
+async def test_each_new_error_of_a_troubled_node_is_told_without_a_pause():
+    cluster = Cluster("n1")
+    await cluster.start()
+    for number in range(8):
+        cluster.report("n1", error_0=f"error {number}")
+        await asyncio.sleep(0.1)
+    assert cluster.events("NodeProblem") == [f"GPU 0: error {number}" for number in range(8)]
+
+
+def refused(name, *profiles, reason="UnexpectedAdmissionError", **options):
+    return pod(
+        name, *profiles, nodeName="n1", status={"phase": "Failed", "reason": reason}, **options
+    )
+
+
+@in_virtual_time
+async def test_only_a_refused_bare_slice_pod_is_told_to_come_again_and_only_once():
+    cluster = Cluster("n1")
+    touched = {"managedFields": [{"time": time.strftime("%FT%TZ", time.gmtime(time.time()))}]}
+    for raw in (
+        refused("bare", LARGE),
+        refused(
+            "rebooted", LARGE, reason="OutOfnvidia.com/mig-7g.80gb", age=9999, metadata=touched
+        ),
+        refused("owned", LARGE, metadata={"ownerReferences": [{"controller": True}]}),
+        refused("evicted", LARGE, reason="Evicted"),
+        refused("no-slices"),
+        refused("long-ago", LARGE, age=9999),
+    ):
+        cluster.put(PODS, raw)
+    replica = await cluster.start()
+    told = [raw["involvedObject"]["name"] for raw in cluster.objects.values() if "reason" in raw]
+    assert told == ["bare", "rebooted"]
+    assert "delete it and create it again" in cluster.events("NotReplaced")[0]
+
+    replica.kill()
+    replica = await cluster.start()
+    before = len(cluster.writes())
+    await asyncio.sleep(3600)
+    cluster.objects = {path: raw for path, raw in cluster.objects.items() if "/events/" not in path}
+    replica.kill()
+    await cluster.start()
+    assert len(cluster.events("NotReplaced")) == 2
+    assert not [write for write in cluster.writes()[before:] if "/events" in write.path]
