@@ -102,7 +102,7 @@ class TestAllocation:
         assert "startedAt" in status["containerStatuses"][0]["state"]["running"]
         assert "PodScheduled" in [condition["type"] for condition in status["conditions"]]
         assert plugin.preferences == [(set("abcdefgh"), set(), 1)]
-        assert plugin.allocations == [{"f"}]
+        assert (plugin.allocations, plugin.pre_starts) == ([{"f"}], [])
         assert bench.devices("pod") == {"f"}
         assert bench.listed() == {"pod": {"main": {"f"}}}
         assert bench.allocatable() == set("abcdefgh")
@@ -288,6 +288,28 @@ class TestHolding:
             calls = [lister.List.future(request) for _ in range(300)]
             codes = {call.code() for call in calls}
         assert codes == {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+
+
+class TestPreStart:
+    def test_a_blocked_call_holds_up_its_own_container_only(self, bench):
+        plugin, release = bench.plugin("a", pre_start=True), threading.Event()
+        plugin.on_pre_start = lambda: release.wait(60)
+        bench.bind("pod")
+        ((ids, seconds_left),) = wait_until(lambda: plugin.pre_starts, "PreStartContainer")
+        bench.bind("plain", bench.container(devices=0))
+        bench.await_ready("plain")
+        assert (ids, bench.listed()["pod"]) == ({"a"}, {"main": {"a"}})
+        assert seconds_left < 31
+        assert bench.await_admitted("pod")["phase"] == "Pending"
+        release.set()
+        bench.await_ready("pod")
+
+    def test_each_container_is_announced_and_an_error_is_retried(self, bench):
+        plugin = bench.plugin("a", pre_start=True)
+        plugin.on_pre_start = lambda: len(plugin.pre_starts) > 1 or refuse()
+        bench.bind("pod", initContainers=[bench.container("init", args=["true"])])
+        bench.await_ready("pod")
+        assert [ids for ids, _ in plugin.pre_starts] == [{"a"}] * 3
 
 
 class TestPluginRestart:

@@ -60,6 +60,34 @@ def test_a_restart_deletes_sockets_spares_running_pods_and_fails_the_rest(plane,
         assert bench.status("running")["containerStatuses"][0]["restartCount"] == 0
 
 
+def test_a_reboot_changes_the_boot_id_and_only_restartable_pods_without_devices_return(
+    plane, kubelet
+):
+    def boot_id():
+        return plane.client.get("/api/v1/nodes/rebooted")["status"]["nodeInfo"]["bootID"]
+
+    with kubelet("rebooted", status_seconds=0.2) as node, bench_on(plane, node) as bench:
+        bench.plugin("a")
+        bench.bind("holder", restartPolicy="Always")
+        bench.bind("once", bench.container(devices=0))
+        bench.bind("service", bench.container(devices=0), restartPolicy="Always")
+        for name in ("holder", "once", "service"):
+            bench.await_ready(name)
+        before = boot_id()
+
+        node.reboot()
+
+        assert before
+        wait_until(lambda: boot_id() not in ("", before), "a new boot ID")
+        assert "no healthy devices present" in bench.await_phase("holder", "Failed")["message"]
+        bench.await_phase("once", "Failed")
+        bench.await_counts(0, 0)
+        bench.plugin("a")
+        bench.bind("next")
+        assert bench.devices("next") == {"a"}
+        bench.await_ready("service")
+
+
 @pytest.mark.parametrize("call", ["on_preference", "on_allocate"])
 def test_unlisting_a_device_during_an_admission_that_succeeds_is_a_crash(plane, kubelet, call):
     def provoke(bench):

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from reslice.sandbox.kubelet import plugins, stand_in_node
-from reslice.sandbox.kubelet.workloads import timetable
+from reslice.sandbox.kubelet.workloads import run_of
 from reslice.sandbox.processes import wait_until
 from tests.support.tinyplugin import bench_on
 
@@ -32,7 +32,7 @@ def bench(plane):
 )
 def test_only_a_plain_sleep_ends_a_container(container, seconds):
     spec = {"restartPolicy": "OnFailure", "containers": [{"name": "main", **container}]}
-    assert timetable(spec, start=100)["main"] == (100, 100 + seconds)
+    assert run_of(spec["containers"][0], spec, start=100) == (100, 100 + seconds)
 
 
 @pytest.mark.cluster

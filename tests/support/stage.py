@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.model.pods import effective_request
 from reslice.sandbox import deployment
 from reslice.sandbox.driver import Machine
 from reslice.sandbox.kubelet import stand_in_node
@@ -38,6 +39,30 @@ class GpuNode:
         if self.agent:
             self.agent.stop()
         self.agent = None
+
+    def start_second_agent(self, *flags):
+        """It shares the first one's log. Assign it to `agent` once it has taken over."""
+        plane, flags = self._stage.plane, [*self.flags, *flags]
+        second = deployment.agent(plane, self.kubelet, self.machine, flags)
+        return self._stage.stack.enter_context(second)
+
+    def reboot(self, new_uuids=False):
+        """Every pod with a device fails, as with any plugin: the kubelet is up before the agent."""
+        self.stop_agent()
+        doomed = self._pods_with_devices()
+        self._stage.excused |= doomed
+        self.kubelet.reboot()
+        self.machine.reboot(new_uuids)
+        wait_until(lambda: doomed.isdisjoint(self._pods_with_devices()), "pods to be turned away")
+        self.start_agent()
+
+    def _pods_with_devices(self):
+        live = f"spec.nodeName={self.name},status.phase!=Failed,status.phase!=Succeeded"
+        return {
+            pod["metadata"]["uid"]
+            for pod in self._stage.client.get("/api/v1/pods", fieldSelector=live)["items"]
+            if any(name.startswith("nvidia.com/") for name in effective_request(pod["spec"]))
+        }
 
     def annotation(self, key):
         return self._stage.node(self.name).annotations.get(f"reslice.dev/{key}")
@@ -97,6 +122,7 @@ class Stage(Observer):
         self.plane = plane
         self.stack = stack
         self.nodes = []
+        self.excused = set()  # The UIDs of pods that may fail.
         plane.create_namespace(self.namespace)
         stack.callback(self.client.patch, CONFIGMAP, {"data": None, "binaryData": None})
         stack.callback(self.client.delete, POLICIES)
@@ -170,7 +196,8 @@ class Stage(Observer):
 
     def check_promises(self):
         pods = self.client.get(self.pods_path)["items"]
-        assert [p["metadata"]["name"] for p in pods if p["status"]["phase"] == "Failed"] == []
+        failed = [p["metadata"] for p in pods if p["status"]["phase"] == "Failed"]
+        assert [pod["name"] for pod in failed if pod["uid"] not in self.excused] == []
         for node in self.nodes:
             assert node.agent is None or node.agent.returncode is None
             check_log(self.plane.root / f"agent-{node.name}.log")

@@ -18,10 +18,13 @@ OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
 
 class TinyPlugin(rpc.DevicePluginServicer):
-    """Gives containers DEVICES. Tests replace `on_preference` and `on_allocate` to interfere."""
+    """Gives containers DEVICES. Tests replace the `on_*` functions to interfere."""
 
-    def __init__(self, directory, resource):
+    def __init__(self, directory, resource, pre_start=False):
         self.resource = resource
+        self.pre_start = pre_start
+        self.pre_starts = []  # (IDs, seconds left)
+        self.on_pre_start = lambda: None
         self.socket = directory / f"{secrets.token_hex(4)}.sock"
         self.preferences = []  # (available, must include, size)
         self.allocations = []
@@ -54,7 +57,9 @@ class TinyPlugin(rpc.DevicePluginServicer):
         self._server.stop(None).wait()
 
     def GetDevicePluginOptions(self, request, context):
-        return api.DevicePluginOptions(get_preferred_allocation_available=True)
+        return api.DevicePluginOptions(
+            get_preferred_allocation_available=True, pre_start_required=self.pre_start
+        )
 
     def ListAndWatch(self, request, context):
         if context.add_callback(lambda: self._updates.put(None)):
@@ -81,6 +86,11 @@ class TinyPlugin(rpc.DevicePluginServicer):
         answer = {"envs": {"DEVICES": ",".join(sorted(asked.devices_ids))}}
         return api.AllocateResponse(container_responses=[answer])
 
+    def PreStartContainer(self, request, context):
+        self.pre_starts.append((set(request.devices_ids), context.time_remaining()))
+        self.on_pre_start()
+        return api.PreStartContainerResponse()
+
 
 class Bench:
     """A namespace and a resource name of its own let tests share a node."""
@@ -96,14 +106,14 @@ class Bench:
         plane.create_namespace(self.namespace)
         stack.callback(self.client.delete, self.pods, gracePeriodSeconds=0)
 
-    def unregistered_plugin(self):
-        plugin = TinyPlugin(self.node.kubelet_dir / "device-plugins", self.resource)
+    def unregistered_plugin(self, **options):
+        plugin = TinyPlugin(self.node.kubelet_dir / "device-plugins", self.resource, **options)
         self._stack.callback(plugin.stop)
         return plugin
 
-    def plugin(self, healthy, unhealthy=()):
+    def plugin(self, healthy, unhealthy=(), **options):
         """IDs are single letters, so "ab" is two devices."""
-        plugin = self.unregistered_plugin()
+        plugin = self.unregistered_plugin(**options)
         plugin.register()
         self.offer(plugin, healthy, unhealthy)
         return plugin

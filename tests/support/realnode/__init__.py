@@ -11,9 +11,10 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -28,12 +29,13 @@ from tests.support.realnode.files import END_OF_ENVIRONMENT, IMAGE, write_files
 __all__ = ["IMAGE", "RealNode", "real_node"]
 
 
-@dataclass(frozen=True)
 class RealNode:
-    name: str
-    plane: ControlPlane
-    root: Path
-    process: Process
+    def __init__(self, name: str, plane: ControlPlane, root: Path, launch: Callable[[], Process]):
+        self.name = name
+        self.plane = plane
+        self.root = root
+        self._launch = launch
+        self._power_on()
 
     @property
     def kubelet_dir(self) -> Path:
@@ -45,6 +47,12 @@ class RealNode:
         request.touch()
         self.process.wait_until(lambda: not request.exists(), "the kubelet to be killed")
         self.process.wait_until(self._serves, "the kubelet to serve again")
+
+    def reboot(self) -> None:
+        """Containers die and the boot ID changes. Pods stay bound, and are admitted again."""
+        _stop(self)
+        self._power_on()
+        self._await_ready()
 
     def environment(self, namespace: str, pod: str, container: str) -> dict[str, str]:
         """Wait for a container to start, and return its environment.
@@ -65,6 +73,17 @@ class RealNode:
         lines = wait_until(printed, f"{container} of {namespace}/{pod} to print its environment")
         return dict(line.split("=", 1) for line in lines if "=" in line)
 
+    def _power_on(self) -> None:
+        self._boot_id = str(uuid.uuid4())
+        (self.root / "boot_id").write_text(self._boot_id)
+        (self.root / "stop").unlink(missing_ok=True)
+        self.process = self._launch()
+
+    def _await_ready(self) -> None:
+        self.process.wait_until(
+            lambda: self._serves() and self._is_ready(), f"{self.name} to be Ready"
+        )
+
     def _serves(self) -> bool:
         for service in ("device-plugins", "pod-resources"):
             with socket.socket(socket.AF_UNIX) as probe:
@@ -72,8 +91,9 @@ class RealNode:
         return True
 
     def _is_ready(self) -> bool:
-        conditions = self.plane.client.get(f"/api/v1/nodes/{self.name}")["status"]["conditions"]
-        return any(c["type"] == "Ready" and c["status"] == "True" for c in conditions)
+        status = self.plane.client.get(f"/api/v1/nodes/{self.name}")["status"]
+        ready = any(c["type"] == "Ready" and c["status"] == "True" for c in status["conditions"])
+        return ready and status["nodeInfo"]["bootID"] == self._boot_id
 
 
 @contextmanager
@@ -100,7 +120,8 @@ def real_node(
         init.relay(relay, socket.AF_INET, (HOST, port))
         stack.callback(relay.shutdown, socket.SHUT_RDWR)
         stack.callback(plane.remove_node, name)
-        process = Process(
+        launch = partial(
+            Process,
             [*NAMESPACES, f"--wd={root}", sys.executable, "-I", init.__file__, str(port),
              plane.binaries / "kubelet", f"--kubeconfig={plane.kubeconfig}",
              f"--hostname-override={name}", f"--node-ip={init.NODE_IP}",
@@ -108,9 +129,9 @@ def real_node(
             plane.root / f"kubelet-{name}.log",
             {"PATH": path},
         )  # fmt: skip
-        node = RealNode(name, plane, root, process)
+        node = RealNode(name, plane, root, launch)
         stack.callback(_stop, node)
-        process.wait_until(lambda: node._serves() and node._is_ready(), f"{name} to be Ready")
+        node._await_ready()
         yield node
 
 

@@ -14,6 +14,7 @@ NODE_IP = "203.0.113.1"  # The kubelet refuses 127.0.0.1. Exists only on the nod
 CONFINE = f"""
 mount --bind /proc/sys /proc/sys
 mount -o remount,bind,ro /proc/sys
+mount --bind boot_id /proc/sys/kernel/random/boot_id
 for m in $(awk '$3 ~ /^cgroup/ {{print $2}}' /proc/mounts); do mount -o remount,bind,ro "$m"; done
 [ ! -e /dev/kmsg ] || mount --bind /dev/null /dev/kmsg
 for d in /run /var/lib /var/log; do mount -t tmpfs tmpfs $d; done

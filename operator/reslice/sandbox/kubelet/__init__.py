@@ -34,6 +34,12 @@ class StandInNode:
         self._stop()
         self._kubelet = Kubelet(self._machine, BLIND_SECONDS)
 
+    def reboot(self) -> None:
+        """Containers die and the boot ID changes. Pods stay bound, and are admitted again."""
+        self._stop()
+        self._machine.reboot()
+        self._kubelet = Kubelet(self._machine, BLIND_SECONDS)
+
     def environment(self, namespace: str, pod: str, container: str) -> dict[str, str]:
         """Wait for a container to start; return the variables from its spec and its plugins."""
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}"
@@ -62,9 +68,10 @@ def stand_in_node(
     with ExitStack() as stack:
         # Not under a directory of the caller's: a socket's path holds only 107 bytes.
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="node-")))
-        plane.client.post("/api/v1/nodes", new_node(name))
-        stack.callback(plane.remove_node, name)
         log = plane.root / f"kubelet-{name}.log"
-        node = StandInNode(Machine(name, plane.client, directory, log, status_seconds))
+        machine = Machine(name, plane.client, directory, log, status_seconds)
+        plane.client.post("/api/v1/nodes", new_node(name, machine.boot_id))
+        stack.callback(plane.remove_node, name)
+        node = StandInNode(machine)
         stack.callback(node._stop)
         yield node

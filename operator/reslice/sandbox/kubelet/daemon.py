@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,7 +21,8 @@ from reslice.sandbox.kubelet.admission import Rejection, allocate, check_fit
 from reslice.sandbox.kubelet.nodestatus import status_patch
 from reslice.sandbox.kubelet.plugins import Plugins
 from reslice.sandbox.kubelet.podresources import PodResources
-from reslice.sandbox.kubelet.workloads import Workload, timetable
+from reslice.sandbox.kubelet.prestart import PreStarts
+from reslice.sandbox.kubelet.workloads import Workload
 
 RETRY_SECONDS = 1
 
@@ -36,6 +38,14 @@ class Machine:
     status_seconds: float
     workloads: dict[str, Workload] = field(default_factory=dict)  # By UID.
     resources: frozenset[str] = frozenset()  # Every name that a plugin has registered.
+    boot_id: str = field(default_factory=lambda: str(uuid.uuid4()))
+
+    def reboot(self) -> None:
+        """The grants stay, as the checkpoint does."""
+        self.boot_id = str(uuid.uuid4())
+        for workload in self.workloads.values():
+            if not workload.outcome:
+                workload.lose_containers(time.time())
 
     def log(self, message: str) -> None:
         with self.log_file.open("a") as file:
@@ -51,12 +61,14 @@ class Kubelet:
         self._client = machine.client
         self._node_path = f"/api/v1/nodes/{machine.name}"
         self._stopped = threading.Event()
-        self._snapshots: queue.SimpleQueue[Mapping[str, Json]] = queue.SimpleQueue()
+        # Every pod on the node as the watch last saw them, or one workload that may go on.
+        self._news: queue.SimpleQueue[Mapping[str, Json] | Workload] = queue.SimpleQueue()
         # The workloads met in this life. After a restart, List omits pods until they are met.
         self._met: dict[str, Workload] = {}
         self._plugins = Plugins(
             machine.kubelet_dir / "device-plugins", machine.resources, machine.log
         )
+        self._pre_starts = PreStarts(self._plugins, self._stopped, self._news.put, machine.log)
         self._servers = [
             self._serve(
                 "device-plugins",
@@ -81,7 +93,7 @@ class Kubelet:
 
     def _halt(self) -> None:
         self._stopped.set()
-        self._snapshots.put({})  # Wakes the main loop.
+        self._news.put({})  # Wakes the main loop.
         for server in self._servers:
             server.stop(None).wait()
         self._plugins.close()
@@ -122,7 +134,7 @@ class Kubelet:
     def _report_devices(self) -> None:
         status = self._client.get(self._node_path)["status"]
         counts = {name: listing.count() for name, listing in self._plugins.listings().items()}
-        if patch := status_patch(status, counts):
+        if patch := status_patch(status, counts, self._machine.boot_id):
             self._client.patch(f"{self._node_path}/status", {"status": patch})
         self._stopped.wait(self._machine.status_seconds)
 
@@ -133,7 +145,7 @@ class Kubelet:
         listing = self._client.get("/api/v1/pods", **mine)
         oldest_first = sorted(listing["items"], key=lambda p: p["metadata"]["creationTimestamp"])
         pods = {pod["metadata"]["uid"]: pod for pod in oldest_first}
-        self._snapshots.put(dict(pods))
+        self._news.put(dict(pods))
         since = listing["metadata"]["resourceVersion"]
         events = self._client.watch(
             "/api/v1/pods", **mine, resourceVersion=since, timeoutSeconds=30
@@ -145,16 +157,19 @@ class Kubelet:
             pods[uid] = event["object"]
             if event["type"] == "DELETED":
                 del pods[uid]
-            self._snapshots.put(dict(pods))
+            self._news.put(dict(pods))
 
     def _sync_pods(self) -> None:
         """The main loop. While it waits for a plugin, no other pod starts, ends or is freed."""
         due = min([workload.due for workload in self._met.values()] + [time.time() + 60])
         with suppress(queue.Empty):
-            pods = self._snapshots.get(timeout=max(0, due - time.time()))
+            news = self._news.get(timeout=max(0, due - time.time()))
             if self._stopped.is_set():
                 return
-            self._take_in(pods)
+            if isinstance(news, Workload):
+                news.due = 0
+            else:
+                self._take_in(news)
         for workload in self._met.values():
             if workload.due <= time.time() and not self._stopped.is_set():
                 self._advance(workload)
@@ -162,7 +177,7 @@ class Kubelet:
     def _take_in(self, pods: Mapping[str, Json]) -> None:
         workloads = self._machine.workloads
         for uid in workloads.keys() - pods.keys():
-            del workloads[uid]
+            workloads.pop(uid).end(time.time(), "Failed")
             self._met.pop(uid, None)
         for uid, pod in pods.items():
             workload = workloads.setdefault(uid, Workload(pod))
@@ -199,8 +214,10 @@ class Kubelet:
         if not workload.outcome:
             if _deleted(pod):
                 workload.end(now, "Succeeded" if workload.phase(now) == "Running" else "Failed")
-            elif not workload.runs and self._has_config_maps(pod):
-                workload.runs = timetable(workload.spec, now)
+            elif workload.killed:
+                workload.end(now, "Failed")
+            elif workload.runs or self._has_config_maps(pod):
+                self._start_containers(workload, now)
         if not workload.outcome and workload.completed(now):
             workload.end(now, "Succeeded")
         # The UID keeps us off a new pod of the same name.
@@ -216,6 +233,12 @@ class Kubelet:
             workload.due = now + RETRY_SECONDS  # If the pod is gone, the watch says so first.
         else:
             workload.due = workload.next_change(now)
+
+    def _start_containers(self, workload: Workload, now: float) -> None:
+        while container := workload.next_to_start(now):
+            if not self._pre_starts.allow(workload, container["name"]):
+                return
+            workload.start(container, now)
 
     def _has_config_maps(self, pod: Json) -> bool:
         root = f"/api/v1/namespaces/{pod['metadata']['namespace']}/configmaps"

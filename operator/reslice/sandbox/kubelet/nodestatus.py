@@ -12,7 +12,7 @@ from reslice.sandbox.kubelet.workloads import timestamp
 CAPACITY = {"cpu": "128", "memory": "1Ti", "ephemeral-storage": "1Ti", "pods": "110"}
 
 
-def new_node(name: str) -> Json:
+def new_node(name: str, boot_id: str) -> Json:
     labels = {"hostname": name, "os": "linux", "arch": "amd64"}
     now = timestamp(time.time())
     ready = {
@@ -34,6 +34,7 @@ def new_node(name: str) -> Json:
             "conditions": [ready],
             "addresses": [{"type": "Hostname", "address": name}],
             "nodeInfo": {
+                "bootID": boot_id,
                 "kubeletVersion": f"v{VERSION}.0-stand-in",
                 "operatingSystem": labels["os"],
                 "architecture": labels["arch"],
@@ -42,8 +43,8 @@ def new_node(name: str) -> Json:
     }
 
 
-def status_patch(status: Json, counts: Mapping[str, Count]) -> Json:
-    """What to merge into a Node's status so that it shows `counts`. Empty if it does already.
+def status_patch(status: Json, counts: Mapping[str, Count], boot_id: str) -> Json:
+    """What to merge into a Node's status so that it shows these. Empty if it does already.
 
     A resource that no plugin has registered keeps the capacity that somebody gave it.
     """
@@ -52,6 +53,7 @@ def status_patch(status: Json, counts: Mapping[str, Count]) -> Json:
     patch = {
         "capacity": _changes(status["capacity"], capacity),
         "allocatable": _changes(status["allocatable"], allocatable),
+        "nodeInfo": {} if status["nodeInfo"]["bootID"] == boot_id else {"bootID": boot_id},
     }
     return {field: changes for field, changes in patch.items() if changes}
 

@@ -41,6 +41,7 @@ class Connection:
     channel: grpc.Channel = field(repr=False)
     stub: Any
     has_preferences: bool
+    requires_pre_start: bool
 
 
 class Plugins(rpc.RegistrationServicer):
@@ -93,7 +94,12 @@ class Plugins(rpc.RegistrationServicer):
                 channel.close()
                 context.abort(grpc.StatusCode.UNAVAILABLE, "the kubelet is stopping")
             self._channels.add(channel)
-            connection = Connection(channel, stub, options.get_preferred_allocation_available)
+            connection = Connection(
+                channel,
+                stub,
+                options.get_preferred_allocation_available,
+                options.pre_start_required,
+            )
             self._latest[resource] = connection
         threading.Thread(target=self._follow, args=(resource, connection), daemon=True).start()
         return api.Empty()

@@ -49,18 +49,12 @@ def is_one_off(container: Json, spec: Json) -> bool:
     return container not in spec["containers"] and container.get("restartPolicy") != "Always"
 
 
-def timetable(spec: Json, start: float) -> dict[str, Run]:
-    runs = {}
-    for container in containers(spec):
-        name = container["name"]
-        if is_one_off(container, spec):
-            runs[name] = Run(start, start + _duration(container, otherwise=0))
-            start = runs[name].end
-        elif container.get("restartPolicy", spec["restartPolicy"]) == "Always":
-            runs[name] = Run(start, math.inf)
-        else:
-            runs[name] = Run(start, start + _duration(container, otherwise=math.inf))
-    return runs
+def run_of(container: Json, spec: Json, start: float) -> Run:
+    if is_one_off(container, spec):
+        return Run(start, start + _duration(container, otherwise=0))
+    if container.get("restartPolicy", spec["restartPolicy"]) == "Always":
+        return Run(start, math.inf)
+    return Run(start, start + _duration(container, otherwise=math.inf))
 
 
 def _duration(container: Json, otherwise: float) -> float:
@@ -79,8 +73,9 @@ class Workload:
     pod: Json
     arrived: float = field(default_factory=time.time)
     grants: tuple[Grant, ...] = ()
-    runs: Mapping[str, Run] = field(default_factory=dict)  # Empty while a volume is missing.
+    runs: Mapping[str, Run] = field(default_factory=dict)  # Of those that have started.
     outcome: Json | None = None  # The final phase, reason and message. Frees the devices.
+    killed: bool = False  # By a reboot, and it may not be restarted.
     due: float = 0  # When the main loop must look at it next.
 
     @property
@@ -95,6 +90,25 @@ class Workload:
         run = self.runs.get(container, NEVER)
         return run.start <= time.time() < run.end
 
+    def next_to_start(self, now: float) -> Json | None:
+        for container in containers(self.spec):
+            if container["name"] not in self.runs:
+                return container
+            if is_one_off(container, self.spec) and self.runs[container["name"]].end > now:
+                break
+        return None
+
+    def start(self, container: Json, now: float) -> None:
+        self.runs = {**self.runs, container["name"]: run_of(container, self.spec, now)}
+
+    def lose_containers(self, now: float) -> None:
+        if self.spec["restartPolicy"] == "Never":
+            self.killed = bool(self.runs)
+            self._cut_runs(now)
+        else:
+            self.runs = {}
+        self.due = 0
+
     def completed(self, now: float) -> bool:
         return all(self.runs.get(c["name"], NEVER).end <= now for c in self.spec["containers"])
 
@@ -102,11 +116,7 @@ class Workload:
         return min((run.end for run in self.runs.values() if run.end > now), default=math.inf)
 
     def end(self, now: float, phase: str, **explanation: str) -> None:
-        self.runs = {
-            name: Run(run.start, min(run.end, now))
-            for name, run in self.runs.items()
-            if run.start <= now
-        }
+        self._cut_runs(now)
         self.outcome = {"phase": phase, **explanation}
 
     def phase(self, now: float) -> str:
@@ -144,6 +154,9 @@ class Workload:
             "containerStatuses": main,
             **(self.outcome or {}),
         }
+
+    def _cut_runs(self, now: float) -> None:
+        self.runs = {name: Run(run.start, min(run.end, now)) for name, run in self.runs.items()}
 
     def _container_status(self, container: Json, now: float) -> Json:
         start, end = self.runs.get(container["name"], NEVER)
