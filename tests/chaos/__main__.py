@@ -8,12 +8,13 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.processes import wait_until
 from tests.chaos import observer
 from tests.chaos.cluster import Cluster, cluster
-from tests.chaos.evidence import Change
+from tests.chaos.evidence import RECORDS, Change
 from tests.chaos.faults import KINDS, strikes
 from tests.chaos.jobs import jobs
 from tests.chaos.journal import Journal
@@ -47,7 +48,7 @@ class Run:
         """Go on until the targets are reached, and then let the pods in flight finish."""
         workload, options = self._workload, self._options
         deadline = self._began + options.minutes * 60
-        while not (exits := list(self._cluster.exits())):
+        while not (exits := self._cluster.exits()):
             now, finished = time.monotonic(), workload.finished
             more = now < deadline and (
                 finished + workload.in_flight < options.pods
@@ -104,7 +105,7 @@ class Run:
         )
 
 
-def parse_options() -> argparse.Namespace:
+def parse_options(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--pods", type=int, default=2000)
@@ -115,30 +116,34 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of faults")
     parser.add_argument("--spare", action="store_true", help="keep a second agent on standby")
     parser.add_argument("--out", type=Path, help="a new folder for the evidence and the logs")
-    options = parser.parse_args()
+    options = parser.parse_args(argv)
     if options.out and options.out.exists():
         parser.error(f"{options.out} exists, and its evidence would mix with this run's")
     return options
 
 
-def main() -> int:
-    options = parse_options()
+def main(argv: list[str]) -> int:
+    options = parse_options(argv)
     folder = (options.out or Path(tempfile.mkdtemp(prefix="chaos-"))).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     print(f"Seed {options.seed}. The evidence goes to {folder}.", flush=True)
-    os.environ.update(ENVIRONMENT)
+    (folder / RECORDS).touch()
     journal = Journal(folder / "journal.jsonl")
     targets = {name: getattr(options, name) for name in ("pods", "repartitions", "faults")}
     journal.write("run", seed=options.seed, targets=targets)
-    with (
-        cluster(folder, journal, options.nodes, options.spare) as started,
-        ThreadPoolExecutor(options.nodes + 4) as pool,
-    ):
-        run = Run(started, options, pool)
-        run.work()
-        run.settle()
+    try:
+        with (
+            patch.dict(os.environ, ENVIRONMENT),
+            cluster(folder, journal, options.nodes, options.spare) as started,
+            ThreadPoolExecutor(options.nodes + 4) as pool,
+        ):
+            run = Run(started, options, pool)
+            run.work()
+            run.settle()
+    except SandboxError as error:
+        journal.write("crash", what=str(error))
     return observer.report(folder)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

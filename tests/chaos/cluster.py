@@ -83,9 +83,8 @@ class Node:
             wait_until(lambda: self.machine.is_held("nvmlInit"), "a new agent to start")
             self.machine.release("nvmlInit")
 
-    def exits(self) -> list[str]:
-        codes = (agent.returncode for agent in self._agents)
-        return [f"an agent of {self.name} ended with status {c}" for c in codes if c is not None]
+    def processes(self) -> list[Process]:
+        return [self.kubelet.process, *self._agents]
 
     @contextmanager
     def recovering(self) -> Iterator[None]:
@@ -158,17 +157,17 @@ class Cluster:
         for planner in self.planners.values():
             planner.stop()
 
-    def exits(self) -> Iterator[str]:
+    def processes(self) -> list[Process]:
+        return list(self.planners.values())
+
+    def exits(self) -> list[str]:
         """The processes that have ended although no fault is at work on them."""
-        for node in self.nodes:
-            if node.kubelet.process.returncode is not None:
-                yield f"the kubelet of {node.name} crashed"
-            if not node.lock.locked():
-                yield from node.exits()
-        if not self.lock.locked():
-            for name, planner in self.planners.items():
-                if planner.returncode is not None:
-                    yield f"{name} ended with status {planner.returncode}"
+        ended = []
+        for part in (self, *self.nodes):
+            if part.lock.acquire(blocking=False):
+                ended += [p for p in part.processes() if p.returncode is not None]
+                part.lock.release()
+        return [f"{process.log.stem} ended with status {process.returncode}" for process in ended]
 
     def leftovers(self) -> list[str]:
         names = [pod["metadata"]["name"] for pod in self.client.get(OUR_PODS)["items"]]

@@ -161,6 +161,15 @@ def restart_kubelet(strike: Strike) -> None:
         strike.node.kubelet.restart_kubelet()
 
 
+def reboot(strike: Strike) -> None:
+    with strike.node.recovering():
+        strike.begin()
+        strike.node.kill_agents()
+        strike.node.kubelet.reboot()
+        strike.node.machine.reboot(new_uuids=strike.dice.random() < 0.5)
+        strike.node.start_agent()
+
+
 def garble(strike: Strike) -> None:
     gpu = strike.dice.randrange(GPUS)
     keys = (f"spec-gpu-{gpu}", f"status-gpu-{gpu}", "spec-reservations", "status-plan", "hardware")
@@ -293,6 +302,7 @@ NODE_FAULTS = {
     "state-lost": lose_state,
     "state-corrupt": corrupt_state,
     "kubelet-restart": restart_kubelet,
+    "reboot": reboot,
     "garbled-annotation": garble,
     "nvml-error": fail_nvml,
     "nvml-hang": hang_nvml,

@@ -47,7 +47,6 @@ class Workload:
         self._timers: list[tuple[float, Callable[[Attempt], None], Attempt]] = []
         self._news = SimpleQueue()
         self._records = cluster.folder / RECORDS
-        self._records.touch()
         self._read = 0
         follow(cluster.client, "/api/v1/pods", self._saw, cluster.over)
 
