@@ -114,6 +114,13 @@ def test_an_event_that_met_an_expired_token_is_posted_soon_after(timeline):
     assert timeline.times() == [0, 1]
 
 
+def test_a_message_is_posted_as_short_plain_text(timeline):
+    timeline.run(0, FULL._replace(message="\x1b[2J" + "x" * 5000))
+    ((_, _, message),) = timeline.posts
+    assert message.isprintable()
+    assert len(message) < 1024
+
+
 def stored(plane, subject):
     path = namespaced(subject.namespace or "default", "events")
     return plane.client.get(path, fieldSelector=f"involvedObject.uid={subject.uid}")["items"]

@@ -5,13 +5,16 @@ import time
 
 import pytest
 
+from reslice.kube import lease
 from reslice.kube.api import NODES, PODS, POLICIES
 from reslice.kube.lease import LEASES, Lease
 from reslice.kube.waking import STALL_SECONDS, Pulse
 from reslice.model.faults import FAULTS, Fault
 from reslice.model.nodes import parse_node
+from reslice.planner import loop
 from reslice.planner.loop import Planner
 from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
+from reslice.planning.plan import plan
 from tests.kube.virtual import Server, in_virtual_time
 from tests.support.builders import node, pod, policy
 
@@ -176,6 +179,28 @@ async def test_a_burst_of_writes_leaves_connections_for_the_lease():
     Replica(cluster, "a")
     await asyncio.sleep(2)
     assert sum(write.path.startswith(NODES) for write in cluster.writes()) == AT_ONCE < 90
+
+
+def test_the_lease_is_renewed_while_a_plan_takes_the_cpu(monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.02)
+    cluster, renewals = Cluster("n1"), []
+
+    def laborious(*arguments):
+        before, give_up = len(cluster.writes()), time.monotonic() + 30
+        while len(cluster.writes()) < before + 5 and time.monotonic() < give_up:
+            sum(range(1000))
+        renewals.append(sum(write.path.startswith(LEASES) for write in cluster.writes()[before:]))
+        return plan(*arguments)
+
+    async def main():
+        replica = Replica(cluster, "a")
+        while not renewals:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        replica.kill()
+
+    monkeypatch.setattr(loop, "plan", laborious)
+    asyncio.run(main())
+    assert renewals[0] >= 5
 
 
 FAULT = FAULTS.dump_json((Fault(gpu=0, uuid="GPU-n1-0", xid=79),)).decode()

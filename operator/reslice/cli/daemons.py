@@ -8,9 +8,12 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from reslice.model.text import printable
+
 
 def fail(message: object, status: int = 1) -> NoReturn:
-    typer.echo(f"reslice: {message}", err=True)
+    lines = (printable(line, 1000) for line in str(message).split("\n"))
+    typer.echo("reslice: " + "\n".join(lines), err=True)
     raise typer.Exit(status)
 
 
@@ -33,10 +36,19 @@ ProbeAddress = Annotated[
 ]
 
 
+class LogFormatter(logging.Formatter):
+    """Messages quote annotations and refusals, which must not forge a line or steer a terminal."""
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record), 2000)
+
+
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
     from reslice.kube.api import NoCredentialsError
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("reslice").setLevel(logging.INFO)
     try:
         asyncio.run(main)

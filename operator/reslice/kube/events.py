@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from reslice.kube.api import Api, ApiError, namespaced
 from reslice.kube.waking import sleep_until_set
+from reslice.model.text import printable
 
 REFRESH_SECONDS = 30 * 60
 """The API server drops an Event after an hour."""
@@ -136,7 +137,7 @@ class Announcer:
         digest = hashlib.sha256(f"{subject.uid} {notice.reason}".encode()).hexdigest()[:16]
         name = f"{subject.name[:200].rstrip('.-')}.{digest}"
         path = namespaced(subject.namespace or "default", "events")
-        update = {"message": notice.message, "lastTimestamp": now, "count": count}
+        update = {"message": printable(notice.message, 1000), "lastTimestamp": now, "count": count}
         event = {
             "metadata": {"name": name},
             "involvedObject": {"apiVersion": "v1", **subject._asdict()},
