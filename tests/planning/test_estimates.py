@@ -13,7 +13,7 @@ from reslice.model.families import family_of
 from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.profiles import resource_of
-from reslice.planning.estimates import survey
+from reslice.planning.estimates import estimate
 from tests.cli.saved import H100, node, pod
 from tests.support import builders
 
@@ -21,9 +21,9 @@ CAPTURES = Path(__file__).parents[1] / "sandbox/captures"
 WHOLE = "nvidia.com/gpu"
 
 
-def surveyed(raw, *limits):
+def estimated(raw, *limits):
     pods = [parse_pod(pod(f"p{n}", limits=one, nodeName="n")) for n, one in enumerate(limits)]
-    return survey(parse_node(raw), pods)
+    return estimate(parse_node(raw), pods)
 
 
 def layouts(found):
@@ -42,11 +42,11 @@ def captured(name):
 def test_what_an_agent_has_reported_is_left_alone():
     reported = parse_node(builders.node("n", "1g.10gb@0"))
 
-    assert survey(reported, []) == (reported, False, None)
+    assert estimate(reported, []) == (reported, False, None)
 
 
 def test_annotated_layouts_are_no_estimate_and_outrank_allocatable():
-    found = surveyed(node("n", "3g.40gb@4=used", "", allocatable={WHOLE: 2}))
+    found = estimated(node("n", "3g.40gb@4=used", "", allocatable={WHOLE: 2}))
 
     assert not found.estimated
     assert layouts(found) == ["3g.40gb@4=used", ""]
@@ -54,7 +54,7 @@ def test_annotated_layouts_are_no_estimate_and_outrank_allocatable():
 
 
 def test_a_node_with_nothing_but_labels_has_empty_gpus_in_mig_mode():
-    found = surveyed(node("n", count=2))
+    found = estimated(node("n", count=2))
 
     assert (found.estimated, layouts(found)) == (True, ["", ""])
 
@@ -62,13 +62,13 @@ def test_a_node_with_nothing_but_labels_has_empty_gpus_in_mig_mode():
 def test_the_mig_managers_label_tells_that_gpus_are_whole():
     raw = node("n", count=1, labels={"nvidia.com/mig.config": "all-disabled"})
 
-    assert layouts(surveyed(raw)) == ["whole=free"]
+    assert layouts(estimated(raw)) == ["whole=free"]
 
 
 def test_under_the_mixed_strategy_the_gpus_that_are_not_whole_share_the_slices():
     offered = {WHOLE: 2, "nvidia.com/mig-3g.40gb": 2, "nvidia.com/mig-7g.80gb": 0}
 
-    found = surveyed(node("n", count=4, allocatable=offered), {WHOLE: 1})
+    found = estimated(node("n", count=4, allocatable=offered), {WHOLE: 1})
 
     assert layouts(found) == ["3g.40gb@4=free", "3g.40gb@4=free", "whole=used", "whole=free"]
     assert list(found.node.status.holders[2].values()) == ["default/p0"]
@@ -77,13 +77,13 @@ def test_under_the_mixed_strategy_the_gpus_that_are_not_whole_share_the_slices()
 def test_pods_are_taken_to_lie_spread_over_the_gpus():
     raw = node("n", count=2, allocatable={"nvidia.com/mig-1g.10gb": 14})
 
-    found = surveyed(raw, {"nvidia.com/mig-1g.10gb": 2})
+    found = estimated(raw, {"nvidia.com/mig-1g.10gb": 2})
 
     assert tally(found) == [{"1g.10gb used": 1, "1g.10gb free": 6}] * 2
 
 
 def test_real_mixed_labels_stand_in_for_allocatable():
-    found = surveyed(node("n", count=2, labels=captured("mixed")))
+    found = estimated(node("n", count=2, labels=captured("mixed")))
 
     assert tally(found) == [{"1g.5gb free": 2, "2g.10gb free": 1}] * 2
 
@@ -92,7 +92,7 @@ def test_under_the_single_strategy_count_and_gpu_requests_mean_slices():
     product = "A100-SXM4-40GB-MIG-1g.5gb"
     raw = node("n", product=product, count=14, labels=captured("single"), allocatable={WHOLE: 14})
 
-    found = surveyed(raw, {WHOLE: 1})
+    found = estimated(raw, {WHOLE: 1})
 
     assert tally(found) == [{"1g.5gb used": 1, "1g.5gb free": 6}, {"1g.5gb free": 7}]
     assert found.node.status.gpus[0].model == "A100-SXM4-40GB"
@@ -103,11 +103,11 @@ def test_time_slices_are_not_taken_for_gpus(suffix, resource):
     labels = {"nvidia.com/gpu.replicas": "4"}
     raw = node("n", product=H100 + suffix, count=2, labels=labels, allocatable={resource: 8})
 
-    assert layouts(surveyed(raw, {resource: 1})) == ["whole=used", "whole=free"]
+    assert layouts(estimated(raw, {resource: 1})) == ["whole=used", "whole=free"]
 
 
 def test_a_bound_pod_holds_a_slice_that_allocatable_has_lost():
-    found = surveyed(node("n", count=1), {"nvidia.com/mig-3g.40gb": 1})
+    found = estimated(node("n", count=1), {"nvidia.com/mig-3g.40gb": 1})
 
     assert layouts(found) == ["3g.40gb@4=used"]
 
@@ -119,7 +119,9 @@ def test_the_counts_of_any_real_node_are_laid_out_again(model):
         gpus = chance.choices(list(buildable(grid)), k=chance.randint(1, 8))
         counts = Counter(resource_of(profile) for gpu in gpus for profile in gpu)
 
-        status = surveyed(node("n", product=model, count=len(gpus), allocatable=counts)).node.status
+        status = estimated(
+            node("n", product=model, count=len(gpus), allocatable=counts)
+        ).node.status
 
         assert len(status.states) == len(gpus), (counts, status.error)
         assert not any(map(grid.flaw, status.states.values()))
@@ -139,7 +141,7 @@ def test_the_counts_of_any_real_node_are_laid_out_again(model):
     ],
 )
 def test_a_node_that_makes_no_sense_is_not_planned_on_and_says_why(raw, cause):
-    status = surveyed(raw).node.status
+    status = estimated(raw).node.status
 
     assert not status.gpus
     assert cause in status.error
@@ -148,6 +150,6 @@ def test_a_node_that_makes_no_sense_is_not_planned_on_and_says_why(raw, cause):
 def test_a_model_without_mig_is_doubted_only_if_no_label_says_so():
     labelled = node("n", product="Tesla-T4", count=1, labels={"nvidia.com/mig.capable": "false"})
 
-    assert surveyed(labelled).warning is None
-    assert surveyed(labelled).node.status.gpus[0].grid is None
-    assert "'Tesla-T4'" in surveyed(node("n", product="Tesla-T4", count=1)).warning
+    assert estimated(labelled).warning is None
+    assert estimated(labelled).node.status.gpus[0].grid is None
+    assert "'Tesla-T4'" in estimated(node("n", product="Tesla-T4", count=1)).warning

@@ -18,7 +18,7 @@ from reslice.model.records import Json, cause_of
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.model.tables import Table, parse_table
 from reslice.model.text import counted, listed, quoted
-from reslice.planning.estimates import survey
+from reslice.planning.estimates import estimate
 from reslice.planning.snapshot import Snapshot
 
 ASSUMED_POLICY = "(assumed)"
@@ -216,12 +216,12 @@ class Inventory:
         for pod in pods:
             if pod.node and not pod.finished and not pod.placeholder:
                 bound.setdefault(pod.node, []).append(pod)
-        surveys = [
-            survey(_with_room(node), bound.get(name, ()))
+        found = [
+            estimate(_with_room(node), bound.get(name, ()))
             for name, node in sorted(self._values["Node"].items())
         ]
-        self.warnings += node_warnings({s.node.name: [s.warning] for s in surveys if s.warning})
-        return tuple(s.node for s in surveys), tuple(s.node.name for s in surveys if s.estimated)
+        self.warnings += node_warnings({s.node.name: [s.warning] for s in found if s.warning})
+        return tuple(s.node for s in found), tuple(s.node.name for s in found if s.estimated)
 
 
 def node_warnings(causes: Mapping[str, Iterable[str]]) -> list[str]:

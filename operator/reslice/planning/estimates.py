@@ -28,7 +28,7 @@ COUNT_LABEL = "nvidia.com/gpu.count"
 PACKING_STEPS = 5000
 
 
-class Survey(NamedTuple):
+class Estimate(NamedTuple):
     node: Node
     estimated: bool = False
     """The layouts are a guess."""
@@ -47,35 +47,35 @@ class _UnknowableError(Exception):
     pass
 
 
-def survey(node: Node, bound: Sequence[Pod]) -> Survey:
+def estimate(node: Node, bound: Sequence[Pod]) -> Estimate:
     """Fill in the node's status. `bound` are the pods that hold its resources."""
     if node.status.gpus or node.status.error:
-        return Survey(node)
+        return Estimate(node)
     if not node.labels.get(PRODUCT_LABEL):
         offers = any(n and name.startswith("nvidia.com/") for name, n in node.allocatable.items())
         has_gpus = node.has_gpus or node.status.states or offers
-        return Survey(node, warning=f"it has no label {PRODUCT_LABEL}" if has_gpus else None)
+        return Estimate(node, warning=f"it has no label {PRODUCT_LABEL}" if has_gpus else None)
     try:
         return _from_labels(node, bound)
     except _UnknowableError as error:
         status = replace(node.status, error=str(error))
-        return Survey(replace(node, status=status))
+        return Estimate(replace(node, status=status))
 
 
-def _from_labels(node: Node, bound: Sequence[Pod]) -> Survey:
+def _from_labels(node: Node, bound: Sequence[Pod]) -> Estimate:
     model, single, grid = _product(node.labels[PRODUCT_LABEL])
     if grid is None and _looks_like_mig(node, single):
         raise _UnknowableError(_unknown(model))
     if annotated := node.status.states.keys() | node.status.gpu_errors.keys():
         labelled = 0 if single else _number(node, COUNT_LABEL)
         gpus = _gpus(model, grid, max(labelled, max(annotated) + 1))
-        return Survey(replace(node, status=replace(node.status, gpus=gpus)))
+        return Estimate(replace(node, status=replace(node.status, gpus=gpus)))
     if grid is None:
         gpus = _gpus(model, None, _number(node, COUNT_LABEL) or 1)
         states = {gpu.index: {WHOLE: State.USED} for gpu in gpus}
         doubt = None if "nvidia.com/mig.capable" in node.labels else _unknown(model)
         status = replace(node.status, gpus=gpus, states=states)
-        return Survey(replace(node, status=status), warning=doubt)
+        return Estimate(replace(node, status=status), warning=doubt)
     if single:
         stocks, packing, wholes = _single_strategy(node, bound, grid, single)
     else:
@@ -91,7 +91,7 @@ def _from_labels(node: Node, bound: Sequence[Pod]) -> Survey:
             for gpu, layout in enumerate(layouts)
         },
     )
-    return Survey(replace(node, status=status), estimated=True)
+    return Estimate(replace(node, status=status), estimated=True)
 
 
 def split_product(label: str) -> tuple[str, str]:
