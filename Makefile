@@ -1,13 +1,24 @@
 PYTHON ?= python3
+SEED ?= 1
 BIN := .venv/bin
 
-.PHONY: demo test lint bench generate
+.PHONY: demo test test-cluster test-rest lint chaos bench generate
 
 demo: .venv/.demo
 	$(BIN)/reslice demo
 
+# Cluster tests mostly wait, so the others run beside them.
 test: .venv/.dev
-	$(BIN)/pytest
+	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-cluster test-rest
+
+test-cluster: .venv/.dev
+	$(BIN)/pytest -m cluster
+
+test-rest: .venv/.dev
+	nice $(BIN)/pytest -m "not cluster"
+
+chaos: .venv/.dev
+	$(BIN)/python -m tests.chaos --seed $(SEED)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -17,7 +28,8 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in node burst scale saved live traces; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in node update takeover races burst scale saved live traces; do \
+		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites every derived file: crds/, geometries/allowed/ and the gRPC stubs.
 generate: .venv/.dev

@@ -288,3 +288,26 @@ def test_a_slice_is_recalled_while_the_process_of_a_force_deleted_pod_lives_on(s
     assert node.devices("new") != [uuid]
     node.machine.end_process(pid)
     node.await_allocatable({"mig-1g.10gb": 2})
+
+
+def test_a_pod_that_inherits_a_force_deleted_pods_slice_waits_for_its_process(stage, planner):
+    planner.stop()
+    node = stage.add_node(ONE_IDLE, real=True)
+    node.annotate(spec_gpu_0="1g.10gb@0")
+    stage.run("old", "1g.10gb")
+    (uuid,) = node.devices("old")
+    pid = node.machine.start_process(uuid)
+    stage.submit("new", "1g.10gb")
+    # A refused placeholder lets the waiting pod win the slice for certain.
+    stage.client.delete(f"/apis/scheduling.k8s.io/v1/priorityclasses/{PLACEHOLDER_PRIORITY_CLASS}")
+    stage.stack.callback(deployment.install, stage.plane)
+
+    stage.client.delete(f"{stage.pods_path}/old", gracePeriodSeconds=0)
+
+    node.await_annotation("status-holders-0", f"1g.10gb@0={stage.namespace}/new")
+    stage.run("bystander")
+    node.await_passes(3)
+    assert not stage.is_running("new")
+    node.machine.end_process(pid)
+    stage.await_running("new")
+    assert node.devices("new") == [uuid]

@@ -41,7 +41,11 @@ class StateLock:
             raise OSError(f"another agent is using {self._directory}") from None
 
     async def wait(self) -> None:
-        await in_thread(partial(fcntl.flock, self._descriptor, fcntl.LOCK_EX))
+        try:
+            self.take()
+        except OSError as error:
+            _log.info("Standing by: %s", error)
+            await in_thread(partial(fcntl.flock, self._descriptor, fcntl.LOCK_EX))
 
     def release(self) -> None:
         fcntl.flock(self._descriptor, fcntl.LOCK_UN)

@@ -1,0 +1,41 @@
+"""XID errors take slices and GPUs out of service, until they are cleared."""
+
+import shutil
+
+import pytest
+
+from reslice.sandbox.driver import SimulatedGpu
+from reslice.sandbox.processes import wait_until
+
+pytestmark = pytest.mark.cluster
+
+SEVEN = SimulatedGpu("H100-80GB-SXM", instances=[f"1g.10gb@{start}" for start in range(7)])
+
+
+def test_faults_withdraw_what_they_strike_and_outlive_the_agent_and_its_state(stage):
+    node = stage.add_node(SEVEN, real=True, flags=["--ignore-xids=94, 13"])
+    stage.policy()
+    node.await_allocatable({"mig-1g.10gb": 7})
+
+    node.machine.raise_xid(0, 94, "1g.10gb@1")
+    node.machine.raise_xid(0, 31, "1g.10gb@2")
+    node.await_allocatable({"mig-1g.10gb": 6})
+    node.await_complaint("status-gpu-0", "1g.10gb@1=free,1g.10gb@2=faulty")
+
+    node.machine.raise_xid(0, 79)
+    node.await_allocatable({})
+    stage.submit("large", "3g.40gb")
+    stage.await_event(node.name, "NodeProblem", "XID 79")
+    assert "XID 79" in wait_until(lambda: " ".join(stage.events("large").values()), "a reason")
+
+    node.stop_agent()
+    shutil.rmtree(node.machine.directory / "agent")
+    node.annotate(status_error_0=None)
+    node.start_agent()
+    node.await_complaint("status-error-0", "XID 79")
+    assert node.annotation("status-gpu-0").count("=faulty") == 7
+    assert (node.allocatable(), node.machine.changes()) == ({}, [])
+
+    node.annotate(spec_clear_faults_0="reseated")
+    stage.await_running("large")
+    node.await_annotation("status-faults", None)
