@@ -45,7 +45,8 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
         plane.api_server.stop()
         node.stop_agent()
         wait_until(lambda: not on_offer(), "the kubelet to miss its plugin")
-        with mock.patch.object(plane.client, "kubeconfig_for"):  # It keeps its last token.
+        last_token = plane.root / f"agent-{node.name}.kubeconfig"
+        with mock.patch.object(plane.client, "kubeconfig_for", return_value=last_token):
             node.start_agent()
         wait_until(lambda: on_offer() == uuids, "the kubelet to have its devices again")
         assert asyncio.run(probe(address)) == 200
