@@ -1,17 +1,16 @@
-import subprocess
 import tomllib
 from pathlib import Path
 
 import pytest
 import yaml
 
-from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, PLACEHOLDER_PRIORITY_CLASS
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.processes import wait_until
+from tests.support.kubectl import ROOT, kubectl
 
 pytestmark = pytest.mark.cluster
 
-ROOT = Path(__file__).parents[1]
 MANIFESTS = ROOT / "manifests"
 KUSTOMIZATIONS = sorted(
     str(file.parent.relative_to(ROOT)) for file in MANIFESTS.rglob("kustomization.yaml")
@@ -33,20 +32,8 @@ def try_pod(client, namespace, spec):
 
 
 @pytest.fixture(scope="module")
-def kubectl(binaries, plane):
-    def run(*arguments, stdin=None):
-        command = [binaries / "kubectl", f"--kubeconfig={plane.kubeconfig}"]
-        command += [f"--cache-dir={plane.root}/kubectl-cache", *arguments]
-        done = subprocess.run(command, input=stdin, capture_output=True, text=True, cwd=ROOT)
-        assert done.returncode == 0, done.stderr
-        return done.stdout
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def render(kubectl):
-    return lambda folder: list(yaml.safe_load_all(kubectl("kustomize", folder)))
+def render(plane):
+    return lambda folder: list(yaml.safe_load_all(kubectl(plane, "kustomize", folder)))
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +47,8 @@ def account(plane, tmp_path_factory):
 
 @pytest.mark.usefixtures("account")
 @pytest.mark.parametrize("folder", KUSTOMIZATIONS)
-def test_the_api_server_accepts_each_kustomization_and_its_pods(plane, kubectl, render, folder):
-    kubectl("apply", "--dry-run=server", "--validate=strict", "--kustomize", folder)
+def test_the_api_server_accepts_each_kustomization_and_its_pods(plane, render, folder):
+    kubectl(plane, "apply", "--dry-run=server", "--validate=strict", "--kustomize", folder)
     # Pod Security and priority classes are checked only when a pod is created.
     objects = render(folder)
     agent = try_pod(plane.client, NAMESPACE, pod_of(objects, "DaemonSet"))
@@ -111,16 +98,21 @@ def test_the_planner_meets_the_restricted_pod_security_standard(plane, render):
         try_pod(plane.client, name, pod_of(objects, "DaemonSet") | any_account)
 
 
-def test_the_agent_creates_pods_in_its_own_namespace_only(account):
-    agent = account("reslice-agent")
-    spec = {
-        "priorityClassName": PLACEHOLDER_PRIORITY_CLASS,
-        "containers": [{"name": "none", "image": "none"}],
+@pytest.mark.parametrize("folder", KUSTOMIZATIONS)
+def test_the_planner_has_a_read_only_root_and_nothing_of_the_host(render, folder):
+    pod = pod_of(render(folder), "Deployment")
+    (container,) = pod["containers"]
+
+    assert not pod.keys() & {"volumes", "initContainers", "hostPID", "hostIPC", "hostNetwork"}
+    assert container["securityContext"] == {
+        "runAsNonRoot": True,
+        "runAsUser": 65532,
+        "runAsGroup": 65532,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": True,
+        "capabilities": {"drop": ["ALL"]},
+        "seccompProfile": {"type": "RuntimeDefault"},
     }
-    admitted = wait_until(lambda: try_pod(agent, NAMESPACE, spec), "the roles to take effect")
-    assert admitted["spec"]["preemptionPolicy"] == "Never"
-    with pytest.raises(ApiError, match=r'403 .* cannot create resource "pods"'):
-        try_pod(agent, "default", spec)
 
 
 def test_the_planner_reads_no_configmap_but_the_geometries(account):
@@ -157,7 +149,7 @@ def rights(client, namespace):
             "list persistentvolumeclaims, watch persistentvolumeclaims, "
             "list persistentvolumes, watch persistentvolumes, get events",
             "list configmaps, watch configmaps, create leases, get leases, list leases, "
-            "watch leases, update leases, patch leases",
+            "watch leases, patch leases",
         ),
         (
             "reslice-agent",
@@ -175,14 +167,14 @@ def test_each_account_has_exactly_its_rights(account, name, everywhere, at_home)
     assert rights(client, "default") == {*everywhere}
 
 
-def test_applying_again_keeps_a_users_table(plane, kubectl):
+def test_applying_again_keeps_a_users_table(plane):
     plane.create_namespace("manifests-tables")
     (configmap,) = load("geometries.yaml")
     configmap["metadata"]["namespace"] = "manifests-tables"
     path, table = plane.client.path_of(configmap), {"mine.yaml": "[]"}
 
-    kubectl("apply", "--filename=-", stdin=yaml.safe_dump(configmap))
+    kubectl(plane, "apply", "--filename=-", stdin=yaml.safe_dump(configmap))
     plane.client.patch(path, {"data": table})
-    kubectl("apply", "--filename=-", stdin=yaml.safe_dump(configmap))
+    kubectl(plane, "apply", "--filename=-", stdin=yaml.safe_dump(configmap))
 
     assert plane.client.get(path)["data"] == table

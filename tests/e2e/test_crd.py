@@ -1,13 +1,12 @@
 """What `kubectl` makes of the PartitionPolicy CRD."""
 
-import subprocess
-
 import pytest
 
 from reslice.model.data import data_folder
 from reslice.model.policies import parse_policy
 from reslice.sandbox import deployment
 from reslice.sandbox.client import ApiError
+from tests.support.kubectl import kubectl
 
 pytestmark = pytest.mark.cluster
 
@@ -65,15 +64,11 @@ def test_every_example_is_accepted(plane, example):
 
 
 def test_kubectl_shows_columns_and_explains_fields(plane, stage):
-    def kubectl(*arguments):
-        flags = f"--kubeconfig={plane.kubeconfig}", f"--cache-dir={plane.root}/kubectl-cache"
-        command = [plane.binaries / "kubectl", *flags, *arguments]
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
-
     stage.policy()
     stage.await_condition("Ready", "NoNodes")
 
-    header, row = (line.split() for line in kubectl("get", "partitionpolicies").splitlines())
+    header, row = map(str.split, kubectl(plane, "get", "partitionpolicies").splitlines())
     assert header == ["NAME", "NODES", "GPUS", "MIG-MODE", "DRY-RUN", "READY", "REASON", "AGE"]
     assert row[:-1] == ["default", "0", "0", "Keep", "false", "False", "NoNodes"]
-    assert "Idle slices to have ready" in kubectl("explain", "partitionpolicy.spec.keepReady")
+    explanation = kubectl(plane, "explain", "partitionpolicy.spec.keepReady")
+    assert "Idle slices to have ready" in explanation

@@ -123,11 +123,16 @@ class Client:
         # Under the usual manager, this would strip the labels from a namespace applied earlier.
         self.apply([namespace, account], fieldManager="sandbox-namespaces")
 
-    def kubeconfig_for(self, namespace: str, service_account: str, path: Path) -> Path:
-        """Write a kubeconfig that has exactly the rights of an existing ServiceAccount."""
+    def kubeconfig_for(
+        self, namespace: str, service_account: str, path: Path, bound_to: Json | None = None
+    ) -> Path:
+        """Write a kubeconfig that has exactly the rights of an existing ServiceAccount.
+
+        A token that is `bound_to` a Node, or to a pod on it, names that node and ends with it.
+        """
         issued = self.post(
             f"/api/v1/namespaces/{namespace}/serviceaccounts/{service_account}/token",
-            {"spec": {"expirationSeconds": 365 * 24 * 3600}},
+            {"spec": {"expirationSeconds": 365 * 24 * 3600, "boundObjectRef": bound_to}},
         )
         return write_kubeconfig(path, self.server, self._authority, issued["status"]["token"])
 

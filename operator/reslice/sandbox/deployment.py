@@ -11,11 +11,12 @@ import yaml
 from reslice.model.data import data_folder
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
+from reslice.sandbox.client import ApiError
 from reslice.sandbox.controlplane import ControlPlane
 from reslice.sandbox.driver import Machine
-from reslice.sandbox.processes import Process
+from reslice.sandbox.processes import Process, wait_until
 
-_BASE = ("namespace", "rbac", "priorityclass", "geometries")
+_BASE = ("namespace", "admission", "rbac", "priorityclass", "geometries")
 """Not the workloads: the sandbox runs them as plain processes."""
 
 
@@ -37,6 +38,17 @@ def install(plane: ControlPlane) -> None:
     ]
     plane.client.apply(body for path in files for body in objects_in(path))
     plane.create_namespace(NAMESPACE)
+    wait_until(lambda: _policies_in_force(plane), "the admission policies to take effect")
+
+
+def _policies_in_force(plane: ControlPlane) -> bool:
+    """The server loads them in order, up to a second late. This tries the last one."""
+    forbidden = {"metadata": {"name": "reslice-never-create-this"}}
+    try:
+        plane.client.post(f"/api/v1/namespaces/{NAMESPACE}/configmaps", forbidden, dryRun="All")
+    except ApiError as error:
+        return "ValidatingAdmissionPolicy" in error.message
+    return False
 
 
 def planner(plane: ControlPlane, flags: Sequence[str] = (), name: str = "planner") -> Process:
@@ -53,11 +65,19 @@ def agent(
         *("reslice", "agent", f"--node={node.name}", f"--kubelet-dir={node.kubelet_dir}"),
         *(f"--state-dir={machine.directory / 'agent'}", *flags),
     ]
-    return _start(plane, "reslice-agent", f"agent-{node.name}", command)
+    its_node = {"apiVersion": "v1", "kind": "Node", "name": node.name}
+    return _start(plane, "reslice-agent", f"agent-{node.name}", command, its_node)
 
 
-def _start(plane: ControlPlane, account: str, name: str, command: Sequence[str]) -> Process:
-    kubeconfig = plane.client.kubeconfig_for(NAMESPACE, account, plane.root / f"{name}.kubeconfig")
+def _start(
+    plane: ControlPlane,
+    account: str,
+    name: str,
+    command: Sequence[str],
+    bound_to: Json | None = None,
+) -> Process:
+    kubeconfig = plane.root / f"{name}.kubeconfig"
+    plane.client.kubeconfig_for(NAMESPACE, account, kubeconfig, bound_to)
     # The user's own settings could point the agent at the real driver.
     unset = {variable: "" for variable in os.environ if variable.startswith("RESLICE_")}
     # The client copies certificates to temporary files, which a killed process leaves behind.
