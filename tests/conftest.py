@@ -1,17 +1,29 @@
 """The cluster fixtures. A failed test that used them shows the ends of the logs."""
 
 import functools
+import os
 
 import pytest
 
+from reslice.sandbox import deployment
 from reslice.sandbox.binaries import kubernetes_binaries
 from reslice.sandbox.controlplane import control_plane
 from reslice.sandbox.kubelet import stand_in_node
 from reslice.sandbox.processes import tail
+from tests.support.forking import Forked
 from tests.support.realnode import real_node
 
 LOG_DIRECTORY = pytest.StashKey()
 LOG_SIZES = pytest.StashKey()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_daemons():
+    """The tests of the demo still start planner and agent the ordinary way."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deployment, "Process", Forked)
+        patch.setenv("KUBECONFIG", os.devnull)  # The fork server must not know the user's cluster.
+        yield
 
 
 @pytest.fixture(scope="session")

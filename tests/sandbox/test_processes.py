@@ -9,6 +9,7 @@ import pytest
 
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.processes import Process, wait_until
+from tests.support.forking import Forked
 
 FAMILY = "sleep 1000 & echo $$ $!; wait"
 PARENT = f"""
@@ -81,6 +82,22 @@ def test_the_environment_is_added_to_but_never_leads_to_a_surrounding_cluster(lo
     script = 'echo "$OURS $ADDED ${KUBERNETES_SERVICE_HOST-unset}"'
     with Process(["sh", "-c", script], log, {"ADDED": "added"}):
         assert wait_until(log.read_text, "its output") == "ours added unset\n"
+
+
+def test_a_forked_child_looks_for_the_cluster_that_it_is_given(log, tmp_path):
+    argv = [sys.executable, "-m", "reslice", "plan"]
+    (tmp_path / "kubeconfig").write_text("{given")
+    with Forked(argv, log, {"KUBECONFIG": str(tmp_path / "kubeconfig")}) as process:
+        assert wait_until(lambda: process.returncode, "it to give up") == 2
+    assert str(tmp_path / "kubeconfig") in log.read_text()
+
+
+def test_stopping_a_forked_child_ends_its_descendants(log):
+    statement = f"import os; os.system('{FAMILY}')"
+    with Forked([sys.executable, "-m", "timeit", statement], log) as process:
+        pids = family(log)
+    assert process.returncode == -signal.SIGKILL
+    await_end(pids)
 
 
 def test_waiting_on_a_child_that_died_shows_its_status_and_log(log):

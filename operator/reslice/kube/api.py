@@ -50,9 +50,9 @@ async def load_configuration(
 ) -> client.Configuration:
     """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
     configuration = client.Configuration()
-    chosen = kubeconfig or context or os.environ.get("KUBECONFIG")
+    kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")  # The client reads it only at import.
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not chosen:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context):
             config.load_incluster_config(configuration)
         else:
             await config.load_kube_config(kubeconfig, context, configuration)

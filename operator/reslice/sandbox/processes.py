@@ -55,23 +55,28 @@ class Process:
     ) -> None:
         self.log = log
         inherited = {name: value for name, value in os.environ.items() if name not in _IN_CLUSTER}
-        with log.open("ab") as output:
-            self._guard = subprocess.Popen(
-                ["/bin/sh", "-c", _GUARD],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            self._child = subprocess.Popen(
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._child = self._launch(argv, {**inherited, **(env or {})})
+        self.pid = self._child.pid
+
+    def _launch(
+        self, argv: Sequence[str | Path], env: Mapping[str, str]
+    ) -> subprocess.Popen[bytes]:
+        with self.log.open("ab") as output:
+            return subprocess.Popen(
                 ["/bin/sh", "-c", _LAUNCH, "sh", *argv],
                 stdin=self._guard.stdin,
                 stdout=output,
                 stderr=output,
-                env={**inherited, **(env or {})},
+                env=env,
                 start_new_session=True,
             )
-        self.pid = self._child.pid
 
     def __enter__(self) -> Self:
         return self

@@ -1,0 +1,75 @@
+"""Planners and agents that are forked from one interpreter, since their imports take over 1 s.
+
+They are imported before their environment is set, so they must not read it at import.
+"""
+
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+import threading
+from multiprocessing.connection import Connection, wait
+
+from reslice.sandbox.processes import Process
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    [
+        "pytest",  # Each child runs the parent's main script again.
+        "kubernetes.aio.client.api_client",
+        "reslice.agent.loop",
+        "reslice.cli.main",
+        "reslice.planner.process",
+        "reslice.sandbox.driver",
+    ]
+)
+_POLLING = threading.Lock()  # A status can be read only once, and each start polls every child.
+
+
+class Forked(Process):
+    """Runs `python -m MODULE ...`."""
+
+    def _launch(self, argv, env):
+        assert list(argv[:2]) == [sys.executable, "-m"]
+        self.log.touch()
+        with Connection(os.dup(self._guard.stdin.fileno()), readable=False) as guard:
+            return _Child(list(argv[2:]), env, self.log, guard)
+
+
+class _Child:
+    """The part of `subprocess.Popen` that `Process` uses."""
+
+    def __init__(self, *arguments):
+        self._process = _CONTEXT.Process(target=_run, args=arguments, daemon=True)
+        with _POLLING:
+            self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        with _POLLING:
+            return self._process.exitcode
+
+    returncode = property(poll)
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def wait(self, timeout=None):
+        wait([self._process.sentinel], timeout)
+        return self.poll()
+
+
+def _run(argv, env, log, guard):
+    os.setsid()
+    with guard:
+        os.write(guard.fileno(), f"{os.getpid()}\n".encode())
+    with log.open("ab") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    os.environ.clear()
+    os.environ.update(env)
+    tempfile.tempdir = None
+    sys.argv = argv
+    runpy.run_module(argv[0], run_name="__main__")
