@@ -7,7 +7,7 @@ import pytest
 
 from reslice.kube.protos import podresources_pb2
 from reslice.sandbox.processes import wait_until
-from tests.support.tinyplugin import bench_on
+from tests.support.tinyplugin import bench_on, lister_of
 
 pytestmark = pytest.mark.cluster
 
@@ -283,7 +283,7 @@ class TestHolding:
         assert bench.devices("pod") == {"a"}
 
     def test_pod_resources_calls_are_rate_limited(self, bench):
-        with bench.lister() as lister:
+        with lister_of(bench.node) as lister:
             request = podresources_pb2.ListPodResourcesRequest()
             calls = [lister.List.future(request) for _ in range(300)]
             codes = {call.code() for call in calls}

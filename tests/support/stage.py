@@ -13,6 +13,7 @@ from reslice.sandbox.kubelet import stand_in_node
 from reslice.sandbox.observer import Observer, slice_pod
 from reslice.sandbox.processes import wait_until
 from tests.support.realnode import IMAGE, real_node
+from tests.support.tinyplugin import allocatable_devices
 
 POLICIES = "/apis/reslice.dev/v1alpha1/partitionpolicies"
 OUR_PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
@@ -89,6 +90,14 @@ class GpuNode:
             name.removeprefix("nvidia.com/"): n for name, n in counts.items() if "/" in name and n
         }
 
+    def offered(self):
+        """The IDs that the kubelet holds to be healthy."""
+        return {i for entry in allocatable_devices(self.kubelet) for i in entry.device_ids}
+
+    def wake_agent(self):
+        """NVML announces no change, so the agent would take up to 5 s to notice one."""
+        self.patch({"metadata": {"annotations": {"example.com/wake": secrets.token_hex(4)}}})
+
     def await_allocatable(self, counts):
         wait_until(lambda: self.allocatable() == counts, f"{self.name} to offer {counts}")
 
@@ -103,6 +112,7 @@ class GpuNode:
         """Let the agent start `count` more passes. Each begins by counting the GPUs."""
         for _ in range(count):
             self.machine.hold("nvmlDeviceGetCount")
+            self.wake_agent()
             wait_until(lambda: self.machine.is_held("nvmlDeviceGetCount"), "the agent's next pass")
             self.machine.release("nvmlDeviceGetCount")
 

@@ -92,6 +92,31 @@ class TinyPlugin(rpc.DevicePluginServicer):
         return api.PreStartContainerResponse()
 
 
+@contextmanager
+def lister_of(node):
+    address = f"unix://{node.kubelet_dir}/pod-resources/kubelet.sock"
+    with grpc.insecure_channel(address, OWN_CONNECTION) as channel:
+        yield podresources_pb2_grpc.PodResourcesListerStub(channel)
+
+
+def _ask(node, method, request):
+    def answer():
+        try:
+            with lister_of(node) as lister:
+                return getattr(lister, method)(request)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise
+        return None
+
+    return wait_until(answer, "the rate limit to let a call through")
+
+
+def allocatable_devices(node):
+    request = podresources_pb2.AllocatableResourcesRequest()
+    return _ask(node, "GetAllocatableResources", request).devices
+
+
 class Bench:
     """A namespace and a resource name of its own let tests share a node."""
 
@@ -125,30 +150,11 @@ class Bench:
     def await_allocatable(self, ids):
         wait_until(lambda: self.allocatable() == set(ids), f"the kubelet to have {set(ids)}")
 
-    @contextmanager
-    def lister(self):
-        address = f"unix://{self.node.kubelet_dir}/pod-resources/kubelet.sock"
-        with grpc.insecure_channel(address, OWN_CONNECTION) as channel:
-            yield podresources_pb2_grpc.PodResourcesListerStub(channel)
-
-    def _ask(self, method, request):
-        def answer():
-            try:
-                with self.lister() as lister:
-                    return getattr(lister, method)(request)
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
-                    raise
-            return None
-
-        return wait_until(answer, "the rate limit to let a call through")
-
     def allocatable(self):
-        request = podresources_pb2.AllocatableResourcesRequest()
-        return self._ids(self._ask("GetAllocatableResources", request).devices)
+        return self._ids(allocatable_devices(self.node))
 
     def pod_resources(self):
-        pods = self._ask("List", podresources_pb2.ListPodResourcesRequest()).pod_resources
+        pods = _ask(self.node, "List", podresources_pb2.ListPodResourcesRequest()).pod_resources
         return [pod for pod in pods if pod.namespace == self.namespace]
 
     def listed(self):
