@@ -90,7 +90,7 @@ def test_keep_ready_on_a_failing_gpu_does_not_keep_writing():
     world = World(node("n1", "7g.80gb@0", "7g.80gb@0"), policy(keepReady={"1g.10gb": 1}))
     world.failing = {("n1", 0): "in use", ("n1", 1): "in use"}
     world.run(3600)
-    assert world.writes == 1
+    assert world.writes == 3  # Each GPU in turn, and back to the first.
 
 
 def test_keep_turns_mig_on_nowhere():

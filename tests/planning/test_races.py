@@ -128,16 +128,17 @@ def test_an_instance_that_someone_else_made_is_adopted():
     assert (world.note("n1", "spec-gpu-0"), world.destroyed) == ("2g.20gb@2", [])
 
 
-def test_a_failed_carve_is_explained_and_tried_on_another_gpu():
-    world = World(node("n1", "", ""), pod("p", "3g.40gb"))
+def test_a_failed_carve_is_explained_and_tried_on_another_gpu_once_there_is_one():
+    world = World(node("n1", "", "7g.80gb@0=team/a"), pod("p", "7g.80gb"))
     world.failing["n1", 0] = "NVML: in use"
     assert told(world.run(20)) == (
-        "CarveFailed: Node n1 did not provide 3g.40gb@4 on GPU 0: NVML: in use. "
+        "CarveFailed: Node n1 did not provide 7g.80gb@0 on GPU 0: NVML: in use. "
         "That makes 1 attempt; another follows after 2 s if there is a place to try."
     )
-    world.run(2)
+    world.delete("a")
+    world.settle()
     assert (world.note("n1", "status-gpu-1"), world.note("n1", "spec-gpu-0")) == (
-        "3g.40gb@4=used",
+        "7g.80gb@0=used",
         "",
     )
 

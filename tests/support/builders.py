@@ -111,6 +111,8 @@ class World:
         """Nodes whose agent does nothing."""
         self.failing = {}
         """By node and GPU, the error that every change ends in."""
+        self.deaf = set()
+        """Nodes and GPUs whose spec is answered, but not carried out."""
         self.jammed = set()
         """Node, GPU and instance, as text, that can be neither created nor destroyed."""
         self.squatted = set()
@@ -186,7 +188,7 @@ class World:
             errors |= {f.gpu: f"it has a fault: {f}" for f in seen.status.faults if not f.instance}
             for gpu, target in seen.spec.layouts.items():
                 have = states.get(gpu)
-                if have is None or gpu in errors:
+                if have is None or gpu in errors or (name, gpu) in self.deaf:
                     continue
                 destroy = have.keys() - target
                 create = {i for i in target if have.get(i, "incomplete") == "incomplete"}

@@ -10,9 +10,24 @@ from collections.abc import Iterable, Sequence
 from reslice.model.annotations import State
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
-from reslice.model.profiles import resource_of
+from reslice.model.profiles import MIG_PREFIX, resource_of
+from reslice.planning.spaces import Spaces
 
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
+
+
+def is_unserved(node: Node, spaces: Spaces) -> bool:
+    """Whether it reports idle slices while the scheduler sees none at all.
+
+    The kubelet zeroes the counts of a plugin that has gone, and nobody corrects its annotations.
+    """
+    for gpu, space in spaces.items():
+        for instance in space.idle:
+            if node.allocatable.get(resource_of(instance.profile)) != 0:
+                return False
+            if node.status.states[gpu].get(instance) == State.FREE:
+                return not any(n and r.startswith(MIG_PREFIX) for r, n in node.allocatable.items())
+    return False
 
 
 def uncovered_requests(node: Node, bound: Sequence[Pod], gpus: Iterable[int]) -> Counter[str]:

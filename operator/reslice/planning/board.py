@@ -96,7 +96,7 @@ class Board:
         self.rehearsals = available & _set_of([site.survey.dry_run for site in sites])
         self.live = available & ~self.rehearsals
         self._indebted = _set_of([bool(site.debt) for site in sites])
-        self.delicate = self._indebted
+        self.delicate = self._indebted | _set_of([bool(site.survey.failures) for site in sites])
         """The nodes that the search must leave alone."""
         self._rankings = Memo[str, Ranking](lambda profile: rankings(profile).adopt(sites))
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}

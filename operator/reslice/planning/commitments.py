@@ -10,7 +10,7 @@ from reslice.planning.progress import in_flight
 from reslice.planning.reasons import request_text
 from reslice.planning.setbacks import after_lapse
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Placement, Reason, Waiting
+from reslice.planning.snapshot import Placement, Reason, Theft, Waiting, theft_key
 from reslice.planning.spaces import CREATED
 
 RENEW_BELOW_SECONDS = 12
@@ -63,11 +63,16 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
         draft.setbacks[pod.uid] = after_lapse(draft.setbacks.get(pod.uid), reservation, survey)
     if until <= draft.now or survey.outage:
         return False
+    if any(survey.is_given_up(s.gpu) and not survey.exists(s) for s in reservation.slices):
+        draft.failing[pod.uid] = site, reservation
+        return False
     # The scheduler may have given the very slices to another pod. Any like them will do.
     meant = {piece: False for r in survey.node.spec.reservations for piece in r.slices}
     meant |= dict.fromkeys(reservation.slices, True)
     slices = survey.idle_slices(site.spaces, pod.slices, meant)
     if len(slices) < sum(pod.slices.values()):
+        if any(gpu in site.spaces and i in site.spaces[gpu].taken for gpu, i in reservation.slices):
+            draft.thefts[theft_key(pod.uid)] = Theft(pod.nomination.times)
         return False
     if not draft.board.filters.allowed(pod) >> site.position & 1:
         return False

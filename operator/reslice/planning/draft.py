@@ -7,7 +7,7 @@ from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.planning.board import Board
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Hold, Placement, Setback, Waiting
+from reslice.planning.snapshot import Hold, Lapses, Placement, Theft, Waiting
 
 RESERVATION_SECONDS = 20
 SEARCH_STEPS = 1600
@@ -24,12 +24,19 @@ class Draft:
         self.holds: list[Hold] = []
         self.told: list[Waiting] = []
         """Pods that wait for a reason of their own, rather than for lack of a place."""
-        self.setbacks: dict[str, Setback] = {}
+        self.setbacks: dict[str, Lapses] = {}
+        self.thefts: dict[str, Theft] = {}
+        self.failing: dict[str, tuple[Site, Reservation]] = {}
+        """By pod UID, reservations whose carve keeps failing."""
         self.reviews: list[float] = []
 
     def reserve(self, pod: Pod, site: Site, slices: Iterable[Slice], until: int) -> None:
         """Spares are reserved with the pod's own slices, so that it shares their fate."""
         ordered = tuple(sorted(slices))
+        if pod.uid in self.failing:
+            before, old = self.failing[pod.uid]
+            # With nowhere better to go, the attempt runs its course.
+            until = min(until, old.until) if (before, old.slices) == (site, ordered) else until
         self.record(site, Reservation(pod.key, pod.uid, ordered, until))
         missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
         trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.planning.board import Ranking
+from reslice.planning.jams import by_node
 from reslice.planning.ownership import claimants
 from reslice.planning.snapshot import Snapshot
 from reslice.planning.survey import Rulebook, Survey
@@ -23,12 +24,14 @@ class Memory:
         if snapshot.policies != self._policies or snapshot.table != self._rulebook.table:
             self._policies, self._rulebook = snapshot.policies, Rulebook(snapshot.table)
             self._surveys = {}
-        surveys, now = {}, snapshot.now
+        surveys, now, failures = {}, snapshot.now, by_node(snapshot.setbacks)
         for node in snapshot.nodes:
             pods, old = bound.get(node.name, ()), self._surveys.get(node.name)
-            if old and old.node is node and old.bound == pods and old.made <= now < old.expires:
+            is_same = old and old.node is node and old.bound == pods and node.name not in failures
+            if old and is_same and old.made <= now < old.expires:
                 surveys[node.name] = old
             elif policies := claimants(node, snapshot.policies):
-                surveys[node.name] = Survey(node, policies[0], self._rulebook, now, pods)
+                known = failures.get(node.name, {})
+                surveys[node.name] = Survey(node, policies[0], self._rulebook, now, pods, known)
         self._surveys = surveys
         return [surveys[name] for name in sorted(surveys)]

@@ -1,6 +1,7 @@
 """`plan(snapshot)`: which pod gets which slices, and what must be carved for that."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 
 from reslice.model.annotations import Reservation, Spec
 from reslice.model.nodes import Node
@@ -11,12 +12,22 @@ from reslice.planning.commitments import honour
 from reslice.planning.draft import Draft
 from reslice.planning.filters import Filters
 from reslice.planning.holds import Holder
+from reslice.planning.jams import lasting_from
 from reslice.planning.memory import Memory
 from reslice.planning.queues import Queue, queues_of, rank
 from reslice.planning.reasons import Explainer
 from reslice.planning.serving import Held, Round, rest_after_holds, resume_holds
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Change, Plan, Snapshot
+from reslice.planning.snapshot import (
+    Change,
+    GpuFailures,
+    Lapses,
+    Plan,
+    Setback,
+    Snapshot,
+    Theft,
+    theft_key,
+)
 
 __all__ = ["Memory", "plan"]
 
@@ -31,12 +42,12 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     bound, waiting, admitted = _sort_pods(snapshot, stored)
     draft = Draft(_board(snapshot, bound, memory or Memory()), snapshot.now)
     if snapshot.setbacks:
-        uids = (pod.uid for pod in (*waiting, *admitted) if pod.uid in snapshot.setbacks)
-        draft.setbacks = {uid: snapshot.setbacks[uid] for uid in uids}
+        _recall_setbacks(draft, snapshot.setbacks, [*waiting, *admitted])
     reserved = _on_live_nodes(draft.board, stored)
     for pod in admitted:
         if pod.uid in reserved:
-            draft.record(*reserved[pod.uid])
+            site, reservation = reserved[pod.uid]
+            draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
     waiting, held = _honour_commitments(draft, waiting, reserved)
     left_over = _serve_by_priority(draft, waiting, held, snapshot.may_hold)
     return _conclude(snapshot, draft, left_over)
@@ -85,6 +96,16 @@ def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: Memor
     )
     sites = [Site(position, survey) for position, survey in enumerate(surveys)]
     return Board(sites, filters, memory.ranking)
+
+
+def _recall_setbacks(draft: Draft, known: Mapping[str, Setback], pods: Sequence[Pod]) -> None:
+    for pod in pods:
+        if isinstance(lapses := known.get(pod.uid), Lapses):
+            # The clock may have been set back since.
+            last_expiry = min(lapses.last_expiry, int(draft.now))
+            draft.setbacks[pod.uid] = replace(lapses, last_expiry=last_expiry)
+        if isinstance(theft := known.get(theft_key(pod.uid)), Theft):
+            draft.thefts[theft_key(pod.uid)] = theft
 
 
 def _on_live_nodes(board: Board, stored: _Stored) -> dict[str, tuple[Site, Reservation]]:
@@ -155,6 +176,12 @@ def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue]) -> Plan:
         unmanaged = (node for node in snapshot.nodes if node.name not in board.by_name)
         specs |= {n.name: Spec(n.spec.plan) for n in unmanaged if n.spec != Spec(n.spec.plan)}
     draft.reviews += [site.survey.answer_due for site in board.sites if site.survey.answer_due]
+    failures: dict[str, GpuFailures] = {
+        f"gpu/{site.name}/{gpu}": failed
+        for site in board.sites
+        for gpu, failed in site.survey.failures.items()
+    }
+    draft.reviews += [lasting_from(f.attempt) for f in failures.values() if f.attempt]
     return Plan(
         placements=tuple(draft.placements),
         holds=tuple(draft.holds),
@@ -162,7 +189,7 @@ def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue]) -> Plan:
         rehearsed=tuple(rehearsed),
         specs=specs,
         problems={site.name: site.survey.problems for site in board.sites},
-        setbacks=draft.setbacks,
+        setbacks={**draft.setbacks, **draft.thefts, **failures},
         review_at=min((at for at in draft.reviews if at > draft.now), default=None),
         explainer=Explainer(draft, left_over, bool(snapshot.policies)),
     )

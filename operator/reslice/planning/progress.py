@@ -4,7 +4,11 @@ import re
 
 from reslice.model.nodes import Node
 
+LATE_SECONDS = 10
+"""After which other nodes are preferred."""
 ANSWER_SECONDS = 30
+SKEW_SECONDS = 10
+"""How far another planner's clock may have been ahead."""
 
 _PLAN_ID = re.compile(r"([0-9]{1,12})-([0-9]{1,12})")
 
@@ -13,18 +17,20 @@ def in_flight(node: Node) -> bool:
     return node.spec.plan is not None and node.spec.plan != node.status.plan
 
 
-def answer_due(node: Node) -> int | None:
-    """When a node that is working on a plan counts as silent."""
+def asked_at(node: Node, now: float) -> int | None:
+    """Since when the agent has owed an answer, if it does and the plan's ID can be believed."""
+    if not in_flight(node):
+        return None
     since = _parse(node.spec.plan)[0]
-    return since + ANSWER_SECONDS if in_flight(node) and since else None
+    return since if 0 < since <= now + SKEW_SECONDS else None
 
 
 def next_plan_id(node: Node, now: float) -> str:
     since, serial = _parse(node.spec.plan)
     done_since, done_serial = _parse(node.status.plan)
     # Amending a plan must not restart the clock of an agent that has answered nothing.
-    unanswered = in_flight(node) and since and since != done_since
-    return f"{since if unanswered else int(now)}-{max(serial, done_serial) + 1}"
+    unanswered = asked_at(node, now) and since != done_since
+    return f"{since if unanswered else int(now)}-{(max(serial, done_serial) + 1) % 10**12}"
 
 
 def _parse(plan: str | None) -> tuple[int, int]:

@@ -72,6 +72,7 @@ def best_region(
             if not space.troubled
             for blockers, place in space.clearings[profile]
             if len(blockers) <= most
+            and place not in space.jams.unmade
             and all(
                 b.profile in drainable and Slice(gpu, b) in site.survey.holders for b in blockers
             )

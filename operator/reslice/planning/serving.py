@@ -15,7 +15,7 @@ from reslice.planning.regions import can_hold, closing
 from reslice.planning.search import Pick, repack
 from reslice.planning.setbacks import retry_at
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Reason, Setback, Waiting
+from reslice.planning.snapshot import Lapses, Reason, Waiting
 from reslice.planning.spaces import CREATED, DESTROYED, TROUBLED, Spaces
 
 Held = tuple[Pod, Site, Reservation]
@@ -123,9 +123,13 @@ def _commit(draft: Draft, pod: Pod, choice: Choice) -> None:
     draft.reserve(pod, choice.site, choice.fit.slices, draft.new_expiry)
 
 
-def _second_try(draft: Draft, pod: Pod, setback: Setback, nodes: int) -> Choice | None:
-    """After a pause, try new places first. Carve in an old one only if the slice is gone."""
-    if draft.now < retry_at(setback):
+def _second_try(draft: Draft, pod: Pod, setback: Lapses, nodes: int) -> Choice | None:
+    """After a pause, try new places first. Carve in an old one only if the slice is gone.
+
+    A failed carve is no reason to leave a sound place unused, even during the pause.
+    """
+    is_pausing = draft.now < retry_at(setback)
+    if is_pausing and setback.reason != Reason.CARVE_FAILED:
         return None
     board = draft.board
     failed = _among(
@@ -137,6 +141,8 @@ def _second_try(draft: Draft, pod: Pod, setback: Setback, nodes: int) -> Choice 
         sound = {g: s for g, s in site.spaces.items() if (site.name, g) not in setback.failed_gpus}
         choices.append(choice_on(site, pod.slices, sound))
     untried = min(filter(None, choices), key=lambda choice: choice.fit.cost, default=None)
+    if is_pausing:
+        return untried if untried and untried.fit.cost < TROUBLED else None
     return untried or board.best(pod.slices, nodes & ~_mask(_stocked(draft, pod, nodes)))
 
 

@@ -2,15 +2,17 @@
 
 from reslice.model.annotations import Reservation
 from reslice.model.text import counted, listed
-from reslice.planning.snapshot import Reason, Setback
+from reslice.planning.snapshot import Lapses, Reason
 from reslice.planning.survey import Survey
 
 FIRST_PAUSE_SECONDS = 2
 LONGEST_PAUSE_SECONDS = {Reason.SLICE_NOT_TAKEN: 6 * 3600, Reason.CARVE_FAILED: 300}
 """A failed carve is not the pod's fault, so it must not wait for hours after the repair."""
 
+_UNSERVED = "its kubelet offers 0 slices, as when the agent is not running"
 
-def after_lapse(before: Setback | None, reservation: Reservation, survey: Survey) -> Setback:
+
+def after_lapse(before: Lapses | None, reservation: Reservation, survey: Survey) -> Lapses:
     if before and before.last_expiry == reservation.until:
         return before  # The write that removes the reservation has not landed yet.
     node = survey.node.name
@@ -20,10 +22,11 @@ def after_lapse(before: Setback | None, reservation: Reservation, survey: Survey
     missing = [
         s for s in reservation.slices if not survey.exists(s) or s.gpu in survey.gpu_problems
     ]
-    if missing or survey.outage:
+    if missing or survey.outage or survey.is_unserved:
         gpus = {piece.gpu for piece in missing or reservation.slices}
         causes = [survey.gpu_problems[gpu] for gpu in sorted(gpus) if gpu in survey.gpu_problems]
-        cause = survey.outage or "; ".join(causes) or "its agent did not make it"
+        otherwise = _UNSERVED if survey.is_unserved else "its agent did not make it"
+        cause = survey.outage or "; ".join(causes) or otherwise
         reason = Reason.CARVE_FAILED
         message = f"Node {node} did not provide {listed(reservation.slices)}: {cause}."
         failed |= {(node, gpu) for gpu in gpus}
@@ -38,10 +41,10 @@ def after_lapse(before: Setback | None, reservation: Reservation, survey: Survey
         f" That makes {counted(count, 'attempt')}; another follows after"
         f" {_pause(count, reason)} s if there is a place to try."
     )
-    return Setback(count, reservation.until, reason, message, declined, failed)
+    return Lapses(count, reservation.until, reason, message, declined, failed)
 
 
-def retry_at(setback: Setback) -> int:
+def retry_at(setback: Lapses) -> int:
     return setback.last_expiry + _pause(setback.count, setback.reason)
 
 

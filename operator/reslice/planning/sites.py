@@ -11,7 +11,7 @@ from reslice.model.layouts import WHOLE, Layout
 from reslice.planning.fitting import best_slice, fit, largest_first, taking
 from reslice.planning.progress import in_flight, next_plan_id
 from reslice.planning.snapshot import Change
-from reslice.planning.spaces import Space, Spaces, space
+from reslice.planning.spaces import Space, Spaces
 from reslice.planning.survey import Survey
 
 _T = TypeVar("_T")
@@ -75,9 +75,13 @@ def _outcome(site: Site) -> Outcome:
         layouts = _layouts(survey, spaces)
         changes = _changes(survey, layouts)
         # An agent that is done with a plan destroys nothing more for it, unless it is retrying.
-        is_news = layouts != old.layouts or (
-            not in_flight(survey.node)
-            and any(c.destroy - {WHOLE} and c.gpu not in survey.gpu_problems for c in changes)
+        is_news = (
+            layouts != old.layouts
+            or survey.is_undated
+            or (
+                not in_flight(survey.node)
+                and any(c.destroy - {WHOLE} and c.gpu not in survey.gpu_problems for c in changes)
+            )
         )
         reservations = tuple(sorted(site.reservations))
         spec = Spec(old.plan, layouts, management, reservations, drains=_drains(site))
@@ -94,7 +98,7 @@ def _management(name: str, mig_mode: str) -> Management:
 def _cleared(gpu: Space) -> Space:
     """An idle slice in held space goes at once, or the scheduler would hand it to a pod."""
     idle = frozenset(i for i in gpu.idle if not gpu.rules.grid.masks[i] & gpu.closed)
-    return space(gpu.rules, gpu.taken, idle, gpu.carvable, gpu.troubled, gpu.closed)
+    return gpu.but(idle=idle)
 
 
 def _drains(site: Site) -> dict[int, Layout]:
@@ -128,7 +132,9 @@ def _with_ready_slices(survey: Survey, spaces: Spaces) -> Spaces:
     if not survey.policy.spec.keep_ready:
         return spaces
     # An error ends with the spec that caused it, so avoiding errors would swing between GPUs.
-    spaces = {index: gpu.untroubled if gpu.troubled else gpu for index, gpu in spaces.items()}
+    spaces = {
+        index: gpu.but(troubled=False) if gpu.troubled else gpu for index, gpu in spaces.items()
+    }
     # A spare cannot be withdrawn again, so it would outrank real demand.
     keep_ready = survey.policy.spec.keep_ready
     wanted = +Counter({p: count for p, count in keep_ready.items() if p not in survey.debt})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout, Slice, in_order
@@ -15,6 +15,7 @@ from reslice.model.storage import Claim, Namespace, Volume
 from reslice.model.tables import Table
 from reslice.model.text import listed
 from reslice.planning.collector import collector_paused
+from reslice.planning.spaces import NO_JAMS, Jams
 
 
 class Reason(StrEnum):
@@ -46,8 +47,8 @@ class Waiting:
 
 
 @dataclass(frozen=True, slots=True)
-class Setback:
-    """A pod's lapsed reservations. Forgetting them costs a retry, never safety."""
+class Lapses:
+    """A pod's lapsed reservations."""
 
     count: int
     last_expiry: int
@@ -55,6 +56,45 @@ class Setback:
     message: str
     declined_nodes: frozenset[str]
     failed_gpus: frozenset[tuple[str, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Theft:
+    """Another pod took a slice that was reserved for this one."""
+
+    nominations: int
+    """How many it had had by then."""
+
+
+class Attempt(NamedTuple):
+    """A spec that an agent is failing to carry out."""
+
+    target: Layout
+    left: Jams
+    since: float
+    explained: bool
+    """The agent names an error."""
+    answer: str | None
+    """The plan that the agent had answered when this began."""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuFailures:
+    node: str
+    gpu: int
+    jams: Jams = NO_JAMS
+    until: float = 0
+    attempt: Attempt | None = None
+    given_up: bool = False
+    """The attempt has failed for too long to wait for."""
+
+
+Setback = Lapses | Theft | GpuFailures
+"""What only the planner remembers. Forgetting it costs a retry, never safety."""
+
+
+def theft_key(uid: str) -> str:
+    return f"theft/{uid}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +106,7 @@ class Snapshot:
     table: Table | None = field(default_factory=Table)
     """None if the ConfigMap is broken and no good table is known."""
     setbacks: Mapping[str, Setback] = field(default_factory=dict)
-    """By pod UID, from the previous plan."""
+    """From the previous plan. `Lapses` are under their pod's UID."""
     namespaces: tuple[Namespace, ...] = ()
     claims: tuple[Claim, ...] = ()
     volumes: tuple[Volume, ...] = ()

@@ -17,6 +17,7 @@ from reslice.planning.rules import Rules
 LOST_PLACEMENT, MISSING_NEIGHBOUR, STRANDED_COMPUTE, OPENED_GPU, CREATED, DESTROYED, TROUBLED = (
     1 << 12 * place for place in range(7)
 )
+JAMMED = TROUBLED << 8
 IMPOSSIBLE = TROUBLED << 12
 
 _K = TypeVar("_K")
@@ -52,11 +53,29 @@ class Clearing(NamedTuple):
     place: Instance
 
 
+class Jams(NamedTuple):
+    """What keeps failing on one GPU."""
+
+    unmade: Layout
+    stuck: Layout
+    """Idle instances that could not be destroyed."""
+
+
+NO_JAMS = Jams(_NOTHING, _NOTHING)
+
+
 class Space:
     """Never changed, and made only by `space`."""
 
     def __init__(
-        self, rules: Rules, taken: Layout, idle: Layout, carvable: bool, troubled: bool, closed: int
+        self,
+        rules: Rules,
+        taken: Layout,
+        idle: Layout,
+        carvable: bool,
+        troubled: bool,
+        closed: int,
+        jams: Jams,
     ) -> None:
         self.rules = rules
         self.taken = taken
@@ -67,6 +86,7 @@ class Space:
         """It reports an error, so it is used only if no other GPU will do."""
         self.closed = closed
         """The slots that are held for a pod."""
+        self.jams = jams
         self.layout = taken | idle
         self.occupied = rules.grid.occupied(taken)
         self.free_slots = rules.grid.width - self.occupied.bit_count()
@@ -81,33 +101,43 @@ class Space:
         """By profile, one for each placement, fewest blockers first."""
         return Memo(self._clearings)
 
-    @property
-    def untroubled(self) -> "Space":
-        return space(self.rules, self.taken, self.idle, self.carvable, False, self.closed)
-
-    def but(self, *, rules: Rules | None = None, closed: int | None = None) -> "Space":
-        closed = self.closed if closed is None else closed
+    def but(
+        self,
+        *,
+        rules: Rules | None = None,
+        idle: Layout | None = None,
+        troubled: bool | None = None,
+        closed: int | None = None,
+    ) -> "Space":
         return space(
-            rules or self.rules, self.taken, self.idle, self.carvable, self.troubled, closed
+            rules or self.rules,
+            self.taken,
+            self.idle if idle is None else idle,
+            self.carvable,
+            self.troubled if troubled is None else troubled,
+            self.closed if closed is None else closed,
+            self.jams,
         )
 
     def _options(self, profile: str) -> list[Option]:
         rules, options = self.rules, []
-        before = self.occupied | self.closed
+        before, (unmade, stuck) = self.occupied | self.closed, self.jams
         for instance in rules.placements.get(profile, ()):
             mask = rules.grid.masks[instance]
             if mask & before:
                 continue
-            cost = self.troubled * TROUBLED
+            cost, is_jammed = self.troubled * TROUBLED, instance in unmade
             if instance not in self.idle:
                 if not (self.carvable and rules.allows(self.taken | {instance})):
                     continue
                 victims = self.idle and rules.victims(self.taken, self.idle, instance)
-                cost += CREATED + DESTROYED * len(victims)
+                cost += CREATED + DESTROYED * len(victims) + TROUBLED * (len(unmade) + len(stuck))
+                is_jammed |= not stuck.isdisjoint(victims)
             lost_compute = rules.compute_left(before) - rules.compute_left(before | mask)
             lost_placements = rules.placements_left(before) - rules.placements_left(before | mask)
             cost += (
-                OPENED_GPU * (not self.taken)
+                JAMMED * is_jammed
+                + OPENED_GPU * (not self.taken)
                 + STRANDED_COMPUTE * (lost_compute - compute_slices(profile))
                 # A GPU with many pods is the last to empty anyway.
                 + MISSING_NEIGHBOUR * (MAX_SLOTS - len(self.taken))
@@ -121,7 +151,7 @@ class Space:
         if instance not in self.idle and idle:
             idle -= self.rules.victims(self.taken, idle, instance)
         taken = self.taken | {instance}
-        return space(self.rules, taken, idle, self.carvable, self.troubled, self.closed)
+        return space(self.rules, taken, idle, self.carvable, self.troubled, self.closed, self.jams)
 
     def _clearings(self, profile: str) -> list[Clearing]:
         rules, taken = self.rules, self.taken
@@ -160,7 +190,7 @@ def obstruction(profile: str) -> Callable[[Space], tuple[int, int]]:
 
 
 def empty_space(rules: Rules) -> Space:
-    return space(rules, _NOTHING, _NOTHING, True, False, 0)
+    return space(rules, _NOTHING, _NOTHING, True, False, 0, NO_JAMS)
 
 
 Spaces = Mapping[int, Space]

@@ -13,14 +13,16 @@ from reslice.model.pods import Pod
 from reslice.model.policies import MigMode, Policy
 from reslice.model.profiles import WHOLE_GPU
 from reslice.model.tables import Table
-from reslice.planning.arithmetic import uncovered_requests
+from reslice.planning.arithmetic import is_unserved, uncovered_requests
 from reslice.planning.fitting import taking
 from reslice.planning.health import broken_gpus, faults_in_words
-from reslice.planning.progress import ANSWER_SECONDS, answer_due, in_flight
+from reslice.planning.jams import Failures, failures_now, is_ignored
+from reslice.planning.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
 from reslice.planning.rules import Rules, rules_for
-from reslice.planning.spaces import Space, Spaces, empty_space, space
+from reslice.planning.spaces import NO_JAMS, Space, Spaces, empty_space, space
 
 _OTHER_PLUGIN = "another GPU device plugin serves it"
+_IGNORED = "its agent has answered the plan without carrying it out"
 
 
 class Rulebook:
@@ -59,14 +61,22 @@ def _report(rules: Rules, states: tuple[tuple[Instance, str], ...]) -> _Report:
         rules.grid.flaw(layout) if in_mig_mode and not rules.without_table.allows(layout) else None
     )
     at_rest = (
-        space(rules, used, layout - used, True, False, 0) if in_mig_mode and not flaw else None
+        space(rules, used, layout - used, True, False, 0, NO_JAMS)
+        if in_mig_mode and not flaw
+        else None
     )
     return _Report(layout, used, half_made, flaw, at_rest)
 
 
 class Survey:
     def __init__(
-        self, node: Node, policy: Policy, rulebook: Rulebook, now: float, bound: Sequence[Pod]
+        self,
+        node: Node,
+        policy: Policy,
+        rulebook: Rulebook,
+        now: float,
+        bound: Sequence[Pod],
+        failures: Failures,
     ) -> None:
         self.node = node
         self.policy = policy
@@ -74,10 +84,15 @@ class Survey:
         self.has_table = rulebook.table is not None
         self.bound = bound
         self.made = now
-        self.answer_due = None if self.dry_run else answer_due(node)
-        deadlines = (self.answer_due or 0, *(r.until for r in node.spec.reservations))
+        self.failures = {} if self.dry_run else failures
+        asked = None if self.dry_run else asked_at(node, now)
+        self.is_undated = asked is None and in_flight(node)
+        """Its plan needs a new ID, or would never expire."""
+        self.answer_due = asked and asked + ANSWER_SECONDS
+        late_at = asked + LATE_SECONDS if asked else math.inf
+        deadlines = (late_at, self.answer_due or 0, *(r.until for r in node.spec.reservations))
         self.expires = min((at for at in deadlines if at > now), default=math.inf)
-        self.outage = _outage(node, policy, now)
+        self.outage = _outage(node, policy, now >= (self.answer_due or math.inf))
         """Why nothing can be planned here. Any pod may be told, so it names none."""
         self.gpu_problems = dict(node.status.gpu_errors)
         self.faults = faults_in_words(node) if node.status.faults else {}
@@ -98,6 +113,11 @@ class Survey:
         """Specs of GPUs that are not in `spaces`, to leave in force."""
         self._spaces: dict[int, Space] = {}
         self._add_gpus(rulebook)
+        if self.failures or failures or self.is_undated:
+            self.expires = now
+        self.is_unserved = not self.dry_run and is_unserved(node, self._spaces)
+        if self.is_unserved or now >= late_at:
+            self._spaces = {index: gpu.but(troubled=True) for index, gpu in self._spaces.items()}
         self.owed = self._owed_to_bound_pods()
         self.spaces: Spaces = self._spaces
         self.set_aside: Sequence[Slice] = ()
@@ -119,7 +139,9 @@ class Survey:
 
     def _add_gpus(self, rulebook: Rulebook) -> None:
         status, layouts = self.node.status, self.node.spec.layouts
-        is_plain = self.has_table and self.policy.spec.gpus is None and not self.gpu_problems
+        is_sound = not self.gpu_problems and not self.failures
+        is_plain = self.has_table and self.policy.spec.gpus is None and is_sound
+        is_reviewed = self.dry_run
         for gpu in status.gpus:
             if gpu.grid is None:
                 continue
@@ -134,8 +156,12 @@ class Survey:
                 and layouts.get(index, report.layout) == report.layout
             ):
                 self.reports[index], self._spaces[index] = report, report.at_rest
-            else:
-                self._add(index, rules, report)
+                continue
+            if not is_reviewed:
+                self.failures, is_reviewed = failures_now(self.node, self.failures, self.made), True
+            if index in self.failures and is_ignored(self.node, self.failures[index]):
+                self.gpu_problems[index] = _IGNORED
+            self._add(index, rules, report)
 
     def _add(self, index: int, rules: Rules, report: _Report | None) -> None:
         covered = self.policy.spec.covers(index)
@@ -150,13 +176,18 @@ class Survey:
         if WHOLE not in report.layout:
             busy = report.used if carvable else report.used | report.half_made
             idle = self._expected(index, report.layout, busy, recorded) - busy
-            self._spaces[index] = space(rules, busy, idle, carvable, index in self.gpu_problems, 0)
+            jams = self.failures[index].jams if index in self.failures else NO_JAMS
+            self._spaces[index] = space(
+                rules, busy, idle, carvable, index in self.gpu_problems, 0, jams
+            )
         elif covered:
             free = not report.used and index not in self._whole_gpus_awaited
             if recorded is None and free and carvable and self.policy.spec.mig_mode != MigMode.KEEP:
                 recorded = frozenset()
             if recorded is not None and free and index not in self.gpu_problems:
-                self._spaces[index] = space(rules, frozenset(), recorded, carvable, False, 0)
+                self._spaces[index] = space(
+                    rules, frozenset(), recorded, carvable, False, 0, NO_JAMS
+                )
             else:
                 self.switched_off[index] = empty_space(rules)
                 self._leave(index, recorded)
@@ -182,7 +213,7 @@ class Survey:
 
     def _expected(self, gpu: int, actual: Layout, busy: Layout, spec: Layout | None) -> Layout:
         """Build on the spec while the agent is heading there, and otherwise on what exists."""
-        if spec is None or not busy <= spec:
+        if spec is None or not busy <= spec or self.is_given_up(gpu):
             return actual
         if in_flight(self.node):
             return spec
@@ -263,6 +294,9 @@ class Survey:
         causes = dict.fromkeys([*self.gpu_problems.items(), *self.faults.items()])
         return tuple(f"GPU {gpu}: {cause}" for gpu, cause in sorted(causes))
 
+    def is_given_up(self, gpu: int) -> bool:
+        return gpu in self.failures and self.failures[gpu].given_up
+
     def is_faulty(self, piece: Slice) -> bool:
         return self.node.status.states.get(piece.gpu, {}).get(piece.instance) == State.FAULTY
 
@@ -293,7 +327,7 @@ class Survey:
         ]
 
 
-def _outage(node: Node, policy: Policy, now: float) -> str | None:
+def _outage(node: Node, policy: Policy, is_silent: bool) -> str | None:
     if node.status.error:
         return node.status.error
     if not node.status.gpus:
@@ -302,7 +336,6 @@ def _outage(node: Node, policy: Policy, now: float) -> str | None:
         return None
     if node.status.other_plugin:
         return _OTHER_PLUGIN
-    due = answer_due(node)
-    if due is not None and now >= due:
+    if is_silent:
         return f"its agent has not finished a plan within {ANSWER_SECONDS} s"
     return None
