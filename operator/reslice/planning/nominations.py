@@ -1,15 +1,17 @@
 """When to steer a pod to the node that carves for it, with `status.nominatedNodeName`.
 
 Kubernetes regards that field as the scheduler's, and autoscalers skip nominated pods. So it is
-set only while a slice is being carved, a few times at most, and never over someone else's.
+set only while a slice is being carved or offered, a bounded number of times, and never over
+someone else's.
 """
 
 from collections.abc import Iterable, Iterator
 
 from reslice.model.pods import Nomination, Pod
-from reslice.planning.snapshot import Plan
+from reslice.planning.snapshot import Placement, Plan, Theft, theft_key
 
-MAX_NOMINATIONS = 3
+FIRST_NOMINATIONS = 3
+MOST_NOMINATIONS = 48
 
 
 def nominations(pods: Iterable[Pod], plan: Plan, enabled: bool) -> Iterator[tuple[Pod, Nomination]]:
@@ -21,8 +23,20 @@ def nominations(pods: Iterable[Pod], plan: Plan, enabled: bool) -> Iterator[tupl
         placement, times = placements.get(pod.uid), pod.nomination.times
         if enabled and placement and placement.node == pod.nominated_node:
             continue
-        if enabled and placement and placement.carving and times < MAX_NOMINATIONS:
+        if enabled and placement and _needs_steering(pod, placement, plan):
             yield pod, Nomination(node=placement.node, times=times + 1)
         elif pod.nominated_by_us or pod.nomination.node not in (None, placement and placement.node):
             # A note left behind would pass the scheduler's own nomination off as ours.
             yield pod, Nomination(node=None, times=times)
+
+
+def _needs_steering(pod: Pod, placement: Placement, plan: Plan) -> bool:
+    """Each failed scheduling attempt clears a nomination, so under churn one carve can use several.
+
+    A pod that has lost a slice gets as many again as it has had, also for a slice that exists.
+    """
+    times, theft = pod.nomination.times, plan.setbacks.get(theft_key(pod.uid))
+    if isinstance(theft, Theft):
+        return times < min(max(2 * theft.nominations, FIRST_NOMINATIONS), MOST_NOMINATIONS)
+    is_carved_for_it = placement.carving or placement.node == pod.nomination.node
+    return is_carved_for_it and times < FIRST_NOMINATIONS
