@@ -1,0 +1,175 @@
+"""The ways in which a pod can be on its way to a slice that is being withdrawn.
+
+Each is one trial for `Track.run`. The sleeps are seeded offsets: no outcome is ever slept for.
+"""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial, wraps
+
+from reslice.agent.placeholders import placeholder_selector
+from reslice.sandbox.kubelet.nodestatus import new_node
+from reslice.sandbox.observer import slice_pod
+from reslice.sandbox.processes import wait_until
+from tests.support.stage import OUR_PODS
+from tests.support.track import PROFILE, SLICE
+
+CROWD = 300  # The scheduler sends 100 binds at once, and then 50 a second.
+HOLDER_SECONDS = 1
+
+_SCHEDULER = threading.Lock()
+
+
+def _owning_the_scheduler(race):
+    """Races run side by side, and one must not end another's stall."""
+
+    @wraps(race)
+    def in_turn(track, dice):
+        with _SCHEDULER:
+            return race(track, dice)
+
+    return in_turn
+
+
+def _staggered(first, second, seconds):
+    """If `seconds` is negative, the second goes first."""
+    early, late = (first, second) if seconds >= 0 else (second, first)
+    early()
+    time.sleep(abs(seconds))
+    late()
+
+
+def arrival(track, dice):
+    """The pod is created during the withdrawal, while the kubelet keeps writing its counts."""
+    track.withdraw()
+    time.sleep(dice.uniform(0, 0.4) * dice.random())  # Most often early, where it is close.
+    return track.submit()
+
+
+def _withdraw_during_stall(track, dice):
+    time.sleep(dice.uniform(0, 0.01))  # The scheduler stops before, in or after the pod's cycle.
+    with track.scheduler_stalled():
+        track.withdraw()
+        track.await_withdrawal_begun()
+        time.sleep(dice.uniform(0, 0.5))
+
+
+@_owning_the_scheduler
+def stall_with_new_pod(track, dice):
+    with track.scheduler_stalled():
+        pod = track.submit()
+    _withdraw_during_stall(track, dice)
+    return pod
+
+
+@_owning_the_scheduler
+def stall_with_retried_pod(track, dice):
+    pod, welcome = track.submit_refused()
+    with track.scheduler_stalled():
+        welcome()
+    _withdraw_during_stall(track, dice)
+    return pod
+
+
+@_owning_the_scheduler
+def stall_after_placeholder(track, dice):
+    """The scheduler wakes to the lower count, the placeholder's end and a new pod all at once."""
+    track.withdraw()
+    ours = placeholder_selector(track.node.name)
+    events = track.client.watch(OUR_PODS, labelSelector=ours, timeoutSeconds=60)
+    next(event for event in events if event["object"]["spec"].get("nodeName"))
+    with track.scheduler_stalled():
+        events.close()
+        wait_until(track.is_withdrawn, "the slice and its placeholder to go")
+        return track.submit()
+
+
+@_owning_the_scheduler
+def queued_bind(track, dice):
+    """Nothing in the API shows that a pod which was refused before has now been placed."""
+    pod, welcome = track.submit_refused()
+    elsewhere = new_node(track.name("elsewhere"), boot_id="")
+    elsewhere["status"] |= {key: {"pods": str(CROWD)} for key in ("capacity", "allocatable")}
+    name = elsewhere["metadata"]["name"]
+
+    def join_crowd(number):
+        body = slice_pod(f"{name}-{number}", {})
+        body["spec"]["nodeSelector"] = {"kubernetes.io/hostname": name}
+        track.client.post(track.stage.pods_path, body)
+
+    def bound(limit):
+        there = f"spec.nodeName={name}"
+        return len(track.client.get(track.stage.pods_path, fieldSelector=there)["items"]) >= limit
+
+    track.client.post("/api/v1/nodes", elsewhere)
+    try:
+        with track.scheduler_stalled(), ThreadPoolExecutor(4) as pool:
+            list(pool.map(join_crowd, range(CROWD)))
+        wait_until(partial(bound, CROWD // 3), "the scheduler to use up its burst")
+        _staggered(welcome, track.withdraw, dice.uniform(0, 0.5))
+        wait_until(partial(bound, CROWD), "the crowd to be bound")
+    finally:
+        track.client.delete(f"/api/v1/nodes/{name}")
+    return pod
+
+
+def late_volume(track, dice):
+    """The scheduler has chosen the node, but binds only once the pod's volume exists."""
+    client, namespace, name = track.client, track.stage.namespace, track.name("volume")
+    claims = f"/api/v1/namespaces/{namespace}/persistentvolumeclaims"
+    named = {"metadata": {"name": name}}
+    late = {"provisioner": "example.com/by-hand", "volumeBindingMode": "WaitForFirstConsumer"}
+    client.post("/apis/storage.k8s.io/v1/storageclasses", named | late)
+    terms = {"storageClassName": name, "accessModes": ["ReadWriteOnce"]}
+    size = {"storage": "1Mi"}
+    claim = client.post(claims, named | {"spec": terms | {"resources": {"requests": size}}})
+    pod = track.submit(volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": name}}])
+    wait_until(lambda: "selected-node" in str(client.get(f"{claims}/{name}")), "a node choice")
+
+    track.withdraw()
+    track.await_withdrawal_begun()
+    time.sleep(dice.uniform(0, 2))
+
+    owner = {"namespace": namespace, "name": name, "uid": claim["metadata"]["uid"]}
+    volume = {"capacity": size, "hostPath": {"path": "/tmp"}, "claimRef": owner}
+    client.post("/api/v1/persistentvolumes", named | {"spec": terms | volume})
+    completed = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
+    client.patch(f"{claims}/{name}", {"metadata": completed, "spec": {"volumeName": name}})
+    client.patch(f"{claims}/{name}/status", {"status": {"phase": "Bound"}})
+    return pod
+
+
+def _drain_as_holder_ends(track, dice, grace):
+    """The holder is deleted with this grace period, or (None) ends by itself."""
+    seconds = HOLDER_SECONDS if grace is None else 3600
+    work = track.stage.container("main", PROFILE, args=["sleep", str(seconds)])
+    holder = track.submit("holder", containers=[work])
+    track.node.devices(holder)
+    started = time.monotonic()
+    pod = track.submit()
+    # The real kubelet looks at its containers only once a second.
+    noticing = 0 if grace == 0 else 1.5
+    offset = dice.uniform(-0.1, 0.05 + noticing)
+    drain = partial(track.order, "", spec_drain_0=SLICE)
+    if grace is None:
+        time.sleep(max(0, started + seconds + offset - time.monotonic()))
+        drain()
+    else:
+        track.await_refusal(pod)
+        track.node.await_annotation("status-gpu-0", f"{SLICE}=used")
+        path = f"{track.stage.pods_path}/{holder}"
+        _staggered(partial(track.client.delete, path, gracePeriodSeconds=grace), drain, offset)
+    return pod
+
+
+def holder_finishes(track, dice):
+    return _drain_as_holder_ends(track, dice, grace=None)
+
+
+def holder_is_deleted(track, dice):
+    return _drain_as_holder_ends(track, dice, grace=30)
+
+
+def holder_is_force_deleted(track, dice):
+    return _drain_as_holder_ends(track, dice, grace=0)
