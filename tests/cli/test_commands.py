@@ -49,6 +49,7 @@ def test_the_manifests_set_only_variables_that_exist():
         (["planner", "--probe-address=8080"], {}, 2, "expected HOST:PORT"),
         (["agent"], {}, 2, "--node"),
         (["agent", "--node=n"], {"RESLICE_DEVICE_LIST_STRATEGY": "cdi"}, 2, "choose from envvar"),
+        (["agent", "--node=n", "--ignore-xids=13;31"], {}, 2, "expected numbers"),
         (["plan"], {}, 2, "or name saved files with -f"),
         (["plan"], {"RESLICE_FILENAME": "/nonexistent"}, 2, "/nonexistent: No such file"),
         (["explain"], {}, 2, "POD"),
