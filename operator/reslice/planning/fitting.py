@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache, lru_cache
-from operator import sub
+from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
 from reslice.model.profiles import compute_slices
+from reslice.planning.mixing import share_out
 from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces, least_cost
 
 SEARCH_STEPS = 200
@@ -68,7 +68,7 @@ def _fit_several(gpus: tuple[tuple[int, Space], ...], profiles: tuple[str, ...])
             best = partial
         else:
             stack += reversed(_extensions(dict(gpus), partial, profiles[len(partial.slices)]))
-    return _share_out(gpus, Counter(profiles)) if best is None and stack else best
+    return _mixed(dict(gpus), Counter(profiles)) if best is None and stack else best
 
 
 def _extensions(spaces: Spaces, partial: Fit, profile: str) -> list[Fit]:
@@ -81,48 +81,18 @@ def _extensions(spaces: Spaces, partial: Fit, profile: str) -> list[Fit]:
     )
 
 
-_Counts = tuple[int, ...]
-
-
-def _share_out(gpus: tuple[tuple[int, Space], ...], wanted: Mapping[str, int]) -> Fit | None:
-    """Decide by counts, GPU by GPU. It misses no way, though it may not find the cheapest.
-
-    Best fit packs like slices together, and can run out of steps where each GPU needs a mix.
-    """
-    loads = [_loads(gpu, space, wanted) for gpu, space in gpus]
-    spaces = [space for _, space in gpus]
-
-    @cache
-    def rest(at: int, missing: _Counts) -> Fit | None:
-        if not any(missing):
-            return Fit(0, ())
-        if not has_capacity(spaces[at:], {p: n for p, n in zip(wanted, missing, strict=True) if n}):
-            return None
-        useful = {tuple(map(min, load, missing)) for load in loads[at]}
-        for load in sorted(useful, reverse=True):
-            larger = ((*load[:i], count + 1, *load[i + 1 :]) for i, count in enumerate(load))
-            if useful.isdisjoint(larger) and (tail := rest(at + 1, tuple(map(sub, missing, load)))):
-                return Fit(loads[at][load].cost + tail.cost, loads[at][load].slices + tail.slices)
+def _mixed(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+    slices = share_out(spaces, wanted, {p: _size(spaces.values(), p) for p in wanted})
+    if slices is None:
         return None
-
-    return rest(0, tuple(wanted.values()))
-
-
-def _loads(gpu: int, space: Space, wanted: Mapping[str, int]) -> dict[_Counts, Fit]:
-    """Each part of the wanted slices that one GPU can hold, and a cheap way to do it."""
-    ways = {frozenset[Slice](): Fit(0, ())}
-    for profile, count in wanted.items():
-        latest = ways
-        for _ in range(count):
-            longer = (
-                fit for way in latest.values() for fit in _extensions({gpu: space}, way, profile)
-            )
-            latest = {frozenset(way.slices): way for way in longer}
-            ways |= latest
-    return {
-        tuple(sum(piece.instance.profile == p for piece in way.slices) for p in wanted): way
-        for way in sorted(ways.values(), reverse=True)
-    }
+    # Idle slices first, or a limit on counts could cost one of them its place.
+    ordered = sorted(slices, key=lambda piece: piece.instance not in spaces[piece.gpu].idle)
+    cost = 0
+    for piece in ordered:
+        options = spaces[piece.gpu].options[piece.instance.profile]
+        cost += next(price for price, instance in options if instance == piece.instance)
+        spaces = taking(spaces, [piece])
+    return Fit(cost, tuple(ordered))
 
 
 class Amount(NamedTuple):
