@@ -170,3 +170,12 @@ def test_names_are_neither_markup_nor_escapes(tmp_path):
     assert "[/bold]" in shown
     assert "[red]" in shown
     assert "\x1b" not in shown
+
+
+def test_the_picture_shows_a_faulty_slice_as_such_whether_or_not_it_is_held(tmp_path):
+    notes = {"status-holders-0": "2g.20gb@0=ns/job"}
+    gpu = node("n1", "2g.20gb@0=faulty,1g.10gb@2=faulty", notes=notes)
+
+    shown = run("plan", "-f", save(tmp_path, gpu, pod("new", "3g.40gb"))).stdout
+
+    assert shown.count("│    faulty job   │ faulty │") == 2

@@ -27,15 +27,16 @@ def picture(node: Node) -> Text:
 
 
 def notes_of(node: Node, gpu: int) -> dict[Instance, Note]:
-    """Each instance's holder, or else its state."""
-    holders = node.status.holders.get(gpu, {})
-    return {
-        instance: Note(
-            holders.get(instance, state).rpartition("/")[2],
-            "green" if state == State.USED else "yellow",
-        )
-        for instance, state in node.status.states.get(gpu, {}).items()
-    }
+    holders, states = node.status.holders.get(gpu, {}), node.status.states.get(gpu, {})
+    return {instance: _note(state, holders.get(instance, "")) for instance, state in states.items()}
+
+
+def _note(state: str, holder: str) -> Note:
+    """The holder, or else the state. A fault comes first, as a narrow cell cuts the rest off."""
+    name = holder.rpartition("/")[2]
+    if state == State.FAULTY:
+        return Note(f"{state} {name}".strip(), "bold magenta")
+    return Note(name or state, "green" if state == State.USED else "yellow")
 
 
 def bar(grid: Grid, notes: Mapping[Instance, Note], label: str = "  ") -> tuple[Text, Text]:
