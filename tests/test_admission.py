@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 
 from reslice.agent.placeholders import placeholder_pod
+from reslice.model.annotations import encode_spec, encode_status
 from reslice.model.names import NAMESPACE, PLACEHOLDER_LABEL
 from reslice.sandbox import deployment
 from reslice.sandbox.client import ApiError, Client, pod_path
 from reslice.sandbox.processes import wait_until
+from tests.support.fullest import fullest_spec, fullest_status
 
 pytestmark = pytest.mark.cluster
 
@@ -155,6 +157,21 @@ def test_a_huge_node_that_others_keep_changing_stays_within_the_cost_limit(plane
     assert node["status"]["allocatable"][SLICE] == "3"
     with refused("annotation k1999"):
         agent.patch(path, annotated({"k1999": "mine"}))
+
+
+def test_the_fullest_status_and_spec_leave_64_kib_of_the_node_to_others(plane, agent, undo):
+    path = f"{NODES}/{HOME}"
+    status = encode_status(fullest_status(16, letter="\N{FIRE}"))
+    rest = encode_spec(fullest_spec(16, resting=500)) | {"others": "x" * (64 << 10)}
+    before = plane.client.get(path)["metadata"]["annotations"]
+    undo(plane.client.patch, path, annotated(dict.fromkeys(status | rest) | before))
+
+    plane.client.patch(path, annotated(rest))
+    stored = agent.patch(path, annotated(status))["metadata"]["annotations"]
+
+    assert stored == before | status | rest
+    with pytest.raises(ApiError, match="262144 bytes"):
+        plane.client.patch(path, annotated({"others": "x" * (128 << 10)}))
 
 
 def test_a_token_that_names_no_node_can_write_nothing(plane, agent):

@@ -2,6 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reslice.model.data import data_folder
+from reslice.model.families import families
 from reslice.model.tables import TableError, parse_table
 
 # As in nos's default file: quoted models, block mappings, and its name for the whole 80 GB board.
@@ -71,6 +73,7 @@ BROKEN = [
     (HEAD + "  - 1g.6: 4", 3, "'1g.6' is not a profile name"),
     (HEAD + "  - {1g.6gb:4}", 3, "put a space after the colon"),
     (HEAD + "  - 1g.6gb:\xa04", 3, "expected a geometry such as {1g.10gb: 7}, not '1g.6gb:\\xa04'"),
+    (HEAD + "  - 1g.6gb:\xa02\n    2g.12gb: 1", 4, "not a no-break one"),
     (HEAD + "  - 1g.6gb: 0", 3, "must be a whole number from 1 to 999, not '0'"),
     (HEAD + "  - 1g.6gb: 1.5", 3, "not '1.5'"),
     (HEAD + "  - 1g.6gb:", 3, "expected a count for 1g.6gb"),
@@ -80,7 +83,10 @@ BROKEN = [
     (HEAD + "  - *other", 3, "undefined alias"),
     ((HEAD + "  - {} # é").encode("cp1252"), 3, "save the file as UTF-8"),
     ("&loop [*loop]", 1, "expected an entry"),
-    ("- " * 200_000, 1, "nested more than 8 deep"),
+    ("- " * 100_000, 1, "nested more than 8 deep"),
+    (HEAD + "  - 1g.6gb: " + "9" * 100_000, 3, "expected a count for 1g.6gb, not '999"),
+    (HEAD + "  - 1g.6gb: 5\n" * 1001, 1, "more than 1000 geometries for 'A30'"),
+    ("%TAG !a! b\n" * 25_000, 1, "the keys together hold more than 256 KiB"),
 ]
 
 
@@ -90,6 +96,17 @@ def test_an_error_names_key_line_and_cause(content, line, cause):
         parse_table({"good.yaml": NOS_STYLE, "our.yaml": content})
     assert str(caught.value).startswith(f"key our.yaml, line {line}: ")
     assert cause in str(caught.value)
+
+
+def test_the_size_is_bounded_over_all_keys():
+    with pytest.raises(TableError, match="key c, line 1: the keys together hold more than 256"):
+        parse_table(dict.fromkeys("abc", "[]" + " " * 100_000))
+
+
+def test_the_complete_tables_of_all_families_fit_together_even_in_utf_16():
+    paths = (data_folder("geometries") / "allowed").glob("*.yaml")
+    table = parse_table({path.name: path.read_text().encode("utf-16") for path in paths})
+    assert all(table.for_model(m) for f in families() if f.profiles for m in f.models)
 
 
 def aliased(times):

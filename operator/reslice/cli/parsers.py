@@ -13,6 +13,7 @@ from typing import Any, TextIO
 import yaml
 
 from reslice.model.records import Json
+from reslice.model.tables import PLAINER_YAML
 from reslice.model.text import quoted
 
 MAX_OBJECT_MIB = 8
@@ -223,6 +224,4 @@ def _plainer(error: yaml.MarkedYAMLError) -> str:
     problem = error.problem or ""
     if "end of stream" in problem:
         return "it ends inside quotes; the file is cut off"
-    if "cannot start any token" in problem:
-        return "found a tab, `, @ or % where YAML allows none"
-    return f"{problem} ({error.context})" if error.context else problem
+    return PLAINER_YAML.get(problem, f"{problem} ({error.context})" if error.context else problem)

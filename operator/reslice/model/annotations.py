@@ -5,19 +5,20 @@ Anyone may have edited them, so decoding never raises: it reports what it could 
 
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
-from typing import Annotated, NamedTuple, TypeVar
+from typing import TypeVar
 
-from pydantic import Field, TypeAdapter
-
+from reslice.model import limits
 from reslice.model.faults import FAULTS, Fault
 from reslice.model.hardware import MAX_SLOTS, Gpu, decode_hardware, encode_hardware
-from reslice.model.layouts import WHOLE, Instance, Layout, Slice, in_order
+from reslice.model.layouts import WHOLE, Instance, Layout, in_order
 from reslice.model.names import GROUP
 from reslice.model.records import Record, cause_of
+from reslice.model.reservations import Reservation as Reservation
+from reslice.model.reservations import decode_reservations, encode_reservations, storable
 from reslice.model.text import printable, quoted
 
 PREFIX = f"{GROUP}/"
@@ -48,28 +49,6 @@ class Management(Record):
     mig_mode: str
 
 
-class Reservation(NamedTuple):
-    """Slices that are set aside for a waiting pod, until it takes them or time runs out."""
-
-    pod: str
-    uid: str
-    slices: tuple[Slice, ...]
-    until: int
-    held: bool = False
-    """Other pods still run in that space, which is kept clear as they end."""
-
-
-class _StoredReservation(Record):
-    pod: str
-    uid: str
-    slices: tuple[Annotated[str, Field(pattern=r"^[0-9]{1,2}:")], ...]
-    until: int = Field(ge=0, lt=2**40)
-    held: bool = False
-
-
-_RESERVATIONS = TypeAdapter(list[_StoredReservation])
-
-
 @dataclass(frozen=True, slots=True)
 class Spec:
     """What the planner wants of a node."""
@@ -84,6 +63,11 @@ class Spec:
     """Instances to stop offering although pods hold them, so that they are not handed on."""
     untidy: bool = False
     """Some annotation says nothing that could be read, so it should be rewritten or removed."""
+
+    def __post_init__(self) -> None:
+        # Not on encoding: a spec that differs from its stored form would be written for ever.
+        if self.reservations:
+            object.__setattr__(self, "reservations", storable(self.reservations))
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,22 +130,12 @@ def _instances(texts: list[str]) -> list[Instance]:
 
 
 def encode_spec(spec: Spec) -> dict[str, str]:
-    stored = [
-        _StoredReservation(
-            pod=r.pod,
-            uid=r.uid,
-            slices=tuple(f"{gpu}:{instance}" for gpu, instance in r.slices),
-            until=r.until,
-            held=r.held,
-        )
-        for r in spec.reservations
-    ]
-    reservations = _RESERVATIONS.dump_json(stored, exclude_defaults=True).decode()
+    reservations = encode_reservations(spec.reservations) if spec.reservations else None
     return _prefixed(
         {
             "spec-plan": spec.plan,
             "spec-policy": spec.management.model_dump_json() if spec.management else None,
-            "spec-reservations": reservations if stored else None,
+            "spec-reservations": reservations,
             **{f"spec-gpu-{gpu}": encode_layout(layout) for gpu, layout in spec.layouts.items()},
             **{f"spec-drain-{gpu}": encode_layout(layout) for gpu, layout in spec.drains.items()},
         }
@@ -169,42 +143,51 @@ def encode_spec(spec: Spec) -> dict[str, str]:
 
 
 def decode_spec(annotations: Mapping[str, str]) -> Spec:
-    layouts, garbled = _per_gpu(annotations, "spec-gpu", decode_layout)
+    layouts, garbled = _per_gpu(annotations, "spec-gpu", decode_layout, limits.MAX_LAYOUT)
     # Safety rests on none of these, and the planner writes them again.
-    management, _ = _read(annotations, "spec-policy", Management.model_validate_json)
-    reservations, _ = _read(annotations, "spec-reservations", _decode_reservations)
-    drains, _ = _per_gpu(annotations, "spec-drain", decode_layout)
-    plan = annotations.get(PREFIX + "spec-plan")
-    understood = (
-        len(layouts) + len(drains) + (plan is not None) + bool(management) + bool(reservations)
+    management, _ = _read(
+        annotations, "spec-policy", Management.model_validate_json, limits.MAX_POLICY
     )
+    reservations, _ = _read(annotations, "spec-reservations", decode_reservations)
+    drains, _ = _per_gpu(annotations, "spec-drain", decode_layout, limits.MAX_LAYOUT)
+    plan = _line(annotations.get(PREFIX + "spec-plan"), limits.MAX_PLAN_ID)
+    plan_is_clean = plan is not None and plan == annotations[PREFIX + "spec-plan"]
+    understood = len(layouts) + len(drains) + plan_is_clean + bool(management) + bool(reservations)
     untidy = understood < len(_keys_of(annotations, _SPEC_KEY))
     return Spec(plan, layouts, management, reservations or (), garbled, drains, untidy)
 
 
-def _decode_reservations(text: str) -> tuple[Reservation, ...]:
-    def parse(item: str) -> Slice:
-        gpu, _, instance = item.partition(":")
-        return Slice(int(gpu), Instance.parse(instance))
-
-    return tuple(
-        Reservation(r.pod, r.uid, tuple(map(parse, r.slices)), r.until, r.held)
-        for r in _RESERVATIONS.validate_json(text)
-    )
-
-
 def encode_status(status: Status) -> dict[str, str]:
+    """Within the agent's share of the Node: a refused write would report nothing at all."""
+    for leaner, message_limit in _ever_leaner(status):
+        annotations = _encode_status(leaner, message_limit)
+        if limits.stored_bytes(annotations) <= limits.STATUS_BYTES:
+            break
+    return annotations
+
+
+def _ever_leaner(status: Status) -> Iterator[tuple[Status, int]]:
+    """Hardware, states and the faults of whole GPUs always stay. A state still says `faulty`."""
+    yield status, limits.MAX_MESSAGE
+    yield status, limits.SHORT_MESSAGE
+    yield replace(status, holders={}), limits.SHORT_MESSAGE
+    of_gpus = tuple(fault for fault in status.faults if fault.instance is None)
+    yield replace(status, holders={}, faults=of_gpus), limits.SHORT_MESSAGE
+
+
+def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
+    errors = {gpu: printable(error, message_limit) for gpu, error in status.gpu_errors.items()}
     faults = FAULTS.dump_json(status.faults, exclude_defaults=True).decode()
     annotations = _prefixed(
         {
             "hardware": encode_hardware(status.gpus) if status.gpus else None,
             "status-plan": status.plan,
-            "status-error": status.error,
-            "status-other-plugin": status.other_plugin,
+            "status-error": _line(status.error, message_limit),
+            "status-other-plugin": _line(status.other_plugin, message_limit),
             "status-faults": faults if status.faults else None,
             **{f"status-gpu-{gpu}": encode_labelled(s) for gpu, s in status.states.items()},
             **{f"status-holders-{g}": encode_labelled(h) for g, h in status.holders.items() if h},
-            **{f"status-error-{gpu}": error for gpu, error in status.gpu_errors.items()},
+            **{f"status-error-{gpu}": error for gpu, error in errors.items()},
         }
     )
     return annotations | ({_SEAL: _seal(annotations)} if status.gpus else {})
@@ -228,15 +211,16 @@ def _seal(annotations: Mapping[str, str]) -> str:
 
 def decode_status(annotations: Mapping[str, str]) -> Status:
     gpus, bad_hardware = _read(annotations, "hardware", decode_hardware)
-    states, garbled = _per_gpu(annotations, "status-gpu", _decode_states)
+    states, garbled = _per_gpu(annotations, "status-gpu", _decode_states, limits.MAX_LAYOUT)
+    errors, oversized = _per_gpu(annotations, "status-error", printable, limits.MAX_ANNOTATION)
     return Status(
-        plan=annotations.get(PREFIX + "status-plan"),
+        plan=_line(annotations.get(PREFIX + "status-plan"), limits.MAX_PLAN_ID),
         gpus=gpus or (),
         states=states,
-        holders=_per_gpu(annotations, "status-holders", decode_labelled)[0],
-        gpu_errors=_per_gpu(annotations, "status-error", printable)[0] | garbled,
-        error=_read(annotations, "status-error", printable)[0] or bad_hardware,
-        other_plugin=_read(annotations, "status-other-plugin", printable)[0],
+        holders=_per_gpu(annotations, "status-holders", decode_labelled, limits.MAX_HOLDERS)[0],
+        gpu_errors=errors | oversized | garbled,
+        error=_line(annotations.get(PREFIX + "status-error")) or bad_hardware,
+        other_plugin=_line(annotations.get(PREFIX + "status-other-plugin")),
         faults=_read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
     )
 
@@ -265,11 +249,20 @@ def _prefixed(values: Mapping[str, str | None]) -> dict[str, str]:
     return {PREFIX + key: value for key, value in values.items() if value is not None}
 
 
+def _line(text: str | None, limit: int = limits.MAX_MESSAGE) -> str | None:
+    return text and printable(text, limit)
+
+
 def _read(
-    annotations: Mapping[str, str], key: str, decode: Callable[[str], _T]
+    annotations: Mapping[str, str],
+    key: str,
+    decode: Callable[[str], _T],
+    limit: int = limits.MAX_ANNOTATION,
 ) -> tuple[_T | None, str | None]:
     if PREFIX + key not in annotations:
         return None, None
+    if len(annotations[PREFIX + key]) > limit:
+        return None, f"annotation {PREFIX}{key} is garbled: it has over {limit} characters"
     try:
         return decode(annotations[PREFIX + key]), None
     except ValueError as error:
@@ -277,13 +270,13 @@ def _read(
 
 
 def _per_gpu(
-    annotations: Mapping[str, str], stem: str, decode: Callable[[str], _T]
+    annotations: Mapping[str, str], stem: str, decode: Callable[[str], _T], limit: int
 ) -> tuple[dict[int, _T], dict[int, str]]:
     values: dict[int, _T] = {}
     errors: dict[int, str] = {}
     indices = _indices(stem)
     for key in filter(indices.__contains__, annotations):
-        value, error = _read(annotations, key.removeprefix(PREFIX), decode)
+        value, error = _read(annotations, key.removeprefix(PREFIX), decode, limit)
         if value is not None:
             values[indices[key]] = value
         elif error:

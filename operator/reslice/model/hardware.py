@@ -13,6 +13,11 @@ from reslice.model.text import printable
 
 MAX_GPUS = 64
 MAX_SLOTS = 32
+MAX_DIVISIONS = 2000
+"""Ways to place instances side by side on one GPU; an H100 has 417. The planner searches them, so
+one node's forged grid would otherwise stall it for all."""
+
+_Mebibytes = Annotated[int, Field(ge=0, lt=2**44)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,15 +34,15 @@ class _Profile(Record):
     name: str = Field(pattern=f"^{PROFILE_PATTERN}$")
     size: int = Field(ge=1, le=MAX_SLOTS)
     starts: tuple[Annotated[int, Field(ge=0, lt=MAX_SLOTS)], ...] = Field(max_length=MAX_SLOTS)
-    limit: int = Field(ge=0)
-    memory_mib: int | None = None
+    limit: int = Field(ge=0, lt=2**32)
+    memory_mib: _Mebibytes | None = None
 
 
 class _Gpu(Record):
     index: int = Field(ge=0, lt=MAX_GPUS)
     uuid: str
     model: str
-    memory_mib: int
+    memory_mib: _Mebibytes
     grid: int | None = Field(ge=0)
     """A position in `grids`: a node's GPUs are mostly alike, and annotations are limited."""
 
@@ -45,7 +50,9 @@ class _Gpu(Record):
 class _Hardware(Record):
     version: Literal[1]
     gpus: tuple[_Gpu, ...] = Field(max_length=MAX_GPUS)
-    grids: tuple[Annotated[tuple[_Profile, ...], Field(max_length=32)], ...]
+    grids: tuple[Annotated[tuple[_Profile, ...], Field(max_length=32)], ...] = Field(
+        max_length=MAX_GPUS
+    )
 
 
 def encode_hardware(gpus: tuple[Gpu, ...]) -> str:
@@ -79,7 +86,7 @@ def decode_hardware(text: str) -> tuple[Gpu, ...]:
     return tuple(
         Gpu(
             gpu.index,
-            gpu.uuid,
+            printable(gpu.uuid),
             printable(gpu.model),
             gpu.memory_mib,
             None if gpu.grid is None else grids[gpu.grid],
@@ -91,4 +98,14 @@ def decode_hardware(text: str) -> tuple[Gpu, ...]:
 @lru_cache(maxsize=256)
 def _shared_grid(profiles: tuple[_Profile, ...]) -> Grid:
     """One object per kind of GPU, so that what is derived from it is derived once."""
+    if _divisions(profiles) > MAX_DIVISIONS:
+        raise ValueError(f"a GPU can be divided in over {MAX_DIVISIONS} ways")
     return Grid(tuple(Profile(p.name, p.size, p.starts, p.limit, p.memory_mib) for p in profiles))
+
+
+def _divisions(profiles: tuple[_Profile, ...]) -> int:
+    ways_from = [1] * (2 * MAX_SLOTS)
+    for slot in reversed(range(MAX_SLOTS)):
+        sizes = {profile.size for profile in profiles if slot in profile.starts}
+        ways_from[slot] = ways_from[slot + 1] + sum(ways_from[slot + size] for size in sizes)
+    return ways_from[0]

@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import lru_cache
 
+from pydantic import Field
+
 from reslice.model.constraints import Constraints, parse_constraints
+from reslice.model.limits import MAX_NOMINATION
 from reslice.model.names import NAMESPACE, NOMINATION_ANNOTATION, PLACEHOLDER_LABEL
 from reslice.model.profiles import profile_of
 from reslice.model.quantities import amounts
@@ -17,7 +20,7 @@ class Nomination(Record):
     """The note on a pod that its `nominatedNodeName` is ours, and how often we have set it."""
 
     node: str | None = None
-    times: int = 0
+    times: int = Field(default=0, ge=0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,9 +166,10 @@ _NEVER_NOMINATED = Nomination()
 
 
 def _nomination(annotations: Mapping[str, str]) -> Nomination:
-    if NOMINATION_ANNOTATION not in annotations:
+    note = annotations.get(NOMINATION_ANNOTATION)
+    if not note or len(note) > MAX_NOMINATION:
         return _NEVER_NOMINATED
     try:
-        return Nomination.model_validate_json(annotations[NOMINATION_ANNOTATION])
+        return Nomination.model_validate_json(note)
     except ValueError:
         return _NEVER_NOMINATED

@@ -12,14 +12,22 @@ from reslice.model.families import model_key
 from reslice.model.profiles import checked_profile
 from reslice.model.text import printable, quoted
 
+MAX_BYTES = 256 << 10
+"""Over all keys. `kubectl apply` takes no more, and YAML's worst cases are quadratic."""
 MAX_DEPTH = 8
+MAX_PER_MODEL = 1000
+"""Geometries. The planner tries to build each, and no complete table has more than 64."""
 MAX_ALLOWANCES = 20_000
 """Pairs of a model and a geometry, over all keys. Aliases can multiply them far beyond a file's
 size."""
 
 _MISSPELLINGS = {"7g.79gb": "7g.80gb"}
-_PLAINER = {
-    "found character that cannot start any token": "found a tab, `, @ or % where YAML allows none"
+PLAINER_YAML = {
+    "found character that cannot start any token": "found a tab, `, @ or % where YAML allows none",
+    "mapping values are not allowed in this context": (
+        "found a ':' where YAML allows none; check the indentation, and that the colon in the "
+        "line before is followed by a plain space, not a no-break one"
+    ),
 }
 
 
@@ -56,15 +64,22 @@ class Table:
 def parse_table(files: Mapping[str, str | bytes]) -> Table:
     geometries: dict[str, dict[Geometry, None]] = {}
     models: dict[str, None] = {}
-    allowances = 0
+    allowances = size = 0
     for key, content in sorted(files.items()):
+        size += len(key) + len(content)
+        if size > MAX_BYTES:
+            raise TableError(key, 1, f"the keys together hold more than {MAX_BYTES >> 10} KiB")
         for line, names, allowed in _File(key).entries(content):
             allowances += len(names) * max(len(allowed), 1)
             if allowances > MAX_ALLOWANCES:
                 cause = f"more than {MAX_ALLOWANCES} pairs of a model and a geometry"
                 raise TableError(key, line, cause)
             for name in names:
-                geometries.setdefault(model_key(name), {}).update(dict.fromkeys(allowed))
+                known = geometries.setdefault(model_key(name), {})
+                known.update(dict.fromkeys(allowed))
+                if len(known) > MAX_PER_MODEL:
+                    cause = f"more than {MAX_PER_MODEL} geometries for {quoted(name)}"
+                    raise TableError(key, line, cause)
                 models[name] = None
     return Table({model: tuple(allowed) for model, allowed in geometries.items()}, tuple(models))
 
@@ -99,7 +114,7 @@ class _File:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             start = f" from line {error.context_mark.line + 1}" if error.context_mark else ""
             context = f" ({error.context}{start})" if error.context else ""
-            cause = _PLAINER.get(error.problem or "", f"{error.problem}{context}")
+            cause = PLAINER_YAML.get(error.problem or "", f"{error.problem}{context}")
             raise TableError(self._key, line, printable(cause)) from None
         except yaml.reader.ReaderError as error:
             data = content.encode() if isinstance(content, str) else content

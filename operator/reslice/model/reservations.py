@@ -1,0 +1,71 @@
+"""Reservations, and the `spec-reservations` annotation that carries them."""
+
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from reslice.model.layouts import Instance, Slice
+from reslice.model.limits import RESERVATIONS_BYTES
+from reslice.model.records import Record
+
+
+class Reservation(NamedTuple):
+    """Slices that are set aside for a waiting pod, until it takes them or time runs out."""
+
+    pod: str
+    uid: str
+    slices: tuple[Slice, ...]
+    until: int
+    held: bool = False
+    """Other pods still run in that space, which is kept clear as they end."""
+
+
+class _StoredReservation(Record):
+    pod: str
+    uid: str
+    slices: tuple[Annotated[str, Field(pattern=r"^[0-9]{1,2}:", max_length=64)], ...]
+    until: int = Field(ge=0, lt=2**40)
+    held: bool = False
+
+
+_RESERVATIONS = TypeAdapter(list[_StoredReservation])
+
+
+def storable(reservations: tuple[Reservation, ...]) -> tuple[Reservation, ...]:
+    """As many as fit on a Node, carves before holds. A pod that loses its own is planned anew."""
+    if sum(map(_most_bytes, reservations)) <= RESERVATIONS_BYTES:
+        return reservations
+    ranked = sorted(reservations, key=lambda r: (not r.slices, r.held))
+    totals = zip(ranked, accumulate(map(_most_bytes, ranked)), strict=True)
+    return tuple(sorted(r for r, total in totals if total <= RESERVATIONS_BYTES))
+
+
+def _most_bytes(reservation: Reservation) -> int:
+    return 70 + len(reservation.pod) + len(reservation.uid) + 28 * len(reservation.slices)
+
+
+def encode_reservations(reservations: Iterable[Reservation]) -> str:
+    stored = [
+        _StoredReservation(
+            pod=r.pod,
+            uid=r.uid,
+            slices=tuple(f"{gpu}:{instance}" for gpu, instance in r.slices),
+            until=r.until,
+            held=r.held,
+        )
+        for r in reservations
+    ]
+    return _RESERVATIONS.dump_json(stored, exclude_defaults=True).decode()
+
+
+def decode_reservations(text: str) -> tuple[Reservation, ...]:
+    def parse(item: str) -> Slice:
+        gpu, _, instance = item.partition(":")
+        return Slice(int(gpu), Instance.parse(instance))
+
+    return tuple(
+        Reservation(r.pod, r.uid, tuple(map(parse, r.slices)), r.until, r.held)
+        for r in _RESERVATIONS.validate_json(text)
+    )
