@@ -104,7 +104,7 @@ class Server:
         return raw
 
     def edit(self, path, patch):
-        return self.put(path.rpartition("/")[0], _merged(self.objects[path], patch))
+        return self.put(path.rpartition("/")[0], merged(self.objects[path], patch))
 
     async def _serve(self, request):
         self.requests.append(request)
@@ -154,9 +154,9 @@ def _selected(raw, request):
     return failed == (selector == "status.phase=Failed") and not bound
 
 
-def _merged(stored, patch):
+def merged(stored, patch):
     if not isinstance(patch, dict):
         return patch
     stored = stored or {}
-    merged = stored | {key: _merged(stored.get(key), value) for key, value in patch.items()}
-    return {key: value for key, value in merged.items() if value is not None}
+    both = stored | {key: merged(stored.get(key), value) for key, value in patch.items()}
+    return {key: value for key, value in both.items() if value is not None}

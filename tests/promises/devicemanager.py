@@ -1,0 +1,208 @@
+"""The kubelet's device manager: what plugins list, and which pod has which ID."""
+
+import asyncio
+import contextlib
+import json
+from collections import defaultdict
+from typing import NamedTuple
+
+from reslice.agent.kubelet import Kubelet, KubeletError
+from reslice.agent.usage import Holding
+from reslice.kube.protos import deviceplugin_pb2 as messages
+
+RPC_SECONDS = 0.002
+
+
+class RefusedError(Exception):
+    """An error from the plugin, or too few devices."""
+
+
+class CrashError(Exception):
+    pass
+
+
+class Endpoint(NamedTuple):
+    process: object
+    servicer: object
+    stream: asyncio.Task
+
+
+class _Context:
+    async def abort(self, _, message):
+        raise RefusedError(message)
+
+
+class DeviceManager:
+    def __init__(self, loop, name, directory):
+        self.loop, self.name = loop, name
+        self.directory = directory
+        self.checkpoint = directory / "device-plugins/kubelet_internal_checkpoint"
+        self.checkpoint.parent.mkdir(parents=True)
+        self.keeps_checkpoint = True
+        """False stands for a format that the agent cannot read."""
+        self.up = True
+        self.list_lag = RPC_SECONDS
+        self.endpoints = {}
+        self.listed = {}
+        """By resource and ID: whether it is healthy."""
+        self.grants = {}
+        """IDs by pod UID and resource. Those of pods that have ended are tidied away late."""
+        self.interrupted = set()
+        """Resources with no list yet since the agent or the kubelet went down."""
+        self.on_list = lambda resource, healthy: None
+
+    def healthy(self, resource):
+        return {uuid for uuid, healthy in self.listed.get(resource, {}).items() if healthy}
+
+    def register(self, process, resource, servicer):
+        self.listed.setdefault(resource, {})
+        stream = process.spawn(self._follow(process, resource, servicer))
+        self.endpoints[resource] = Endpoint(process, servicer, stream)
+        return self.endpoints[resource]
+
+    def disconnect(self, resource, endpoint):
+        endpoint.stream.cancel()
+        if self.endpoints.get(resource) is endpoint:
+            del self.endpoints[resource]
+            self.listed[resource] = dict.fromkeys(self.listed[resource], False)
+
+    def interrupt(self):
+        self.interrupted |= self.listed.keys()
+        for resource, endpoint in list(self.endpoints.items()):
+            self.disconnect(resource, endpoint)
+
+    async def _follow(self, process, resource, servicer):
+        async with contextlib.aclosing(servicer.ListAndWatch(None, _Context())) as lists:
+            async for answer in lists:
+                devices = {device.ID: device.health == "Healthy" for device in answer.devices}
+                process.require_life()
+                take = self._take, resource, self.endpoints.get(resource), devices
+                if devices or self.listed[resource]:
+                    process.effect(f"list {resource}", lambda take=take: self._send(*take))
+                else:
+                    self._send(*take)
+
+    def _send(self, *take):
+        self.loop.call_later(self.list_lag, *take)
+
+    def _take(self, resource, endpoint, devices):
+        if endpoint is None or self.endpoints.get(resource) is not endpoint:
+            return
+        if devices or self.listed[resource]:
+            shown = (uuid if healthy else f"{uuid} (unhealthy)" for uuid, healthy in devices.items())
+            self.loop.note(f"{self.name} kubelet", f"has {resource}: {', '.join(shown)}")
+        self.listed[resource] = devices
+        self.on_list(resource, self.healthy(resource))
+        self.interrupted.discard(resource)
+
+    async def call(self, resource, method, request):
+        await asyncio.sleep(RPC_SECONDS)
+        if (endpoint := self.endpoints.get(resource)) is None:
+            raise RefusedError(f"{method}: the plugin is gone")
+
+        answers = []
+
+        async def answer():
+            try:
+                response = await getattr(endpoint.servicer, method)(request, _Context())
+            except RefusedError as error:
+                response = error
+            endpoint.process.effect(f"answer {method}", lambda: answers.append(response))
+
+        task = endpoint.process.spawn(answer())
+        await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+        [response] = answers or ["the plugin died"]
+        if isinstance(response, str | RefusedError):
+            raise RefusedError(f"{method}: {response}")
+        await asyncio.sleep(RPC_SECONDS)
+        return response
+
+    async def allocate(self, pod, resource, active):
+        """Returns the devices that the container is told of."""
+        count = pod.requests[resource]
+        self.grants = {key: ids for key, ids in self.grants.items() if key[0] in active}
+        taken = {uuid for (_, name), ids in self.grants.items() if name == resource for uuid in ids}
+        available = sorted(self.healthy(resource) - taken)
+        if len(available) < count:
+            raise RefusedError(f"requested {count} of {resource}, available {len(available)}")
+        request = messages.PreferredAllocationRequest()
+        request.container_requests.add(available_deviceIDs=available, allocation_size=count)
+        answer = await self.call(resource, "GetPreferredAllocation", request)
+        preferred = [uuid for uuid in answer.container_responses[0].deviceIDs if uuid in available]
+        ids = pod.granted[resource] = list(dict.fromkeys([*preferred, *available]))[:count]
+        request = messages.AllocateRequest()
+        request.container_requests.add(devices_ids=ids)
+        answer = await self.call(resource, "Allocate", request)
+        if unlisted := set(ids) - self.listed[resource].keys():
+            raise CrashError(f"Allocate succeeded for {unlisted}, which is no longer listed")
+        self.grants[pod.uid, resource] = ids
+        self._write_checkpoint()
+        return answer.container_responses[0].envs["NVIDIA_VISIBLE_DEVICES"].split(",")
+
+    async def pre_start(self, pod):
+        for resource, ids in pod.granted.items():
+            request = messages.PreStartContainerRequest(devices_ids=ids)
+            await self.call(resource, "PreStartContainer", request)
+
+    def _write_checkpoint(self):
+        entries = [
+            {"PodUID": uid, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
+            for (uid, resource), ids in self.grants.items()
+        ]
+        if self.keeps_checkpoint:
+            self.checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}))
+
+
+class Connection(Kubelet):
+    """The agent's `Kubelet`, with the model in place of the sockets."""
+
+    def __init__(self, kubelet, process):
+        super().__init__(kubelet.manager.directory)
+        self._kubelet, self._manager, self._process = kubelet, kubelet.manager, process
+
+    async def _ask(self, question):
+        await asyncio.sleep(RPC_SECONDS)
+        self._process.require_life()
+        if not self._manager.up:
+            raise KubeletError("cannot reach the kubelet: UNAVAILABLE")
+        answer = question()
+        await asyncio.sleep(RPC_SECONDS)
+        return answer
+
+    async def holdings(self):
+        def listing():
+            if not self._kubelet.answers_list:
+                raise KubeletError("cannot reach the kubelet: DEADLINE_EXCEEDED")
+            return tuple(
+                Holding(pod.key, resource, uuid)
+                for pod in self._kubelet.listed_pods()
+                for resource in pod.requests
+                for uuid in self._manager.grants.get((pod.uid, resource), ())
+            )
+
+        return await self._ask(listing)
+
+    async def allocatable(self):
+        def healthy():
+            found = defaultdict(set)
+            for resource in self._manager.listed:
+                for uuid in self._manager.healthy(resource):
+                    found[resource].add(uuid)
+            return dict(found)
+
+        return await self._ask(healthy)
+
+    @contextlib.asynccontextmanager
+    async def serving(self, resource, servicer):
+        manager = self._manager
+        await asyncio.sleep(2 * RPC_SECONDS)
+        self._process.require_life()
+        if not manager.up:
+            raise KubeletError("cannot reach the kubelet: UNAVAILABLE")
+        endpoint = manager.register(self._process, resource, servicer)
+        try:
+            yield lambda: manager.endpoints.get(resource) is endpoint
+        finally:
+            manager.disconnect(resource, endpoint)

@@ -1,0 +1,232 @@
+"""The eight promises. They are judged by the models' own truth, with none of the product's logic.
+
+Each check yields its complaints.
+"""
+
+import itertools
+import json
+import re
+from collections import Counter
+
+from tests.promises.apiserver import name_of, requests_of
+from tests.promises.hardware import WHOLE
+from tests.promises.scheduler import allowed_nodes
+
+QUIET_SECONDS = 70
+"""Longer than every period of the product but the refresh of Events."""
+PATIENCE_SECONDS = 900
+"""Retries pause for up to 5 minutes, in the planner and then again in the agent."""
+_A30 = {"1g.6gb": 1, "2g.12gb": 2, "4g.24gb": 4}
+
+
+def nothing_in_use_is_destroyed(node):
+    """Promise 1. An attempt that the driver refused counts too."""
+    for attempt in node.hardware.attempts:
+        if attempt.users:
+            yield f"{attempt.call} hit {attempt.instance or 'the GPU'}, used by {attempt.users}"
+
+
+def no_pod_fails_or_lacks_its_device(node):
+    """Promise 2."""
+    kubelet = node.kubelet
+    yield from (f"the kubelet crashed: {crash}" for crash in kubelet.crashes)
+    yield from (f"{r.pod} failed admission: {r.cause}" for r in kubelet.refusals if not r.excuse)
+    yield from (f"{s.pod} started without {s.lacking}" for s in kubelet.starts if s.lacking)
+
+
+def nothing_is_given_twice_or_advertised_falsely(node):
+    """Promise 3."""
+    kubelet, hardware = node.kubelet, node.hardware
+    devices = hardware.devices()
+    for uuid in devices:
+        if len(holders := kubelet.holders_of(uuid)) > 1:
+            yield f"{holders} all hold {uuid}"
+    yield from (f"{s.pod} started beside {s.beside}" for s in kubelet.starts if s.beside)
+    for resource in kubelet.manager.listed:
+        for uuid in kubelet.manager.healthy(resource):
+            # NVML announces no removal. So a running agent gets until the cluster has settled.
+            unannounced = hardware.vanished.get(uuid, 0) > node.agent.process.born
+            if not unannounced and (uuid not in devices or devices[uuid].resource != resource):
+                yield f"{uuid} is advertised as {resource}, but there is no such device"
+
+
+def everything_is_repaired(world, nodes):
+    """Promise 4."""
+    for node in nodes:
+        hardware, manager = node.hardware, node.kubelet.manager
+        for name, pod in world.placeholders().items():
+            if node.name in allowed_nodes(pod, ()):
+                yield f"{name} is left"
+        devices = hardware.devices()
+        for gpu in hardware.gpus:
+            if not hardware.is_faulty(gpu.index, None):
+                yield from _flaws_of_gpu(node, gpu)
+        for resource in manager.listed:
+            healthy = manager.healthy(resource)
+            if ghosts := healthy - devices.keys():
+                yield f"{ghosts} is still advertised"
+            if (count := node.raw["status"]["allocatable"].get(resource, "0")) != str(len(healthy)):
+                yield f"{node.name} counts {count} of {resource}, and its kubelet {len(healthy)}"
+        busy = {work.uuid for work in hardware.work.values()}
+        for uuid, (gpu, instance, resource) in devices.items():
+            idle = uuid not in busy and not node.kubelet.holders_of(uuid)
+            named = any(uuid in pod.ids for pod in node.kubelet.pods.values())
+            offered = uuid in manager.healthy(resource)
+            if idle and not named and not offered and not hardware.is_faulty(gpu, instance):
+                yield f"{instance} on GPU {gpu} of {node.name} is idle, but not on offer"
+    yield from _unserved(world, nodes, pinned=True)
+
+
+def _flaws_of_gpu(node, gpu):
+    for instance in gpu.instances:
+        if not gpu.devices_of(instance) and not node.hardware.is_faulty(gpu.index, str(instance)):
+            yield f"{instance} on GPU {gpu.index} of {node.name} is half made"
+    status = node.annotation(f"status-gpu-{gpu.index}")
+    layout = node.hardware.layout(gpu.index)
+    if status is None or re.sub(r"=\w+", "", status).replace(",", " ") != layout:
+        yield f"GPU {gpu.index} of {node.name} has [{layout}], but its status says [{status}]"
+
+
+def installing_changes_no_gpu(world):
+    """Promise 5, first half."""
+    for node in world.nodes:
+        yield from (f"installing caused {attempt}" for attempt in node.hardware.attempts)
+        for uuid, device in node.hardware.devices().items():
+            if not node.kubelet.holders_of(uuid) and uuid not in node.offered(_profile(device)):
+                yield f"{device} was not adopted"
+
+
+def uninstalling_blocks_no_pod(world, node):
+    """Promise 5, second half."""
+    for raw in (*world.api.objects["pods"].values(), *world.api.objects["nodes"].values()):
+        left = raw["metadata"].get("finalizers"), *map(raw["spec"].get, _BLOCKING_FIELDS)
+        if any(left):
+            yield f"{name_of(raw)} keeps {left}"
+    for name, pod in world.placeholders().items():
+        if pod["spec"].get("nodeName") == node.name:
+            yield f"{name} still takes up devices"
+
+
+_BLOCKING_FIELDS = "taints", "unschedulable", "schedulingGates"
+
+
+def no_node_holds_up_another(world, nodes):
+    """Promise 6. With no broken node, this is the part of promise 4 about pods that may roam."""
+    yield from _unserved(world, nodes, pinned=False)
+
+
+def every_waiting_pod_is_told_why(world, nodes):
+    """Promise 7. Whole GPUs are left to the scheduler, whose own Event tells."""
+    for name, pod in world.pods().items():
+        if not pod["spec"].get("nodeName") and WHOLE not in requests_of(pod):
+            reason, message = [("", ""), *world.events(name).items()][-1]
+            if reason in ("", "Carving") or not re.search(r"(?<![\w.@-])\d+(?![\w.]\w)", message):
+                yield f"{name} waits, and was last told: {reason} {message}"
+
+
+def nothing_is_written(world, since):
+    """Promise 8. A pod's Event may be written again, which happens ever more rarely."""
+    for write in itertools.takewhile(lambda w: w.time > since, reversed(world.api.writes)):
+        yield f"{write.who} wrote {write.kind} {write.name}"
+    for node in world.nodes:
+        yield from (f"{a.call} was called" for a in node.hardware.attempts if a.time > since)
+
+
+def _profile(device):
+    return device.instance.partition("@")[0]
+
+
+def _unserved(world, nodes, pinned):
+    names = [node.name for node in world.nodes]
+    for name, pod in world.pods().items():
+        if ("nodeSelector" in pod["spec"]) != pinned:
+            continue
+        for node in nodes:
+            if pod["spec"].get("nodeName") == node.name:
+                if not world.runs(name) and not _awaits_outsider(node, name):
+                    yield f"{name} is bound, but has not started"
+            elif not pod["spec"].get("nodeName") and node.name in allowed_nodes(pod, names):
+                if _fits(world, node, pod):
+                    yield f"{name} waits, but fits on {node.name}"
+
+
+def _awaits_outsider(node, name):
+    pod = node.kubelet.pods.get(name)
+    return pod and any(work.uuid in pod.ids for work in node.hardware.work.values())
+
+
+def _fits(world, node, pod):
+    [(resource, count)] = requests_of(pod).items()
+    if resource == WHOLE:
+        return False
+    hardware, size = node.hardware, _A30[resource.rpartition("-")[2]]
+    # The scheduler subtracts bound pods from allocatable, also where it lacks their devices.
+    healthy = node.kubelet.manager.healthy(resource)
+    for other in node.kubelet.pods.values():
+        count += len(set(other.granted.get(resource, ())) - healthy)
+    blocked = _blocked_slots(world, node, name_of(pod))
+    auto = world.api.get("partitionpolicies", "default")["spec"]["migMode"] != "Keep"
+    places = [
+        (gpu.index, start)
+        for gpu in hardware.gpus
+        if (gpu.mig or auto) and not hardware.is_faulty(gpu.index, None)
+        for start in range(0, 4, size)
+        if not any((gpu.index, slot) in blocked for slot in range(start, start + size))
+    ]
+    return len(places) >= count
+
+
+def _blocked_slots(world, node, name):
+    """In use, faulty, split by someone else, or held for another waiting pod."""
+    hardware, blocked = node.hardware, set()
+    busy = {work.uuid for work in hardware.work.values()}
+    busy.update(uuid for pod in node.kubelet.pods.values() for uuid in pod.ids)
+    usable = hardware.devices()
+
+    def block(gpu, instance):
+        profile, _, start = instance.partition("@")
+        blocked.update((gpu, int(start or 0) + slot) for slot in range(_A30.get(profile, 4)))
+
+    for gpu in hardware.gpus:
+        if gpu.uuid in busy:
+            block(gpu.index, "whole")
+        for instance in gpu.instances:
+            uuids = {device.uuid for device in gpu.devices_of(instance)}
+            if uuids & busy or uuids - usable.keys() or hardware.is_faulty(gpu.index, str(instance)):
+                block(gpu.index, str(instance))
+    for reservation in json.loads(node.annotation("spec-reservations") or "[]"):
+        holder = reservation["pod"].partition("/")[2]
+        if reservation.get("held") and holder != name and holder in world.pods():
+            for gpu, _, instance in (piece.partition(":") for piece in reservation["slices"]):
+                block(int(gpu), instance)
+    return blocked
+
+
+def require(check, *arguments):
+    if complaints := list(check(*arguments)):
+        raise AssertionError(f"{check.__name__}: {'; '.join(Counter(complaints))}")
+
+
+def check_safety(world):
+    for node in world.nodes:
+        require(nothing_in_use_is_destroyed, node)
+        require(no_pod_fails_or_lacks_its_device, node)
+        require(nothing_is_given_twice_or_advertised_falsely, node)
+
+
+def check_recovery(world, broken, quiet):
+    """Waits for a stretch without writes at whose end all is well."""
+    nodes = [node for node in world.nodes if node not in broken]
+    checks = everything_is_repaired, no_node_holds_up_another, every_waiting_pod_is_told_why
+    began = world.loop.now
+    while True:
+        world.run(min(quiet, 5))
+        since = world.loop.now - quiet
+        try:
+            assert since >= began
+            for check in checks:
+                require(check, world, nodes)
+            return require(nothing_is_written, world, since)
+        except AssertionError:
+            if world.loop.now > began + PATIENCE_SECONDS + quiet:
+                raise

@@ -1,0 +1,136 @@
+"""kube-scheduler: it counts against a cache that can lag, and binds when it gets round to it."""
+
+import asyncio
+from collections import Counter
+
+from tests.promises.apiserver import is_finished, is_placeholder, name_of, requests_of
+from tests.promises.processes import Process
+
+CYCLE_SECONDS = 0.005
+
+
+class Scheduler:
+    def __init__(self, api):
+        self.process = Process(api.loop, "scheduler")
+        self.saw = {}
+        """By pod: up to which version the cache knew the Nodes when the pod was placed."""
+        self.in_flight = {}
+        """By pod: the node that it is being bound to. The API does not show this."""
+        self._api = api
+        self._cache = {"nodes": {}, "pods": {}}
+        self._nodes_version = 0
+        self._refused = set()
+        self._woken, self._binds_pass = asyncio.Event(), asyncio.Event()
+        self._binds_pass.set()
+        for work in (self._follow("nodes"), self._follow("pods"), self._schedule()):
+            self.process.spawn(work)
+
+    def hold_binds(self):
+        """As for a volume. A placeholder has none, and overtakes the pods that are held."""
+        self._binds_pass.clear()
+
+    def release_binds(self):
+        self._binds_pass.set()
+
+    async def _follow(self, kind):
+        """Each kind has a watch of its own, so one can fall behind the other."""
+        async for version, change in self._api.changes(f"scheduler's {kind}", 0):
+            if kind == "nodes":
+                self._nodes_version = version
+            if change.kind == kind:
+                self._take(kind, change.old, change.new)
+
+    def _take(self, kind, old, new):
+        name = name_of(new or old)
+        gone = new is None or (kind == "pods" and is_finished(new))
+        if gone:
+            self._cache[kind].pop(name, None)
+        else:
+            self._cache[kind][name] = new
+        if kind == "pods" and (gone or new["spec"].get("nodeName")):
+            self.in_flight.pop(name, None)
+        # A refused pod is tried again only after something that may have made room.
+        if gone or old is None or _makes_room(old["status"], new["status"]):
+            self._refused.clear()
+        self._woken.set()
+
+    async def _schedule(self):
+        while True:
+            await self._woken.wait()
+            await asyncio.sleep(CYCLE_SECONDS)
+            queue = [
+                pod
+                for name, pod in self._cache["pods"].items()
+                if not (self._node_of(pod) or name in self._refused)
+            ]
+            if queue:
+                self._attempt(max(queue, key=_priority))
+            else:
+                self._woken.clear()
+
+    def _attempt(self, pod):
+        name, nominated = name_of(pod), pod["status"].get("nominatedNodeName")
+        nodes = sorted(self._cache["nodes"], key=lambda node: node != nominated)
+        if node := next((node for node in nodes if self._fits(pod, node)), None):
+            self._api.loop.note("scheduler", f"places {name} on {node}")
+            self.in_flight[name], self.saw[name] = node, self._nodes_version
+            self.process.spawn(self._bind(pod, node))
+        else:
+            self._refused.add(name)
+            self.process.spawn(self._refuse(pod))
+
+    def _node_of(self, pod):
+        return pod["spec"].get("nodeName") or self.in_flight.get(name_of(pod))
+
+    def _fits(self, pod, node):
+        if node not in allowed_nodes(pod, [node]):
+            return False
+        taken = Counter(requests_of(pod))
+        for other in self._cache["pods"].values():
+            place = self._node_of(other)
+            if not place and other is not pod and _priority(other) >= _priority(pod):
+                place = other["status"].get("nominatedNodeName")
+            if place == node:
+                taken.update(requests_of(other))
+        allocatable = self._cache["nodes"][node]["status"]["allocatable"]
+        return all(taken[r] <= int(allocatable.get(r, 0)) for r in requests_of(pod))
+
+    async def _bind(self, pod, node):
+        if not is_placeholder(pod):
+            await self._binds_pass.wait()
+        status = {"nominatedNodeName": None, "conditions": [_condition("True")]}
+        await self._patch(pod, {"spec": {"nodeName": node}, "status": status})
+
+    async def _refuse(self, pod):
+        status = {"conditions": [_condition("False", reason="Unschedulable", message="no room")]}
+        if pod["status"].get("nominatedNodeName") and "preemptionPolicy" not in pod["spec"]:
+            status["nominatedNodeName"] = None
+        await self._patch(pod, {"status": status})
+
+    async def _patch(self, pod, body):
+        await self._api.reachable()
+        stored = self._api.objects["pods"].get(name_of(pod))
+        if stored and not stored["spec"].get("nodeName"):
+            self._api.patch("pods", name_of(pod), body)
+
+
+def allowed_nodes(pod, nodes):
+    if name := pod["spec"].get("nodeSelector", {}).get("kubernetes.io/hostname"):
+        return [name]
+    if affinity := pod["spec"].get("affinity"):
+        required = affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        return required["nodeSelectorTerms"][0]["matchFields"][0]["values"]
+    return nodes
+
+
+def _makes_room(old, new):
+    released = old.get("nominatedNodeName") not in (None, new.get("nominatedNodeName"))
+    return released or old.get("allocatable") != new.get("allocatable")
+
+
+def _priority(pod):
+    return pod["spec"].get("priority", 0)
+
+
+def _condition(status, **details):
+    return {"type": "PodScheduled", "status": status, **details}

@@ -1,0 +1,79 @@
+"""What must outlive a restart of agent, kubelet or node."""
+
+import pytest
+
+from tests.promises.world import LARGE, MEDIUM, SMALL, installed
+
+LAYOUT = f"{SMALL}@0 {MEDIUM}@2"
+
+
+@pytest.mark.parametrize("lost", ["state.json", "status-faults"])
+def test_a_fault_outlives_the_agent_and_either_of_its_records_but_not_a_reboot(lost):
+    with installed([LAYOUT]) as world:
+        node = world.node
+        node.hardware.raise_xid(0, 48, f"{SMALL}@0")
+        world.until(lambda: not node.allocatable(SMALL), within=1)
+        world.run(1)
+        node.agent.kill()
+        node.spoil_state() if lost == "state.json" else node.annotate(lost, None)
+        pod = world.submit(LARGE)
+
+        world.run(8)
+
+        assert (node.allocatable(SMALL), node.allocatable(MEDIUM)) == (0, 1)
+        assert not node.hardware.attempts
+        node.reboot()
+        world.until(lambda: world.runs(pod), within=30)
+
+
+def test_a_broken_gpu_offers_nothing_and_is_left_alone():
+    with installed([LAYOUT]) as world:
+        node = world.node
+        node.hardware.raise_xid(0, 79)
+        world.until(lambda: not node.allocatable(SMALL) + node.allocatable(MEDIUM), within=1)
+
+        node.order(f"{LAYOUT} {SMALL}@1")
+        world.run(3)
+
+        assert not node.hardware.attempts
+
+
+def test_a_restarted_kubelet_is_served_at_once_also_without_the_api_server():
+    with installed([LAYOUT]) as world:
+        node = world.node
+        world.api.set_down(True)
+        node.agent.kill()
+        node.kubelet.restart(2)
+        assert not node.offered(SMALL)
+
+        world.until(lambda: node.offered(SMALL), within=3.5)
+        node.kubelet.restart(2)
+        world.until(lambda: node.offered(SMALL), within=2.2)
+
+
+def test_without_the_api_server_a_drained_slice_is_not_offered_again():
+    with installed([LAYOUT]) as world:
+        node = world.node
+        world.running(SMALL)
+        node.order(LAYOUT, drain=f"{SMALL}@0")
+        world.run(6)
+        world.api.set_down(True)
+        node.agent.kill()
+
+        world.until(lambda: node.offered(MEDIUM))
+
+        assert not node.offered(SMALL)
+
+
+@pytest.mark.parametrize("forgets_mode", [False, True], ids=["Ampere", "Hopper"])
+@pytest.mark.parametrize("new_uuids", [False, True], ids=["same-uuids", "new-uuids"])
+def test_a_reboot_restores_the_layout_and_gives_no_gpu_away_meanwhile(forgets_mode, new_uuids):
+    with installed([LAYOUT], forgets_mode=forgets_mode) as world:
+        whole = world.submit("whole")
+        world.node.reboot(new_uuids=new_uuids)
+
+        world.settle(quiet=10)
+
+        assert world.node.hardware.layout(0) == LAYOUT
+        assert "nodeName" not in world.pods()[whole]["spec"]
+        world.running(SMALL)

@@ -1,0 +1,178 @@
+"""Promise 2: no pod is on its way to a slice that is taken away.
+
+The world fails a test at any refused pod, and at anything advertised that does not exist.
+"""
+
+import pytest
+
+from tests.promises.hardware import DESTROY, DESTROY_COMPUTE
+from tests.promises.world import MEDIUM, SMALL, installed
+
+ONE, TWO = f"{SMALL}@0", f"{SMALL}@0 {SMALL}@1"
+
+
+def milliseconds(*bounds):
+    return [count / 1000 for count in range(*bounds)]
+
+
+def test_a_slice_is_held_unhealthy_and_uncounted_before_it_is_destroyed():
+    with installed([ONE]) as world:
+        node = world.node
+        uuid = node.hardware.uuid(0, ONE)
+        hang = node.hardware.hang(DESTROY_COMPUTE, 0)
+        node.order("")
+
+        world.until(lambda: hang.callers)
+
+        assert [pod.ids for pod in node.kubelet.pods.values() if pod.placeholder] == [[uuid]]
+        assert node.kubelet.manager.listed[f"nvidia.com/mig-{SMALL}"] == {uuid: False}
+        assert node.allocatable(SMALL) == 0
+
+
+@pytest.mark.parametrize("spare", ["", ONE], ids=["alone", "beside-a-spare"])
+def test_a_pod_that_arrives_at_any_moment_of_a_withdrawal_wins_or_waits(spare):
+    outcomes = set()
+    for delay in [*milliseconds(0, 80, 6), 0.2, 1, 3.4]:
+        with installed([ONE, spare], tick_seconds=0.02) as world:
+            world.node.order("", spare)
+            world.run(delay)
+            pod = world.submit(SMALL, cuda=True)
+            world.run(4)
+            assert world.runs(pod) or not spare
+            outcomes.add(world.node.hardware.layout(0))
+    assert outcomes == {ONE, ""}
+
+
+def test_a_pod_that_is_placed_but_bound_only_later_keeps_its_slice():
+    with installed([ONE]) as world:
+        world.scheduler.hold_binds()
+        pod = world.submit(SMALL)
+        world.until(lambda: pod in world.scheduler.in_flight)
+        world.node.order("")
+        world.run(8)
+        assert "got no devices in 5 s: no room" in world.node.annotation("status-error-0")
+
+        world.scheduler.release_binds()
+
+        world.until(lambda: world.runs(pod))
+
+
+@pytest.mark.parametrize("obstacle", ["stalled scheduler", "quota"])
+def test_without_a_placeholder_nothing_is_withdrawn_and_status_says_why(obstacle):
+    with installed([ONE]) as world:
+        if obstacle == "quota":
+            world.api.refuses_placeholders = True
+        else:
+            world.scheduler.process.freeze()
+        world.node.order("")
+
+        world.until(lambda: obstacle.split()[-1] in (world.node.annotation("status-error-0") or ""))
+
+        assert (world.node.allocatable(SMALL), world.node.hardware.attempts) == (1, [])
+
+
+def test_nothing_is_destroyed_until_the_node_shows_the_lower_count():
+    with installed([ONE]) as world:
+        world.node.order("")
+        world.until(lambda: world.saw("admits reslice-placeholder"))
+        world.api.set_down(True)
+        world.run(3)
+        assert not world.node.hardware.attempts
+
+        world.api.set_down(False)
+
+        world.until(lambda: world.node.hardware.done(DESTROY))
+
+
+def test_the_placeholder_stays_until_a_scheduler_that_lags_has_seen_the_lower_count():
+    with installed([ONE]) as world:
+        world.api.lag["scheduler's nodes"] = 3
+        world.node.order("")
+        world.until(lambda: world.node.hardware.done(DESTROY))
+        pod = world.submit(SMALL)
+
+        world.run(5)
+
+        assert not world.placeholders()
+        assert "nodeName" not in world.pods()[pod]["spec"]
+
+
+def test_a_new_slice_is_counted_only_once_the_kubelet_has_it():
+    with installed([""]) as world:
+        world.node.kubelet.manager.list_lag = 2
+
+        world.running(SMALL)
+
+
+def test_a_slice_stays_off_offer_while_it_is_destroyed_although_the_spec_wants_it_again():
+    with installed([ONE]) as world:
+        node = world.node
+        hang = node.hardware.hang(DESTROY_COMPUTE, 0)
+        node.order("")
+        world.until(lambda: hang.callers)
+        node.order(ONE)
+        pod = world.submit(SMALL)
+        world.run(8)
+        assert not node.offered(SMALL)
+
+        node.hardware.heal()
+
+        world.until(lambda: world.runs(pod))
+
+
+def test_a_stopping_agent_fails_no_pod_that_arrives_meanwhile():
+    outcomes = set()
+    for delay in [*milliseconds(-12, 12, 4), 0.2, 0.4]:
+        with installed([ONE]) as world:
+            world.later(0.1, world.node.agent.stop)
+            world.run(0.1 + delay)
+            pod = world.submit(SMALL)
+            world.run(0.1)
+            outcomes.add("nodeName" in world.pods()[pod]["spec"])
+            world.until(lambda world=world, pod=pod: world.runs(pod))
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("end", ["exit", "force-delete"])
+@pytest.mark.parametrize("slow", [None, "kubelet", "scheduler's nodes"])
+def test_a_holder_that_ends_at_any_moment_of_a_drain_fails_no_successor(end, slow):
+    outcomes = set()
+    for delay in [-0.07, -0.03, *milliseconds(-6, 50, 4), 0.3]:
+        with installed([ONE]) as world:
+            holder = world.running(SMALL)
+            world.node.order(ONE)
+            successor = world.submit(SMALL)
+            world.api.lag[slow] = 0.1
+            world.later(1, lambda world=world: world.node.order(ONE, drain=ONE))
+            world.run(1 + delay)
+            world.finish(holder) if end == "exit" else world.delete(holder, force=True)
+            world.run(1.5)
+            outcomes.add(world.runs(successor))
+    assert outcomes == {True, False}
+
+
+def test_a_drained_slice_is_not_handed_on_between_its_pods_end_and_its_own():
+    with installed([ONE]) as world:
+        holder = world.running(SMALL)
+        world.node.order(ONE, drain=ONE)
+        world.until(lambda: not world.node.offered(SMALL))
+        successor = world.submit(SMALL)
+        world.finish(holder)
+        world.run(2)
+        world.node.order(f"{MEDIUM}@0")
+
+        world.until(lambda: world.node.offered(MEDIUM))
+
+        assert not world.runs(successor)
+        assert not world.saw("reslice-placeholder")
+
+
+def test_a_draining_slice_hides_no_idle_one_from_the_placeholder():
+    with installed([TWO]) as world:
+        [place] = world.places_of(world.running(SMALL))
+        held = place.split()[-1]
+        world.node.order(TWO, drain=held)
+        world.until(lambda: world.node.allocatable(SMALL) == 1)
+        world.node.order(held, drain=held)
+
+        world.until(lambda: world.node.hardware.layout(0) == held, within=2)
