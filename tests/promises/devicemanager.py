@@ -89,7 +89,9 @@ class DeviceManager:
         if endpoint is None or self.endpoints.get(resource) is not endpoint:
             return
         if devices or self.listed[resource]:
-            shown = (uuid if healthy else f"{uuid} (unhealthy)" for uuid, healthy in devices.items())
+            shown = (
+                uuid if healthy else f"{uuid} (unhealthy)" for uuid, healthy in devices.items()
+            )
             self.loop.note(f"{self.name} kubelet", f"has {resource}: {', '.join(shown)}")
         self.listed[resource] = devices
         self.on_list(resource, self.healthy(resource))

@@ -184,12 +184,12 @@ class Kubelet:
 
     def _admit_again(self, pod):
         """Only a running container skips the check."""
+        unhealthy = any(set(ids) - self.manager.healthy(r) for r, ids in pod.granted.items())
         if not pod.admitted:
             pod.granted = {}
             self._arrivals.put_nowait(pod)
-        elif not pod.running and not pod.stopping:
-            if any(set(ids) - self.manager.healthy(r) for r, ids in pod.granted.items()):
-                self._refuse(pod, "its devices are not healthy", "the kubelet restarted")
+        elif unhealthy and not pod.running and not pod.stopping:
+            self._refuse(pod, "its devices are not healthy", "the kubelet restarted")
 
     def _refuse(self, pod, cause, excuse):
         self._note(f"REFUSES {pod.name}: {cause} ({excuse or 'no excuse'})")
@@ -305,9 +305,9 @@ class Kubelet:
         if hardware.is_faulty(gpu, instance):
             return "hardware failed"
         trouble, at = hardware.misread.get(gpu, (None, 0))
-        if trouble and (trouble in hardware.troubles or self.loop.now - at < 1):
-            if first_list or self.loop.now - trouble.since >= UNREADABLE_SECONDS:
-                return "a GPU could not be read"
+        current = trouble and (trouble in hardware.troubles or self.loop.now - at < 1)
+        if current and (first_list or self.loop.now - trouble.since >= UNREADABLE_SECONDS):
+            return "a GPU could not be read"
         busy = any(work.uuid == uuid for work in hardware.work.values())
         if first_list and busy and not self.holders_of(uuid):
             return "a process took a slice while the agent was down"

@@ -53,28 +53,31 @@ def nothing_is_given_twice_or_advertised_falsely(node):
 def everything_is_repaired(world, nodes):
     """Promise 4."""
     for node in nodes:
-        hardware, manager = node.hardware, node.kubelet.manager
         for name, pod in world.placeholders().items():
             if node.name in allowed_nodes(pod, ()):
                 yield f"{name} is left"
-        devices = hardware.devices()
-        for gpu in hardware.gpus:
-            if not hardware.is_faulty(gpu.index, None):
+        for gpu in node.hardware.gpus:
+            if not node.hardware.is_faulty(gpu.index, None):
                 yield from _flaws_of_gpu(node, gpu)
-        for resource in manager.listed:
-            healthy = manager.healthy(resource)
-            if ghosts := healthy - devices.keys():
-                yield f"{ghosts} is still advertised"
-            if (count := node.raw["status"]["allocatable"].get(resource, "0")) != str(len(healthy)):
-                yield f"{node.name} counts {count} of {resource}, and its kubelet {len(healthy)}"
-        busy = {work.uuid for work in hardware.work.values()}
-        for uuid, (gpu, instance, resource) in devices.items():
-            idle = uuid not in busy and not node.kubelet.holders_of(uuid)
-            named = any(uuid in pod.ids for pod in node.kubelet.pods.values())
-            offered = uuid in manager.healthy(resource)
-            if idle and not named and not offered and not hardware.is_faulty(gpu, instance):
-                yield f"{instance} on GPU {gpu} of {node.name} is idle, but not on offer"
+        yield from _flaws_of_offer(node)
     yield from _unserved(world, nodes, pinned=True)
+
+
+def _flaws_of_offer(node):
+    hardware, manager = node.hardware, node.kubelet.manager
+    devices = hardware.devices()
+    for resource in manager.listed:
+        healthy = manager.healthy(resource)
+        if ghosts := healthy - devices.keys():
+            yield f"{ghosts} is still advertised"
+        if (count := node.raw["status"]["allocatable"].get(resource, "0")) != str(len(healthy)):
+            yield f"{node.name} counts {count} of {resource}, and its kubelet {len(healthy)}"
+    taken = {work.uuid for work in hardware.work.values()}
+    taken.update(uuid for pod in node.kubelet.pods.values() for uuid in pod.ids)
+    for uuid, (gpu, instance, resource) in devices.items():
+        offered, faulty = uuid in manager.healthy(resource), hardware.is_faulty(gpu, instance)
+        if uuid not in taken and not offered and not faulty:
+            yield f"{instance} on GPU {gpu} of {node.name} is idle, but not on offer"
 
 
 def _flaws_of_gpu(node, gpu):
@@ -141,13 +144,13 @@ def _unserved(world, nodes, pinned):
     for name, pod in world.pods().items():
         if ("nodeSelector" in pod["spec"]) != pinned:
             continue
+        waits = not pod["spec"].get("nodeName")
         for node in nodes:
             if pod["spec"].get("nodeName") == node.name:
                 if not world.runs(name) and not _awaits_outsider(node, name):
                     yield f"{name} is bound, but has not started"
-            elif not pod["spec"].get("nodeName") and node.name in allowed_nodes(pod, names):
-                if _fits(world, node, pod):
-                    yield f"{name} waits, but fits on {node.name}"
+            elif waits and node.name in allowed_nodes(pod, names) and _fits(world, node, pod):
+                yield f"{name} waits, but fits on {node.name}"
 
 
 def _awaits_outsider(node, name):
@@ -192,7 +195,11 @@ def _blocked_slots(world, node, name):
             block(gpu.index, "whole")
         for instance in gpu.instances:
             uuids = {device.uuid for device in gpu.devices_of(instance)}
-            if uuids & busy or uuids - usable.keys() or hardware.is_faulty(gpu.index, str(instance)):
+            if (
+                uuids & busy
+                or uuids - usable.keys()
+                or hardware.is_faulty(gpu.index, str(instance))
+            ):
                 block(gpu.index, str(instance))
     for reservation in json.loads(node.annotation("spec-reservations") or "[]"):
         holder = reservation["pod"].partition("/")[2]

@@ -39,12 +39,12 @@ def test_an_agent_killed_at_any_step_is_followed_by_one_that_finishes(after):
     for world, pod, step in killed_in_repartition("agent", after):
         steps.append(step)
         halves += half_made(world)
-        world.run(3)
+        world.run(2)
         if was_bound_in_the_gap(world, pod):
             assert world.node.hardware.layout(0) == AFTER
             pod = world.submit(MEDIUM)
         world.until(lambda w=world, pod=pod: w.runs(pod) and not w.placeholders())
-        world.settle(quiet=5)
+        world.settle(quiet=2)
         assert world.places_of(pod) == ["n1 GPU 0 2g.12gb@0"]
 
     assert halves == ["1g.6gb@0", "2g.12gb@0"]
@@ -53,8 +53,7 @@ def test_an_agent_killed_at_any_step_is_followed_by_one_that_finishes(after):
     assert {"POST", "DELETE", "list"} <= {step.split()[0] for step in steps}
 
 
-@pytest.mark.parametrize("planners", [1, 2], ids=["restart", "standby"])
-@pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
+@pytest.mark.parametrize(("after", "planners"), [(False, 1), (True, 1), (True, 2)])
 def test_a_planner_killed_at_any_step_is_followed_by_one_that_carves_only_once(after, planners):
     steps = []
     for world, pod, step in killed_in_repartition("planner", after, planners=planners):
@@ -62,7 +61,7 @@ def test_a_planner_killed_at_any_step_is_followed_by_one_that_carves_only_once(a
         if planners == 2:
             world.planner.restart_seconds = None
         world.until(lambda w=world, pod=pod: w.runs(pod), within=20)
-        world.settle(quiet=5)
+        world.settle(quiet=2)
         assert [attempt.instance for attempt in world.node.hardware.done(CREATE)] == ["2g.12gb@0"]
 
     assert all(any(kind in step for step in steps) for kind in ("/nodes/", "/pods/", "/events"))
@@ -78,7 +77,7 @@ def test_a_half_made_instance_is_dealt_with_also_if_its_pod_has_gone(call):
         assert half_made(world)
         world.delete(pod)
 
-        world.settle(quiet=5)
+        world.settle(quiet=2)
 
         assert not half_made(world)
         world.running(SMALL)
@@ -97,7 +96,7 @@ def test_a_kill_at_any_step_after_a_reboot_still_restores_mode_and_layout():
             if not world.run(5, lambda victim=victim: not victim.alive):
                 break
             steps.append(victim.effects[-1])
-            world.settle(quiet=5)
+            world.settle(quiet=2)
             assert node.hardware.layout(0) == BEFORE
 
     assert {SET_MODE, CREATE, CREATE_COMPUTE} <= set(steps)

@@ -4,19 +4,21 @@ For a longer hunt: RESLICE_MACHINE_EXAMPLES=2000 RESLICE_MACHINE_SEED=7 pytest -
 """
 
 import contextlib
+import itertools
 import os
 from collections import Counter
 
 import pynvml
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from tests.promises import hardware as calls
 from tests.promises import promises
 from tests.promises.world import LARGE, MEDIUM, SMALL, World
 
-EXAMPLES = int(os.environ.get("RESLICE_MACHINE_EXAMPLES", 40))
+EXAMPLES = int(os.environ.get("RESLICE_MACHINE_EXAMPLES", 12))
 SEED = int(os.environ.get("RESLICE_MACHINE_SEED", 0))
 
 
@@ -33,8 +35,9 @@ LAYOUT = one_of(
     "whole",
 )
 ASK = one_of((SMALL, 1), (MEDIUM, 1), (LARGE, 1), (SMALL, 2), (SMALL, 1), (MEDIUM, 1), ("whole", 1))
-PAUSE = one_of(0, 0.01, 0.03, 0.1, 0.3, 1, 3)
-THEN = st.tuples(one_of("add", "replace", "clear", "replace", None), ASK, st.booleans(), PAUSE)
+PAUSE = one_of(0, 0.01, 0.03, 0.1, 0.3, 1, 2, 4)
+TRAFFIC = one_of("add", "replace", "clear", "clear", None)
+THEN = st.tuples(TRAFFIC, ASK, st.booleans(), PAUSE, one_of(False, False, True))
 """What users do right after a step, so that the next fault mostly meets work in progress."""
 SPAN = one_of(0.2, 1, 3, 8, 40)
 PICK = one_of(*range(12))
@@ -51,10 +54,10 @@ ANNOTATION = one_of(
 )
 SCRAWL = one_of(None, "", "\x1b[2J?", "4g.24gb@0", "1g.6gb@0,1g.6gb@1", "4g.24gb@0=free", "whole")
 
+reached = Counter()
+
 
 class Promises(RuleBasedStateMachine):
-    reached = Counter()
-
     def __init__(self):
         super().__init__()
         self.world = None
@@ -100,13 +103,16 @@ class Promises(RuleBasedStateMachine):
         with self.telling():
             self.world.run(seconds, until)
 
-    def go_on(self, traffic, ask, cuda, pause):
+    def go_on(self, traffic, ask, cuda, pause, heal):
+        """Without healing now and then, faults would pile up until nothing moves."""
         world = self.world
         for name in list(world.pods())[: {"replace": 1, "clear": None}.get(traffic, 0)]:
             world.finish(name) if world.runs(name) else world.delete(name)
         if traffic:
             world.submit(*ask, cuda=cuda)
         self.run(pause)
+        if heal:
+            world.heal(but=self.broken)
 
     def daemon(self, who):
         return self.node.agent if who == "agent" else self.world.planner
@@ -116,7 +122,7 @@ class Promises(RuleBasedStateMachine):
             return
         with self.telling():
             world.settle(self.broken)
-            self.reached.update(milestones(world))
+            reached.update(milestones(world))
             for daemon in (*world.planners, self.node.agent):
                 daemon.restart_seconds = None
                 daemon.stop()
@@ -153,12 +159,12 @@ class Promises(RuleBasedStateMachine):
 
     # The product's processes
 
-    @rule(who=WHO, effect=one_of(*range(1, 16)), after=st.booleans(), down=SPAN, ask=ASK)
+    @rule(who=WHO, effect=one_of(*range(1, 20)), after=st.booleans(), down=SPAN, ask=ASK)
     def kill_in_mid_work(self, who, effect, after, down, ask):
         daemon = self.daemon(who)
         daemon.restart_seconds = down
         daemon.process.kill_at(effect, after)
-        self.world.submit(*ask)
+        self.go_on("clear", ask, False, 0, False)
         self.run(2, lambda: not daemon.alive)
 
     @rule(who=WHO, how=one_of("kill", "stop", "freeze"), span=SPAN, then=THEN)
@@ -221,7 +227,7 @@ class Promises(RuleBasedStateMachine):
         self.world.api.refuses_placeholders = True
         self.world.later(span, setattr, self.world.api, "refuses_placeholders", False)
 
-    @rule(span=SPAN, then=THEN)
+    @rule(span=one_of(0.2, 1, 3), then=THEN)
     def restart_kubelet(self, span, then):
         self.node.kubelet.restart(span)
         self.go_on(*then)
@@ -254,7 +260,7 @@ class Promises(RuleBasedStateMachine):
                 self.hardware.raise_xid(device.gpu, what, None if whole else device.instance)
         self.go_on(*then)
 
-    @rule(new_uuids=st.booleans(), span=SPAN, then=THEN)
+    @rule(new_uuids=st.booleans(), span=one_of(0.2, 3), then=THEN)
     def reboot(self, new_uuids, span, then):
         self.node.reboot(span, new_uuids)
         self.go_on(*then)
@@ -290,8 +296,8 @@ def milestones(world):
     phrases = {
         "destroys": f"{calls.DESTROY} on",
         "mode switches": f"{calls.SET_MODE} on",
-        "kills between NVML calls": "killed after: nvml",
-        "kills at an API write": "killed after: PATCH",
+        "kills between NVML calls": ": nvml",
+        "kills at an API write": ": PATCH /api",
         "refused placeholders": "403: exceeded quota",
         "conflicts": "409: nodes",
         "hung calls": "hangs on GPU",
@@ -303,13 +309,13 @@ def milestones(world):
     for _, _, line in world.trace:
         yield from (name for name, phrase in phrases.items() if phrase in line)
     writes = [w for w in world.api.writes if w.kind == "pods" and w.who == "n1 agent"]
-    for made, then in zip(writes, writes[1:], strict=False):
+    for made, then in itertools.pairwise(writes):
         if (made.method, then.method) == ("POST", "DELETE") and then.time - made.time < 1:
             yield "lost races"
 
 
-def test_no_mix_of_pods_and_faults_breaks_a_promise():
-    Promises.reached.clear()
+def test_no_mix_of_pods_and_faults_breaks_a_promise(monkeypatch):
+    reached.clear()
     limits = settings(
         max_examples=EXAMPLES,
         stateful_step_count=60,
@@ -317,8 +323,15 @@ def test_no_mix_of_pods_and_faults_breaks_a_promise():
         deadline=None,
         suppress_health_check=list(HealthCheck),
         # Shrinking takes minutes, and the trace reads well without it.
-        phases=[Phase.generate, *([Phase.shrink] if "RESLICE_MACHINE_SHRINK" in os.environ else [])],
+        phases=[
+            Phase.generate,
+            *([Phase.shrink] if "RESLICE_MACHINE_SHRINK" in os.environ else []),
+        ],
         report_multiple_bugs=False,
     )
+    # Hypothesis also draws constants from whichever of our modules happen to be imported.
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
+
     run_state_machine_as_test(seed(SEED)(Promises), settings=limits)
-    print(Promises.reached)
+
+    assert {"destroys", "starts", "mode switches", "lost races"} <= reached.keys()

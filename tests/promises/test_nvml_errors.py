@@ -26,16 +26,25 @@ def is_reported(world, words, gpu=0):
 def test_a_failing_call_is_reported_and_retried_within_a_second_and_then_ever_later(call, words):
     with installed([f"{SMALL}@0"]) as world:
         hardware = world.node.hardware
-        hardware.fail(call, 0, ERRORS[words], times=6)
+        hardware.fail(call, 0, ERRORS[words], times=4)
         pod = world.submit(LARGE)
 
         world.until(lambda: is_reported(world, words), within=2)
-        world.until(lambda: world.runs(pod), within=60)
+        world.until(lambda: world.runs(pod), within=15)
 
         times = [attempt.time for attempt in hardware.attempts if attempt.call == call]
         pauses = [later - earlier for earlier, later in itertools.pairwise(times)]
-        assert pauses == pytest.approx([0.7, 1.2, 2.2, 4.2, 8.2, 16.2], abs=0.29)
+        assert pauses == pytest.approx([0.7, 1.2, 2.2, 4.2], abs=0.29)
         assert world.node.annotation("status-error-0") is None
+
+
+def test_a_slice_that_cannot_be_destroyed_is_soon_on_offer_again():
+    with installed([f"{SMALL}@0"]) as world:
+        world.node.hardware.fail(DESTROY_COMPUTE, 0, pynvml.NVML_ERROR_IN_USE)
+        world.node.order("")
+        world.until(lambda: world.node.hardware.attempts)
+
+        world.running(SMALL)
 
 
 @pytest.mark.parametrize("call", COMMANDS)

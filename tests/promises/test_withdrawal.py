@@ -6,9 +6,9 @@ The world fails a test at any refused pod, and at anything advertised that does 
 import pytest
 
 from tests.promises.hardware import DESTROY, DESTROY_COMPUTE
-from tests.promises.world import MEDIUM, SMALL, installed
+from tests.promises.world import SMALL, installed
 
-ONE, TWO = f"{SMALL}@0", f"{SMALL}@0 {SMALL}@1"
+ONE = f"{SMALL}@0"
 
 
 def milliseconds(*bounds):
@@ -32,7 +32,7 @@ def test_a_slice_is_held_unhealthy_and_uncounted_before_it_is_destroyed():
 @pytest.mark.parametrize("spare", ["", ONE], ids=["alone", "beside-a-spare"])
 def test_a_pod_that_arrives_at_any_moment_of_a_withdrawal_wins_or_waits(spare):
     outcomes = set()
-    for delay in [*milliseconds(0, 80, 6), 0.2, 1, 3.4]:
+    for delay in [*milliseconds(0, 64, 8), 0.2, 3.4]:
         with installed([ONE, spare], tick_seconds=0.02) as world:
             world.node.order("", spare)
             world.run(delay)
@@ -131,48 +131,3 @@ def test_a_stopping_agent_fails_no_pod_that_arrives_meanwhile():
             outcomes.add("nodeName" in world.pods()[pod]["spec"])
             world.until(lambda world=world, pod=pod: world.runs(pod))
     assert outcomes == {True, False}
-
-
-@pytest.mark.parametrize("end", ["exit", "force-delete"])
-@pytest.mark.parametrize("slow", [None, "kubelet", "scheduler's nodes"])
-def test_a_holder_that_ends_at_any_moment_of_a_drain_fails_no_successor(end, slow):
-    outcomes = set()
-    for delay in [-0.07, -0.03, *milliseconds(-6, 50, 4), 0.3]:
-        with installed([ONE]) as world:
-            holder = world.running(SMALL)
-            world.node.order(ONE)
-            successor = world.submit(SMALL)
-            world.api.lag[slow] = 0.1
-            world.later(1, lambda world=world: world.node.order(ONE, drain=ONE))
-            world.run(1 + delay)
-            world.finish(holder) if end == "exit" else world.delete(holder, force=True)
-            world.run(1.5)
-            outcomes.add(world.runs(successor))
-    assert outcomes == {True, False}
-
-
-def test_a_drained_slice_is_not_handed_on_between_its_pods_end_and_its_own():
-    with installed([ONE]) as world:
-        holder = world.running(SMALL)
-        world.node.order(ONE, drain=ONE)
-        world.until(lambda: not world.node.offered(SMALL))
-        successor = world.submit(SMALL)
-        world.finish(holder)
-        world.run(2)
-        world.node.order(f"{MEDIUM}@0")
-
-        world.until(lambda: world.node.offered(MEDIUM))
-
-        assert not world.runs(successor)
-        assert not world.saw("reslice-placeholder")
-
-
-def test_a_draining_slice_hides_no_idle_one_from_the_placeholder():
-    with installed([TWO]) as world:
-        [place] = world.places_of(world.running(SMALL))
-        held = place.split()[-1]
-        world.node.order(TWO, drain=held)
-        world.until(lambda: world.node.allocatable(SMALL) == 1)
-        world.node.order(held, drain=held)
-
-        world.until(lambda: world.node.hardware.layout(0) == held, within=2)

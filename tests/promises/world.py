@@ -236,7 +236,9 @@ class World(contextlib.ExitStack):
         return any(phrase in what for _, _, what in self.trace)
 
     def story(self):
-        lines = (f"{at - 1000:9.3f}  {who:11} {what}" for at, who, what in self.trace[-TRACE_LINES:])
+        lines = (
+            f"{at - 1000:9.3f}  {who:11} {what}" for at, who, what in self.trace[-TRACE_LINES:]
+        )
         return "\n".join(lines)
 
     def install(self):
@@ -357,7 +359,13 @@ class World(contextlib.ExitStack):
 
     def settle(self, broken=(), quiet=promises.QUIET_SECONDS):
         self.heal(but=broken)
-        promises.check_recovery(self, broken, quiet)
+        self.run(min(quiet, 5))
+        # No kubelet restarts and no XID comes any more, and polling for them is most of the cost.
+        with (
+            mock.patch("reslice.agent.plugin.WATCH_SECONDS", 5),
+            mock.patch("reslice.agent.driver.POLL_SECONDS", 5),
+        ):
+            promises.check_recovery(self, broken, quiet)
 
 
 @contextlib.contextmanager

@@ -100,6 +100,7 @@ class Handover:
         healthy = {r: sum(offer.healthy for offer in self._plugin.listed(r)) for r in counts}
         lowered = {resource: healthy[resource] - count for resource, count in counts.items()}
         await self._cluster.set_counts({}, lowered)
+        await asyncio.sleep(BINDING_SECONDS)
         later = await self._cluster.view()
         staying = {pod.key for pod in later.pods} if later.is_calm_at(lowered) else set()
         steady = {place: pod for place, pod in holders.items() if pod in staying}

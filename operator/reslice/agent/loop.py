@@ -212,7 +212,7 @@ class Agent:
         serving = self._ledger.serving and not other_plugin
         undeliverable = {}
         if serving:
-            unfit = withheld(node, survey, agenda.untried, self._plugin.offers)
+            unfit = withheld(node, survey, agenda.imminent, self._plugin.offers)
             undeliverable = await self._offering.publish(node.spec, survey, unfit)
             await self._handover.advertise(node)
         else:

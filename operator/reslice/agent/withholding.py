@@ -10,9 +10,9 @@ from reslice.model.nodes import Node
 from reslice.model.profiles import WHOLE_GPU
 
 
-def withheld(node: Node, survey: Survey, untried: Collection[Job], offers: Offers) -> set[Slice]:
+def withheld(node: Node, survey: Survey, imminent: Collection[Job], offers: Offers) -> set[Slice]:
     """These stay off offer if they are. Only the handover takes a device off."""
-    doomed = {Slice(job.gpu, instance) for job in untried for instance in job.destroy}
+    doomed = {Slice(job.gpu, instance) for job in imminent for instance in job.destroy}
     withdrawn = {offer.place for offer in offers.values() if not offer.healthy}
     return (
         survey.taken_unbeknown

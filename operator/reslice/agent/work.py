@@ -10,6 +10,8 @@ from reslice.model.layouts import WHOLE, Instance, Layout
 
 FIRST_RETRY_SECONDS = 0.5
 LONGEST_RETRY_SECONDS = 300
+QUICK_RETRIES = 3
+"""Their devices stay withdrawn: a new placeholder would have to wait for the old one to go."""
 
 
 class Job(NamedTuple):
@@ -95,8 +97,9 @@ class Agenda:
         return self._running.union(job.gpu for job in self.jobs) <= self._failures.keys()
 
     @property
-    def untried(self) -> list[Job]:
-        return [job for job in self.jobs if job.gpu not in self.errors]
+    def imminent(self) -> list[Job]:
+        patient = {gpu for gpu, failure in self._failures.items() if failure.count <= QUICK_RETRIES}
+        return [job for job in self.jobs if job.gpu not in self.errors or job.gpu in patient]
 
     @property
     def next_retry(self) -> float | None:
