@@ -1,5 +1,8 @@
 """GPUs and placements on which NVML keeps failing."""
 
+import random
+from dataclasses import replace
+
 import pytest
 
 from reslice.planning.jams import (
@@ -8,6 +11,7 @@ from reslice.planning.jams import (
     REMEMBERED_SECONDS,
     UNEXPLAINED_SECONDS,
 )
+from reslice.planning.plan import Memory, plan
 from tests.support.builders import World, changes, node, placed, pod, policy
 
 HOUR = 3600
@@ -169,3 +173,44 @@ def test_a_hung_gpu_holds_up_no_pod_of_the_others_before_or_after_the_agent_noti
     writes = world.writes
     world.run(HOUR)
     assert (world.where("p"), world.where("q"), world.writes) == ("n1", "n1", writes)
+
+
+def test_a_memory_of_unchanged_nodes_does_not_stop_the_clock_of_a_failure():
+    world, memory = World(node("n1", "", ""), pod("p", "3g.40gb")), Memory()
+    world.failing["n1", 0] = "Unknown Error"
+    world.write()
+    world.comply()
+    first = world.snapshot()
+    decided = plan(first, memory)
+    later = replace(first, now=decided.review_at, setbacks=decided.setbacks)
+    assert placed(plan(later, memory)) == {"p": "n1 1:3g.40gb@4"}
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_whatever_fails_pods_find_the_sound_gpus_and_the_cluster_then_rests(seed):
+    chance = random.Random(seed)
+    layouts = ["", "7g.80gb@0", "1g.10gb@0,3g.40gb@4", "2g.20gb@0=team/a,1g.10gb@6"]
+    profiles = chance.choices(["1g.10gb", "2g.20gb", "3g.40gb", "7g.80gb"], k=2)
+    world = World(
+        node("n1", *chance.sample(layouts, 2)),
+        node("n2", *chance.choices(layouts[:3], k=3)),
+        policy(keepReady=chance.choice([{}, {"2g.20gb": 1}])),
+        *(pod(f"p{n}", profile) for n, profile in enumerate(profiles)),
+    )
+    for place in ("n1", 0), ("n1", 1), ("n2", chance.randrange(3)):
+        match chance.randrange(3):
+            case 0:
+                world.failing[place] = "Unknown Error"
+            case 1:
+                world.deaf.add(place)
+            case 2:
+                world.jammed |= {(*place, i) for i in ("1g.10gb@6", "3g.40gb@4", "7g.80gb@0")}
+    world.silent.update(chance.choice([[], ["n1"]]))
+    world.run(90)
+    assert world.where("p0")
+    assert world.where("p1")
+    world.run(2 * REMEMBERED_SECONDS)
+    writes = world.writes
+    world.run(2 * REMEMBERED_SECONDS)
+    world.run(2 * REMEMBERED_SECONDS)
+    assert world.writes == writes

@@ -18,10 +18,9 @@ def test_a_pod_that_fills_sixteen_gpus_with_a_mix_is_served():
 
 
 def test_the_search_for_a_mix_ends_after_its_steps_and_the_pod_is_told(monkeypatch):
-    counts = {
-        **{"1g.24gb": 7, "1g.24gb-me": 11, "1g.24gb+me": 7, "1g.24gb+me.all": 4, "1g.24gb+gfx": 3},
-        **{"2g.48gb": 2, "2g.48gb-me": 6, "2g.48gb+me.all": 4, "2g.48gb+gfx": 3},
-    }
+    counts = {"1g.24gb": 7, "1g.24gb-me": 11, "1g.24gb+me": 7, "1g.24gb+me.all": 4}
+    counts |= {"1g.24gb+gfx": 3, "2g.48gb": 2, "2g.48gb-me": 6, "2g.48gb+me.all": 4}
+    counts |= {"2g.48gb+gfx": 3}
     loads, one_more = 0, mixing._one_more
 
     def counted(*arguments):

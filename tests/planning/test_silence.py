@@ -56,6 +56,8 @@ def test_whenever_an_agent_dies_its_pod_moves_and_no_other_follows_until_it_retu
     world.add(pod("q", "7g.80gb"))
     world.settle()
     assert world.where("q") == "n2"
+    writes = world.writes
+    assert (world.run(HOUR).review_at, world.writes) == (None, writes)
     world.silent.clear()
     allocatable(world, "n1").pop("nvidia.com/mig-7g.80gb", None)
     world.add(pod("r", "7g.80gb"))
