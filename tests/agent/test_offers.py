@@ -88,3 +88,12 @@ def test_a_device_that_allocate_would_refuse_comes_after_a_draining_one():
 
 def test_required_devices_are_included_once():
     assert preferred(available(DRAINING, OFFERED, DRAINING), ["MIG-b"], 2, []) == ["MIG-b", "MIG-a"]
+
+
+def test_what_a_pod_may_still_hold_comes_last_and_the_latest_of_it_very_last():
+    offers, order = available(OFFERED, OFFERED, DRAINING), [A.place, B.place, C.place]
+    assert preferred(offers, [], 2, order, given=["MIG-b", "MIG-a"]) == ["MIG-c", "MIG-b"]
+
+
+def test_a_draining_device_goes_to_only_one_of_a_pod_and_the_placeholder():
+    assert preferred(available(DRAINING, OFFERED, OFFERED), [], 1, [], ["MIG-a"]) == ["MIG-b"]

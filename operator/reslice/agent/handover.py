@@ -183,11 +183,12 @@ class Handover:
         deadline = time.monotonic() + PLACEHOLDER_SECONDS
         while time.monotonic() < deadline:
             holdings = await self._plugin.kubelet.holdings()
+            # First, because a kubelet can give one device to two pods.
+            if any((h.resource, h.device_id) in wanted and not h.by_placeholder for h in holdings):
+                return False
             held = {(h.resource, h.device_id) for h in holdings if h.pod == f"{NAMESPACE}/{name}"}
             if held == wanted:
                 return True
-            if any((h.resource, h.device_id) in wanted and not h.by_placeholder for h in holdings):
-                return False
             if len(held) == count:
                 raise NotWithdrawnError("the kubelet gave the placeholder pod other devices")
             await asyncio.sleep(POLL_SECONDS)

@@ -39,6 +39,7 @@ class Offering:
         offers = next_offers(plugin.offers, devices, withheld | broken.keys(), survey.faulty)
         await plugin.ledger.note_offers(key for key, offer in offers.items() if offer.healthy)
         plugin.order = ranking(spec, devices, survey.used)
+        plugin.departed = survey.departed
         plugin.publish(offers, survey.resources)
         return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
 

@@ -94,12 +94,27 @@ def ranking(spec: Spec, devices: Sequence[Device], used: Collection[Slice]) -> l
 
 
 def preferred(
-    available: Sequence[Offer], required: Sequence[str], size: int, order: Sequence[Slice]
+    available: Sequence[Offer],
+    required: Sequence[str],
+    size: int,
+    order: Sequence[Slice],
+    given: Sequence[str] = (),
 ) -> list[str]:
-    """The call does not name its pod. One that asks for as many as drain may be the placeholder."""
-    draining = [offer for offer in available if offer.state is OfferState.DRAINING]
-    if len(draining) == size and not required:
-        return [offer.address.uuid for offer in draining]
+    """The call does not name its pod. One that asks for as many as drain may be the placeholder.
+
+    `given` are the devices that a pod may still hold, the most recently allocated last. A kubelet
+    that is asked for its list during `Allocate` can forget that one allocation, and call its
+    devices available. The scheduler has counted on others.
+    """
+    turn = {uuid: index for index, uuid in enumerate(given)}
+    draining = [o.address.uuid for o in available if o.state is OfferState.DRAINING]
+    if len(draining) == size and not required and turn.keys().isdisjoint(draining):
+        return draining
     position = {place: index for index, place in enumerate(order)}
-    best_first = sorted(available, key=lambda o: (o.state.value, position.get(o.place, len(order))))
-    return list(dict.fromkeys([*required, *(o.address.uuid for o in best_first)]))[:size]
+
+    def rank(offer: Offer) -> tuple[bool, int, int, int]:
+        doubt, place = turn.get(offer.address.uuid, -1), position.get(offer.place, len(order))
+        return not offer.healthy, doubt, offer.state.value, place
+
+    best_first = (offer.address.uuid for offer in sorted(available, key=rank))
+    return list(dict.fromkeys([*required, *best_first]))[:size]

@@ -39,10 +39,13 @@ class Plugin:
         self.wake = wake
         self.offers: Offers = {}
         self.order: Sequence[Slice] = ()
+        self.departed: Collection[str] = ()
+        """Pods that are gone, although a record of theirs lasts."""
         self.handed_on: frozenset[str] = frozenset()
         """Slices that were allocated while an earlier user's process may still have run."""
         self.vacated = asyncio.Event()
         self._running: set[str] = set()
+        self._latest: list[str] = []
         self._endpoints: dict[str, _Endpoint] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -60,7 +63,17 @@ class Plugin:
         for endpoint in self._endpoints.values():
             endpoint.notify()
 
-    def hand_on(self, uuids: Collection[str]) -> None:
+    @property
+    def given(self) -> list[str]:
+        """The devices that a pod may still hold, the most recently allocated last."""
+        turn = {uuid: index for index, uuid in enumerate(self._latest)}
+        held = (
+            u for u, record in self.ledger.allocations.items() if record.pod not in self.departed
+        )
+        return sorted(held, key=lambda uuid: turn.get(uuid, -1))
+
+    def note_allocation(self, uuids: Collection[str]) -> None:
+        self._latest = [*(uuid for uuid in self.given if uuid not in uuids), *uuids]
         earlier = (u for u in uuids if u in self.ledger.allocations or u in self._running)
         # On a whole GPU, a process may be a display server, which never ends.
         slices = {o.address.uuid for o in self.offers.values() if o.place.instance != WHOLE}
@@ -152,7 +165,7 @@ class _Endpoint:
         for container in request.container_requests:
             available = [o for o in listed if o.address.uuid in container.available_deviceIDs]
             required, size = container.must_include_deviceIDs, container.allocation_size
-            chosen = preferred(available, required, size, self._plugin.order)
+            chosen = preferred(available, required, size, self._plugin.order, self._plugin.given)
             response.container_responses.add(deviceIDs=chosen)
         return response
 
@@ -162,7 +175,7 @@ class _Endpoint:
         wanted = [list(container.devices_ids) for container in request.container_requests]
         uuids = [uuid for container in wanted for uuid in container]
         await self._require_offered(uuids, context)
-        self._plugin.hand_on(uuids)
+        self._plugin.note_allocation(uuids)
         self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
         await self._plugin.ledger.allocate(self._resource, uuids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.

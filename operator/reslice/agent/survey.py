@@ -89,6 +89,12 @@ class Survey:
         return existing & {(holding.resource, holding.device_id) for holding in holdings}
 
     @property
+    def departed(self) -> set[str]:
+        """Pods that are gone, although a record of theirs lasts."""
+        recorded = {record.pod for record in self.usage.allocations.values() if record.pod}
+        return recorded - self.pods - {holding.pod for holding in self.usage.holdings}
+
+    @property
     def squatted(self) -> set[Slice]:
         """Slices with a process that belongs to no pod, or to one that was force-deleted."""
 
