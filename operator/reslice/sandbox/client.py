@@ -4,13 +4,14 @@ import base64
 import json
 import ssl
 import tempfile
-import urllib.error
-import urllib.request
 from collections.abc import Iterable, Iterator
-from http.client import HTTPResponse
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
+
+import urllib3
 
 from reslice.sandbox.processes import wait_until
 
@@ -62,10 +63,9 @@ class Client:
         self.server: str = cluster["server"]
         self._authority = base64.b64decode(cluster["certificate-authority-data"]).decode()
         self._token = config["users"][0]["user"]["token"]
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler({}),
-            urllib.request.HTTPSHandler(context=ssl.create_default_context(cadata=self._authority)),
-        )
+        # Connections are kept: tests poll, and a TLS handshake costs more than most requests.
+        tls = ssl.create_default_context(cadata=self._authority)
+        self._pool = urllib3.PoolManager(maxsize=32, retries=False, ssl_context=tls)
 
     def get(self, path: str, **query: object) -> Any:
         return self._call("GET", path, query)
@@ -150,10 +150,9 @@ class Client:
         self, method: str, path: str, query: Json, body: Json | None = None, media: str = "json"
     ) -> Any:
         with self._open(method, path, query, body, media) as response:
-            if response.headers.get_content_type() == "application/json":
-                return json.load(response)
-            return response.read().decode()
+            return _content(response)
 
+    @contextmanager
     def _open(
         self,
         method: str,
@@ -162,22 +161,28 @@ class Client:
         body: Json | None = None,
         media: str = "json",
         timeout: float | None = 60,
-    ) -> HTTPResponse:
-        request = urllib.request.Request(
-            self.server + path + (f"?{urlencode(query)}" if query else ""),
-            data=None if body is None else json.dumps(body).encode(),
-            headers={
-                "Authorization": f"Bearer {self._token}",
-                "Content-Type": f"application/{media}",
-            },
-            method=method,
-        )
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": f"application/{media}"}
         try:
-            response: HTTPResponse = self._opener.open(request, timeout=timeout)
-        except urllib.error.HTTPError as error:
-            with error:
-                message = error.read().decode()
-            if error.headers.get_content_type() == "application/json":
-                message = json.loads(message).get("message", message)
-            raise ApiError(f"{method} {path}", error.code, message) from None
-        return response
+            # Closing ends an abandoned watch. A connection that was read to the end stays open.
+            with self._pool.request(
+                method,
+                self.server + path + (f"?{urlencode(query)}" if query else ""),
+                body=None if body is None else json.dumps(body).encode(),
+                headers=headers,
+                timeout=timeout,
+                preload_content=False,
+            ) as response:
+                if response.status >= HTTPStatus.BAD_REQUEST:
+                    refusal = _content(response)
+                    message = refusal if isinstance(refusal, str) else refusal.get("message", "")
+                    raise ApiError(f"{method} {path}", response.status, message)
+                yield response
+        except urllib3.exceptions.HTTPError as error:
+            raise ConnectionError(f"{method} {path}: {error}") from error
+
+
+def _content(response: urllib3.BaseHTTPResponse) -> Any:
+    data = response.read()
+    is_json = response.headers.get("Content-Type", "").startswith("application/json")
+    return json.loads(data) if is_json else data.decode()

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
-from http.client import HTTPException
 from pathlib import Path
 
 import grpc
@@ -115,7 +114,7 @@ class Kubelet:
             while not self._stopped.is_set():
                 try:
                     step()
-                except (OSError, HTTPException) as error:
+                except OSError as error:
                     if not self._stopped.wait(RETRY_SECONDS):
                         self._machine.log(f"retrying after: {error}")
                 except Exception as error:
