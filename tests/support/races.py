@@ -8,15 +8,17 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 
+from reslice.agent.handover import BINDING_SECONDS
 from reslice.agent.placeholders import placeholder_selector
 from reslice.sandbox.kubelet.nodestatus import new_node
 from reslice.sandbox.observer import slice_pod
 from reslice.sandbox.processes import wait_until
-from tests.support.stage import OUR_PODS
+from tests.support.stage import OUR_PODS, PASS_BEGINS
 from tests.support.track import PROFILE, SLICE
 
 CROWD = 300  # The scheduler sends 100 binds at once, and then 50 a second.
 HOLDER_SECONDS = 1
+NOTICING_SECONDS = 1  # The real kubelet looks at its containers this often.
 
 _SCHEDULER = threading.Lock()
 
@@ -140,36 +142,42 @@ def late_volume(track, dice):
     return pod
 
 
-def _drain_as_holder_ends(track, dice, grace):
-    """The holder is deleted with this grace period, or (None) ends by itself."""
-    seconds = HOLDER_SECONDS if grace is None else 3600
+def _holder_and_heir(track, seconds=3600):
+    """A pod that has just started in the slice, and one that waits for it."""
     work = track.stage.container("main", PROFILE, args=["sleep", str(seconds)])
     holder = track.submit("holder", containers=[work])
     track.node.devices(holder)
-    started = time.monotonic()
-    pod = track.submit()
-    # The real kubelet looks at its containers only once a second.
-    noticing = 0 if grace == 0 else 1.5
-    offset = dice.uniform(-0.1, 0.05 + noticing)
-    drain = partial(track.order, "", spec_drain_0=SLICE)
-    if grace is None:
-        time.sleep(max(0, started + seconds + offset - time.monotonic()))
-        drain()
-    else:
-        track.await_refusal(pod)
-        track.node.await_annotation("status-gpu-0", f"{SLICE}=used")
-        path = f"{track.stage.pods_path}/{holder}"
-        _staggered(partial(track.client.delete, path, gracePeriodSeconds=grace), drain, offset)
-    return pod
+    return f"{track.stage.pods_path}/{holder}", track.submit()
+
+
+def _drain_after_end(dice, latest):
+    """Seconds, chosen so that the end falls near the drain's first step or near its last."""
+    return dice.uniform(-0.1, latest) - dice.choice((0, BINDING_SECONDS))
 
 
 def holder_finishes(track, dice):
-    return _drain_as_holder_ends(track, dice, grace=None)
+    _, pod = _holder_and_heir(track, HOLDER_SECONDS)
+    time.sleep(HOLDER_SECONDS + _drain_after_end(dice, NOTICING_SECONDS))
+    track.drain()
+    return pod
 
 
 def holder_is_deleted(track, dice):
-    return _drain_as_holder_ends(track, dice, grace=30)
+    holder, pod = _holder_and_heir(track)
+    track.await_refusal(pod)
+    _staggered(partial(track.client.delete, holder), track.drain, _drain_after_end(dice, 0.1))
+    return pod
 
 
 def holder_is_force_deleted(track, dice):
-    return _drain_as_holder_ends(track, dice, grace=0)
+    """The slice is free at once, so the window is narrow. The agent is stopped right before it."""
+    holder, pod = _holder_and_heir(track)
+    track.await_refusal(pod)
+    track.node.await_annotation("status-gpu-0", f"{SLICE}=used")
+    machine = track.node.machine
+    machine.hold(PASS_BEGINS)
+    track.drain()
+    wait_until(lambda: machine.is_held(PASS_BEGINS), "the agent to read its order")
+    end = partial(track.client.delete, holder, gracePeriodSeconds=0)
+    _staggered(end, machine.heal, _drain_after_end(dice, 0.01))
+    return pod

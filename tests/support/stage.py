@@ -22,6 +22,7 @@ CONFIGMAP = f"/api/v1/namespaces/{NAMESPACE}/configmaps/{GEOMETRY_CONFIGMAP}"
 CREATE = "nvmlDeviceCreateGpuInstanceWithPlacement"
 DESTROY = "nvmlGpuInstanceDestroy"
 CREATE_COMPUTE = "nvmlGpuInstanceCreateComputeInstance"
+PASS_BEGINS = "nvmlDeviceGetCount"
 
 
 class GpuNode:
@@ -111,10 +112,10 @@ class GpuNode:
     def await_passes(self, count):
         """Let the agent start `count` more passes. Each begins by counting the GPUs."""
         for _ in range(count):
-            self.machine.hold("nvmlDeviceGetCount")
+            self.machine.hold(PASS_BEGINS)
             self.wake_agent()
-            wait_until(lambda: self.machine.is_held("nvmlDeviceGetCount"), "the agent's next pass")
-            self.machine.release("nvmlDeviceGetCount")
+            wait_until(lambda: self.machine.is_held(PASS_BEGINS), "the agent's next pass")
+            self.machine.release(PASS_BEGINS)
 
     def done(self, call):
         """The instances for which `call` succeeded, in order."""

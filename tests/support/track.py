@@ -80,6 +80,9 @@ class Track:
     def withdraw(self):
         self.order("")
 
+    def drain(self):
+        self.order("", spec_drain_0=SLICE)
+
     def submit(self, role="racer", labels=None, **spec):
         name = self.name(role)
         selector = {"kubernetes.io/hostname": self.node.name, **(labels or {})}
