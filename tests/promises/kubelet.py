@@ -91,6 +91,16 @@ class Kubelet:
         """List omits init containers and force-deleted pods, and everything after a restart."""
         return [pod for pod in self.pods.values() if self._awake and not pod.init]
 
+    def inherit(self, name, ids):
+        """The pod runs already, with devices from an earlier plugin."""
+        started = {"phase": "Running", "startTime": self._api.timestamp()}
+        raw = self._api.patch("pods", name, {"spec": {"nodeName": self.name}, "status": started})
+        self._seen.add(name)
+        self.pods[name] = pod = Pod(raw)
+        [resource] = pod.requests
+        pod.granted[resource] = self.manager.grants[pod.uid, resource] = ids
+        pod.admitted = pod.started = pod.running = True
+
     def finish(self, name):
         """The pod's containers exit by themselves."""
         if name in self.pods:

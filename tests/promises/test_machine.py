@@ -239,16 +239,17 @@ class Promises(RuleBasedStateMachine):
 
     # Hardware
 
-    @rule(call=CALL, gpu=GPU, error=ERROR, times=one_of(1, 3, None), after=st.booleans(), span=SPAN)
-    def fail_nvml(self, call, gpu, error, times, after, span):
+    @rule(call=CALL, gpu=GPU, error=ERROR, times=one_of(1, 3, None), after=st.booleans(), ask=ASK)
+    def fail_nvml(self, call, gpu, error, times, after, ask):
         details = {"after_effect": after} if call in COMMANDS else {}
         self.hardware.fail(call, gpu, error, times, **details)
-        self.world.later(5 * span, self.hardware.heal)
+        self.go_on("clear", ask, False, 2, False)
 
-    @rule(call=CALL, gpu=GPU, span=SPAN)
-    def hang_nvml(self, call, gpu, span):
+    @rule(call=CALL, gpu=GPU, span=SPAN, ask=ASK)
+    def hang_nvml(self, call, gpu, span, ask):
         self.hardware.hang(call, gpu)
         self.world.later(2 * span, self.hardware.heal)
+        self.go_on("clear", ask, False, span, False)
 
     @rule(what=one_of(31, 48, 48, 79, "lost"), pick=PICK, then=THEN)
     def break_hardware(self, what, pick, then):

@@ -1,7 +1,10 @@
-"""What must outlive a restart of agent, kubelet or node."""
+"""What must outlive a restart of planner, agent, kubelet or node."""
+
+import asyncio
 
 import pytest
 
+from tests.promises.hardware import DESTROY_COMPUTE
 from tests.promises.world import LARGE, MEDIUM, SMALL, installed
 
 LAYOUT = f"{SMALL}@0 {MEDIUM}@2"
@@ -77,3 +80,54 @@ def test_a_reboot_restores_the_layout_and_gives_no_gpu_away_meanwhile(forgets_mo
         assert world.node.hardware.layout(0) == LAYOUT
         assert "nodeName" not in world.pods()[whole]["spec"]
         world.running(SMALL)
+
+
+class Lock:
+    def __init__(self):
+        self.free = asyncio.Event()
+        self.wait, self.release = self.free.wait, self.free.set
+
+
+@pytest.mark.parametrize("in_a_call", [False, True])
+def test_an_agent_acts_only_with_the_lock_and_keeps_it_while_a_destroy_may_land(in_a_call):
+    with installed([LAYOUT]) as world:
+        node = world.node
+        node.state_lock = lock = Lock()
+        node.agent.kill()
+        hang = node.hardware.hang(DESTROY_COMPUTE, 0)
+        node.order("" if in_a_call else LAYOUT)
+        world.run(7)
+        assert node.agent.alive
+        assert not node.agent.process.effects
+
+        lock.free.set()
+        world.until(lambda: hang.callers if in_a_call else node.offered(SMALL))
+        lock.free.clear()
+        node.agent.stop()
+        world.until(lambda: not node.agent.alive)
+
+        assert lock.free.is_set() != in_a_call
+
+
+def test_every_patch_of_a_planner_carries_a_precondition():
+    with installed([""]) as world:
+        world.running(LARGE)
+        world.submit(LARGE)
+        world.run(5)
+        world.planner.kill()
+        world.run(5)
+
+        patches = [w for w in world.api.writes if (w.who, w.method) == ("planner", "PATCH")]
+        assert {w.kind for w in patches} == {"nodes", "pods", "partitionpolicies", "events"}
+        assert [w for w in patches if "resourceVersion" not in w.body.get("metadata", ())] == []
+
+
+def test_an_edited_status_is_not_adopted_while_its_agent_is_away():
+    with installed([LAYOUT]) as world:
+        world.node.agent.kill()
+        world.node.annotate("status-gpu-0", f"{LARGE}@0=free")
+        world.run(0.5)
+
+        world.settle(quiet=2)
+
+        assert not world.node.hardware.attempts

@@ -1,10 +1,14 @@
 """Promises 1 and 3: each source of "in use" protects a slice by itself."""
 
+import asyncio
+
 import pynvml
 import pytest
 
+from reslice.agent.ledger import Ledger
+from reslice.kube.api import PODS, ApiError
 from tests.promises.hardware import DESTROY, LIST_PROCESSES
-from tests.promises.world import MEDIUM, SMALL, installed
+from tests.promises.world import MEDIUM, SMALL, World, installed
 
 ONE = f"{SMALL}@0"
 
@@ -93,6 +97,25 @@ def test_nothing_is_destroyed_while_a_source_cannot_be_read(source):
         world.until(lambda: node.hardware.done(DESTROY))
 
 
+def test_an_init_containers_slice_stays_on_record_while_the_pod_list_cannot_be_read(monkeypatch):
+    with installed([ONE]) as world:
+        world.node.kubelet.manager.keeps_checkpoint = False
+        world.running(SMALL, init=True)
+        answer = world.api.answer
+
+        def without_pods(method, path, *rest):
+            if path == PODS:
+                raise ApiError(500, "no pods today")
+            return answer(method, path, *rest)
+
+        monkeypatch.setattr(world.api, "answer", without_pods)
+        world.node.order(ONE)
+        world.run(2)
+        monkeypatch.undo()
+
+        require_left_alone(world)
+
+
 def test_a_restarting_kubelets_empty_list_frees_no_slice():
     with installed([ONE]) as world:
         world.node.kubelet.manager.keeps_checkpoint = False
@@ -126,3 +149,45 @@ def test_an_instance_that_no_compute_instance_fills_is_not_offered(compute):
         world.until(lambda: world.node.annotation("status-gpu-0"), within=6)
 
         assert not world.node.offered(MEDIUM)
+
+
+def test_allocate_refuses_a_slice_that_left_the_offer_while_the_record_was_stored(monkeypatch):
+    monkeypatch.setattr(Ledger, "allocate", lambda *_: asyncio.sleep(2))
+    with installed([ONE]) as world:
+        pod = world.submit(SMALL)
+        world.run(0.5)
+        world.node.hardware.raise_xid(0, 48, ONE)
+
+        world.until(lambda: world.node.kubelet.refusals, within=2)
+
+        [refusal] = world.node.kubelet.refusals
+        assert (refusal.pod, "is not on offer" in refusal.cause) == (pod, True)
+
+
+def test_a_slice_that_a_pod_holds_under_another_name_is_offered_only_after_that_pod():
+    with World([ONE]) as world:
+        node, uuid = world.node, world.node.hardware.uuid(0, ONE)
+        holder = world.submit("whole")
+        node.kubelet.inherit(holder, [uuid])
+        world.install()
+        require_left_alone(world)
+        assert not node.offered(SMALL)
+        pod = world.submit(SMALL)
+
+        node.order(ONE)
+        world.finish(holder)
+
+        world.until(lambda: world.runs(pod))
+
+
+def test_nothing_is_offered_or_destroyed_while_a_pods_device_cannot_be_told_from_the_others():
+    with World([ONE]) as world:
+        world.node.kubelet.inherit(world.submit("whole"), ["0:0"])
+        world.install()
+        world.node.order("")
+
+        world.run(3)
+
+        assert "no UUID" in world.node.annotation("status-other-plugin")
+        assert not world.node.kubelet.manager.listed
+        assert not world.node.hardware.attempts

@@ -6,7 +6,7 @@ The world fails a test at any refused pod, and at anything advertised that does 
 import pytest
 
 from tests.promises.hardware import DESTROY, DESTROY_COMPUTE
-from tests.promises.world import SMALL, installed
+from tests.promises.world import LARGE, MEDIUM, SMALL, installed, resource
 
 ONE = f"{SMALL}@0"
 
@@ -25,7 +25,7 @@ def test_a_slice_is_held_unhealthy_and_uncounted_before_it_is_destroyed():
         world.until(lambda: hang.callers)
 
         assert [pod.ids for pod in node.kubelet.pods.values() if pod.placeholder] == [[uuid]]
-        assert node.kubelet.manager.listed[f"nvidia.com/mig-{SMALL}"] == {uuid: False}
+        assert node.kubelet.manager.listed[resource(SMALL)] == {uuid: False}
         assert node.allocatable(SMALL) == 0
 
 
@@ -95,6 +95,22 @@ def test_the_placeholder_stays_until_a_scheduler_that_lags_has_seen_the_lower_co
 
         assert not world.placeholders()
         assert "nodeName" not in world.pods()[pod]["spec"]
+
+
+def test_the_placeholder_outlasts_a_slow_destroy_but_not_a_hung_one():
+    with installed([ONE]) as world:
+        world.node.hardware.hang(DESTROY_COMPUTE, 0)
+        world.node.order("")
+
+        assert world.until(lambda: world.saw("DELETE pods"), within=4) > 3
+
+
+def test_every_resource_that_the_gpus_could_offer_is_registered_from_the_start():
+    """The kubelet would start a pod that asks for another one without any device."""
+    with installed([""]) as world:
+        profiles = SMALL, MEDIUM, LARGE, "whole"
+
+        assert set(map(resource, profiles)) <= world.node.kubelet.manager.endpoints.keys()
 
 
 def test_a_new_slice_is_counted_only_once_the_kubelet_has_it():

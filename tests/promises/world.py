@@ -98,6 +98,7 @@ class Node:
         world.api.create("nodes", {"metadata": metadata, "spec": {}, "status": status})
         directory = world.directory / name
         self.state_file = directory / "state/state.json"
+        self.state_lock = None
         self.hardware = Hardware(world.loop, name, directory / "gpus", layouts, forgets_mode)
         self.kubelet = Kubelet(
             world.api, world.scheduler, self.hardware, directory / "kubelet", tick_seconds
@@ -156,7 +157,7 @@ class Node:
         watches = {NODES: f"metadata.name={self.name}", PODS: pods_selector(self.name)}
         for path, selector in watches.items():
             process.spawn(_wake_on_events(client, path, agent.woken.set, fieldSelector=selector))
-        await agent.run()
+        await agent.run(self.state_lock)
 
 
 class World(contextlib.ExitStack):

@@ -1,0 +1,1 @@
+"""Shows that the checks can fail, by removing each safety step in turn."""
