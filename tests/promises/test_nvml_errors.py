@@ -111,6 +111,17 @@ def test_a_hung_call_is_reported_and_stalls_neither_allocate_nor_other_gpus(call
         assert node.annotation("status-error-0") is None
 
 
+def test_an_error_beside_a_hung_gpu_is_retried_without_waiting_for_nvml_to_be_reopened():
+    with installed(["", ""]) as world:
+        hardware = world.node.hardware
+        hardware.hang(CREATE, 1)
+        hardware.fail(CREATE, 0, pynvml.NVML_ERROR_UNKNOWN, times=1)
+
+        world.node.order(f"{SMALL}@0", f"{SMALL}@0")
+
+        world.until(lambda: world.node.offered(SMALL), within=2)
+
+
 @pytest.mark.parametrize("how", ["kill", "freeze"])
 def test_a_dead_nodes_plan_expires_and_its_pod_goes_elsewhere(how):
     with installed([""], [""]) as world:

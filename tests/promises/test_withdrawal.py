@@ -50,11 +50,12 @@ def test_a_pod_that_is_placed_but_bound_only_later_keeps_its_slice():
         world.until(lambda: pod in world.scheduler.in_flight)
         world.node.order("")
         world.run(8)
-        assert "got no devices in 5 s: no room" in world.node.annotation("status-error-0")
+        error = world.node.annotation("status-error-0")
 
         world.scheduler.release_binds()
 
         world.until(lambda: world.runs(pod))
+        assert "got no devices in 5 s: no room" in error
 
 
 @pytest.mark.parametrize("obstacle", ["stalled scheduler", "quota"])
