@@ -175,7 +175,7 @@ def test_a_hung_gpu_holds_up_no_pod_of_the_others_before_or_after_the_agent_noti
     assert (world.where("p"), world.where("q"), world.writes) == ("n1", "n1", writes)
 
 
-def test_a_memory_of_unchanged_nodes_does_not_stop_the_clock_of_a_failure():
+def test_a_memory_of_unchanged_nodes_neither_hides_a_failure_nor_recalls_one():
     world, memory = World(node("n1", "", ""), pod("p", "3g.40gb")), Memory()
     world.failing["n1", 0] = "Unknown Error"
     world.write()
@@ -184,6 +184,7 @@ def test_a_memory_of_unchanged_nodes_does_not_stop_the_clock_of_a_failure():
     decided = plan(first, memory)
     later = replace(first, now=decided.review_at, setbacks=decided.setbacks)
     assert placed(plan(later, memory)) == {"p": "n1 1:3g.40gb@4"}
+    assert placed(plan(replace(later, setbacks={}), memory)) == {"p": "n1 0:3g.40gb@4"}
 
 
 @pytest.mark.parametrize("seed", range(15))

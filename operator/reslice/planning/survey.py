@@ -113,7 +113,7 @@ class Survey:
         """Specs of GPUs that are not in `spaces`, to leave in force."""
         self._spaces: dict[int, Space] = {}
         self._add_gpus(rulebook)
-        if self.failures or failures or self.is_undated:
+        if self.failures or self.is_undated:
             self.expires = now
         self.is_unserved = not self.dry_run and is_unserved(node, self._spaces)
         if self.is_unserved or now >= late_at:
