@@ -47,6 +47,18 @@ def test_a_slice_that_cannot_be_destroyed_is_soon_on_offer_again():
         world.running(SMALL)
 
 
+def test_what_an_error_left_half_made_is_dealt_with_also_if_its_pod_has_gone():
+    with installed([f"{SMALL}@0"]) as world:
+        world.node.hardware.fail(DESTROY, 0, pynvml.NVML_ERROR_UNKNOWN, times=1)
+        pod = world.submit(LARGE)
+        world.until(lambda: is_reported(world, "Unknown Error"))
+        world.delete(pod)
+
+        world.run(2)
+
+        assert world.node.annotation("status-gpu-0") == f"{SMALL}@0=free"
+
+
 @pytest.mark.parametrize("call", COMMANDS)
 def test_a_call_that_took_effect_despite_its_error_is_read_back_and_not_repeated(call):
     with installed([f"{SMALL}@0"]) as world:

@@ -162,10 +162,17 @@ def _layouts(survey: Survey, spaces: Spaces) -> dict[int, Layout]:
             and not (gpu.carvable and report.half_made & gpu.taken)
             and gpu.layout == report.layout
             and gpu.layout != survey.node.spec.layouts.get(index)
+            and not _is_in_mid_change(survey, index)
         )
         if not adopts_half_made and (gpu.carvable or survey.policy.spec.covers(index)):
             layouts[index] = gpu.layout
     return layouts
+
+
+def _is_in_mid_change(survey: Survey, index: int) -> bool:
+    """What is half-made there is then our own doing, and nobody else would finish it."""
+    unfinished = index in survey.gpu_problems or in_flight(survey.node)
+    return unfinished and index in survey.node.spec.layouts
 
 
 def _changes(survey: Survey, layouts: Mapping[int, Layout]) -> tuple[Change, ...]:
