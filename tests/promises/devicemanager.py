@@ -47,6 +47,8 @@ class DeviceManager:
         """By resource and ID: whether it is healthy."""
         self.grants = {}
         """IDs by pod UID and resource. Those of pods that have ended are tidied away late."""
+        self.allocating = []
+        self._forgotten = set()
         self.interrupted = set()
         """Resources with no list yet since the agent or the kubelet went down."""
         self.on_list = lambda resource, healthy: None
@@ -121,12 +123,18 @@ class DeviceManager:
         await asyncio.sleep(RPC_SECONDS)
         return response
 
+    def tidy(self, active):
+        """Like the real one, it then forgets that the IDs of an Allocate in flight are taken."""
+        if any(uid not in active for uid, _ in self.grants):
+            self.grants = {key: ids for key, ids in self.grants.items() if key[0] in active}
+            self._forgotten = set(self.allocating)
+
     async def allocate(self, pod, resource, active):
         """Returns the devices that the container is told of."""
         count = pod.requests[resource]
-        self.grants = {key: ids for key, ids in self.grants.items() if key[0] in active}
+        self.tidy(active)
         taken = {uuid for (_, name), ids in self.grants.items() if name == resource for uuid in ids}
-        available = sorted(self.healthy(resource) - taken)
+        available = sorted(self.healthy(resource) - (taken - self._forgotten))
         if len(available) < count:
             raise RefusedError(f"requested {count} of {resource}, available {len(available)}")
         request = messages.PreferredAllocationRequest()
@@ -136,7 +144,12 @@ class DeviceManager:
         ids = pod.granted[resource] = list(dict.fromkeys([*preferred, *available]))[:count]
         request = messages.AllocateRequest()
         request.container_requests.add(devices_ids=ids)
-        answer = await self.call(resource, "Allocate", request)
+        self.allocating = ids
+        self._forgotten -= set(ids)
+        try:
+            answer = await self.call(resource, "Allocate", request)
+        finally:
+            self.allocating = []
         if unlisted := set(ids) - self.listed[resource].keys():
             raise CrashError(f"Allocate succeeded for {unlisted}, which is no longer listed")
         self.grants[pod.uid, resource] = ids

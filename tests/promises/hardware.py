@@ -94,6 +94,8 @@ class Hardware:
         """By UUID: when it was removed from outside."""
         self.faulty = set()
         """GPU and instance (None: all of it) that were lost, or hit by an XID that matters."""
+        self.foreign = set()
+        """GPU and instance that an outsider has made, and the agent has not touched since."""
         self.misread = {}
         """By GPU: the last trouble that spoilt a reading, and when."""
 
@@ -143,6 +145,7 @@ class Hardware:
 
     def add_instance(self, gpu, instance, compute="full"):
         self.machine.add_instance(gpu, instance, compute)
+        self.foreign.add((gpu, instance))
         self._note(f"an outsider adds {instance} ({compute}) to GPU {gpu}")
 
     def remove_instance(self, gpu, instance):
@@ -239,6 +242,7 @@ class Hardware:
             ]
         if not change.status:
             self.vanished.pop(change.uuid, None)
+            self.foreign.discard((change.gpu, change.instance))
             if change.call == DESTROY:
                 self.faulty.discard((change.gpu, change.instance))
         what = change.call, change.gpu, change.instance, change.status

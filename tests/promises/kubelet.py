@@ -89,6 +89,7 @@ class Kubelet:
 
     def listed_pods(self):
         """List omits init containers and force-deleted pods, and everything after a restart."""
+        self.manager.tidy({pod.uid for pod in self.pods.values()})
         return [pod for pod in self.pods.values() if self._awake and not pod.init]
 
     def inherit(self, name, ids):

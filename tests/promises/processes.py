@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import heapq
+import itertools
 import math
 import threading
 from dataclasses import dataclass
@@ -10,6 +11,17 @@ from dataclasses import dataclass
 CURRENT = contextvars.ContextVar("process", default=None)
 EXECUTOR_SECONDS = 0.004
 _BUSY_CALLBACKS = 20_000
+
+
+class _Task(asyncio.Task):
+    """asyncio keeps tasks in sets, whose order must not depend on addresses in memory."""
+
+    def __init__(self, coro, serial, **options):
+        self._serial = serial
+        super().__init__(coro, **options)
+
+    def __hash__(self):
+        return self._serial
 
 
 class Loop(asyncio.BaseEventLoop):
@@ -20,12 +32,13 @@ class Loop(asyncio.BaseEventLoop):
         self.now = 1000.0
         self.note = note
         self.processes = []
+        self._serials = itertools.count()
 
     def time(self):
         return self.now
 
     def create_task(self, coro, **options):
-        task = super().create_task(coro, **options)
+        task = _Task(coro, next(self._serials), loop=self, **options)
         if process := (options.get("context") or contextvars.copy_context()).get(CURRENT):
             process.adopt(task)
         return task

@@ -82,7 +82,9 @@ def _flaws_of_offer(node):
 
 def _flaws_of_gpu(node, gpu):
     for instance in gpu.instances:
-        if not gpu.devices_of(instance) and not node.hardware.is_faulty(gpu.index, str(instance)):
+        place = gpu.index, str(instance)
+        ours = place not in node.hardware.foreign and not node.hardware.is_faulty(*place)
+        if ours and not gpu.devices_of(instance):
             yield f"{instance} on GPU {gpu.index} of {node.name} is half made"
     status = node.annotation(f"status-gpu-{gpu.index}")
     layout = node.hardware.layout(gpu.index)

@@ -153,6 +153,17 @@ class Promises(RuleBasedStateMachine):
                 self.world.finish(name)
         self.go_on(*then)
 
+    @rule(ask=ASK, pick=PICK, then=THEN)
+    def list_during_allocate(self, ask, pick, then):
+        """As a monitoring agent might, just after a pod's end."""
+        world, kubelet = self.world, self.node.kubelet
+        world.submit(*ask)
+        self.run(1, lambda: kubelet.manager.allocating)
+        if name := chosen(filter(world.runs, world.pods()), pick):
+            world.finish(name)
+            kubelet.listed_pods()
+        self.go_on(*then)
+
     @rule(seconds=one_of(0.05, 0.5, 2, 6, 20, 40))
     def wait(self, seconds):
         self.run(seconds)

@@ -151,6 +151,30 @@ def test_an_instance_that_no_compute_instance_fills_is_not_offered(compute):
         assert not world.node.offered(MEDIUM)
 
 
+def test_a_slice_that_the_kubelet_has_forgotten_goes_to_no_second_pod():
+    with installed([f"{ONE} {SMALL}@1 {SMALL}@2"]) as world:
+        kubelet, old = world.node.kubelet, world.running(SMALL)
+        world.node.order(f"{ONE} {SMALL}@1 {SMALL}@2")
+        world.submit(SMALL)
+        world.until(lambda: kubelet.manager.allocating)
+        world.finish(old)
+        kubelet.listed_pods()
+
+        world.running(SMALL, 2)
+
+
+def test_a_slice_that_the_kubelet_gives_to_a_pod_as_well_as_the_placeholder_stays():
+    with installed([ONE]) as world:
+        node = world.node
+        node.order("")
+        world.until(lambda: world.saw("admits reslice-placeholder"))
+        node.kubelet.inherit(world.submit(SMALL), [node.hardware.uuid(0, ONE)])
+
+        world.run(3)
+
+        assert not node.hardware.attempts
+
+
 def test_allocate_refuses_a_slice_that_left_the_offer_while_the_record_was_stored(monkeypatch):
     monkeypatch.setattr(Ledger, "allocate", lambda *_: asyncio.sleep(2))
     with installed([ONE]) as world:
