@@ -6,7 +6,7 @@ from reslice.sandbox import deployment
 from reslice.sandbox.binaries import kubernetes_binaries
 from reslice.sandbox.controlplane import control_plane
 from tests.support import races
-from tests.support.track import AGENT_WON, POD_WON, failures, run_races
+from tests.support.track import AGENT_WON, FAST_TICK, POD_WON, USUAL_TICK, failures, run_races
 
 TRIALS = {
     races.arrival: 40,
@@ -27,6 +27,7 @@ def parse_options():
     parser.add_argument("--races", nargs="+", choices=names, default=names)
     parser.add_argument("--trials", type=int, help="of each race (default: 6 to 40, by its cost)")
     parser.add_argument("--nodes", type=int, default=4, help="that race side by side")
+    parser.add_argument("--tick", type=float, help="of the kubelet (default: 0.2 s; drains 10 s)")
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args()
 
@@ -34,7 +35,9 @@ def parse_options():
 def measure(plane, race, options):
     """One race at a time, or one's stalls would blunt another's timing. Returns what failed."""
     trials = options.trials or TRIALS[race]
-    outcomes = run_races(plane, {race: trials}, nodes=options.nodes, seed=options.seed)[race]
+    tick = options.tick or (USUAL_TICK if race in races.DRAINS else FAST_TICK)
+    found = run_races(plane, {race: trials}, nodes=options.nodes, tick=tick, seed=options.seed)
+    outcomes = found[race]
     failed = failures(outcomes)
     wins = f"the pod won {outcomes[POD_WON]}, the agent {outcomes[AGENT_WON]}"
     print(f"{race.__name__}: {sum(failed.values())} of {trials} failed; {wins}", flush=True)

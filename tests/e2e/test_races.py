@@ -6,7 +6,7 @@ These are a few trials of each race. `benchmarks/races.py` runs many.
 import pytest
 
 from tests.support import races
-from tests.support.track import POD_WON, failures, run_races
+from tests.support.track import FAST_TICK, POD_WON, USUAL_TICK, failures, run_races
 
 pytestmark = pytest.mark.cluster
 
@@ -15,8 +15,8 @@ TRIALS = {
     races.stall_with_new_pod: 2,
     races.stall_with_retried_pod: 2,
     races.late_volume: 2,
-    races.holder_finishes: 1,
-    races.holder_is_deleted: 1,
+    races.holder_finishes: 2,
+    races.holder_is_deleted: 2,
     races.holder_is_force_deleted: 2,
     races.queued_bind: 2,
 }
@@ -24,7 +24,10 @@ TRIALS = {
 
 @pytest.fixture(scope="module")
 def outcomes(plane, planner):
-    return run_races(plane, TRIALS, nodes=4)
+    drains = {race: TRIALS[race] for race in races.DRAINS}
+    others = {race: trials for race, trials in TRIALS.items() if race not in drains}
+    found = run_races(plane, others, nodes=4, tick=FAST_TICK)
+    return found | run_races(plane, drains, nodes=3, tick=USUAL_TICK)
 
 
 @pytest.mark.parametrize("race", TRIALS)

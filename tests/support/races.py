@@ -152,7 +152,7 @@ def _holder_and_heir(track, seconds=3600):
 
 def _drain_after_end(dice, latest):
     """Seconds, chosen so that the end falls near the drain's first step or near its last."""
-    return dice.uniform(-0.1, latest) - dice.choice((0, BINDING_SECONDS))
+    return dice.uniform(-0.1, latest) - dice.choice((0, BINDING_SECONDS, BINDING_SECONDS + 0.1))
 
 
 def holder_finishes(track, dice):
@@ -181,3 +181,7 @@ def holder_is_force_deleted(track, dice):
     end = partial(track.client.delete, holder, gracePeriodSeconds=0)
     _staggered(end, machine.heal, _drain_after_end(dice, 0.01))
     return pod
+
+
+DRAINS = holder_finishes, holder_is_deleted, holder_is_force_deleted
+"""These run at the usual tick. The fast one undoes nearly every drain before it marks its slice."""

@@ -16,12 +16,13 @@ from tests.support.stage import OUR_PODS, stage_on
 
 PROFILE = "1g.10gb"
 SLICE = f"{PROFILE}@0"
-TICK_SECONDS = 0.2  # The kubelet's status write undoes a lowered allocatable.
+USUAL_TICK, FAST_TICK = 10, 0.2
+"""Seconds between the kubelet's status writes, each of which undoes a lowered allocatable."""
 
 POD_WON, AGENT_WON = "pod won", "agent won"
 
 
-def run_races(plane, trials, *, nodes, seed=0):
+def run_races(plane, trials, *, nodes, tick, seed=0):
     """Run each race `trials[race]` times, on real kubelets side by side, and count its outcomes.
 
     An outcome other than POD_WON and AGENT_WON is what the kubelet said of a pod that failed.
@@ -32,7 +33,7 @@ def run_races(plane, trials, *, nodes, seed=0):
     waiting, counting = iter(heats), threading.Lock()
 
     def work(stage):
-        track = Track(stage, real=True)
+        track = Track(stage, real=True, tick=tick)
         for race, number in waiting:
             outcome = track.run(race, f"{seed}/{race.__name__}/{number}")
             with counting:
@@ -48,11 +49,11 @@ def failures(outcomes):
 
 
 class Track:
-    def __init__(self, stage, *, real):
+    def __init__(self, stage, *, real, tick=FAST_TICK):
         self.stage = stage
         self.client = stage.client
         gpu = SimulatedGpu("H100-80GB-SXM", instances=[SLICE])
-        self.node = stage.add_node(gpu, real=real, status_seconds=TICK_SECONDS)
+        self.node = stage.add_node(gpu, real=real, status_seconds=tick)
         self._numbers = itertools.count()
         self.reset()
 
