@@ -185,3 +185,19 @@ def test_a_driver_without_events_is_served_all_the_same(boot, caplog, symbol):
     delattr(pynvml.nvmlLib, symbol)
     running(machine, scenario)
     assert caplog.text.count("XID errors cannot be watched") == 1
+
+
+def test_nvml_starts_over_after_another_process_has_changed_a_gpu(boot):
+    async def scenario(driver):
+        machine.hold("nvmlShutdown")
+        driver.start(job(0, "3g.40gb@0"))
+        await read_until(driver, lambda readings: len(readings[0].layout) == 1)
+        await driver.read()
+        assert not machine.is_held("nvmlShutdown")
+
+        machine.remove_instance(0, "3g.40gb@4")
+
+        await read_until(driver, lambda _: machine.is_held("nvmlShutdown"))
+
+    machine = boot(HALVES)
+    running(machine, scenario)

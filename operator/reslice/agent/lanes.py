@@ -93,7 +93,8 @@ class Lane:
         self.watch = watch
         self.turn = asyncio.Lock()
         self.suspects_nvml = False
-        """After a mode switch or an error, NVML can go on describing the GPUs as they were."""
+        """After a mode switch, an error or another process's change, NVML can go on describing
+        the GPUs as they were."""
         self._index = index
         self._wake = wake
         self._report = report
@@ -176,6 +177,8 @@ class Lane:
             before = self._current
             try:
                 self._last, self._failing_since = await in_thread(self._read), None
+                if before.gpu and not self._job and self._last.layout != before.layout:
+                    self.suspects_nvml = True
             except (pynvml.NVMLError, RefusedError) as error:
                 lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
                 self.suspects_nvml |= not lost  # Reopening is slow, and brings no lost GPU back.
