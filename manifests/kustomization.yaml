@@ -3,6 +3,7 @@ kind: Kustomization
 resources:
   # For the GPU Operator's driver container: overlays/gpu-operator
   - overlays/host-driver
+# For a second agent on each node: components: [spare-agent]
 # The image is not published. Build it, push it, and name it here.
 images:
   - name: reslice

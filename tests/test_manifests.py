@@ -1,3 +1,4 @@
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -13,7 +14,9 @@ pytestmark = pytest.mark.cluster
 
 MANIFESTS = ROOT / "manifests"
 KUSTOMIZATIONS = sorted(
-    str(file.parent.relative_to(ROOT)) for file in MANIFESTS.rglob("kustomization.yaml")
+    str(file.parent.relative_to(ROOT))
+    for file in MANIFESTS.rglob("kustomization.yaml")
+    if "kind: Component" not in file.read_text()
 )
 
 
@@ -54,6 +57,22 @@ def test_the_api_server_accepts_each_kustomization_and_its_pods(plane, render, f
     agent = try_pod(plane.client, NAMESPACE, pod_of(objects, "DaemonSet"))
     assert agent["spec"]["priority"] > 2_000_000_000
     try_pod(plane.client, NAMESPACE, pod_of(objects, "Deployment"))
+
+
+@pytest.mark.usefixtures("account")
+def test_the_spare_agent_is_the_first_one_with_a_port_of_its_own(plane, render, tmp_path):
+    folder = shutil.copytree(MANIFESTS, tmp_path / "manifests")
+    with (folder / "kustomization.yaml").open("a") as file:
+        file.write("components: [spare-agent]\n")
+    pod = pod_of(render(folder), "DaemonSet")
+
+    first, spare = try_pod(plane.client, NAMESPACE, pod)["spec"]["containers"]
+
+    differing = {key for key in first | spare if first[key] != spare[key]}
+    assert differing == {"name", "args", "ports", "startupProbe", "livenessProbe"}
+    (port,) = spare["ports"]
+    assert spare["args"] == ["agent", f"--probe-address=0.0.0.0:{port['containerPort']}"]
+    assert {spare[p]["httpGet"]["port"] for p in differing if "Probe" in p} == {port["name"]}
 
 
 def test_the_base_lists_every_file():
