@@ -15,9 +15,10 @@ TRIALS = {
     races.stall_with_new_pod: 2,
     races.stall_with_retried_pod: 2,
     races.late_volume: 2,
-    races.holder_finishes: 2,
-    races.holder_is_deleted: 2,
+    races.holder_finishes: 1,
+    races.holder_is_deleted: 1,
     races.holder_is_force_deleted: 2,
+    races.holder_vanishes_at_the_mark: 2,
     races.queued_bind: 2,
 }
 

@@ -151,8 +151,8 @@ def _holder_and_heir(track, seconds=3600):
 
 
 def _drain_after_end(dice, latest):
-    """Seconds, chosen so that the end falls near the drain's first step or near its last."""
-    return dice.uniform(-0.1, latest) - dice.choice((0, BINDING_SECONDS, BINDING_SECONDS + 0.1))
+    """Seconds, chosen so that the end falls about when the drain begins, or when it is done."""
+    return dice.uniform(-0.1, latest) - dice.choice((0, 2 * BINDING_SECONDS))
 
 
 def holder_finishes(track, dice):
@@ -179,9 +179,20 @@ def holder_is_force_deleted(track, dice):
     track.drain()
     wait_until(lambda: machine.is_held(PASS_BEGINS), "the agent to read its order")
     end = partial(track.client.delete, holder, gracePeriodSeconds=0)
-    _staggered(end, machine.heal, _drain_after_end(dice, 0.01))
+    _staggered(end, machine.heal, dice.uniform(-0.1, 0.01))
     return pod
 
 
-DRAINS = holder_finishes, holder_is_deleted, holder_is_force_deleted
+def holder_vanishes_at_the_mark(track, dice):
+    """It is force-deleted once the count is lowered, about when the agent marks its slice."""
+    holder, pod = _holder_and_heir(track)
+    track.await_refusal(pod)
+    track.drain()
+    track.node.await_allocatable({})
+    time.sleep(BINDING_SECONDS + dice.uniform(-0.08, 0.08))
+    track.client.delete(holder, gracePeriodSeconds=0)
+    return pod
+
+
+DRAINS = holder_finishes, holder_is_deleted, holder_is_force_deleted, holder_vanishes_at_the_mark
 """These run at the usual tick. The fast one undoes nearly every drain before it marks its slice."""
