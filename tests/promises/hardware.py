@@ -202,7 +202,6 @@ class Hardware:
     def connect(self, process):
         library = Library(self._store)
         process.nvml = partial(self._call, process, library)
-        process.in_thread = lambda function: Blocking.call(function, bool(self.troubles))
         process.on_death.append(library.event_sets.free_all)
 
     def _call(self, process, library, symbol, name, arguments):
@@ -217,6 +216,7 @@ class Hardware:
 
     def _suffer(self, name, gpu):
         for trouble in [t for t in self.troubles if (t.call, t.gpu) == (name, gpu)]:
+            Blocking.current().commit()
             trouble.callers += 1
             self.misread[gpu] = trouble, self.loop.now
             if not trouble.status:

@@ -198,13 +198,12 @@ class Blocking:
         return cls._running
 
     @classmethod
-    async def call(cls, function, may_have_effect_before_pause):
+    async def call(cls, function):
         """Most calls never pause, so each is first tried inline, and begun again if it does."""
         await asyncio.sleep(0.001)
         blocking = cls._running = cls(function)
         try:
-            if not may_have_effect_before_pause:
-                return function()
+            return function()
         except _NeedsStack:
             pass
         finally:
@@ -212,9 +211,13 @@ class Blocking:
         # A thread goes on when whoever waits for it is cancelled.
         return (await asyncio.shield(blocking._drive()))()
 
-    def pause(self, awaited):
+    def commit(self):
+        """Call before anything that must not happen twice."""
         if self._thread is None:
             raise _NeedsStack
+
+    def pause(self, awaited):
+        self.commit()
         self._awaited = awaited
         self._back.release()
         self._turn.acquire()

@@ -260,7 +260,7 @@ class Promises(RuleBasedStateMachine):
     def hang_nvml(self, call, gpu, span, ask):
         self.hardware.hang(call, gpu)
         self.world.later(2 * span, self.hardware.heal)
-        self.go_on("clear", ask, False, span, False)
+        self.go_on("clear", ask, False, min(span, 12), False)
 
     @rule(what=one_of(31, 48, 48, 79, "lost"), pick=PICK, then=THEN)
     def break_hardware(self, what, pick, then):

@@ -24,7 +24,7 @@ from tests.promises.apiserver import EPOCH, ApiServer, connect, is_finished, is_
 from tests.promises.devicemanager import Connection
 from tests.promises.hardware import WHOLE, Hardware, Nvml
 from tests.promises.kubelet import Kubelet
-from tests.promises.processes import CURRENT, Loop, Process
+from tests.promises.processes import CURRENT, Blocking, Loop, Process
 from tests.promises.scheduler import Scheduler
 
 SMALL, MEDIUM, LARGE = "1g.6gb", "2g.12gb", "4g.24gb"
@@ -193,9 +193,6 @@ class World(contextlib.ExitStack):
         return super().__exit__(kind, error, traceback)
 
     def _divert(self):
-        def in_thread(function):
-            return CURRENT.get().in_thread(function)
-
         def fsync(_):
             CURRENT.get().effect("write state.json")
 
@@ -204,8 +201,8 @@ class World(contextlib.ExitStack):
         for patch in (
             mock.patch.object(pynvml, "nvmlLib", Nvml()),
             mock.patch.dict(pynvml._nvmlGetFunctionPointer_cache, clear=True),
-            mock.patch("reslice.agent.lanes.in_thread", in_thread),
-            mock.patch("reslice.agent.driver.in_thread", in_thread),
+            mock.patch("reslice.agent.lanes.in_thread", Blocking.call),
+            mock.patch("reslice.agent.driver.in_thread", Blocking.call),
             mock.patch("os.fsync", fsync),
             mock.patch.multiple(logging.getLogger("reslice"), handlers=[handler], propagate=False),
         ):
