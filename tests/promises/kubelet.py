@@ -294,8 +294,10 @@ class Kubelet:
     def _excuse(self, pod, resource):
         if resource in self.manager.interrupted:
             return "the agent or the kubelet was down"
-        if set(pod.ids) & pod.robbed:
+        if set(pod.ids) & (pod.robbed | self._hardware.vanished.keys()):
             return "its device was removed from outside"
+        if any(self._hardware.is_faulty(*self._known[uuid][:2]) for uuid in pod.ids):
+            return "its device had failed"
         saw = self._scheduler.saw[pod.name]
         unheard = (x for x in self._losses if x.resource == resource and saw < x.told_at)
         return next((loss.cause for loss in unheard), None)

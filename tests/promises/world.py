@@ -1,6 +1,5 @@
 """The real planner and agents among the models, and what a test can do to them."""
 
-import asyncio
 import contextlib
 import contextvars
 import logging
@@ -14,17 +13,18 @@ import pynvml
 from reslice.agent.cluster import pods_selector
 from reslice.agent.delivery import Delivery
 from reslice.agent.loop import Agent, AgentOptions
-from reslice.kube.api import NODES, PODS, POLICIES, ApiError
+from reslice.kube.api import NODES, PODS, POLICIES
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
 from reslice.planner.loop import Planner
 from reslice.planner.process import LEASE
 from tests.promises import promises
 from tests.promises.apiserver import EPOCH, ApiServer, connect, is_finished, is_placeholder
+from tests.promises.daemon import Daemon, wake_on_events
 from tests.promises.devicemanager import Connection
 from tests.promises.hardware import WHOLE, Hardware, Nvml
 from tests.promises.kubelet import Kubelet
-from tests.promises.processes import CURRENT, Blocking, Loop, Process
+from tests.promises.processes import CURRENT, Blocking, Loop
 from tests.promises.scheduler import Scheduler
 
 SMALL, MEDIUM, LARGE = "1g.6gb", "2g.12gb", "4g.24gb"
@@ -33,60 +33,6 @@ TRACE_LINES = 400
 
 def resource(profile):
     return WHOLE if profile == "whole" else f"nvidia.com/mig-{profile}"
-
-
-class Daemon:
-    """One of the product's processes, under a kubelet that starts it again."""
-
-    def __init__(self, world, name, main):
-        self._world, self.name, self._main = world, name, main
-        self.process = None
-        self.restart_seconds = 1
-        """None: it stays down."""
-
-    @property
-    def alive(self):
-        return bool(self.process and self.process.alive)
-
-    def start(self):
-        if not self.alive:
-            self._world.note(self.name, "starts")
-            self.process = Process(self._world.loop, self.name)
-            self.process.on_death.append(self._start_later)
-            self._task = self.process.spawn(self._run(self.process))
-
-    def kill(self):
-        self.process.kill()
-
-    def stop(self):
-        self._world.note(self.name, "gets SIGTERM")
-        self._task.cancel()
-
-    async def _run(self, process):
-        try:
-            await self._main(process)
-        except Exception as error:
-            self._world.errors.append(error)
-        finally:
-            process.kill("has ended")
-
-    def _start_later(self):
-        def start():
-            if self.restart_seconds is not None:
-                self.start()
-
-        self._world.loop.call_later(self.restart_seconds or 0, start)
-
-
-async def _wake_on_events(client, path, wake, **query):
-    """kopf's part."""
-    while True:
-        with contextlib.suppress(ApiError):
-            version = (await client.get(path, **query))["metadata"]["resourceVersion"]
-            wake()
-            async for _ in client.watch(path, version, **query):
-                wake()
-        await asyncio.sleep(2)
 
 
 class Node:
@@ -156,7 +102,7 @@ class Node:
         agent = Agent(client, kubelet, Pulse(), options)
         watches = {NODES: f"metadata.name={self.name}", PODS: pods_selector(self.name)}
         for path, selector in watches.items():
-            process.spawn(_wake_on_events(client, path, agent.woken.set, fieldSelector=selector))
+            process.spawn(wake_on_events(client, path, agent.woken.set, fieldSelector=selector))
         await agent.run(self.state_lock)
 
 
@@ -212,7 +158,7 @@ class World(contextlib.ExitStack):
         client, pulse = connect(self.api, process), Pulse()
         lease = Lease(client, LEASE, process.name, pulse)
         planner = Planner(client, pulse, nominate=True, term=lease.term)
-        process.spawn(_wake_on_events(client, POLICIES, planner.settings_changed))
+        process.spawn(wake_on_events(client, POLICIES, planner.settings_changed))
         renewing = process.spawn(lease.run(planner.wake))
         try:
             await planner.run()
