@@ -58,6 +58,23 @@ def test_a_pod_that_is_placed_but_bound_only_later_keeps_its_slice():
         assert "got no devices in 5 s: no room" in error
 
 
+def test_a_placeholder_that_the_kubelet_gives_another_slice_withdraws_nothing(monkeypatch):
+    with installed([ONE, ONE]) as world:
+        spare = world.node.hardware.uuid(1, ONE)
+        monkeypatch.setattr("reslice.agent.plugin.preferred", lambda *_: [spare])
+        world.scheduler.hold_binds()
+        pod = world.submit(SMALL)
+        world.until(lambda: pod in world.scheduler.in_flight)
+        world.node.order("", ONE)
+        world.run(0.4)
+        error = world.node.annotation("status-error-0")
+
+        world.scheduler.release_binds()
+
+        world.until(lambda: world.runs(pod))
+        assert "gave the placeholder pod other devices" in error
+
+
 @pytest.mark.parametrize("obstacle", ["stalled scheduler", "quota"])
 def test_without_a_placeholder_nothing_is_withdrawn_and_status_says_why(obstacle):
     with installed([ONE]) as world:
