@@ -165,6 +165,22 @@ def test_the_probe_fails_when_the_loop_makes_no_pass(cluster, address, monkeypat
     asyncio.run(main())
 
 
+def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address):
+    async def main():
+        async with cluster.serving(), hosted(address) as host:
+            host.pulse.obstacle, statuses = "no driver", []
+
+            async def loop():
+                statuses.append(await probe(address))
+                host.pulse.obstacle = None
+                statuses.append(await probe(address))
+
+            assert await host.run(loop, lambda: None, {})
+            assert statuses == [500, 200]
+
+    asyncio.run(main())
+
+
 def test_a_planner_without_its_crd_is_healthy_and_goes_on_once_it_has_it(
     cluster, address, monkeypatch
 ):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -90,6 +91,9 @@ class Hardware:
         self.attempts = []
         self.work = {}
         self.troubles = []
+        self.delays = {}
+        """By call: for how long its answer is on its way, for each GPU in turn."""
+        self.delayed = Counter()
         self.vanished = {}
         """By UUID: when it was removed from outside."""
         self.faulty = set()
@@ -194,6 +198,7 @@ class Hardware:
     def heal(self):
         self._note("NVML is healed")
         self.machine.heal()
+        self.delays.clear()
         while self.troubles:
             self.troubles.pop().over.set()
 
@@ -209,10 +214,19 @@ class Hardware:
         if self.troubles and (status := self._suffer(name, _gpu_concerned(name, arguments))):
             return status
         call = partial(getattr(library, symbol), *arguments)
+        if name in self.delays:
+            return self._delayed(name, _gpu_concerned(name, arguments) or 0, call)
         if name not in COMMANDS:
             return call()
         Blocking.current().pause(partial(asyncio.sleep, COMMAND_SECONDS))
         return process.effect(name, partial(self._command, call))
+
+    def _delayed(self, name, gpu, call):
+        Blocking.current().commit()
+        self.delayed[name] += 1
+        status, delays = call(), self.delays[name]
+        Blocking.current().pause(partial(asyncio.sleep, delays[gpu % len(delays)]))
+        return status
 
     def _suffer(self, name, gpu):
         for trouble in [t for t in self.troubles if (t.call, t.gpu) == (name, gpu)]:

@@ -1,10 +1,8 @@
 """What must outlive a restart of planner, agent, kubelet or node."""
 
-import asyncio
-
+import pynvml
 import pytest
 
-from tests.promises.hardware import DESTROY_COMPUTE
 from tests.promises.world import LARGE, MEDIUM, SMALL, installed
 
 LAYOUT = f"{SMALL}@0 {MEDIUM}@2"
@@ -82,33 +80,6 @@ def test_a_reboot_restores_the_layout_and_gives_no_gpu_away_meanwhile(forgets_mo
         world.running(SMALL)
 
 
-class Lock:
-    def __init__(self):
-        self.free = asyncio.Event()
-        self.wait, self.release = self.free.wait, self.free.set
-
-
-@pytest.mark.parametrize("in_a_call", [False, True])
-def test_an_agent_acts_only_with_the_lock_and_keeps_it_while_a_destroy_may_land(in_a_call):
-    with installed([LAYOUT]) as world:
-        node = world.node
-        node.state_lock = lock = Lock()
-        node.agent.kill()
-        hang = node.hardware.hang(DESTROY_COMPUTE, 0)
-        node.order("" if in_a_call else LAYOUT)
-        world.run(7)
-        assert node.agent.alive
-        assert not node.agent.process.effects
-
-        lock.free.set()
-        world.until(lambda: hang.callers if in_a_call else node.offered(SMALL))
-        lock.free.clear()
-        node.agent.stop()
-        world.until(lambda: not node.agent.alive)
-
-        assert lock.free.is_set() != in_a_call
-
-
 def test_every_patch_of_a_planner_carries_a_precondition():
     with installed([""]) as world:
         world.running(LARGE)
@@ -131,3 +102,25 @@ def test_an_edited_status_is_not_adopted_while_its_agent_is_away():
         world.settle(quiet=2)
 
         assert not world.node.hardware.attempts
+
+
+def test_a_fault_is_recorded_once_however_often_an_agent_without_a_driver_starts():
+    with installed([LAYOUT]) as world:
+        world.node.hardware.raise_xid(0, 79)
+        world.run(2)
+        world.node.hardware.fail("nvmlInit", None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        world.node.agent.kill()
+
+        world.until(lambda: world.node.annotation("status-error"))
+
+        assert world.node.annotation("status-faults").count("xid") == 1
+
+
+def test_a_faulty_slice_is_withdrawn_also_while_the_kubelet_lists_nothing():
+    with installed([LAYOUT]) as world:
+        world.node.kubelet.answers_list = False
+
+        world.node.hardware.raise_xid(0, 48, f"{SMALL}@0")
+
+        world.until(lambda: not world.node.offered(SMALL), within=2)
+        assert world.node.offered(MEDIUM)

@@ -99,7 +99,8 @@ class Node:
         options = AgentOptions(
             self.name, self.kubelet.manager.directory, self.state_file.parent, Delivery(), "never"
         )
-        agent = Agent(client, kubelet, Pulse(), options)
+        process.pulse = Pulse()
+        agent = Agent(client, kubelet, process.pulse, options)
         watches = {NODES: f"metadata.name={self.name}", PODS: pods_selector(self.name)}
         for path, selector in watches.items():
             process.spawn(wake_on_events(client, path, agent.woken.set, fieldSelector=selector))

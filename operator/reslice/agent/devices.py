@@ -1,6 +1,7 @@
 """What one look at the GPUs shows."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from reslice.agent.delivery import DeviceAddress
 from reslice.model.hardware import Gpu
@@ -35,6 +36,13 @@ class Reading:
     """The next reset or reboot changes its MIG mode."""
     doomed: Layout | None = None
     """What a job in progress destroys; the rest is then from before it. None if there is no job."""
+    begun_at: float = field(default=-math.inf, compare=False)
+    """When the last good reading began."""
+
+    @property
+    def is_blank(self) -> bool:
+        """Its devices are not known yet."""
+        return self.begun_at == -math.inf
 
     @property
     def layout(self) -> Layout:

@@ -17,6 +17,7 @@ from reslice.agent.xids import Xid, XidWatch
 PATIENCE_SECONDS = 0.5
 """For how long a pass waits for a GPU, before it goes on with the last reading."""
 FIRST_PATIENCE_SECONDS = 3
+"""For how long serving is put off for a GPU that has not answered yet."""
 POLL_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
@@ -48,6 +49,14 @@ class Driver:
     def working(self) -> bool:
         return any(lane.working for lane in self._lanes)
 
+    @property
+    def longest_wait(self) -> float:
+        return max((lane.waited for lane in self._lanes), default=0)
+
+    def forget(self, before: float) -> None:
+        for lane in self._lanes:
+            lane.forget(before)
+
     async def run(self) -> None:
         """Watch for XIDs."""
         try:
@@ -61,8 +70,11 @@ class Driver:
             if self._counting:
                 self._counting.task.cancel()
 
-    async def read(self) -> dict[int, Reading]:
-        """Raises DriverError only until the GPUs have been seen. After that, each has an error."""
+    async def read(self, *, thorough: bool = False) -> dict[int, Reading]:
+        """Raises DriverError only until the GPUs have been seen. After that, each has an error.
+
+        `thorough` waits longer for a GPU's first reading, so that no status goes without it.
+        """
         known = len(self._lanes)
         if self._counting is None or self._counting.is_over:
             self._counting = Errand(self._recount, self._wake)
@@ -74,8 +86,13 @@ class Driver:
         for index in range(known, self._count):
             watch = XidWatch(index, self._indices)
             self._lanes.append(Lane(index, watch, self._wake, self._report))
-        patience = PATIENCE_SECONDS if known else FIRST_PATIENCE_SECONDS
-        readings = (lane.read(patience) for lane in self._lanes[: self._count])
+        lanes = self._lanes[: self._count]
+        first = HUNG_SECONDS if thorough else FIRST_PATIENCE_SECONDS
+        # Slow readings would overlap for ever, and leave no moment to reopen NVML.
+        paused = any(lane.suspects_nvml for lane in lanes) and any(
+            lane.busy and not lane.working and not lane.hung for lane in lanes
+        )
+        readings = (lane.read(PATIENCE_SECONDS, first, paused=paused) for lane in lanes)
         return dict(enumerate(await asyncio.gather(*readings)))
 
     def start(self, job: Job) -> None:
@@ -108,7 +125,8 @@ class Driver:
         async with contextlib.AsyncExitStack() as turns:
             for lane in self._lanes:
                 await turns.enter_async_context(lane.turn)
-                lane.suspects_nvml = False
+                lane.suspects_nvml, lane.reopening = False, True
+                turns.callback(setattr, lane, "reopening", False)
             self._report(await in_thread(self._close))
             await in_thread(self._initialize)
 

@@ -10,6 +10,13 @@ from reslice.model.faults import MAX_MARK, Fault
 from reslice.model.layouts import WHOLE, Slice
 
 
+def is_early(xid: Xid, readings: Mapping[int, Reading]) -> bool:
+    """Whether it must wait for a reading that tells what it has struck."""
+    if (reading := readings.get(xid.gpu)) is None:
+        return False
+    return reading.gpu is None or (reading.is_blank and xid.gpu_instance_id is not None)
+
+
 def faults_from(
     xids: Iterable[Xid], readings: Mapping[int, Reading], ignored: Container[int]
 ) -> list[Fault]:

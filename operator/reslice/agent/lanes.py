@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import logging
+import math
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -20,9 +22,10 @@ from reslice.agent.xids import Xid, XidWatch
 from reslice.model.layouts import WHOLE, Instance, in_order
 
 HUNG_SECONDS = 10
-"""Under load, a real driver takes a few seconds over a reading or a step."""
+"""Under load, a real driver can take as long. So a GPU that has been slow is given longer."""
 PASSING_SECONDS = 30
 """A GPU that stays unreadable for longer counts as lost, whatever the error."""
+_UNANSWERED = "NVML has not answered yet"
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 
 _log = logging.getLogger(__name__)
@@ -72,10 +75,6 @@ class Errand:
             self.task.result()
         return self.task.done()
 
-    @property
-    def hung(self) -> bool:
-        return not self.is_over and time.monotonic() - self.moved_at >= HUNG_SECONDS
-
     async def wait(self, seconds: float) -> None:
         self._awaited = True
         await asyncio.wait([self.task], timeout=seconds)
@@ -95,11 +94,15 @@ class Lane:
         self.suspects_nvml = False
         """After a mode switch, an error or another process's change, NVML can go on describing
         the GPUs as they were."""
+        self.reopening = False
         self._index = index
         self._wake = wake
         self._report = report
-        self._last = Reading(error="NVML has not answered yet")
+        self._last = Reading(error=_UNANSWERED)
+        self._trusted_from = -math.inf
+        self._durations = deque([0.0], maxlen=20)
         self._failing_since: float | None = None
+        self._suspect_at = -math.inf
         self._reading: Errand | None = None
         self._working: Errand | None = None
         self._polling: asyncio.Task[None] | None = None
@@ -120,12 +123,34 @@ class Lane:
     def working(self) -> bool:
         return self._working is not None and not self._working.task.done()
 
+    @property
+    def waited(self) -> float:
+        """For how long the current reading or step has lasted."""
+        errand = self._working or self._reading
+        return time.monotonic() - errand.moved_at if errand and not errand.is_over else 0
+
+    @property
+    def hung(self) -> bool:
+        return self.busy and self.waited >= self._limit
+
+    @property
+    def _limit(self) -> float:
+        slow = math.inf if self.reopening else 2 * max(self._durations)
+        return max(HUNG_SECONDS, min(slow, PASSING_SECONDS))
+
+    def forget(self, before: float) -> None:
+        """Until then, another agent could change the GPU."""
+        self._trusted_from = before
+        if self._last.begun_at < before:
+            # With `gpu`, the next reading counts as a change from outside, and NVML is reopened.
+            self._last = Reading(gpu=self._last.gpu, error=_UNANSWERED)
+
     def poll(self) -> None:
         async def drain() -> None:
             async with self.turn:
                 self._report(await in_thread(self.watch.drain))
 
-        if self.watch.is_open and not self.tasks:
+        if self.watch.is_open and self._polling not in self.tasks:
             self._polling = asyncio.create_task(drain())
 
     def start(self, job: Job, failed: Callable[[str], None]) -> None:
@@ -143,17 +168,19 @@ class Lane:
 
         self._job, self._working = job, Errand(work, self._wake)
 
-    async def read(self, patience: float) -> Reading:
+    async def read(self, patience: float, first_patience: float, *, paused: bool) -> Reading:
         """The newest reading. While a call lasts, that is the one from before it."""
         if self._working and self._working.is_over:
             self._working = None
-        if not self._working and (self._reading is None or self._reading.is_over):
+        idle = not self._working and (self._reading is None or self._reading.is_over)
+        if idle and (self._job or self._last.error or not paused):
             self._reading = Errand(self._refresh, self._wake)
             await self._reading.wait(patience)
-        errand = self._working or self._reading
-        if errand and errand.hung:
+        if self._reading and self._last.error == _UNANSWERED:
+            await self._reading.wait(first_patience - self.waited)
+        if self.hung:
             cause = f"cannot {self._step}: NVML has not answered in {HUNG_SECONDS} s"
-            return self.unreadable(cause, since=errand.moved_at)
+            return self.unreadable(cause, since=time.monotonic() - self.waited)
         return self._current
 
     def unreadable(self, cause: str, *, since: float | None = None, lost: bool = False) -> Reading:
@@ -176,16 +203,33 @@ class Lane:
         async with self.turn:
             before = self._current
             try:
-                self._last, self._failing_since = await in_thread(self._read), None
+                self._last, self._failing_since = await self._fresh_reading(), None
                 if before.gpu and not self._job and self._last.layout != before.layout:
                     self.suspects_nvml = True
             except (pynvml.NVMLError, RefusedError) as error:
-                lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
-                self.suspects_nvml |= not lost  # Reopening is slow, and brings no lost GPU back.
-                self.unreadable(f"NVML cannot read it: {error}", lost=lost)
+                self._note_failure(error)
             if not self._working:
                 self._job = None
             return self._current != before
+
+    async def _fresh_reading(self) -> Reading:
+        while True:
+            begun_at = time.monotonic()
+            if self._reading:
+                self._reading.moved_at = begun_at
+            reading = await in_thread(self._read)
+            self._durations.append(time.monotonic() - begun_at)
+            if begun_at >= self._trusted_from:
+                return replace(reading, begun_at=begun_at)
+
+    def _note_failure(self, error: Exception) -> None:
+        """Reopening NVML hides every GPU's XIDs meanwhile, so it is tried ever less often."""
+        now, since = time.monotonic(), self._failing_since
+        lost = isinstance(error, pynvml.NVMLError) and error.value in _LOST
+        if not lost and (since is None or now >= self._suspect_at):
+            self.suspects_nvml = True
+            self._suspect_at = now + max(HUNG_SECONDS, 0 if since is None else 4 * (now - since))
+        self.unreadable(f"NVML cannot read it: {error}", lost=lost)
 
     def _read(self) -> Reading:
         self.watch.open()

@@ -29,26 +29,30 @@ class _Stored(Record):
 class StateLock:
     """Keeps a second agent off the node. It ends with the process at the latest."""
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, *others: Path) -> None:
+        """`others` keep the lock if someone deletes `directory`. Older agents lock only that."""
         directory.mkdir(parents=True, exist_ok=True)
-        self._directory = directory
-        self._descriptor = os.open(directory, os.O_RDONLY)
+        folders = dict.fromkeys(path.resolve() for path in (directory, *others) if path.is_dir())
+        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in folders}
 
     def take(self) -> None:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OSError(f"another agent is using {self._directory}") from None
+        for path, descriptor in self._descriptors.items():
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise OSError(f"another agent is using {path}") from None
 
     async def wait(self) -> None:
         try:
             self.take()
         except OSError as error:
             _log.info("Standing by: %s", error)
-            await in_thread(partial(fcntl.flock, self._descriptor, fcntl.LOCK_EX))
+            for descriptor in self._descriptors.values():
+                await in_thread(partial(fcntl.flock, descriptor, fcntl.LOCK_EX))
 
     def release(self) -> None:
-        fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+        for descriptor in self._descriptors.values():
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 class Ledger:

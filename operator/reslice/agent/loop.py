@@ -18,7 +18,7 @@ from reslice.agent.delivery import Delivery
 from reslice.agent.devices import Reading
 from reslice.agent.driver import Driver, DriverError
 from reslice.agent.handover import Handover
-from reslice.agent.health import broken_gpus, faults_from, standing, uncleared
+from reslice.agent.health import broken_gpus, faults_from, is_early, standing, uncleared
 from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.offering import Offering
@@ -55,12 +55,15 @@ class AgentOptions:
     ignored_xids: Container[int] = APPLICATION_XIDS
 
 
-async def run_agent(options: AgentOptions, probe_address: str | None, *, standby: bool) -> None:
+async def run_agent(
+    options: AgentOptions, probe_address: str | None, *, standby: bool = False
+) -> None:
     async with hosted(probe_address) as host:
-        lock = StateLock(options.state_dir)
+        kubelet = Kubelet(options.kubelet_dir)
+        lock = StateLock(options.state_dir, kubelet.plugin_dir)
         if not standby:
             lock.take()
-        agent = Agent(host.api, Kubelet(options.kubelet_dir), host.pulse, options)
+        agent = Agent(host.api, kubelet, host.pulse, options)
         watches = {
             ("", "v1", "nodes"): f"metadata.name={options.node}",
             ("", "v1", "pods"): pods_selector(options.node),
@@ -102,19 +105,30 @@ class Agent:
 
     async def _await_turn(self, lock: StateLock) -> None:
         """Open NVML meanwhile, which takes seconds, and miss no XID between the two agents."""
-        turn = asyncio.create_task(lock.wait())
+
+        async def take() -> float:
+            await lock.wait()
+            return time.monotonic()
+
+        turn = asyncio.create_task(take())
+        # A ready pod ends the old one, which may be serving where this one cannot.
+        self._pulse.obstacle = "NVML is not open yet" if self._ledger.offered else None
         try:
             while not turn.done():
-                with contextlib.suppress(DriverError):
+                try:
                     await self._driver.read()
+                    self._pulse.obstacle = None
+                except DriverError as error:
+                    _log.warning("Not ready to take over: %s", error)
                 handled = len(self._driver.xids)
                 self._pulse.beat()
                 await asyncio.wait([turn], timeout=IDLE_SECONDS)
                 if not turn.done():
                     del self._driver.xids[:handled]
-            turn.result()
+            self._driver.forget(before=turn.result())
         finally:
             turn.cancel()
+        self._pulse.obstacle = None
         self._ledger.reload()
 
     async def _pass_and_rest(self) -> None:
@@ -125,7 +139,7 @@ class Agent:
             _log.warning("The API server did not cooperate: %s", error)
             self._look_again(UNSETTLED_SECONDS)
             await self._carry_on()
-        if self._driver.busy:
+        if self._driver.longest_wait >= IDLE_SECONDS:
             self._rest = min(self._rest, UNSETTLED_SECONDS)
         self._pulse.beat()
         await sleep_until_set(self.woken, self._rest)
@@ -145,7 +159,8 @@ class Agent:
         if self._agenda is None:
             self._agenda = Agenda(view.node.spec, view.node.status)
             # The Node remembers faults for an agent whose own state is lost.
-            self._ledger.faults += view.node.status.faults
+            faults = self._ledger.faults + view.node.status.faults
+            self._ledger.faults = tuple(dict.fromkeys(faults))
         try:
             readings = await self._read(view)
         except DriverError as error:
@@ -177,19 +192,19 @@ class Agent:
                 await self._offering.carry_on(survey)
 
     async def _read(self, view: View | None) -> dict[int, Reading]:
-        handed_on, faults = self._plugin.handed_on, list(self._ledger.faults)
-        readings = await self._driver.read()
-        self._plugin.note_processes(devices_of(readings), handed_on)
+        readings = await self._driver.read(thorough=view is not None)
+        self._plugin.vacancy.note_readings(readings.values(), self._ledger.allocations)
         # A GPU that has never answered would drop out of `hardware`, and lose its spec.
         for gpu in view.node.status.gpus if view else ():
             if gpu.index in readings and readings[gpu.index].gpu is None:
                 readings[gpu.index] = replace(readings[gpu.index], gpu=gpu)
         xids = self._driver.xids
-        self._driver.xids = [x for x in xids if x.gpu in readings and not readings[x.gpu].gpu]
-        faults += faults_from(xids, readings, self._ignored_xids)
+        self._driver.xids = [xid for xid in xids if is_early(xid, readings)]
+        faults = [*self._ledger.faults, *faults_from(xids, readings, self._ignored_xids)]
         if view:
             faults = uncleared(faults, view.boot, view.node.annotations)
         await self._ledger.note_faults(standing(faults, readings))
+        self._offering.withdraw_faulty()
         return readings
 
     async def _survey(

@@ -1,9 +1,10 @@
 """Puts the devices that exist before the kubelet."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from reslice.agent.delivery import DeviceAddress
-from reslice.agent.offers import next_offers, ranking
+from reslice.agent.health import faulty_places
+from reslice.agent.offers import Offers, OfferState, next_offers, ranking, with_state
 from reslice.agent.plugin import Plugin
 from reslice.agent.rivals import live_sockets, rival, strange_holding
 from reslice.agent.survey import Survey, gpus_of
@@ -37,19 +38,30 @@ class Offering:
         self._prepared = None if causes else addresses
         broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
         offers = next_offers(plugin.offers, devices, withheld | broken.keys(), survey.faulty)
-        await plugin.ledger.note_offers(key for key, offer in offers.items() if offer.healthy)
+        healthy = {key for key, offer in offers.items() if offer.healthy}
+        unseen = any(reading.is_blank for reading in survey.readings.values())
+        await plugin.ledger.note_offers(healthy | self._awaited(offers) if unseen else healthy)
         plugin.order = ranking(spec, devices, survey.used)
         plugin.departed = survey.departed
         plugin.publish(offers, survey.resources)
         return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
 
+    def withdraw_faulty(self) -> None:
+        """At once: the rest of a pass can fail, for want of the kubelet's list."""
+        offers = self._plugin.offers
+        faulty = faulty_places(self._plugin.ledger.faults, (o.place for o in offers.values()))
+        self._plugin.publish(with_state(offers, faulty, OfferState.WITHDRAWN))
+
     async def carry_on(self, survey: Survey) -> None:
         """Without the Node, offer nothing new: its spec may withhold it."""
-        plugin = self._plugin
-        known: Collection[tuple[str, str]] = () if plugin.resources else plugin.ledger.offered
+        known = self._awaited(self._plugin.offers)
         new = {
             device.place
             for device in survey.devices
             if device.address and (device.resource, device.address.uuid) not in known
         }
         await self.publish(Spec(), survey, new | survey.taken_unbeknown)
+
+    def _awaited(self, offers: Offers) -> set[tuple[str, str]]:
+        """What the last agent offered, and this one has not seen yet."""
+        return set(self._plugin.ledger.offered) - offers.keys()

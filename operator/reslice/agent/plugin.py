@@ -9,13 +9,13 @@ from typing import Any
 import grpc
 
 from reslice.agent.delivery import Delivery
-from reslice.agent.devices import Device
 from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
 from reslice.agent.offers import Offer, Offers, preferred
+from reslice.agent.vacancy import Vacancy
 from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.waking import sleep_until_set
-from reslice.model.layouts import WHOLE, Slice
+from reslice.model.layouts import Slice
 
 WATCH_SECONDS = 0.1
 """A restarted kubelet fails the pods whose plugin is not back, so it is noticed quickly."""
@@ -41,10 +41,7 @@ class Plugin:
         self.order: Sequence[Slice] = ()
         self.departed: Collection[str] = ()
         """Pods that are gone, although a record of theirs lasts."""
-        self.handed_on: frozenset[str] = frozenset()
-        """Slices that were allocated while an earlier user's process may still have run."""
-        self.vacated = asyncio.Event()
-        self._running: set[str] = set()
+        self.vacancy = Vacancy()
         self._latest: list[str] = []
         self._endpoints: dict[str, _Endpoint] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -74,18 +71,7 @@ class Plugin:
 
     def note_allocation(self, uuids: Collection[str]) -> None:
         self._latest = [*(uuid for uuid in self.given if uuid not in uuids), *uuids]
-        earlier = (u for u in uuids if u in self.ledger.allocations or u in self._running)
-        # On a whole GPU, a process may be a display server, which never ends.
-        slices = {o.address.uuid for o in self.offers.values() if o.place.instance != WHOLE}
-        self.handed_on |= slices.intersection(earlier)
-
-    def note_processes(self, devices: Collection[Device], handed_on: frozenset[str]) -> None:
-        """`devices` must have been read after `handed_on` was."""
-        self._running = {uuid for device in devices if device.processes for uuid in device.uuids}
-        if vacated := handed_on - self._running:
-            self.handed_on -= vacated
-            self.vacated.set()
-            self.vacated = asyncio.Event()
+        self.vacancy.note_allocation(uuids, self.ledger.allocations)
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -199,11 +185,11 @@ class _Endpoint:
         Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
         """
         deadline = time.monotonic() + PRE_START_SECONDS
-        while waiting := self._plugin.handed_on.intersection(request.devices_ids):
+        while waiting := self._plugin.vacancy.awaited(request.devices_ids):
             if time.monotonic() > deadline:
-                message = f"an earlier process still runs in {', '.join(sorted(waiting))}"
+                message = f"an earlier process may still run in {', '.join(waiting)}"
                 await context.abort(grpc.StatusCode.UNAVAILABLE, message)
-            await sleep_until_set(self._plugin.vacated, VACATING_SECONDS)
+            await sleep_until_set(self._plugin.vacancy.changed, VACATING_SECONDS)
             self._plugin.wake()
         return messages.PreStartContainerResponse()
 

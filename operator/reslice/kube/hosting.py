@@ -90,6 +90,8 @@ class Host:
         )
 
     async def _probe(self, **_: Any) -> str:
+        if self.pulse.obstacle:
+            raise kopf.PermanentError(self.pulse.obstacle)
         if self.pulse.stalled:
             raise kopf.PermanentError(f"the loop has made no pass in {STALL_SECONDS} s")
         return "running"

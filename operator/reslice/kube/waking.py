@@ -18,6 +18,8 @@ class Pulse:
     """kopf's liveness answers 200 even while nothing moves, so the loop reports each pass."""
 
     def __init__(self) -> None:
+        self.obstacle: str | None = None
+        """Why the process must not count as started."""
         self.beat()
 
     def beat(self) -> None:

@@ -5,13 +5,13 @@ from reslice.model.nodes import Node
 from reslice.model.text import listed
 
 
-def broken_gpus(node: Node) -> set[int]:
+def gpus_out_of_use(node: Node) -> set[int]:
     return {fault.gpu for fault in node.status.faults if fault.instance is None}
 
 
 def faults_in_words(node: Node) -> dict[int, str]:
     """By GPU, with how to clear them."""
-    broken, words = broken_gpus(node), {}
+    broken, words = gpus_out_of_use(node), {}
     for gpu in sorted({fault.gpu for fault in node.status.faults}):
         faults = listed(dict.fromkeys(str(f) for f in node.status.faults if f.gpu == gpu), 3)
         extent = "it is out of use" if gpu in broken else "part of it is out of use"

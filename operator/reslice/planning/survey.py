@@ -15,7 +15,7 @@ from reslice.model.profiles import WHOLE_GPU
 from reslice.model.tables import Table
 from reslice.planning.arithmetic import is_unserved, uncovered_requests
 from reslice.planning.fitting import taking
-from reslice.planning.health import broken_gpus, faults_in_words
+from reslice.planning.health import faults_in_words, gpus_out_of_use
 from reslice.planning.jams import Failures, failures_now, is_ignored
 from reslice.planning.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
 from reslice.planning.rules import Rules, rules_for
@@ -97,7 +97,7 @@ class Survey:
         self.gpu_problems = dict(node.status.gpu_errors)
         self.faults = faults_in_words(node) if node.status.faults else {}
         if self.faults:
-            self.gpu_problems |= {gpu: self.faults[gpu] for gpu in broken_gpus(node)}
+            self.gpu_problems |= {gpu: self.faults[gpu] for gpu in gpus_out_of_use(node)}
         # Equal requests are one object, so a node's pods are counted by kind.
         kinds = {id(pod.requests): pod for pod in bound}
         counts = Counter([id(pod.requests) for pod in bound])
@@ -166,7 +166,7 @@ class Survey:
     def _add(self, index: int, rules: Rules, report: _Report | None) -> None:
         covered = self.policy.spec.covers(index)
         recorded = self._standing_spec(index, rules) if covered else None
-        if report is None or report.flaw or index in broken_gpus(self.node):
+        if report is None or report.flaw or index in gpus_out_of_use(self.node):
             cause = f"its status is garbled: {report.flaw}" if report else "its status is missing"
             self.gpu_problems.setdefault(index, cause)
             self._leave(index, recorded)
