@@ -136,7 +136,7 @@ class Lane:
     @property
     def _limit(self) -> float:
         slow = math.inf if self.reopening else 2 * max(self._durations)
-        return max(HUNG_SECONDS, min(slow, PASSING_SECONDS))
+        return max(HUNG_SECONDS, min(slow, 3 * HUNG_SECONDS))
 
     def forget(self, before: float) -> None:
         """Until then, another agent could change the GPU."""

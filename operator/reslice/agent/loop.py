@@ -23,6 +23,7 @@ from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
+from reslice.agent.standby import await_turn
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, recovered, settle
 from reslice.agent.withholding import withheld
@@ -92,7 +93,7 @@ class Agent:
         watching = asyncio.create_task(self._driver.run())
         try:
             if lock:
-                await self._await_turn(lock)
+                await await_turn(lock, self._driver, self._ledger, self._pulse)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
             while True:
                 await self._pass_and_rest()
@@ -102,34 +103,6 @@ class Agent:
             if lock and not self._driver.working:
                 lock.release()
             watching.cancel()
-
-    async def _await_turn(self, lock: StateLock) -> None:
-        """Open NVML meanwhile, which takes seconds, and miss no XID between the two agents."""
-
-        async def take() -> float:
-            await lock.wait()
-            return time.monotonic()
-
-        turn = asyncio.create_task(take())
-        # A ready pod ends the old one, which may be serving where this one cannot.
-        self._pulse.obstacle = "NVML is not open yet" if self._ledger.offered else None
-        try:
-            while not turn.done():
-                try:
-                    await self._driver.read()
-                    self._pulse.obstacle = None
-                except DriverError as error:
-                    _log.warning("Not ready to take over: %s", error)
-                handled = len(self._driver.xids)
-                self._pulse.beat()
-                await asyncio.wait([turn], timeout=IDLE_SECONDS)
-                if not turn.done():
-                    del self._driver.xids[:handled]
-            self._driver.forget(before=turn.result())
-        finally:
-            turn.cancel()
-        self._pulse.obstacle = None
-        self._ledger.reload()
 
     async def _pass_and_rest(self) -> None:
         self._rest = IDLE_SECONDS
