@@ -28,6 +28,8 @@ PLUGIN_DOWN = {
 }
 HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
 """No other kind of fault excuses anything."""
+BIND_SECONDS = 0.25
+"""A bind that is under way when the Node shows a fault of the hardware still lands."""
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,7 @@ def _outage(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> Fault | No
 def _recovery(evidence: Evidence, fault: Fault, profile: str) -> float:
     """A fault from which nothing was seen to recover excuses nothing."""
     if fault.kind in HARDWARE_FAILED:
-        return fault.noticed or 0
+        return fault.noticed + BIND_SECONDS if fault.noticed else 0
     if fault.kind not in PLUGIN_DOWN:
         return 0
     wanted = fault.node, f"nvidia.com/mig-{profile}"

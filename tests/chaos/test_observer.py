@@ -128,6 +128,7 @@ BACK = [Listing("n", f"nvidia.com/mig-{PROFILE}", time) for time in (0, 33, 90)]
         (31, 32, KILL, [Listing("n", "nvidia.com/gpu", 33)], False),
         (31, 32, KILL._replace(kind="nvml-hang", noticed=40), BACK, False),
         (31, 32, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, True),
+        (31.6, 31.6, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, True),
         (32, 32, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, False),
         (31, 32, Fault("xid-instance", "n", 30, 31.5, "1g.10gb"), BACK, False),
     ],
