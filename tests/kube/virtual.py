@@ -84,8 +84,7 @@ class Server:
             return method, path, dict(query_params), body
 
         async def call_api(*request, _request_timeout):
-            async with asyncio.timeout(_request_timeout.total):
-                response = await self._serve(Request(time.monotonic(), who, *request))
+            response = await self._serve(Request(time.monotonic(), who, *request))
             return SimpleNamespace(response=response)
 
         return Api(SimpleNamespace(param_serialize=param_serialize, call_api=call_api))

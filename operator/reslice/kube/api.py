@@ -152,13 +152,20 @@ class Api:
         self, method: str, path: str, body: Json | None, query: Mapping[str, object]
     ) -> Json:
         def limits() -> aiohttp.ClientTimeout:
-            if (seconds := min(self._seconds_left(), REQUEST_SECONDS)) <= 0:
+            if self._seconds_left() <= 0:
                 raise ApiError(0, f"{method} {path}: not sent, because the term is over")
-            return aiohttp.ClientTimeout(total=seconds)
+            return aiohttp.ClientTimeout()
 
-        async with self._open(method, path, body, query, limits) as response:
-            answer: Json = json.loads(await response.read())
-            return answer
+        try:
+            # Not aiohttp's `total`, which swallows a cancellation that comes at the same moment.
+            async with (
+                asyncio.timeout(min(self._seconds_left(), REQUEST_SECONDS)),
+                self._open(method, path, body, query, limits) as response,
+            ):
+                answer: Json = json.loads(await response.read())
+                return answer
+        except TimeoutError:
+            raise ApiError(0, f"{method} {path}: timed out") from None
 
     @contextlib.asynccontextmanager
     async def _open(
