@@ -28,6 +28,7 @@ ANSWERS = {
 class Cluster:
     def __init__(self, folder, monkeypatch):
         self.good, self.seen = "old", []
+        self.expiries = asyncio.Queue()
         self._file = folder / "kubeconfig"
         monkeypatch.setenv("KUBECONFIG", str(self._file))
         monkeypatch.setattr(config.kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(self._file))
@@ -54,8 +55,9 @@ class Cluster:
         if token != self.good:
             return web.json_response({"message": "Unauthorized"}, status=401)
         if "watch" in request.query:
-            await web.StreamResponse().prepare(request)
-            await asyncio.Event().wait()
+            await (stream := web.StreamResponse()).prepare(request)
+            await stream.write(json.dumps(await self.expiries.get()).encode() + b"\n")
+            return stream
         found = request.path in ANSWERS
         response = web.json_response(ANSWERS.get(request.path, {}), status=200 if found else 404)
         response.force_close()  # At its end, kopf would wait for the connection's task.
@@ -177,6 +179,25 @@ def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address)
 
             assert await host.run(loop, lambda: None, {})
             assert statuses == [500, 200]
+
+    asyncio.run(main())
+
+
+def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, monkeypatch):
+    thing = {"metadata": {"name": "one", "uid": "1", "resourceVersion": "1"}}
+    monkeypatch.setitem(ANSWERS["/api/v1/things"], "items", [thing])
+
+    async def main():
+        async with cluster.serving(), hosted(None) as host:
+            woken, gap = asyncio.Event(), asyncio.Event()
+
+            async def loop():
+                await woken.wait()
+                assert not gap.is_set()
+                cluster.expiries.put_nowait({"type": "ERROR", "object": {"code": 410}})
+                await asyncio.wait_for(gap.wait(), 30)
+
+            assert await host.run(loop, woken.set, {("", "v1", "things"): ""}, on_gap=gap.set)
 
     asyncio.run(main())
 

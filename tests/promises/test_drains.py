@@ -82,3 +82,20 @@ def test_a_draining_slice_hides_no_idle_one_from_the_placeholder():
         world.node.order(held, drain=held)
 
         world.until(lambda: world.node.hardware.layout(0) == held, within=2)
+
+
+def test_no_drain_starts_while_the_scheduler_may_still_be_returning_from_an_outage():
+    with installed([f"{SMALL}@0"]) as world:
+        node, holder = world.node, world.running(SMALL)
+        heir = world.submit(SMALL)
+        world.api.set_down(True)
+        node.order(f"{SMALL}@0", drain=f"{SMALL}@0")
+        node.agent.kill()
+        world.run(2)
+        world.api.lag["scheduler's nodes"] = 20
+        world.api.set_down(False)
+        world.run(5)
+
+        world.finish(holder)
+
+        world.until(lambda: world.runs(heir))

@@ -165,3 +165,21 @@ def test_a_stopping_agent_fails_no_pod_that_arrives_meanwhile():
             outcomes.add("nodeName" in world.pods()[pod]["spec"])
             world.until(lambda world=world, pod=pod: world.runs(pod))
     assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize(("outage", "behind"), [(2, 20), (30, 50)])
+def test_the_placeholder_outlasts_a_schedulers_slow_return_from_an_outage(outage, behind):
+    with installed([ONE]) as world:
+        world.api.set_down(True)
+        world.node.order("")
+        world.node.agent.kill()
+        world.run(outage)
+        world.api.lag["scheduler's nodes"] = behind
+        world.api.set_down(False)
+        world.until(lambda: not world.node.hardware.layout(0))
+        pod = world.submit(SMALL)
+
+        world.until(lambda: not world.placeholders(), within=70)
+
+        world.run(2)
+        assert "nodeName" not in world.pods()[pod]["spec"]

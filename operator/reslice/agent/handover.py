@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -25,6 +26,9 @@ GUARD_SECONDS = 3
 """A placeholder hides idle slices of other GPUs, so it does not wait out a slow destroy."""
 LINGER_SECONDS = 1
 """The scheduler must see the lower count before it sees the placeholder go."""
+RECONNECTING_SECONDS = 30
+"""After an outage, the scheduler's watches come back one by one, each after its own back-off. It
+would see a placeholder go, and not the lower count. A long outage doubles that time."""
 LEAVING_SECONDS = 15
 """For how long an old placeholder is waited for. One takes up to 7 s to go."""
 
@@ -40,6 +44,13 @@ class Handover:
         self._first_seen: dict[str, float] = {}
         self._guarded: dict[str, Collection[Slice]] = {}
         self._lowered_at = time.monotonic()
+        self._scheduler_back_at = -math.inf
+
+    def note_outage(self) -> None:
+        """Call about once a second while it lasts."""
+        soonest = time.monotonic() + RECONNECTING_SECONDS
+        later = min(self._scheduler_back_at + 2, soonest + RECONNECTING_SECONDS)
+        self._scheduler_back_at = max(soonest, later)
 
     async def advertise(self, node: Node | None) -> None:
         """Once the kubelet has our lists, put their counts on the Node, which saves up to 10 s.
@@ -73,7 +84,7 @@ class Handover:
             guards = being_destroyed.intersection(places)
             if guards and now < self._first_seen[name] + GUARD_SECONDS:
                 continue
-            if now >= self._lowered_at + LINGER_SECONDS:
+            if now >= max(self._lowered_at + LINGER_SECONDS, self._scheduler_back_at):
                 await self._cluster.delete_placeholder(name)
         return bool(standing)
 
@@ -96,6 +107,8 @@ class Handover:
         """
         counts = self._on_offer(holders)
         if not counts or view.awaits_admission(counts):
+            return
+        if time.monotonic() < self._scheduler_back_at:
             return
         healthy = {r: sum(offer.healthy for offer in self._plugin.listed(r)) for r in counts}
         lowered = {resource: healthy[resource] - count for resource, count in counts.items()}

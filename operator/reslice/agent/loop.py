@@ -69,7 +69,7 @@ async def run_agent(
             ("", "v1", "nodes"): f"metadata.name={options.node}",
             ("", "v1", "pods"): pods_selector(options.node),
         }
-        await host.run(lambda: agent.run(lock), agent.woken.set, watches)
+        await host.run(lambda: agent.run(lock), agent.woken.set, watches, on_gap=agent.note_outage)
 
 
 class Agent:
@@ -88,6 +88,9 @@ class Agent:
         self._agenda: Agenda | None = None
         self._view: View | None = None
         self._rest = 0.0
+
+    def note_outage(self) -> None:
+        self._handover.note_outage()
 
     async def run(self, lock: StateLock | None = None) -> None:
         watching = asyncio.create_task(self._driver.run())
@@ -110,6 +113,8 @@ class Agent:
             await self._pass()
         except ApiError as error:
             _log.warning("The API server did not cooperate: %s", error)
+            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.TOO_MANY_REQUESTS:
+                self.note_outage()
             self._look_again(UNSETTLED_SECONDS)
             await self._carry_on()
         if self._driver.longest_wait >= IDLE_SECONDS:

@@ -32,19 +32,26 @@ class Host:
         wake: Callable[[], None],
         watches: Mapping[Resource, str],
         namespace: str | None = None,
+        on_gap: Callable[[], None] = lambda: None,
     ) -> bool:
         """Run `loop` until a signal, or return True if it ends by itself.
 
         `watches` maps resources to field selectors. Their events only call `wake`: kopf misses
-        deletions during a gap, so the loop lists again.
+        deletions during a gap, so the loop lists again. `on_gap` is called when kopf itself
+        lists again, as it does after a restart of the API server.
         """
         registry, stop = kopf.OperatorRegistry(), asyncio.Event()
+        listed: set[str | None] = set()
         self._logins = 0
         task = asyncio.create_task(loop())
         task.add_done_callback(lambda _: stop.set())
 
         # Only on.event, and returning nothing: every other handler makes kopf write.
-        async def on_event(**_: Any) -> None:
+        async def on_event(event: kopf.RawEvent, uid: str | None, **_: Any) -> None:
+            if event["type"] is None:
+                if uid in listed:
+                    on_gap()
+                listed.add(uid)
             wake()
 
         # After its cleanup handlers, kopf waits five seconds for tasks that still run.
