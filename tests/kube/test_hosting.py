@@ -186,13 +186,17 @@ def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address)
 def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, monkeypatch):
     thing = {"metadata": {"name": "one", "uid": "1", "resourceVersion": "1"}}
     monkeypatch.setitem(ANSWERS["/api/v1/things"], "items", [thing])
+    # kopf watches nothing until it has found these.
+    namespaces = THINGS | {"name": "namespaces", "kind": "Namespace", "verbs": []}
+    known = [*ANSWERS["/api/v1"]["resources"], namespaces]
+    monkeypatch.setitem(ANSWERS["/api/v1"], "resources", known)
 
     async def main():
         async with cluster.serving(), hosted(None) as host:
             woken, gap = asyncio.Event(), asyncio.Event()
 
             async def loop():
-                await woken.wait()
+                await asyncio.wait_for(woken.wait(), 30)
                 assert not gap.is_set()
                 cluster.expiries.put_nowait({"type": "ERROR", "object": {"code": 410}})
                 await asyncio.wait_for(gap.wait(), 30)
