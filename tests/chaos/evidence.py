@@ -88,12 +88,21 @@ class Listing(NamedTuple):
     time: float
 
 
+class Counts(NamedTuple):
+    """A Node's allocatable, from this time until the next."""
+
+    node: str
+    time: float
+    by_resource: Mapping[str, str]
+
+
 @dataclass(frozen=True)
 class Evidence:
     pods: Sequence[Pod] = ()
     changes: Sequence[Change] = ()
     faults: Sequence[Fault] = ()
     listings: Sequence[Listing] = ()
+    counts: Sequence[Counts] = ()
     leftovers: Sequence[str] = ()
     crashes: Sequence[str] = ()
     targets: Mapping[str, int] = field(default_factory=dict)
@@ -122,6 +131,11 @@ def load(folder: Path) -> Evidence:
         changes=sorted(changes, key=lambda change: change.time),
         faults=[Fault(*map(entry.get, Fault._fields)) for entry in journal["fault"]],
         listings=listings,
+        counts=[
+            Counts(entry["node"], entry["time"], entry["news"]["allocatable"])
+            for entry in journal["node"]
+            if "allocatable" in entry["news"]
+        ],
         leftovers=[entry["what"] for entry in journal["leftover"]],
         crashes=[*(entry["what"] for entry in journal["crash"]), *_alarms(folder)],
         targets=run["targets"],

@@ -27,7 +27,8 @@ PLUGIN_DOWN = {
     *("agent-update", "state-lost", "state-corrupt", "kubelet-restart", "reboot"),
 }
 HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
-"""No other kind of fault excuses anything."""
+RECONNECTING_SECONDS = 60
+"""Besides these, only `_overbooking` excuses anything."""
 BIND_SECONDS = 0.25
 """A bind that is under way when the Node shows a fault of the hardware still lands."""
 
@@ -155,7 +156,7 @@ def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str
             for uuid in run.devices:
                 yield from _absence(pod, uuid, history[pod.node, uuid], reboots[pod.node], faults)
         if pod.rejected:
-            excuse = _outage(evidence, pod, faults)
+            excuse = _outage(evidence, pod, faults) or _overbooking(evidence, pod)
             yield "admission", pod, f"at {_clock(pod.rejected)}: {pod.message}", excuse
         elif pod.phase == "Failed" and not pod.deleted:
             excuse = _interruption(pod, faults)
@@ -196,6 +197,32 @@ def _outage(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> Fault | No
             if fault.start <= time <= _recovery(evidence, fault, pod.profile):
                 return fault
     return None
+
+
+def _overbooking(evidence: Evidence, pod: Pod) -> Fault | None:
+    """After an outage, the scheduler can forget pods that it has bound.
+
+    That is proven only if the node's pods ask for more than it has offered at any time since well
+    before. A count that reslice has lowered is therefore no excuse.
+    """
+    bound = pod.bound or 0
+    recent = (f for f in evidence.faults if 0 <= bound - f.start <= RECONNECTING_SECONDS)
+    if not (outage := next((f for f in recent if f.kind == "api-outage"), None)):
+        return None
+    counts = [c for c in evidence.counts if c.node == pod.node and c.time <= pod.rejected]
+    since = outage.start - RECONNECTING_SECONDS
+    first = max((c.time for c in counts if c.time <= since), default=-inf)
+    resource = f"nvidia.com/mig-{pod.profile}"
+    most = max(
+        (int(c.by_resource.get(resource, 0)) for c in counts if c.time >= first), default=inf
+    )
+    asked = sum(
+        other.count
+        for other in evidence.pods
+        if (other.node, other.profile) == (pod.node, pod.profile)
+        and (other.bound or inf) <= bound < min(other.ended or inf, other.deleted or inf)
+    )
+    return outage if asked > most else None
 
 
 def _recovery(evidence: Evidence, fault: Fault, profile: str) -> float:
@@ -252,7 +279,7 @@ def render(verdict: Verdict) -> str:
     for check, found in verdict.violations.items():
         lines += [f"{len(found):>6} {check}", *(f"         {what}" for what in found)]
     lost = sum(verdict.lost.values())
-    lines.append(f"{lost:>6} pods lost while an agent or kubelet was down, or hardware had failed")
+    lines.append(f"{lost:>6} pods lost to the faults above, as with any device plugin")
     return "\n".join([*lines, "PASSED" if verdict.passed else "FAILED"])
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.chaos.evidence import Change, Evidence, Fault, Listing, Pod, Run, load
+from tests.chaos.evidence import Change, Counts, Evidence, Fault, Listing, Pod, Run, load
 from tests.chaos.observer import (
     CREATE,
     CREATE_COMPUTE,
@@ -219,3 +219,19 @@ def test_the_observer_imports_nothing_from_reslice():
     loaded = subprocess.check_output([sys.executable, "-c", program], cwd=root, text=True).split()
     assert "tests.chaos.evidence" in loaded
     assert [name for name in loaded if name.partition(".")[0] == "reslice"] == []
+
+
+@pytest.mark.parametrize(
+    ("earlier", "kind", "excused"),
+    [("1", "api-outage", True), ("2", "api-outage", False), ("1", "scheduler-stall", False)],
+)
+def test_an_outage_excuses_only_more_pods_than_the_node_has_lately_offered(earlier, kind, excused):
+    holder = pod("holder", job="b", at=25, bound=25, ended=40)
+    lost = pod("lost", job="a", runs={}, bound=31, rejected=31, ended=32, phase="Failed")
+    counts = [
+        Counts("n", at, {f"nvidia.com/mig-{PROFILE}": n}) for at, n in [(0, earlier), (29, "1")]
+    ]
+
+    found = verdict(holder, lost, pod(at=50), faults=[Fault(kind, None, 28)], counts=counts)
+
+    assert bool(found.violations["failed admissions caused by a repartition"]) != excused
