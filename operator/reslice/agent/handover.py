@@ -127,7 +127,7 @@ class Handover:
         offers = self._plugin.offers
         return {
             key
-            for holding in await self._plugin.kubelet.holdings()
+            for holding in await self._plugin.listing.holdings()
             if (key := (holding.resource, holding.device_id)) in offers
             and holders.get(offers[key].place) == holding.pod
         }
@@ -195,7 +195,7 @@ class Handover:
         }
         deadline = time.monotonic() + PLACEHOLDER_SECONDS
         while time.monotonic() < deadline:
-            holdings = await self._plugin.kubelet.holdings()
+            holdings = await self._plugin.listing.holdings()
             # First, because a kubelet can give one device to two pods.
             if any((h.resource, h.device_id) in wanted and not h.by_placeholder for h in holdings):
                 return False

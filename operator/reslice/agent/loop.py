@@ -160,7 +160,7 @@ class Agent:
             return
         with contextlib.suppress(DriverError, KubeletError):
             readings = await self._read(None)
-            holdings = await self._kubelet.holdings()
+            holdings = await self._plugin.listing.holdings()
             listed = settle({}, holdings, (), devices_of(readings))
             usage = Usage(holdings, self._ledger.allocations | listed)
             holders = frozenset(a.pod for a in usage.allocations.values() if a.pod)
@@ -188,7 +188,7 @@ class Agent:
     async def _survey(
         self, view: View, readings: Mapping[int, Reading], allocations: Mapping[str, Allocation]
     ) -> Survey:
-        holdings, devices = await self._kubelet.holdings(), devices_of(readings)
+        holdings, devices = await self._plugin.listing.holdings(), devices_of(readings)
         known = recovered(self._kubelet.checkpoint(), view.pods, devices) | dict(allocations)
         await self._ledger.revise(allocations, settle(known, holdings, view.pods, devices))
         usage = Usage(holdings, self._ledger.allocations)

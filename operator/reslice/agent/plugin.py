@@ -11,6 +11,7 @@ import grpc
 from reslice.agent.delivery import Delivery
 from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
+from reslice.agent.listing import Listing
 from reslice.agent.offers import Offer, Offers, preferred
 from reslice.agent.vacancy import Vacancy
 from reslice.kube.protos import deviceplugin_pb2 as messages
@@ -28,12 +29,13 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Plugin:
-    """Answers from memory alone: while it answers, every new pod on the node waits."""
+    """Answers from memory: while it answers, every new pod on the node waits."""
 
     def __init__(
         self, kubelet: Kubelet, ledger: Ledger, delivery: Delivery, wake: Callable[[], None]
     ) -> None:
         self.kubelet = kubelet
+        self.listing = Listing(kubelet)
         self.ledger = ledger
         self.delivery = delivery
         self.wake = wake
@@ -146,6 +148,7 @@ class _Endpoint:
     async def GetPreferredAllocation(
         self, request: messages.PreferredAllocationRequest, _: _Context
     ) -> messages.PreferredAllocationResponse:
+        await self._plugin.listing.begin_allocation()
         response = messages.PreferredAllocationResponse()
         listed = self._plugin.listed(self._resource)
         for container in request.container_requests:
@@ -166,6 +169,7 @@ class _Endpoint:
         await self._plugin.ledger.allocate(self._resource, uuids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
         await self._require_offered(uuids, context)
+        self._plugin.listing.end_allocation()
         offers = self._plugin.offers
         try:
             return messages.AllocateResponse(
