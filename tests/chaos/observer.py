@@ -27,8 +27,8 @@ PLUGIN_DOWN = {
     *("agent-update", "state-lost", "state-corrupt", "kubelet-restart", "reboot"),
 }
 HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
-RECONNECTING_SECONDS = 60
 """Besides these, only `_overbooking` excuses anything."""
+RECONNECTING_SECONDS = 60
 BIND_SECONDS = 0.25
 """A bind that is under way when the Node shows a fault of the hardware still lands."""
 
