@@ -124,10 +124,11 @@ spec:
               migMode:
                 description: Keep chooses no new MIG mode, but turns MIG back on where
                   a reboot turned it off. Enable turns MIG on for each GPU once it
-                  is idle.
+                  is idle. Auto turns it on and off, as pods ask.
                 enum:
                 - Keep
                 - Enable
+                - Auto
                 type: string
                 default: Keep
               keepReady:

@@ -207,7 +207,7 @@ def test_a_policys_selector_needs_its_labels_and_its_expressions():
 
 
 @pytest.mark.parametrize(
-    "spec", [{"migMode": "Auto"}, {"gpus": []}, {"gpus": [-1]}, {"keepReady": {"small": 1}}]
+    "spec", [{"migMode": "Sometimes"}, {"gpus": []}, {"gpus": [-1]}, {"keepReady": {"small": 1}}]
 )
 def test_a_policy_that_cannot_be_read_names_the_field(spec):
     with pytest.raises(ValueError, match="validation error") as caught:

@@ -19,14 +19,15 @@ from reslice.model.names import GROUP
 from reslice.model.records import Record, cause_of
 from reslice.model.reservations import Reservation as Reservation
 from reslice.model.reservations import decode_reservations, encode_reservations, storable
+from reslice.model.shares import RULES, Rule, Tally
 from reslice.model.text import printable, quoted
 
 PREFIX = f"{GROUP}/"
 
 _SEAL = f"{PREFIX}status-seal"
-_SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations)")
+_SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations|sharing|shared-resources)")
 _STATUS_KEY = re.compile(
-    r"hardware|status-((gpu|holders|error)-.*|plan|error|faults|other-plugin|seal)"
+    r"hardware|status-((gpu|holders|shares|error)-.*|plan|error|faults|other-plugin|seal)"
 )
 _T = TypeVar("_T")
 
@@ -63,6 +64,11 @@ class Spec:
     """Instances to stop offering although pods hold them, so that they are not handed on."""
     untidy: bool = False
     """Some annotation says nothing that could be read, so it should be rewritten or removed."""
+    sharing: tuple[Rule, ...] = ()
+    """The first that covers a device applies to it."""
+    shared_resources: tuple[str, ...] = ()
+    """The names under which the agent may offer shares. Its admission policy reads them."""
+    sharing_garbled: str | None = None
 
     def __post_init__(self) -> None:
         # Not on encoding: a spec that differs from its stored form would be written for ever.
@@ -83,6 +89,8 @@ class Status:
     error: str | None = None
     other_plugin: str | None = None
     faults: tuple[Fault, ...] = ()
+    shares: Mapping[int, Mapping[Instance, Tally]] = field(default_factory=dict)
+    """A device that is absent here is offered whole, under its own name."""
 
 
 def encode_layout(layout: Iterable[Instance]) -> str:
@@ -94,7 +102,7 @@ def decode_layout(text: str) -> Layout:
     return frozenset(_instances(_items(text)))
 
 
-def encode_labelled(labels: Mapping[Instance, str]) -> str:
+def encode_labelled(labels: Mapping[Instance, object]) -> str:
     return ",".join(f"{instance}={labels[instance]}" for instance in in_order(labels))
 
 
@@ -111,6 +119,10 @@ def decode_labelled(text: str) -> dict[Instance, str]:
             raise ValueError(f"{quoted(instance)} lacks its state, as in 3g.40gb@4=free")
     instances = _instances([instance for instance, _, _ in pairs])
     return dict(zip(instances, (printable(label.strip()) for _, _, label in pairs), strict=True))
+
+
+def _decode_tallies(text: str) -> dict[Instance, Tally]:
+    return {instance: Tally.parse(label) for instance, label in decode_labelled(text).items()}
 
 
 def _items(text: str) -> list[str]:
@@ -131,11 +143,14 @@ def _instances(texts: list[str]) -> list[Instance]:
 
 def encode_spec(spec: Spec) -> dict[str, str]:
     reservations = encode_reservations(spec.reservations) if spec.reservations else None
+    sharing = RULES.dump_json(spec.sharing, exclude_defaults=True) if spec.sharing else b""
     return _prefixed(
         {
             "spec-plan": spec.plan,
             "spec-policy": spec.management.model_dump_json() if spec.management else None,
             "spec-reservations": reservations,
+            "spec-sharing": sharing.decode() or None,
+            "spec-shared-resources": ",".join(spec.shared_resources) or None,
             **{f"spec-gpu-{gpu}": encode_layout(layout) for gpu, layout in spec.layouts.items()},
             **{f"spec-drain-{gpu}": encode_layout(layout) for gpu, layout in spec.drains.items()},
         }
@@ -153,8 +168,25 @@ def decode_spec(annotations: Mapping[str, str]) -> Spec:
     plan = _line(annotations.get(PREFIX + "spec-plan"), limits.MAX_PLAN_ID)
     plan_is_clean = plan is not None and plan == annotations[PREFIX + "spec-plan"]
     understood = len(layouts) + len(drains) + plan_is_clean + bool(management) + bool(reservations)
-    untidy = understood < len(_keys_of(annotations, _SPEC_KEY))
-    return Spec(plan, layouts, management, reservations or (), garbled, drains, untidy)
+    sharing, cause = _read(annotations, "spec-sharing", RULES.validate_json, limits.MAX_SHARING)
+    names, _ = _read(annotations, "spec-shared-resources", _names, limits.MAX_SHARING)
+    untidy = understood + bool(sharing) + bool(names) < len(_keys_of(annotations, _SPEC_KEY))
+    return Spec(
+        plan,
+        layouts,
+        management,
+        reservations or (),
+        garbled,
+        drains,
+        untidy,
+        sharing or (),
+        names or (),
+        cause,
+    )
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(printable(name) for name in text.split(",") if name)
 
 
 def encode_status(status: Status) -> dict[str, str]:
@@ -173,6 +205,7 @@ def _ever_leaner(status: Status) -> Iterator[tuple[Status, int]]:
     yield replace(status, holders={}), limits.SHORT_MESSAGE
     of_gpus = tuple(fault for fault in status.faults if fault.instance is None)
     yield replace(status, holders={}, faults=of_gpus), limits.SHORT_MESSAGE
+    yield replace(status, holders={}, faults=of_gpus, shares={}), limits.SHORT_MESSAGE
 
 
 def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
@@ -187,6 +220,7 @@ def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
             "status-faults": faults if status.faults else None,
             **{f"status-gpu-{gpu}": encode_labelled(s) for gpu, s in status.states.items()},
             **{f"status-holders-{g}": encode_labelled(h) for g, h in status.holders.items() if h},
+            **{f"status-shares-{g}": encode_labelled(s) for g, s in status.shares.items() if s},
             **{f"status-error-{gpu}": error for gpu, error in errors.items()},
         }
     )
@@ -222,6 +256,7 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
         error=_line(annotations.get(PREFIX + "status-error")) or bad_hardware,
         other_plugin=_line(annotations.get(PREFIX + "status-other-plugin")),
         faults=_read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
+        shares=_per_gpu(annotations, "status-shares", _decode_tallies, limits.MAX_HOLDERS)[0],
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import not_
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -28,6 +29,11 @@ class Gpu:
     memory_mib: int
     grid: Grid | None
     """None if the GPU has no MIG. Empty if its profiles show only once MIG is on."""
+    links: tuple[int, ...] = ()
+    """How well it is connected to each GPU of the node, by index. Empty if unknown."""
+    numa_node: int | None = None
+    switch_needs_reboot: bool = False
+    """A change of its MIG mode needs a reset, which its virtual machine may not allow."""
 
 
 class _Profile(Record):
@@ -45,6 +51,11 @@ class _Gpu(Record):
     memory_mib: _Mebibytes
     grid: int | None = Field(ge=0)
     """A position in `grids`: a node's GPUs are mostly alike, and annotations are limited."""
+    links: tuple[Annotated[int, Field(ge=0, lt=10**4)], ...] = Field(
+        (), max_length=MAX_GPUS, exclude_if=not_
+    )
+    numa_node: int | None = Field(default=None, ge=0, lt=2**14, exclude_if=lambda n: n is None)
+    switch_needs_reboot: bool = Field(default=False, exclude_if=not_)
 
 
 class _Hardware(Record):
@@ -66,6 +77,9 @@ def encode_hardware(gpus: tuple[Gpu, ...]) -> str:
                 model=gpu.model,
                 memory_mib=gpu.memory_mib,
                 grid=None if gpu.grid is None else grids.index(gpu.grid),
+                links=gpu.links,
+                numa_node=gpu.numa_node,
+                switch_needs_reboot=gpu.switch_needs_reboot,
             )
             for gpu in gpus
         ),
@@ -90,6 +104,9 @@ def decode_hardware(text: str) -> tuple[Gpu, ...]:
             printable(gpu.model),
             gpu.memory_mib,
             None if gpu.grid is None else grids[gpu.grid],
+            gpu.links,
+            gpu.numa_node,
+            gpu.switch_needs_reboot,
         )
         for gpu in hardware.gpus
     )

@@ -17,7 +17,10 @@ SHORT_MESSAGE = 80
 MAX_NOMINATION = 512
 MAX_LAYOUT = MAX_POLICY = 2 << 10
 MAX_HOLDERS = 16 << 10
+MAX_SHARING = 24 << 10
 MAX_ANNOTATION = STATUS_BYTES
+
+MAX_SHARED_RESOURCES = 64
 
 
 def stored_bytes(annotations: Mapping[str, str]) -> int:

@@ -27,6 +27,7 @@ def _rule(rule: str, message: str) -> dict[str, Any]:
 class MigMode(StrEnum):
     KEEP = "Keep"
     ENABLE = "Enable"
+    AUTO = "Auto"
 
 
 class LabelRequirement(
@@ -79,7 +80,7 @@ class PolicySpec(Record):
     """Report what would change, in Events and in this policy's status, and change nothing."""
     mig_mode: MigMode = MigMode.KEEP
     """Keep chooses no new MIG mode, but turns MIG back on where a reboot turned it off. Enable
-    turns MIG on for each GPU once it is idle."""
+    turns MIG on for each GPU once it is idle. Auto turns it on and off, as pods ask."""
     keep_ready: dict[
         Annotated[str, AfterValidator(checked_profile)], Annotated[int, Field(ge=0, le=512)]
     ] = Field(

@@ -11,6 +11,7 @@ from reslice.model.layouts import Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
+from reslice.model.sharing import Sharing
 from reslice.model.storage import Claim, Namespace, Volume
 from reslice.model.tables import Table
 from reslice.model.text import listed
@@ -112,6 +113,7 @@ class Snapshot:
     volumes: tuple[Volume, ...] = ()
     may_hold: bool = True
     """Whether space may be held for a pod that is being overtaken."""
+    sharing: tuple[Sharing, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

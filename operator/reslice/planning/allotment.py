@@ -1,0 +1,109 @@
+"""Which SharingPolicies apply on a node, and to which of its GPUs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from reslice.model.device_lists import overlong_list
+from reslice.model.hardware import Gpu
+from reslice.model.layouts import WHOLE, Instance, Slice
+from reslice.model.limits import MAX_SHARED_RESOURCES
+from reslice.model.nodes import Node
+from reslice.model.selectors import selects
+from reslice.model.shares import MAX_MEBIBYTES, MAX_RULES, Rule, Terms, memory_of, rule_for
+from reslice.model.sharing import Sharing
+
+
+class Refusal(NamedTuple):
+    reason: str
+    message: str
+
+
+class Allotment(NamedTuple):
+    rules: tuple[Rule, ...]
+    """For `Spec.sharing`."""
+    resources: tuple[str, ...]
+    """For `Spec.shared_resources`."""
+    refusals: Mapping[str, Refusal]
+    """By policy. The node keeps the rule that it had from it, if any."""
+
+
+def allot(node: Node, policies: Iterable[Sharing]) -> Allotment:
+    """The oldest first, so that adding a policy never changes a device that already has one."""
+    if not node.status.gpus:
+        return Allotment(node.spec.sharing, node.spec.shared_resources, {})
+    rules: list[Rule] = []
+    refusals = {}
+    for policy in sorted(policies, key=lambda policy: (policy.created, policy.name)):
+        rule = _rule(policy, node)
+        if rule and (refusal := _refusal(rule, rules, node.status.gpus)):
+            refusals[policy.name] = refusal
+            old = next((old for old in node.spec.sharing if old.policy == policy.name), None)
+            rule = None if not old or _refusal(old, rules, node.status.gpus) else old
+        rules += [rule] if rule else []
+    return Allotment(tuple(rules), _resources(node, rules), refusals)
+
+
+def _rule(policy: Sharing, node: Node) -> Rule | None:
+    spec = policy.spec
+    if not selects(spec.node_selector.requirements, node.labels):
+        return None
+    gpus = [gpu for gpu in node.status.gpus if spec.devices.selects(gpu)]
+    rule = Rule(
+        policy=policy.name,
+        gpus=tuple(gpu.index for gpu in gpus),
+        profiles=spec.devices.profiles or (),
+        **{field: getattr(spec, field) for field in Terms.model_fields},
+    )
+    return rule if devices_under(rule, (), gpus) else None
+
+
+def devices_under(
+    rule: Rule, older: Sequence[Rule], gpus: Iterable[Gpu]
+) -> list[tuple[Gpu, Instance]]:
+    """One of each kind that the rule would share, whether it exists or not."""
+    return [
+        (gpu, instance)
+        for gpu in gpus
+        for instance in (WHOLE, *(Instance(p, 0) for p in (gpu.grid.by_name if gpu.grid else ())))
+        if rule_for((*older, rule), Slice(gpu.index, instance)) is rule
+    ]
+
+
+def _refusal(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
+    devices = devices_under(rule, older, gpus)
+    if not devices:
+        return Refusal("Overlapped", "older policies share all that it selects")
+    if len(older) >= MAX_RULES:
+        return Refusal("TooManyPolicies", f"{MAX_RULES} older policies apply, which is the limit")
+    for other in older:
+        if other.resource_name == rule.resource_name and other.share_mib != rule.share_mib:
+            message = f"policy {other.policy} offers {rule.resource_name} in another unit"
+            return Refusal("ResourceConflict", message)
+    for gpu, instance in devices:
+        if not rule.shape(memory := memory_of(gpu, instance)):
+            what = "" if instance == WHOLE else f"a {instance.profile} of "
+            message = f"{what}GPU {gpu.index} has {memory} MiB, of which {rule.reserved_mib} are"
+            return Refusal("NoShareFits", f"{message} reserved, so no share fits")
+    if overlong := overlong_list((*older, rule), gpus):
+        message = (
+            f"its list of {overlong[0]} would take {overlong[1] / 2**20:.1f} MiB, and the kubelet "
+            f"accepts 4; {_unit_that_fits(rule, older, gpus)}"
+        )
+        return Refusal("TooManyShares", message)
+    return None
+
+
+def _unit_that_fits(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> str:
+    powers = [1 << power for power in range(MAX_MEBIBYTES.bit_length())]
+    field, name = ("share_mib", "shareMiB") if rule.share_mib else ("replicas", "replicas")
+    for value in powers if rule.share_mib else reversed(powers):
+        if not overlong_list((*older, rule.model_copy(update={field: value})), gpus):
+            return f"{name}: {value} fits"
+    return "use another resourceName"
+
+
+def _resources(node: Node, rules: Iterable[Rule]) -> tuple[str, ...]:
+    """A name outlasts its policy, since the agent has yet to withdraw its shares."""
+    former = sorted(node.spec.shared_resources, key=lambda name: not node.capacity.get(name))
+    names = dict.fromkeys([*(rule.resource_name for rule in rules), *former])
+    return tuple(sorted(list(names)[:MAX_SHARED_RESOURCES]))
