@@ -13,6 +13,7 @@ from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
 from reslice.model.profiles import resource_of
+from reslice.model.sharing import parse_sharing
 from reslice.model.tables import parse_table
 from reslice.planning.nominations import nominations
 from reslice.planning.plan import plan
@@ -91,6 +92,11 @@ def policy(name="default", age=3600, **spec):
     return {"kind": "PartitionPolicy", "metadata": metadata, "spec": spec}
 
 
+def sharing(name="shared", age=3600, **spec):
+    metadata = {"name": name, "creationTimestamp": _stamp(START - age)}
+    return {"kind": "SharingPolicy", "metadata": metadata, "spec": spec}
+
+
 def table(model, *geometries):
     text = f"- models: [{model}]\n  allowedGeometries: [{', '.join(geometries)}]\n"
     return parse_table({"table.yaml": text})
@@ -106,7 +112,7 @@ class World:
     def __init__(self, *objects, **snapshot_fields):
         self.now = START
         self.fields = snapshot_fields
-        self.nodes, self.pods, self.policies = {}, {}, {}
+        self.nodes, self.pods, self.policies, self.sharing = {}, {}, {}, {}
         self.silent = set()
         """Nodes whose agent does nothing."""
         self.failing = {}
@@ -139,6 +145,7 @@ class World:
     def add(self, *objects):
         for raw in objects:
             kinds = {"Node": self.nodes, "Pod": self.pods, "PartitionPolicy": self.policies}
+            kinds["SharingPolicy"] = self.sharing
             kinds[raw["kind"]][raw["metadata"]["name"]] = raw
 
     def node(self, name):
@@ -156,6 +163,7 @@ class World:
             nodes=tuple(map(parse_node, self.nodes.values())),
             pods=tuple(map(parse_pod, self.pods.values())),
             policies=tuple(map(parse_policy, self.policies.values())),
+            sharing=tuple(map(parse_sharing, self.sharing.values())),
             **self.fields,
         )
 

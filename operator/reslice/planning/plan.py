@@ -17,7 +17,7 @@ from reslice.planning.memory import Memory
 from reslice.planning.queues import Queue, queues_of, rank
 from reslice.planning.reasons import Explainer
 from reslice.planning.serving import Held, Round, rest_after_holds, resume_holds
-from reslice.planning.sites import Site
+from reslice.planning.sites import Site, with_sharing
 from reslice.planning.snapshot import (
     Change,
     GpuFailures,
@@ -40,7 +40,8 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     """The same snapshot always gives the same plan. A `memory` of the last one only saves time."""
     stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
     bound, waiting, admitted = _sort_pods(snapshot, stored)
-    draft = Draft(_board(snapshot, bound, memory or Memory()), snapshot.now)
+    memory = memory or Memory()
+    draft = Draft(_board(snapshot, bound, memory), snapshot.now)
     if snapshot.setbacks:
         _recall_setbacks(draft, snapshot.setbacks, [*waiting, *admitted])
     reserved = _on_live_nodes(draft.board, stored)
@@ -50,7 +51,7 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
             draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
     waiting, held = _honour_commitments(draft, waiting, reserved)
     left_over = _serve_by_priority(draft, waiting, held, snapshot.may_hold)
-    return _conclude(snapshot, draft, left_over)
+    return _conclude(snapshot, draft, left_over, memory)
 
 
 def _sort_pods(
@@ -161,7 +162,7 @@ def _serve_by_priority(
     return left_over
 
 
-def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue]) -> Plan:
+def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue], memory: Memory) -> Plan:
     board = draft.board
     changes: list[Change] = []
     rehearsed: list[Change] = []
@@ -172,9 +173,10 @@ def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue]) -> Plan:
             (rehearsed if site.survey.dry_run else changes).extend(its_changes)
         if spec is not None:
             specs[site.name] = spec
-    if len(board.sites) < len(snapshot.nodes):
-        unmanaged = (node for node in snapshot.nodes if node.name not in board.by_name)
-        specs |= {n.name: Spec(n.spec.plan) for n in unmanaged if n.spec != Spec(n.spec.plan)}
+    for node in snapshot.nodes if len(board.sites) < len(snapshot.nodes) else ():
+        if node.name not in board.by_name:
+            spec = with_sharing(Spec(node.spec.plan), memory.allotments.of(node))
+            specs |= {} if spec == node.spec else {node.name: spec}
     draft.reviews += [site.survey.answer_due for site in board.sites if site.survey.answer_due]
     failures: dict[str, GpuFailures] = {
         f"gpu/{site.name}/{gpu}": failed

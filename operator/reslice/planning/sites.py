@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from reslice.model.annotations import Management, Reservation, Spec
 from reslice.model.layouts import WHOLE, Layout
+from reslice.planning.allotment import Allotment
 from reslice.planning.fitting import best_slice, fit, largest_first, taking
 from reslice.planning.progress import in_flight, next_plan_id
 from reslice.planning.snapshot import Change
@@ -87,7 +88,14 @@ def _outcome(site: Site) -> Outcome:
         spec = Spec(old.plan, layouts, management, reservations, drains=_drains(site))
     if policy.spec.dry_run:
         spec, is_news = Spec(old.plan), False
+    spec = with_sharing(spec, survey.allotment)
     return Outcome(changes, old if spec == old else spec, is_news)
+
+
+def with_sharing(spec: Spec, allotment: Allotment) -> Spec:
+    if not allotment.rules and not allotment.resources:
+        return spec
+    return replace(spec, sharing=allotment.rules, shared_resources=allotment.resources)
 
 
 @lru_cache(maxsize=256)

@@ -13,6 +13,7 @@ from reslice.model.pods import Pod
 from reslice.model.policies import MigMode, Policy
 from reslice.model.profiles import WHOLE_GPU
 from reslice.model.tables import Table
+from reslice.planning.allotment import Allotment
 from reslice.planning.arithmetic import is_unserved, uncovered_requests
 from reslice.planning.fitting import taking
 from reslice.planning.health import faults_in_words, gpus_out_of_use
@@ -73,6 +74,7 @@ class Survey:
         self,
         node: Node,
         policy: Policy,
+        allotment: Allotment,
         rulebook: Rulebook,
         now: float,
         bound: Sequence[Pod],
@@ -80,6 +82,7 @@ class Survey:
     ) -> None:
         self.node = node
         self.policy = policy
+        self.allotment = allotment
         self.dry_run = policy.spec.dry_run
         self.has_table = rulebook.table is not None
         self.bound = bound
