@@ -2,10 +2,19 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from reslice.agent.delivery import DeviceAddress
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Layout, Slice
+
+
+class ProcessMemory(NamedTuple):
+    pid: int
+    mib: int | None
+    """None where NVML has no figure."""
+    utilisation: int | None = None
+    """Percent of the multiprocessors' time. NVML has none under MIG."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +28,8 @@ class Device:
     """None unless one compute instance fills it, which is the only form that pods can ask for."""
     processes: int | None
     """None if NVML would not tell."""
+    memory: tuple[ProcessMemory, ...] = field(default=(), compare=False)
+    """Each process once. Empty after any error. Figures that change are no news."""
 
     @property
     def resource(self) -> str:
@@ -38,6 +49,8 @@ class Reading:
     """What a job in progress destroys; the rest is then from before it. None if there is no job."""
     begun_at: float = field(default=-math.inf, compare=False)
     """When the last good reading began."""
+    utilisation: int | None = field(default=None, compare=False)
+    """Percent of the time in which a kernel ran. None under MIG, and after any error."""
 
     @property
     def is_blank(self) -> bool:

@@ -192,7 +192,8 @@ class Lane:
         gone = lost or now - self._failing_since >= PASSING_SECONDS
         doomed = self._job.destroy if self._job else frozenset()
         kept = (d for d in self._last.devices if not gone and d.place.instance not in doomed)
-        self._last = replace(self._last, devices=tuple(kept), error=cause)
+        unmetered = tuple(replace(device, memory=()) for device in kept)
+        self._last = replace(self._last, devices=unmetered, error=cause, utilisation=None)
         return self._current
 
     @property

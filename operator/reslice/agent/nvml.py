@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from reslice.agent.activity import processes_on, utilisation_of, with_utilisation
+from reslice.agent.answers import ABSENT, UNSUPPORTED, if_answered, unless
 from reslice.agent.delivery import DeviceAddress
-from reslice.agent.devices import Device, Reading
+from reslice.agent.devices import Device, ProcessMemory, Reading
 from reslice.model.families import family_of
 from reslice.model.hardware import MAX_SLOTS, Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice
@@ -25,8 +27,6 @@ _PROFILE_ENUMS = {
 }
 """Only the profile query takes these. Every other call takes the `id` that it returns."""
 
-UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-_ABSENT = (*UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 _BUFFER = 2 * MAX_SLOTS
 """Not `instanceCount`: some drivers report too few."""
 
@@ -44,12 +44,12 @@ class Card:
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        mode = _unless(UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
+        mode = unless(UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
         self._has_mig = mode is not None
         self._switch_pending = mode is not None and mode[0] != mode[1]
         # Only the names of profiles need it, and a GPU that shares the host's memory has none.
         tolerated = () if self._has_mig else UNSUPPORTED
-        memory = _unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        memory = unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
         self._memory_mib = memory.total >> 20 if memory else 0
         self._mig_on = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
         self._profiles = dict(self._read_profiles()) if self._has_mig else {}
@@ -58,15 +58,14 @@ class Card:
         model = pynvml.nvmlDeviceGetName(self._handle)
         uuid = pynvml.nvmlDeviceGetUUID(self._handle)
         gpu = Gpu(self._index, uuid, model, self._memory_mib, self._grid(model))
-        minor = None
-        with contextlib.suppress(pynvml.NVMLError):
-            minor = pynvml.nvmlDeviceGetMinorNumber(self._handle)
+        minor = if_answered(pynvml.nvmlDeviceGetMinorNumber, self._handle)
         if self._mig_on:
-            devices = tuple(self._slices(minor))
-        else:
-            address, place = DeviceAddress(uuid, minor), Slice(self._index, WHOLE)
-            devices = (Device(place, (uuid,), address, _processes([self._handle])),)
-        return Reading(gpu, devices, switch_pending=self._switch_pending)
+            return Reading(gpu, tuple(self._slices(minor)), switch_pending=self._switch_pending)
+        if processes := processes_on([self._handle]):
+            processes = with_utilisation(self._handle, processes)
+        whole = _device(Slice(self._index, WHOLE), (uuid,), DeviceAddress(uuid, minor), processes)
+        utilisation = utilisation_of(self._handle)
+        return Reading(gpu, (whole,), switch_pending=self._switch_pending, utilisation=utilisation)
 
     def create(self, instance: Instance) -> None:
         """Also completes a GPU instance that an interrupted attempt left without compute."""
@@ -146,7 +145,7 @@ class Card:
 
     def _placements(self, profile_id: int) -> list[tuple[int, int]]:
         query, count = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements, c_uint()
-        if _unless(_ABSENT, query, self._handle, profile_id, None, byref(count)) is None:
+        if unless(ABSENT, query, self._handle, profile_id, None, byref(count)) is None:
             return []
         found = (pynvml.c_nvmlGpuInstancePlacement_t * count.value)()
         query(self._handle, profile_id, found, byref(count))
@@ -169,7 +168,7 @@ class Card:
         devices: dict[int, list[Any]] = {}
         query, gaps = pynvml.nvmlDeviceGetMigDeviceHandleByIndex, (pynvml.NVML_ERROR_NOT_FOUND,)
         for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
-            if (handle := _unless(gaps, query, self._handle, index)) is not None:
+            if (handle := unless(gaps, query, self._handle, index)) is not None:
                 devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(handle), []).append(handle)
         return devices
 
@@ -184,7 +183,7 @@ class Card:
             if len(handles) == 1 and sizes == [compute_slices(instance.profile)]:
                 compute_id = pynvml.nvmlDeviceGetComputeInstanceId(handles[0])
                 address = DeviceAddress(uuids[0], minor, gpu_instance.id, compute_id)
-            yield Device(Slice(self._index, instance), uuids, address, _processes(handles))
+            yield _device(Slice(self._index, instance), uuids, address, processes_on(handles))
 
 
 def _compute_profiles(gpu_instance: Any) -> list[Any]:
@@ -220,27 +219,19 @@ def _require_visible(instance: Instance, computes: list[Any], mig_devices: list[
         raise RefusedError(f"the driver shows no MIG device for a compute instance of {instance}")
 
 
-def _processes(handles: list[Any]) -> int | None:
-    # Where a driver lacks them, the unversioned functions raise something other than NVMLError.
-    optional = (
-        pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
-        pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
-    )
-    pids = set()
-    try:
-        for handle in handles:
-            found = pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
-            for query in optional:
-                found += _unless(_ABSENT, query, handle) or []
-            pids |= {process.pid for process in found}
-    except pynvml.NVMLError:
-        return None
-    return len(pids)
+def _device(
+    place: Slice,
+    uuids: tuple[str, ...],
+    address: DeviceAddress | None,
+    processes: tuple[ProcessMemory, ...] | None,
+) -> Device:
+    count = None if processes is None else len(processes)
+    return Device(place, uuids, address, count, processes or ())
 
 
 def _require_idle(handles: list[Any]) -> None:
-    processes = _processes(handles)
-    if processes != 0:
+    processes = processes_on(handles)
+    if processes != ():
         raise RefusedError("a process uses it" if processes else "NVML cannot list its processes")
 
 
@@ -255,16 +246,7 @@ def _profile_info(query: Callable[..., Any], *arguments: Any) -> Any:
         return query(*arguments)
     except pynvml.NVMLError as error:
         if error.value == pynvml.NVML_ERROR_FUNCTION_NOT_FOUND:
-            return _unless(_ABSENT, query, *arguments, 1)  # An old driver has only version 1.
-        if error.value in _ABSENT:
-            return None
-        raise
-
-
-def _unless(errors: tuple[int, ...], query: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in errors:
+            return unless(ABSENT, query, *arguments, 1)  # An old driver has only version 1.
+        if error.value in ABSENT:
             return None
         raise

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import pynvml
 
-from reslice.agent.nvml import UNSUPPORTED
+from reslice.agent.answers import UNSUPPORTED
 
 _WHOLE_GPU = 0xFFFFFFFF
 _BATCH = 64

@@ -56,6 +56,9 @@ class Process(NamedTuple):
     kind: ProcessKind
     uuid: str
     """Of the MIG device that it runs on, or of the GPU when MIG is off."""
+    memory_mib: int | None
+    """None: the driver has no figure."""
+    utilisation: int = 0
 
 
 @dataclass
@@ -70,6 +73,7 @@ class Gpu:
     last_serial: int = 0
     uuid_epoch: int = 0
     lost: bool = False
+    utilisation: int = 0
     client: Literal["monitor", "profiler"] | None = None
     instances: list[GpuInstance] = field(default_factory=list)
     devices: list[ComputeInstance] = field(default_factory=list)
@@ -179,7 +183,7 @@ class Gpu:
     def reboot(self, new_uuids: bool) -> None:
         self.mig = self.pending_mig = self.pending_mig and self.board.mode_survives_reboot
         self.instances, self.devices, self.processes, self.client = [], [], [], None
-        self.lost = False
+        self.lost, self.utilisation = False, 0
         self.uuid_epoch += new_uuids
         self.resets += 1
 

@@ -41,6 +41,8 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetComputeRunningProcesses": partial(queries.processes, "compute"),
     "nvmlDeviceGetGraphicsRunningProcesses": partial(queries.processes, "graphics"),
     "nvmlDeviceGetMPSComputeRunningProcesses": partial(queries.processes, "mps"),
+    "nvmlDeviceGetUtilizationRates": queries.utilisation,
+    "nvmlDeviceGetProcessUtilization": queries.process_utilisation,
 }
 COMMANDS: dict[str, _Entry] = {
     "nvmlDeviceSetMigMode": commands.set_mig_mode,

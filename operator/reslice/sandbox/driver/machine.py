@@ -121,15 +121,39 @@ class Machine:
                 state, Edit("remove_instance", gpu, instance, gone, None, time.time())
             )
 
-    def start_process(self, uuid: str, kind: ProcessKind = "compute") -> int:
-        """Run work on a MIG device, or on a GPU that is not in MIG mode."""
+    def start_process(
+        self,
+        uuid: str,
+        kind: ProcessKind = "compute",
+        *,
+        pid: int | None = None,
+        memory_mib: int | None = 512,
+    ) -> int:
+        """Run work on a MIG device, or on a GPU that is not in MIG mode.
+
+        `pid` may be a real process's. It is listed until `end_process`, even if that has ended.
+        """
         with self._store.edit() as state:
             for gpu in state.gpus:
                 if uuid in ([device.uuid for device in gpu.devices] if gpu.mig else [gpu.uuid]):
-                    state.last_pid += 1
-                    gpu.processes.append(Process(state.last_pid, kind, uuid))
-                    return state.last_pid
+                    if pid is None:
+                        pid = state.last_pid = state.last_pid + 1
+                    gpu.processes.append(Process(pid, kind, uuid, memory_mib))
+                    return pid
             raise ValueError(f"{quoted(uuid)} is neither a MIG device nor a GPU with MIG off")
+
+    def set_process_memory(self, pid: int, memory_mib: int | None) -> None:
+        """On each device that it uses. None: the driver has no figure."""
+        with self._store.edit() as state:
+            _change_process(state, pid, memory_mib=memory_mib)
+
+    def set_process_utilisation(self, pid: int, percent: int) -> None:
+        with self._store.edit() as state:
+            _change_process(state, pid, utilisation=percent)
+
+    def set_utilisation(self, gpu: int, percent: int) -> None:
+        with self._editing(gpu) as found:
+            found.utilisation = percent
 
     def end_process(self, pid: int) -> None:
         """Harmless if it has ended already, as after a reboot."""
@@ -267,6 +291,13 @@ def _gpu(state: State, index: int) -> Gpu:
     if not 0 <= index < len(state.gpus):
         raise ValueError(f"there is no GPU {index} among {counted(len(state.gpus), 'GPU')}")
     return state.gpus[index]
+
+
+def _change_process(state: State, pid: int, **figures: Any) -> None:
+    if not any(process.pid == pid for gpu in state.gpus for process in gpu.processes):
+        raise ValueError(f"no GPU has a process {pid}")
+    for gpu in state.gpus:
+        gpu.processes = [p._replace(**figures) if p.pid == pid else p for p in gpu.processes]
 
 
 def _instance(gpu: Gpu, text: str) -> GpuInstance:

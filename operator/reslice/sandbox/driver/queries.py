@@ -1,5 +1,6 @@
 """The NVML entry points that only read. After the `Call`, each takes its C arguments."""
 
+import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -26,7 +27,7 @@ from reslice.sandbox.driver.gpus import NO_ID, ComputeInstance, Gpu, ProcessKind
 _Profile = TypeVar("_Profile", GpuProfile, ComputeProfile)
 
 _MIB = 2**20
-_PROCESS_BYTES = 512 * _MIB
+_NO_FIGURE = pynvml.NVML_VALUE_NOT_AVAILABLE_ulonglong.value
 _OLD_DRIVER_ENUMS = pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV2 + 1
 
 
@@ -70,8 +71,12 @@ def memory_info(call: Call, handle: Any, out: Any) -> None:
     gpu, device = call.device(handle)
     info = target(out)
     info.total = (device.parent.profile if device else gpu.board).memory_mib * _MIB
-    processes = sum(device is None or process.uuid == device.uuid for process in gpu.processes)
-    info.used = min(info.total, processes * _PROCESS_BYTES)
+    used = {
+        (process.pid, process.uuid): process.memory_mib or 0
+        for process in gpu.processes
+        if device is None or process.uuid == device.uuid
+    }
+    info.used = min(info.total, sum(used.values()) * _MIB)
     info.free = info.total - info.used
 
 
@@ -170,7 +175,7 @@ def processes(kind: ProcessKind, call: Call, handle: Any, count: Any, array: Any
     gpu, device = call.device(handle)
     ids = {d.uuid: (d.parent.id, d.id) for d in gpu.devices}
     rows = [
-        (process.pid, _PROCESS_BYTES, *ids.get(process.uuid, (NO_ID, NO_ID)))
+        (process.pid, _bytes(process.memory_mib), *ids.get(process.uuid, (NO_ID, NO_ID)))
         for process in gpu.processes
         if process.kind == kind and (device is None or process.uuid == device.uuid)
     ]
@@ -179,6 +184,33 @@ def processes(kind: ProcessKind, call: Call, handle: Any, count: Any, array: Any
         raise Refusal(NVML_ERROR_INSUFFICIENT_SIZE, "ask again with this count")
     if rows:
         put_rows(array, count, rows)
+
+
+def utilisation(call: Call, handle: Any, out: Any) -> None:
+    target(out).gpu = _without_mig(call, handle).utilisation
+
+
+def process_utilisation(call: Call, handle: Any, array: Any, count: Any, since: Any) -> None:
+    """Idle processes have no sample."""
+    now = int(time.time() * 1e6)
+    busy = {p.pid: p.utilisation for p in _without_mig(call, handle).processes if p.utilisation}
+    if not busy or number(since) > now:
+        raise Refusal(NVML_ERROR_NOT_FOUND, "there are no samples")
+    if array is None:
+        target(count).value = len(busy)
+        raise Refusal(NVML_ERROR_INSUFFICIENT_SIZE, "ask again with this count")
+    put_rows(array, count, [(pid, now, percent) for pid, percent in busy.items()])
+
+
+def _bytes(mib: int | None) -> int:
+    return _NO_FIGURE if mib is None else mib * _MIB
+
+
+def _without_mig(call: Call, handle: Any) -> Gpu:
+    gpu, _ = call.device(handle)
+    if gpu.mig:
+        raise Refusal(NVML_ERROR_NOT_SUPPORTED, "utilisation is not measured under MIG")
+    return gpu
 
 
 def _profiles(call: Call, handle: Any) -> Sequence[GpuProfile]:

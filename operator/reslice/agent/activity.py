@@ -1,0 +1,54 @@
+"""What runs on a GPU or a MIG device, and how hard. Every call here blocks."""
+
+import time
+from typing import Any
+
+import pynvml
+
+from reslice.agent.answers import ABSENT, if_answered, unless
+from reslice.agent.devices import ProcessMemory
+
+_SAMPLE_SECONDS = 5
+"""How old a sample of a process's utilisation may be. NVML takes at least one a second."""
+
+
+def processes_on(handles: list[Any]) -> tuple[ProcessMemory, ...] | None:
+    """None if NVML would not tell."""
+    # Where a driver lacks them, the unversioned functions raise something other than NVMLError.
+    optional = (
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+        pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
+    )
+    found = []
+    try:
+        for handle in handles:
+            found += pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
+            for query in optional:
+                found += unless(ABSENT, query, handle) or []
+    except pynvml.NVMLError:
+        return None
+    # A process that both computes and draws is in two lists, each with all of its memory.
+    figures = sorted((p.usedGpuMemory, p.pid) for p in found if p.usedGpuMemory is not None)
+    mib = {pid: size >> 20 for size, pid in figures}
+    return tuple(ProcessMemory(pid, mib.get(pid)) for pid in sorted({p.pid for p in found}))
+
+
+def utilisation_of(gpu: Any) -> int | None:
+    rates = if_answered(pynvml.nvmlDeviceGetUtilizationRates, gpu)
+    return int(rates.gpu) if rates and rates.gpu <= 100 else None
+
+
+def with_utilisation(gpu: Any, processes: tuple[ProcessMemory, ...]) -> tuple[ProcessMemory, ...]:
+    """NVML has no sample of a process that has been idle."""
+    since = max(0, int((time.time() - _SAMPLE_SECONDS) * 1e6))
+    query, all_idle = pynvml.nvmlDeviceGetProcessUtilization, (pynvml.NVML_ERROR_NOT_FOUND,)
+    try:
+        samples = unless(all_idle, query, gpu, since) or []
+    except pynvml.NVMLError:
+        return processes
+    newest = {s.pid: s.smUtil for s in sorted(samples, key=lambda sample: sample.timeStamp)}
+    return tuple(
+        process._replace(utilisation=percent if percent <= 100 else None)
+        for process in processes
+        for percent in [newest.get(process.pid, 0)]
+    )
