@@ -11,6 +11,7 @@ import pynvml
 
 from reslice.sandbox.driver import Machine, SimulatedGpu
 from reslice.sandbox.driver.library import COMMANDS, Library, _gpu_concerned
+from reslice.sandbox.driver.wiring import ports
 from tests.promises.processes import CURRENT, Blocking
 
 COMMAND_SECONDS = 0.1
@@ -82,7 +83,7 @@ class Hardware:
                 gpu.uuid = f"GPU-{name}-{gpu.index}"  # By default it follows the directory.
                 if forgets_mode:
                     hopper = {"mode_survives_reboot": False, "mode_change_needs_reset": False}
-                    gpu.board = gpu.board._replace(**hopper)
+                    gpu.board = gpu.board._replace(architecture="hopper", **hopper)
         for gpu, layout in enumerate(layouts):
             for instance in layout.replace("whole", "").split():
                 self.machine.add_instance(gpu, instance)
@@ -133,6 +134,19 @@ class Hardware:
 
     def _note(self, text):
         self.loop.note(f"{self.name} GPUs", text)
+
+    # Before the agent starts
+
+    def wire(self, topology):
+        with self._store.edit() as state:
+            for gpu, port in zip(state.gpus, ports(topology, len(state.gpus)), strict=True):
+                gpu.port = port
+
+    def pass_through(self):
+        """To a virtual machine, which cannot reset them."""
+        with self._store.edit() as state:
+            for gpu in state.gpus:
+                gpu.vm = "passthrough"
 
     # From outside
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pynvml
@@ -11,6 +13,7 @@ import pynvml
 from reslice.agent.devices import Reading
 from reslice.agent.driver_root import load_library
 from reslice.agent.lanes import HUNG_SECONDS, Errand, Lane, in_thread
+from reslice.agent.links import Paths, link_scores
 from reslice.agent.work import Job
 from reslice.agent.xids import Xid, XidWatch
 
@@ -37,6 +40,8 @@ class Driver:
         self._lanes: list[Lane] = []
         self._indices: dict[int | None, int] = {}
         self._counting: Errand | None = None
+        self._paths = Paths()
+        self._tracing: Errand | None = None
         self._count = 0
         self._error: str | None = None
         self._open = False
@@ -67,8 +72,8 @@ class Driver:
         finally:
             for task in (task for lane in self._lanes for task in lane.tasks):
                 task.cancel()
-            if self._counting:
-                self._counting.task.cancel()
+            for errand in filter(None, (self._counting, self._tracing)):
+                errand.task.cancel()
 
     async def read(self, *, thorough: bool = False) -> dict[int, Reading]:
         """Raises DriverError only until the GPUs have been seen. After that, each has an error.
@@ -82,7 +87,7 @@ class Driver:
         if not known and (self._error or not self._count):
             raise DriverError(self._error or f"NVML has not answered in {HUNG_SECONDS} s")
         if self._error:
-            return {index: lane.unreadable(self._error) for index, lane in enumerate(self._lanes)}
+            return self._linked([lane.unreadable(self._error) for lane in self._lanes])
         for index in range(known, self._count):
             watch = XidWatch(index, self._indices)
             self._lanes.append(Lane(index, watch, self._wake, self._report))
@@ -92,12 +97,35 @@ class Driver:
         paused = any(lane.suspects_nvml for lane in lanes) and any(
             lane.busy and not lane.working and not lane.hung for lane in lanes
         )
-        readings = (lane.read(PATIENCE_SECONDS, first, paused=paused) for lane in lanes)
-        return dict(enumerate(await asyncio.gather(*readings)))
+        reads = (lane.read(PATIENCE_SECONDS, first, paused=paused) for lane in lanes)
+        readings = await asyncio.gather(*reads)
+        await self._trace_paths(readings)
+        return self._linked(readings)
 
     def start(self, job: Job) -> None:
         """Its end wakes the loop. Until the GPU has been read back, readings show it as running."""
         self._lanes[job.gpu].start(job, lambda cause: self.failures.append((job, cause)))
+
+    @property
+    def _is_tracing(self) -> bool:
+        return self._tracing is not None and not self._tracing.is_over
+
+    async def _trace_paths(self, readings: list[Reading]) -> None:
+        if self._is_tracing or any(lane.reopening for lane in self._lanes):
+            return
+        sound = [r.gpu for r in readings if r.gpu and not r.error and r.doomed is None]
+        if pairs := self._paths.due(sound):
+            trace = partial(self._paths.trace, pairs)
+            self._tracing = Errand(lambda: in_thread(trace), self._wake)
+            await self._tracing.wait(PATIENCE_SECONDS)
+
+    def _linked(self, readings: list[Reading]) -> dict[int, Reading]:
+        wirings = [lane.wiring.known for lane in self._lanes[: len(readings)]]
+        rows = link_scores(wirings, self._paths.scores)
+        return {
+            index: replace(reading, gpu=replace(reading.gpu, links=row)) if reading.gpu else reading
+            for index, (reading, row) in enumerate(zip(readings, rows, strict=True))
+        }
 
     def _report(self, xids: list[Xid]) -> None:
         for xid in xids:
@@ -117,7 +145,9 @@ class Driver:
         return (self._count, self._error) != before
 
     async def _reopen(self) -> None:
-        """Only while no lane is in a call, whose handles would become invalid."""
+        """Only while no call is under way, whose handles would become invalid."""
+        if self._is_tracing:
+            return
         if not self.busy and (polls := [task for lane in self._lanes for task in lane.tasks]):
             await asyncio.wait(polls, timeout=PATIENCE_SECONDS)
         if any(lane.tasks for lane in self._lanes):

@@ -16,6 +16,7 @@ from typing import TypeVar
 import pynvml
 
 from reslice.agent.devices import Reading
+from reslice.agent.links import WiringWatch
 from reslice.agent.nvml import Card, RefusedError
 from reslice.agent.work import Job
 from reslice.agent.xids import Xid, XidWatch
@@ -90,6 +91,7 @@ class Lane:
         report: Callable[[list[Xid]], None],
     ) -> None:
         self.watch = watch
+        self.wiring = WiringWatch()
         self.turn = asyncio.Lock()
         self.suspects_nvml = False
         """After a mode switch, an error or another process's change, NVML can go on describing
@@ -234,7 +236,7 @@ class Lane:
 
     def _read(self) -> Reading:
         self.watch.open()
-        return Card(self._index).read()
+        return self.wiring.complete(Card(self._index).read())
 
     def _perform(self, job: Job) -> str | None:
         """Returns why the job fell short, if it did. The next reading shows how far it got."""

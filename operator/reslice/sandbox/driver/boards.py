@@ -1,13 +1,16 @@
 """What never changes about a simulated GPU: its name, its memory and its profiles."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import pynvml
 
 from reslice.model.profiles import compute_slices
 from reslice.model.text import quoted
+from reslice.sandbox.driver.wiring import Port, Topology, ports
+
+Vm = Literal["passthrough", "vgpu"]
 
 _NO_MIG_MEMORY_MIB = 23034  # An L4's.
 _MULTIPROCESSORS_PER_SLICE = {"ampere": 14, "hopper": 16, "blackwell": 18}
@@ -31,10 +34,20 @@ class SimulatedGpu:
     """Such as `3g.40gb@4`. Each gets its full compute instance."""
     name: str | None = None
     """The product name to report, if not the model's."""
+    vm: Vm | None = None
+    """How a virtual machine has it. There it cannot be reset."""
+    port: Port | None = None
+    """None: the driver tells nothing of the topology. See `wired`."""
 
     @classmethod
     def without_mig(cls, name: str = "NVIDIA L4") -> "SimulatedGpu":
         return cls(model="", mig=False, name=name)
+
+
+def wired(topology: Topology, gpus: Sequence[SimulatedGpu]) -> list[SimulatedGpu]:
+    """All the GPUs of one machine, connected."""
+    places = ports(topology, len(gpus))
+    return [replace(gpu, port=port) for gpu, port in zip(gpus, places, strict=True)]
 
 
 class GpuProfile(NamedTuple):
@@ -65,6 +78,7 @@ class Board(NamedTuple):
     mode_survives_reboot: bool
     profiles: Sequence[GpuProfile]
     """Empty on a GPU without MIG."""
+    architecture: str = "ada"
 
     @property
     def width(self) -> int:
@@ -129,4 +143,5 @@ def board_of(gpu: SimulatedGpu) -> Board:
         family.mode_change_needs_reset,
         family.mode_survives_reboot,
         profiles,
+        family.architecture,
     )

@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from pynvml import NVML_ERROR_IN_USE, NVML_ERROR_INVALID_ARGUMENT, NVML_SUCCESS
+from pynvml import (
+    NVML_ERROR_IN_USE,
+    NVML_ERROR_INVALID_ARGUMENT,
+    NVML_ERROR_RESET_REQUIRED,
+    NVML_SUCCESS,
+)
 
 from reslice.sandbox.driver.arguments import Call, Kind, number, put_handle, target
 from reslice.sandbox.driver.gpus import Refusal
@@ -15,7 +20,8 @@ def set_mig_mode(call: Call, handle: Any, mode: Any, activation: Any) -> int:
     call.attempt(gpu, uuid=gpu.uuid)
     if number(mode) not in (0, 1):
         raise Refusal(NVML_ERROR_INVALID_ARGUMENT, "no such mode")
-    status: int = NVML_SUCCESS if gpu.set_mode(bool(number(mode))) else NVML_ERROR_IN_USE
+    blocked = NVML_ERROR_RESET_REQUIRED if gpu.vm else NVML_ERROR_IN_USE
+    status: int = NVML_SUCCESS if gpu.set_mode(bool(number(mode))) else blocked
     target(activation).value = status
     return status
 

@@ -16,7 +16,8 @@ from pynvml import (
     NVML_ERROR_NOT_SUPPORTED,
 )
 
-from reslice.sandbox.driver.boards import Board, ComputeProfile, GpuProfile
+from reslice.sandbox.driver.boards import Board, ComputeProfile, GpuProfile, Vm
+from reslice.sandbox.driver.wiring import Port
 
 ProcessKind = Literal["compute", "graphics", "mps"]
 
@@ -69,6 +70,8 @@ class Gpu:
     board: Board
     mig: bool
     pending_mig: bool
+    vm: Vm | None = None
+    port: Port | None = None
     resets: int = 0
     last_serial: int = 0
     uuid_epoch: int = 0
@@ -96,6 +99,7 @@ class Gpu:
             for serial, id_, profile, start, parent, uuid in data["devices"]
         ]
         gpu.processes = [Process(*row) for row in data["processes"]]
+        gpu.port = data["port"] and Port(*data["port"])
         return gpu
 
     @property
@@ -174,7 +178,7 @@ class Gpu:
             raise Refusal(NVML_ERROR_IN_USE, f"GPU {self.index} has instances or processes")
         self.pending_mig = mig
         if needs_reset:
-            if self.processes or self.client:
+            if self.processes or self.client or self.vm:
                 return False
             self.resets += 1
         self.mig = mig

@@ -10,7 +10,7 @@ from typing import Any
 import pynvml
 from pynvml import NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_UNINITIALIZED, NVML_SUCCESS
 
-from reslice.sandbox.driver import commands, queries
+from reslice.sandbox.driver import commands, queries, surroundings
 from reslice.sandbox.driver.arguments import Call, gpu_index, number
 from reslice.sandbox.driver.events import EventSets
 from reslice.sandbox.driver.gpus import Refusal
@@ -43,6 +43,14 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetMPSComputeRunningProcesses": partial(queries.processes, "mps"),
     "nvmlDeviceGetUtilizationRates": queries.utilisation,
     "nvmlDeviceGetProcessUtilization": queries.process_utilisation,
+    "nvmlDeviceGetArchitecture": surroundings.architecture,
+    "nvmlDeviceGetVirtualizationMode": surroundings.virtualization_mode,
+    "nvmlDeviceGetPciInfo": surroundings.pci_info,
+    "nvmlDeviceGetMemoryAffinity": surroundings.memory_affinity,
+    "nvmlDeviceGetTopologyCommonAncestor": surroundings.common_ancestor,
+    "nvmlDeviceGetNvLinkState": surroundings.nvlink_state,
+    "nvmlDeviceGetNvLinkRemoteDeviceType": surroundings.nvlink_remote_type,
+    "nvmlDeviceGetNvLinkRemotePciInfo": surroundings.nvlink_remote_pci_info,
 }
 COMMANDS: dict[str, _Entry] = {
     "nvmlDeviceSetMigMode": commands.set_mig_mode,
@@ -75,6 +83,8 @@ _SYMBOL_SUFFIXES = {
     "nvmlDeviceGetHandleByIndex": "_v2",
     "nvmlDeviceGetGpuInstancePossiblePlacements": "_v2",
     "nvmlComputeInstanceGetInfo": "_v2",
+    "nvmlDeviceGetPciInfo": "_v3",
+    "nvmlDeviceGetNvLinkRemotePciInfo": "_v2",
     "nvmlDeviceGetComputeRunningProcesses": "_v3",
     "nvmlDeviceGetGraphicsRunningProcesses": "_v3",
     "nvmlDeviceGetMPSComputeRunningProcesses": "_v3",

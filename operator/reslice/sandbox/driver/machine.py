@@ -46,6 +46,7 @@ class Machine:
             # On real hosts, too, minor numbers need not follow the indices.
             minor = len(gpus) - 1 - index
             gpu = Gpu(index, minor, f"GPU-{name}", board_of(wanted), wanted.mig, wanted.mig)
+            gpu.vm, gpu.port = wanted.vm, wanted.port
             if wanted.mig:
                 gpu.require_mig_support()
             for instance in wanted.instances:
@@ -77,6 +78,10 @@ class Machine:
 
     def mig_enabled(self, gpu: int) -> bool:
         return _gpu(self._store.read(), gpu).mig
+
+    def mig_pending(self, gpu: int) -> bool:
+        """The mode that a reset would bring."""
+        return _gpu(self._store.read(), gpu).pending_mig
 
     def instances(self, gpu: int) -> dict[str, str | None]:
         """Each instance, left to right, with the UUID of its first MIG device if it has one."""
