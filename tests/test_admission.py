@@ -19,6 +19,7 @@ HOME, OTHER = "admission-home", "admission-other"
 NODES = "/api/v1/nodes"
 OURS = f"/api/v1/namespaces/{NAMESPACE}"
 PODS = f"{OURS}/pods"
+EVENTS = "/api/v1/namespaces/default/events"
 SLICE = "nvidia.com/mig-1g.10gb"
 COUNTS = {"cpu": "8", "example.com/nic": "1", "nvidia.com/gpu": "1"}
 
@@ -29,6 +30,11 @@ def placeholder(node=HOME, *, metadata=(), container=(), **spec):
     pod["spec"]["containers"][0].update(container)
     pod["spec"].update(spec)
     return pod
+
+
+def event(name, kind="Pod", host=HOME):
+    about = {"apiVersion": "v1", "kind": kind, "namespace": "default", "name": "admission"}
+    return {"metadata": {"name": name}, "involvedObject": about, "source": {"host": host}}
 
 
 def annotated(values):
@@ -89,6 +95,43 @@ def test_an_agent_writes_its_own_annotations_and_gpu_counts(agent):
 
     assert node["metadata"]["annotations"] == ours | {"theirs": "1", "reslice.dev/spec-plan": "1"}
     assert node["status"]["allocatable"] == COUNTS | counts
+
+
+def test_an_agent_counts_only_the_shared_resources_that_the_planner_named(plane, agent, undo):
+    path, key = f"{NODES}/{HOME}", "reslice.dev/spec-shared-resources"
+
+    def counts(name, count="4"):
+        return {"status": {"capacity": {name: count}, "allocatable": {name: count}}}
+
+    with refused(f"annotation {key}"):
+        agent.patch(f"{path}/status", counts("a.b/shared") | annotated({key: "a.b/shared"}))
+    plane.client.patch(path, annotated({key: "a.b/first,a.b/shared,cpu"}))
+    undo(plane.client.patch, path, annotated({key: None}))
+
+    for count in ("4", None):
+        node = agent.patch(f"{path}/status", counts("a.b/shared", count))
+        assert node["status"]["allocatable"].get("a.b/shared") == count
+    for name in ("a.b/share", "example.com/nic", "cpu"):
+        with refused(f"resource {name}"):
+            agent.patch(f"{path}/status", counts(name))
+
+
+def test_an_agent_writes_only_events_about_pods_in_its_own_name(plane, agent, undo):
+    agent.post(EVENTS, event("ours"))
+    plane.client.post(EVENTS, event("theirs", host=OTHER))
+    for name in ("ours", "theirs"):
+        undo(plane.client.delete, f"{EVENTS}/{name}")
+
+    agent.patch(f"{EVENTS}/ours", {"count": 2})
+    assert agent.get(f"{EVENTS}/ours")["count"] == 2
+    with refused("only Events about pods"):
+        agent.post(EVENTS, event("node", kind="Node"))
+    for host in (OTHER, None):
+        with refused(f"source.host is {HOME}"):
+            agent.post(EVENTS, event("other", host=host))
+    for name, host in (("ours", OTHER), ("theirs", OTHER), ("theirs", HOME)):
+        with refused(f"source.host is {HOME}"):
+            agent.patch(f"{EVENTS}/{name}", {"count": 3, "source": {"host": host}})
 
 
 OWNER = {"apiVersion": "v1", "kind": "Node", "name": OTHER, "uid": "a-uid"}
@@ -180,6 +223,8 @@ def test_a_token_that_names_no_node_can_write_nothing(plane, agent):
         unbound.patch(f"{NODES}/{HOME}", annotated({"reslice.dev/status-plan": "1"}))
     with refused("names no node"):
         unbound.post(PODS, placeholder(), dryRun="All")
+    with refused("names no node"):
+        unbound.post(EVENTS, event("unbound", host=""), dryRun="All")
 
 
 def test_an_agent_deletes_its_own_placeholders_and_no_other_pod(plane, agent, agents_pod, undo):
@@ -199,12 +244,16 @@ def test_an_agent_deletes_its_own_placeholders_and_no_other_pod(plane, agent, ag
     [
         placeholder(container={"imagePullPolicy": "Always"}),
         placeholder(container={"resources": {"limits": {"nvidia.com/gpu": 1}}}),
+        placeholder(container={"resources": {"limits": {"example.com/gpu-gib": 80, SLICE: 1}}}),
+        placeholder(container={"resources": {"limits": {"nvidia.com/mig-none": 1}}}),
         placeholder(nodeSelector={"pool": "a"}),
         placeholder(tolerations=[{"key": SLICE, "operator": "Exists", "effect": "NoSchedule"}]),
     ],
     ids=[
         "AlwaysPullImages",
         "a whole GPU",
+        "shares",
+        "a resource that no node has",
         "PodNodeSelector",
         "ExtendedResourceToleration",
     ],
@@ -287,10 +336,15 @@ FORBIDDEN_PODS = [
     (placeholder(container={"ports": [{"containerPort": 1, "hostPort": 1}]}), "container.ports"),
     (placeholder(container={"securityContext": CONTEXT | ROOT}), "unprivileged"),
     (placeholder(container={"securityContext": None}), "unprivileged"),
-    (placeholder(container={"resources": {}}), "asks for GPUs or slices"),
+    (placeholder(container={"resources": {}}), "asks for GPUs, slices or shares"),
+    (placeholder(container={"resources": {"limits": {"cpu": 8}}}), "asks for GPUs"),
     (
-        placeholder(container={"resources": {"limits": {SLICE: 1, "example.com/nic": 1}}}),
-        "resource example.com/nic",
+        placeholder(container={"resources": {"limits": {SLICE: 1, "a.kubernetes.io/nic": 1}}}),
+        "resource a.kubernetes.io/nic",
+    ),
+    (
+        placeholder(container={"resources": {"limits": {SLICE: 1, "cpu": 1, "hugepages-2Mi": 0}}}),
+        "resource hugepages-2Mi",
     ),
 ]
 

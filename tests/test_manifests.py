@@ -166,14 +166,15 @@ def rights(client, namespace):
             "create events, patch events, list partitionpolicies, watch partitionpolicies, "
             "patch partitionpolicies/status, list namespaces, watch namespaces, "
             "list persistentvolumeclaims, watch persistentvolumeclaims, "
-            "list persistentvolumes, watch persistentvolumes, get events",
+            "list persistentvolumes, watch persistentvolumes, get events, "
+            "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status",
             "list configmaps, watch configmaps, create leases, get leases, list leases, "
             "watch leases, patch leases",
         ),
         (
             "reslice-agent",
             "get nodes, list nodes, watch nodes, patch nodes, patch nodes/status, "
-            "list pods, watch pods",
+            "list pods, watch pods, create events, get events, patch events",
             "create pods, delete pods",
         ),
     ],

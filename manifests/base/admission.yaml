@@ -45,10 +45,15 @@ spec:
       expression: >-
         variables.changed[2].filter(key,
           key != 'reslice.dev/hardware' && !key.startsWith('reslice.dev/status-'))
+    # The planner writes this annotation, and the agent may not.
+    - name: sharedResources
+      expression: >-
+        variables.annotations[1][?'reslice.dev/spec-shared-resources'].orValue('').split(',')
     - name: foreignResources
       expression: >-
         (variables.changed[3] + variables.changed[4]).filter(name,
-          name != 'nvidia.com/gpu' && !name.startsWith('nvidia.com/mig-'))
+          name != 'nvidia.com/gpu' && !name.startsWith('nvidia.com/mig-')
+          && !(name.contains('/') && name in variables.sharedResources))
   validations:
     - expression: variables.node != ''
       reason: Forbidden
@@ -147,6 +152,10 @@ spec:
       expression: >-
         ['limits', 'requests'].map(field,
           variables.container.resources[?field].orValue({}).map(name, name))
+    # A SharingPolicy may name any extended resource, and this policy cannot see the Node.
+    - name: devices
+      expression: >-
+        variables.resources[0].filter(name, name.contains('/') && !name.contains('kubernetes.io/'))
     # A kubelet may read every Secret that a pod on its node names, a pull secret too.
     - name: extras
       expression: >-
@@ -172,8 +181,8 @@ spec:
             'terminationMessagePath', 'terminationMessagePolicy', 'resizePolicy'
           ])).map(key, 'container.' + key)
         + (variables.resources[0] + variables.resources[1]).filter(name,
-            !(name in ['nvidia.com/gpu', 'cpu', 'memory', 'ephemeral-storage'])
-            && !name.startsWith('nvidia.com/mig-')).map(name, 'resource ' + name)
+            !(name in ['cpu', 'memory', 'ephemeral-storage'])
+            && !(name in variables.devices)).map(name, 'resource ' + name)
         ).filter(extra, !(extra in variables.alsoAllowed))
   validations:
     - expression: size(variables.extras) == 0
@@ -182,11 +191,9 @@ spec:
     - expression: variables.metadata.name.startsWith('reslice-placeholder-')
       reason: Forbidden
       message: a placeholder's name starts with reslice-placeholder-
-    - expression: >-
-        size(variables.spec.containers) == 1
-        && variables.resources[0].exists(name, name.startsWith('nvidia.com/'))
+    - expression: size(variables.spec.containers) == 1 && size(variables.devices) > 0
       reason: Forbidden
-      message: a placeholder has one container, which asks for GPUs or slices
+      message: a placeholder has one container, which asks for GPUs, slices or shares
     - expression: >-
         variables.spec.?serviceAccountName.orValue('default') == 'default'
         && !variables.spec.?automountServiceAccountToken.orValue(true)
@@ -221,6 +228,43 @@ metadata:
   name: reslice-agent-placeholder-shape
 spec:
   policyName: reslice-agent-placeholder-shape
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: reslice-agent-events
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [events]}
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:reslice-system:reslice-agent'
+  variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([''])[0]
+    # Also as it is, or a patch could make another's Event its own.
+    - name: events
+      expression: "request.operation == 'CREATE' ? [dyn(object)] : [dyn(object), dyn(oldObject)]"
+  validations:
+    - expression: variables.node != ''
+      reason: Forbidden
+      message: the agent's token names no node; it needs the token of a pod on that node
+    - expression: variables.events.all(event, event.?involvedObject.?kind.orValue('') == 'Pod')
+      reason: Forbidden
+      message: the agent may write only Events about pods
+    - expression: variables.events.all(event, event.?source.?host.orValue('') == variables.node)
+      reason: Forbidden
+      messageExpression: "'the agent may write only Events whose source.host is ' + variables.node"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: reslice-agent-events
+spec:
+  policyName: reslice-agent-events
   validationActions: [Deny]
 ---
 # The only policy that applies to everyone. It matches one name in one namespace.

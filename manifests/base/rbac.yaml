@@ -28,10 +28,10 @@ rules:
     resources: [events]
     verbs: [create, get, patch]
   - apiGroups: [reslice.dev]
-    resources: [partitionpolicies]
+    resources: [partitionpolicies, sharingpolicies]
     verbs: [list, watch]
   - apiGroups: [reslice.dev]
-    resources: [partitionpolicies/status]
+    resources: [partitionpolicies/status, sharingpolicies/status]
     verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -103,6 +103,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # Tells a pod that it exceeds its memory allowance.
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create, get, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
