@@ -47,7 +47,7 @@ spec:
     schema:
       openAPIV3Schema:
         description: Says which GPUs reslice may carve into MIG slices. A node that
-          no policy selects is only observed.
+          no policy of either kind selects is only observed.
         properties:
           spec:
             description: What may be carved. Every field is optional.
@@ -168,7 +168,7 @@ spec:
                   description: One aspect of the policy's state.
                   properties:
                     type:
-                      description: Ready, GeometryValid or Overlapped.
+                      description: The aspect, such as Ready or Overlapped.
                       type: string
                     status:
                       description: Whether the condition holds.

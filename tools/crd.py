@@ -1,48 +1,70 @@
-"""Derives the PartitionPolicy CRD from its pydantic model."""
+"""Derives the CRDs from their pydantic models."""
 
 from typing import Any
 
-from reslice.model.names import GROUP, POLICY_KIND, POLICY_PLURAL, VERSION
+from reslice.model.names import GROUP, POLICY_PLURAL, SHARING_PLURAL, VERSION
 from reslice.model.policies import PartitionPolicy
-from reslice.model.records import Json
+from reslice.model.records import Json, Record
+from reslice.model.sharing import SharingPolicy
 
 
 def _condition(kind: str, field: str) -> str:
     return f'.status.conditions[?(@.type=="{kind}")].{field}'
 
 
-_COLUMNS = [
-    {"name": "Nodes", "type": "integer", "jsonPath": ".status.nodes"},
-    {"name": "GPUs", "type": "integer", "jsonPath": ".status.gpus"},
-    {"name": "MIG-Mode", "type": "string", "jsonPath": ".spec.migMode"},
-    {"name": "Dry-Run", "type": "boolean", "jsonPath": ".spec.dryRun"},
-    {"name": "Ready", "type": "string", "jsonPath": _condition("Ready", "status")},
-    {"name": "Reason", "type": "string", "jsonPath": _condition("Ready", "reason")},
-    {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
-    {
-        "name": "Message",
-        "type": "string",
-        "jsonPath": _condition("Ready", "message"),
-        "priority": 1,
-    },
-]
+def _column(name: str, kind: str, path: str, wide: bool = False) -> Json:
+    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
 
 
-def crd() -> Json:
-    source = PartitionPolicy.model_json_schema()
+_LAST_COLUMNS = (
+    ("Ready", "string", _condition("Ready", "status")),
+    ("Reason", "string", _condition("Ready", "reason")),
+    ("Age", "date", ".metadata.creationTimestamp"),
+    ("Message", "string", _condition("Ready", "message"), True),
+)
+
+
+def partition_crd() -> Json:
+    columns = [
+        _column("Nodes", "integer", ".status.nodes"),
+        _column("GPUs", "integer", ".status.gpus"),
+        _column("MIG-Mode", "string", ".spec.migMode"),
+        _column("Dry-Run", "boolean", ".spec.dryRun"),
+    ]
+    return _crd(PartitionPolicy, POLICY_PLURAL, columns)
+
+
+def sharing_crd() -> Json:
+    columns = [
+        _column("Resource", "string", ".spec.resourceName"),
+        _column("Replicas", "integer", ".spec.replicas"),
+        _column("Share-MiB", "integer", ".spec.shareMiB"),
+        _column("Placement", "string", ".spec.placement", wide=True),
+        _column("Enforcement", "string", ".spec.enforcement", wide=True),
+        _column("Nodes", "integer", ".status.nodes"),
+        _column("Devices", "integer", ".status.devices"),
+        _column("Shares", "integer", ".status.shares"),
+    ]
+    return _crd(SharingPolicy, SHARING_PLURAL, columns)
+
+
+def _crd(model: type[Record], plural: str, columns: list[Json]) -> Json:
+    source = model.model_json_schema()
     schema = _structural(source, source["$defs"])
-    schema["properties"]["spec"]["default"] = {}
+    if not model.model_fields["spec"].is_required():
+        schema["properties"]["spec"]["default"] = {}
+    columns = [*columns, *(_column(*column) for column in _LAST_COLUMNS)]
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{POLICY_PLURAL}.{GROUP}"},
+        "metadata": {"name": f"{plural}.{GROUP}"},
         "spec": {
             "group": GROUP,
             "scope": "Cluster",
             "names": {
-                "kind": POLICY_KIND,
-                "plural": POLICY_PLURAL,
-                "singular": POLICY_KIND.lower(),
+                "kind": model.__name__,
+                "plural": plural,
+                "singular": model.__name__.lower(),
                 "categories": ["reslice"],
             },
             "versions": [
@@ -51,7 +73,7 @@ def crd() -> Json:
                     "served": True,
                     "storage": True,
                     "subresources": {"status": {}},
-                    "additionalPrinterColumns": _COLUMNS,
+                    "additionalPrinterColumns": columns,
                     "schema": {"openAPIV3Schema": schema},
                 }
             ],
@@ -89,4 +111,4 @@ def _structural(schema: Json, definitions: Json) -> Json:
 
 def _is_choice(default: Any) -> bool:
     """Empty defaults would only clutter every stored policy."""
-    return isinstance(default, bool) or (isinstance(default, str) and default != "")
+    return isinstance(default, bool) or (isinstance(default, str | int) and bool(default))

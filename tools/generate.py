@@ -8,16 +8,17 @@ from pathlib import Path
 import yaml
 
 from reslice.model.families import families
+from reslice.model.records import Json
 from tools.allowed import allowed_table
-from tools.crd import crd
+from tools.crd import partition_crd, sharing_crd
 
 ROOT = Path(__file__).resolve().parents[1]
 
 
 def derived_files() -> dict[Path, str]:
-    header = "# Generated from reslice.model.policies by `make generate`.\n"
     return {
-        ROOT / "crds/partitionpolicy.yaml": header + yaml.safe_dump(crd(), sort_keys=False),
+        ROOT / "crds/partitionpolicy.yaml": _crd_file("policies", partition_crd()),
+        ROOT / "crds/sharingpolicy.yaml": _crd_file("sharing", sharing_crd()),
         **{
             ROOT / f"geometries/allowed/{family.family.lower()}.yaml": allowed_table(family)
             for family in families()
@@ -25,6 +26,11 @@ def derived_files() -> dict[Path, str]:
         },
         **_grpc_stubs(),
     }
+
+
+def _crd_file(module: str, crd: Json) -> str:
+    header = f"# Generated from reslice.model.{module} by `make generate`.\n"
+    return header + yaml.safe_dump(crd, sort_keys=False)
 
 
 def _grpc_stubs() -> dict[Path, str]:

@@ -1,11 +1,14 @@
-"""What `kubectl` makes of the PartitionPolicy CRD."""
+"""What `kubectl` makes of the CRDs."""
 
 import pytest
 
+from reslice.kube.api import SHARING_POLICIES
 from reslice.model.data import data_folder
 from reslice.model.policies import parse_policy
+from reslice.model.sharing import parse_sharing
 from reslice.sandbox import deployment
 from reslice.sandbox.client import ApiError
+from reslice.sandbox.processes import wait_until
 from tests.support.kubectl import kubectl
 
 pytestmark = pytest.mark.cluster
@@ -16,8 +19,8 @@ def installed(plane):
     deployment.install(plane)
 
 
-def try_policy(plane, **fields):
-    body = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", **fields}
+def try_policy(plane, kind="PartitionPolicy", **fields):
+    body = {"apiVersion": "reslice.dev/v1alpha1", "kind": kind, **fields}
     return plane.client.apply([body | {"metadata": {"name": "trial"}}], dryRun="All")[0]
 
 
@@ -52,6 +55,48 @@ def test_a_policy_without_a_spec_gets_the_defaults(plane):
 
     assert stored["spec"] == {"dryRun": False, "migMode": "Keep"}
     assert parse_policy(stored).spec.covers(7)
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        (None, "spec: Required"),
+        ({}, "set either replicas or shareMiB"),
+        ({"replicas": 2, "shareMiB": 1024}, "set either replicas or shareMiB"),
+        ({"shareMib": 1024}, "not declared in schema"),
+        ({"replicas": 0}, "greater than or equal to 1"),
+        ({"replicas": 2, "placement": "pack"}, 'supported values: "Spread", "Pack"'),
+        ({"replicas": 2, "devices": {"uuids": ["MIG-1"]}}, "should match"),
+        ({"replicas": 2, "resourceName": "gpu"}, "should match"),
+        *(
+            ({"replicas": 2, "resourceName": name}, "use a name such as")
+            for name in (
+                *("kubernetes.io/gpu", "gpu.kubernetes.io/a"),
+                *("requests.example.com/gpu", "nvidia.com/mig-none"),
+            )
+        ),
+    ],
+)
+def test_the_server_and_the_planner_refuse_the_same_sharing_policies(plane, spec, complaint):
+    with pytest.raises(ApiError, match=complaint):
+        try_policy(plane, "SharingPolicy", **({} if spec is None else {"spec": spec}))
+    metadata = {"name": "trial", "creationTimestamp": "2025-01-01T00:00:00Z"}
+    with pytest.raises(ValueError, match="SharingSpec"):
+        parse_sharing({"metadata": metadata, "spec": spec})
+
+
+def test_a_sharing_policy_shows_its_defaults_and_columns(plane, stage):
+    body = {"apiVersion": "reslice.dev/v1alpha1", "kind": "SharingPolicy", "spec": {"replicas": 4}}
+    stored = plane.client.post(SHARING_POLICIES, body | {"metadata": {"name": "four"}})
+    stage.stack.callback(plane.client.delete, SHARING_POLICIES)
+    wait_until(lambda: "status" in plane.client.get(f"{SHARING_POLICIES}/four"), "a status")
+
+    assert (stored["spec"]["placement"], stored["spec"]["gracePeriodSeconds"]) == ("Spread", 30)
+    header, row = map(str.split, kubectl(plane, "get", "sharingpolicies").splitlines())
+    assert " ".join(header) == (
+        "NAME RESOURCE REPLICAS SHARE-MIB NODES DEVICES SHARES READY REASON AGE"
+    )
+    assert " ".join(row[:-1]) == "four nvidia.com/gpu.shared 4 0 0 0 False NoNodes"
 
 
 @pytest.mark.parametrize(

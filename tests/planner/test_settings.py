@@ -3,7 +3,7 @@
 import asyncio
 import base64
 
-from reslice.kube.api import POLICIES
+from reslice.kube.api import POLICIES, SHARING_POLICIES
 from reslice.model.tables import Table
 from reslice.planner.settings import Geometries, Settings, read_settings, reloaded
 
@@ -57,13 +57,13 @@ class Listing:
         self._configmaps = configmaps
 
     async def list(self, path, **_):
-        return self._policies if path == POLICIES else self._configmaps
+        return {POLICIES: self._policies, SHARING_POLICIES: []}.get(path, self._configmaps)
 
 
 def test_an_unreadable_policy_is_explained_and_hides_no_other():
     api = Listing([], plain=None, later={"migMode": "Sometimes"})
-    settings = asyncio.run(read_settings(api, Settings()))
-    assert [policy.name for policy in settings.policies] == ["plain"]
+    settings = asyncio.run(read_settings(api, Settings())).partitioning
+    assert [policy.name for policy in settings.values] == ["plain"]
     assert list(settings.stored) == ["plain", "later"]
     assert settings.unreadable["later"].startswith("migMode: ")
 

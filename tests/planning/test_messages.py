@@ -143,8 +143,11 @@ READY = {
     "False NodeProblem: 1 of 1 node: n1: another GPU device plugin serves it: "
     "pod kube-system/nvidia-device-plugin-x": [node("n1", "", notes=RIVAL)],
     "False NoMigGpus: The policy covers no GPU with MIG support. Its nodes have 1 x NVIDIA L4.": [
-        node("n1", "whole", model="NVIDIA L4")
+        node("n1", "whole", model="NVIDIA L4"),
+        policy(migMode="Enable"),
     ],
+    "True NoMigGpus: The policy covers no GPU with MIG support. Its nodes have 1 x NVIDIA L4. "
+    "They are offered uncarved.": [node("n1", "whole", model="NVIDIA L4")],
     "False NoMigGpus: The policy covers no GPU with MIG support at the indices 2. "
     "Its nodes have 2 x NVIDIA A30.": [node("n1", "", "", model=A30), policy(gpus=[2])],
     "False UnknownProfile: keepReady names 1g.5gb; "

@@ -279,7 +279,7 @@ class _Connection:
 
 
 def _gist(kind, body):
-    if body is None or kind == "partitionpolicies":
+    if body is None or kind in ("partitionpolicies", "sharingpolicies"):
         return ""
     if kind == "events":
         return f"{body.get('reason', '')}: {body['message']}"

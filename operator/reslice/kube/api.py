@@ -11,7 +11,7 @@ import aiohttp
 import yaml
 from kubernetes.aio import client, config
 
-from reslice.model.names import GROUP, POLICY_PLURAL, VERSION
+from reslice.model.names import GROUP, POLICY_PLURAL, SHARING_PLURAL, VERSION
 from reslice.model.records import Json
 from reslice.model.text import printable
 
@@ -21,6 +21,7 @@ NAMESPACES = "/api/v1/namespaces"
 CLAIMS = "/api/v1/persistentvolumeclaims"
 VOLUMES = "/api/v1/persistentvolumes"
 POLICIES = f"/apis/{GROUP}/{VERSION}/{POLICY_PLURAL}"
+SHARING_POLICIES = f"/apis/{GROUP}/{VERSION}/{SHARING_PLURAL}"
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 REQUEST_SECONDS = 15

@@ -19,7 +19,7 @@ _LABEL_KEY = f"^([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_LABEL_NAME}$"
 LabelValue = Annotated[str, Field(max_length=63, pattern=f"^({_LABEL_NAME})?$")]
 
 
-def _rule(rule: str, message: str) -> dict[str, Any]:
+def server_rule(rule: str, message: str) -> dict[str, Any]:
     """A check that the API server runs."""
     return {"x-kubernetes-validations": [{"rule": rule, "message": message}]}
 
@@ -32,7 +32,7 @@ class MigMode(StrEnum):
 
 class LabelRequirement(
     Record,
-    json_schema_extra=_rule(
+    json_schema_extra=server_rule(
         "(self.operator in ['In', 'NotIn']) == (has(self.values) && size(self.values) > 0)",
         "In and NotIn need values; Exists and DoesNotExist take none",
     ),
@@ -51,7 +51,7 @@ class NodeSelector(Record):
     match_labels: dict[str, LabelValue] = Field(
         default={},
         max_length=64,
-        json_schema_extra=_rule(
+        json_schema_extra=server_rule(
             f"self.all(key, key.matches('{_LABEL_KEY}'))", "keys must be label keys"
         ),
     )
@@ -86,7 +86,7 @@ class PolicySpec(Record):
     ] = Field(
         default={},
         max_length=32,
-        json_schema_extra=_rule(
+        json_schema_extra=server_rule(
             f"self.all(key, key.matches('^{PROFILE_PATTERN}$'))",
             "keys must be profile names such as 1g.10gb or 1g.10gb+me",
         ),
@@ -101,7 +101,7 @@ class Condition(Record):
     """One aspect of the policy's state."""
 
     type: str
-    """Ready, GeometryValid or Overlapped."""
+    """The aspect, such as Ready or Overlapped."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -110,6 +110,18 @@ class Condition(Record):
     """The cause, for people."""
     last_transition_time: str = Field(default="", json_schema_extra={"format": "date-time"})
     """When the status last changed."""
+
+
+Conditions = Annotated[
+    tuple[Condition, ...],
+    Field(
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}
+    ),
+]
+
+
+def condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
+    return Condition(type=kind, status="True" if holds else "False", reason=reason, message=message)
 
 
 class PolicyStatus(Record):
@@ -121,16 +133,13 @@ class PolicyStatus(Record):
     """How many GPUs with MIG support it covers on them."""
     would_change: tuple[str, ...] | None = None
     """Under dryRun, the first changes that would be made."""
-    conditions: tuple[Condition, ...] = Field(
-        default=(),
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
+    conditions: Conditions = ()
     """Whether the policy works, and if not, why."""
 
 
 class PartitionPolicy(Record):
-    """Says which GPUs reslice may carve into MIG slices. A node that no policy selects is only
-    observed."""
+    """Says which GPUs reslice may carve into MIG slices. A node that no policy of either
+    kind selects is only observed."""
 
     spec: PolicySpec = PolicySpec()
     """What may be carved. Every field is optional."""

@@ -28,4 +28,5 @@ def cause_of(error: ValueError) -> str:
         return str(error)
     first = error.errors()[0]
     place = ".".join(map(str, first["loc"]))
-    return printable(f"{place}: {first['msg']}" if place else first["msg"])
+    message = first["msg"].removeprefix("Value error, ")
+    return printable(f"{place}: {message}" if place else message)

@@ -1,14 +1,16 @@
 """How devices are divided into shares, as planner and agent tell each other."""
 
+import re
 from collections.abc import Iterable
 from enum import StrEnum
 from functools import lru_cache
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, TypeAdapter, model_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from reslice.model.hardware import MAX_GPUS, Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice
+from reslice.model.policies import server_rule
 from reslice.model.profiles import PROFILE_PATTERN
 from reslice.model.records import Record
 from reslice.model.text import quoted
@@ -18,6 +20,13 @@ MAX_RULES = 16
 MAX_MEBIBYTES = 1 << 24
 _DNS_LABEL = "[a-z0-9]([-a-z0-9]*[a-z0-9])?"
 _RESOURCE = f"^{_DNS_LABEL}([.]{_DNS_LABEL})*/[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?$"
+_RESERVED = "kubernetes[.]io/|^requests[.]|^nvidia[.]com/mig-none$"
+"""A kubelet registers neither of the first two. The last must never be on offer."""
+_NOT_RESERVED = (
+    "must not be in kubernetes.io, start with 'requests.' or be nvidia.com/mig-none; "
+    "use a name such as example.com/gpu"
+)
+ONE_UNIT = "set either replicas or shareMiB"
 
 GpuIndex = Annotated[int, Field(ge=0, lt=MAX_GPUS)]
 ProfileName = Annotated[str, Field(max_length=32, pattern=f"^{PROFILE_PATTERN}$")]
@@ -62,7 +71,12 @@ def uuid_of(device_id: str) -> str:
 
 
 class Terms(Record):
-    resource_name: str = Field(default="nvidia.com/gpu.shared", max_length=128, pattern=_RESOURCE)
+    resource_name: str = Field(
+        default="nvidia.com/gpu.shared",
+        max_length=128,
+        pattern=_RESOURCE,
+        json_schema_extra=server_rule(f"!self.matches('{_RESERVED}')", _NOT_RESERVED),
+    )
     """What pods ask for."""
     replicas: int | None = Field(default=None, ge=1, le=MAX_MEBIBYTES)
     """Time slices per device. A container that asks for several gets as many different devices."""
@@ -83,10 +97,17 @@ class Terms(Record):
     allow_overcommit: bool = False
     """Whether a pod may raise its allowance with the annotation reslice.dev/gpu-memory-limit."""
 
+    @field_validator("resource_name")
+    @classmethod
+    def _is_not_reserved(cls, name: str) -> str:
+        if re.search(_RESERVED, name):
+            raise ValueError(_NOT_RESERVED)
+        return name
+
     @model_validator(mode="after")
     def _has_one_unit(self) -> Self:
         if (self.replicas is None) == (self.share_mib is None):
-            raise ValueError("set either replicas or shareMiB")
+            raise ValueError(ONE_UNIT)
         return self
 
     def shape(self, memory_mib: int) -> Shape | None:

@@ -8,9 +8,10 @@ from pydantic import Field
 
 from reslice.model.families import model_key
 from reslice.model.hardware import MAX_GPUS, Gpu
-from reslice.model.policies import NodeSelector
+from reslice.model.pods import Pod
+from reslice.model.policies import Conditions, NodeSelector, server_rule
 from reslice.model.records import Json, Record
-from reslice.model.shares import GpuIndex, ProfileName, Terms
+from reslice.model.shares import ONE_UNIT, GpuIndex, ProfileName, Terms
 
 _Model = Annotated[str, Field(min_length=1, max_length=96)]
 _GpuUuid = Annotated[str, Field(max_length=96, pattern="^GPU-")]
@@ -35,12 +36,36 @@ class Devices(Record):
         )
 
 
-class SharingSpec(Terms):
+class SharingSpec(
+    Terms, json_schema_extra=server_rule("has(self.replicas) != has(self.shareMiB)", ONE_UNIT)
+):
     node_selector: NodeSelector = NodeSelector()
     """The nodes on which to share; by default, every GPU node."""
     devices: Devices = Devices()
     """What to share; by default, every GPU whose MIG mode is off. A device must match every field
     that is set. Where several policies select a device, the oldest applies."""
+
+
+class SharingStatus(Record):
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    nodes: int | None = None
+    """On how many nodes this policy applies."""
+    devices: int | None = None
+    """How many GPUs or slices it shares on them."""
+    shares: int | None = None
+    """How many shares those have in all."""
+    conditions: Conditions = ()
+    """Whether the policy works, and if not, why."""
+
+
+class SharingPolicy(Record):
+    """Says which GPUs or MIG slices several pods may use at once. Shares isolate nothing."""
+
+    spec: SharingSpec
+    """What to share, and in which unit: replicas or shareMiB."""
+    status: SharingStatus | None = None
+    """What the planner makes of the policy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,3 +79,9 @@ def parse_sharing(raw: Json) -> Sharing:
     metadata = raw["metadata"]
     created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
     return Sharing(metadata["name"], created, SharingSpec.model_validate(raw.get("spec") or {}))
+
+
+def may_wait_for_devices(pod: Pod) -> bool:
+    """Whatever extended resource a pod asks for, a SharingPolicy may come to offer it."""
+    out = pod.node or pod.gated or pod.terminating or pod.finished or pod.placeholder
+    return not out and any("/" in resource for resource in pod.requests)

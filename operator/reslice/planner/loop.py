@@ -16,15 +16,17 @@ from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Nomination, Pod, parse_pod
 from reslice.model.policies import Condition, PolicyStatus
 from reslice.model.records import Json
+from reslice.model.sharing import SharingStatus, may_wait_for_devices
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.planner.casualties import report_casualties
 from reslice.planner.notices import Mishaps, geometry_notice, mishap_notices, notices
-from reslice.planner.settings import Settings, read_settings
+from reslice.planner.settings import Settings, read_settings, watch_sharing
 from reslice.planner.writer import RETRY_SECONDS, Write, Writer
 from reslice.planner.writes import write_nomination, write_policy_status, write_spec
-from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable_status
+from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
 from reslice.planning.nominations import nominations
 from reslice.planning.plan import Memory, plan
+from reslice.planning.sharing_status import SharingReview
 from reslice.planning.snapshot import Plan, Setback, Snapshot
 
 RELIST_SECONDS = 30
@@ -35,7 +37,7 @@ _log = logging.getLogger(__name__)
 
 def _relevant_pod(raw: Json) -> Pod | None:
     pod = parse_pod(raw)
-    return pod if pod.node or pod.waits_for_slices else None
+    return pod if pod.node or may_wait_for_devices(pod) else None
 
 
 def _unusable(node: Node, cause: str) -> Node:
@@ -80,6 +82,7 @@ class Planner:
         self._memory = Memory()
         self._mishaps = Mishaps()
         self._settings = Settings()
+        self._sharing_review = SharingReview()
         self._relist_at = 0.0
         self._tell_at = 0.0
         self._setbacks: Mapping[str, Setback] = {}
@@ -96,6 +99,7 @@ class Planner:
         async with asyncio.TaskGroup() as tasks:
             for mirror in self._mirrors:
                 tasks.create_task(mirror.run())
+            tasks.create_task(watch_sharing(self._api, self.settings_changed))
             while True:
                 self._begin_round()
                 if (writing := self._term()) is None:
@@ -173,12 +177,13 @@ class Planner:
             now=time.time(),
             nodes=tuple(map(usable, self._nodes.values())),
             pods=self._pods.values(),
-            policies=self._settings.policies,
+            policies=self._settings.partitioning.values,
             table=self._settings.geometries.table,
             setbacks=self._setbacks,
             namespaces=self._namespaces.values(),
             claims=self._claims.values(),
             volumes=self._volumes.values(),
+            sharing=self._settings.sharing.values,
         )
 
     async def _pass(self, office: _Office) -> None:
@@ -250,15 +255,28 @@ class Planner:
     async def _write_statuses(
         self, office: _Office, snapshot: Snapshot, decided: Plan, geometry: Condition
     ) -> None:
-        stored = self._settings.stored
-        statuses = policy_statuses(snapshot, decided, geometry) | {
-            name: unreadable_status(cause) for name, cause in self._settings.unreadable.items()
+        partitioning, sharing = self._settings.partitioning, self._settings.sharing
+        of_partitioning = policy_statuses(snapshot, decided, geometry) | {
+            name: PolicyStatus(conditions=(unreadable(cause),))
+            for name, cause in partitioning.unreadable.items()
+        }
+        of_sharing = self._sharing_review.statuses(snapshot, decided) | {
+            name: SharingStatus(conditions=(unreadable(cause),))
+            for name, cause in sharing.unreadable.items()
         }
 
-        async def write(name: str, status: PolicyStatus) -> None:
+        async def write(
+            stored: dict[str, Json], name: str, status: PolicyStatus | SharingStatus
+        ) -> None:
             stored[name] = await write_policy_status(office.api, stored[name], status)
 
-        if await office.writer.write(
-            {f"policy {name}": partial(write, name, status) for name, status in statuses.items()}
-        ):
+        writes: dict[str, Write] = {
+            f"{kind} {name}": partial(write, stored, name, status)
+            for kind, stored, statuses in (
+                ("policy", partitioning.stored, of_partitioning),
+                ("sharing policy", sharing.stored, of_sharing),
+            )
+            for name, status in statuses.items()
+        }
+        if await office.writer.write(writes):
             self._relist_at = 0

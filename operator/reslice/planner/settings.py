@@ -1,16 +1,26 @@
 """The administrator's settings: policies and the geometry ConfigMap."""
 
+import asyncio
 import base64
+import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from http import HTTPStatus
+from typing import Generic, TypeVar
 
-from reslice.kube.api import POLICIES, Api, namespaced
+from reslice.kube.api import POLICIES, SHARING_POLICIES, Api, ApiError, namespaced
 from reslice.kube.events import Subject
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import Policy, parse_policy
 from reslice.model.records import Json, cause_of
+from reslice.model.sharing import Sharing, parse_sharing
 from reslice.model.tables import Table, TableError, parse_table
 
 CONFIGMAP_SELECTOR = f"metadata.name={GEOMETRY_CONFIGMAP}"
+LOOK_FOR_CRD_SECONDS = 5
+
+_log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,26 +33,67 @@ class Geometries:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
-    policies: tuple[Policy, ...] = ()
+class Policies(Generic[_T]):
+    """Those of one kind."""
+
+    values: tuple[_T, ...] = ()
     stored: dict[str, Json] = field(default_factory=dict)
     """Each policy's object, by name."""
     unreadable: dict[str, str] = field(default_factory=dict)
     """Policies that another release's CRD let in, with the cause."""
+    installed: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    partitioning: Policies[Policy] = field(default_factory=Policies)
+    sharing: Policies[Sharing] = field(default_factory=Policies)
     geometries: Geometries = Geometries()
 
 
 async def read_settings(api: Api, before: Settings) -> Settings:
-    stored = {raw["metadata"]["name"]: raw for raw in await api.list(POLICIES)}
-    policies, unreadable = [], {}
-    for name, raw in stored.items():
-        try:
-            policies.append(parse_policy(raw))
-        except ValueError as error:
-            unreadable[name] = cause_of(error)
+    partitioning = _parsed(await api.list(POLICIES), parse_policy)
     found = await api.list(namespaced(NAMESPACE, "configmaps"), fieldSelector=CONFIGMAP_SELECTOR)
     geometries = reloaded(before.geometries, found[0] if found else None)
-    return Settings(tuple(policies), stored, unreadable, geometries)
+    return Settings(partitioning, await _read_sharing(api, before.sharing), geometries)
+
+
+async def _read_sharing(api: Api, before: Policies[Sharing]) -> Policies[Sharing]:
+    """Only a missing CRD means that there is none. Any other error would end all sharing."""
+    try:
+        return _parsed(await api.list(SHARING_POLICIES), parse_sharing)
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        if before.installed:
+            _log.warning("The SharingPolicy CRD is missing, so nothing is shared; apply crds/")
+        return Policies(installed=False)
+
+
+def _parsed(objects: Iterable[Json], parse: Callable[[Json], _T]) -> Policies[_T]:
+    stored = {raw["metadata"]["name"]: raw for raw in objects}
+    values, unreadable = [], {}
+    for name, raw in stored.items():
+        try:
+            values.append(parse(raw))
+        except ValueError as error:
+            unreadable[name] = cause_of(error)
+    return Policies(tuple(values), stored, unreadable)
+
+
+async def watch_sharing(api: Api, on_change: Callable[[], None]) -> None:
+    """Not with kopf, which never finds a CRD that comes later. `read_settings` logs the errors."""
+    while True:
+        try:
+            version = (await api.get(SHARING_POLICIES, limit=1))["metadata"]["resourceVersion"]
+            on_change()
+            while True:
+                async for event in api.watch(SHARING_POLICIES, version):
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    if event["type"] != "BOOKMARK":
+                        on_change()
+        except ApiError as error:
+            await asyncio.sleep(LOOK_FOR_CRD_SECONDS if error.status == HTTPStatus.NOT_FOUND else 1)
 
 
 def reloaded(before: Geometries, configmap: Json | None) -> Geometries:

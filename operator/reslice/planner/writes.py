@@ -1,6 +1,6 @@
 """The planner's writes. Each carries a precondition, so none rests on an outdated view."""
 
-from reslice.kube.api import NODES, POLICIES, Api, namespaced
+from reslice.kube.api import NODES, POLICIES, SHARING_POLICIES, Api, namespaced
 from reslice.kube.events import timestamp
 from reslice.model.annotations import Spec, spec_patch
 from reslice.model.names import NOMINATION_ANNOTATION
@@ -8,6 +8,7 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Nomination, Pod
 from reslice.model.policies import PolicyStatus
 from reslice.model.records import Json
+from reslice.model.sharing import SharingStatus
 
 
 async def write_spec(api: Api, node: Node, spec: Spec) -> Json:
@@ -26,7 +27,7 @@ async def write_nomination(api: Api, pod: Pod, nomination: Nomination) -> Json:
     )
 
 
-async def write_policy_status(api: Api, stored: Json, status: PolicyStatus) -> Json:
+async def write_policy_status(api: Api, stored: Json, status: PolicyStatus | SharingStatus) -> Json:
     """Returns the policy as it is stored afterwards. Writes only if something differs."""
     metadata, before = stored["metadata"], stored.get("status") or {}
     since = {
@@ -38,7 +39,8 @@ async def write_policy_status(api: Api, stored: Json, status: PolicyStatus) -> J
         condition["lastTransitionTime"] = since.get(key) or timestamp()
     if all(before.get(key) == value for key, value in wanted.items()):
         return stored
+    path = SHARING_POLICIES if isinstance(status, SharingStatus) else POLICIES
     return await api.patch(
-        f"{POLICIES}/{metadata['name']}/status",
+        f"{path}/{metadata['name']}/status",
         {"metadata": {"resourceVersion": metadata["resourceVersion"]}, "status": wanted},
     )

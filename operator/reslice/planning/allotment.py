@@ -70,6 +70,13 @@ def devices_under(
 
 
 def _refusal(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
+    refusal = _flaw(rule, older, gpus)
+    if refusal and refusal.reason == "TooManyShares":
+        return refusal._replace(message=f"{refusal.message}; {_remedy(rule, older, gpus)}")
+    return refusal
+
+
+def _flaw(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
     devices = devices_under(rule, older, gpus)
     if not devices:
         return Refusal("Overlapped", "older policies share all that it selects")
@@ -85,19 +92,17 @@ def _refusal(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal 
             message = f"{what}GPU {gpu.index} has {memory} MiB, of which {rule.reserved_mib} are"
             return Refusal("NoShareFits", f"{message} reserved, so no share fits")
     if overlong := overlong_list((*older, rule), gpus):
-        message = (
-            f"its list of {overlong[0]} would take {overlong[1] / 2**20:.1f} MiB, and the kubelet "
-            f"accepts 4; {_unit_that_fits(rule, older, gpus)}"
-        )
-        return Refusal("TooManyShares", message)
+        message = f"its list of {overlong[0]} would take {overlong[1] / 2**20:.1f} MiB"
+        return Refusal("TooManyShares", f"{message}, and the kubelet accepts 4")
     return None
 
 
-def _unit_that_fits(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> str:
+def _remedy(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> str:
+    """The nearest power of two that nothing else would be said against."""
     powers = [1 << power for power in range(MAX_MEBIBYTES.bit_length())]
     field, name = ("share_mib", "shareMiB") if rule.share_mib else ("replicas", "replicas")
     for value in powers if rule.share_mib else reversed(powers):
-        if not overlong_list((*older, rule.model_copy(update={field: value})), gpus):
+        if not _flaw(rule.model_copy(update={field: value}), older, gpus):
             return f"{name}: {value} fits"
     return "use another resourceName"
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from reslice.model.families import family_of, model_key
 from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
-from reslice.model.policies import Condition, Policy, PolicyStatus
+from reslice.model.policies import Condition, MigMode, Policy, PolicyStatus, condition
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.ownership import claimants
 from reslice.planning.rules import rules_for
@@ -44,15 +44,15 @@ def _is_known_model(name: str) -> bool:
 def geometry_condition(snapshot: Snapshot, error: str | None) -> Condition:
     if error and snapshot.table is None:
         message = f"{error}. No good table is known, so layouts stay as they are."
-        return _condition("GeometryValid", False, "GeometryInvalid", message)
+        return condition("GeometryValid", False, "GeometryInvalid", message)
     if error:
         message = f"{error}. The last good table stays in force."
-        return _condition("GeometryValid", False, "GeometryInvalid", message)
+        return condition("GeometryValid", False, "GeometryInvalid", message)
     if warnings := table_warnings(snapshot):
-        return _condition("GeometryValid", True, "GeometrySkipped", listed(warnings, 5, "; "))
+        return condition("GeometryValid", True, "GeometrySkipped", listed(warnings, 5, "; "))
     restricted = len(snapshot.table.geometries) if snapshot.table else 0
     message = f"The table restricts {counted(restricted, 'GPU model')}."
-    return _condition("GeometryValid", True, "GeometryLoaded", message)
+    return condition("GeometryValid", True, "GeometryLoaded", message)
 
 
 def policy_statuses(snapshot: Snapshot, plan: Plan, geometry: Condition) -> dict[str, PolicyStatus]:
@@ -69,9 +69,9 @@ def policy_statuses(snapshot: Snapshot, plan: Plan, geometry: Condition) -> dict
         names = {node.name for node in nodes}
         rehearsed = tuple(str(change) for change in plan.rehearsed if change.node in names)
         if snapshot.table is None:
-            ready = _condition("Ready", False, geometry.reason, geometry.message)
+            ready = condition("Ready", False, geometry.reason, geometry.message)
         elif not nodes and lost[policy.name]:
-            ready = _condition("Ready", False, "Overlapped", overlap.message)
+            ready = condition("Ready", False, "Overlapped", overlap.message)
         else:
             ready = _ready(policy, nodes, plan, len(rehearsed))
         statuses[policy.name] = PolicyStatus(
@@ -83,9 +83,9 @@ def policy_statuses(snapshot: Snapshot, plan: Plan, geometry: Condition) -> dict
     return statuses
 
 
-def unreadable_status(cause: str) -> PolicyStatus:
+def unreadable(cause: str) -> Condition:
     message = f"This release of reslice cannot read the policy, and ignores it: {cause}"
-    return PolicyStatus(conditions=(_condition("Ready", False, "InvalidSpec", message),))
+    return condition("Ready", False, "InvalidSpec", message)
 
 
 def _covered_gpus(policy: Policy, nodes: Sequence[Node], only_whole: bool = False) -> int:
@@ -99,18 +99,22 @@ def _covered_gpus(policy: Policy, nodes: Sequence[Node], only_whole: bool = Fals
 
 def _ready(policy: Policy, nodes: Sequence[Node], plan: Plan, rehearsed: int) -> Condition:
     if not nodes:
-        return _condition("Ready", False, "NoNodes", "The selector matches no GPU node.")
+        return condition("Ready", False, "NoNodes", "The selector matches no GPU node.")
     troubled = [f"{n.name}: {plan.problems[n.name][0]}" for n in nodes if plan.problems[n.name]]
     if troubled:
         message = f"{len(troubled)} of {counted(len(nodes), 'node')}: {listed(troubled, 3, '; ')}"
-        return _condition("Ready", False, "NodeProblem", message)
+        return condition("Ready", False, "NodeProblem", message)
     gpus = _covered_gpus(policy, nodes)
     if not gpus:
         present = Counter(gpu.model for node in nodes for gpu in node.status.gpus)
         models = listed(f"{count} x {model}" for model, count in sorted(present.items()))
         among = f" at the indices {listed(policy.spec.gpus)}" if policy.spec.gpus else ""
         message = f"The policy covers no GPU with MIG support{among}. Its nodes have {models}."
-        return _condition("Ready", False, "NoMigGpus", message)
+        spec = policy.spec
+        if spec.gpus or spec.keep_ready or spec.mig_mode == MigMode.ENABLE:
+            return condition("Ready", False, "NoMigGpus", message)
+        if not spec.dry_run:
+            return condition("Ready", True, "NoMigGpus", f"{message} They are offered uncarved.")
     offered = {
         profile
         for node in nodes
@@ -119,22 +123,18 @@ def _ready(policy: Policy, nodes: Sequence[Node], plan: Plan, rehearsed: int) ->
     }
     if offered and (unknown := sorted(set(policy.spec.keep_ready) - offered)):
         message = f"keepReady names {listed(unknown)}; the GPUs have {listed(sorted(offered), 24)}."
-        return _condition("Ready", False, "UnknownProfile", message)
+        return condition("Ready", False, "UnknownProfile", message)
     if policy.spec.dry_run:
         message = f"Dry run: {rehearsed} of {counted(gpus, 'GPU')} would change."
-        return _condition("Ready", True, "DryRun", message)
+        return condition("Ready", True, "DryRun", message)
     message = f"Managing {counted(gpus, 'GPU')} on {counted(len(nodes), 'node')}."
     if switched_off := _covered_gpus(policy, nodes, only_whole=True):
         message += f" MIG is off on {switched_off}."
-    return _condition("Ready", True, "Managing", message)
+    return condition("Ready", True, "Managing", message)
 
 
 def _overlapped(lost: Sequence[str]) -> Condition:
     if not lost:
-        return _condition("Overlapped", False, "NoOverlap", "No older policy selects its nodes.")
+        return condition("Overlapped", False, "NoOverlap", "No older policy selects its nodes.")
     message = f"An older policy applies on {counted(len(lost), 'node')}: {listed(lost, 5)}."
-    return _condition("Overlapped", True, "OlderPolicy", message)
-
-
-def _condition(kind: str, holds: bool, reason: str, message: str) -> Condition:
-    return Condition(type=kind, status="True" if holds else "False", reason=reason, message=message)
+    return condition("Overlapped", True, "OlderPolicy", message)
