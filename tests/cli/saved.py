@@ -41,6 +41,10 @@ def policy(**spec):
     return {"kind": "PartitionPolicy", "metadata": metadata, "spec": spec}
 
 
+def sharing(**spec):
+    return {"kind": "SharingPolicy", "metadata": {"name": "shared"}, "spec": spec}
+
+
 def configmap(table, **metadata):
     metadata = {"name": "reslice-geometries", **metadata}
     return {"kind": "ConfigMap", "metadata": metadata, "data": {"table.yaml": table}}

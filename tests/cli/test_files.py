@@ -8,7 +8,18 @@ import pytest
 import yaml
 
 from reslice.cli import parsers
-from tests.cli.saved import as_json, as_list, complaint, configmap, node, pod, policy, run, save
+from tests.cli.saved import (
+    as_json,
+    as_list,
+    complaint,
+    configmap,
+    node,
+    pod,
+    policy,
+    run,
+    save,
+    sharing,
+)
 
 NODE = node("n1", "1g.10gb@0=used,2g.20gb@4=free")
 POD = pod("team/train", "3g.40gb")
@@ -139,6 +150,16 @@ BROKEN = {
     "compressed": (gzip.compress(YAML.encode(), mtime=0), "not text"),
     "broken table": (yaml.safe_dump(configmap("- models: 3")), "key table.yaml, line 1"),
     "bad policy": (yaml.safe_dump(policy(migMode="On")), "PartitionPolicy default: migMode"),
+    "misspelt unit": (
+        yaml.safe_dump(sharing(shareMib=1024)),
+        "SharingPolicy shared: set either replicas or shareMiB; "
+        "this release does not know 'shareMib' (did you mean shareMiB?)",
+    ),
+    "unit with a suffix": (yaml.safe_dump(sharing(shareMiB="1Gi")), "should be a whole number"),
+    "reserved name": (
+        yaml.safe_dump(sharing(replicas=2, resourceName="kubernetes.io/gpu")),
+        "resourceName: must not be in kubernetes.io",
+    ),
     "bad quantity": (
         YAML.replace("3g.40gb: 1", "3g.40gb: -1"),
         "Pod team/train: spec.containers[0].resources.limits.nvidia.com/mig-3g.40gb should be",
@@ -190,6 +211,7 @@ RICH = [
         ],
     ),
     policy(nodeSelector=SELECTOR, gpus=[0], keepReady={"1g.10gb": 1}, dryRun=False),
+    sharing(replicas=2, devices={"gpus": [0], "models": ["H100"], "profiles": ["1g.10gb"]}),
     configmap("[]") | {"binaryData": {"more.yaml": "W10="}},
     {"kind": "PriorityClass", "metadata": {"name": "high"}, "value": 5, "globalDefault": True},
     {
@@ -211,6 +233,16 @@ def test_no_wrong_type_anywhere_ends_in_a_traceback(path, raw):
             statuses.add(run("plan", "-f", path, "-o", "json").exit_code)
         parent[key] = right
     assert statuses == {0, 2}
+
+
+def test_a_misspelt_field_that_would_widen_a_policy_is_named(tmp_path):
+    typo = sharing(replicas=2, devices={"gpu": [0]})
+
+    planned = as_json("plan", "-f", save(tmp_path, NODE, policy(), typo))
+
+    assert planned["warnings"] == [
+        "Policy shared: this release does not know 'devices.gpu' (did you mean gpus?)."
+    ]
 
 
 def test_a_copied_pod_with_the_same_uid_is_a_pod_of_its_own(tmp_path):

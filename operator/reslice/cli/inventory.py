@@ -10,14 +10,16 @@ from typing import Any
 
 from reslice.cli.parsers import InputError
 from reslice.cli.shapes import checked
-from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND
+from reslice.cli.spelling import unknown_fields
+from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import MigMode, Policy, PolicySpec, parse_policy
-from reslice.model.records import Json, cause_of
+from reslice.model.records import Json, Record, cause_of
+from reslice.model.sharing import SharingSpec, may_wait_for_devices, parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.model.tables import Table, parse_table
-from reslice.model.text import counted, listed, quoted
+from reslice.model.text import counted, listed
 from reslice.planning.estimates import estimate
 from reslice.planning.snapshot import Snapshot
 
@@ -29,7 +31,7 @@ _BUILT_IN_PRIORITIES = {
     "system-cluster-critical": 2_000_000_000,
     "system-node-critical": 2_000_001_000,
 }
-_POLICY_FIELDS = {field.alias for field in PolicySpec.model_fields.values()}
+_SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}
 _WORKLOADS = ("CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet")
 
 
@@ -54,6 +56,7 @@ _KINDS = {
         _Kind("Node", parse_node),
         _Kind("Pod", parse_pod, namespace="default"),
         _Kind(POLICY_KIND, parse_policy, GROUP),
+        _Kind(SHARING_KIND, parse_sharing, GROUP),
         _Kind("ConfigMap", lambda raw: parse_table(files_of(raw)), namespace=NAMESPACE),
         _Kind("PriorityClass", dict, "scheduling.k8s.io"),
         _Kind("Namespace", parse_namespace),
@@ -96,7 +99,7 @@ class Inventory:
                 raise InputError(f"{kind.name} {_name_in(raw)}: {cause_of(error)}") from None
 
     def _skip(self, raw: Json) -> None:
-        if raw["kind"] in _WORKLOADS and "nvidia.com/mig-" in str(raw.get("spec")):
+        if raw["kind"] in _WORKLOADS and "nvidia.com/" in str(raw.get("spec")):
             self._workloads[raw["kind"]] += not raw.get("status")
         with suppress(ValueError):
             self._note_times("Event", checked("Event", raw))
@@ -116,11 +119,21 @@ class Inventory:
         self._note_times(kind.name, raw)
         if kind.name == "Pod":
             self._complete_pod(key, raw)
-        elif kind.name == POLICY_KIND and (unknown := raw.get("spec", {}).keys() - _POLICY_FIELDS):
-            fields = listed(map(quoted, sorted(unknown)))
-            self.warnings.append(f"Policy {key}: this release does not know {fields}.")
-        self._values[kind.name][key] = kind.parse(raw)
+        value = self._parse_policy(kind, key, raw) if kind.name in _SPECS else kind.parse(raw)
+        self._values[kind.name][key] = value
         self._sources[kind.name][key] = source
+
+    def _parse_policy(self, kind: _Kind, key: str, raw: Json) -> Any:
+        """A field that is misspelt is often why another seems to be missing."""
+        fields = listed(unknown_fields(_SPECS[kind.name], raw.get("spec", {})))
+        remark = fields and f"this release does not know {fields}"
+        try:
+            policy = kind.parse(raw)
+        except ValueError as error:
+            raise ValueError("; ".join(filter(None, (cause_of(error), remark)))) from None
+        if remark:
+            self.warnings.append(f"Policy {key}: {remark}.")
+        return policy
 
     def _identify(self, kind: _Kind, metadata: Json) -> str:
         """Fill in what the API server would have, and return the object's key."""
@@ -166,9 +179,10 @@ class Inventory:
             now = max(datetime.fromisoformat(time).timestamp() for time in self._times)
         pods = self._pods(now)
         nodes, estimated = self._nodes(pods)
-        policies = [
-            replace(policy, created=policy.created or now) for policy in self._all(POLICY_KIND)
-        ]
+        policies, sharing = (
+            tuple(replace(policy, created=policy.created or now) for policy in self._all(kind))
+            for kind in (POLICY_KIND, SHARING_KIND)
+        )
         if not nodes:
             self.warnings.append("No Node was found, so nothing can be placed.")
         if workloads := +self._workloads:
@@ -178,11 +192,12 @@ class Inventory:
             now=now,
             nodes=nodes,
             pods=pods,
-            policies=tuple(policies) or (Policy(ASSUMED_POLICY, 0, PolicySpec(mig_mode=mig_mode)),),
+            policies=policies or (Policy(ASSUMED_POLICY, 0, PolicySpec(mig_mode=mig_mode)),),
             table=next(iter(self._all("ConfigMap")), Table()),
             namespaces=self._all("Namespace"),
             claims=self._all("PersistentVolumeClaim"),
             volumes=self._all("PersistentVolume"),
+            sharing=sharing,
         )
         return Cluster(snapshot, estimated, tuple(self.warnings))
 
@@ -198,7 +213,7 @@ class Inventory:
         pods: dict[str, Pod] = dict(self._values["Pod"])
         missing = set()
         for key, pod in pods.items():
-            if pod.waits_for_slices:
+            if may_wait_for_devices(pod):
                 name = self._class_names.get(key)
                 priority = pod.priority if name is None else priorities.get(name, 0)
                 pods[key] = replace(

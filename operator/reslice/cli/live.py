@@ -11,6 +11,7 @@ from reslice.kube.api import (
     NODES,
     PODS,
     POLICIES,
+    SHARING_POLICIES,
     UNFINISHED,
     Api,
     ApiError,
@@ -19,10 +20,11 @@ from reslice.kube.api import (
     load_configuration,
     namespaced,
 )
-from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND, SHARING_KIND
 
 _OPTIONAL = {
     POLICY_KIND: POLICIES,
+    SHARING_KIND: SHARING_POLICIES,
     "ConfigMap": f"{namespaced(NAMESPACE, 'configmaps')}/{GEOMETRY_CONFIGMAP}",
     "Namespace": "/api/v1/namespaces",
     "PersistentVolumeClaim": "/api/v1/persistentvolumeclaims",

@@ -180,6 +180,15 @@ _SHAPES: dict[str, Json] = {
         "status": {"capacity": _QUANTITIES, "allocatable": _QUANTITIES, "conditions": [_CONDITION]},
     },
     "PartitionPolicy": {"spec": {"nodeSelector": _SELECTOR, "keepReady": {}, "gpus": [_INT]}},
+    "SharingPolicy": {
+        "spec!": {
+            "nodeSelector": _SELECTOR,
+            "devices": {"gpus": [_INT], "models": [_TEXT], "uuids": [_TEXT], "profiles": [_TEXT]},
+            **dict.fromkeys(("replicas", "shareMiB", "reservedMiB", "gracePeriodSeconds"), _INT),
+            **dict.fromkeys(("resourceName", "placement", "enforcement"), _TEXT),
+            **dict.fromkeys(("allowSplitting", "allowOvercommit"), _BOOL),
+        }
+    },
     "ConfigMap": {"data": _LABELS, "binaryData": _LABELS},
     "PriorityClass": {"value!": _INT, "globalDefault": _BOOL},
     "Namespace": {},
