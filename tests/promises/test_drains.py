@@ -70,7 +70,7 @@ def test_a_drained_slice_is_not_handed_on_between_its_pods_end_and_its_own():
         world.until(lambda: world.node.offered(MEDIUM))
 
         assert not world.runs(successor)
-        assert not world.saw("reslice-placeholder")
+        assert not world.saw("admits reslice-placeholder")
 
 
 def test_a_draining_slice_hides_no_idle_one_from_the_placeholder():
@@ -99,3 +99,19 @@ def test_no_drain_starts_while_the_scheduler_may_still_be_returning_from_an_outa
         world.finish(holder)
 
         world.until(lambda: world.runs(heir))
+
+
+def test_a_stalled_scheduler_puts_a_drain_off():
+    with installed([ONE]) as world:
+        holder = world.running(SMALL)
+        world.scheduler.process.freeze()
+        world.node.order(ONE, drain=ONE)
+        assert not world.run(5, until=lambda: not world.node.offered(SMALL))
+        writes = len(world.api.writes)
+        world.run(20)
+        assert len(world.api.writes) == writes
+
+        world.scheduler.process.thaw()
+
+        world.until(lambda: not world.node.offered(SMALL))
+        assert world.runs(holder)

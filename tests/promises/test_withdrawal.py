@@ -119,8 +119,10 @@ def test_the_placeholder_outlasts_a_slow_destroy_but_not_a_hung_one():
     with installed([ONE]) as world:
         world.node.hardware.hang(DESTROY_COMPUTE, 0)
         world.node.order("")
+        world.until(world.placeholders)
+        [name] = world.placeholders()
 
-        assert world.until(lambda: world.saw("DELETE pods"), within=4) > 3
+        assert world.until(lambda: world.saw(f"DELETE pods {name}"), within=4) > 3
 
 
 def test_every_resource_that_the_gpus_could_offer_is_registered_from_the_start():
@@ -183,3 +185,31 @@ def test_the_placeholder_outlasts_a_schedulers_slow_return_from_an_outage(outage
 
         world.run(2)
         assert "nodeName" not in world.pods()[pod]["spec"]
+
+
+def test_the_placeholder_outlasts_a_stall_of_the_scheduler():
+    """On waking, it takes in the pods before the Node."""
+    with installed([ONE]) as world:
+        world.node.order("")
+        world.until(lambda: world.saw("admits reslice-placeholder"))
+        world.scheduler.process.freeze()
+        world.api.lag["scheduler's nodes"] = 11
+        world.run(10)
+        pod = world.submit(SMALL)
+
+        world.scheduler.process.thaw()
+
+        world.until(lambda: not world.placeholders())
+        assert "nodeName" not in world.pods()[pod]["spec"]
+        assert not world.node.hardware.layout(0)
+
+
+def test_a_quota_for_one_pod_does_not_keep_the_placeholder():
+    with installed([ONE]) as world:
+        world.node.order("")
+        world.until(world.placeholders)
+        world.api.refuses_placeholders = True
+
+        world.until(lambda: not world.placeholders(), within=5)
+
+        assert not world.node.hardware.layout(0)

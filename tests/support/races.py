@@ -18,6 +18,7 @@ from tests.support.track import PROFILE, SLICE
 
 CROWD = 300  # The scheduler sends 100 binds at once, and then 50 a second.
 HOLDER_SECONDS = 1
+PLACEHOLDER_LIFE = 4, 8  # By then it would be gone, if nothing kept it.
 NOTICING_SECONDS = 1  # The real kubelet looks at its containers this often.
 
 _SCHEDULER = threading.Lock()
@@ -76,14 +77,15 @@ def stall_with_retried_pod(track, dice):
 
 @_owning_the_scheduler
 def stall_after_placeholder(track, dice):
-    """The scheduler wakes to the lower count, the placeholder's end and a new pod all at once."""
+    """The scheduler wakes to the lower count and a new pod at once, long after the destroy."""
     track.withdraw()
     ours = placeholder_selector(track.node.name)
     events = track.client.watch(OUR_PODS, labelSelector=ours, timeoutSeconds=60)
     next(event for event in events if event["object"]["spec"].get("nodeName"))
     with track.scheduler_stalled():
         events.close()
-        wait_until(track.is_withdrawn, "the slice and its placeholder to go")
+        track.node.await_annotation("status-gpu-0", "")
+        time.sleep(dice.uniform(*PLACEHOLDER_LIFE))
         return track.submit()
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from reslice.agent.placeholders import pinned_to, placeholder_pod, placeholder_selector
+from reslice.agent.placeholders import NO_DEVICE, pinned_to, placeholder_pod, placeholder_selector
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, namespaced
 from reslice.model.annotations import Status, status_patch
 from reslice.model.names import NAMESPACE
@@ -30,6 +30,7 @@ class View:
     raw_pods: tuple[Json, ...]
     placeholders: tuple[Pod, ...]
     boot: str = ""
+    witnesses: tuple[Pod, ...] = ()
     read_at: float = field(default_factory=lambda: time.monotonic())
 
     def awaits_admission(self, resources: Collection[str]) -> bool:
@@ -62,9 +63,11 @@ class Cluster:
         for raw in raw_pods:
             with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
                 pods.append(parse_pod(raw))
-        ours = tuple(map(parse_pod, placeholders))
+        ours = list(map(parse_pod, placeholders))
+        guards = tuple(pod for pod in ours if NO_DEVICE not in pod.requests)
+        witnesses = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
         boot = node.get("status", {}).get("nodeInfo", {}).get("bootID", "")
-        return View(parse_node(node), tuple(pods), tuple(raw_pods), ours, boot)
+        return View(parse_node(node), tuple(pods), tuple(raw_pods), guards, boot, witnesses)
 
     async def report(self, node: Node, status: Status) -> bool:
         """Returns whether anything had to be written."""

@@ -13,6 +13,7 @@ from reslice.agent.kubelet import POLL_SECONDS, KubeletError
 from reslice.agent.offers import OfferState, offered_again, with_state
 from reslice.agent.placeholders import holdup
 from reslice.agent.plugin import Plugin
+from reslice.agent.witness import Witness
 from reslice.kube.api import ApiError
 from reslice.model.layouts import Slice
 from reslice.model.names import NAMESPACE
@@ -41,6 +42,7 @@ class Handover:
     def __init__(self, cluster: Cluster, plugin: Plugin) -> None:
         self._cluster = cluster
         self._plugin = plugin
+        self._witness = Witness(cluster)
         self._first_seen: dict[str, float] = {}
         self._guarded: dict[str, Collection[Slice]] = {}
         self._lowered_at = time.monotonic()
@@ -80,13 +82,20 @@ class Handover:
         self._first_seen = {p.name: self._first_seen.get(p.name, now) for p in view.placeholders}
         standing = [p.name for p in view.placeholders if not p.terminating]
         self._guarded = {name: self._guarded.get(name, ()) for name in standing}
+        await self._witness.listen(view)
+        bound = {p.name for p in view.placeholders if p.node and not p.finished}
+        unheard = bound if self._witness.awake_since < self._lowered_at + BINDING_SECONDS else ()
         for name, places in self._guarded.items():
+            if name in unheard:
+                if now >= self._lowered_at + BINDING_SECONDS:
+                    await self._witness.ask()
+                continue
             guards = being_destroyed.intersection(places)
             if guards and now < self._first_seen[name] + GUARD_SECONDS:
                 continue
             if now >= max(self._lowered_at + LINGER_SECONDS, self._scheduler_back_at):
                 await self._cluster.delete_placeholder(name)
-        return bool(standing)
+        return bool(standing) or self._witness.is_awaited
 
     def must_wait(self, view: View, places: Collection[Slice]) -> bool:
         """An old placeholder still counts against allocatable, and may leave no room for a new."""
@@ -108,14 +117,15 @@ class Handover:
         counts = self._on_offer(holders)
         if not counts or view.awaits_admission(counts):
             return
-        if time.monotonic() < self._scheduler_back_at:
+        if time.monotonic() < self._scheduler_back_at or self._witness.is_awaited:
             return
         healthy = {r: sum(offer.healthy for offer in self._plugin.listed(r)) for r in counts}
         lowered = {resource: healthy[resource] - count for resource, count in counts.items()}
         await self._cluster.set_counts({}, lowered)
+        await self._witness.ask()
         await asyncio.sleep(BINDING_SECONDS)
-        later = await self._cluster.view()
-        staying = {pod.key for pod in later.pods} if later.is_calm_at(lowered) else set()
+        later = await self._witness.answer()
+        staying = {p.key for p in later.pods} if later and later.is_calm_at(lowered) else set()
         steady = {place: pod for place, pod in holders.items() if pod in staying}
         marked = await self._still_held(steady)
         self._mark([self._plugin.offers[key].place for key in marked], OfferState.WITHDRAWN)

@@ -9,7 +9,11 @@ from collections.abc import Mapping
 
 from reslice.agent.usage import PLACEHOLDER_PREFIX
 from reslice.model.names import NAMESPACE, PLACEHOLDER_LABEL, PLACEHOLDER_PRIORITY_CLASS
+from reslice.model.profiles import MIG_PREFIX
 from reslice.model.records import Json
+
+NO_DEVICE = f"{MIG_PREFIX}none"
+"""What a witness asks for, and no node has."""
 
 
 def _node_tag(node: str) -> str:
