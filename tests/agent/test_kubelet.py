@@ -22,7 +22,7 @@ def test_only_the_devices_of_pods_that_still_live_are_recovered(tmp_path):
     ]
     grants = checkpoint(tmp_path, json.dumps({"Data": {"PodDeviceEntries": entries}}))
     assert recovered(grants, [pod("ns/job", GPU, main=0, init=1)], [A, B]) == {
-        "MIG-a": Allocation(resource=GPU, pod="ns/job", shared=True)
+        "MIG-a::3": Allocation(resource=GPU, pod="ns/job")
     }
 
 

@@ -13,6 +13,10 @@ from reslice.kube.protos import deviceplugin_pb2 as messages
 RPC_SECONDS = 0.002
 
 
+def uuids_in(ids):
+    return [id_.split("::")[0] for id_ in ids]
+
+
 class RefusedError(Exception):
     """An error from the plugin, or too few devices."""
 
@@ -154,6 +158,7 @@ class DeviceManager:
             raise CrashError(f"Allocate succeeded for {unlisted}, which is no longer listed")
         self.grants[pod.uid, resource] = ids
         self._write_checkpoint()
+        pod.environment |= answer.container_responses[0].envs
         return answer.container_responses[0].envs["NVIDIA_VISIBLE_DEVICES"].split(",")
 
     async def pre_start(self, pod):

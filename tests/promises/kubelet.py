@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reslice.kube.api import ApiError
 from tests.promises.apiserver import is_finished, is_placeholder, name_of, requests_of
-from tests.promises.devicemanager import CrashError, DeviceManager, RefusedError
+from tests.promises.devicemanager import CrashError, DeviceManager, RefusedError, uuids_in
 from tests.promises.processes import Process
 
 START_SECONDS = 0.4
@@ -32,13 +32,14 @@ class Pod:
         self.cuda = raw["metadata"].get("labels", {}).get("cuda") == "true"
         self.granted = {}
         """By resource, from the moment that the kubelet has chosen them."""
+        self.environment = {}
         self.robbed = set()
         """Its devices that were removed from outside."""
         self.admitted = self.started = self.running = self.stopping = False
 
     @property
     def ids(self):
-        return [uuid for ids in self.granted.values() for uuid in ids]
+        return [uuid for ids in self.granted.values() for uuid in uuids_in(ids)]
 
 
 class Refusal(NamedTuple):
@@ -73,6 +74,7 @@ class Kubelet:
         self.refusals, self.starts, self.crashes = [], [], []
         self.answers_list = True
         self.boots = 0
+        self.inherited = set()
         self._api, self._scheduler, self._hardware = api, scheduler, hardware
         self._tick_seconds = tick_seconds
         self._runtime = Process(self.loop, f"{self.name} runtime")
@@ -87,6 +89,15 @@ class Kubelet:
         pods = (pod for pod in self.pods.values() if not pod.placeholder)
         return [pod.name for pod in pods if uuid in pod.ids and uuid not in pod.robbed]
 
+    def is_real(self, resource, id_):
+        [uuid] = uuids_in([id_])
+        device = self._hardware.devices().get(uuid)
+        renamed = id_ != uuid or (resource, id_) in self.inherited
+        return device is not None and (renamed or device.resource == resource)
+
+    def _is_shared(self, uuid):
+        return any(f"{uuid}::1" in listed for listed in self.manager.listed.values())
+
     def listed_pods(self):
         """List omits init containers and force-deleted pods, and everything after a restart."""
         self.manager.tidy({pod.uid for pod in self.pods.values()})
@@ -100,6 +111,7 @@ class Kubelet:
         self.pods[name] = pod = Pod(raw)
         [resource] = pod.requests
         pod.granted[resource] = self.manager.grants[pod.uid, resource] = ids
+        self.inherited |= {(resource, id_) for id_ in ids}
         pod.admitted = pod.started = pod.running = True
 
     def finish(self, name):
@@ -234,12 +246,12 @@ class Kubelet:
         lacking += [
             uuid
             for resource, ids in pod.granted.items()
-            for uuid in set(ids) - pod.robbed
-            if uuid not in told or uuid not in devices or devices[uuid].resource != resource
+            for id_, uuid in zip(ids, uuids_in(ids), strict=True)
+            if uuid not in pod.robbed and not (uuid in told and self.is_real(resource, id_))
         ]
         usable = [uuid for uuid in pod.ids if uuid in devices and uuid not in pod.robbed]
         # Left open by the agent: a whole GPU does not wait, since a display server never ends.
-        slices = [uuid for uuid in usable if devices[uuid].instance != "whole"]
+        slices = [u for u in usable if devices[u].instance != "whole" and not self._is_shared(u)]
         beside = [w.owner for w in self._hardware.work.values() if w.uuid in slices]
         self.starts.append(Start(pod.name, lacking, [o for o in beside if o in self._seen]))
         self._note(f"starts {pod.name}")
@@ -304,7 +316,7 @@ class Kubelet:
 
     def _note_losses(self, resource, healthy):
         self._known |= self._hardware.devices()
-        for uuid in self._last_healthy.get(resource, set()) - healthy:
+        for uuid in uuids_in(self._last_healthy.get(resource, set()) - healthy):
             if cause := self._outside_cause(uuid, resource in self.manager.interrupted):
                 self._losses.append(Loss(resource, cause))
         self._last_healthy[resource] = healthy

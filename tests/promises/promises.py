@@ -9,6 +9,7 @@ import re
 from collections import Counter
 
 from tests.promises.apiserver import name_of, requests_of
+from tests.promises.devicemanager import uuids_in
 from tests.promises.hardware import WHOLE
 from tests.promises.scheduler import allowed_nodes
 
@@ -39,15 +40,27 @@ def nothing_is_given_twice_or_advertised_falsely(node):
     kubelet, hardware = node.kubelet, node.hardware
     devices = hardware.devices()
     for uuid in devices:
-        if len(holders := kubelet.holders_of(uuid)) > 1:
+        holders = kubelet.holders_of(uuid)
+        grants = (grant for name in holders for grant in kubelet.pods[name].granted.items())
+        held = [(name, id_) for name, ids in grants for id_ in ids if id_.startswith(uuid)]
+        if len(holders) > 1 and (len(set(held)) < len(held) or not _are_shares_alike(held)):
             yield f"{holders} all hold {uuid}"
+        lists = kubelet.manager.listed.items()
+        offered = {(r, i) for r, ids in lists for i in ids if ids[i] and i.startswith(uuid)}
+        if len(offered) > 1 and uuid not in hardware.vanished and not _are_shares_alike(offered):
+            yield f"{uuid} is advertised in two ways: {sorted(offered)}"
     yield from (f"{s.pod} started beside {s.beside}" for s in kubelet.starts if s.beside)
     for resource in kubelet.manager.listed:
-        for uuid in kubelet.manager.healthy(resource):
+        for id_ in kubelet.manager.healthy(resource):
+            [uuid] = uuids_in([id_])
             # NVML announces no removal. So a running agent gets until the cluster has settled.
             unannounced = hardware.vanished.get(uuid, 0) > node.agent.process.born
-            if not unannounced and (uuid not in devices or devices[uuid].resource != resource):
+            if not unannounced and not kubelet.is_real(resource, id_):
                 yield f"{uuid} is advertised as {resource}, but there is no such device"
+
+
+def _are_shares_alike(entries):
+    return len({name for name, _ in entries}) == 1 and all("::" in id_ for _, id_ in entries)
 
 
 def everything_is_repaired(world, nodes):
@@ -68,14 +81,15 @@ def _flaws_of_offer(node):
     devices = hardware.devices()
     for resource in manager.listed:
         healthy = manager.healthy(resource)
-        if ghosts := healthy - devices.keys():
+        if ghosts := set(uuids_in(healthy)) - devices.keys():
             yield f"{ghosts} is still advertised"
         if (count := node.raw["status"]["allocatable"].get(resource, "0")) != str(len(healthy)):
             yield f"{node.name} counts {count} of {resource}, and its kubelet {len(healthy)}"
     taken = {work.uuid for work in hardware.work.values()}
     taken.update(uuid for pod in node.kubelet.pods.values() for uuid in pod.ids)
-    for uuid, (gpu, instance, resource) in devices.items():
-        offered, faulty = uuid in manager.healthy(resource), hardware.is_faulty(gpu, instance)
+    on_offer = {uuid for name in manager.listed for uuid in uuids_in(manager.healthy(name))}
+    for uuid, (gpu, instance, _) in devices.items():
+        offered, faulty = uuid in on_offer, hardware.is_faulty(gpu, instance)
         if uuid not in taken and not offered and not faulty:
             yield f"{instance} on GPU {gpu} of {node.name} is idle, but not on offer"
 

@@ -12,7 +12,7 @@ ONE, TWO = f"{SMALL}@0", f"{SMALL}@0 {SMALL}@1"
 )
 def test_a_holder_that_ends_at_any_moment_of_a_drain_fails_no_successor(end, slow):
     outcomes = set()
-    for delay in (-0.05, 0.01, 0.02, 0.03, 0.1, 0.27, 0.28, 0.29, 0.32):
+    for delay in (-0.05, 0.01, 0.02, 0.03, 0.1, 0.27, 0.28, 0.29, 0.3, 0.32, 0.34):
         with installed([ONE]) as world:
             holder = world.running(SMALL)
             world.node.order(ONE)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import json
 import logging
 import tempfile
 from collections import Counter
@@ -32,6 +33,8 @@ TRACE_LINES = 400
 
 
 def resource(profile):
+    if "/" in profile:
+        return profile
     return WHOLE if profile == "whole" else f"nvidia.com/mig-{profile}"
 
 
@@ -72,6 +75,13 @@ class Node:
         self._world.note("test", f"orders {spec}")
         annotations = {f"reslice.dev/{key}": value for key, value in spec.items()}
         self._world.api.patch("nodes", self.name, {"metadata": {"annotations": annotations}})
+
+    def share(self, *rules):
+        """Like `order`, in the place of the planner."""
+        self._world.planner.restart_seconds = None
+        self._world.planner.kill()
+        stored = json.dumps([{"policy": "p", "gpus": [0]} | rule for rule in rules])
+        self.annotate("spec-sharing", stored if rules else None)
 
     def allocatable(self, profile):
         return int(self.raw["status"]["allocatable"].get(resource(profile), 0))
@@ -226,8 +236,9 @@ class World(contextlib.ExitStack):
     # Pods
 
     def submit(self, profile, count=1, *, cuda=False, init=False, node=None):
-        self._names[profile] += 1
-        name = f"{profile.partition('.')[0]}-{self._names[profile]}"
+        stem = profile.partition(".")[0]
+        self._names[stem] += 1
+        name = f"{stem}-{self._names[stem]}"
         self.note("test", f"submits {name}: {count} x {profile}, {cuda=} {init=} {node=}")
         asking = [{"name": "gpu", "resources": {"limits": {resource(profile): str(count)}}}]
         spec = {"containers": asking}

@@ -1,4 +1,4 @@
-"""One round of changes to a node: jobs, recalls and drains."""
+"""One round of changes to a node: jobs, recalls, new shapes and drains."""
 
 import logging
 import math
@@ -8,7 +8,9 @@ from collections.abc import Iterable
 from reslice.agent.cluster import View
 from reslice.agent.driver import Driver
 from reslice.agent.handover import Handover, NotWithdrawnError
+from reslice.agent.offers import full_devices
 from reslice.agent.plugin import Plugin
+from reslice.agent.reshaping import Reshaping
 from reslice.agent.survey import Survey
 from reslice.agent.withholding import draining
 from reslice.agent.work import Agenda, Job
@@ -26,6 +28,7 @@ class Changes:
         self._plugin = plugin
         self._handover = handover
         self._recall_at = 0.0
+        self.reshaping = Reshaping(handover)
 
     async def make(self, view: View, survey: Survey, agenda: Agenda) -> float:
         """Returns for how long the loop may rest.
@@ -38,11 +41,13 @@ class Changes:
             return math.inf if started and len(jobs) == len(agenda.jobs) else 0
         if await self._recall(view, survey):
             return 0
+        if not (rest := await self.reshaping.step(view, survey, self._plugin.offers)):
+            return 0
         staying, drains = {pod.key for pod in view.pods if not pod.terminating}, draining(view.node)
-        holders = {d.place: survey.usage.holder(d) for d in survey.devices if d.place in drains}
-        await self._handover.drain(view, {p: h for p, h in holders.items() if h and h in staying})
+        full = full_devices(self._plugin.offers, survey.usage.holdings).items() if drains else ()
+        await self._handover.drain(view, {p: h for p, h in full if p in drains and h <= staying})
         pause = (agenda.next_retry or 0) - time.monotonic()
-        return pause if pause > 0 else math.inf
+        return min(rest, pause if pause > 0 else math.inf)
 
     def _unhindered(self, view: View, jobs: list[Job]) -> list[Job]:
         chosen: list[Job] = []

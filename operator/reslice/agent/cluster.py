@@ -8,12 +8,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from reslice.agent.placeholders import NO_DEVICE, pinned_to, placeholder_pod, placeholder_selector
-from reslice.kube.api import NODES, PODS, UNFINISHED, Api, namespaced
+from reslice.kube.api import NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.model.annotations import Status, status_patch
 from reslice.model.names import NAMESPACE
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
+
+ARRIVAL_SECONDS = 0.5
+"""Every new pod on the node waits meanwhile."""
 
 _OUR_PODS = namespaced(NAMESPACE, "pods")
 _log = logging.getLogger(__name__)
@@ -68,6 +71,16 @@ class Cluster:
         witnesses = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
         boot = node.get("status", {}).get("nodeInfo", {}).get("bootID", "")
         return View(parse_node(node), tuple(pods), tuple(raw_pods), guards, boot, witnesses)
+
+    async def may_arrive(self, resource: str, count: int) -> bool:
+        """Whether a pod that is no placeholder awaits admission and asks for as many."""
+        try:
+            async with asyncio.timeout(ARRIVAL_SECONDS):
+                pods = (await self.view()).pods
+        except (ApiError, TimeoutError):
+            return True
+        new = (pod for pod in pods if not (pod.admitted or pod.placeholder))
+        return any(pod.requests.get(resource, 0) >= count for pod in new)
 
     async def report(self, node: Node, status: Status) -> bool:
         """Returns whether anything had to be written."""

@@ -10,7 +10,7 @@ from http import HTTPStatus
 
 from reslice.agent.cluster import Cluster, View
 from reslice.agent.kubelet import POLL_SECONDS, KubeletError
-from reslice.agent.offers import OfferState, offered_again, with_state
+from reslice.agent.offers import Holders, OfferState, full_devices, offered_again, with_state
 from reslice.agent.placeholders import holdup
 from reslice.agent.plugin import Plugin
 from reslice.agent.witness import Witness
@@ -60,7 +60,9 @@ class Handover:
         Only confirmed counts: a pod that is bound on a false one fails for good.
         """
         listed = {resource: self._plugin.listed(resource) for resource in self._plugin.resources}
-        healthy = {r: {o.address.uuid for o in offers if o.healthy} for r, offers in listed.items()}
+        healthy = {
+            r: {i for o in offers if o.healthy for i in o.ids} for r, offers in listed.items()
+        }
         deadline = time.monotonic() + CONFIRM_SECONDS
         while True:
             known = await self._plugin.kubelet.allocatable()
@@ -69,7 +71,7 @@ class Handover:
             if time.monotonic() > deadline:
                 raise KubeletError(f"the kubelet has not taken our devices in {CONFIRM_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
-        capacity = {resource: len(offers) for resource, offers in listed.items()}
+        capacity = {r: sum(offer.shape.size for offer in offers) for r, offers in listed.items()}
         allocatable = {resource: len(ids) for resource, ids in healthy.items()}
         if node is None or any(node.allocatable.get(r, 0) != n for r, n in allocatable.items()):
             await self._cluster.set_counts(capacity, allocatable)
@@ -102,13 +104,14 @@ class Handover:
         horizon = time.monotonic() - LEAVING_SECONDS
         leaving = [p for p in view.placeholders if self._first_seen.get(p.name, 0) > horizon]
         for resource, count in self._on_offer(places).items():
-            offered = sum(offer.healthy for offer in self._plugin.listed(resource))
             promised = sum(pod.requests.get(resource, 0) for pod in view.pods)
-            if count > offered - promised and any(resource in p.requests for p in leaving):
+            if count > self._healthy(resource) - promised and any(
+                resource in p.requests for p in leaving
+            ):
                 return True
         return False
 
-    async def drain(self, view: View, holders: Mapping[Slice, str]) -> None:
+    async def drain(self, view: View, holders: Holders) -> None:
         """Stop offering slices that pods still hold, so that they are not handed on.
 
         The scheduler is told first. Unless the holder outlives that news, a pod may be on its way
@@ -119,28 +122,24 @@ class Handover:
             return
         if time.monotonic() < self._scheduler_back_at or self._witness.is_awaited:
             return
-        healthy = {r: sum(offer.healthy for offer in self._plugin.listed(r)) for r in counts}
-        lowered = {resource: healthy[resource] - count for resource, count in counts.items()}
+        lowered = {resource: self._healthy(resource) - count for resource, count in counts.items()}
         await self._cluster.set_counts({}, lowered)
         await self._witness.ask()
         await asyncio.sleep(BINDING_SECONDS)
         later = await self._witness.answer()
         staying = {p.key for p in later.pods} if later and later.is_calm_at(lowered) else set()
-        steady = {place: pod for place, pod in holders.items() if pod in staying}
+        steady = {place: pods for place, pods in holders.items() if pods <= staying}
         marked = await self._still_held(steady)
         self._mark([self._plugin.offers[key].place for key in marked], OfferState.WITHDRAWN)
         await self.advertise(None)
         await self._offer_again(marked - await self._still_held(steady))
 
-    async def _still_held(self, holders: Mapping[Slice, str]) -> set[tuple[str, str]]:
+    async def _still_held(self, holders: Holders) -> set[tuple[str, str]]:
         """The kubelet knows of a pod's end before the API does."""
         offers = self._plugin.offers
-        return {
-            key
-            for holding in await self._plugin.listing.holdings()
-            if (key := (holding.resource, holding.device_id)) in offers
-            and holders.get(offers[key].place) == holding.pod
-        }
+        now = full_devices(offers, await self._plugin.listing.holdings())
+        same = {place for place, pods in holders.items() if now.get(place) == pods}
+        return {key for key, offer in offers.items() if offer.place in same}
 
     async def _offer_again(self, keys: Collection[tuple[str, str]]) -> None:
         if keys:
@@ -200,9 +199,8 @@ class Handover:
             raise NotWithdrawnError(f"the placeholder pod was refused: {error}") from None
 
     async def _placeholder_holds(self, name: str, count: int) -> bool:
-        wanted = {
-            key for key, offer in self._plugin.offers.items() if offer.state is OfferState.DRAINING
-        }
+        draining = (o for o in self._plugin.offers.values() if o.state is OfferState.DRAINING)
+        wanted = {(offer.resource, id_) for offer in draining for id_ in offer.ids}
         deadline = time.monotonic() + PLACEHOLDER_SECONDS
         while time.monotonic() < deadline:
             holdings = await self._plugin.listing.holdings()
@@ -223,7 +221,10 @@ class Handover:
 
     def _on_offer(self, places: Collection[Slice]) -> Counter[str]:
         offers = self._plugin.offers.values()
-        return Counter(o.resource for o in offers if o.healthy and o.place in places)
+        return Counter(o.resource for o in offers if o.healthy and o.place in places for _ in o.ids)
+
+    def _healthy(self, resource: str) -> int:
+        return sum(offer.shape.size for offer in self._plugin.listed(resource) if offer.healthy)
 
     def _mark(self, places: Collection[Slice], state: OfferState) -> None:
         self._plugin.publish(with_state(self._plugin.offers, places, state))

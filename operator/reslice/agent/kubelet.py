@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from reslice.kube.protos import (
     podresources_pb2,
     podresources_pb2_grpc,
 )
+from reslice.model.profiles import WHOLE_GPU, compute_slices, profile_of
 
 CALL_SECONDS = 5
 POLL_SECONDS = 0.02
@@ -33,6 +35,7 @@ class KubeletError(Exception):
 
 class _Entry(BaseModel):
     pod_uid: str = Field(alias="PodUID")
+    container: str = Field(default="", alias="ContainerName")
     resource: str = Field(alias="ResourceName")
     ids_by_numa_node: dict[str, list[str]] = Field(alias="DeviceIDs")
 
@@ -49,7 +52,7 @@ class Kubelet:
     async def holdings(self) -> tuple[Holding, ...]:
         answer = await self._ask("List", podresources_pb2.ListPodResourcesRequest())
         holdings = (
-            Holding(f"{pod.namespace}/{pod.name}", devices.resource_name, device_id)
+            Holding(f"{pod.namespace}/{pod.name}", devices.resource_name, device_id, container.name)
             for pod in answer.pod_resources
             for container in pod.containers
             for devices in container.devices
@@ -76,7 +79,7 @@ class Kubelet:
         except (OSError, ValueError):
             return ()
         return tuple(
-            Grant(entry.pod_uid, entry.resource, device_id)
+            Grant(entry.pod_uid, entry.resource, device_id, entry.container)
             for entry in entries
             for ids in entry.ids_by_numa_node.values()
             for device_id in ids
@@ -85,9 +88,7 @@ class Kubelet:
     @contextlib.asynccontextmanager
     async def serving(self, resource: str, servicer: Any) -> AsyncIterator[Callable[[], bool]]:
         """Serve and register one resource. Yields a check that its socket is still there."""
-        # Short, because a socket's whole path must fit in 107 bytes.
-        name = resource.rpartition("/")[2].removeprefix("mig-")
-        socket = self.plugin_dir / f"{SOCKET_PREFIX}{name}.sock"
+        socket = self.plugin_dir / f"{SOCKET_PREFIX}{_short_name(resource)}.sock"
         socket.unlink(missing_ok=True)
         server = grpc.aio.server()
         deviceplugin_pb2_grpc.add_DevicePluginServicer_to_server(servicer, server)
@@ -120,10 +121,18 @@ class Kubelet:
         raise KubeletError(f"the kubelet keeps rate-limiting {self._pod_resources}")
 
 
+def _short_name(resource: str) -> str:
+    """A socket's whole path must fit in 107 bytes."""
+    if resource == WHOLE_GPU or compute_slices(profile_of(resource) or ""):
+        return resource.rpartition("/")[2].removeprefix("mig-")
+    return hashlib.sha256(resource.encode()).hexdigest()[:12]
+
+
 @contextlib.asynccontextmanager
 async def _channel(socket: Path) -> AsyncIterator[grpc.aio.Channel]:
     """A new one for each call: a shared one backs off for minutes after a kubelet restart."""
-    options = [("grpc.use_local_subchannel_pool", 1)]
+    # The lists of several shared resources together can pass gRPC's usual limit.
+    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
     try:
         async with grpc.aio.insecure_channel(f"unix://{socket}", options) as channel:
             yield channel

@@ -7,13 +7,18 @@ import logging
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from operator import not_
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from reslice.agent.lanes import in_thread
+from reslice.agent.shapes import Former
 from reslice.agent.usage import Allocation
 from reslice.model.faults import Fault
 from reslice.model.records import Record, cause_of
+from reslice.model.shares import Rule
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +29,8 @@ class _Stored(Record):
     allocations: dict[str, Allocation] = {}  # noqa: RUF012 (pydantic copies defaults)
     offered: tuple[tuple[str, str], ...] = ()
     faults: tuple[Fault, ...] = ()
+    sharing: tuple[Rule, ...] = Field(default=(), exclude_if=not_)
+    shapes: dict[str, Former] = Field(default={}, exclude_if=not_)
 
 
 class StateLock:
@@ -67,11 +74,16 @@ class Ledger:
         self.serving = self._stored.serving
         self.allocations = dict(self._stored.allocations)
         self.offered = self._stored.offered
-        """Resource and device ID. With no API server to ask, only these are served."""
+        """Resource and UUID. With no API server to ask, only these are served."""
         self.faults = self._stored.faults
+        self.sharing = self._stored.sharing
+        self.shapes: Mapping[str, Former] = self._stored.shapes
+        """By UUID, of the devices that are not listed once under their own name."""
 
-    async def note_offers(self, offered: Iterable[tuple[str, str]]) -> None:
-        self.offered = tuple(sorted(offered))
+    async def note_offers(
+        self, offered: Iterable[tuple[str, str]], shapes: Mapping[str, Former] | None = None
+    ) -> None:
+        self.offered, self.shapes = tuple(sorted(offered)), shapes or {}
         await self._save()
 
     async def note_faults(self, faults: tuple[Fault, ...]) -> None:
@@ -82,8 +94,8 @@ class Ledger:
         self.serving = True
         await self._save()
 
-    async def allocate(self, resource: str, uuids: Iterable[str]) -> None:
-        self.allocations = self.allocations | {u: Allocation(resource=resource) for u in uuids}
+    async def allocate(self, resource: str, ids: Iterable[str]) -> None:
+        self.allocations = self.allocations | {i: Allocation(resource=resource) for i in ids}
         await self._save()
 
     async def revise(
@@ -115,6 +127,8 @@ class Ledger:
                 allocations=self.allocations,
                 offered=self.offered,
                 faults=self.faults,
+                sharing=self.sharing,
+                shapes=dict(self.shapes),
             )
             if wanted == self._stored and not self._file_is_lost():
                 return

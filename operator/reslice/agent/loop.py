@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
 
+from reslice.agent.allowances import Allowance, allowances
 from reslice.agent.changes import Changes
 from reslice.agent.cluster import Cluster, View, pods_selector
 from reslice.agent.delivery import Delivery
@@ -23,6 +24,7 @@ from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
+from reslice.agent.shapes import sharing_flaw
 from reslice.agent.standby import await_turn
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, recovered, settle
@@ -81,7 +83,9 @@ class Agent:
         self._driver = Driver(options.delivery.driver_root, self.woken.set)
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
-        self._plugin = Plugin(kubelet, self._ledger, options.delivery, self.woken.set)
+        self._plugin = Plugin(
+            kubelet, self._ledger, options.delivery, self.woken.set, self._cluster.may_arrive
+        )
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
@@ -164,14 +168,14 @@ class Agent:
             listed = settle({}, holdings, (), devices_of(readings))
             usage = Usage(holdings, self._ledger.allocations | listed)
             holders = frozenset(a.pod for a in usage.allocations.values() if a.pod)
-            survey = Survey(readings, usage, holders, self._ledger.faults)
+            survey = self._survey_of(readings, usage, holders)
             known = self._ledger.offered or self._plugin.resources
             if known and not await self._offering.other_plugin(survey, ()):
                 await self._offering.carry_on(survey)
 
     async def _read(self, view: View | None) -> dict[int, Reading]:
         readings = await self._driver.read(thorough=view is not None)
-        self._plugin.vacancy.note_readings(readings.values(), self._ledger.allocations)
+        self._plugin.vacancy.note_readings(readings.values(), self._plugin.held_uuids)
         # A GPU that has never answered would drop out of `hardware`, and lose its spec.
         for gpu in view.node.status.gpus if view else ():
             if gpu.index in readings and readings[gpu.index].gpu is None:
@@ -192,14 +196,26 @@ class Agent:
         known = recovered(self._kubelet.checkpoint(), view.pods, devices) | dict(allocations)
         await self._ledger.revise(allocations, settle(known, holdings, view.pods, devices))
         usage = Usage(holdings, self._ledger.allocations)
-        return Survey(readings, usage, frozenset(pod.key for pod in view.pods), self._ledger.faults)
+        if not sharing_flaw(view.node.spec, gpus_of(readings)):
+            self._ledger.sharing = view.node.spec.sharing
+        return self._survey_of(readings, usage, frozenset(pod.key for pod in view.pods))
+
+    def _survey_of(
+        self, readings: Mapping[int, Reading], usage: Usage, pods: frozenset[str]
+    ) -> Survey:
+        ledger, on_offer = self._ledger, self._offering.on_offer
+        return Survey(readings, usage, pods, ledger.faults, ledger.sharing, ledger.shapes, on_offer)
+
+    def _allowances(self, view: View, survey: Survey) -> list[Allowance]:
+        offers, grants = self._plugin.offers, self._kubelet.checkpoint()
+        return allowances(view.pods, survey.usage.holdings, grants, offers, survey.rules)
 
     async def _reconcile(self, view: View, survey: Survey, agenda: Agenda) -> None:
         node, broken = view.node, broken_gpus(survey.faults)
         while self._driver.failures:
             agenda.failed(*self._driver.failures.pop(0), time.monotonic())
         agenda.review(node.spec, survey.readings, survey.states, broken)
-        if node.spec.management or node.spec.layouts:
+        if node.spec.management or node.spec.layouts or survey.rules:
             await self._ledger.start_serving()
         other_plugin = await self._offering.other_plugin(survey, view.raw_pods)
         serving = self._ledger.serving and not other_plugin
@@ -211,14 +227,17 @@ class Agent:
         else:
             await self._handover.stand_down()
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
-        errors = survey.pending_switches | undeliverable | agenda.errors | unreadable | broken
+        errors = survey.pending_switches | self._changes.reshaping.errors(survey) | undeliverable
+        errors |= agenda.errors | unreadable | broken
         status = Status(
             plan=node.spec.plan if agenda.done else node.status.plan,
             gpus=gpus_of(survey.readings),
             states=survey.states,
             holders=survey.holders,
             gpu_errors={gpu: printable(error) for gpu, error in errors.items()},
+            error=sharing_flaw(node.spec, gpus_of(survey.readings)),
             other_plugin=other_plugin,
+            shares=survey.shares,
         )
         await self._report(node, status)
         if await self._handover.release_placeholders(view, survey.being_destroyed):

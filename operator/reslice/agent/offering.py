@@ -4,13 +4,16 @@ from collections.abc import Iterable
 
 from reslice.agent.delivery import DeviceAddress
 from reslice.agent.health import faulty_places
-from reslice.agent.offers import Offers, OfferState, next_offers, ranking, with_state
+from reslice.agent.offers import Offers, OfferState, next_offers, with_state
 from reslice.agent.plugin import Plugin
 from reslice.agent.rivals import live_sockets, rival, strange_holding
+from reslice.agent.shapes import Former
+from reslice.agent.steering import Guide, is_doomed, ranking
 from reslice.agent.survey import Survey, gpus_of
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Slice
 from reslice.model.records import Json
+from reslice.model.shares import Shape, uuid_of
 
 
 class Offering:
@@ -37,14 +40,39 @@ class Offering:
         causes = await plugin.delivery.prepare(addresses) if addresses != self._prepared else {}
         self._prepared = None if causes else addresses
         broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
-        offers = next_offers(plugin.offers, devices, withheld | broken.keys(), survey.faulty)
+        unfit = withheld | broken.keys()
+        offers = next_offers(plugin.offers, devices, unfit, survey.faulty, survey.shapes)
         healthy = {key for key, offer in offers.items() if offer.healthy}
         unseen = any(reading.is_blank for reading in survey.readings.values())
-        await plugin.ledger.note_offers(healthy | self._awaited(offers) if unseen else healthy)
-        plugin.order = ranking(spec, devices, survey.used)
+        offered = healthy | self._awaited(offers) if unseen else healthy
+        await plugin.ledger.note_offers(offered, self._shapes_to_keep(survey, offered))
+        gpus = gpus_of(survey.readings)
+        plugin.guide = Guide(
+            ranking(spec, devices, survey.used),
+            _shunned(spec, survey),
+            {gpu.index: gpu.links for gpu in gpus} if any(gpu.links for gpu in gpus) else {},
+            survey.rules,
+        )
+        plugin.numa_nodes = {g.index: g.numa_node for g in gpus if g.numa_node is not None}
         plugin.departed = survey.departed
         plugin.publish(offers, survey.resources)
         return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
+
+    @property
+    def on_offer(self) -> set[tuple[str, str]]:
+        offers = self._plugin.offers
+        return {key for key, offer in offers.items() if offer.healthy} | self._awaited(offers)
+
+    def _shapes_to_keep(self, survey: Survey, offered: set[tuple[str, str]]) -> dict[str, Former]:
+        """Also of devices that are out of sight, and may return with their pods."""
+        needed = {uuid for _, uuid in offered}.union(map(uuid_of, survey.usage.allocations))
+        shapes = {uuid: old for uuid, old in self._plugin.ledger.shapes.items() if uuid in needed}
+        for device in survey.devices:
+            if device.address:
+                shapes.pop(device.address.uuid, None)
+                if (shape := survey.shapes[device.place]) != Shape(device.resource):
+                    shapes[device.address.uuid] = Former(device.place.instance.profile, shape)
+        return shapes
 
     def withdraw_faulty(self) -> None:
         """At once: the rest of a pass can fail, for want of the kubelet's list."""
@@ -56,12 +84,17 @@ class Offering:
         """Without the Node, offer nothing new: its spec may withhold it."""
         known = self._awaited(self._plugin.offers)
         new = {
-            device.place
-            for device in survey.devices
-            if device.address and (device.resource, device.address.uuid) not in known
+            d.place
+            for d in survey.devices
+            if d.address and (survey.shapes[d.place].resource, d.address.uuid) not in known
         }
         await self.publish(Spec(), survey, new | survey.taken_unbeknown)
 
     def _awaited(self, offers: Offers) -> set[tuple[str, str]]:
         """What the last agent offered, and this one has not seen yet."""
         return set(self._plugin.ledger.offered) - offers.keys()
+
+
+def _shunned(spec: Spec, survey: Survey) -> set[Slice]:
+    strays = {d.place for d in survey.devices if d.processes and not survey.usage.is_held(d)}
+    return survey.outdated | strays | {place for place in survey.shapes if is_doomed(spec, place)}

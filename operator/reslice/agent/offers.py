@@ -1,14 +1,14 @@
-"""What the kubelet is told, and which devices it is steered to."""
+"""What the kubelet is told."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from reslice.agent.delivery import DeviceAddress
 from reslice.agent.devices import Device
-from reslice.model.annotations import Spec
+from reslice.agent.usage import Holding
 from reslice.model.layouts import Slice
+from reslice.model.shares import Shape
 
 
 class OfferState(Enum):
@@ -23,10 +23,20 @@ class OfferState(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Offer:
-    resource: str
+    """One device. Its shares come and go together."""
+
+    shape: Shape
     address: DeviceAddress
     place: Slice
     state: OfferState
+
+    @property
+    def resource(self) -> str:
+        return self.shape.resource
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return self.shape.ids(self.address.uuid)
 
     @property
     def healthy(self) -> bool:
@@ -34,7 +44,8 @@ class Offer:
 
 
 Offers = Mapping[tuple[str, str], Offer]
-"""By resource and device ID, since a UUID can return under another profile."""
+"""By resource and UUID, since a UUID can return under another profile."""
+Holders = Mapping[Slice, set[str]]
 
 
 def next_offers(
@@ -42,6 +53,7 @@ def next_offers(
     devices: Iterable[Device],
     unfit: Collection[Slice],
     faulty: Collection[Slice] = (),
+    shapes: Mapping[Slice, Shape] | None = None,
 ) -> Offers:
     """Offer what exists. `unfit` holds back only what is not on offer yet.
 
@@ -51,11 +63,12 @@ def next_offers(
     offers = {}
     for device in devices:
         if device.address:
-            key = device.resource, device.address.uuid
+            shape = (shapes or {}).get(device.place) or Shape(device.resource)
+            key = shape.resource, device.address.uuid
             offered = device.place not in unfit or (key in current and current[key].healthy)
             sound = device.place not in faulty
             state = OfferState.OFFERED if offered and sound else OfferState.WITHDRAWN
-            offers[key] = Offer(device.resource, device.address, device.place, state)
+            offers[key] = Offer(shape, device.address, device.place, state)
     # Unlisting a device while the kubelet allocates it crashes the kubelet, so one that has
     # vanished is first listed as Unhealthy.
     vanished = [key for key, offer in current.items() if key not in offers and offer.healthy]
@@ -73,48 +86,11 @@ def offered_again(offers: Offers, keys: Collection[tuple[str, str]]) -> Offers:
     return {**offers, **{key: replace(offers[key], state=OfferState.OFFERED) for key in keys}}
 
 
-def ranking(spec: Spec, devices: Sequence[Device], used: Collection[Slice]) -> list[Slice]:
-    """Best first: what the plan meant for a pod, then whatever keeps idle slices together."""
-    reserved = {piece for reservation in spec.reservations for piece in reservation.slices}
-    load = Counter(place.gpu for place in used)
-
-    def rank(device: Device) -> tuple[bool, bool, bool, int, int, int]:
-        gpu, instance = place = device.place
-        doomed = instance not in spec.layouts.get(gpu, (instance,))
-        return (
-            bool(device.processes),
-            doomed,
-            place not in reserved,
-            -load[gpu],
-            gpu,
-            -instance.start,
-        )
-
-    return [device.place for device in sorted(devices, key=rank)]
-
-
-def preferred(
-    available: Sequence[Offer],
-    required: Sequence[str],
-    size: int,
-    order: Sequence[Slice],
-    given: Sequence[str] = (),
-) -> list[str]:
-    """The call does not name its pod. One that asks for as many as drain may be the placeholder.
-
-    `given` are the devices that a pod may still hold, the most recently allocated last. A kubelet
-    that is asked for its list during `Allocate` can forget that one allocation, and call its
-    devices available. The scheduler has counted on others.
-    """
-    turn = {uuid: index for index, uuid in enumerate(given)}
-    draining = [o.address.uuid for o in available if o.state is OfferState.DRAINING]
-    if len(draining) == size and not required and turn.keys().isdisjoint(draining):
-        return draining
-    position = {place: index for index, place in enumerate(order)}
-
-    def rank(offer: Offer) -> tuple[bool, int, int, int]:
-        doubt, place = turn.get(offer.address.uuid, -1), position.get(offer.place, len(order))
-        return not offer.healthy, doubt, offer.state.value, place
-
-    best_first = (offer.address.uuid for offer in sorted(available, key=rank))
-    return list(dict.fromkeys([*required, *best_first]))[:size]
+def full_devices(offers: Offers, holdings: Iterable[Holding]) -> Holders:
+    """Those of which pods hold every share, so that no other pod can be on its way to them."""
+    pods = {(h.resource, h.device_id): h.pod for h in holdings if not h.by_placeholder}
+    return {
+        offer.place: {pods[offer.resource, id_] for id_ in offer.ids}
+        for offer in offers.values()
+        if all((offer.resource, id_) in pods for id_ in offer.ids)
+    }

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -12,12 +13,15 @@ from reslice.agent.delivery import Delivery
 from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
 from reslice.agent.listing import Listing
-from reslice.agent.offers import Offer, Offers, preferred
+from reslice.agent.offers import Offer, Offers
+from reslice.agent.packing import flaw
+from reslice.agent.steering import Guide, Request, for_placeholder, preferred
 from reslice.agent.vacancy import Vacancy
 from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.waking import sleep_until_set
-from reslice.model.layouts import Slice
+from reslice.model.shares import uuid_of
 
+ALLOWANCE_VARIABLE = "RESLICE_GPU_MEMORY_MIB"
 WATCH_SECONDS = 0.1
 """A restarted kubelet fails the pods whose plugin is not back, so it is noticed quickly."""
 VACATING_SECONDS = 0.5
@@ -32,15 +36,23 @@ class Plugin:
     """Answers from memory: while it answers, every new pod on the node waits."""
 
     def __init__(
-        self, kubelet: Kubelet, ledger: Ledger, delivery: Delivery, wake: Callable[[], None]
+        self,
+        kubelet: Kubelet,
+        ledger: Ledger,
+        delivery: Delivery,
+        wake: Callable[[], None],
+        may_arrive: Callable[[str, int], Awaitable[bool]],
     ) -> None:
+        self.may_arrive = may_arrive
+        """Whether a pod that is no placeholder could be asking for so many of a resource."""
         self.kubelet = kubelet
         self.listing = Listing(kubelet)
         self.ledger = ledger
         self.delivery = delivery
         self.wake = wake
         self.offers: Offers = {}
-        self.order: Sequence[Slice] = ()
+        self.guide = Guide()
+        self.numa_nodes: Mapping[int, int] = {}
         self.departed: Collection[str] = ()
         """Pods that are gone, although a record of theirs lasts."""
         self.vacancy = Vacancy()
@@ -64,16 +76,22 @@ class Plugin:
 
     @property
     def given(self) -> list[str]:
-        """The devices that a pod may still hold, the most recently allocated last."""
+        """The IDs that a pod may still hold, the most recently allocated last."""
         turn = {uuid: index for index, uuid in enumerate(self._latest)}
         held = (
             u for u, record in self.ledger.allocations.items() if record.pod not in self.departed
         )
         return sorted(held, key=lambda uuid: turn.get(uuid, -1))
 
-    def note_allocation(self, uuids: Collection[str]) -> None:
-        self._latest = [*(uuid for uuid in self.given if uuid not in uuids), *uuids]
-        self.vacancy.note_allocation(uuids, self.ledger.allocations)
+    @property
+    def held_uuids(self) -> set[str]:
+        return set(map(uuid_of, self.ledger.allocations))
+
+    def note_allocation(self, resource: str, ids: Sequence[str]) -> None:
+        fresh = set(ids)
+        self._latest = [*(id_ for id_ in self.given if id_ not in fresh), *ids]
+        alone = [u for u in map(uuid_of, ids) if self.offers[resource, u].shape.size == 1]
+        self.vacancy.note_allocation(alone, self.held_uuids)
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -91,6 +109,7 @@ class _Endpoint:
         self._resource = resource
         self._streams: set[asyncio.Event] = set()
         self._watched = asyncio.Event()
+        self._meant_for_placeholder: set[str] = set()
 
     def notify(self) -> None:
         for changed in self._streams:
@@ -130,17 +149,12 @@ class _Endpoint:
         try:
             while True:
                 changed.clear()
-                current = messages.ListAndWatchResponse(
-                    devices=[
-                        messages.Device(
-                            ID=offer.address.uuid,
-                            health="Healthy" if offer.healthy else "Unhealthy",
-                        )
-                        for offer in self._plugin.listed(self._resource)
-                    ]
-                )
+                current = [
+                    (offer.ids, offer.healthy, self._plugin.numa_nodes.get(offer.place.gpu))
+                    for offer in self._plugin.listed(self._resource)
+                ]
                 if current != sent:
-                    yield (sent := current)
+                    yield _device_list(sent := current)
                 await changed.wait()
         finally:
             self._streams.discard(changed)
@@ -150,36 +164,55 @@ class _Endpoint:
     ) -> messages.PreferredAllocationResponse:
         await self._plugin.listing.begin_allocation()
         response = messages.PreferredAllocationResponse()
-        listed = self._plugin.listed(self._resource)
         for container in request.container_requests:
-            available = [o for o in listed if o.address.uuid in container.available_deviceIDs]
-            required, size = container.must_include_deviceIDs, container.allocation_size
-            chosen = preferred(available, required, size, self._plugin.order, self._plugin.given)
-            response.container_responses.add(deviceIDs=chosen)
+            available, required = container.available_deviceIDs, container.must_include_deviceIDs
+            wish = Request(set(available), list(required), container.allocation_size)
+            response.container_responses.add(deviceIDs=await self._choose(wish))
         return response
+
+    async def _choose(self, request: Request) -> list[str]:
+        plugin = self._plugin
+        ids = for_placeholder(plugin.listed(self._resource), request, plugin.given)
+        # A placeholder takes all the time slices of a device, which no other pod may be given.
+        if ids and self._flaw(ids) and await plugin.may_arrive(self._resource, request.size):
+            ids = []
+        self._meant_for_placeholder = set(ids)
+        return ids or preferred(plugin.listed(self._resource), request, plugin.guide, plugin.given)
+
+    def _flaw(self, ids: Collection[str]) -> str | None:
+        offers = {offer.address.uuid: offer for offer in self._plugin.listed(self._resource)}
+        return flaw(ids, offers, self._plugin.guide.rules)
 
     async def Allocate(
         self, request: messages.AllocateRequest, context: _Context
     ) -> messages.AllocateResponse:
         wanted = [list(container.devices_ids) for container in request.container_requests]
-        uuids = [uuid for container in wanted for uuid in container]
-        await self._require_offered(uuids, context)
-        self._plugin.note_allocation(uuids)
+        ids = [id_ for container in wanted for id_ in container]
+        await self._require_offered(ids, context)
+        excused, self._meant_for_placeholder = self._meant_for_placeholder, set()
+        for container in wanted:
+            if set(container) != excused and (cause := self._flaw(container)):
+                self._plugin.listing.end_allocation()
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
+        self._plugin.note_allocation(self._resource, ids)
         self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
-        await self._plugin.ledger.allocate(self._resource, uuids)
+        await self._plugin.ledger.allocate(self._resource, ids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
-        await self._require_offered(uuids, context)
+        await self._require_offered(ids, context)
         self._plugin.listing.end_allocation()
-        offers = self._plugin.offers
         try:
-            return messages.AllocateResponse(
-                container_responses=[
-                    self._plugin.delivery.response([offers[self._resource, u].address for u in ids])
-                    for ids in wanted
-                ]
-            )
+            return messages.AllocateResponse(container_responses=map(self._response, wanted))
         except OSError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+    def _response(self, ids: Sequence[str]) -> messages.ContainerAllocateResponse:
+        counts = Counter(map(uuid_of, ids))
+        offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
+        response = self._plugin.delivery.response([offer.address for offer in offers])
+        if all(offer.shape.mib for offer in offers):
+            mebibytes = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)
+            response.envs[ALLOWANCE_VARIABLE] = ",".join(map(str, mebibytes))
+        return response
 
     async def PreStartContainer(
         self, request: messages.PreStartContainerRequest, context: _Context
@@ -189,7 +222,7 @@ class _Endpoint:
         Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
         """
         deadline = time.monotonic() + PRE_START_SECONDS
-        while waiting := self._plugin.vacancy.awaited(request.devices_ids):
+        while waiting := self._plugin.vacancy.awaited(map(uuid_of, request.devices_ids)):
             if time.monotonic() > deadline:
                 message = f"an earlier process may still run in {', '.join(waiting)}"
                 await context.abort(grpc.StatusCode.UNAVAILABLE, message)
@@ -197,9 +230,21 @@ class _Endpoint:
             self._plugin.wake()
         return messages.PreStartContainerResponse()
 
-    async def _require_offered(self, uuids: list[str], context: _Context) -> None:
-        for uuid in uuids:
-            offer = self._plugin.offers.get((self._resource, uuid))
-            if offer is None or not offer.healthy:
-                message = f"{uuid} is not on offer as {self._resource}"
+    async def _require_offered(self, ids: list[str], context: _Context) -> None:
+        offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}
+        for id_ in ids:
+            if id_ not in offered:
+                message = f"{id_} is not on offer as {self._resource}"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def _device_list(
+    devices: Sequence[tuple[Sequence[str], bool, int | None]],
+) -> messages.ListAndWatchResponse:
+    response = messages.ListAndWatchResponse()
+    for ids, healthy, numa_node in devices:
+        for id_ in ids:
+            device = response.devices.add(ID=id_, health="Healthy" if healthy else "Unhealthy")
+            if numa_node is not None:
+                device.topology.nodes.add(ID=numa_node)
+    return response

@@ -70,7 +70,7 @@ def rival(
 
 def strange_holding(holdings: Iterable[Holding]) -> str | None:
     """A device that a past plugin handed out under an ID that is no UUID could be any of ours."""
-    for _, resource, device_id in holdings:
+    for _, resource, device_id, _ in holdings:
         if resource.startswith((WHOLE_GPU, MIG_PREFIX)) and not device_id.startswith(
             ("GPU-", "MIG-")
         ):

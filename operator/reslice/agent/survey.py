@@ -1,16 +1,19 @@
 """What follows from one reading of the GPUs and their use."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from reslice.agent.devices import Device, Reading
 from reslice.agent.health import faulty_places
+from reslice.agent.shapes import Former, shape_now, wanted_shapes
 from reslice.agent.usage import Usage
 from reslice.model.annotations import State
 from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.profiles import WHOLE_GPU, resource_of
+from reslice.model.shares import Rule, Shape, Tally
 
 
 def devices_of(readings: Mapping[int, Reading]) -> list[Device]:
@@ -21,12 +24,15 @@ def gpus_of(readings: Mapping[int, Reading]) -> tuple[Gpu, ...]:
     return tuple(reading.gpu for reading in readings.values() if reading.gpu)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Survey:
     readings: Mapping[int, Reading]
     usage: Usage
     pods: frozenset[str] = frozenset()
     faults: tuple[Fault, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    former: Mapping[str, Former] = field(default_factory=dict)
+    on_offer: Collection[tuple[str, str]] = ()
 
     @property
     def devices(self) -> list[Device]:
@@ -38,7 +44,39 @@ class Survey:
         without a device."""
         grids = (gpu.grid for gpu in gpus_of(self.readings) if gpu.grid)
         possible = (resource_of(name) for grid in grids for name in grid.by_name)
-        return list(dict.fromkeys([WHOLE_GPU, *possible, *(d.resource for d in self.devices)]))
+        present = (shape.resource for shape in self.shapes.values())
+        shared = (rule.resource_name for rule in self.rules)
+        return list(dict.fromkeys([WHOLE_GPU, *possible, *present, *shared]))
+
+    @cached_property
+    def _wanted(self) -> dict[Slice, Shape]:
+        own = {device.place: Shape(device.resource) for device in self.devices}
+        return own | wanted_shapes(self.readings, self.rules)
+
+    @cached_property
+    def shapes(self) -> dict[Slice, Shape]:
+        return {
+            d.place: shape_now(d, self._wanted[d.place], self.former, self.on_offer, self.usage)
+            for d in self.devices
+        }
+
+    @cached_property
+    def outdated(self) -> set[Slice]:
+        return {place for place, shape in self.shapes.items() if shape != self._wanted[place]}
+
+    @cached_property
+    def reshapable(self) -> set[Slice]:
+        return {d.place for d in self.devices if not self.usage.is_held(d)} & self.outdated
+
+    @property
+    def shares(self) -> dict[int, dict[Instance, Tally]]:
+        tallies: dict[int, dict[Instance, Tally]] = {}
+        for device in self.devices:
+            gpu, instance = device.place
+            if device.address and (shape := self.shapes[device.place]) != Shape(device.resource):
+                used = min(len(self.usage.records(device)), shape.size)
+                tallies.setdefault(gpu, {})[instance] = Tally(shape.resource, used, shape.size)
+        return tallies
 
     @property
     def states(self) -> dict[int, dict[Instance, str]]:
@@ -84,9 +122,9 @@ class Survey:
         """The sound offers that the kubelet has given to a pod."""
         unsound = self.faulty | self.being_destroyed
         sound = (device for device in self.devices if device.place not in unsound)
-        existing = {(d.resource, d.address.uuid) for d in sound if d.address}
+        existing = {(self.shapes[d.place].resource, d.address.uuid) for d in sound if d.address}
         holdings = (holding for holding in self.usage.holdings if not holding.by_placeholder)
-        return existing & {(holding.resource, holding.device_id) for holding in holdings}
+        return existing & {(holding.resource, holding.uuid) for holding in holdings}
 
     @property
     def departed(self) -> set[str]:
@@ -99,9 +137,9 @@ class Survey:
         """Slices with a process that belongs to no pod, or to one that was force-deleted."""
 
         def has_owner(device: Device) -> bool:
-            known = (self.usage.allocations.get(uuid) for uuid in device.uuids)
+            known = self.usage.records(device).values()
             return bool(self.usage.holder(device)) or any(
-                allocation and allocation.pod in (None, *self.pods) for allocation in known
+                allocation.pod in (None, *self.pods) for allocation in known
             )
 
         # On a whole GPU, that may be a display server, which does no harm.
@@ -111,7 +149,8 @@ class Survey:
     @property
     def taken_unbeknown(self) -> set[Slice]:
         """In use without the kubelet knowing, so it would hand them to a pod."""
-        return self.squatted | {d.place for d in self.devices if self.usage.held_unbeknown(d)}
+        held = (d for d in self.devices if self.usage.held_unbeknown(d, self.shapes[d.place]))
+        return self.squatted | {device.place for device in held}
 
     @property
     def unsettled(self) -> bool:

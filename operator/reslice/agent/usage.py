@@ -7,6 +7,7 @@ alone omits init containers and force-deleted pods, and NVML alone omits an idle
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from reslice.agent.devices import Device
@@ -14,6 +15,7 @@ from reslice.model.annotations import State
 from reslice.model.names import NAMESPACE
 from reslice.model.pods import Pod
 from reslice.model.records import Record
+from reslice.model.shares import Shape, uuid_of
 
 PLACEHOLDER_PREFIX = "reslice-placeholder-"
 
@@ -24,11 +26,11 @@ class Holding(NamedTuple):
     pod: str
     resource: str
     device_id: str
+    container: str = ""
 
     @property
     def uuid(self) -> str:
-        """A shared device is listed as `<uuid>::<n>`."""
-        return self.device_id.partition("::")[0]
+        return uuid_of(self.device_id)
 
     @property
     def by_placeholder(self) -> bool:
@@ -41,6 +43,7 @@ class Grant(NamedTuple):
     pod_uid: str
     resource: str
     device_id: str
+    container: str = ""
 
 
 class Allocation(Record):
@@ -48,37 +51,54 @@ class Allocation(Record):
     pod: str | None = None
     """Unknown until the kubelet's list shows it: `Allocate` does not name the pod."""
     shared: bool = False
-    """Held as `<uuid>::<n>`, so `pod` may be one of several."""
+    """Only in older state, which kept one record for all the shares of a device."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Usage:
     holdings: tuple[Holding, ...]
     allocations: Mapping[str, Allocation]
-    """By UUID. Includes every holding but the placeholders'."""
+    """By device ID. Includes every holding but the placeholders'."""
+
+    @cached_property
+    def _by_uuid(self) -> dict[str, dict[str, Allocation]]:
+        records: dict[str, dict[str, Allocation]] = {}
+        for device_id, allocation in self.allocations.items():
+            records.setdefault(uuid_of(device_id), {})[device_id] = allocation
+        return records
+
+    @cached_property
+    def _holders(self) -> set[tuple[str, str]]:
+        return {(h.uuid, h.pod) for h in self.holdings if not h.by_placeholder}
+
+    def records(self, device: Device) -> dict[str, Allocation]:
+        return {i: a for uuid in device.uuids for i, a in self._by_uuid.get(uuid, {}).items()}
+
+    def is_held(self, device: Device) -> bool:
+        return not self._by_uuid.keys().isdisjoint(device.uuids)
 
     def state(self, device: Device) -> State:
         if not device.uuids:
             return State.INCOMPLETE
         if device.address is None:
             return State.SPLIT
-        in_use = device.processes or device.address.uuid in self.allocations
+        in_use = device.processes or self.is_held(device)
         return State.USED if in_use else State.FREE
 
     def holder(self, device: Device) -> str | None:
-        pods = (h.pod for h in self.holdings if h.uuid in device.uuids and not h.by_placeholder)
-        return min(pods, default=None)
+        return min((pod for uuid, pod in self._holders if uuid in device.uuids), default=None)
 
-    def held_unbeknown(self, device: Device) -> bool:
+    def held_unbeknown(self, device: Device, shape: Shape) -> bool:
         """Held under another name or ID, so the kubelet would give it to a second pod."""
-        held = (self.allocations[uuid] for uuid in device.uuids if uuid in self.allocations)
-        return any(a.shared or a.resource != device.resource for a in held)
+        held, ids = self.records(device), {i for uuid in device.uuids for i in shape.ids(uuid)}
+        renamed = any(a.shared or a.resource != shape.resource for a in held.values())
+        return renamed or not ids.issuperset(held)
 
 
 def _recorded(holdings: Iterable[Holding], devices: Iterable[Device]) -> dict[str, Allocation]:
     uuids = {uuid for device in devices for uuid in device.uuids}
     return {
-        h.uuid: Allocation(resource=h.resource, pod=h.pod, shared=h.device_id != h.uuid)
+        h.device_id: Allocation(resource=h.resource, pod=h.pod)
         for h in holdings
         if h.uuid in uuids and not h.by_placeholder
     }
@@ -89,7 +109,7 @@ def recovered(
 ) -> dict[str, Allocation]:
     """What a lost record, or one that another plugin never kept, would say."""
     live = {pod.uid: pod.key for pod in pods if not pod.finished}
-    holdings = (Holding(live[uid], name, id_) for uid, name, id_ in grants if uid in live)
+    holdings = (Holding(live[uid], name, id_) for uid, name, id_, _ in grants if uid in live)
     return _recorded(holdings, devices)
 
 
@@ -109,8 +129,9 @@ def settle(
             for resource, amount in pod.requests.items()
         }
     )
+    # A process keeps no share's record, since it may be any sharer's.
     busy = {uuid for device in devices if device.processes for uuid in device.uuids}
-    parked = {(h.uuid, h.resource) for h in holdings if h.by_placeholder}
+    parked = {(h.device_id, h.resource) for h in holdings if h.by_placeholder}
     listed = _recorded(holdings, devices)
     others = {
         u: a for u, a in allocations.items() if u not in listed and (u, a.resource) not in parked

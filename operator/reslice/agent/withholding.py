@@ -1,5 +1,6 @@
 """Which devices exist, but must not be on offer."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from reslice.agent.offers import Offers
@@ -7,7 +8,6 @@ from reslice.agent.survey import Survey
 from reslice.agent.work import Job
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.nodes import Node
-from reslice.model.profiles import WHOLE_GPU
 
 
 def withheld(node: Node, survey: Survey, imminent: Collection[Job], offers: Offers) -> set[Slice]:
@@ -36,5 +36,8 @@ def _unannounced_switches(node: Node, survey: Survey, doomed: set[Slice]) -> set
     After a reboot, offering them would let a whole-GPU pod take the place of the node's slices.
     """
     switching = {place for place in doomed if place.instance == WHOLE}
-    staying = sum(device.place.instance == WHOLE for device in survey.devices) - len(switching)
-    return switching if node.allocatable.get(WHOLE_GPU, 0) <= staying else set()
+    staying: Counter[str] = Counter()
+    for place, shape in survey.shapes.items():
+        staying[shape.resource] += 0 if place in switching else shape.size
+    names = {place: survey.shapes[place].resource for place in switching}
+    return {p for p, name in names.items() if node.allocatable.get(name, 0) <= staying[name]}

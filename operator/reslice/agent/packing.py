@@ -1,0 +1,92 @@
+"""Which shares a container gets, and which it must not be given."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from reslice.agent.offers import Offer
+from reslice.model.shares import Packing, Rule, rule_for, uuid_of
+from reslice.model.text import counted, listed
+
+
+class Stock(NamedTuple):
+    offer: Offer
+    free: Sequence[str]
+    """Its available IDs, the required ones first."""
+    required: int
+
+
+def rule_of(offer: Offer, rules: Iterable[Rule]) -> Rule | None:
+    rule = rule_for(rules, offer.place)
+    return rule if rule and rule.resource_name == offer.resource else None
+
+
+def is_too_small(offer: Offer, rules: Iterable[Rule]) -> bool:
+    """It awaits a new shape, and one of its shares is less than a pod now means by one."""
+    current = next((rule for rule in rules if rule.resource_name == offer.resource), None)
+    if current is None or (offer.shape.size == 1 and not offer.shape.by_memory):
+        return False
+    if current.share_mib is None:
+        return offer.shape.by_memory
+    return offer.shape.mib < current.share_mib
+
+
+def flaw(ids: Collection[str], offers: Mapping[str, Offer], rules: Sequence[Rule]) -> str | None:
+    """Why these are less than their container asked for. `offers` are by UUID."""
+    taken = [(offers[uuid], count) for uuid, count in Counter(map(uuid_of, ids)).most_common()]
+    for offer, count in taken:
+        if is_too_small(offer, rules):
+            return (
+                f"the free shares of {offer.resource} on {offer.place} still have the old size of "
+                f"{offer.shape.mib} MiB, until its pods end"
+            )
+        if count > 1 and not offer.shape.by_memory:
+            return (
+                f"{len(ids)} x {offer.resource} must be as many different devices, but only "
+                f"{counted(len(taken), 'device')} on this node can take the pod; "
+                "a second time slice of one device adds nothing"
+            )
+        is_split = offer.shape.by_memory and len(taken) > 1 and count < offer.shape.size
+        if is_split and not _may_split(offer, rules):
+            return (
+                f"no one device on this node has room for {len(ids)} x {offer.resource} "
+                f"({len(ids) * offer.shape.mib} MiB); they would be split as "
+                f"{listed((count for _, count in taken), separator=' + ')}, "
+                "which the SharingPolicy does not allow"
+            )
+    return None
+
+
+def fits(stocks: Sequence[Stock], size: int, rules: Sequence[Rule]) -> Iterator[list[str]]:
+    """Ways to give `size` shares without splitting them, best first. Ties keep their order."""
+    ranked = sorted(stocks, key=lambda stock: (not stock.required, _rank(stock, rules)))
+    for stock in ranked:
+        yield list(stock.free[:size])
+    yield [stock.free[0] for stock in ranked if not stock.offer.shape.by_memory][:size]
+    idle = [stock for stock in ranked if len(stock.free) == stock.offer.shape.size]
+    for shares in dict.fromkeys(len(stock.free) for stock in idle):
+        yield [id_ for stock in idle if len(stock.free) == shares for id_ in stock.free][:size]
+
+
+def scattered(stocks: Sequence[Stock], size: int, rules: Sequence[Rule]) -> list[str]:
+    """On as few devices as will do. The last part goes where the policy's placement says."""
+    chosen = [id_ for stock in stocks for id_ in stock.free[: stock.required]]
+    left = sorted(stocks, key=lambda s: (not _may_split(s.offer, rules), -len(s.free)))
+    while left and (missing := size - len(chosen)) > 0:
+        roomy = (s for s in left if len(s.free) - s.required >= missing)
+        last = [stock for stock in roomy if _may_split(stock.offer, rules)]
+        stock = min(last, key=lambda s: (not s.required, _rank(s, rules)), default=left[0])
+        chosen += stock.free[stock.required :][:missing]
+        left.remove(stock)
+    return chosen
+
+
+def _may_split(offer: Offer, rules: Iterable[Rule]) -> bool:
+    rule = rule_of(offer, rules)
+    return bool(rule and rule.allow_splitting and offer.shape.by_memory)
+
+
+def _rank(stock: Stock, rules: Iterable[Rule]) -> tuple[float, int]:
+    rule, free = rule_of(stock.offer, rules), len(stock.free)
+    used = 1 - free / stock.offer.shape.size
+    return (-used, free) if rule and rule.placement is Packing.PACK else (used, -free)

@@ -1,0 +1,34 @@
+"""Each container's part of a shared device."""
+
+from reslice.agent.allowances import allowances
+from reslice.agent.offers import next_offers
+from reslice.agent.usage import Grant, Holding
+from tests.agent.test_packing import rule
+from tests.agent.test_steering import GPUS
+from tests.agent.test_usage import GPU, pod
+
+RULE = rule(share_mib=1024)
+SHARED = RULE.resource_name
+OFFERS = next_offers({}, GPUS, (), (), {GPUS[0].place: RULE.shape(8192)})
+PODS = [pod("ns/a", SHARED)]
+
+
+def test_the_shares_of_each_container_add_up_and_init_containers_have_their_own():
+    holdings = [Holding("ns/a", SHARED, f"GPU-0::{n}", "main") for n in range(3)]
+    grants = [Grant("a", SHARED, "GPU-0::0", "init"), Grant("gone", SHARED, "GPU-0::7", "main")]
+
+    found = allowances(PODS, holdings, grants, OFFERS, [RULE])
+
+    assert [(a.container, a.uuid, a.mib, a.rule) for a in found] == [
+        ("init", "GPU-0", 1024, RULE),
+        ("main", "GPU-0", 3072, RULE),
+    ]
+
+
+def test_an_allowance_outlasts_its_policy_and_a_whole_gpu_has_none():
+    holdings = [Holding("ns/a", SHARED, "GPU-0::0", "main"), Holding("ns/a", GPU, "GPU-1", "main")]
+    renamed = rule(share_mib=512, resource_name="example.com/other")
+
+    [found] = allowances(PODS, holdings, (), OFFERS, [renamed])
+
+    assert (found.mib, found.rule) == (1024, None)
