@@ -76,6 +76,12 @@ def test_no_other_event_is_refreshed(timeline, notice):
     assert timeline.times() == [0]
 
 
+def test_a_pods_event_can_do_without_the_refresh_and_still_be_updated(timeline):
+    timeline.run(2 * HOUR, FULL._replace(refreshed=False))
+    timeline.run(2 * HOUR, FULL._replace(refreshed=False, message="Other numbers."))
+    assert timeline.times() == [0, 2 * HOUR]
+
+
 def test_a_new_cause_is_told_at_once(timeline):
     timeline.run(0, FULL)
     timeline.run(0, FULL._replace(reason="Fragmented"))

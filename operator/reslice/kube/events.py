@@ -36,6 +36,8 @@ class Notice(NamedTuple):
     warning: bool = True
     once: bool = False
     """Never refreshed, and left as it is if another process has posted it."""
+    refreshed: bool = True
+    """Whether a pod's Event is posted again before it expires."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +57,7 @@ def due_at(notice: Notice, told: Told | None) -> float:
         return 0
     if told.notice == notice and not told.failed:
         # Only a pod has no status in which the cause would outlast the Event.
-        refreshed = notice.subject.kind == "Pod" and not notice.once
+        refreshed = notice.subject.kind == "Pod" and notice.refreshed and not notice.once
         return told.at + REFRESH_SECONDS if refreshed else math.inf
     return told.at + _pause(told)
 
@@ -74,8 +76,10 @@ def timestamp() -> str:
 class Announcer:
     """Posts in the background, so that a thousand waiting pods delay no carve."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, host: str | None = None) -> None:
+        """An agent may only write Events that name its node as their `host`."""
         self._api = api
+        self._source = {"component": "reslice"} | ({"host": host} if host else {})
         self._standing: dict[Subject, Notice] = {}
         self._news: dict[Subject, Notice] = {}
         self._told: dict[Subject, Told] = {}
@@ -143,7 +147,7 @@ class Announcer:
             "involvedObject": {"apiVersion": "v1", **subject._asdict()},
             "type": "Warning" if notice.warning else "Normal",
             "reason": notice.reason,
-            "source": {"component": "reslice"},
+            "source": self._source,
             "firstTimestamp": now,
         }
         try:
