@@ -1,0 +1,138 @@
+"""The agent's Prometheus endpoint."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from signal import Signals
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from reslice.agent.metering.accounts import Account, Books, Gauged
+
+RETRY_SECONDS = 2
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+_DEVICE = ("gpu", "uuid")
+_CONTAINER = ("namespace", "pod", "container", "resource", *_DEVICE)
+
+_log = logging.getLogger(__name__)
+
+
+class Exporter(Collector):
+    """Each scrape is made from the latest books, so no series outlives its container."""
+
+    def __init__(self) -> None:
+        self.books = Books()
+        self.signals = Counter({Signals.SIGTERM: 0, Signals.SIGKILL: 0})
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        now = time.monotonic()
+        yield from _of_containers(self.books, now)
+        yield from _of_devices(self.books, now)
+        kills = CounterMetricFamily(
+            "reslice_gpu_process_kills",
+            "Signals sent to processes of containers above their allowance.",
+            labels=["signal"],
+        )
+        for signal, count in self.signals.items():
+            kills.add_metric([signal.name], count)
+        yield kills
+
+    async def serve(self, address: str) -> None:
+        """Keeps trying: the agent that this one takes over from may still hold the port."""
+
+        async def metrics(_: web.Request) -> web.Response:
+            return web.Response(body=self.render(), headers={"Content-Type": _TEXT_FORMAT})
+
+        application = web.Application()
+        application.router.add_get("/metrics", metrics)
+        runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+        await runner.setup()
+        try:
+            await _listen(runner, address)
+            _log.info("Serving metrics on %s", address)
+            await asyncio.Event().wait()
+        finally:
+            await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, address: str) -> None:
+    host, _, port = address.rpartition(":")
+    told = False
+    while True:
+        site = web.TCPSite(runner, host.strip("[]"), int(port))
+        try:
+            return await site.start()
+        except (OSError, UnicodeError) as error:
+            await site.stop()
+            if not told:
+                _log.warning("Cannot serve metrics on %s, and will keep trying: %s", address, error)
+            told = True
+        await asyncio.sleep(RETRY_SECONDS)
+
+
+def _of_containers(books: Books, now: float) -> Iterator[Metric]:
+    memory = GaugeMetricFamily(
+        "reslice_container_gpu_memory_bytes",
+        "Memory that a container's processes hold on a device.",
+        labels=_CONTAINER,
+    )
+    allowance = GaugeMetricFamily(
+        "reslice_container_gpu_memory_allowance_bytes",
+        "Memory that a container may hold on a shared device.",
+        labels=_CONTAINER,
+    )
+    utilisation = GaugeMetricFamily(
+        "reslice_container_gpu_utilization_ratio",
+        "Part of the multiprocessors' time that a container's processes use. Not under MIG.",
+        labels=_CONTAINER,
+    )
+    for account in books.accounts:
+        labels, figures = _container_labels(account), [c.figure for c in account.charges]
+        if account.limit:
+            allowance.add_metric(labels, account.limit.mib << 20)
+        if not account.device.is_fresh(now):
+            continue
+        if not figures or any(figure.mib is not None for figure in figures):
+            memory.add_metric(labels, account.mib << 20)
+        if percents := [f.utilisation for f in figures if f.utilisation is not None]:
+            utilisation.add_metric(labels, min(sum(percents), 100) / 100)
+    yield from (memory, allowance, utilisation)
+
+
+def _of_devices(books: Books, now: float) -> Iterator[Metric]:
+    unattributed = GaugeMetricFamily(
+        "reslice_gpu_unattributed_memory_bytes",
+        "Memory of a device's processes that belong to no known container.",
+        labels=_DEVICE,
+    )
+    utilisation = GaugeMetricFamily(
+        "reslice_gpu_utilization_ratio",
+        "Part of the time in which a GPU ran a kernel. Not under MIG.",
+        labels=_DEVICE,
+    )
+    for device, mib in books.unattributed:
+        if device.is_fresh(now):
+            unattributed.add_metric(_device_labels(device), mib << 20)
+            if device.utilisation is not None:
+                utilisation.add_metric(_device_labels(device), device.utilisation / 100)
+    yield from (unattributed, utilisation)
+
+
+def _device_labels(device: Gauged) -> list[str]:
+    return [str(device.place.gpu), device.uuid]
+
+
+def _container_labels(account: Account) -> list[str]:
+    pod, name, _ = account.container
+    resource = (account.limit or account.device).resource
+    return [pod.namespace or "", pod.name, name, resource, *_device_labels(account.device)]

@@ -1,0 +1,134 @@
+"""Metering's own loop: attribute, sum, tell, enforce. The agent's passes only hand it samples."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from signal import Signals
+from typing import NamedTuple
+
+from reslice.agent.allowances import Allowance
+from reslice.agent.devices import Reading
+from reslice.agent.lanes import in_thread
+from reslice.agent.metering.accounts import Books, Charge, books_of, gauged
+from reslice.agent.metering.containers import limits_of, running_in
+from reslice.agent.metering.enforcement import Excess, Excesses, Sent, excesses, signals_due
+from reslice.agent.metering.exporter import Exporter
+from reslice.agent.metering.notices import EXCEEDED, KILLED, Bulletin
+from reslice.agent.metering.processes import ForeignNamespaceError, Sighting, pin, send, sight
+from reslice.kube.api import Api
+from reslice.kube.events import Announcer
+from reslice.model.records import Json
+
+_log = logging.getLogger(__name__)
+
+
+class Sample(NamedTuple):
+    readings: Mapping[int, Reading]
+    pods: Sequence[Json]
+    allowances: Sequence[Allowance]
+
+
+class Meter:
+    def __init__(self, api: Api, node: str, address: str | None = None) -> None:
+        self.exporter = Exporter()
+        self._address = address
+        self._sample = Sample({}, (), ())
+        self._sampled = asyncio.Event()
+        self._excesses: Excesses = {}
+        self._exceeded, self._killed = Bulletin(EXCEEDED), Bulletin(KILLED)
+        # An Announcer holds one notice for each pod.
+        self._announcers = {b: Announcer(api, node) for b in (self._exceeded, self._killed)}
+        self._complaint = ""
+
+    def note(
+        self,
+        readings: Mapping[int, Reading],
+        pods: Sequence[Json],
+        allowances: Callable[[], Sequence[Allowance]],
+    ) -> None:
+        """Neither waits nor raises."""
+        try:
+            self._sample = Sample(dict(readings), pods, allowances())
+        except Exception as error:
+            self._sample = Sample(dict(readings), pods, ())
+            self._complain(f"Cannot determine the allowances: {error!r}")
+        self._sampled.set()
+
+    async def run(self) -> None:
+        tasks = [asyncio.create_task(announcer.run()) for announcer in self._announcers.values()]
+        if self._address:
+            tasks.append(asyncio.create_task(self.exporter.serve(self._address)))
+        try:
+            while True:
+                await self._sampled.wait()
+                await self.take_stock()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def take_stock(self) -> None:
+        """One round, on the latest sample."""
+        self._sampled.clear()
+        try:
+            books = self.exporter.books = await self._books(self._sample)
+            self._excesses = excesses(self._excesses, books.accounts, time.monotonic())
+            for excess in list(self._excesses.values()):
+                self._exceeded.note_excess(excess, time.monotonic())
+                await self._enforce(excess)
+        except Exception as error:
+            self._excesses = {}
+            self._complain(f"Cannot meter the GPUs: {error!r}")
+        for bulletin, announcer in self._announcers.items():
+            announcer.announce(bulletin.notices(time.monotonic()))
+
+    async def _books(self, sample: Sample) -> Books:
+        devices = gauged(sample.readings.values())
+        containers = [container for pod in sample.pods for container in running_in(pod)]
+        pids = {figure.pid for device in devices for figure in device.figures or ()}
+        identifiable = any(container.origin.container_id for container in containers)
+        sightings = await self._sight(pids) if pids and identifiable else {}
+        return books_of(devices, sightings, containers, limits_of(sample.pods, sample.allowances))
+
+    async def _sight(self, pids: Iterable[int]) -> dict[int, Sighting]:
+        try:
+            return await in_thread(partial(sight, pids))
+        except ForeignNamespaceError as error:
+            self._complain(f"No GPU process is attributed to a container, or ended: {error}")
+            return {}
+
+    async def _enforce(self, excess: Excess) -> None:
+        sent = {p: last for other in self._excesses.values() for p, last in other.sent.items()}
+        for charge, signal in signals_due(excess, sent):
+            try:
+                with await in_thread(partial(pin, charge.sighting.process)) as pidfd:
+                    # /proc can keep a thread waiting, while the reading ages or a policy changes.
+                    if self._sampled.is_set():
+                        return
+                    if not excess.account.device.is_fresh(time.monotonic()):
+                        return
+                    send(pidfd, signal)
+            except ProcessLookupError:
+                continue  # It has ended by itself, which frees as much.
+            except OSError as error:
+                # No fallback on kill(2), which could hit the heir of a PID.
+                self._exceeded.note_failure(excess, error, time.monotonic())
+                return
+            self._record(excess, charge, signal)
+
+    def _record(self, excess: Excess, charge: Charge, signal: Signals) -> None:
+        now, account, process = time.monotonic(), excess.account, charge.sighting.process
+        sent = {**self._excesses[account.key].sent, process: Sent(signal, now)}
+        self._excesses[account.key] = replace(excess, sent=sent)
+        self.exporter.signals[signal] += 1
+        self._killed.note_signal(excess, signal, now)
+        pod, name, _ = account.container
+        culprit = f"process {process.pid} of {pod.namespace}/{pod.name}, container {name}"
+        _log.warning("Sent %s to %s, which holds %d MiB", signal.name, culprit, charge.mib)
+
+    def _complain(self, complaint: str) -> None:
+        if complaint != self._complaint:
+            _log.warning("%s", complaint)
+        self._complaint = complaint
