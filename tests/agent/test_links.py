@@ -1,9 +1,11 @@
 """Topology, NUMA nodes and virtual machines in readings, through the real pynvml."""
 
 import asyncio
+import json
 import time
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pynvml
 import pytest
@@ -17,11 +19,11 @@ from reslice.model.limits import STATUS_BYTES, stored_bytes
 from reslice.sandbox.driver import SimulatedGpu, wired
 from reslice.sandbox.driver.library import Library
 from tests.agent.test_nvml import UNKNOWN, UNSUPPORTED, boot, driver, perform, read
-from tests.planning.test_topology import LINKS
 from tests.sandbox.test_driver import A100, H100
 
 __all__ = ["boot", "driver"]
 
+RECORDED = json.loads((Path(__file__).parents[1] / "planning/topology-cases.json").read_text())
 WHOLE = SimulatedGpu("A30", mig=False)
 PATH = "nvmlDeviceGetTopologyCommonAncestor"
 QUERIES = [
@@ -55,7 +57,7 @@ def eager(monkeypatch):
 )
 def test_links_equal_go_gpuallocators_scores(boot, driver, topology, recorded):
     boot(*wired(topology, [SimulatedGpu.without_mig()] * 8))
-    assert rows(driver) == [tuple(row) for row in LINKS[recorded].values()]
+    assert rows(driver) == [tuple(row) for row in RECORDED["topologies"][recorded]]
     assert [gpu.numa_node for gpu in gpus(driver)] == [0, 0, 0, 0, 1, 1, 1, 1]
 
 
@@ -119,11 +121,8 @@ def test_a_lost_gpu_keeps_its_links_and_hides_nobody_elses(boot, driver, eager):
     read(driver)
     machine.lose_gpu(0)
     assert rows(driver) == BRIDGED
-    assert rows_but_the_first(Driver(None, lambda: None)) == [row[1:] for row in BRIDGED[1:]]
-
-
-def rows_but_the_first(driver):
-    return [gpu.links[1:] for gpu in gpus(driver)[1:]]
+    _, *others = gpus(Driver(None, lambda: None))
+    assert [gpu.links[1:] for gpu in others] == [row[1:] for row in BRIDGED[1:]]
 
 
 def test_a_path_query_that_hangs_holds_up_no_reading_and_nvml_stays_open(boot, monkeypatch):

@@ -49,10 +49,11 @@ def states(driver, gpu=0):
     return encode_labelled(Survey(read(driver), Usage((), {})).states[gpu])
 
 
-def perform(driver, destroy="", create=""):
+def perform(driver, destroy="", create="", cancels=False):
     """Like the agent, read before changing anything. Returns the complaint, if any."""
     read(driver)
-    job = Job(0, decode_layout(create), decode_layout(destroy), decode_layout(create))
+    target = decode_layout(destroy if cancels else create)
+    job = Job(0, target, decode_layout(destroy), decode_layout(create), cancels)
 
     async def work():
         driver.start(job)
@@ -280,12 +281,52 @@ def test_the_mode_is_not_switched_under_a_process(boot, driver):
     assert machine.changes() == []
 
 
+def test_no_slice_is_destroyed_for_a_switch_that_a_process_in_another_stops(boot, driver):
+    machine = boot(HALVES)
+    machine.start_process(machine.instances(0)["3g.40gb@4"])
+    cause = perform(driver, "3g.40gb@0,3g.40gb@4", "whole")
+    assert (cause, machine.changes()) == ("cannot turn MIG off: a process uses it", [])
+
+
+def test_mig_stays_on_under_an_instance_that_the_job_does_not_know(boot, driver):
+    machine = boot(HALVES)
+    assert perform(driver, "3g.40gb@0", "whole") == "cannot turn MIG off: it still has 3g.40gb@4"
+    assert "nvmlDeviceSetMigMode" not in [change.call for change in machine.changes()]
+
+
+def test_a_mode_that_someone_else_has_just_set_is_not_set_again(boot, driver):
+    machine = boot(HALVES)
+    assert (perform(driver, destroy="whole"), machine.changes()) == (None, [])
+
+
+def test_a_virtual_machine_leaves_an_amperes_switch_pending_until_it_reboots(boot, driver):
+    machine = boot(SimulatedGpu(A100, mig=False, vm="passthrough"))
+    assert perform(driver, destroy="whole").endswith("the GPU is reset or the node rebooted")
+    assert read(driver)[0].switch_pending
+    machine.reboot()
+    assert (states(driver), read(driver)[0].switch_pending) == ("", False)
+
+
+def test_a_pending_switch_is_not_cancelled_under_a_process(boot, driver):
+    machine = boot(SimulatedGpu(A100))
+    machine.attach_client(0)
+    perform(driver, create="whole")
+    machine.add_instance(0, "7g.80gb@0")
+    pid = machine.start_process(machine.instances(0)["7g.80gb@0"])
+    assert perform(driver, "7g.80gb@0", cancels=True).endswith("MIG mode: a process uses it")
+    assert not machine.mig_pending(0)
+    machine.end_process(pid)
+    assert perform(driver, "7g.80gb@0", cancels=True) is None
+    assert (machine.mig_pending(0), states(driver)) == (True, "7g.80gb@0=free")
+
+
 def test_a_blocked_reset_is_reported_as_a_pending_switch(boot, driver):
     machine = boot(SimulatedGpu(A100, mig=False))
     machine.attach_client(0)
     assert perform(driver, destroy="whole") == (
         "cannot turn MIG on: In use by another client; "
-        "the switch is pending until the GPU is reset or the node rebooted"
+        "the switch is pending until the GPU is reset or the node rebooted; "
+        "a monitoring client such as DCGM may hold the GPU"
     )
     assert states(driver) == "whole=free"
     machine.detach_client(0)

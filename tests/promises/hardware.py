@@ -179,6 +179,18 @@ class Hardware:
         if xid != 31:
             self.faulty.add((gpu, instance))
 
+    def leave_pending(self, gpu):
+        self._note(f"an outsider leaves a switch pending on GPU {gpu}")
+        with self._store.edit() as state:
+            state.gpus[gpu].pending_mig = not state.gpus[gpu].mig
+
+    def reset(self, gpu):
+        self._note(f"an outsider resets GPU {gpu}")
+        before = self.devices()
+        with self._store.edit() as state:
+            state.gpus[gpu].reboot(new_uuids=False)
+        self._vanish(before)
+
     def lose(self, gpu):
         self._note(f"GPU {gpu} is lost")
         self.machine.lose_gpu(gpu)

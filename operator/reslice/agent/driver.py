@@ -146,10 +146,10 @@ class Driver:
 
     async def _reopen(self) -> None:
         """Only while no call is under way, whose handles would become invalid."""
-        if self._is_tracing:
-            return
         if not self.busy and (polls := [task for lane in self._lanes for task in lane.tasks]):
             await asyncio.wait(polls, timeout=PATIENCE_SECONDS)
+        if self._is_tracing:
+            return
         if any(lane.tasks for lane in self._lanes):
             return
         async with contextlib.AsyncExitStack() as turns:

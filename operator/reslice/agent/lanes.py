@@ -156,14 +156,16 @@ class Lane:
             self._polling = asyncio.create_task(drain())
 
     def start(self, job: Job, failed: Callable[[str], None]) -> None:
+        sets_mode = job.switch is not None or job.cancels
+
         async def work() -> bool:
             async with self.turn:
-                if WHOLE in job.destroy | job.create:
+                if sets_mode:
                     # An open event set may block the reset that the switch needs.
                     self._report(await in_thread(self.watch.close))
                 cause = await in_thread(partial(self._perform, job))
                 self._step = "read it"
-            self.suspects_nvml |= bool(cause) or WHOLE in job.destroy | job.create
+            self.suspects_nvml |= bool(cause) or sets_mode
             if cause:
                 failed(cause)
             return True
@@ -243,29 +245,43 @@ class Lane:
         try:
             self._begin("open it")
             card = Card(self._index)
-            for instance in in_order(job.destroy - {WHOLE}):
+            switch = "turn MIG on" if job.switch else "turn MIG off"
+            if job.switch is False:
+                # No slice is given up for a switch that a process in another would stop.
+                self._begin(switch)
+                card.require_idle()
+            for instance in in_order(job.destroy - job.target - {WHOLE}):
                 self._begin(f"destroy {instance}")
                 card.destroy(instance)
                 _log.info("GPU %d: destroyed %s", self._index, instance)
-            if WHOLE in job.destroy | job.create:
-                mode = "on" if WHOLE in job.destroy else "off"
-                self._begin(f"turn MIG {mode}")
-                card.set_mig(WHOLE in job.destroy)
-                _log.info("GPU %d: MIG is now %s", self._index, mode)
+            if job.switch is not None:
+                self._begin(switch)
+                card.set_mig(job.switch)
+                _log.info("GPU %d: MIG is now %s", self._index, "on" if job.switch else "off")
                 return None
+            uncancelled = self._cancel(card) if job.cancels else None
+            card = Card(self._index) if job.cancels else card  # A reset would end its handles.
         except (pynvml.NVMLError, RefusedError) as error:
             return f"cannot {self._step}: {error}"
         # One placement that keeps failing must not keep the others' pods waiting.
         causes = [self._create(card, instance) for instance in in_order(job.create)]
-        return next(filter(None, causes), None)
+        return next(filter(None, causes), uncancelled)
+
+    def _cancel(self, card: Card) -> str | None:
+        step = "cancel the pending switch of its MIG mode"
+        return self._attempt(step, card.cancel_switch, "cancelled the pending switch")
 
     def _create(self, card: Card, instance: Instance) -> str | None:
-        self._begin(f"create {instance}")
+        create = partial(card.create, instance)
+        return self._attempt(f"create {instance}", create, f"created {instance}")
+
+    def _attempt(self, step: str, change: Callable[[], None], done: str) -> str | None:
+        self._begin(step)
         try:
-            card.create(instance)
+            change()
         except (pynvml.NVMLError, RefusedError) as error:
-            return f"cannot {self._step}: {error}"
-        _log.info("GPU %d: created %s", self._index, instance)
+            return f"cannot {step}: {error}"
+        _log.info("GPU %d: %s", self._index, done)
         return None
 
     def _begin(self, step: str) -> None:

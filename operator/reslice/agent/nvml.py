@@ -16,8 +16,9 @@ from reslice.agent.delivery import DeviceAddress
 from reslice.agent.devices import Device, ProcessMemory, Reading
 from reslice.model.families import family_of
 from reslice.model.hardware import MAX_SLOTS, Gpu
-from reslice.model.layouts import WHOLE, Grid, Instance, Slice
+from reslice.model.layouts import WHOLE, Grid, Instance, Slice, in_order
 from reslice.model.profiles import Profile, compute_slices, profile_name
+from reslice.model.text import listed
 
 _SUFFIXES = {"REV1": "+me", "GFX": "+gfx", "NO_ME": "-me", "ALL_ME": "+me.all"}
 _PROFILE_ENUMS = {
@@ -99,20 +100,47 @@ class Card:
                 pynvml.nvmlComputeInstanceDestroy(handle)
             pynvml.nvmlGpuInstanceDestroy(existing.handle)
 
-    def set_mig(self, enabled: bool) -> None:
+    def require_idle(self) -> None:
+        """All of the GPU."""
         if not self._mig_on:
             _require_idle([self._handle])
-        # The outcome is returned, not raised.
-        status = pynvml.nvmlDeviceSetMigMode(self._handle, int(enabled))
-        # The switch may have reset the GPU, and its handle with it.
-        current, pending = pynvml.nvmlDeviceGetMigMode(
-            pynvml.nvmlDeviceGetHandleByIndex(self._index)
-        )
+            return
+        mig_devices = self._mig_devices()
+        for instance, existing in self._instances().items():
+            handles = mig_devices.get(existing.id, [])
+            _require_visible(instance, _compute_instances(existing.handle), handles)
+        _require_idle([handle for handles in mig_devices.values() for handle in handles])
+
+    def set_mig(self, enabled: bool) -> None:
+        if self._mig_on == enabled:
+            return
+        if self._mig_on and (left := self._instances()):
+            raise RefusedError(f"it still has {listed(in_order(left))}")
+        status, current, pending = self._ask_for_mode(enabled)
         if current != enabled:
-            cause = str(pynvml.NVMLError(status)) if status else "the mode did not change"
+            cause = _cause(status)
             if pending == enabled:
                 cause += "; the switch is pending until the GPU is reset or the node rebooted"
+            if status == pynvml.NVML_ERROR_IN_USE:
+                cause += "; a monitoring client such as DCGM may hold the GPU"
             raise RefusedError(cause)
+
+    def cancel_switch(self) -> None:
+        if self._switch_pending:
+            status, current, pending = self._ask_for_mode(self._mig_on)
+            if not current == pending == self._mig_on:
+                raise RefusedError(_cause(status))
+
+    def _ask_for_mode(self, enabled: bool) -> tuple[int, int, int]:
+        """Returns the outcome, which is not raised, and the current and the pending mode.
+
+        The driver may reset the GPU for this call, and its handle with it.
+        """
+        self.require_idle()
+        status = pynvml.nvmlDeviceSetMigMode(self._handle, int(enabled))
+        handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
+        current, pending = pynvml.nvmlDeviceGetMigMode(handle)
+        return status, current, pending
 
     def _read_profiles(self) -> Iterator[tuple[str, Any]]:
         for enum, suffix in _PROFILE_ENUMS.items():
@@ -184,6 +212,10 @@ class Card:
                 compute_id = pynvml.nvmlDeviceGetComputeInstanceId(handles[0])
                 address = DeviceAddress(uuids[0], minor, gpu_instance.id, compute_id)
             yield _device(Slice(self._index, instance), uuids, address, processes_on(handles))
+
+
+def _cause(status: int) -> str:
+    return str(pynvml.NVMLError(status)) if status else "the mode did not change"
 
 
 def _compute_profiles(gpu_instance: Any) -> list[Any]:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from reslice.agent.devices import Reading
 from reslice.model.annotations import Spec, State, Status
 from reslice.model.layouts import WHOLE, Instance, Layout
+from reslice.model.policies import MigMode
 
 FIRST_RETRY_SECONDS = 0.5
 LONGEST_RETRY_SECONDS = 300
@@ -18,12 +19,23 @@ class Job(NamedTuple):
     gpu: int
     target: Layout
     destroy: Layout
+    """Withdrawn before the job starts. What is also in `target` is only at risk, and is kept."""
     create: Layout
+    cancels: bool = False
+    """It also cancels a pending switch of the MIG mode."""
+
+    @property
+    def switch(self) -> bool | None:
+        """Whether it turns MIG on or off. None if neither."""
+        if WHOLE in self.destroy - self.target:
+            return True
+        return False if WHOLE in self.create else None
 
 
 @dataclass(frozen=True, slots=True)
 class Failure:
     target: Layout
+    switch: bool | None
     message: str
     count: int
     retry_at: float
@@ -45,6 +57,20 @@ def job_for(gpu: int, states: Mapping[Instance, str], target: Layout) -> Job | N
     if any(states[instance] not in (State.FREE, State.INCOMPLETE) for instance in destroy):
         return None
     return Job(gpu, target, destroy, create) if destroy or create else None
+
+
+def with_cancellation(
+    job: Job | None, gpu: int, states: Mapping[Instance, str], target: Layout
+) -> Job | None:
+    """Setting a mode may reset the GPU, so all of it must be idle, and is withdrawn first."""
+    existing = frozenset(states)
+    if job:
+        # Before the new slices, whose pods would put it off. But it holds up no carve.
+        empties = job.switch is None and job.destroy == existing
+        return job._replace(cancels=empties)
+    if existing == target and all(state == State.FREE for state in states.values()):
+        return Job(gpu, target, existing, frozenset(), cancels=True)
+    return None
 
 
 class Agenda:
@@ -79,17 +105,41 @@ class Agenda:
                 self._running.add(gpu)
             elif flaw := spec_flaw(readings[gpu], target):
                 self.errors[gpu] = f"its spec cannot be built: {flaw}"
-            elif frozenset(states[gpu]) == target and State.INCOMPLETE not in states[gpu].values():
-                self._matched[gpu] = spec.plan, target
-            elif job := job_for(gpu, states[gpu], target):
-                # What appears after a plan is done was made by someone else, and is adopted.
-                # What vanishes, as in a reboot, is restored.
-                adopts = self._matched.get(gpu) == (spec.plan, target) and job.destroy - {WHOLE}
-                self.jobs += [] if adopts else [job]
-        targets = {job.gpu: job.target for job in self.jobs}
-        targets |= {gpu: spec.layouts[gpu] for gpu in self._running}
-        self._failures = {g: f for g, f in self._failures.items() if targets.get(g) == f.target}
+            else:
+                self._review_gpu(spec, gpu, readings[gpu], states[gpu])
+        # Once the mode has changed, the layout must not wait out the back-off of the switch.
+        aims = {job.gpu: (job.target, job.switch) for job in self.jobs}
+        self._failures = {
+            gpu: failure
+            for gpu, failure in self._failures.items()
+            if aims.get(gpu) == (failure.target, failure.switch)
+            or (gpu in self._running and spec.layouts[gpu] == failure.target)
+        }
         self.errors |= {gpu: failure.message for gpu, failure in self._failures.items()}
+        # A GPU has one error, and this one would hide the pending switch.
+        for gpu, error in self.errors.items():
+            if gpu in readings and readings[gpu].switch_pending and "pending" not in error:
+                self.errors[gpu] += "; a switch of its MIG mode is pending"
+
+    def _review_gpu(
+        self, spec: Spec, gpu: int, reading: Reading, states: Mapping[Instance, str]
+    ) -> None:
+        target = spec.layouts[gpu]
+        job = job_for(gpu, states, target)
+        if frozenset(states) == target and State.INCOMPLETE not in states.values():
+            self._matched[gpu] = spec.plan, target
+        elif job:
+            # What appears after a plan is done was made by someone else, and is adopted.
+            # What vanishes, as in a reboot, is restored.
+            adopts = self._matched.get(gpu) == (spec.plan, target) and job.destroy - {WHOLE}
+            job = None if adopts else job
+        if spec.management and spec.management.mig_mode == MigMode.AUTO:
+            if job and job.switch is not None and reading.gpu and reading.gpu.switch_needs_reboot:
+                mode, job = "on" if job.switch else "off", None
+                self.errors[gpu] = f"cannot turn MIG {mode} without a reboot of its virtual machine"
+            elif reading.switch_pending:
+                job = with_cancellation(job, gpu, states, target)
+        self.jobs += [job] if job else []
 
     @property
     def done(self) -> bool:
@@ -122,4 +172,4 @@ class Agenda:
     def failed(self, job: Job, message: str, now: float) -> None:
         count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
         pause = min(FIRST_RETRY_SECONDS * 2 ** min(count - 1, 16), LONGEST_RETRY_SECONDS)
-        self._failures[job.gpu] = Failure(job.target, message, count, now + pause)
+        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now + pause)
