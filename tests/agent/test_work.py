@@ -6,7 +6,13 @@ import pytest
 
 from reslice.agent.devices import Device, Reading
 from reslice.agent.work import Agenda
-from reslice.model.annotations import Status, decode_labelled, decode_spec, encode_layout
+from reslice.model.annotations import (
+    Management,
+    Status,
+    decode_labelled,
+    decode_spec,
+    encode_layout,
+)
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Slice
@@ -19,11 +25,13 @@ def spec(*layouts, plan="1"):
     return decode_spec(annotations | {"reslice.dev/spec-plan": plan})
 
 
-def review(agenda, wanted, *statuses, gpu=H100, error=None):
+def review(agenda, wanted, *statuses, gpu=H100, error=None, pending=False):
     """Returns what each job would destroy and create."""
     states = dict(enumerate(map(decode_labelled, statuses)))
     readings = {
-        index: Reading(gpu, tuple(Device(Slice(index, i), (), None, 0) for i in found), error)
+        index: Reading(
+            gpu, tuple(Device(Slice(index, i), (), None, 0) for i in found), error, pending
+        )
         for index, found in states.items()
     }
     agenda.review(wanted, readings, {} if error else states)
@@ -91,6 +99,25 @@ def test_specs_for_a_gpu_without_mig_and_for_a_missing_one_are_explained(agenda)
         0: "its spec cannot be built: the L4 has no MIG",
         1: "its spec names GPU 1, but the node has 1",
     }
+
+
+@pytest.mark.parametrize(
+    ("wanted", "status", "jobs"),
+    [
+        ("whole", "whole=free", [("whole", "", True)]),
+        ("whole", "whole=used", []),
+        ("3g.40gb@0,3g.40gb@4", "3g.40gb@0=free,3g.40gb@4=used", []),
+        ("3g.40gb@4", "", [("", "3g.40gb@4", True)]),
+        ("3g.40gb@0,3g.40gb@4", "3g.40gb@4=free", [("", "3g.40gb@0", False)]),
+        ("", "whole=free", [("whole", "", False)]),
+    ],
+)
+def test_auto_cancels_an_unwanted_switch_with_all_of_the_gpu_withdrawn(
+    agenda, wanted, status, jobs
+):
+    auto = replace(spec(wanted), management=Management(name="default", mig_mode="Auto"))
+    found = review(agenda, auto, status, pending=True)
+    assert [(*change, job.cancels) for change, job in zip(found, agenda.jobs, strict=True)] == jobs
 
 
 def test_an_unreadable_gpu_gets_no_job(agenda):

@@ -72,10 +72,12 @@ def _exact(pairs: _Pairs, pinned: list[int], size: int) -> list[int]:
     candidates = [sum(companions, held) for companions in others]
     candidates.sort(key=lambda group: (scores[group], scores[everyone ^ group]), reverse=True)
     best_rest = max(scores[sum(group)] for group in combinations(bits, rest))
+    best_other = max(scores[sum(group)] for group in combinations(bits, size)) if pinned else 0
     chosen, best = 0, -1
     for group in candidates:
-        # Every partition with a better group than this one has been seen.
-        if not pinned and groups * scores[group] + best_rest <= best:
+        # With nothing pinned, each partition that has a better group than this has been seen.
+        other = best_other if pinned else scores[group]
+        if scores[group] + (groups - 1) * other + best_rest <= best:
             break
         if (total := scores[group] + totals[everyone ^ group]) > best:
             chosen, best = group, total
