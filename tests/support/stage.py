@@ -16,6 +16,7 @@ from tests.support.realnode import IMAGE, real_node
 from tests.support.tinyplugin import allocatable_devices
 
 POLICIES = "/apis/reslice.dev/v1alpha1/partitionpolicies"
+SHARING = "/apis/reslice.dev/v1alpha1/sharingpolicies"
 OUR_PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 CONFIGMAP = f"/api/v1/namespaces/{NAMESPACE}/configmaps/{GEOMETRY_CONFIGMAP}"
 
@@ -137,6 +138,7 @@ class Stage(Observer):
         plane.create_namespace(self.namespace)
         stack.callback(self.client.patch, CONFIGMAP, {"data": None, "binaryData": None})
         stack.callback(self.client.delete, POLICIES)
+        stack.callback(self.client.delete, SHARING)
         for pods in (self.pods_path, OUR_PODS):
             stack.callback(self.client.delete, pods, gracePeriodSeconds=0)
 
@@ -154,6 +156,10 @@ class Stage(Observer):
 
     def policy(self, name="default", **spec):
         body = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", "spec": spec}
+        self.client.apply([body | {"metadata": {"name": name}}])
+
+    def share(self, name, **spec):
+        body = {"apiVersion": "reslice.dev/v1alpha1", "kind": "SharingPolicy", "spec": spec}
         self.client.apply([body | {"metadata": {"name": name}}])
 
     def await_condition(self, kind, reason, policy="default"):
@@ -175,6 +181,12 @@ class Stage(Observer):
         body = slice_pod(name, Counter(profiles), IMAGE)
         body["spec"] |= spec
         self.client.post(self.pods_path, body)
+
+    def ask(self, name, resource, count=1):
+        """Submit a pod for any resource."""
+        self.submit(
+            name, containers=[self.container("main", resources={"limits": {resource: count}})]
+        )
 
     def run(self, name, *profiles, **spec):
         self.submit(name, *profiles, **spec)
