@@ -320,9 +320,14 @@ def milestones(world):
     }
     for _, _, line in world.trace:
         yield from (name for name, phrase in phrases.items() if phrase in line)
-    writes = [w for w in world.api.writes if w.kind == "pods" and w.who == "n1 agent"]
-    for made, then in itertools.pairwise(writes):
-        if (made.method, then.method) == ("POST", "DELETE") and then.time - made.time < 1:
+    writes = [
+        (at, line)
+        for at, who, line in world.trace
+        if who == "n1 agent" and line.startswith(("POST pods", "DELETE pods"))
+    ]
+    for (made_at, made), (then_at, then) in itertools.pairwise(writes):
+        is_guard = made.startswith("POST") and "mig-none" not in made
+        if is_guard and then.startswith("DELETE") and then_at - made_at < 1:
             yield "lost races"
 
 
