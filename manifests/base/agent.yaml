@@ -18,6 +18,7 @@ spec:
       serviceAccountName: reslice-agent
       priorityClassName: system-node-critical
       # NVML hides the GPU processes of other PID namespaces, and their slices would look idle.
+      # Metering needs it too, to tell which container a process is in.
       hostPID: true
       tolerations:
         - operator: Exists
@@ -49,8 +50,11 @@ spec:
             - {name: RESLICE_STATE_DIR, value: /var/lib/reslice}
             - {name: RESLICE_STANDBY, value: "true"}
             - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
+            - {name: RESLICE_METRICS_ADDRESS, value: "0.0.0.0:8082"}
           ports:
             - {name: probe, containerPort: 8080}
+            # Served by the agent that is in charge, which may be the spare.
+            - {name: metrics, containerPort: 8082}
           startupProbe:
             httpGet: {path: /healthz, port: probe}
             periodSeconds: 2

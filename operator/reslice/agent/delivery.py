@@ -9,10 +9,10 @@ from uuid import uuid4
 
 from reslice.agent import cdi
 from reslice.agent.driver_root import provide_capability_nodes
+from reslice.agent.mounts import DEVICES_FOLDER, HostMount
 from reslice.kube.protos import deviceplugin_pb2
 
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-_MOUNTS_FOLDER = "/var/run/nvidia-container-devices"
 _SHARED_NODES = (
     "/dev/nvidiactl",
     "/dev/nvidia-uvm",
@@ -54,6 +54,7 @@ class Delivery:
     # The container runtime runs this program, so it is a path on the host.
     cdi_hook: Path = Path("/usr/bin/nvidia-cdi-hook")
     proc: Path = Path("/proc")
+    mounts: tuple[HostMount, ...] = ()
 
     def response(
         self, devices: Sequence[DeviceAddress]
@@ -63,10 +64,10 @@ class Delivery:
         cdi_names = [f"{cdi.KIND}={uuid}" for uuid in uuids]
         response = deviceplugin_pb2.ContainerAllocateResponse()
         if Strategy.VOLUME_MOUNTS in self.strategies:
-            response.envs[_VISIBLE_DEVICES] = _MOUNTS_FOLDER
+            response.envs[_VISIBLE_DEVICES] = DEVICES_FOLDER
             for uuid in uuids:
                 response.mounts.add(
-                    container_path=f"{_MOUNTS_FOLDER}/{uuid}", host_path="/dev/null"
+                    container_path=f"{DEVICES_FOLDER}/{uuid}", host_path="/dev/null"
                 )
         elif Strategy.ENVVAR in self.strategies:
             response.envs[_VISIBLE_DEVICES] = ",".join(uuids)
@@ -82,6 +83,8 @@ class Delivery:
             for node in dict.fromkeys(nodes):
                 host_path = str(self.host_driver_root / node.lstrip("/"))
                 response.devices.add(container_path=node, host_path=host_path, permissions="rw")
+        for mount in self.mounts:
+            response.mounts.add(**mount._asdict())
         return response
 
     async def prepare(self, devices: Sequence[DeviceAddress]) -> Mapping[str, str]:

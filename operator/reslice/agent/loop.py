@@ -22,6 +22,7 @@ from reslice.agent.handover import Handover
 from reslice.agent.health import broken_gpus, faults_from, is_early, standing, uncleared
 from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.ledger import Ledger, StateLock
+from reslice.agent.metering.meter import Meter
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
 from reslice.agent.shapes import sharing_flaw
@@ -56,6 +57,7 @@ class AgentOptions:
     delivery: Delivery
     placeholder_image: str
     ignored_xids: Container[int] = APPLICATION_XIDS
+    metrics_address: str | None = None
 
 
 async def run_agent(
@@ -89,6 +91,7 @@ class Agent:
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
+        self._meter = Meter(api, options.node, options.metrics_address)
         self._agenda: Agenda | None = None
         self._view: View | None = None
         self._rest = 0.0
@@ -97,11 +100,12 @@ class Agent:
         self._handover.note_outage()
 
     async def run(self, lock: StateLock | None = None) -> None:
-        watching = asyncio.create_task(self._driver.run())
+        background = [asyncio.create_task(self._driver.run())]
         try:
             if lock:
                 await await_turn(lock, self._driver, self._ledger, self._pulse)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
+            background.append(asyncio.create_task(self._meter.run()))
             while True:
                 await self._pass_and_rest()
         finally:
@@ -109,7 +113,8 @@ class Agent:
             # A call that is still under way could destroy what the successor has begun to offer.
             if lock and not self._driver.working:
                 lock.release()
-            watching.cancel()
+            for task in background:
+                task.cancel()
 
     async def _pass_and_rest(self) -> None:
         self._rest = IDLE_SECONDS
@@ -150,6 +155,7 @@ class Agent:
             return
         try:
             survey = await self._survey(view, readings, allocations)
+            self._meter.note(readings, view.raw_pods, lambda: self._allowances(view, survey))
             await self._reconcile(view, survey, self._agenda)
         except (KubeletError, ApiError) as error:
             if isinstance(error, ApiError) and error.status != HTTPStatus.FORBIDDEN:

@@ -6,8 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from reslice.cli.daemons import ProbeAddress, run_daemon
+from reslice.cli.daemons import ProbeAddress, _checked_address, run_daemon
 from reslice.model.names import APPLICATION_XIDS
+
+MetricsAddress = Annotated[
+    str | None,
+    typer.Option(
+        envvar="RESLICE_METRICS_ADDRESS",
+        metavar="HOST:PORT",
+        callback=_checked_address,
+        help="Serve /metrics here. By default no port is opened.",
+    ),
+]
 
 
 def _option(name: str, text: str) -> Any:
@@ -62,6 +72,14 @@ def command(
     nvidia_ctk: Annotated[
         str, _option("nvidia-ctk", "The program that generates the CDI spec.")
     ] = "nvidia-ctk",
+    mount: Annotated[
+        list[str] | None,
+        _option(
+            "mount",
+            "HOST:CONTAINER, read-only unless :rw follows. Every container with a device gets this "
+            "path of the host. May be repeated.",
+        ),
+    ] = None,
     placeholder_image: Annotated[
         str,
         _option("placeholder-image", "Never pulled. Change it if an admission policy refuses it."),
@@ -78,19 +96,26 @@ def command(
         _option("standby", "If another agent runs on this node, take over as soon as it ends."),
     ] = False,
     probe_address: ProbeAddress = None,
+    metrics_address: MetricsAddress = None,
 ) -> None:
     """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
     ignored = _xids(ignore_xids)
     from reslice.agent.delivery import Delivery, Strategy
     from reslice.agent.loop import AgentOptions, run_agent
+    from reslice.agent.mounts import parse_mounts
 
     try:
         strategies = frozenset(Strategy(name.strip()) for name in device_list_strategy.split(","))
     except ValueError:
         cause = f"choose from {', '.join(Strategy)}"
         raise typer.BadParameter(cause, param_hint="--device-list-strategy") from None
-    delivery = Delivery(
-        strategies, pass_device_specs, driver_root, host_driver_root, cdi_dir, nvidia_ctk, cdi_hook
+    try:
+        mounts = parse_mounts(mount or ())
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--mount") from None
+    paths = driver_root, host_driver_root, cdi_dir, nvidia_ctk, cdi_hook
+    delivery = Delivery(strategies, pass_device_specs, *paths, mounts=mounts)
+    options = AgentOptions(
+        node, kubelet_dir, state_dir, delivery, placeholder_image, ignored, metrics_address
     )
-    options = AgentOptions(node, kubelet_dir, state_dir, delivery, placeholder_image, ignored)
     run_daemon(run_agent(options, probe_address, standby=standby))

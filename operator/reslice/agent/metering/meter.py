@@ -41,7 +41,7 @@ class Meter:
         self._exceeded, self._killed = Bulletin(EXCEEDED), Bulletin(KILLED)
         # An Announcer holds one notice for each pod.
         self._announcers = {b: Announcer(api, node) for b in (self._exceeded, self._killed)}
-        self._complaint = ""
+        self._complaints: dict[str, str] = {}
 
     def note(
         self,
@@ -54,7 +54,7 @@ class Meter:
             self._sample = Sample(dict(readings), pods, allowances())
         except Exception as error:
             self._sample = Sample(dict(readings), pods, ())
-            self._complain(f"Cannot determine the allowances: {error!r}")
+            self._complain("Cannot determine the allowances", error)
         self._sampled.set()
 
     async def run(self) -> None:
@@ -80,7 +80,7 @@ class Meter:
                 await self._enforce(excess)
         except Exception as error:
             self._excesses = {}
-            self._complain(f"Cannot meter the GPUs: {error!r}")
+            self._complain("Cannot meter the GPUs", error)
         for bulletin, announcer in self._announcers.items():
             announcer.announce(bulletin.notices(time.monotonic()))
 
@@ -96,7 +96,7 @@ class Meter:
         try:
             return await in_thread(partial(sight, pids))
         except ForeignNamespaceError as error:
-            self._complain(f"No GPU process is attributed to a container, or ended: {error}")
+            self._complain("No GPU process is attributed to a container, or ended", error)
             return {}
 
     async def _enforce(self, excess: Excess) -> None:
@@ -128,7 +128,9 @@ class Meter:
         culprit = f"process {process.pid} of {pod.namespace}/{pod.name}, container {name}"
         _log.warning("Sent %s to %s, which holds %d MiB", signal.name, culprit, charge.mib)
 
-    def _complain(self, complaint: str) -> None:
-        if complaint != self._complaint:
-            _log.warning("%s", complaint)
-        self._complaint = complaint
+    def _complain(self, consequence: str, error: Exception) -> None:
+        """Once, and not at every pass."""
+        if self._complaints.get(consequence) != repr(error):
+            unforeseen = not isinstance(error, ForeignNamespaceError)
+            _log.warning("%s: %s", consequence, error, exc_info=unforeseen)
+        self._complaints[consequence] = repr(error)
