@@ -5,10 +5,11 @@ import socket
 
 import pytest
 
+from reslice.cli.sources import AssumedMode, load
 from reslice.sandbox import deployment
 from reslice.sandbox.controlplane import control_plane
 from reslice.sandbox.observer import slice_pod
-from tests.cli.saved import as_json, complaint, node, policy, run
+from tests.cli.saved import as_json, complaint, node, policy, run, sharing
 
 PODS = "/api/v1/namespaces/default/pods"
 RBAC = "rbac.authorization.k8s.io"
@@ -65,6 +66,9 @@ def test_a_live_cluster_is_planned_with_the_callers_rights(binaries):
         assert as_json("explain", "train", *admin)["reason"] == "DryRun"
         plane.client.patch(configmap, table)
         assert as_json("explain", "train", *admin)["reason"] == "GeometryForbids"
+        plane.client.apply([sharing(replicas=2) | {"apiVersion": "reslice.dev/v1alpha1"}])
+        (found,) = load(None, plane.kubeconfig, None, AssumedMode.KEEP).snapshot.sharing
+        assert (found.name, found.spec.replicas) == ("shared", 2)
 
 
 @pytest.fixture

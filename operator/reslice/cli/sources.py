@@ -25,6 +25,7 @@ class Format(StrEnum):
 class AssumedMode(StrEnum):
     KEEP = "Keep"
     ENABLE = "Enable"
+    AUTO = "Auto"
 
 
 Files = Annotated[
