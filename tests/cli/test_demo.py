@@ -55,6 +55,7 @@ def test_the_demo_tells_its_story_and_exits_with_0(binaries):
     assert "train runs in 3g.40gb@4 on GPU 0 of hopper." in story
     assert re.search(r"finetune waits\. .* no geometry .* finetune runs in 7g\.80gb@0", story)
     assert "│ 2g.20gb │1g.10gb │ · │ 3g.40gb │ │ api │notebook│ │ train │" in story
+    assert "speech asks for 12, and runs in that slice with 12288 MiB." in story
 
 
 def test_ctrl_c_in_the_middle_leaves_nothing_behind(binaries):

@@ -26,7 +26,7 @@ def command(
         ),
     ] = None,
 ) -> None:
-    """Watch reslice carve simulated GPUs on a local cluster. Needs no root, Docker or GPU."""
+    """Watch reslice carve and share simulated GPUs. Needs no root, Docker, cluster or GPU."""
     from reslice.sandbox.binaries import SandboxError
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -57,12 +57,13 @@ def _run(binaries: Path | None, keep: bool) -> None:
         deployment.install(plane)
         stack.enter_context(deployment.planner(plane))
         machines = {name: Machine.create(plane.root / name, gpus) for name, gpus in NODES.items()}
+        kubelets = {}
         for name, machine in machines.items():
             machine.slow("nvmlDeviceCreateGpuInstanceWithPlacement", _CARVE_SECONDS)
             machine.slow("nvmlGpuInstanceDestroy", _CARVE_SECONDS)
-            node = stack.enter_context(stand_in_node(plane, name))
-            stack.enter_context(deployment.agent(plane, node, machine))
-        Story(console, Observer(plane.client), machines).tell()
+            kubelets[name] = stack.enter_context(stand_in_node(plane, name))
+            stack.enter_context(deployment.agent(plane, kubelets[name], machine))
+        Story(console, Observer(plane.client), machines, kubelets).tell()
         if not keep:
             console.print("\nThat is all. To try your own pods, run: reslice demo --keep")
             return

@@ -8,11 +8,12 @@ from rich.padding import Padding
 from reslice.cli.pictures import picture
 from reslice.model.data import data_folder
 from reslice.model.layouts import Instance, Slice
-from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, SHARING_KIND, VERSION
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.deployment import objects_in
 from reslice.sandbox.driver import Machine, SimulatedGpu
-from reslice.sandbox.observer import Observer, slice_pod
+from reslice.sandbox.kubelet import StandInNode
+from reslice.sandbox.observer import Observer, pod_with, slice_pod
 from reslice.sandbox.processes import wait_until
 
 NODES = {
@@ -24,10 +25,24 @@ _STRICT_TABLE = """\
   allowedGeometries:
     - {3g.40gb: 1, 2g.20gb: 1, 1g.10gb: 2}
 """
+_GIB = "example.com/gpu-gib"
+_SHARING = {
+    "apiVersion": f"{GROUP}/{VERSION}",
+    "kind": SHARING_KIND,
+    "metadata": {"name": "by-memory"},
+    "spec": {"devices": {"profiles": ["7g.80gb"]}, "resourceName": _GIB, "shareMiB": 1024},
+}
 
 
 class Story:
-    def __init__(self, console: Console, seen: Observer, machines: Mapping[str, Machine]) -> None:
+    def __init__(
+        self,
+        console: Console,
+        seen: Observer,
+        machines: Mapping[str, Machine],
+        kubelets: Mapping[str, StandInNode],
+    ) -> None:
+        self._kubelets = kubelets
         self._console = console
         self._seen = seen
         self._machines = machines
@@ -38,6 +53,7 @@ class Story:
         self._a_pod_waits()
         self._the_table_is_edited()
         self._demand_changes()
+        self._a_slice_is_shared()
 
     def _policy_is_applied(self) -> None:
         self._heading("1. A PartitionPolicy hands reslice the GPUs")
@@ -77,6 +93,23 @@ class Story:
             raise SandboxError("The notebook's slice was disturbed.")
         self._say("The idle 3g.40gb gave way. The running pods beside it were not touched.")
         self._draw("hopper")
+
+    def _a_slice_is_shared(self) -> None:
+        self._heading("6. finetune ends, and a SharingPolicy offers its slice by the GiB")
+        uuid = self._await_slice("finetune", tell=False)
+        self._seen.delete("finetune")
+        self._seen.client.apply([_SHARING])
+        total = wait_until(lambda: self._seen.node("hopper").allocatable.get(_GIB), "the shares")
+        self._say(f"hopper offers {total} x {_GIB} in its place. Nothing was restarted.")
+        for pod, size in {"chat": 40, "speech": 12, "vision": 6}.items():
+            self._seen.client.post(self._seen.pods_path, pod_with(pod, {_GIB: size}))
+            self._seen.await_running(pod)
+            given = self._kubelets["hopper"].environment(self._seen.namespace, pod, "main")
+            if given["NVIDIA_VISIBLE_DEVICES"] != uuid:
+                raise SandboxError(f"Pod {pod} did not get the shared slice.")
+            allowance = given["RESLICE_GPU_MEMORY_MIB"]
+            self._say(f"{pod} asks for {size}, and runs in that slice with {allowance} MiB.")
+        self._say("Unlike slices, shares isolate nothing: the allowance is only measured.")
 
     def _run(self, profiles: Mapping[str, str]) -> None:
         for name, profile in profiles.items():

@@ -11,7 +11,10 @@ from reslice.sandbox.processes import wait_until
 
 
 def slice_pod(name: str, slices: Mapping[str, int], image: str = "busybox") -> Json:
-    limits = {resource_of(profile): count for profile, count in slices.items()}
+    return pod_with(name, {resource_of(profile): n for profile, n in slices.items()}, image)
+
+
+def pod_with(name: str, limits: Mapping[str, int], image: str = "busybox") -> Json:
     return {
         "apiVersion": "v1",
         "kind": "Pod",
