@@ -137,6 +137,9 @@ def test_another_error_does_not_hide_a_pending_switch():
         world.node.order(CARVED)
         world.until(lambda: "cannot create" in error(world))
         assert error(world).endswith("a switch of its MIG mode is pending")
+        world.node.hardware.raise_xid(0, 79)
+        world.until(lambda: "XID 79" in error(world))
+        assert error(world).endswith("a switch of its MIG mode is pending")
 
 
 def test_only_auto_cancels_a_pending_switch():

@@ -233,8 +233,8 @@ class Agent:
         else:
             await self._handover.stand_down()
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
-        errors = survey.pending_switches | self._changes.reshaping.errors(survey) | undeliverable
-        errors |= agenda.errors | unreadable | broken
+        errors = self._changes.reshaping.errors(survey) | undeliverable | agenda.errors
+        errors = survey.with_pending_switches(errors | unreadable | broken)
         status = Status(
             plan=node.spec.plan if agenda.done else node.status.plan,
             gpus=gpus_of(survey.readings),

@@ -15,6 +15,8 @@ from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.shares import Rule, Shape, Tally
 
+_PENDING = "a switch of its MIG mode is pending"
+
 
 def devices_of(readings: Mapping[int, Reading]) -> list[Device]:
     return [device for reading in readings.values() for device in reading.devices]
@@ -99,10 +101,15 @@ class Survey:
             for gpu, reading in self.readings.items()
         }
 
-    @property
-    def pending_switches(self) -> dict[int, str]:
-        cause = "a switch of its MIG mode is pending until the GPU is reset or the node rebooted"
-        return {gpu: cause for gpu, reading in self.readings.items() if reading.switch_pending}
+    def with_pending_switches(self, errors: Mapping[int, str]) -> dict[int, str]:
+        """A GPU has one error, and no other may hide this one."""
+        told = dict(errors)
+        for gpu in (gpu for gpu, reading in self.readings.items() if reading.switch_pending):
+            if gpu not in told:
+                told[gpu] = f"{_PENDING} until the GPU is reset or the node rebooted"
+            elif "pending" not in told[gpu]:
+                told[gpu] += f"; {_PENDING}"
+        return told
 
     @property
     def faulty(self) -> set[Slice]:

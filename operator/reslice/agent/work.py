@@ -116,10 +116,6 @@ class Agenda:
             or (gpu in self._running and spec.layouts[gpu] == failure.target)
         }
         self.errors |= {gpu: failure.message for gpu, failure in self._failures.items()}
-        # A GPU has one error, and this one would hide the pending switch.
-        for gpu, error in self.errors.items():
-            if gpu in readings and readings[gpu].switch_pending and "pending" not in error:
-                self.errors[gpu] += "; a switch of its MIG mode is pending"
 
     def _review_gpu(
         self, spec: Spec, gpu: int, reading: Reading, states: Mapping[Instance, str]

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from reslice.cli.daemons import ProbeAddress, _checked_address, run_daemon
+from reslice.cli.daemons import ProbeAddress, checked_address, run_daemon
 from reslice.model.names import APPLICATION_XIDS
 
 MetricsAddress = Annotated[
@@ -14,7 +14,7 @@ MetricsAddress = Annotated[
     typer.Option(
         envvar="RESLICE_METRICS_ADDRESS",
         metavar="HOST:PORT",
-        callback=_checked_address,
+        callback=checked_address,
         help="Serve /metrics here. By default no port is opened.",
     ),
 ]

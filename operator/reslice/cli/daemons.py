@@ -17,7 +17,7 @@ def fail(message: object, status: int = 1) -> NoReturn:
     raise typer.Exit(status)
 
 
-def _checked_address(address: str | None) -> str | None:
+def checked_address(address: str | None) -> str | None:
     if address and not (
         re.fullmatch(r".+:\d{1,5}", address) and int(address.split(":")[-1]) < 2**16
     ):
@@ -30,7 +30,7 @@ ProbeAddress = Annotated[
     typer.Option(
         envvar="RESLICE_PROBE_ADDRESS",
         metavar="HOST:PORT",
-        callback=_checked_address,
+        callback=checked_address,
         help="Serve /healthz here. By default no port is opened.",
     ),
 ]
