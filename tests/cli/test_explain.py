@@ -10,8 +10,8 @@ OBJECTS = [
     pod("team/small", "1g.6gb"),
     pod("other/blocker", "1g.10gb", nodeName="split"),
     pod("team/gated", "1g.10gb", schedulingGates=[{"name": "kueue"}]),
-    pod("team/whole", limits={"nvidia.com/gpu": 1}),
     pod("team/done", "1g.10gb", status={"phase": "Failed"}),
+    pod("fpga", limits={"a.io/fpga": 1}),
     pod("other/done", "1g.10gb", status={"phase": "Succeeded"}),
 ]
 
@@ -51,7 +51,7 @@ def test_nodes_with_the_same_verdict_share_a_line(saved):
         (["pod/small"], "Placed", "is about to get 1g.6gb@"),
         (["blocker"], "Bound", "holds 1g.10gb@5 on GPU 0 of node split"),
         (["gated"], "Gated", "scheduling gates"),
-        (["whole"], "NoSlices", "only for nvidia.com/gpu"),
+        (["fpga"], "NoSlices", "only for a.io/fpga"),
         (["done", "-n", "team"], "Finished", "has finished"),
     ],
 )

@@ -78,7 +78,7 @@ def test_a_pod_level_request_replaces_the_containers_and_overhead_comes_on_top()
 
 
 def test_slices_are_counted_by_profile_and_a_request_for_none_is_no_demand():
-    none = {"nvidia.com/mig-7g.80gb": "0", "nvidia.com/gpu": "1"}
+    none = {"nvidia.com/mig-7g.80gb": "0", "nvidia.com/gpu": "0", "a.io/fpga": "1"}
     parsed = parse_pod(pod("a/b", "1g.10gb+me", "2g.20gb", "2g.20gb", requests=none, age=5))
     assert parsed.slices == {"1g.10gb+me": 1, "2g.20gb": 2}
     assert (parsed.key, parsed.created, parsed.waits_for_slices) == ("a/b", START - 5, True)

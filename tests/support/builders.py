@@ -13,6 +13,7 @@ from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
 from reslice.model.profiles import resource_of
+from reslice.model.shares import Tally, shape_of
 from reslice.model.sharing import parse_sharing
 from reslice.model.tables import parse_table
 from reslice.planning.nominations import nominations
@@ -31,14 +32,27 @@ def _stamp(seconds):
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def node(name, *gpus, model=H100, grid=None, labels=None, notes=None, ready=True, cpu=64, **spec):
+def node(
+    name,
+    *gpus,
+    model=H100,
+    grid=None,
+    labels=None,
+    notes=None,
+    ready=True,
+    cpu=64,
+    traits=None,
+    **spec,
+):
     """Each GPU is text: `1g.10gb@0` is free, `...=split` has that state, `...=ns/pod` is held.
 
     `notes` are annotations, without their prefix. A model of no known family has no MIG.
+    `traits` are further fields of a `Gpu`, by index.
     """
     family = family_of(model)
     grid = grid or (family.grid if family else None)
     hardware = tuple(Gpu(i, f"GPU-{name}-{i}", model, 81920, grid) for i in range(len(gpus)))
+    hardware = tuple(replace(gpu, **(traits or {}).get(gpu.index, {})) for gpu in hardware)
     ours = {"hardware": encode_hardware(hardware)} if gpus else {}
     for index, text in enumerate(gpus):
         items = [item.partition("=")[::2] for item in text.split(",") if item]
@@ -80,6 +94,10 @@ def pod(key, *profiles, age=60, requests=None, metadata=None, status=None, **spe
         "spec": {"containers": [{"resources": {"limits": limits, "requests": requests}}], **spec},
         "status": {"phase": "Pending", **status},
     }
+
+
+def asking(key, resource, count=1, **options):
+    return pod(key, requests={resource: str(count)}, **options)
 
 
 def running(key, node_name, *profiles, **options):
@@ -127,6 +145,8 @@ class World:
         """By node and GPU, why it cannot be read."""
         self.picky = set()
         """Pods that the scheduler never binds."""
+        self.seats = {}
+        """By pod key, its shares of each node and device."""
         self.created, self.destroyed, self.writes = [], [], 0
         self.add(*objects)
         if not self.policies:
@@ -208,7 +228,8 @@ class World:
                 if (destroy or create) and (name, gpu) in self.failing:
                     errors[gpu] = self.failing[name, gpu]
                     continue
-                doomed = Counter(i.profile for i in destroy if have[i] == "free")
+                unshared = destroy - seen.status.shares.get(gpu, {}).keys()
+                doomed = Counter(i.profile for i in unshared if have[i] == "free")
                 if any(self.room(name, p) < n for p, n in doomed.items() if p != "whole"):
                     errors[gpu] = "cannot withdraw its idle devices: no room for the placeholder"
                     continue
@@ -224,10 +245,28 @@ class World:
                 self.destroyed += map(str, in_order(destroy))
             if not seen.status.error:
                 self.report(name, plan=seen.spec.plan, states=states, gpu_errors=errors)
+                self._count_shares(name)
+
+    def _count_shares(self, name):
+        """A device in use keeps its shape."""
+        seen, shares = self.node(name), {}
+        for gpu in seen.status.gpus if seen.spec.sharing or seen.status.shares else ():
+            for instance, state in seen.status.states.get(gpu.index, {}).items():
+                used = sum(seats[name, Slice(gpu.index, instance)] for seats in self.seats.values())
+                shape = shape_of(seen.spec.sharing, gpu, instance)
+                tally = Tally(shape.resource, 0, shape.shares) if shape.shares else None
+                if state != "free":
+                    tally = seen.status.shares.get(gpu.index, {}).get(instance)
+                if tally:
+                    shares.setdefault(gpu.index, {})[instance] = tally._replace(used=used)
+        if shares != seen.status.shares:
+            self.report(name, shares=shares)
 
     def schedule(self):
         """Bind and admit each pod that offered slices can serve. Only node selectors filter."""
-        waiting = [p for p in map(parse_pod, self.pods.values()) if p.waits_for_slices]
+        waiting = [p for p in map(parse_pod, self.pods.values()) if p.is_pending]
+        shared = {policy.spec.resource_name for policy in map(parse_sharing, self.sharing.values())}
+        waiting = [p for p in waiting if p.slices or not shared.isdisjoint(p.requests)]
         for subject in sorted(waiting, key=lambda p: (-p.priority, p.created, p.key)):
             selector = self.pods[subject.name]["spec"].get("nodeSelector", {})
             for name in sorted(self.nodes, key=lambda name: name != subject.nominated_node):
@@ -245,15 +284,51 @@ class World:
         offered = sum(
             state in ("free", "used")
             and (name, gpu, str(instance)) not in self.squatted
+            and instance not in status.shares.get(gpu, ())
             and asked.get(status.holders.get(gpu, {}).get(instance)) != 0
             for gpu, states in status.states.items()
             for instance, state in states.items()
             if instance.profile == profile
         )
+        tallies = (tally for gpu in status.shares.values() for tally in gpu.values())
+        offered += sum(tally.total for tally in tallies if tally.resource == resource_of(profile))
         return offered - sum(asked.values())
+
+    def _admit_to_shares(self, subject, seen, resource):
+        """Where the real agent would refuse a pod, this scheduler does not bind it."""
+        count = subject.requests[resource]
+        free = {
+            Slice(gpu, instance): tally.total - tally.used
+            for gpu, tallies in seen.status.shares.items()
+            for instance, tally in tallies.items()
+            if tally.resource == resource and tally.used < tally.total
+        }
+        emptiest = sorted(free, key=lambda place: (-free[place], place))
+        if any(rule.share_mib for rule in seen.spec.sharing if rule.resource_name == resource):
+            chosen = {place: count for place in emptiest[:1] if free[place] >= count}
+        else:
+            chosen = dict.fromkeys(emptiest[:count], 1)
+        if sum(chosen.values()) < count:
+            return False
+        self.bind(subject.name, seen.name, admitted=True)
+        self.seats[subject.key] = Counter({(seen.name, place): n for place, n in chosen.items()})
+        self._seat(seen.name, chosen)
+        return True
+
+    def _seat(self, name, places):
+        for place in places:
+            keys = (key for key, seats in self.seats.items() if seats[name, place])
+            self.hold(name, place.gpu, str(place.instance), next(keys, None))
+        self._count_shares(name)
 
     def _admit(self, subject, name):
         seen = self.node(name)
+        shared = {tally.resource for gpu in seen.status.shares.values() for tally in gpu.values()}
+        for resource in shared.intersection(subject.requests):
+            if self._admit_to_shares(subject, seen, resource):
+                return True
+        if not subject.slices:
+            return False
         if not seen.ready or any(seen.allocatable.get(resource_of(p)) == 0 for p in subject.slices):
             return False
         meant = {piece for r in seen.spec.reservations for piece in r.slices}
@@ -262,6 +337,7 @@ class World:
             for gpu, states in sorted(seen.status.states.items())
             for instance in in_order(states)
             if states[instance] == "free" and instance not in seen.spec.drains.get(gpu, ())
+            if instance not in seen.status.shares.get(gpu, ())
         ]
         free.sort(key=lambda piece: piece not in meant)
         chosen = [
@@ -317,6 +393,8 @@ class World:
 
     def delete(self, name):
         gone = parse_pod(self.pods.pop(name))
+        if seats := self.seats.pop(gone.key, None):
+            self._seat(gone.node, [place for _, place in seats])
         for gpu, holders in self.node(gone.node).status.holders.items() if gone.node else ():
             for instance in (i for i, key in holders.items() if key == gone.key):
                 self.hold(gone.node, gpu, str(instance), None)

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 from reslice.cli.inventory import Cluster
 from reslice.cli.parsers import InputError
-from reslice.cli.report import show_notes, slice_json, time_text, warnings
+from reslice.cli.report import show_notes, slice_json, slices_json, time_text, warnings
 from reslice.cli.screen import Screen
 from reslice.model.layouts import Slice, in_order
 from reslice.model.pods import Pod
-from reslice.model.profiles import MIG_PREFIX
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
-from reslice.planning.snapshot import Placement, Plan, Reason, Verdict
+from reslice.planning.demand import wanted_by
+from reslice.planning.snapshot import Placement, Plan, Reason, Verdict, devices_text
+from reslice.planning.stock import Portion
 
 SHOWN_PER_REASON = 5
 
@@ -27,6 +28,7 @@ class Answer:
     slices: Sequence[Slice] = ()
     reason: Reason | None = None
     verdicts: Sequence[Verdict] = ()
+    shares: Sequence[Portion] = ()
 
 
 def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str | None) -> Pod:
@@ -39,7 +41,7 @@ def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str |
         raise InputError(f"several pods have that name: {listed(p.key for p in found)}; add -n")
     if found:
         return found[0]
-    waiting = {pod.name: pod for pod in pods if pod.slices and not pod.node}
+    waiting = {pod.name: pod for pod in pods if pod.is_pending or pod.gated}
     near = named or [waiting[other] for other in difflib.get_close_matches(name, waiting)]
     hint = f"; did you mean {listed((pod.key for pod in near), 3, ' or ')}?" if near else ""
     where = f" in namespace {quoted(namespace)}" if namespace else ""
@@ -56,10 +58,10 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
         return Answer(pod, "Placeholder", message, pod.node)
     if pod.node:
         return _bound(pod, pod.node, cluster)
-    if not pod.slices:
+    if not wanted_by(pod, {policy.spec.resource_name for policy in cluster.snapshot.sharing}):
         asked = sorted(name for name in pod.requests if "/" in name)
         only = f", only for {listed(asked)}" if asked else ""
-        message = f"It asks for no {MIG_PREFIX}* slice{only}, so it is left to the scheduler."
+        message = f"It asks for no slice, GPU or share{only}, so it is left to the scheduler."
         return Answer(pod, "NoSlices", message)
     if pod.gated:
         message = "It has scheduling gates. Nothing is carved for it until they are removed."
@@ -81,7 +83,7 @@ def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
         if holders[instance] == pod.key
     ]
     if slices:
-        message = f"It does not wait: it holds {listed(slices)} of node {name}."
+        message = f"It does not wait: it holds {devices_text(slices)} of node {name}."
     elif pod.admitted:
         message = f"It does not wait: it is on node {name}."
     else:
@@ -93,8 +95,8 @@ def _placed(placed: Placement, plan: Plan) -> Answer:
     gpus = {piece.gpu for piece in placed.slices}
     steps = [c for c in plan.changes if c.node == placed.node and c.gpu in gpus and placed.carving]
     how = f"First, on {listed(steps, 4, '. On ')}." if steps else "Nothing has to be carved."
-    message = f"It is about to get {listed(placed.slices)} of node {placed.node}. {how}"
-    return Answer(placed.pod, "Placed", message, placed.node, placed.slices)
+    message = f"It is about to get {placed.devices} of node {placed.node}. {how}"
+    return Answer(placed.pod, "Placed", message, placed.node, placed.slices, shares=placed.shares)
 
 
 def answer_json(answer: Answer, cluster: Cluster, plan: Plan) -> Json:
@@ -104,7 +106,7 @@ def answer_json(answer: Answer, cluster: Cluster, plan: Plan) -> Json:
         "reason": answer.reason,
         "message": answer.message,
         "node": answer.node,
-        "slices": list(map(slice_json, answer.slices)),
+        "slices": slices_json(answer.slices, answer.shares),
         "nodes": [
             {
                 "node": verdict.node,
@@ -128,7 +130,9 @@ def show_answer(answer: Answer, cluster: Cluster, plan: Plan) -> None:
     for hold in plan.holds:
         if hold.pod.key == answer.pod.key:
             until = time_text(hold.until)
-            screen.say(f"{listed(hold.slices)} of {hold.node} is held for it until {until}.", 2)
+            screen.say(
+                f"{devices_text(hold.slices)} of {hold.node} is held for it until {until}.", 2
+            )
     # Nodes that would be told the same share one entry.
     groups: dict[Reason, dict[object, list[Verdict]]] = {}
     for verdict in answer.verdicts:
@@ -147,6 +151,7 @@ def _show_verdicts(screen: Screen, alike: Sequence[Verdict]) -> None:
     names = listed((v.node for v in alike), 4)
     screen.say(f"{'Each of ' * (len(alike) > 1)}{names} {verdict.text}.", 2)
     for piece, holder in screen.first(verdict.blockers, 8, indent=4):
-        screen.say(f"In the way: {piece}, {f'pod {holder}' if holder else 'holder unknown'}", 4)
+        who = f"pod {holder}" if holder else "holder unknown"
+        screen.say(f"In the way: {devices_text([piece])}, {who}", 4)
     if verdict.remedy:
         screen.say(f"Remedy: {verdict.remedy}", 4, "green")

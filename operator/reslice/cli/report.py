@@ -10,10 +10,12 @@ from reslice.cli.screen import Screen
 from reslice.model.layouts import WHOLE, Grid, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
+from reslice.model.profiles import resource_of
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, printable
 from reslice.planning.conditions import table_warnings
-from reslice.planning.snapshot import Change, Plan, Reason, Waiting
+from reslice.planning.snapshot import Change, Plan, Reason, Waiting, devices_text
+from reslice.planning.stock import Portion
 
 SHOWN_GPUS = 16
 SHOWN_LINES = 24
@@ -24,6 +26,11 @@ def slice_json(piece: Slice) -> Json:
     return {"gpu": piece.gpu, "profile": piece.instance.profile, "start": piece.instance.start}
 
 
+def slices_json(slices: Iterable[Slice], portions: Iterable[Portion]) -> list[Json]:
+    shares = {p.place: {"resource": resource_of(p.kind), "shares": p.shares} for p in portions}
+    return [slice_json(piece) | shares.get(piece, {}) for piece in slices]
+
+
 def time_text(seconds: float) -> str:
     return datetime.fromtimestamp(min(seconds, 2**37), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -31,7 +38,7 @@ def time_text(seconds: float) -> str:
 def plan_json(cluster: Cluster, plan: Plan) -> Json:
     return {
         "placements": [
-            {"pod": p.pod.key, "node": p.node, "slices": list(map(slice_json, p.slices))}
+            {"pod": p.pod.key, "node": p.node, "slices": slices_json(p.slices, p.shares)}
             for p in plan.placements
         ],
         "waiting": [
@@ -74,6 +81,8 @@ def warnings(cluster: Cluster, plan: Plan) -> list[str]:
         blocked = any(waiting.reason == Reason.MIG_OFF for waiting in plan.waiting)
         if blocked and policy.spec.mig_mode == MigMode.KEEP:
             found.append("To see what turning MIG on would give, add --mig-mode Enable.")
+        if any(waiting.reason == Reason.MIG_ON for waiting in plan.waiting):
+            found.append("To see what turning MIG off would give, add --mig-mode Auto.")
     found += cluster.warnings
     found += (f"Geometry table, {warning}." for warning in table_warnings(cluster.snapshot))
     return found + node_warnings(plan.problems)
@@ -101,12 +110,12 @@ def show_plan(cluster: Cluster, plan: Plan) -> None:
         screen.heading("Placements")
     for placed in screen.first(plan.placements, SHOWN_LINES):
         how = "" if placed.carving else " (exists)"
-        screen.say(f"{placed.pod.key}: {listed(placed.slices)} of {placed.node}{how}", 2)
+        screen.say(f"{placed.pod.key}: {placed.devices} of {placed.node}{how}", 2)
     if plan.holds:
         screen.heading("Space held until the pods in it end")
     for hold in screen.first(plan.holds, SHOWN_LINES):
         until = time_text(hold.until)
-        screen.say(f"{hold.pod.key}: {listed(hold.slices)} of {hold.node}, until {until}", 2)
+        screen.say(f"{hold.pod.key}: {devices_text(hold.slices)} of {hold.node}, until {until}", 2)
     if plan.waiting:
         _show_waiting(screen, plan.waiting)
     show_notes(screen, cluster, plan)
@@ -125,7 +134,11 @@ def _summary(cluster: Cluster, plan: Plan) -> str:
 
 def _show_changes(screen: Screen, cluster: Cluster, plan: Plan) -> None:
     nodes = {node.name: node for node in cluster.snapshot.nodes}
-    takers = {(p.node, piece): p.pod.name for p in plan.placements for piece in p.slices}
+    names: dict[tuple[str, Slice], list[str]] = {}
+    for placed in plan.placements:
+        for piece in placed.slices:
+            names.setdefault((placed.node, piece), []).append(placed.pod.name)
+    takers = {place: counted(len(n), "pod") if n[1:] else n[0] for place, n in names.items()}
     changes = [(c, False) for c in plan.changes] + [(c, True) for c in plan.rehearsed]
     for change, dry_run in screen.first(changes, SHOWN_GPUS):
         node = nodes[change.node]

@@ -10,7 +10,7 @@ from pydantic import Field
 from reslice.model.constraints import Constraints, parse_constraints
 from reslice.model.limits import MAX_NOMINATION
 from reslice.model.names import NAMESPACE, NOMINATION_ANNOTATION, PLACEHOLDER_LABEL
-from reslice.model.profiles import profile_of
+from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
 from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
 from reslice.model.selectors import labels_of
@@ -33,7 +33,7 @@ class Pod:
     requests: Mapping[str, int]
     """The effective request, as the scheduler computes it, with one unit of `pods`."""
     slices: Mapping[str, int]
-    """The MIG part of `requests`, by profile."""
+    """The GPU part of `requests`, by profile or as `whole`. `plan()` adds the shared resources."""
     constraints: Constraints
     node: str | None
     nominated_node: str | None
@@ -51,11 +51,13 @@ class Pod:
     """The names of its PersistentVolumeClaims."""
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
+    is_pending: bool = field(init=False, compare=False)
     waits_for_slices: bool = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
         out = self.node or self.gated or self.terminating or self.finished or self.placeholder
         object.__setattr__(self, "key", f"{self.namespace}/{self.name}")
+        object.__setattr__(self, "is_pending", not out)
         object.__setattr__(self, "waits_for_slices", bool(self.slices) and not out)
 
     @property
@@ -134,6 +136,8 @@ def _shared_requests(
 ) -> tuple[Mapping[str, int], Mapping[str, int]]:
     ordered = sorted(request)
     slices = {profile: n for name, n in ordered if (profile := profile_of(name)) is not None}
+    if whole := dict(ordered).get(WHOLE_GPU):
+        slices[WHOLE_PROFILE] = whole
     return {**dict(ordered), "pods": 1}, slices
 
 

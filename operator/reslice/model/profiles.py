@@ -7,10 +7,13 @@ from functools import lru_cache
 from reslice.model.text import quoted
 
 WHOLE_GPU = "nvidia.com/gpu"
+WHOLE_PROFILE = "whole"
 MIG_PREFIX = "nvidia.com/mig-"
 PROFILE_PATTERN = r"[1-9][0-9]?g[.][1-9][0-9]{0,3}gb([+]me|[+]me[.]all|[+]gfx|-me)?"
 
 _PROFILE = re.compile(PROFILE_PATTERN)
+_COMPUTE_OF_A_GPU = 7
+"""Only to rank pods by size, so it does no harm that some models have 4."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ def checked_profile(name: str) -> str:
 @lru_cache(maxsize=1024)
 def compute_slices(profile: str) -> int:
     """0 for a name that is no profile's, which a pod may ask for all the same."""
+    if profile == WHOLE_PROFILE:
+        return _COMPUTE_OF_A_GPU
     return int(profile.partition("g.")[0]) if _PROFILE.fullmatch(profile) else 0
 
 
@@ -43,13 +48,27 @@ def variant(profile: str) -> str:
     return profile.partition("gb")[2]
 
 
-def resource_of(profile: str) -> str:
-    return MIG_PREFIX + profile.replace("+", ".")
+def kind_of(resource: str) -> str:
+    """What a resource is called in planning: a profile, `whole`, or else by its own name."""
+    if resource == WHOLE_GPU:
+        return WHOLE_PROFILE
+    profile = profile_of(resource)
+    return profile if profile and _PROFILE.fullmatch(profile) else resource
+
+
+def is_slice(kind: str) -> bool:
+    return kind != WHOLE_PROFILE and "/" not in kind
+
+
+def resource_of(kind: str) -> str:
+    if is_slice(kind):
+        return MIG_PREFIX + kind.replace("+", ".")
+    return WHOLE_GPU if kind == WHOLE_PROFILE else kind
 
 
 def profile_of(resource: str) -> str | None:
     """The profile that a resource name asks for, which need not exist. None if it is not MIG."""
-    if not resource.startswith(MIG_PREFIX):
+    if not resource.startswith(MIG_PREFIX) or resource == MIG_PREFIX + WHOLE_PROFILE:
         return None
     return resource.removeprefix(MIG_PREFIX).replace("gb.", "gb+")
 

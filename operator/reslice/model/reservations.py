@@ -12,7 +12,10 @@ from reslice.model.records import Record
 
 
 class Reservation(NamedTuple):
-    """Slices that are set aside for a waiting pod, until it takes them or time runs out."""
+    """Devices that are set aside for a waiting pod, until it takes them or time runs out.
+
+    One without a pod keeps a GPU in its MIG mode.
+    """
 
     pod: str
     uid: str
@@ -20,6 +23,10 @@ class Reservation(NamedTuple):
     until: int
     held: bool = False
     """Other pods still run in that space, which is kept clear as they end."""
+    failures: int = 0
+    """Switches of that mode that have failed in a row."""
+    cause: str = ""
+    """Of the last one, unless another is being tried."""
 
 
 class _StoredReservation(Record):
@@ -28,6 +35,8 @@ class _StoredReservation(Record):
     slices: tuple[Annotated[str, Field(pattern=r"^[0-9]{1,2}:", max_length=64)], ...]
     until: int = Field(ge=0, lt=2**40)
     held: bool = False
+    failures: int = 0
+    cause: str = ""
 
 
 _RESERVATIONS = TypeAdapter(list[_StoredReservation])
@@ -43,7 +52,9 @@ def storable(reservations: tuple[Reservation, ...]) -> tuple[Reservation, ...]:
 
 
 def _most_bytes(reservation: Reservation) -> int:
-    return 70 + len(reservation.pod) + len(reservation.uid) + 28 * len(reservation.slices)
+    names = len(reservation.pod) + len(reservation.uid)
+    failure = 40 + 4 * len(reservation.cause) if reservation.failures or reservation.cause else 0
+    return 70 + names + 28 * len(reservation.slices) + failure
 
 
 def encode_reservations(reservations: Iterable[Reservation]) -> str:
@@ -54,6 +65,8 @@ def encode_reservations(reservations: Iterable[Reservation]) -> str:
             slices=tuple(f"{gpu}:{instance}" for gpu, instance in r.slices),
             until=r.until,
             held=r.held,
+            failures=r.failures,
+            cause=r.cause,
         )
         for r in reservations
     ]
@@ -66,6 +79,14 @@ def decode_reservations(text: str) -> tuple[Reservation, ...]:
         return Slice(int(gpu), Instance.parse(instance))
 
     return tuple(
-        Reservation(r.pod, r.uid, tuple(map(parse, r.slices)), r.until, r.held)
+        Reservation(
+            r.pod,
+            r.uid,
+            tuple(map(parse, r.slices)),
+            r.until,
+            r.held,
+            r.failures,
+            r.cause,
+        )
         for r in _RESERVATIONS.validate_json(text)
     )

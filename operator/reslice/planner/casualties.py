@@ -1,6 +1,7 @@
 """Pods that a kubelet refused, as after a reboot, and that no controller will replace."""
 
 import asyncio
+import re
 import time
 from datetime import datetime
 
@@ -14,6 +15,7 @@ from reslice.planner.notices import subject_of
 
 RECENT_SECONDS = 50 * 60
 """Less than an Event lives, so that a restart finds the Event still there, or says nothing."""
+_REFUSAL = re.compile("SharingPolicy|time slice|free shares of")
 
 
 async def report_casualties(api: Api, writing: Api) -> None:
@@ -40,7 +42,10 @@ def casualty_notice(raw: Json, now: float) -> Notice | None:
     ):
         return None
     pod = parse_pod(raw)
-    if not pod.slices or pod.placeholder or pod.terminating:
+    asks_for_gpus = any(name.startswith("nvidia.com/") for name in pod.requests)
+    # Shares go by any name, but a refusal by our agent names its policy or its devices.
+    is_ours = asks_for_gpus or _REFUSAL.search(raw["status"].get("message", ""))
+    if not is_ours or pod.placeholder or pod.terminating:
         return None
     message = (
         f"Node {pod.node} refused this pod ({printable(reason)}), and it will never start."

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from reslice.kube.events import Notice, Subject
+from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Condition
@@ -14,16 +15,19 @@ def notices(snapshot: Snapshot, plan: Plan, unwritten: Collection[str]) -> Itera
     reserved = {r.uid for node in snapshot.nodes for r in node.spec.reservations}
     for placement in plan.placements:
         if placement.trouble:
-            what = f"{listed(placement.slices)} yet: {placement.trouble}"
+            what = f"{placement.devices} yet: {placement.trouble}"
             message = f"Node {placement.node} has not provided {what}. Its agent is trying again."
             yield Notice(subject_of(placement.pod), Reason.CARVE_FAILED, message)
         elif placement.carving and (
             placement.node not in unwritten or placement.pod.uid in reserved
         ):
-            message = f"Carving {listed(placement.slices)} of node {placement.node}."
+            is_whole = all(piece.instance == WHOLE for piece in placement.slices)
+            verb = "Turning MIG off to provide" if is_whole else "Carving"
+            message = f"{verb} {placement.devices} of node {placement.node}."
             yield Notice(subject_of(placement.pod), "Carving", message, warning=False)
     for waiting in plan.waiting:
-        yield Notice(subject_of(waiting.pod), waiting.reason, waiting.message)
+        if waiting.is_ours:
+            yield Notice(subject_of(waiting.pod), waiting.reason, waiting.message)
     for node in snapshot.nodes:
         if problems := plan.problems.get(node.name):
             yield _node_notice(node, problems)

@@ -5,13 +5,16 @@ from the agent's placeholder alike.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from reslice.model.annotations import State
+from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX, resource_of
+from reslice.planning.demand import wanted_by
 from reslice.planning.spaces import Spaces
+from reslice.planning.stock import Shelf
 
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
 
@@ -23,6 +26,8 @@ def is_unserved(node: Node, spaces: Spaces) -> bool:
     """
     for gpu, space in spaces.items():
         for instance in space.idle:
+            if instance == WHOLE or instance.profile in space.traits.shared:
+                continue
             if node.allocatable.get(resource_of(instance.profile)) != 0:
                 return False
             if node.status.states[gpu].get(instance) == State.FREE:
@@ -30,16 +35,63 @@ def is_unserved(node: Node, spaces: Spaces) -> bool:
     return False
 
 
-def uncovered_requests(node: Node, bound: Sequence[Pod], gpus: Iterable[int]) -> Counter[str]:
-    """By profile, judged holder by holder. Only slices on `gpus` can cover a request."""
-    asked = {pod.key: Counter(pod.slices) for pod in bound}
+def owed_to_bound_pods(
+    node: Node,
+    bound: Sequence[Pod],
+    census: Iterable[tuple[Pod, int]],
+    spaces: Spaces,
+    shelf: Shelf,
+    is_odd: bool,
+) -> Mapping[str, int]:
+    """The requests of bound pods that await admission, or whose device is not on offer.
+
+    The pod and the Node are watched apart, so either may show the admission first.
+    """
+    uncovered: dict[str, int] = {}
+    for pod, pods in census:
+        for profile, count in pod.slices.items():
+            uncovered[profile] = uncovered.get(profile, 0) + count * pods
+    is_odd = is_odd or WHOLE.profile in uncovered or bool(shelf.kinds)
+    nameless = -sum(map(len, node.status.holders.values()))
+    for gpu in spaces.values():
+        nameless += len(gpu.taken)
+        for profile, _ in gpu.taken:
+            uncovered[profile] = uncovered.get(profile, 0) - 1
+    # Counting will do where every slice in use is on offer.
+    if is_odd or nameless:
+        uncovered = _uncovered_requests(node, bound, spaces, shelf)
+    owed = {profile: count for profile, count in uncovered.items() if count > 0}
+    if new := [pod for pod in bound if pod.slices and not pod.admitted]:
+        holding = {key for holders in node.status.holders.values() for key in holders.values()}
+        unadmitted = sum((Counter(p.slices) for p in new if p.key not in holding), Counter[str]())
+        # Not every holder of a share is named, so for shares only the count can tell.
+        shared = set(map(resource_of, shelf.kinds))
+        named = {kind: n for kind, n in unadmitted.items() if resource_of(kind) not in shared}
+        return Counter(owed) | Counter(named)
+    return owed
+
+
+def unclaimed_shares(node: Node, bound: Sequence[Pod], kind: str) -> int:
+    """Shares that the agent has handed to pods which are not yet seen to be bound."""
+    resource = resource_of(kind)
+    tallies = (tally for gpu in node.status.shares.values() for tally in gpu.values())
+    used = sum(tally.used for tally in tallies if tally.resource == resource)
+    return used - sum(pod.requests.get(resource, 0) for pod in bound)
+
+
+def _uncovered_requests(
+    node: Node, bound: Sequence[Pod], gpus: Iterable[int], shelf: Shelf
+) -> Counter[str]:
+    """By kind, judged holder by holder. Only devices on `gpus` can cover a request."""
+    shared = set(map(resource_of, shelf.kinds))
+    asked = {pod.key: Counter(wanted_by(pod, shared)) for pod in bound}
     offered: Counter[str] = Counter()
     nameless: Counter[str] = Counter()
     for gpu in gpus:
         holders, draining = node.status.holders.get(gpu, {}), node.spec.drains.get(gpu, ())
         for instance, state in node.status.states[gpu].items():
             profile, request = instance.profile, asked.get(holders.get(instance, ""))
-            if state in _NEVER_OFFERED:
+            if state in _NEVER_OFFERED or instance in node.status.shares.get(gpu, ()):
                 continue
             if state == State.FREE:
                 offered[profile] += instance not in draining
@@ -53,4 +105,6 @@ def uncovered_requests(node: Node, bound: Sequence[Pod], gpus: Iterable[int]) ->
     for profile, count in nameless.items():
         if (allocatable := node.allocatable.get(resource_of(profile))) is not None:
             nameless[profile] = min(count, max(allocatable - offered[profile], 0))
+    for stock in shelf.opened.values():
+        nameless[stock.kind] += stock.total - stock.free
     return sum(asked.values(), Counter[str]()) - nameless

@@ -5,22 +5,21 @@ A set of nodes is an integer, in which bit i stands for `sites[i]`.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import NamedTuple
 
-from reslice.model.layouts import Slice
+from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
+from reslice.planning.choices import Choice, choice_on, well_connected
 from reslice.planning.filters import Filters
-from reslice.planning.fitting import Fit, best_slice, fit, largest_profile, taking
+from reslice.planning.fitting import best_slice, fit, largest_profile, taking
 from reslice.planning.sites import Site
 from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, TROUBLED, Memo, Spaces, least_cost
+from reslice.planning.stock import Portion
 
 NODES_COMPARED = 4
 """For a pod with several slices, among nodes that would each have to destroy idle ones."""
 
 
-class Choice(NamedTuple):
-    site: Site
-    fit: Fit
+Request = tuple[tuple[str, int], ...]
 
 
 def members(nodes: int) -> Iterator[int]:
@@ -34,16 +33,15 @@ def _set_of(included: Sequence[bool]) -> int:
     return int("".join(["01"[flag] for flag in reversed(included)]) or "0", 2)
 
 
-def choice_on(site: Site, wanted: Mapping[str, int], spaces: Spaces) -> Choice | None:
-    found = fit(spaces, site.with_spares(wanted))
-    return found and Choice(site, found)
-
-
 class Ranking:
-    """The nodes by what one slice of a profile would cost on each. It lasts from plan to plan."""
+    """The nodes by what one slice of a profile, or a request with shares, would cost on each.
 
-    def __init__(self, profile: str) -> None:
-        self._cost = least_cost(profile)
+    It lasts from plan to plan.
+    """
+
+    def __init__(self, subject: str | Request) -> None:
+        self._cost = least_cost(subject) if isinstance(subject, str) else None
+        self._wanted = {} if isinstance(subject, str) else dict(subject)
         self._judged: list[Spaces | None] = []
         self._costs: list[int] = []
         self._nodes: dict[int, int] = {}
@@ -65,7 +63,11 @@ class Ranking:
             if spaces is self._judged[position]:
                 continue
             old = self._costs[position]
-            new = min(map(cost, spaces.values())) if spaces else IMPOSSIBLE
+            if cost:
+                new = min(map(cost, spaces.values())) if spaces else IMPOSSIBLE
+            else:
+                choice = choice_on(site, self._wanted, spaces)
+                new = min(choice.fit.cost, IMPOSSIBLE - 1) if choice else IMPOSSIBLE
             self._judged[position], self._costs[position] = spaces, new
             if new != old:
                 nodes[new] = nodes.get(new, 0) | 1 << position
@@ -87,7 +89,7 @@ class Ranking:
 
 class Board:
     def __init__(
-        self, sites: Sequence[Site], filters: Filters, rankings: Callable[[str], Ranking]
+        self, sites: Sequence[Site], filters: Filters, rankings: Callable[[str | Request], Ranking]
     ) -> None:
         self.sites = sites
         self.filters = filters
@@ -98,11 +100,24 @@ class Board:
         self._indebted = _set_of([bool(site.debt) for site in sites])
         self.delicate = self._indebted | _set_of([bool(site.survey.failures) for site in sites])
         """The nodes that the search must leave alone."""
-        self._rankings = Memo[str, Ranking](lambda profile: rankings(profile).adopt(sites))
+        self._rankings = Memo[str | Request, Ranking](lambda what: rankings(what).adopt(sites))
+        self.shared_kinds = frozenset[str]().union(*{site.shelf.kinds for site in sites})
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}
         """By request, the nodes that have room for each of its slices but not for all."""
 
+    def is_only_slices(self, wanted: Mapping[str, int]) -> bool:
+        return WHOLE.profile not in wanted and self.shared_kinds.isdisjoint(wanted)
+
     def best(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
+        if self.shared_kinds.isdisjoint(wanted):
+            choice = self._best_unshared(wanted, nodes)
+        else:
+            ranking = self._rankings[tuple(sorted(wanted.items()))].refresh()
+            sites = (self.sites[at] for at in ranking.best_first(nodes & ~ranking.without_room))
+            choice = next((choice_on(site, wanted, site.spaces) for site in sites), None)
+        return well_connected(choice) if choice and WHOLE.profile in wanted else choice
+
+    def _best_unshared(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
         for profile in wanted:
             nodes &= ~self._rankings[profile].refresh().without_room
         if not nodes & self._indebted:
@@ -151,12 +166,16 @@ class Board:
             nodes |= self.live & ~self._rankings[profile].refresh().without_room
         return list(islice(members(nodes & ~self.delicate), most))
 
-    def place(self, pod: Pod, site: Site, slices: Sequence[Slice]) -> None:
+    def place(
+        self, pod: Pod, site: Site, slices: Sequence[Slice], portions: Sequence[Portion] = ()
+    ) -> None:
         """`slices` include the spares that the node needs."""
         self.filters.assume(pod, site.position)
         if site.debt:
-            paid = {piece.instance.profile for piece in slices}
+            paid = {site.shelf.stock(piece).kind for piece in slices}
             site.debt = {p: count for p, count in site.debt.items() if p not in paid}
+        if portions:
+            site.shelf = site.shelf.taking(portions)
         self._set(site, taking(site.spaces, slices))
 
     def rearrange(self, site: Site, spaces: Spaces) -> None:

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 from reslice.model.annotations import Reservation
 from reslice.model.pods import Pod
 from reslice.model.text import counted
+from reslice.planning.arithmetic import unclaimed_shares
+from reslice.planning.choices import idle_choice
+from reslice.planning.demand import request_text
 from reslice.planning.draft import Draft
 from reslice.planning.progress import in_flight
-from reslice.planning.reasons import request_text
 from reslice.planning.setbacks import after_lapse
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Placement, Reason, Theft, Waiting, theft_key
+from reslice.planning.snapshot import Reason, Theft, Waiting, theft_key
 from reslice.planning.spaces import CREATED
 
 RENEW_BELOW_SECONDS = 12
@@ -39,21 +41,21 @@ def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation
     ):
         return False
     # One that is still being carved is another pod's, whose reservation keeps it in the spec.
-    slices = list(filter(site.survey.exists, site.survey.idle_slices(site.spaces, pod.slices, {})))
+    choice, is_complete = idle_choice(site, pod.slices, {}, must_exist=True)
     leaving = sum(
         other.terminating and other.priority < pod.priority for other in site.survey.bound
     )
-    if not leaving and len(slices) < sum(pod.slices.values()):
+    if not leaving and not is_complete:
         return False
-    draft.board.place(pod, site, slices)
     if leaving:
+        draft.board.place(pod, site, choice.fit.slices, choice.portions)
         message = (
             f"The scheduler is making room for {request_text(pod)} on node {site.name}, "
             f"where {counted(leaving, 'pod')} must first end."
         )
         draft.told.append(Waiting(pod, Reason.PREEMPTING, message))
     else:
-        draft.placements.append(Placement(pod, site.name, tuple(slices), carving=False))
+        draft.expect(pod, choice)
     return True
 
 
@@ -69,21 +71,42 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     # The scheduler may have given the very slices to another pod. Any like them will do.
     meant = {piece: False for r in survey.node.spec.reservations for piece in r.slices}
     meant |= dict.fromkeys(reservation.slices, True)
-    slices = survey.idle_slices(site.spaces, pod.slices, meant)
-    if len(slices) < sum(pod.slices.values()):
-        if any(gpu in site.spaces and i in site.spaces[gpu].taken for gpu, i in reservation.slices):
-            draft.thefts[theft_key(pod.uid)] = Theft(pod.nomination.times)
-        return False
+    (_, (_, found), portions), is_complete = idle_choice(site, pod.slices, meant)
+    slices = list(found)
+    if not is_complete:
+        return _resume_without_devices(draft, pod, site, reservation)
     if not draft.board.filters.allowed(pod) >> site.position & 1:
         return False
-    draft.board.place(pod, site, slices)
+    draft.board.place(pod, site, slices, portions)
     if len(reservation.slices) > len(slices):
-        slices += [spare for spare in survey.set_aside if spare.instance.profile in pod.slices]
+        spares = (spare for spare in survey.set_aside if spare not in found)
+        slices += [spare for spare in spares if site.shelf.stock(spare).kind in pod.slices]
     if in_flight(survey.node) and not all(map(survey.exists, slices)):
         if until - draft.now <= RENEW_BELOW_SECONDS:
             until = draft.new_expiry
         draft.reviews.append(until - RENEW_BELOW_SECONDS)
-    draft.reserve(pod, site, slices, min(until, draft.new_expiry))
+    draft.reserve(pod, site, slices, min(until, draft.new_expiry), portions)
+    return True
+
+
+def _resume_without_devices(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> bool:
+    if _has_its_shares(draft, pod, site):
+        draft.reserve(pod, site, reservation.slices, min(reservation.until, draft.new_expiry))
+        return True
+    if any(gpu in site.spaces and i in site.spaces[gpu].taken for gpu, i in reservation.slices):
+        draft.thefts[theft_key(pod.uid)] = Theft(pod.nomination.times)
+    return False
+
+
+def _has_its_shares(draft: Draft, pod: Pod, site: Site) -> bool:
+    """The agent's count can outrun the pod's own update. Carving for it again would be waste."""
+    if not site.shelf.kinds.issuperset(pod.slices):
+        return False
+    counted_already = [*site.survey.bound, *draft.seated.setdefault(site.name, [])]
+    node = site.survey.node
+    if any(unclaimed_shares(node, counted_already, k) < n for k, n in pod.slices.items()):
+        return False
+    draft.seated[site.name].append(pod)
     return True
 
 
@@ -94,8 +117,7 @@ def _leave_to_scheduler(draft: Draft, pod: Pod) -> bool:
     board = draft.board
     draft.reviews.append(int(pod.created) + VERDICT_SECONDS)
     if choice := board.best(pod.slices, board.filters.allowed(pod) & board.live):
-        site, (cost, slices) = choice
+        site, (cost, slices), _ = choice
         if cost < CREATED and all(map(site.survey.exists, slices)):
-            board.place(pod, site, slices)
-            draft.placements.append(Placement(pod, site.name, slices, carving=False))
+            draft.expect(pod, choice)
     return True

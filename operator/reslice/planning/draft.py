@@ -1,13 +1,15 @@
 """A plan in the making."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from reslice.model.annotations import Reservation
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.planning.board import Board
+from reslice.planning.choices import Choice
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Hold, Lapses, Placement, Theft, Waiting
+from reslice.planning.stock import Portion
 
 RESERVATION_SECONDS = 20
 SEARCH_STEPS = 1600
@@ -28,9 +30,18 @@ class Draft:
         self.thefts: dict[str, Theft] = {}
         self.failing: dict[str, tuple[Site, Reservation]] = {}
         """By pod UID, reservations whose carve keeps failing."""
+        self.seated: dict[str, list[Pod]] = {}
+        """By node, pods that seem to wait, although its agent counts their shares as used."""
         self.reviews: list[float] = []
 
-    def reserve(self, pod: Pod, site: Site, slices: Iterable[Slice], until: int) -> None:
+    def reserve(
+        self,
+        pod: Pod,
+        site: Site,
+        slices: Iterable[Slice],
+        until: int,
+        portions: Sequence[Portion] = (),
+    ) -> None:
         """Spares are reserved with the pod's own slices, so that it shares their fate."""
         ordered = tuple(sorted(slices))
         if pod.uid in self.failing:
@@ -40,8 +51,16 @@ class Draft:
         self.record(site, Reservation(pod.key, pod.uid, ordered, until))
         missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
         trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)
-        own = _without_spares(pod, ordered) if site.survey.owed else ordered
-        self.placements.append(Placement(pod, site.name, own, bool(missing), trouble))
+        shares = tuple([portion for portion in portions if not portion.spare])
+        own = _without_spares(pod, site, ordered, shares) if site.survey.owed else ordered
+        self.placements.append(Placement(pod, site.name, own, bool(missing), trouble, shares))
+
+    def expect(self, pod: Pod, choice: Choice) -> None:
+        """The pod will get what exists, with no help from us."""
+        site, (_, slices), portions = choice
+        self.board.place(pod, site, slices, portions)
+        shares = tuple(portion for portion in portions if not portion.spare)
+        self.placements.append(Placement(pod, site.name, slices, False, None, shares))
 
     def hold(self, pod: Pod, site: Site, reservation: Reservation) -> None:
         self.record(site, reservation)
@@ -52,10 +71,13 @@ class Draft:
         self.reviews.append(reservation.until)
 
 
-def _without_spares(pod: Pod, slices: tuple[Slice, ...]) -> tuple[Slice, ...]:
+def _without_spares(
+    pod: Pod, site: Site, slices: tuple[Slice, ...], shares: Sequence[Portion]
+) -> tuple[Slice, ...]:
     own = (
         piece
         for profile, count in pod.slices.items()
-        for piece in [s for s in slices if s.instance.profile == profile][-count:]
+        if profile not in site.shelf.kinds
+        for piece in [s for s in slices if site.shelf.stock(s).kind == profile][-count:]
     )
-    return tuple(sorted(own))
+    return tuple(sorted([*own, *(portion.place for portion in shares)]))

@@ -72,9 +72,11 @@ def _from_labels(node: Node, bound: Sequence[Pod]) -> Estimate:
         return Estimate(replace(node, status=replace(node.status, gpus=gpus)))
     if grid is None:
         gpus = _gpus(model, None, _number(node, COUNT_LABEL) or 1)
-        states = {gpu.index: {WHOLE: State.USED} for gpu in gpus}
+        stock = _stock(node, bound, WHOLE_GPU, len(gpus))
+        holders = _spread({WHOLE.profile: stock}, [[WHOLE]] * len(gpus))
+        states = {gpu: {WHOLE: State.USED if held else State.FREE} for gpu, held in holders.items()}
         doubt = None if "nvidia.com/mig.capable" in node.labels else _unknown(model)
-        status = replace(node.status, gpus=gpus, states=states)
+        status = replace(node.status, gpus=gpus, states=states, holders=holders)
         return Estimate(replace(node, status=status), warning=doubt)
     if single:
         stocks, packing, wholes = _single_strategy(node, bound, grid, single)

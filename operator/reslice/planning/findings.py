@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from reslice.model.layouts import Slice, in_order
+from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.policies import MigMode
 from reslice.model.text import counted, listed
+from reslice.planning.board import Request
 from reslice.planning.fitting import Amount, fit, needed, taking, unclaimed
 from reslice.planning.rules import Rules
 from reslice.planning.sites import Site
@@ -18,7 +19,6 @@ _NO_GEOMETRY = f"no geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
 _ALLOW_IT = f"allow such a geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
 
 Wanted = Mapping[str, int]
-Request = tuple[tuple[str, int], ...]
 
 
 class Words(NamedTuple):
@@ -80,18 +80,22 @@ def lack_of_room(room: Room, request: Request) -> Finding:
     """Lift one obstacle at a time, and blame the first without which the pod fits."""
     site, survey, wanted = room.site, room.site.survey, dict(request)
     if survey.outage:
-        return _plain(Reason.NODE_UNAVAILABLE, f"is unavailable: {survey.outage}", "mend the node")
+        return plain_finding(
+            Reason.NODE_UNAVAILABLE, f"is unavailable: {survey.outage}", "mend the node"
+        )
     if not survey.has_table:
         text = f"is left as it is until ConfigMap {GEOMETRY_CONFIGMAP} is valid"
         remedy = f"correct ConfigMap {GEOMETRY_CONFIGMAP}"
-        return _plain(Reason.GEOMETRY_INVALID, f"{text}; see policy {survey.policy.name}", remedy)
+        return plain_finding(
+            Reason.GEOMETRY_INVALID, f"{text}; see policy {survey.policy.name}", remedy
+        )
     if not _fits_if_empty(room.kinds, request, True):
         if not _fits_if_empty(room.kinds, request, False):
             return _too_small(site, room.kinds, request)
         text = f"could hold that, but {_NO_GEOMETRY} allows it"
-        return _plain(Reason.GEOMETRY_FORBIDS, text, _ALLOW_IT)
+        return plain_finding(Reason.GEOMETRY_FORBIDS, text, _ALLOW_IT)
     if room.holds and (found := fit(room.open, site.with_spares(wanted))):
-        return _held(site, found.slices)
+        return held_for_another(site, found.slices)
     if not site.debt.keys().isdisjoint(wanted) and fit(room.open, wanted):
         return _no_room_for_spares(site, wanted)
     if room.unrestricted is not room.open and (found := fit(room.unrestricted, wanted)):
@@ -99,7 +103,7 @@ def lack_of_room(room: Room, request: Request) -> Finding:
     return _no_room(room, request, wanted)
 
 
-def _plain(reason: Reason, text: str, remedy: str) -> Finding:
+def plain_finding(reason: Reason, text: str, remedy: str) -> Finding:
     return Finding(reason, lambda: Words(text, remedy))
 
 
@@ -113,15 +117,17 @@ def _too_small(site: Site, kinds: tuple[Rules, ...], request: Request) -> Findin
     survey = site.survey
     kinds += tuple(space.rules for space in survey.switched_off.values())
     if _fits_if_empty(kinds, request, under_table=False):
-        return _plain(Reason.MIG_OFF, _mig_off(site), _turn_mig_on(site))
+        is_stuck = survey.needing_reboot.issuperset(survey.switched_off)
+        reason = Reason.NEEDS_REBOOT if is_stuck else Reason.MIG_OFF
+        return plain_finding(reason, _mig_off(site), _turn_mig_on(site))
     if survey.gpu_problems:
-        return _plain(Reason.NODE_UNAVAILABLE, _out_of_use(site), "mend that GPU")
+        return plain_finding(Reason.NODE_UNAVAILABLE, out_of_use(site), "mend that GPU")
     covers = f"policy {survey.policy.name} covers {counted(len(kinds), 'GPU')} there"
     text = f"could not hold that even if empty: {covers}"
-    return _plain(Reason.TOO_LARGE, text, "ask for fewer slices, or cover more GPUs")
+    return plain_finding(Reason.TOO_LARGE, text, "ask for fewer slices, or cover more GPUs")
 
 
-def _out_of_use(site: Site) -> str:
+def out_of_use(site: Site) -> str:
     """Names one GPU, a lost or broken one if there is any, and counts those."""
     survey = site.survey
     causes = survey.faults | survey.gpu_problems
@@ -140,7 +146,7 @@ def _no_room_for_spares(site: Site, wanted: Wanted) -> Finding:
         f"has room for that, but not for {spares} more, which the scheduler counts against "
         "pods there whose slices are faulty or gone"
     )
-    return _plain(Reason.FULL, text, "end those pods")
+    return plain_finding(Reason.FULL, text, "end those pods")
 
 
 def _mig_off(site: Site) -> str:
@@ -153,17 +159,21 @@ def _turn_mig_on(site: Site) -> str:
     for gpu in survey.switched_off:
         if gpu in survey.gpu_problems:
             return survey.gpu_problems[gpu]
+    if survey.switched_off and survey.needing_reboot.issuperset(survey.switched_off):
+        return "turning it on would need a reboot"
     if survey.policy.spec.mig_mode == MigMode.KEEP:
         return f"set migMode: Enable in policy {survey.policy.name}"
+    if all(WHOLE.profile in site.shelf.fresh.get(gpu, ()) for gpu in survey.switched_off):
+        return "a SharingPolicy shares them whole, so only migMode: Auto turns it on"
     return "it is turned on once a GPU is idle"
 
 
-def _held(site: Site, slices: tuple[Slice, ...]) -> Finding:
+def held_for_another(site: Site, slices: tuple[Slice, ...]) -> Finding:
     gpu = max(slices, key=lambda piece: bool(site.spaces[piece.gpu].closed)).gpu
     slots = counted(site.spaces[gpu].closed.bit_count(), "slot")
     text = f"has room on GPU {gpu}, but {slots} there are held for a pod that has been overtaken"
     remedy = "wait until that pod has its slices or the hold expires, or raise the priority"
-    return _plain(Reason.HELD_FOR_ANOTHER_POD, text, remedy)
+    return plain_finding(Reason.HELD_FOR_ANOTHER_POD, text, remedy)
 
 
 def _forbidden_beside(before: Spaces, after: Spaces) -> Finding:
@@ -173,7 +183,7 @@ def _forbidden_beside(before: Spaces, after: Spaces) -> Finding:
     gpu = min(before, key=is_innocent)
     beside = listed(in_order(before[gpu].taken))
     text = f"has room on GPU {gpu}, but {_NO_GEOMETRY} allows it beside {beside}"
-    return _plain(Reason.GEOMETRY_FORBIDS, text.removesuffix(" beside "), _ALLOW_IT)
+    return plain_finding(Reason.GEOMETRY_FORBIDS, text.removesuffix(" beside "), _ALLOW_IT)
 
 
 def _no_room(room: Room, request: Request, wanted: Wanted) -> Finding:
@@ -209,7 +219,7 @@ def _no_room_in_words(room: Room, wanted: Wanted, hardest: str, but: str | None)
     survey = site.survey
     asides = [_mig_off(site)] if survey.switched_off else []
     if survey.faults or survey.gpu_problems.keys() - survey.reports.keys():
-        asides.append(_out_of_use(site))
+        asides.append(out_of_use(site))
     remedy = f"end or move what uses {listed(blockers)}" if blockers else "end other pods there"
     return Words(
         f"{text}, but {but}" if but else text,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
-from reslice.model.layouts import Slice
+from reslice.model.layouts import WHOLE, Slice
 from reslice.model.profiles import compute_slices
 from reslice.planning.mixing import share_out
 from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces, least_cost
@@ -23,9 +23,22 @@ def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
     """Best fit, largest slice first, backtracking where that fails or destroys needlessly."""
     if sum(wanted.values()) == 1:
         return best_slice(spaces, *wanted)
+    if WHOLE.profile in wanted:
+        return _with_whole_gpus(spaces, wanted)
     if not all(best_slice(spaces, p) for p in wanted) or not has_capacity(spaces.values(), wanted):
         return None
     return _fit_several(tuple(spaces.items()), tuple(largest_first(spaces.values(), wanted)))
+
+
+def _with_whole_gpus(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+    rest = dict(wanted)
+    count, cost_of = rest.pop(WHOLE.profile), least_cost(WHOLE.profile)
+    cheapest = sorted((cost_of(gpu), index) for index, gpu in spaces.items())[:count]
+    if len(cheapest) < count or cheapest[-1][0] == IMPOSSIBLE:
+        return None
+    gpus = tuple(Slice(index, WHOLE) for _, index in cheapest)
+    slices = fit(taking(spaces, gpus), rest) if rest else Fit(0, ())
+    return slices and Fit(slices.cost + sum(cost for cost, _ in cheapest), gpus + slices.slices)
 
 
 def best_slice(spaces: Spaces, profile: str) -> Fit | None:

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 
 from reslice.model.annotations import Reservation
-from reslice.model.layouts import Slice
+from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.draft import Draft
@@ -112,7 +112,8 @@ class Holder:
             spared = {profile for profile, wanted_on in needy if wanted_on >> site.position & 1}
             outranks = self._is_starving(pod) or pod.priority > site.survey.lowest_priority
             below = math.inf if outranks else compute_of(pod.slices)
-            drainable = {p for p in site.survey.profiles - spared if compute_slices(p) < below}
+            kinds = site.survey.profiles | {WHOLE.profile}
+            drainable = {p for p in kinds - spared if compute_slices(p) < below}
             if region := best_region(site, pod.slices, most, drainable):
                 regions.append((region, site))
         if not regions:
@@ -125,7 +126,7 @@ class Holder:
 
     def _is_being_overtaken(self, pod: Pod, site: Site, rivals: Sequence[tuple[Pod, int]]) -> bool:
         """It has happened, and lately or with more to come. Once, long ago, is no starvation."""
-        ahead = [other for other in site.survey.bound if self._overtakes(other, pod)]
+        ahead = [other for other in site.survey.contenders if self._overtakes(other, pod)]
         lately = pod.created + (self._now - pod.created) / 4
         coming = (other for other, nodes in rivals if nodes >> site.position & 1)
         return bool(ahead) and (

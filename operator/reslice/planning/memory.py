@@ -11,9 +11,10 @@ from reslice.model.sharing import Sharing
 from reslice.planning.allotment import Allotment, allot
 from reslice.planning.board import Ranking
 from reslice.planning.jams import by_node
-from reslice.planning.ownership import claimants
+from reslice.planning.ownership import UNMANAGED, claimants
+from reslice.planning.reports import Rulebook
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.survey import Rulebook, Survey
+from reslice.planning.survey import Survey
 
 _NOTHING_SHARED = Allotment((), (), {})
 _MOST_KINDS = 1 << 13
@@ -75,10 +76,12 @@ class Memory:
             is_same = old and old.node is node and old.bound == pods and node.name not in failures
             if old and is_same and old.made <= now < old.expires:
                 surveys[node.name] = old
-            elif policies := claimants(node, snapshot.policies):
-                known, allotment = failures.get(node.name, {}), self.allotments.of(node)
+                continue
+            policies, allotment = claimants(node, snapshot.policies), self.allotments.of(node)
+            if policies or allotment.rules:
+                policy, known = policies[0] if policies else UNMANAGED, failures.get(node.name, {})
                 surveys[node.name] = Survey(
-                    node, policies[0], allotment, self._rulebook, now, pods, known
+                    node, policy, allotment, self._rulebook, now, pods, known
                 )
         self._surveys = surveys
         return [surveys[name] for name in sorted(surveys)]

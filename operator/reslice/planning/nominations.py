@@ -18,7 +18,7 @@ def nominations(pods: Iterable[Pod], plan: Plan, enabled: bool) -> Iterator[tupl
     """The pods whose nomination should change. A nomination without a node withdraws ours."""
     placements = {placement.pod.uid: placement for placement in plan.placements}
     for pod in pods:
-        if not pod.waits_for_slices or (pod.nominated_node and not pod.nominated_by_us):
+        if not pod.is_pending or (pod.nominated_node and not pod.nominated_by_us):
             continue
         placement, times = placements.get(pod.uid), pod.nomination.times
         if enabled and placement and placement.node == pod.nominated_node:

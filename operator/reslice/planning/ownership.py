@@ -3,8 +3,11 @@
 from collections.abc import Iterable
 
 from reslice.model.nodes import Node
-from reslice.model.policies import Policy
+from reslice.model.policies import Policy, PolicySpec
 from reslice.model.selectors import selects
+
+UNMANAGED = Policy("", 0, PolicySpec.model_construct(gpus=(), dry_run=True))
+"""For a node that only a SharingPolicy selects: its devices serve pods as they are."""
 
 
 def claimants(node: Node, policies: Iterable[Policy]) -> list[Policy]:

@@ -1,19 +1,22 @@
 """`plan(snapshot)`: which pod gets which slices, and what must be carved for that."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 
 from reslice.model.annotations import Reservation, Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
+from reslice.model.profiles import WHOLE_GPU
 from reslice.planning.board import Board
 from reslice.planning.collector import collector_paused
 from reslice.planning.commitments import honour
+from reslice.planning.demand import with_shares
 from reslice.planning.draft import Draft
 from reslice.planning.filters import Filters
 from reslice.planning.holds import Holder
 from reslice.planning.jams import lasting_from
 from reslice.planning.memory import Memory
+from reslice.planning.probes import probe
 from reslice.planning.queues import Queue, queues_of, rank
 from reslice.planning.reasons import Explainer
 from reslice.planning.serving import Held, Round, rest_after_holds, resume_holds
@@ -38,10 +41,12 @@ _Stored = Mapping[str, tuple[Node, Reservation]]
 @collector_paused()
 def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     """The same snapshot always gives the same plan. A `memory` of the last one only saves time."""
+    shared = {policy.spec.resource_name for policy in snapshot.sharing}
+    snapshot = replace(snapshot, pods=with_shares(snapshot.pods, shared))
     stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
     bound, waiting, admitted = _sort_pods(snapshot, stored)
     memory = memory or Memory()
-    draft = Draft(_board(snapshot, bound, memory), snapshot.now)
+    draft = Draft(_board(snapshot, bound, shared, memory), snapshot.now)
     if snapshot.setbacks:
         _recall_setbacks(draft, snapshot.setbacks, [*waiting, *admitted])
     reserved = _on_live_nodes(draft.board, stored)
@@ -51,6 +56,7 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
             draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
     waiting, held = _honour_commitments(draft, waiting, reserved)
     left_over = _serve_by_priority(draft, waiting, held, snapshot.may_hold)
+    probe(draft.board, left_over)
     return _conclude(snapshot, draft, left_over, memory)
 
 
@@ -84,7 +90,9 @@ def _holds_already(pod: Pod, node: Node, reservation: Reservation, now: float) -
     return holding and reservation.until > now and not reservation.held
 
 
-def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: Memory) -> Board:
+def _board(
+    snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], shared: Set[str], memory: Memory
+) -> Board:
     surveys = memory.surveys(snapshot, bound)
     filters = Filters(
         [survey.node for survey in surveys],
@@ -94,6 +102,7 @@ def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: Memor
         namespaces=snapshot.namespaces,
         claims=snapshot.claims,
         volumes=snapshot.volumes,
+        planned={WHOLE_GPU, *shared},
     )
     sites = [Site(position, survey) for position, survey in enumerate(surveys)]
     return Board(sites, filters, memory.ranking)
@@ -162,13 +171,24 @@ def _serve_by_priority(
     return left_over
 
 
+def _wanted_whole(board: Board, left_over: list[Queue]) -> int:
+    """The nodes where keepReady must not turn MIG on, since a pod may be waiting for the GPU."""
+    nodes = 0
+    for queue in left_over:
+        if queue.head and not board.is_only_slices(queue.wanted):
+            nodes |= board.filters.allowed(queue.head)
+    return nodes
+
+
 def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue], memory: Memory) -> Plan:
     board = draft.board
     changes: list[Change] = []
     rehearsed: list[Change] = []
     specs = {}
+    wanted_whole = _wanted_whole(board, left_over)
     for site in board.sites:
-        its_changes, spec = site.conclude(draft.now)
+        its_changes, spec = site.conclude(draft.now, bool(wanted_whole >> site.position & 1))
+        draft.reviews += site.survey.turning_points
         if its_changes:
             (rehearsed if site.survey.dry_run else changes).extend(its_changes)
         if spec is not None:
@@ -193,5 +213,5 @@ def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue], memory: 
         problems={site.name: site.survey.problems for site in board.sites},
         setbacks={**draft.setbacks, **draft.thefts, **failures},
         review_at=min((at for at in draft.reviews if at > draft.now), default=None),
-        explainer=Explainer(draft, left_over, bool(snapshot.policies)),
+        explainer=Explainer(draft, left_over, snapshot),
     )

@@ -4,37 +4,43 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
-from functools import partial
+from functools import cached_property, partial
 
-from reslice.model.layouts import Slice, in_order
+from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.pods import Pod
-from reslice.model.profiles import resource_of
+from reslice.model.profiles import WHOLE_GPU, is_slice, resource_of
 from reslice.model.text import counted, listed
-from reslice.planning.board import members
+from reslice.planning.board import Request, members
+from reslice.planning.demand import request_text
 from reslice.planning.draft import Draft
-from reslice.planning.findings import Finding, Request, Room, lack_of_profile, lack_of_room
+from reslice.planning.findings import Finding, Room
+from reslice.planning.ownership import UNMANAGED
 from reslice.planning.queues import Queue
+from reslice.planning.shortages import lack_of_kind, shortage
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Hold, Reason, Verdict, Waiting
+from reslice.planning.snapshot import Hold, Reason, Snapshot, Verdict, Waiting, devices_text
 from reslice.planning.spaces import Memo
 
 _NEAREST_FIRST = {
+    Reason.MODE_SETTLING: "just switched",
+    Reason.SWITCH_FAILED: "failing to switch",
     Reason.HELD_FOR_ANOTHER_POD: "held for another pod",
     Reason.FRAGMENTED: "fragmented",
     Reason.FULL: "full",
     Reason.GEOMETRY_FORBIDS: "forbidden by the table",
     Reason.GEOMETRY_INVALID: "without a valid table",
     Reason.MIG_OFF: "with MIG off",
+    Reason.MIG_ON: "with MIG on",
+    Reason.NEEDS_REBOOT: "in need of a reboot",
+    Reason.SHARED: "offering only shares",
     Reason.NODE_UNAVAILABLE: "unavailable",
     Reason.NODE_FILTERED: "ruled out",
     Reason.TOO_LARGE: "too small",
     Reason.UNKNOWN_PROFILE: "without the profile",
+    Reason.NO_MANAGED_NODE: "without a PartitionPolicy",
+    Reason.NOT_SHARED: "not sharing it",
 }
 _NEARNESS = {reason: place for place, reason in enumerate(_NEAREST_FIRST)}
-
-
-def request_text(pod: Pod) -> str:
-    return listed(p if n == 1 else f"{n} x {p}" for p, n in sorted(pod.slices.items()))
 
 
 class _Findings:
@@ -44,8 +50,8 @@ class _Findings:
         wanted = dict(request)
 
         def judge(site: Site) -> tuple[Finding, bool]:
-            lack = lack_of_profile(site, wanted)
-            return lack or lack_of_room(rooms[site], request), lack is None
+            lack = lack_of_kind(site, wanted)
+            return lack or shortage(rooms[site], request), lack is None
 
         self.by_position: list[Finding] = []
         self.with_profile = 0
@@ -62,8 +68,9 @@ class _Findings:
 class Explainer:
     """Judges the cluster as the plan leaves it, so that a cause outlasts the carving."""
 
-    def __init__(self, draft: Draft, left_over: Sequence[Queue], any_policy: bool) -> None:
-        self._draft, self._left_over, self._any_policy = draft, left_over, any_policy
+    def __init__(self, draft: Draft, left_over: Sequence[Queue], snapshot: Snapshot) -> None:
+        self._draft, self._left_over, self._snapshot = draft, left_over, snapshot
+        self._elsewhere = Memo(self._other_nodes_with)
         self._sites, self._filters = draft.board.sites, draft.board.filters
         self._findings = Memo(partial(_Findings, self._sites, Memo(Room)))
 
@@ -73,7 +80,7 @@ class Explainer:
         offered = frozenset[str]().union(*{site.survey.profiles for site in self._sites})
         for queue in self._left_over:
             if head := queue.head:
-                cause = self._cause(head, offered)
+                cause = self._told(head, *self._cause(head, offered))
                 for pod in queue.waiting:
                     yield self._held(holds[pod.uid]) if pod.uid in holds else Waiting(pod, *cause)
 
@@ -95,13 +102,42 @@ class Explainer:
             verdicts.values(), key=lambda v: (_NEARNESS[v.reason], len(v.blockers), v.node)
         )
 
+    def _told(self, pod: Pod, reason: Reason, message: str) -> tuple[Reason, str, bool]:
+        """Other device plugins offer whole GPUs and shares too, and their pods are not ours."""
+        if any(map(is_slice, pod.slices)):
+            return reason, message, True
+        resource = resource_of(min(pod.slices))
+        if others := self._elsewhere[resource]:
+            nodes = counted(others, "node")
+            message += f" That leaves out {nodes} where another plugin offers {resource}."
+            return reason, message, bool(self._served & self._filters.allowed(pod))
+        return reason, message, resource != WHOLE_GPU or bool(self._served)
+
+    @cached_property
+    def _served(self) -> int:
+        return sum(1 << site.position for site in self._sites if site.survey.is_served)
+
+    def _other_nodes_with(self, resource: str) -> int:
+        ours = {self._sites[position].name for position in members(self._served)}
+        others = (node for node in self._snapshot.nodes if node.name not in ours)
+        return sum(bool(node.allocatable.get(resource)) for node in others)
+
+    @cached_property
+    def _is_any_managed(self) -> bool:
+        return any(site.survey.policy is not UNMANAGED for site in self._sites)
+
     def _cause(self, pod: Pod, offered: frozenset[str]) -> tuple[Reason, str]:
         """Tell of the node that comes nearest to serving the pod, and count the others."""
-        if not self._sites:
-            lack = "selects a GPU node" if self._any_policy else "exists"
-            message = f"Nothing carves {request_text(pod)}: no PartitionPolicy {lack}."
+        unshared = pod.slices.keys() - self._draft.board.shared_kinds
+        slices = set(filter(is_slice, unshared))
+        if not self._sites and unshared - slices - {WHOLE.profile}:
+            return Reason.NOT_SHARED, f"No place for {request_text(pod)}: 0 nodes share it."
+        if not self._sites or (slices and not self._is_any_managed):
+            lack = "selects a GPU node" if self._snapshot.policies else "exists"
+            verb = "carves" if slices else "plans"
+            message = f"Nothing {verb} {request_text(pod)}: no PartitionPolicy {lack}."
             return Reason.NO_MANAGED_NODE, message
-        if offered and (unknown := pod.slices.keys() - offered):
+        if offered and (unknown := slices - offered):
             return Reason.UNKNOWN_PROFILE, _unknown_profile(min(unknown), offered, self._sites)
         findings = self._findings[tuple(sorted(pod.slices.items()))]
         objections = [
@@ -141,7 +177,7 @@ class Explainer:
         }
         until = datetime.fromtimestamp(hold.until, UTC).strftime("%H:%M UTC")
         message = (
-            f"Other pods have overtaken it, so node {hold.node} holds {listed(hold.slices)} "
+            f"Other pods have overtaken it, so node {hold.node} holds {devices_text(hold.slices)} "
             f"for it until {until}."
         )
         if blockers:
@@ -173,15 +209,15 @@ def _holder(site: Site, piece: Slice) -> str | None:
 
 def _named(site: Site, piece: Slice, reader: Pod) -> str:
     """Events are read within a namespace, so they name no pod of another."""
+    name = devices_text([piece])
     if site.survey.is_faulty(piece):
-        return f"{piece} (faulty)"
+        return f"{name} (faulty)"
+    if (stock := site.shelf.opened.get(piece)) and stock.total > 1:
+        return f"{name} ({stock.total - stock.free} of {stock.total} shares taken)"
     holder = _holder(site, piece)
     if holder is None:
         is_spare = piece in site.survey.set_aside
-        return f"{piece} (counted against a bound pod)" if is_spare else str(piece)
-    namespace, _, name = holder.partition("/")
-    return (
-        f"{piece} (pod {name})"
-        if namespace == reader.namespace
-        else f"{piece} (a pod of another namespace)"
-    )
+        return f"{name} (counted against a bound pod)" if is_spare else name
+    namespace, _, pod = holder.partition("/")
+    is_neighbour = namespace == reader.namespace
+    return f"{name} (pod {pod})" if is_neighbour else f"{name} (a pod of another namespace)"

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from reslice.model.layouts import Instance, Layout, Slice
+from reslice.model.layouts import WHOLE, Instance, Layout, Slice
 from reslice.model.profiles import compute_slices
 from reslice.planning.fitting import compute_of, largest_first
 from reslice.planning.sites import Site
-from reslice.planning.spaces import Space, Spaces
+from reslice.planning.spaces import Lock, Space, Spaces
 
 
 class Region(NamedTuple):
@@ -20,9 +20,7 @@ class Region(NamedTuple):
 def _slots(space: Space, instance: Instance) -> int:
     """Under a table, a neighbour can rule a slice out too, so the whole GPU is closed."""
     rules = space.rules
-    return (
-        rules.grid.masks[instance] if rules is rules.without_table else (1 << rules.grid.width) - 1
-    )
+    return rules.masks[instance if rules is rules.without_table else WHOLE]
 
 
 def closing(spaces: Spaces, slices: Iterable[Slice], closed: bool) -> Spaces:
@@ -61,9 +59,10 @@ def best_region(
 ) -> Region | None:
     """A place for each slice, behind at most `most` pods of drainable profiles."""
     spaces, region = site.spaces, Region(0, 0, ())
-    if not site.survey.profiles.issuperset(wanted):
+    slices = {profile: count for profile, count in wanted.items() if profile != WHOLE.profile}
+    if not site.survey.profiles.issuperset(slices) or wanted.get(WHOLE.profile, 0) > len(spaces):
         return None
-    if compute_of(wanted) > sum(space.rules.compute_left(0) for space in spaces.values()):
+    if compute_of(slices) > sum(space.rules.compute_left(0) for space in spaces.values()):
         return None
     for profile in largest_first(spaces.values(), wanted):
         options = [
@@ -89,13 +88,20 @@ def best_region(
 
 def _is_open(space: Space, piece: Slice, beside: Sequence[Slice]) -> bool:
     together = {instance for gpu, instance in beside if gpu == piece.gpu}
+    if piece.instance == WHOLE:
+        # A GPU that is whole already goes to the next such pod with no help from us.
+        may_switch = space.traits.lock < Lock.POLICY and WHOLE not in space.layout
+        is_possible = may_switch and not together
+    else:
+        is_possible = space.rules.allows(frozenset({*together, piece.instance}))
     return (
         space.carvable
+        and is_possible
         and piece.instance not in together
-        and space.rules.allows(frozenset({*together, piece.instance}))
+        and piece.instance.profile not in space.traits.shared
         and not space.closed & _slots(space, piece.instance)
     )
 
 
 def _would_drain(space: Space, place: Instance, blockers: Layout) -> bool:
-    return all(space.rules.grid.masks[blocker] & _slots(space, place) for blocker in blockers)
+    return all(space.rules.masks[blocker] & _slots(space, place) for blocker in blockers)

@@ -4,7 +4,7 @@ from collections import Counter
 from functools import lru_cache
 from itertools import combinations
 
-from reslice.model.layouts import Grid, Instance, Layout, in_order
+from reslice.model.layouts import WHOLE, Grid, Instance, Layout, in_order
 from reslice.model.profiles import compute_slices
 from reslice.model.tables import Geometry
 
@@ -21,6 +21,7 @@ class Rules:
             None if geometries is None else [g for g in geometries if g not in self.skipped]
         )
         self.placements = {name: grid.placements(name) for name in grid.by_name}
+        self.masks = {**grid.masks, WHOLE: (1 << (grid.width or 1)) - 1}
         # A profile and its +me or +gfx variants count as one shape.
         self._shapes = {(compute_slices(i.profile), mask) for i, mask in grid.masks.items()}
         self.allows = lru_cache(_MEMO)(self._allows)
@@ -42,6 +43,8 @@ class Rules:
 
         `kept` and `instance` together must be allowed.
         """
+        if instance == WHOLE or WHOLE in others:
+            return others
         spared = others - self.grid.in_way(instance, others)
         if not spared or self.allows(kept | spared | {instance}):
             return others - spared

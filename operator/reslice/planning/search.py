@@ -55,6 +55,7 @@ def repack(
         queue
         for queue in queues
         if queue.head
+        and board.is_only_slices(queue.wanted)
         and board.filters.is_independent(queue.head)
         and would_fit[tuple(queue.wanted.items())]
     ]

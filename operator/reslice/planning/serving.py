@@ -5,8 +5,9 @@ from collections.abc import Sequence, Set
 
 from reslice.model.annotations import Reservation
 from reslice.model.pods import Pod
-from reslice.model.text import counted, listed
-from reslice.planning.board import Choice, choice_on
+from reslice.model.profiles import is_slice
+from reslice.model.text import counted
+from reslice.planning.choices import Choice, choice_on
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import taking
 from reslice.planning.holds import REST_SECONDS, expiry
@@ -15,8 +16,8 @@ from reslice.planning.regions import can_hold, closing
 from reslice.planning.search import Pick, repack
 from reslice.planning.setbacks import retry_at
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Lapses, Reason, Waiting
-from reslice.planning.spaces import CREATED, DESTROYED, TROUBLED, Spaces
+from reslice.planning.snapshot import Lapses, Reason, Waiting, devices_text
+from reslice.planning.spaces import CREATED, DESTROYED, SWITCHED, TROUBLED, Spaces
 
 Held = tuple[Pod, Site, Reservation]
 
@@ -53,7 +54,8 @@ def rest_after_holds(draft: Draft, held: Sequence[Held]) -> set[str]:
     """An expired hold stays on record, without slices, for as long as its pod gets no other."""
     served = {placement.pod.uid for placement in draft.placements} if held else set()
     resting = set()
-    for pod, site, (_, _, slices, until, _) in held:
+    for pod, site, reservation in held:
+        slices, until = reservation.slices, reservation.until
         rest_until = min(until + REST_SECONDS if slices else until, int(draft.now) + REST_SECONDS)
         expired = until <= draft.now or not slices
         if expired and draft.now < rest_until and pod.uid not in served:
@@ -107,9 +109,10 @@ class Round:
         )
         if choice is None:
             return bool(setback) and _excuse(self._draft, pod, nodes)
-        site, (_, slices) = choice
+        site, (_, slices), _ = choice
         base = self._bases.setdefault(site.position, site.spaces)
-        if setback or board.delicate >> site.position & 1 or not board.filters.is_independent(pod):
+        is_movable = board.is_only_slices(pod.slices) and board.filters.is_independent(pod)
+        if setback or board.delicate >> site.position & 1 or not is_movable:
             self._bases[site.position] = taking(base, slices)
             _commit(self._draft, pod, choice)
         else:
@@ -119,8 +122,8 @@ class Round:
 
 
 def _commit(draft: Draft, pod: Pod, choice: Choice) -> None:
-    draft.board.place(pod, choice.site, choice.fit.slices)
-    draft.reserve(pod, choice.site, choice.fit.slices, draft.new_expiry)
+    draft.board.place(pod, choice.site, choice.fit.slices, choice.portions)
+    draft.reserve(pod, choice.site, choice.fit.slices, draft.new_expiry, choice.portions)
 
 
 def _second_try(draft: Draft, pod: Pod, setback: Lapses, nodes: int) -> Choice | None:
@@ -163,7 +166,7 @@ def _stocked(draft: Draft, pod: Pod, nodes: int) -> list[Site]:
     """Nodes that the scheduler has declined for a pod although they have its slices."""
     declined = _among(draft, draft.setbacks[pod.uid].declined_nodes, nodes)
     choices = filter(None, (choice_on(site, pod.slices, site.spaces) for site in declined))
-    return [site for site, found in choices if found.cost % TROUBLED < CREATED]
+    return [site for site, found, _ in choices if found.cost % TROUBLED < CREATED]
 
 
 def _among(draft: Draft, names: Set[str], nodes: int) -> list[Site]:
@@ -178,13 +181,20 @@ def _mask(sites: Sequence[Site]) -> int:
 def _rehearse(draft: Draft, pod: Pod) -> bool:
     board = draft.board
     choice = board.best(pod.slices, board.filters.allowed(pod) & board.rehearsals)
-    if choice:
-        site, (cost, slices) = choice
-        board.place(pod, site, slices)
-        message = (
-            f"Policy {site.survey.policy.name} is a dry run. Otherwise the pod would get "
-            f"{listed(slices)} of node {site.name}, at the cost of "
-            f"{counted(cost % TROUBLED // DESTROYED, 'idle slice')}."
-        )
-        draft.told.append(Waiting(pod, Reason.DRY_RUN, message))
-    return bool(choice)
+    if not choice:
+        return False
+    site, (cost, slices), portions = choice
+    is_offered = site.survey.is_served or not any(map(is_slice, pod.slices))
+    if is_offered and cost % TROUBLED < CREATED and all(map(site.survey.exists, slices)):
+        draft.expect(pod, choice)
+        return True
+    board.place(pod, site, slices, portions)
+    price = counted(cost % SWITCHED // DESTROYED, "idle slice")
+    if switches := cost % TROUBLED // SWITCHED:
+        price += f" and the MIG mode of {counted(switches, 'GPU')}"
+    message = (
+        f"Policy {site.survey.policy.name} is a dry run. Otherwise the pod would get "
+        f"{devices_text(slices, portions)} of node {site.name}, at the cost of {price}."
+    )
+    draft.told.append(Waiting(pod, Reason.DRY_RUN, message))
+    return True

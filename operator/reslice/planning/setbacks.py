@@ -1,8 +1,8 @@
 """What follows when a reservation lapses and its pod still waits."""
 
 from reslice.model.annotations import Reservation
-from reslice.model.text import counted, listed
-from reslice.planning.snapshot import Lapses, Reason
+from reslice.model.text import counted
+from reslice.planning.snapshot import Lapses, Reason, devices_text
 from reslice.planning.survey import Survey
 
 FIRST_PAUSE_SECONDS = 2
@@ -28,13 +28,13 @@ def after_lapse(before: Lapses | None, reservation: Reservation, survey: Survey)
         otherwise = _UNSERVED if survey.is_unserved else "its agent did not make it"
         cause = survey.outage or "; ".join(causes) or otherwise
         reason = Reason.CARVE_FAILED
-        message = f"Node {node} did not provide {listed(reservation.slices)}: {cause}."
+        message = f"Node {node} did not provide {devices_text(reservation.slices)}: {cause}."
         failed |= {(node, gpu) for gpu in gpus}
     else:
         reason = Reason.SLICE_NOT_TAKEN
         message = (
-            f"Node {node} offered {listed(reservation.slices)}, but the scheduler did not place "
-            "the pod there; its FailedScheduling Event says why."
+            f"Node {node} offered {devices_text(reservation.slices)}, but the scheduler did not "
+            "place the pod there; its FailedScheduling Event says why."
         )
         declined |= {node}
     message += (

@@ -1,18 +1,19 @@
 """A managed node while a plan is being made, and the spec that comes of it."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from reslice.model.annotations import Management, Reservation, Spec
 from reslice.model.layouts import WHOLE, Layout
 from reslice.planning.allotment import Allotment
 from reslice.planning.fitting import best_slice, fit, largest_first, taking
+from reslice.planning.modes import settling
 from reslice.planning.progress import in_flight, next_plan_id
 from reslice.planning.snapshot import Change
-from reslice.planning.spaces import Space, Spaces
+from reslice.planning.spaces import Lock, Space, Spaces, Traits
 from reslice.planning.survey import Survey
 
 _T = TypeVar("_T")
@@ -29,13 +30,14 @@ class Outcome(NamedTuple):
 class Site:
     """Mutable, and private to one call of `plan()`."""
 
-    __slots__ = ("debt", "name", "position", "reservations", "spaces", "survey")
+    __slots__ = ("debt", "name", "position", "reservations", "shelf", "spaces", "survey")
 
     def __init__(self, position: int, survey: Survey) -> None:
         self.position = position
         self.survey = survey
         self.name = survey.node.name
         self.spaces = survey.spaces
+        self.shelf = survey.shelf
         self.debt = survey.debt
         self.reservations: tuple[Reservation, ...] = ()
 
@@ -52,28 +54,32 @@ class Site:
         """What must be idle here before the scheduler sees room for `wanted`."""
         return {profile: count + self.debt.get(profile, 0) for profile, count in wanted.items()}
 
-    def conclude(self, now: float) -> tuple[tuple[Change, ...], Spec | None]:
+    def conclude(self, now: float, is_wanted_whole: bool) -> tuple[tuple[Change, ...], Spec | None]:
         """The changes, and the spec to write unless the node has it already."""
         node = self.survey.node
-        changes, spec, is_news = self.recall("outcome", _outcome)
+        if self.survey.following:
+            outcome = partial(_outcome, now=now, is_wanted_whole=is_wanted_whole)
+            changes, spec, is_news = self.recall(("outcome", is_wanted_whole), outcome)
+        else:
+            changes, spec, is_news = self.recall("outcome", _outcome)
         if is_news:
             return changes, replace(spec, plan=next_plan_id(node, now))
         return changes, None if spec is node.spec else spec
 
 
-def _outcome(site: Site) -> Outcome:
+def _outcome(site: Site, now: float = 0, is_wanted_whole: bool = False) -> Outcome:
     survey, policy, old = site.survey, site.survey.policy, site.survey.node.spec
     management = _management(policy.name, policy.spec.mig_mode)
     changes: tuple[Change, ...] = ()
     is_news = False
     if survey.outage:
         kept = {gpu: layout for gpu, layout in old.layouts.items() if policy.spec.covers(gpu)}
-        spec = Spec(old.plan, kept, old.management or management)
-    else:
-        spaces = _with_ready_slices(
-            survey, {g: _cleared(s) if s.closed else s for g, s in site.spaces.items()}
+        spec = Spec(
+            old.plan, kept, old.management or management, tuple(sorted(survey.rests.values()))
         )
-        layouts = _layouts(survey, spaces)
+    else:
+        spaces = {g: _cleared(s) if s.closed else s for g, s in site.spaces.items()}
+        layouts = _layouts(survey, _with_ready_slices(survey, spaces, is_wanted_whole))
         changes = _changes(survey, layouts)
         # An agent that is done with a plan destroys nothing more for it, unless it is retrying.
         is_news = (
@@ -84,12 +90,21 @@ def _outcome(site: Site) -> Outcome:
                 and any(c.destroy - {WHOLE} and c.gpu not in survey.gpu_problems for c in changes)
             )
         )
-        reservations = tuple(sorted(site.reservations))
+        reservations = tuple(sorted([*site.reservations, *_rests(site, now)]))
         spec = Spec(old.plan, layouts, management, reservations, drains=_drains(site))
     if policy.spec.dry_run:
         spec, is_news = Spec(old.plan), False
     spec = with_sharing(spec, survey.allotment)
     return Outcome(changes, old if spec == old else spec, is_news)
+
+
+def _rests(site: Site, now: float) -> Iterable[Reservation]:
+    """A switch for keepReady alone starts none, or it would keep a real pod waiting."""
+    survey, rests = site.survey, dict(site.survey.rests)
+    for index in survey.following:
+        if (WHOLE in site.spaces[index].layout) != (WHOLE in survey.spaces[index].layout):
+            rests[index] = settling(index, now, rests.get(index))
+    return rests.values()
 
 
 def with_sharing(spec: Spec, allotment: Allotment) -> Spec:
@@ -105,7 +120,7 @@ def _management(name: str, mig_mode: str) -> Management:
 
 def _cleared(gpu: Space) -> Space:
     """An idle slice in held space goes at once, or the scheduler would hand it to a pod."""
-    idle = frozenset(i for i in gpu.idle if not gpu.rules.grid.masks[i] & gpu.closed)
+    idle = frozenset(i for i in gpu.idle if i == WHOLE or not gpu.rules.masks[i] & gpu.closed)
     return gpu.but(idle=idle)
 
 
@@ -121,8 +136,9 @@ def _drains(site: Site) -> dict[int, Layout]:
     drains = {
         index: frozenset(
             instance
-            for instance in site.survey.reports[index].layout - {WHOLE}
-            if gpu.rules.grid.masks[instance] & gpu.closed
+            for instance in site.survey.reports[index].layout
+            if gpu.rules.masks[instance] & gpu.closed
+            and (instance != WHOLE or WHOLE in gpu.layout)
             and instance.profile not in awaited
             and instance.profile not in site.survey.owed
         )
@@ -132,7 +148,7 @@ def _drains(site: Site) -> dict[int, Layout]:
     return {index: layout for index, layout in drains.items() if layout}
 
 
-def _with_ready_slices(survey: Survey, spaces: Spaces) -> Spaces:
+def _with_ready_slices(survey: Survey, spaces: Spaces, is_wanted_whole: bool) -> Spaces:
     """Claim all that exist before carving any, or two profiles would displace each other.
 
     Only where that leaves some out, and all would fit together, may the ready ones move.
@@ -141,8 +157,11 @@ def _with_ready_slices(survey: Survey, spaces: Spaces) -> Spaces:
         return spaces
     # An error ends with the spec that caused it, so avoiding errors would swing between GPUs.
     spaces = {
-        index: gpu.but(troubled=False) if gpu.troubled else gpu for index, gpu in spaces.items()
+        index: (gpu.but(troubled=False) if gpu.troubled else gpu).unshared
+        for index, gpu in spaces.items()
     }
+    if is_wanted_whole:
+        spaces = {i: gpu.but(traits=Traits(Lock.POLICY)) for i, gpu in spaces.items()}
     # A spare cannot be withdrawn again, so it would outrank real demand.
     keep_ready = survey.policy.spec.keep_ready
     wanted = +Counter({p: count for p, count in keep_ready.items() if p not in survey.debt})
@@ -164,6 +183,11 @@ def _layouts(survey: Survey, spaces: Spaces) -> dict[int, Layout]:
     layouts = dict(survey.recorded)
     for index, gpu in spaces.items():
         report = survey.reports[index]
+        if WHOLE in gpu.layout:
+            # Merely adopting a whole GPU must not call off a switch that someone has left pending.
+            is_ours = WHOLE not in report.layout or index in survey.node.spec.layouts
+            layouts |= {index: gpu.layout} if is_ours and index in survey.following else {}
+            continue
         # The agent completes what a spec lists, and merely adopting must change nothing.
         adopts_half_made = (
             report.half_made

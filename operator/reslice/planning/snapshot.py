@@ -2,21 +2,23 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from reslice.model.annotations import Spec
-from reslice.model.layouts import Layout, Slice, in_order
+from reslice.model.layouts import WHOLE, Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.sharing import Sharing
 from reslice.model.storage import Claim, Namespace, Volume
 from reslice.model.tables import Table
-from reslice.model.text import listed
+from reslice.model.text import counted, listed
 from reslice.planning.collector import collector_paused
 from reslice.planning.spaces import NO_JAMS, Jams
+from reslice.planning.stock import Portion
 
 
 class Reason(StrEnum):
@@ -38,6 +40,16 @@ class Reason(StrEnum):
     CARVE_FAILED = "CarveFailed"
     SLICE_NOT_TAKEN = "SliceNotTaken"
     DRY_RUN = "DryRun"
+    MIG_ON = "MigOn"
+    NEEDS_REBOOT = "NeedsReboot"
+    MODE_SETTLING = "ModeSettling"
+    SWITCH_FAILED = "SwitchFailed"
+    SHARED = "OnlyShared"
+    NOT_SHARED = "NotShared"
+
+
+def time_of_day(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%H:%M:%S UTC")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +57,8 @@ class Waiting:
     pod: Pod
     reason: Reason
     message: str
+    is_ours: bool = True
+    """False if it may well be waiting for another device plugin, so that it gets no Event."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,6 +139,20 @@ class Placement:
     """Some of the slices do not exist yet."""
     trouble: str | None = None
     """Why they are late, if the agent says."""
+    shares: tuple[Portion, ...] = ()
+    """Where it gets only part of a device in `slices`, or gets it under another name."""
+
+    @property
+    def devices(self) -> str:
+        return devices_text(self.slices, self.shares)
+
+
+def devices_text(slices: Iterable[Slice], portions: Iterable[Portion] = ()) -> str:
+    shares = {p.place: f"{counted(p.shares, 'share')} of " for p in portions if not p.spare}
+    return listed(
+        shares.get(piece, "") + (f"GPU {piece.gpu}" if piece.instance == WHOLE else str(piece))
+        for piece in slices
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,6 +190,7 @@ class Change:
             if layout
         ]
         text = "; ".join(steps).replace("remove whole", "turn MIG on")
+        text = text.replace("create whole", "turn MIG off")
         return f"{self.node} GPU {self.gpu}: {text}"
 
 

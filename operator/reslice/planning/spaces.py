@@ -5,18 +5,18 @@ its answers.
 """
 
 from collections.abc import Callable, Mapping
+from enum import IntEnum, auto
 from functools import cached_property, lru_cache
 from typing import NamedTuple, TypeVar
 
 from reslice.model.hardware import MAX_SLOTS
-from reslice.model.layouts import Instance, Layout
+from reslice.model.layouts import WHOLE, Instance, Layout
 from reslice.model.profiles import compute_slices
 from reslice.planning.rules import Rules
 
 # A cost is one integer. Each term outranks all below it, also in the sum over a pod's slices.
-LOST_PLACEMENT, MISSING_NEIGHBOUR, STRANDED_COMPUTE, OPENED_GPU, CREATED, DESTROYED, TROUBLED = (
-    1 << 12 * place for place in range(7)
-)
+LOST_PLACEMENT, MISSING_NEIGHBOUR, STRANDED_COMPUTE, OPENED_GPU = (1 << 12 * n for n in range(4))
+CREATED, DESTROYED, SWITCHED, TROUBLED = (1 << 12 * n for n in range(4, 8))
 JAMMED = TROUBLED << 8
 IMPOSSIBLE = TROUBLED << 12
 
@@ -64,6 +64,27 @@ class Jams(NamedTuple):
 NO_JAMS = Jams(_NOTHING, _NOTHING)
 
 
+class Lock(IntEnum):
+    """What keeps a GPU in its MIG mode."""
+
+    NONE = auto()
+    SETTLING = auto()
+    FAILED = auto()
+    POLICY = auto()
+    REBOOT = auto()
+
+
+class Traits(NamedTuple):
+    lock: Lock = Lock.POLICY
+    shared: frozenset[str] = frozenset()
+    """Profiles that it offers only in shares."""
+    worth: int = 0
+    """How many of the node's whole GPUs would be missed less, by their links."""
+
+
+PLAIN = Traits()
+
+
 class Space:
     """Never changed, and made only by `space`."""
 
@@ -76,6 +97,7 @@ class Space:
         troubled: bool,
         closed: int,
         jams: Jams,
+        traits: Traits,
     ) -> None:
         self.rules = rules
         self.taken = taken
@@ -87,13 +109,16 @@ class Space:
         self.closed = closed
         """The slots that are held for a pod."""
         self.jams = jams
+        self.traits = traits
         self.layout = taken | idle
-        self.occupied = rules.grid.occupied(taken)
-        self.free_slots = rules.grid.width - self.occupied.bit_count()
+        self.occupied = rules.masks[WHOLE] if WHOLE in taken else rules.grid.occupied(taken)
+        self.free_slots = max(rules.grid.width - self.occupied.bit_count(), 0)
         self.free_compute = rules.compute_left(self.occupied)
         self.used_compute = sum(compute_slices(instance.profile) for instance in taken)
-        self.options = Memo(self._options)
+        self.ways = Memo(self._ways)
         """By profile, each way to get one instance, best first."""
+        self.options = Memo(self._options) if traits.shared else self.ways
+        """The same, for a pod that asks for it unshared."""
         self.taking = Memo(self._taking)
 
     @cached_property
@@ -108,6 +133,7 @@ class Space:
         idle: Layout | None = None,
         troubled: bool | None = None,
         closed: int | None = None,
+        traits: Traits | None = None,
     ) -> "Space":
         return space(
             rules or self.rules,
@@ -117,9 +143,51 @@ class Space:
             self.troubled if troubled is None else troubled,
             self.closed if closed is None else closed,
             self.jams,
+            traits or self.traits,
+        )
+
+    @cached_property
+    def unshared(self) -> "Space":
+        traits = self.traits
+        return self.but(traits=traits._replace(shared=frozenset())) if traits.shared else self
+
+    @cached_property
+    def unlocked(self) -> "Space":
+        """As it would be if nothing kept it in its mode."""
+        carvable, traits = (
+            self.carvable or WHOLE in self.layout,
+            self.traits._replace(lock=Lock.NONE),
+        )
+        return space(
+            self.rules,
+            self.taken,
+            self.idle,
+            carvable,
+            self.troubled,
+            self.closed,
+            self.jams,
+            traits,
         )
 
     def _options(self, profile: str) -> list[Option]:
+        return [] if profile in self.traits.shared else self.ways[profile]
+
+    def _way_to_whole(self) -> list[Option]:
+        cost = self.troubled * TROUBLED + OPENED_GPU
+        if self.taken or self.closed:
+            return []
+        if WHOLE not in self.idle:
+            if self.traits.lock != Lock.NONE:
+                return []
+            cost += SWITCHED + CREATED + DESTROYED * len(self.idle) + JAMMED * bool(self.jams.stuck)
+        return [Option(cost, WHOLE)]
+
+    def _ways(self, profile: str) -> list[Option]:
+        if profile == WHOLE.profile:
+            return self._way_to_whole()
+        is_whole = WHOLE in self.idle
+        if is_whole and self.traits.lock != Lock.NONE:
+            return []
         rules, options = self.rules, []
         before, (unmade, stuck) = self.occupied | self.closed, self.jams
         for instance in rules.placements.get(profile, ()):
@@ -130,7 +198,8 @@ class Space:
             if instance not in self.idle:
                 if not (self.carvable and rules.allows(self.taken | {instance})):
                     continue
-                victims = self.idle and rules.victims(self.taken, self.idle, instance)
+                victims = self.idle and rules.victims(self.taken, self.idle, instance) - {WHOLE}
+                cost += is_whole * (SWITCHED + STRANDED_COMPUTE * self.traits.worth)
                 cost += CREATED + DESTROYED * len(victims) + TROUBLED * (len(unmade) + len(stuck))
                 is_jammed |= not stuck.isdisjoint(victims)
             lost_compute = rules.compute_left(before) - rules.compute_left(before | mask)
@@ -151,10 +220,21 @@ class Space:
         if instance not in self.idle and idle:
             idle -= self.rules.victims(self.taken, idle, instance)
         taken = self.taken | {instance}
-        return space(self.rules, taken, idle, self.carvable, self.troubled, self.closed, self.jams)
+        return space(
+            self.rules,
+            taken,
+            idle,
+            self.carvable,
+            self.troubled,
+            self.closed,
+            self.jams,
+            self.traits,
+        )
 
     def _clearings(self, profile: str) -> list[Clearing]:
         rules, taken = self.rules, self.taken
+        if profile == WHOLE.profile:
+            return [Clearing(taken, WHOLE)]
         clearings = [
             Clearing(taken & {place} | rules.victims(_NOTHING, taken - {place}, place), place)
             for place in rules.placements.get(profile, ())
@@ -164,7 +244,8 @@ class Space:
 
     def extent(self, clearing: Clearing) -> tuple[int, int]:
         """The number of its blockers, and of their slots."""
-        return len(clearing.blockers), self.rules.grid.occupied(clearing.blockers).bit_count()
+        masks = self.rules.masks
+        return len(clearing.blockers), sum([masks[b] for b in clearing.blockers]).bit_count()
 
 
 space = lru_cache(maxsize=_KEPT)(Space)
@@ -190,8 +271,8 @@ def obstruction(profile: str) -> Callable[[Space], tuple[int, int]]:
 
 
 def empty_space(rules: Rules) -> Space:
-    return space(rules, _NOTHING, _NOTHING, True, False, 0, NO_JAMS)
+    return space(rules, _NOTHING, _NOTHING, True, False, 0, NO_JAMS, PLAIN)
 
 
 Spaces = Mapping[int, Space]
-"""A node's GPUs in MIG mode, by index."""
+"""A node's usable GPUs, by index."""

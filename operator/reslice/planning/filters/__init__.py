@@ -1,7 +1,7 @@
 """The scheduler's required filters, so that nothing is carved where a pod cannot run."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from reslice.model.constraints import Constraints
@@ -24,7 +24,7 @@ class Filters:
 
     `spare[i]` is that node's allocatable less its bound pods' requests. `nodes` and `pods` are the
     whole cluster. A pod with affinity, anti-affinity or spread can be judged only if it is one of
-    `pods` and waits for slices. MIG resources are left to the caller.
+    `pods` and waits for slices. MIG resources and `planned` ones are left to the caller.
     """
 
     def __init__(
@@ -37,9 +37,10 @@ class Filters:
         namespaces: Iterable[Namespace] = (),
         claims: Iterable[Claim] = (),
         volumes: Iterable[Volume] = (),
+        planned: Collection[str] = (),
     ) -> None:
         self._candidates = NodeSets(candidates)
-        self._resources = Resources(spare)
+        self._resources = Resources(spare, planned)
         self._storage = claims, volumes
         self._suitable: dict[Constraints, int] = {}
         self._kinds: dict[Hashable, int] = {}

@@ -1,6 +1,6 @@
 """Which nodes have enough of each resource left."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 
 from reslice.model.profiles import MIG_PREFIX
@@ -67,15 +67,15 @@ class _Supply:
 
 
 class Resources(dict[str, _Supply | None]):
-    """By name, each indexed on first use. MIG resources are None: carving changes them."""
+    """By name, each indexed on first use. MIG resources and `planned` ones are None."""
 
-    def __init__(self, spare: Sequence[Mapping[str, int]]) -> None:
-        self._spare = spare
+    def __init__(self, spare: Sequence[Mapping[str, int]], planned: Collection[str] = ()) -> None:
+        self._spare, self._planned = spare, planned
 
     def __missing__(self, resource: str) -> _Supply | None:
         self[resource] = (
             None
-            if resource.startswith(MIG_PREFIX)
+            if resource.startswith(MIG_PREFIX) or resource in self._planned
             else _Supply([node.get(resource, 0) for node in self._spare])
         )
         return self[resource]
