@@ -138,8 +138,9 @@ def test_a_restart_keeps_a_device_in_use_from_its_next_shape(state):
         node = world.node
         shared(world, 2, {"replicas": 2})
         pod = world.running(SHARED)
-        node.agent.kill()
         node.share()
+        world.run(1)
+        node.agent.kill()
         if state == "lost":
             node.spoil_state()
 

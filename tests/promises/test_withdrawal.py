@@ -104,7 +104,7 @@ def test_nothing_is_destroyed_until_the_node_shows_the_lower_count():
 
 def test_the_placeholder_stays_until_a_scheduler_that_lags_has_seen_the_lower_count():
     with installed([ONE]) as world:
-        world.api.lag["scheduler's nodes"] = 3
+        world.api.lag["scheduler's nodes"] = 3.25
         world.node.order("")
         world.until(lambda: world.node.hardware.done(DESTROY))
         pod = world.submit(SMALL)
@@ -200,6 +200,7 @@ def test_the_placeholder_outlasts_a_stall_of_the_scheduler():
         world.scheduler.process.thaw()
 
         world.until(lambda: not world.placeholders())
+        world.run(2)
         assert "nodeName" not in world.pods()[pod]["spec"]
         assert not world.node.hardware.layout(0)
 
