@@ -14,7 +14,9 @@ ELSEWHERE = {"matchLabels": {"pool": "other"}}
 UNMANAGED = policy(nodeSelector=ELSEWHERE)
 FOUR = sharing(replicas=4)
 SMALL = sharing(replicas=2, devices={"profiles": ["1g.10gb"]})
-MIG_ON = "MIG is on for 1 selected GPU (n1 GPU 0). Share slices with devices.profiles, or set "
+MIG_ON = (
+    "MIG is on for 1 selected GPU (n1 GPU 0). Share slices with devices.profiles, or turn it off."
+)
 NOT_CARVED = (
     "False NotCarved: No PartitionPolicy carves 1g.10gb on 1 selected GPU (n1 GPU 0). "
     "One must cover the GPU, and MIG must be on or migMode be Enable or Auto."
@@ -45,10 +47,10 @@ def status(world, name="shared"):
             [node("n1", "whole", model="NVIDIA L4"), SMALL],
             "False UnknownProfile: devices.profiles names 1g.10gb; the GPUs have no MIG support.",
         ),
-        ([node("n1", ""), FOUR], f"False MigOn: {MIG_ON}migMode: Auto."),
+        ([node("n1", ""), FOUR], f"False MigOn: {MIG_ON}"),
         (
             [node("n1", "", "whole"), FOUR],
-            f"True Sharing: Sharing 1 GPU on 1 node as {SHARED}. {MIG_ON}migMode: Auto.",
+            f"True Sharing: Sharing 1 GPU on 1 node as {SHARED}. {MIG_ON}",
         ),
         (
             [node("n1", ""), FOUR, policy(migMode="Auto")],

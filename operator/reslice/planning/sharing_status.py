@@ -118,7 +118,7 @@ def _can_make(carver: Policy | None, gpu: Gpu, is_whole: bool, *, whole: bool) -
     if carver is None or carver.spec.dry_run or not carver.spec.covers(gpu.index):
         return False
     if whole:
-        return carver.spec.mig_mode == MigMode.AUTO
+        return carver.spec.mig_mode == MigMode.AUTO and not gpu.switch_needs_reboot
     return not is_whole or carver.spec.mig_mode != MigMode.KEEP
 
 
@@ -206,7 +206,7 @@ def _stuck(policy: Sharing, findings: Sequence[_Finding]) -> str:
             f"No PartitionPolicy carves {listed(profiles)} on {where}. "
             "One must cover the GPU, and MIG must be on or migMode be Enable or Auto."
         )
-    return f"MIG is on for {where}. Share slices with devices.profiles, or set migMode: Auto."
+    return f"MIG is on for {where}. Share slices with devices.profiles, or turn it off."
 
 
 def _overlapped(findings: Sequence[_Finding]) -> Condition:
