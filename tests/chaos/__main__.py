@@ -14,6 +14,7 @@ from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.processes import wait_until
 from tests.chaos import observer
 from tests.chaos.cluster import Cluster, cluster
+from tests.chaos.counts import changes_made
 from tests.chaos.evidence import RECORDS, Change
 from tests.chaos.faults import KINDS, strikes
 from tests.chaos.jobs import jobs
@@ -41,7 +42,8 @@ class Run:
         self._workload = Workload(cluster, jobs(options.seed, min(60, options.pods / 10)), pool)
         self._strikes = strikes(options.seed, cluster, options.kinds)
         self._striking: list[Future] = []
-        self._faults = self._repartitions = 0
+        self._faults = 0
+        self._made = changes_made((), ())
         self._began = self._counted = self._printed = self._moved = time.monotonic()
 
     def work(self) -> None:
@@ -52,9 +54,11 @@ class Run:
             now, finished = time.monotonic(), workload.finished
             more = now < deadline and (
                 finished + workload.in_flight < options.pods
-                or self._repartitions < options.repartitions
+                or any(count < getattr(options, what) for what, count in self._made.items())
                 or self._faults < options.faults
             )
+            if not more:
+                self._cluster.winding_down.set()
             workload.step(JOBS_PER_NODE * options.nodes if more else 0)
             self._strike(more)
             self._count(now)
@@ -91,15 +95,16 @@ class Run:
         if now > self._counted + COUNT_SECONDS:
             nodes = self._cluster.nodes
             changes = [Change(n.name, *change) for n in nodes for change in n.machine.changes()]
-            self._counted, self._repartitions = now, observer.repartitions(changes)
+            self._counted, self._made = now, changes_made(changes, self._cluster.reports[:])
         if now > self._printed + PRINT_SECONDS:
             self._print()
 
     def _print(self) -> None:
         self._printed = time.monotonic()
+        made = ", ".join(f"{count} {what}" for what, count in self._made.items())
         print(
             f"{self._printed - self._began:5.0f} s: {self._workload.finished} pods, "
-            f"{self._repartitions} repartitions, {self._faults} faults, "
+            f"{made}, {self._faults} faults, "
             f"{self._workload.failed} pods submitted again",
             flush=True,
         )
@@ -110,13 +115,18 @@ def parse_options(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--pods", type=int, default=2000)
     parser.add_argument("--repartitions", type=int, default=500)
-    parser.add_argument("--faults", type=int, default=100)
+    for name in ("--switches", "--reshapes"):
+        parser.add_argument(name, type=int, help="default: one for every 25 repartitions")
+    parser.add_argument("--faults", type=int, default=120)
     parser.add_argument("--nodes", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=45, help="give up on the targets then")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS, help="of faults")
     parser.add_argument("--spare", action="store_true", help="keep a second agent on standby")
     parser.add_argument("--out", type=Path, help="a new folder for the evidence and the logs")
     options = parser.parse_args(argv)
+    for name in ("switches", "reshapes"):
+        if getattr(options, name) is None:
+            setattr(options, name, options.repartitions // 25)
     if options.out and options.out.exists():
         parser.error(f"{options.out} exists, and its evidence would mix with this run's")
     return options
@@ -129,7 +139,8 @@ def main(argv: list[str]) -> int:
     print(f"Seed {options.seed}. The evidence goes to {folder}.", flush=True)
     (folder / RECORDS).touch()
     journal = Journal(folder / "journal.jsonl")
-    targets = {name: getattr(options, name) for name in ("pods", "repartitions", "faults")}
+    names = "pods", "repartitions", "switches", "reshapes", "faults"
+    targets = {name: getattr(options, name) for name in names}
     journal.write("run", seed=options.seed, targets=targets)
     try:
         with (

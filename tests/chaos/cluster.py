@@ -14,16 +14,27 @@ from reslice.sandbox.binaries import kubernetes_binaries
 from reslice.sandbox.controlplane import ControlPlane, control_plane
 from reslice.sandbox.driver import Machine, SimulatedGpu
 from reslice.sandbox.processes import Process, wait_until
-from tests.chaos.evidence import NAMESPACE, read_listings
-from tests.chaos.jobs import PROFILES
+from tests.chaos.counts import labelled
+from tests.chaos.evidence import (
+    FIT,
+    NAMESPACE,
+    WHOLE,
+    WHOLE_GPU,
+    Report,
+    read_listings,
+    resource_of,
+)
+from tests.chaos.jobs import SLICES
 from tests.chaos.journal import Journal, follow
+from tests.chaos.policies import Policies
 from tests.support.realnode import real_node
 from tests.support.stage import CREATE, DESTROY, OUR_PODS
 
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/reslice-system/leases/reslice-planner"
-POLICY = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", "spec": {}}
-GPUS = 3
+GPUS = 4
+CARVED_GPUS = 2
+"""At first. Pods that ask for a whole GPU have to get one of these, since the others are shared."""
 MODELS = ("A100-80GB", "H100-80GB-SXM")
 """They have the same profiles, but only the first keeps MIG mode over a reboot."""
 FAST_TICK_SECONDS = 0.5
@@ -42,8 +53,9 @@ class Node:
         self._agents: list[Process] = []
         """The first one serves, and any other stands by."""
         self._spare = spare
-        gpus = [SimulatedGpu(MODELS[index % len(MODELS)])] * GPUS
+        gpus = [SimulatedGpu(MODELS[index % len(MODELS)], mig=i < CARVED_GPUS) for i in range(GPUS)]
         self.machine = Machine.create(plane.root / self.name, gpus)
+        self.gpus = {self.machine.gpu_uuid(gpu): gpu for gpu in range(GPUS)}
         self.state_dir = self.machine.directory / "agent"
         stack.callback(self._save_changes, cluster.folder)
         tick = FAST_TICK_SECONDS if index == 0 else 10
@@ -98,7 +110,7 @@ class Node:
                 file.seek(offset)
                 text = file.read().rpartition("\n")[0]
             resources = {listing.resource for listing in read_listings(self.name, text, since)}
-            return resources >= {f"nvidia.com/mig-{profile}" for profile in PROFILES}
+            return resources >= set(map(resource_of, (WHOLE_GPU, *SLICES)))
 
         wait_until(listed, f"the agent of {self.name} to register", timeout=120)
         if self._spare and len(self._agents) == 1:
@@ -106,18 +118,32 @@ class Node:
 
     def states(self, gpu: int) -> dict[str, str]:
         """What the agent last said of each instance. Only for aiming faults."""
-        entries = self.annotations.get(f"status-gpu-{gpu}", "").split(",")
-        return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+        return labelled(self.annotations.get(f"status-gpu-{gpu}"))
+
+    def offered_as(self, gpu: int, instance: str) -> str:
+        """What the jobs that can get this instance ask for."""
+        tally = labelled(self.annotations.get(f"status-shares-{gpu}")).get(instance, "")
+        return tally.partition(":")[0] or instance.partition("@")[0]
+
+    def devices(self, gpu: int) -> dict[str, str | None]:
+        machine = self.machine
+        return (
+            machine.instances(gpu) if machine.mig_enabled(gpu) else {WHOLE: machine.gpu_uuid(gpu)}
+        )
 
     def annotate(self, key: str, value: str | None) -> None:
         body = {"metadata": {"annotations": {f"reslice.dev/{key}": value}}}
         path = f"/api/v1/nodes/{self.name}"
         wait_until(lambda: self._plane.client.patch(path, body), f"a patch of {self.name}")
 
-    def leftovers(self) -> Iterator[str]:
-        instances = [item for gpu in range(GPUS) for item in self.machine.instances(gpu).items()]
-        yield from (f"half-made {name} on {self.name}" for name, uuid in instances if not uuid)
-        exist = Counter(f"nvidia.com/mig-{name.partition('@')[0]}" for name, _ in instances)
+    def leftovers(self, policies: Policies) -> Iterator[str]:
+        exist = Counter()
+        for gpu in range(GPUS):
+            for name, uuid in self.devices(gpu).items():
+                resource, count = policies.offer(gpu, name.partition("@")[0])
+                exist[resource] += count
+                if not uuid:
+                    yield f"half-made {name} on {self.name}"
         offered = Counter({k: int(n) for k, n in self.allocatable.items()})
         if offered != exist:
             yield f"{self.name} offers {dict(offered)}, but has {dict(exist)}"
@@ -127,6 +153,10 @@ class Node:
             {"call": action, "gpu": gpu, "instance": name, "uuid": uuid, "status": 0, "time": time}
             for action, gpu, name, uuid, _, time in self.machine.edits()
         ]
+        entries += (
+            {"call": FIT, "gpu": gpu, "instance": WHOLE, "uuid": uuid, "status": 0, "time": 0}
+            for uuid, gpu in self.gpus.items()
+        )
         lines = (json.dumps(entry) + "\n" for entry in entries)
         (folder / f"driver-{self.name}.jsonl").write_text("".join(lines))
 
@@ -137,14 +167,19 @@ class Cluster:
         self.client = plane.client
         self.folder = folder
         self.journal = journal
+        self.winding_down = threading.Event()
+        """No further job comes, so a fault that waits for its chance would wait in vain."""
         self.over = threading.Event()
         self.lock = threading.Lock()
         """Held by the one fault at a time that may strike the control plane or the planners."""
+        self.policies = Policies(plane.client, journal)
+        self.reports: list[Report] = []
         self.nodes: list[Node] = []
         self.planners: dict[str, Process] = {}
 
     def start_planner(self, name: str) -> None:
-        self.planners[name] = deployment.planner(self.plane, [f"--identity={name}"], name)
+        flags = [f"--identity={name}"]
+        self.planners[name] = deployment.planner(self.plane, flags, name, "tests.chaos.hasty")
 
     def leader(self, other_than: str | None = None) -> str:
         def holder() -> str | None:
@@ -171,7 +206,7 @@ class Cluster:
 
     def leftovers(self) -> list[str]:
         names = [pod["metadata"]["name"] for pod in self.client.get(OUR_PODS)["items"]]
-        return [*names, *(what for node in self.nodes for what in node.leftovers())]
+        return [*names, *(what for node in self.nodes for what in node.leftovers(self.policies))]
 
     def saw_node(self, raw: dict, _gone: bool) -> None:
         (node,) = (node for node in self.nodes if node.name == raw["metadata"]["name"])
@@ -189,6 +224,7 @@ class Cluster:
             news["allocatable"] = allocatable
         node.annotations, node.allocatable = annotations, allocatable
         if news:
+            self.reports.append(Report(node.name, news))
             self.journal.write("node", node=node.name, news=news)
 
 
@@ -199,7 +235,6 @@ def cluster(folder: Path, journal: Journal, nodes: int, spare: bool) -> Iterator
         stack.callback(_save_logs, plane.root, folder)
         deployment.install(plane)
         plane.create_namespace(NAMESPACE)
-        plane.client.apply([POLICY | {"metadata": {"name": "default"}}])
         made = Cluster(plane, folder, journal)
         stack.callback(made.stop_planners)
         for name in ("planner-a", "planner-b"):

@@ -23,6 +23,30 @@ _KUBELET_LINE = re.compile(
 _ALARM = re.compile(r"^(?:panic: |fatal error: |.*Traceback \(most).*", re.MULTILINE)
 NAMESPACE = "chaos"
 RECORDS = "records.txt"
+WHOLE_GPU = "nvidia.com/gpu"
+WHOLE = "whole"
+"""In place of a profile, for a GPU whose MIG mode is off."""
+
+CREATE = "nvmlDeviceCreateGpuInstanceWithPlacement"
+DESTROY = "nvmlGpuInstanceDestroy"
+CREATE_COMPUTE = "nvmlGpuInstanceCreateComputeInstance"
+DESTROY_COMPUTE = "nvmlComputeInstanceDestroy"
+SWITCH = "nvmlDeviceSetMigMode"
+MAKE, REMOVE, REBOOT = "add_instance", "remove_instance", "reboot"
+FIT = "fit_gpu"
+"""The harness's own entry, which says that a node has this GPU."""
+
+
+def clock(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime("%H:%M:%S.%f")[:-3]
+
+
+def resource_of(profile: str) -> str:
+    return profile if "/" in profile else f"nvidia.com/mig-{profile}"
+
+
+def is_share(profile: str) -> bool:
+    return "/" in profile and profile != WHOLE_GPU
 
 
 class Run(NamedTuple):
@@ -39,6 +63,7 @@ class Pod:
     job: str
     """A pod that fails is submitted again under the same job."""
     profile: str
+    """For a whole GPU or a share, the resource's name."""
     count: int = 1
     holder: str = "main"
     """The container that asks for the slices."""
@@ -50,6 +75,8 @@ class Pod:
     runs: Mapping[str, Run] = field(default_factory=dict)
     process_ended: float | None = None
     """None if it never had a process on the GPU."""
+    found_mig: float | None = None
+    """When the harness, hearing that it had started on a whole GPU, found MIG on there."""
     deleted: float | None = None
     """When its owner asked to delete it while it ran."""
     forced: bool = False
@@ -78,6 +105,26 @@ class Fault(NamedTuple):
     """For a fault of the hardware: when the Node first showed it."""
     profile: str | None = None
     """Set if it struck only one instance."""
+    uuid: str | None = None
+    end: float | None = None
+    """With `uuid`: where an outsider's process ran, and until when."""
+
+
+class Terms(NamedTuple):
+    """What one version of a SharingPolicy allows, on every node."""
+
+    time: float
+    resource: str
+    gpus: Sequence[int]
+    profiles: Sequence[str]
+    holders: int
+
+
+class Report(NamedTuple):
+    """The annotations of a Node that have changed, without their prefix."""
+
+    node: str
+    news: Mapping[str, str | None]
 
 
 class Listing(NamedTuple):
@@ -103,6 +150,8 @@ class Evidence:
     faults: Sequence[Fault] = ()
     listings: Sequence[Listing] = ()
     counts: Sequence[Counts] = ()
+    terms: Sequence[Terms] = ()
+    reports: Sequence[Report] = ()
     leftovers: Sequence[str] = ()
     crashes: Sequence[str] = ()
     targets: Mapping[str, int] = field(default_factory=dict)
@@ -136,6 +185,8 @@ def load(folder: Path) -> Evidence:
             for entry in journal["node"]
             if "allocatable" in entry["news"]
         ],
+        terms=[Terms(**entry) for entry in journal["terms"]],
+        reports=[Report(entry["node"], entry["news"]) for entry in journal["node"]],
         leftovers=[entry["what"] for entry in journal["leftover"]],
         crashes=[*(entry["what"] for entry in journal["crash"]), *_alarms(folder)],
         targets=run["targets"],

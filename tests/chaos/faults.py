@@ -16,10 +16,11 @@ from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.driver import Refusal
 from reslice.sandbox.processes import wait_until
 from tests.chaos.cluster import GPUS, Cluster, Node
-from tests.chaos.observer import CREATE, CREATE_COMPUTE, DESTROY, DESTROY_COMPUTE
+from tests.chaos.edits import EDITS
+from tests.chaos.evidence import CREATE, CREATE_COMPUTE, DESTROY, DESTROY_COMPUTE, SWITCH
 
 AMBUSH_SECONDS = 20
-CHANGES = (CREATE, CREATE_COMPUTE, DESTROY_COMPUTE, DESTROY)
+CHANGES = (CREATE, CREATE_COMPUTE, DESTROY_COMPUTE, DESTROY, SWITCH)
 ERRORS = (
     pynvml.NVML_ERROR_IN_USE,
     pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES,
@@ -56,7 +57,7 @@ class Strike:
         with (self.node or self.cluster).lock:
             try:
                 with suppress(MissedError):
-                    (NODE_FAULTS | CLUSTER_FAULTS)[self.kind](self)
+                    (NODE_FAULTS | CLUSTER_FAULTS | EDITS)[self.kind](self)
             except SandboxError as error:
                 self.cluster.journal.write("crash", what=f"after {self.kind}: {error}")
             finally:
@@ -73,18 +74,24 @@ def strikes(seed: int, cluster: Cluster, kinds: list[str]) -> Iterator[Strike]:
         yield Strike(kind, random.Random(dice.random()), cluster, node)
 
 
-def _ambush(condition: Callable):
+def _ambush(strike: Strike, condition: Callable):
+    def chance():
+        if strike.cluster.winding_down.is_set():
+            raise MissedError
+        return condition()
+
     try:
-        return wait_until(condition, "a chance to strike", AMBUSH_SECONDS)
+        return wait_until(chance, "a chance to strike", AMBUSH_SECONDS)
     except SandboxError:
         raise MissedError from None
 
 
 @contextmanager
-def _caught_in(node: Node, call: str, gpu: int | None = None) -> Iterator[None]:
+def _caught_in(strike: Strike, call: str, gpu: int | None = None) -> Iterator[None]:
+    node = strike.node
     node.machine.hold(call, gpu)
     try:
-        _ambush(lambda: node.machine.is_held(call))
+        _ambush(strike, lambda: node.machine.is_held(call))
         yield
     finally:
         node.machine.release(call)
@@ -99,18 +106,20 @@ def _frozen(pid: int) -> Iterator[None]:
         os.kill(pid, signal.SIGCONT)
 
 
-def _pick(strike: Strike, *states: str) -> tuple[int, str, str]:
+def _pick(strike: Strike, *states: str, whole: bool = False) -> tuple[int, str, str]:
     """The GPU, name and UUID of an instance that the agent shows in one of `states`."""
+
+    devices = strike.node.devices if whole else strike.node.machine.instances
 
     def candidates() -> list[tuple[int, str, str]]:
         return [
             (gpu, name, uuid)
             for gpu in range(GPUS)
-            for name, uuid in strike.node.machine.instances(gpu).items()
+            for name, uuid in devices(gpu).items()
             if uuid and strike.node.states(gpu).get(name) in states
         ]
 
-    return strike.dice.choice(_ambush(candidates))
+    return strike.dice.choice(_ambush(strike, candidates))
 
 
 # The agent and the kubelet
@@ -124,7 +133,7 @@ def kill_agent(strike: Strike) -> None:
 
 def kill_agent_in(call: str) -> Callable[[Strike], None]:
     def fault(strike: Strike) -> None:
-        with strike.node.recovering(), _caught_in(strike.node, call):
+        with strike.node.recovering(), _caught_in(strike, call):
             strike.begin()
             strike.node.replace_agent()
 
@@ -173,6 +182,7 @@ def reboot(strike: Strike) -> None:
 def garble(strike: Strike) -> None:
     gpu = strike.dice.randrange(GPUS)
     keys = (f"spec-gpu-{gpu}", f"status-gpu-{gpu}", "spec-reservations", "status-plan", "hardware")
+    keys += ("spec-sharing", "spec-shared-resources", f"status-shares-{gpu}")
     key, value = strike.dice.choice(keys), strike.dice.choice(GARBAGE)
     strike.begin(key=key, value=value[:40])
     strike.node.annotate(key, value)
@@ -183,7 +193,7 @@ def garble(strike: Strike) -> None:
 
 def fail_nvml(strike: Strike) -> None:
     call, machine = strike.dice.choice(CHANGES), strike.node.machine
-    with _caught_in(strike.node, call):
+    with _caught_in(strike, call):
         strike.begin(call=call)
         machine.fail(call, strike.dice.choice(ERRORS), times=strike.dice.randint(1, 3))
     strike.last(3, 6)
@@ -192,20 +202,20 @@ def fail_nvml(strike: Strike) -> None:
 
 def hang_nvml(strike: Strike) -> None:
     call = strike.dice.choice((*CHANGES, "nvmlDeviceGetComputeRunningProcesses"))
-    with _caught_in(strike.node, call, strike.dice.randrange(GPUS)):
+    with _caught_in(strike, call, strike.dice.randrange(GPUS)):
         strike.begin(call=call)
         strike.last(2, 14)
 
 
 def raise_xid(strike: Strike) -> None:
     node, machine = strike.node, strike.node.machine
-    gpu, instance, uuid = _pick(strike, "free", "used")
+    gpu, instance, uuid = _pick(strike, "free", "used", whole=strike.kind == "xid-gpu")
     struck = instance if strike.kind == "xid-instance" else None
-    _ambush(lambda: machine.is_watched(gpu))
+    _ambush(strike, lambda: machine.is_watched(gpu))
     with suppress(ValueError):  # It has just been destroyed.
-        start = time.time()
+        start, profile = time.time(), struck and node.offered_as(gpu, struck)
         machine.raise_xid(gpu, 94 if struck else 48, struck)
-        strike.begin(start=start, profile=struck and struck.partition("@")[0], gpu=gpu)
+        strike.begin(start=start, profile=profile, gpu=gpu)
         strike.await_notice(
             lambda: (
                 "status-faults" in node.annotations
@@ -218,11 +228,12 @@ def raise_xid(strike: Strike) -> None:
 
 
 def start_outside_process(strike: Strike) -> None:
-    _, _, uuid = _pick(strike, "free")
+    _, _, uuid = _pick(strike, "free", whole=True)
     with suppress(ValueError):  # It has just been destroyed.
         pid = strike.node.machine.start_process(uuid)
         strike.begin(uuid=uuid)
         strike.last(3, 10)
+        strike.entry["end"] = time.time()
         strike.node.machine.end_process(pid)
 
 
@@ -237,7 +248,7 @@ def make_outside_instance(strike: Strike) -> None:
                 return True
         return False
 
-    _ambush(make)
+    _ambush(strike, make)
     strike.begin(compute=compute)
 
 
@@ -245,9 +256,9 @@ def remove_outside(strike: Strike) -> None:
     node = strike.node
     gpu, instance, _ = _pick(strike, "free")
     with suppress(ValueError):  # It has just been destroyed, or has got a process.
-        start = time.time()
+        start, profile = time.time(), node.offered_as(gpu, instance)
         node.machine.remove_instance(gpu, instance)
-        strike.begin(start=start, profile=instance.partition("@")[0])
+        strike.begin(start=start, profile=profile)
         strike.await_notice(
             lambda: instance not in node.states(gpu) or instance in node.machine.instances(gpu)
         )
@@ -298,6 +309,7 @@ NODE_FAULTS = {
     "agent-kill": kill_agent,
     "agent-kill-creating": kill_agent_in(CREATE_COMPUTE),
     "agent-kill-destroying": kill_agent_in(DESTROY),
+    "agent-kill-switching": kill_agent_in(SWITCH),
     "agent-update": update_agent,
     "state-lost": lose_state,
     "state-corrupt": corrupt_state,
@@ -319,4 +331,4 @@ CLUSTER_FAULTS = {
     "scheduler-stall": stall_scheduler,
     "api-outage": stop_api_server,
 }
-KINDS = [*NODE_FAULTS, *CLUSTER_FAULTS]
+KINDS = [*NODE_FAULTS, *CLUSTER_FAULTS, *EDITS]

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from tests.chaos.evidence import WHOLE_GPU, resource_of
 from tests.support.realnode import IMAGE
 
-WAVE = {"1g.10gb": 6, "1g.20gb": 6, "2g.20gb": 8, "3g.40gb": 10, "4g.40gb": 10, "7g.80gb": 10}
+TURNS, MEMORY = "example.com/gpu-turn", "example.com/gpu-memory"
+"""A job asks for one share, which the agent can place wherever the scheduler binds it."""
+SLICES = {"1g.10gb": 6, "1g.20gb": 6, "2g.20gb": 8, "3g.40gb": 10, "4g.40gb": 10, "7g.80gb": 10}
+WAVE = SLICES | {WHOLE_GPU: 6, TURNS: 8, MEMORY: 8}
 """Jobs come in waves of one profile, so that the slices left by one wave do not suit the next."""
 PROFILES = tuple(WAVE)
 STRAYS = 0.15
@@ -40,11 +44,11 @@ def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
     for number, wave in enumerate(profile for profile in waves for _ in range(WAVE[profile])):
         profile = dice.choice(PROFILES) if dice.random() < STRAYS else wave
         small = profile.startswith(("1g", "2g"))
-        lives_long = small and dice.random() < 0.03
+        lives_long = (small or profile in (TURNS, MEMORY)) and dice.random() < 0.03
         yield Job(
             name=f"job-{number}",
             profile=profile,
-            count=2 if small and dice.random() < 0.1 else 1,
+            count=2 if (small or profile == WHOLE_GPU) and dice.random() < 0.1 else 1,
             holder="init" if dice.random() < 0.08 else "main",
             has_process=dice.random() < 0.5,
             seconds=round(long_seconds if lives_long else dice.uniform(0.1, 1.5), 2),
@@ -54,7 +58,7 @@ def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
 
 def pod_body(job: Job, name: str, records: Path) -> dict:
     def container(role: str, seconds: float | str) -> dict:
-        limits = {f"nvidia.com/mig-{job.profile}": job.count} if role == job.holder else {}
+        limits = {resource_of(job.profile): job.count} if role == job.holder else {}
         return {
             "name": role,
             "image": IMAGE,

@@ -7,23 +7,32 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from itertools import combinations
 from math import inf
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
-from tests.chaos.evidence import Change, Evidence, Fault, Pod, load
-
-CREATE = "nvmlDeviceCreateGpuInstanceWithPlacement"
-DESTROY = "nvmlGpuInstanceDestroy"
-CREATE_COMPUTE = "nvmlGpuInstanceCreateComputeInstance"
-DESTROY_COMPUTE = "nvmlComputeInstanceDestroy"
-MAKE, REMOVE, REBOOT = "add_instance", "remove_instance", "reboot"
+from tests.chaos import holding
+from tests.chaos.counts import changes_made
+from tests.chaos.evidence import (
+    CREATE_COMPUTE,
+    DESTROY_COMPUTE,
+    FIT,
+    MAKE,
+    REBOOT,
+    REMOVE,
+    SWITCH,
+    Change,
+    Evidence,
+    Fault,
+    Pod,
+    clock,
+    is_share,
+    load,
+    resource_of,
+)
 
 PLUGIN_DOWN = {
-    *("agent-kill", "agent-kill-creating", "agent-kill-destroying"),
+    *("agent-kill", "agent-kill-creating", "agent-kill-destroying", "agent-kill-switching"),
     *("agent-update", "state-lost", "state-corrupt", "kubelet-restart", "reboot"),
 }
 HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
@@ -50,23 +59,14 @@ class Verdict:
         return enough and not any(self.violations.values())
 
 
-class Hold(NamedTuple):
-    pod: Pod
-    uuid: str
-    admitted: float
-    started: float
-    released: float
-    busy_until: float
-    """A process on the GPU can outlive its pod."""
-
-
 def judge(evidence: Evidence) -> Verdict:
     holds, reboots = defaultdict(list), defaultdict(list)
     for change in evidence.changes:
         reboots[change.node] += [change.time] if change.call == REBOOT else []
     for pod in evidence.pods:
-        for hold in _holds(pod, reboots[pod.node]):
+        for hold in holding.holds_of(pod, reboots[pod.node]):
             holds[pod.node, hold.uuid].append(hold)
+    places = holding.Places(evidence.changes)
     harms = list(_harms(evidence, reboots))
     blamed = defaultdict(list)
     for check, pod, what, excuse in harms:
@@ -75,15 +75,22 @@ def judge(evidence: Evidence) -> Verdict:
     return Verdict(
         reached={
             "pods": len({pod.job for pod in evidence.pods if _finished(pod)}),
-            "repartitions": repartitions(evidence.changes),
+            **changes_made(evidence.changes, evidence.reports),
             "faults": len(evidence.faults),
         },
         targets=evidence.targets,
         violations={
-            "used instances destroyed": list(_destroyed_in_use(evidence.changes, holds)),
-            "double assignments": list(_double_assignments(holds)),
+            "used instances destroyed": list(holding.destroyed_in_use(evidence.changes, holds)),
+            "mode switches under a pod or process": list(
+                holding.switched_in_use(evidence.changes, holds, evidence.faults)
+            ),
+            "double assignments": list(holding.double_assignments(holds)),
+            "shared and exclusive holders together": list(holding.mixed_holders(holds)),
+            "more holders than a policy ever allowed": list(
+                holding.overshared(holds, places, evidence.terms)
+            ),
             "pods started without their device": blamed["device"],
-            "failed admissions caused by a repartition": blamed["admission"],
+            "failed admissions caused by a repartition, switch or reshape": blamed["admission"],
             "pods that failed otherwise": blamed["failure"],
             "servable pods that did not finish": _unfinished(evidence.pods),
             "leftovers": evidence.leftovers,
@@ -95,56 +102,11 @@ def judge(evidence: Evidence) -> Verdict:
     )
 
 
-def repartitions(changes: Sequence[Change]) -> int:
-    """Destroys on one GPU count as one repartition until an instance is created there."""
-    count, last = 0, {}
-    for change in changes:
-        if change.call in (CREATE, DESTROY) and not change.status:
-            count += change.call == DESTROY and last.get((change.node, change.gpu)) != DESTROY
-            last[change.node, change.gpu] = change.call
-    return count
-
-
-def _holds(pod: Pod, reboots: Sequence[float]) -> Iterator[Hold]:
-    """A pod holds its slices until its last container ends, also those of an init container."""
-    if not (run := pod.runs.get(pod.holder)):
-        return
-    admitted = pod.arrived or pod.bound or run.start
-    rebooted = min((time for time in reboots if time > run.start), default=inf)
-    ends = (pod.runs["main"].end if "main" in pod.runs else None, pod.ended, pod.rejected)
-    released = min(filter(None, (*ends, pod.forced and pod.deleted, rebooted)))
-    busy_until = min(pod.process_ended or 0, run.end or inf, rebooted)
-    for uuid in run.devices:
-        yield Hold(pod, uuid, admitted, run.start, released, busy_until)
-
-
-def _destroyed_in_use(changes: Sequence[Change], holds: Mapping) -> Iterator[str]:
-    """An attempt counts too: it is no merit of reslice if the driver refuses."""
-    for change in changes:
-        if change.call == DESTROY_COMPUTE:
-            for hold in holds.get((change.node, change.uuid), ()):
-                if hold.admitted <= change.time < max(hold.released, hold.busy_until):
-                    yield (
-                        f"{change.instance} on GPU {change.gpu} of {change.node} "
-                        f"at {_clock(change.time)}, held by {hold.pod.name}"
-                    )
-
-
-def _double_assignments(holds: Mapping) -> Iterator[str]:
-    for (node, uuid), of_device in holds.items():
-        for first, second in combinations(sorted(of_device, key=lambda hold: hold.started), 2):
-            if second.admitted < first.released or second.started < first.busy_until:
-                yield (
-                    f"{uuid} of {node} at {_clock(second.started)}: "
-                    f"{first.pod.name} and {second.pod.name}"
-                )
-
-
 def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str, Fault | None]]:
     """The check, the pod, what happened to it, and the fault that excuses it."""
     history = defaultdict(list)
     for change in evidence.changes:
-        if change.call in (CREATE_COMPUTE, DESTROY_COMPUTE, MAKE, REMOVE):
+        if change.call in (CREATE_COMPUTE, DESTROY_COMPUTE, MAKE, REMOVE, FIT, SWITCH):
             history[change.node, change.uuid] += [] if change.status else [change]
     for pod in evidence.pods:
         faults = [
@@ -152,15 +114,15 @@ def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str
         ]
         if run := pod.runs.get(pod.holder):
             if len(set(run.devices)) != pod.count:
-                yield "device", pod, f"got {list(run.devices)} at {_clock(run.start)}", None
+                yield "device", pod, f"got {list(run.devices)} at {clock(run.start)}", None
             for uuid in run.devices:
                 yield from _absence(pod, uuid, history[pod.node, uuid], reboots[pod.node], faults)
         if pod.rejected:
             excuse = _outage(evidence, pod, faults) or _overbooking(evidence, pod)
-            yield "admission", pod, f"at {_clock(pod.rejected)}: {pod.message}", excuse
+            yield "admission", pod, f"at {clock(pod.rejected)}: {pod.message}", excuse
         elif pod.phase == "Failed" and not pod.deleted:
             excuse = _interruption(pod, faults)
-            yield "failure", pod, f"at {_clock(pod.ended)}: {pod.message}", excuse
+            yield "failure", pod, f"at {clock(pod.ended)}: {pod.message}", excuse
 
 
 def _absence(
@@ -172,12 +134,17 @@ def _absence(
 ) -> Iterator:
     start = pod.runs[pod.holder].start
     last = next((change for change in reversed(history) if change.time <= start), None)
-    exists = (
-        last is not None
-        and last.call in (CREATE_COMPUTE, MAKE)
-        and last.instance.partition("@")[0] == pod.profile
-        and not any(last.time < time < start for time in reboots)
-    )
+    if last is not None and last.call in (FIT, SWITCH):
+        # The log does not say which way a switch went, so the harness looks, a moment later.
+        switched = any(start < change.time < (pod.found_mig or 0) for change in history)
+        exists = "/" in pod.profile and (switched or not pod.found_mig)
+    else:
+        exists = (
+            last is not None
+            and last.call in (CREATE_COMPUTE, MAKE)
+            and (last.instance.partition("@")[0] == pod.profile or is_share(pod.profile))
+            and not any(last.time < time < start for time in reboots)
+        )
     if not exists:
         # Only a pod that had the device before anyone could know that it was gone.
         removals = (
@@ -187,7 +154,7 @@ def _absence(
             and pod.arrived <= (fault.noticed or 0)
             and any(c.call == REMOVE and fault.start <= c.time <= start for c in history)
         )
-        what = f"got {uuid} at {_clock(start)}, which was no {pod.profile} then"
+        what = f"got {uuid} at {clock(start)}, which was no {pod.profile} then"
         yield "device", pod, what, next(removals, None)
 
 
@@ -212,7 +179,7 @@ def _overbooking(evidence: Evidence, pod: Pod) -> Fault | None:
     counts = [c for c in evidence.counts if c.node == pod.node and c.time <= pod.rejected]
     since = outage.start - RECONNECTING_SECONDS
     first = max((c.time for c in counts if c.time <= since), default=-inf)
-    resource = f"nvidia.com/mig-{pod.profile}"
+    resource = resource_of(pod.profile)
     most = max(
         (int(c.by_resource.get(resource, 0)) for c in counts if c.time >= first), default=inf
     )
@@ -231,7 +198,7 @@ def _recovery(evidence: Evidence, fault: Fault, profile: str) -> float:
         return fault.noticed + BIND_SECONDS if fault.noticed else 0
     if fault.kind not in PLUGIN_DOWN:
         return 0
-    wanted = fault.node, f"nvidia.com/mig-{profile}"
+    wanted = fault.node, resource_of(profile)
     times = (time for *key, time in evidence.listings if tuple(key) == wanted)
     return min((time for time in times if time > fault.start), default=0)
 
@@ -263,10 +230,6 @@ def _gaps(evidence: Evidence) -> dict[str, float]:
         if end := max((_recovery(evidence, fault, profile) for profile in profiles), default=0):
             seconds[fault.kind].append(end - fault.start)
     return {kind: median(values) for kind, values in seconds.items()}
-
-
-def _clock(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).strftime("%H:%M:%S.%f")[:-3]
 
 
 def render(verdict: Verdict) -> str:

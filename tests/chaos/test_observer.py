@@ -9,29 +9,53 @@ from pathlib import Path
 
 import pytest
 
-from tests.chaos.evidence import Change, Counts, Evidence, Fault, Listing, Pod, Run, load
-from tests.chaos.observer import (
+from tests.chaos.counts import repartitions, reshapes
+from tests.chaos.evidence import (
     CREATE,
     CREATE_COMPUTE,
     DESTROY,
     DESTROY_COMPUTE,
+    FIT,
     REBOOT,
     REMOVE,
-    judge,
-    repartitions,
-    report,
+    SWITCH,
+    WHOLE,
+    WHOLE_GPU,
+    Change,
+    Counts,
+    Evidence,
+    Fault,
+    Listing,
+    Pod,
+    Report,
+    Run,
+    Terms,
+    load,
 )
+from tests.chaos.observer import judge, report
 
 PROFILE = "3g.40gb"
 DESTROYED = "used instances destroyed"
 DOUBLE = "double assignments"
 NO_DEVICE = "pods started without their device"
-ADMISSION = "failed admissions caused by a repartition"
+ADMISSION = "failed admissions caused by a repartition, switch or reshape"
 FAILURE = "pods that failed otherwise"
+SWITCHED = "mode switches under a pod or process"
+MIXED = "shared and exclusive holders together"
+CROWDED = "more holders than a policy ever allowed"
+SHARE = "a.b/share"
 
 
 def change(call, time, *, node="n", gpu=0, instance=f"{PROFILE}@0", status=0):
     return Change(node, call, gpu, instance, "MIG-a", status, time)
+
+
+def switch(time, gpu=0, status=0):
+    return Change("n", SWITCH, gpu, None, f"GPU-{gpu}", status, time)
+
+
+def shares(tally):
+    return Report("n", {"status-shares-0": tally and f"whole={tally}"})
 
 
 def pod(name="a", at=10, devices=("MIG-a",), **fields):
@@ -42,7 +66,8 @@ def pod(name="a", at=10, devices=("MIG-a",), **fields):
 
 
 def verdict(*pods, changes=(), **rest):
-    return judge(Evidence(pods, [change(CREATE_COMPUTE, 1), *changes], **rest))
+    gpus = (Change("n", FIT, gpu, WHOLE, f"GPU-{gpu}", 0, 0) for gpu in (0, 1))
+    return judge(Evidence(pods, [*gpus, change(CREATE_COMPUTE, 1), *changes], **rest))
 
 
 def failing(found):
@@ -171,9 +196,13 @@ def test_a_repartition_is_a_run_of_destroys_on_one_gpu():
     assert repartitions([change(CREATE, 1), change(DESTROY, 2, status=19)]) == 0
 
 
-@pytest.mark.parametrize("target", ["pods", "repartitions", "faults"])
+@pytest.mark.parametrize("target", ["pods", "repartitions", "switches", "reshapes", "faults"])
 def test_a_missed_target_fails_the_run(target):
-    run = {"changes": [change(DESTROY, 30)], "faults": [KILL]}
+    run = {
+        "changes": [change(DESTROY, 30), switch(31, status=19), switch(32)],
+        "reports": [Report("n", {"status-gpu-0": "whole=free"}), shares("a.b/c:0/2")],
+        "faults": [KILL],
+    }
     assert verdict(pod(), targets={target: 1}, **run).passed
     assert not verdict(pod(), targets={target: 2}, **run).passed
 
@@ -234,4 +263,108 @@ def test_an_outage_excuses_only_more_pods_than_the_node_has_lately_offered(earli
 
     found = verdict(holder, lost, pod(at=50), faults=[Fault(kind, None, 28)], counts=counts)
 
-    assert bool(found.violations["failed admissions caused by a repartition"]) != excused
+    assert bool(found.violations[ADMISSION]) != excused
+
+
+def on_gpu(name="a", at=10, profile=WHOLE_GPU, **fields):
+    return pod(name, at, ("GPU-0",), profile=profile, **fields)
+
+
+@pytest.mark.parametrize(
+    ("holder", "attempt", "expected"),
+    [
+        (on_gpu(), switch(15), {SWITCHED}),
+        (on_gpu(), switch(15, status=19), {SWITCHED}),
+        (on_gpu(), switch(11), {SWITCHED}),
+        (on_gpu(), switch(15, gpu=1), set()),
+        (on_gpu(), switch(19), set()),
+        (on_gpu(**FORCED), switch(15), set()),
+        (on_gpu(**FORCED, process_ended=18.1), switch(15), {SWITCHED}),
+        (pod(), switch(15, status=19), {SWITCHED}),
+    ],
+)
+def test_no_mode_is_switched_under_a_pod_or_its_process(holder, attempt, expected):
+    assert failing(verdict(holder, changes=[attempt])) == expected
+
+
+@pytest.mark.parametrize(
+    ("attempt", "expected"),
+    [(switch(25), {SWITCHED}), (switch(21), set()), (switch(31), set()), (switch(25, 1), set())],
+)
+def test_no_mode_is_switched_under_an_outsiders_process_that_could_be_seen(attempt, expected):
+    outsider = Fault("outside-process", "n", 20, uuid="GPU-0", end=30)
+    assert failing(verdict(changes=[attempt], faults=[outsider])) == expected
+
+
+@pytest.mark.parametrize(
+    ("holder", "changes", "expected"),
+    [
+        (on_gpu(found_mig=12.1), [switch(5)], {NO_DEVICE}),
+        (on_gpu(found_mig=20), [switch(19)], set()),
+        (on_gpu(profile=PROFILE), [], {NO_DEVICE}),
+        (pod(profile=WHOLE_GPU), [], {NO_DEVICE}),
+    ],
+    ids=["MIG on", "MIG on afterwards", "a GPU for a slice", "a slice for a GPU"],
+)
+def test_a_whole_gpu_is_one_whose_mig_is_off(holder, changes, expected):
+    assert failing(verdict(holder, changes=changes)) == expected
+
+
+TWO = Terms(0, SHARE, [0], [WHOLE], 2)
+
+
+@pytest.mark.parametrize(
+    ("arrivals", "terms", "expected"),
+    [
+        ((10, 11), [TWO], set()),
+        ((10, 11, 12), [TWO], {CROWDED}),
+        ((10, 15, 19), [TWO], set()),
+        ((10, 11, 12), [TWO._replace(holders=3), TWO._replace(time=5)], set()),
+        ((10, 11, 12), [TWO, TWO._replace(time=30, holders=3)], {CROWDED}),
+        ((10,), [TWO._replace(gpus=[1])], {CROWDED}),
+        ((10,), [TWO._replace(profiles=[PROFILE])], {CROWDED}),
+        ((10,), [TWO._replace(resource="a.b/other")], {CROWDED}),
+    ],
+)
+def test_a_device_has_no_more_holders_than_its_policy_has_ever_allowed(arrivals, terms, expected):
+    pods = (on_gpu(f"at-{time}", time, SHARE) for time in arrivals)
+    assert failing(verdict(*pods, terms=terms)) == expected
+
+
+@pytest.mark.parametrize(("profile", "expected"), [(PROFILE, set()), ("1g.10gb", {CROWDED})])
+def test_a_shared_slice_must_have_a_profile_that_was_shared(profile, expected):
+    pods = pod(profile=SHARE), pod("b", 11, profile=SHARE)
+    assert failing(verdict(*pods, terms=[TWO._replace(profiles=[profile])])) == expected
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "at", "expected"),
+    [
+        (WHOLE_GPU, SHARE, 15, {MIXED}),
+        (SHARE, WHOLE_GPU, 15, {MIXED}),
+        (SHARE, "a.b/other", 15, {MIXED}),
+        (WHOLE_GPU, WHOLE_GPU, 15, {DOUBLE}),
+        (SHARE, WHOLE_GPU, 19, set()),
+    ],
+)
+def test_a_device_is_held_under_one_name_at_a_time(first, second, at, expected):
+    pods = on_gpu(profile=first), on_gpu("b", at, second)
+    assert failing(verdict(*pods, terms=[TWO, TWO._replace(resource="a.b/other")])) == expected
+
+
+@pytest.mark.parametrize("profile", [WHOLE_GPU, SHARE])
+@pytest.mark.parametrize("kind", ["sharing-replicas", "sharing-deletion", "mig-mode", "agent-kill"])
+def test_no_edit_of_a_policy_excuses_a_rejection(kind, profile):
+    lost = on_gpu("lost", profile=profile, job="a", runs={}, bound=31, rejected=31, phase="Failed")
+    run = {"faults": [KILL._replace(kind=kind)], "listings": [Listing("n", profile, 33)]}
+    found = verdict(lost, pod(at=50), **run)
+    assert failing(found) == (set() if kind == "agent-kill" else {ADMISSION})
+
+
+def test_a_reshape_is_a_new_name_or_total_of_a_device_that_stays():
+    start = Report("n", {"status-gpu-0": "whole=free"})
+    use = [shares(tally) for tally in ("a.b/c:0/2", "a.b/c:1/2", "a.b/c:0/2")]
+    carved = Report("n", {"status-gpu-0": "1g.10gb@0=free", "status-shares-0": None})
+
+    assert reshapes([start, *use, carved]) == 1
+    assert reshapes([start, *use, shares("a.b/c:0/3"), shares("a.b/d:0/3"), shares(None)]) == 4

@@ -100,12 +100,19 @@ class Workload:
         for line in text.decode().replace(",", " ").splitlines():
             _, name, container, what, *devices = line.split()
             attempt = self._attempts[name]
+            if container == attempt.job.holder and what == "start":
+                self._note_mode(attempt, devices)
             if container == attempt.job.holder and what == "end":
                 self._end_process(attempt)
             elif container == attempt.job.holder and attempt.job.has_process:
                 self._start_process(attempt, devices)
             if (container, what) == ("main", "start") and attempt.job.deletion:
                 self._timers.append((time.time() + attempt.job.seconds, self._delete, attempt))
+
+    def _note_mode(self, attempt: Attempt, devices: list[str]) -> None:
+        for node in self._cluster.nodes:
+            if any(node.machine.mig_enabled(node.gpus[d]) for d in devices if d in node.gpus):
+                self._journal.write("pod", name=attempt.name, found_mig=time.time())
 
     def _start_process(self, attempt: Attempt, devices: list[str]) -> None:
         # A container can start before the watch has shown its node.

@@ -51,9 +51,11 @@ def _policies_in_force(plane: ControlPlane) -> bool:
     return False
 
 
-def planner(plane: ControlPlane, flags: Sequence[str] = (), name: str = "planner") -> Process:
+def planner(
+    plane: ControlPlane, flags: Sequence[str] = (), name: str = "planner", module: str = "reslice"
+) -> Process:
     """`name` is that of its log and kubeconfig in `plane.root`."""
-    command = [sys.executable, "-m", "reslice", "planner", *flags]
+    command = [sys.executable, "-m", module, "planner", *flags]
     return _start(plane, "reslice-planner", name, command)
 
 

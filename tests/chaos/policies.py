@@ -1,0 +1,64 @@
+"""The policies of a run, and what their author expects of them."""
+
+import time
+
+from reslice.sandbox.client import ApiError, Client
+from reslice.sandbox.processes import wait_until
+from tests.chaos.evidence import WHOLE, WHOLE_GPU, Terms, resource_of
+from tests.chaos.jobs import MEMORY, TURNS
+from tests.chaos.journal import Journal
+
+GPU_MIB = 81920
+SHARING = {
+    "turns": {"devices": {"gpus": [2]}, "resourceName": TURNS, "replicas": 2},
+    "memory": {"devices": {"gpus": [3]}, "resourceName": MEMORY, "shareMiB": 38000},
+}
+"""They begin with few shares, since a device is held to the most that it was ever allowed."""
+
+
+class Policies:
+    """Each write is repeated until the API server takes it."""
+
+    def __init__(self, client: Client, journal: Journal) -> None:
+        self.sharing: dict[str, dict] = {}
+        self._client = client
+        self._journal = journal
+        self.set_mode("Auto")
+        for name, spec in SHARING.items():
+            self.share(name, spec)
+
+    def set_mode(self, mode: str) -> None:
+        self._apply("PartitionPolicy", "default", {"migMode": mode})
+
+    def share(self, name: str, spec: dict) -> None:
+        self._journal.write("terms", **_terms(spec)._asdict())
+        self.sharing[name] = spec
+        self._apply("SharingPolicy", name, spec)
+
+    def delete(self, name: str) -> dict:
+        def gone() -> bool:
+            try:
+                self._client.delete(f"/apis/reslice.dev/v1alpha1/sharingpolicies/{name}")
+            except ApiError as error:
+                return error.status == 404
+            return True
+
+        wait_until(gone, f"policy {name} to be deleted")
+        return self.sharing.pop(name)
+
+    def offer(self, gpu: int, profile: str) -> tuple[str, int]:
+        """The resource and count that an idle device should come to have."""
+        for terms in map(_terms, self.sharing.values()):
+            if gpu in terms.gpus and profile in terms.profiles:
+                return terms.resource, terms.holders
+        return WHOLE_GPU if profile == WHOLE else resource_of(profile), 1
+
+    def _apply(self, kind: str, name: str, spec: dict) -> None:
+        body = {"apiVersion": "reslice.dev/v1alpha1", "kind": kind, "metadata": {"name": name}}
+        wait_until(lambda: self._client.apply([body | {"spec": spec}]), f"policy {name} to apply")
+
+
+def _terms(spec: dict) -> Terms:
+    devices, holders = spec["devices"], spec.get("replicas") or GPU_MIB // spec["shareMiB"]
+    profiles = devices.get("profiles", [WHOLE])
+    return Terms(time.time(), spec["resourceName"], devices["gpus"], profiles, holders)
