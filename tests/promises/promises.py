@@ -17,6 +17,7 @@ QUIET_SECONDS = 70
 """Longer than every period of the product but the refresh of Events."""
 PATIENCE_SECONDS = 900
 """Retries pause for up to 5 minutes, in the planner and then again in the agent."""
+SHARED = "nvidia.com/gpu.shared"
 _A30 = {"1g.6gb": 1, "2g.12gb": 2, "4g.24gb": 4}
 
 
@@ -73,6 +74,7 @@ def everything_is_repaired(world, nodes):
             if not node.hardware.is_faulty(gpu.index, None):
                 yield from _flaws_of_gpu(node, gpu)
         yield from _flaws_of_offer(node)
+        yield from _outdated_shapes(world, node)
     yield from _unserved(world, nodes, pinned=True)
 
 
@@ -92,6 +94,24 @@ def _flaws_of_offer(node):
         offered, faulty = uuid in on_offer, hardware.is_faulty(gpu, instance)
         if uuid not in taken and not offered and not faulty:
             yield f"{instance} on GPU {gpu} of {node.name} is idle, but not on offer"
+
+
+def _replicas(world, gpu, profile):
+    """By the SharingPolicy `shared`, and 0 if it does not share such a device."""
+    spec = world.api.objects["sharingpolicies"].get("shared", {}).get("spec")
+    if spec is None or gpu not in spec["devices"].get("gpus", [gpu]):
+        return 0
+    return spec.get("replicas", 0) if profile in spec["devices"].get("profiles", ["whole"]) else 0
+
+
+def _outdated_shapes(world, node):
+    manager, busy = node.kubelet.manager, {work.uuid for work in node.hardware.work.values()}
+    for uuid, device in node.hardware.devices().items():
+        is_idle = uuid not in busy and not node.kubelet.holders_of(uuid)
+        if is_idle and not node.hardware.is_faulty(device.gpu, device.instance):
+            shares = uuids_in(manager.healthy(SHARED)).count(uuid)
+            if shares != _replicas(world, device.gpu, _profile(device)):
+                yield f"{device} is idle, but has {shares} shares, which is not its policy's number"
 
 
 def _flaws_of_gpu(node, gpu):
@@ -135,9 +155,10 @@ def no_node_holds_up_another(world, nodes):
 
 
 def every_waiting_pod_is_told_why(world, nodes):
-    """Promise 7. Whole GPUs are left to the scheduler, whose own Event tells."""
+    """Promise 7. A name that no policy has is none of reslice's business."""
+    unknown = () if world.api.objects["sharingpolicies"] else (SHARED,)
     for name, pod in world.pods().items():
-        if not pod["spec"].get("nodeName") and WHOLE not in requests_of(pod):
+        if not pod["spec"].get("nodeName") and requests_of(pod).keys().isdisjoint(unknown):
             reason, message = [("", ""), *world.events(name).items()][-1]
             if reason in ("", "Carving") or not re.search(r"(?<![\w.@-])\d+(?![\w.]\w)", message):
                 yield f"{name} waits, and was last told: {reason} {message}"
@@ -176,23 +197,26 @@ def _awaits_outsider(node, name):
 
 def _fits(world, node, pod):
     [(resource, count)] = requests_of(pod).items()
-    if resource == WHOLE:
-        return False
-    hardware, size = node.hardware, _A30[resource.rpartition("-")[2]]
+    hardware = node.hardware
     # The scheduler subtracts bound pods from allocatable, also where it lacks their devices.
     healthy = node.kubelet.manager.healthy(resource)
     for other in node.kubelet.pods.values():
         count += len(set(other.granted.get(resource, ())) - healthy)
     blocked = _blocked_slots(world, node, name_of(pod))
-    auto = world.api.get("partitionpolicies", "default")["spec"]["migMode"] != "Keep"
-    places = [
-        (gpu.index, start)
-        for gpu in hardware.gpus
-        if (gpu.mig or auto) and not hardware.is_faulty(gpu.index, None)
-        for start in range(0, 4, size)
-        if not any((gpu.index, slot) in blocked for slot in range(start, start + size))
-    ]
-    return len(places) >= count
+    mode = world.api.get("partitionpolicies", "default")["spec"]["migMode"]
+
+    def room(gpu, profile):
+        replicas, size = _replicas(world, gpu.index, profile), _A30.get(profile, 4)
+        own = WHOLE if profile == "whole" else f"nvidia.com/mig-{profile}"
+        enables = mode == "Enable" and not _replicas(world, gpu.index, "whole")
+        in_mode = not (gpu.mig or enables) if profile == "whole" else gpu.mig or enables
+        if resource != (SHARED if replicas else own) or not (in_mode or mode == "Auto"):
+            return 0
+        places = (range(start, start + size) for start in range(0, 4, size))
+        return sum(all((gpu.index, slot) not in blocked for slot in place) for place in places)
+
+    sound = [gpu for gpu in hardware.gpus if not hardware.is_faulty(gpu.index, None)]
+    return sum(max(room(gpu, p) for p in ("whole", *_A30)) for gpu in sound) >= count
 
 
 def _blocked_slots(world, node, name):

@@ -80,7 +80,7 @@ class Promises(RuleBasedStateMachine):
         self.node.kubelet.manager.keeps_checkpoint = checkpoint
         with self.telling():
             world.install()
-            if mig_mode == "Keep" or "whole" not in layouts:
+            if mig_mode != "Enable" or "whole" not in layouts:
                 promises.require(promises.installing_changes_no_gpu, world)
         if other not in (None, "alive"):
             self.broken = [second := world.nodes[1]]
@@ -317,6 +317,8 @@ def milestones(world):
         "drains": "spec-drain-",
         "force-deleted holders": "which was force-deleted",
         "starts": "starts 1g",
+        "sharers": "starts nvidia",
+        "reshapes": "POST pods  {'nvidia.com/gpu.shared'",
     }
     for _, _, line in world.trace:
         yield from (name for name, phrase in phrases.items() if phrase in line)
@@ -331,10 +333,10 @@ def milestones(world):
             yield "lost races"
 
 
-def test_no_mix_of_pods_and_faults_breaks_a_promise(monkeypatch):
+def explore(machine, examples, monkeypatch):
     reached.clear()
     limits = settings(
-        max_examples=EXAMPLES,
+        max_examples=examples,
         stateful_step_count=60,
         database=None,
         deadline=None,
@@ -349,6 +351,11 @@ def test_no_mix_of_pods_and_faults_breaks_a_promise(monkeypatch):
     # Hypothesis also draws constants from whichever of our modules happen to be imported.
     monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
-    run_state_machine_as_test(seed(SEED)(Promises), settings=limits)
+    run_state_machine_as_test(seed(SEED)(machine), settings=limits)
+    return reached.keys()
 
-    assert {"destroys", "starts", "mode switches", "lost races"} <= reached.keys()
+
+def test_no_mix_of_pods_and_faults_breaks_a_promise(monkeypatch):
+    seen = explore(Promises, EXAMPLES, monkeypatch)
+
+    assert {"destroys", "starts", "mode switches", "lost races"} <= seen
