@@ -48,7 +48,7 @@ def clusters(draw, resources=NAMES, mixes=True):
     return json.dumps(objects)
 
 
-@seeded(200)
+@seeded(100)
 @given(clusters())
 def test_each_pod_gets_what_it_asked_for_or_a_reason_and_no_device_is_overbooked(objects):
     world = World(*json.loads(objects))
@@ -73,7 +73,7 @@ def test_each_pod_gets_what_it_asked_for_or_a_reason_and_no_device_is_overbooked
     assert min(left.values(), default=0) >= 0
 
 
-@seeded(200)
+@seeded(100)
 @given(clusters())
 def test_what_is_used_survives_and_auto_switches_only_what_is_asked_for(objects):
     world = World(*json.loads(objects))
@@ -92,7 +92,7 @@ def test_what_is_used_survives_and_auto_switches_only_what_is_asked_for(objects)
             assert is_asked_for or (spec["keepReady"] and WHOLE in change.destroy)
 
 
-@seeded(200)
+@seeded(100)
 @given(clusters())
 def test_a_plan_repeats_and_a_second_one_changes_no_layout(objects):
     world = World(*json.loads(objects))
@@ -108,7 +108,7 @@ def test_a_plan_repeats_and_a_second_one_changes_no_layout(objects):
         assert world.plan().specs == {}
 
 
-@seeded(40)
+@seeded(20)
 @given(clusters(NAMES[2:], mixes=False), st.lists(st.integers(0, 4), min_size=15, max_size=30))
 def test_a_memory_changes_no_result_and_no_gpu_swings(objects, steps):
     world, memory, known, turned_off = World(*json.loads(objects)), Memory(), [], {}

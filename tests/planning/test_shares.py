@@ -2,6 +2,7 @@
 
 import pytest
 
+from reslice.model.layouts import Instance
 from tests.support.builders import (
     World,
     asking,
@@ -84,6 +85,24 @@ def test_shares_on_a_faulty_slice_are_made_up_for():
     decided = world.write()
     assert (len(decided.changes[0].create), len(decided.placements[0].slices)) == (2, 1)
     assert world.write().specs == {}
+
+
+def test_the_shares_of_a_slice_with_a_foreign_process_are_not_counted_on():
+    world = World(node("n1", "1g.10gb@0"), sharing(replicas=4, devices=SMALL))
+    world.settle()
+    world.report("n1", states={0: {Instance("1g.10gb", 0): "used"}})
+    world.add(*pods(1))
+    assert len(world.plan().changes) == 1
+
+
+def test_time_slices_under_the_name_of_whole_gpus_do_not_hold_enable_back():
+    rule = sharing(replicas=4, devices={"gpus": [0]}, resourceName=GPU)
+    world = World(node("n1", "whole", "whole=team/a"), rule, policy(migMode="Enable"))
+    world.settle()
+    world.add(*pods(3, GPU))
+    world.settle()
+    world.delete("a")
+    assert changes(world.plan()) == ["n1 GPU 1: turn MIG on"]
 
 
 def test_the_single_strategy_carves_a_slice_for_each_pod_and_uses_whole_gpus_too():

@@ -51,7 +51,7 @@ class Draft:
         self.record(site, Reservation(pod.key, pod.uid, ordered, until))
         missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
         trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)
-        shares = tuple([portion for portion in portions if not portion.spare])
+        shares = tuple(portion for portion in portions if not portion.spare) if portions else ()
         own = _without_spares(pod, site, ordered, shares) if site.survey.owed else ordered
         self.placements.append(Placement(pod, site.name, own, bool(missing), trouble, shares))
 

@@ -13,7 +13,7 @@ from reslice.model.text import counted, listed
 from reslice.planning.board import Request, members
 from reslice.planning.demand import request_text
 from reslice.planning.draft import Draft
-from reslice.planning.findings import Finding, Room
+from reslice.planning.findings import Finding, Room, lack_of_profile, lack_of_room
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.queues import Queue
 from reslice.planning.shortages import lack_of_kind, shortage
@@ -48,8 +48,14 @@ class _Findings:
 
     def __init__(self, sites: Sequence[Site], rooms: Mapping[Site, Room], request: Request) -> None:
         wanted = dict(request)
+        only_slices = all(map(is_slice, wanted))
 
         def judge(site: Site) -> tuple[Finding, bool]:
+            survey = site.survey
+            # A short cut for nodes where neither modes nor shares can be the cause.
+            if only_slices and not (survey.following or site.shelf.kinds):
+                lack = lack_of_profile(site, wanted)
+                return lack or lack_of_room(rooms[site], request), lack is None
             lack = lack_of_kind(site, wanted)
             return lack or shortage(rooms[site], request), lack is None
 

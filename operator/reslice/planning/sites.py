@@ -90,7 +90,8 @@ def _outcome(site: Site, now: float = 0, is_wanted_whole: bool = False) -> Outco
                 and any(c.destroy - {WHOLE} and c.gpu not in survey.gpu_problems for c in changes)
             )
         )
-        reservations = tuple(sorted([*site.reservations, *_rests(site, now)]))
+        rests = _rests(site, now) if survey.is_auto else ()
+        reservations = tuple(sorted((*site.reservations, *rests)))
         spec = Spec(old.plan, layouts, management, reservations, drains=_drains(site))
     if policy.spec.dry_run:
         spec, is_news = Spec(old.plan), False

@@ -78,7 +78,8 @@ def shelf_of(node: Node, rules: tuple[Rule, ...], usable: Collection[int]) -> Sh
     for gpu in status.shares.keys() & usable:
         for instance, tally in sorted(status.shares[gpu].items()):
             is_draining = instance in node.spec.drains.get(gpu, ())
-            if status.states[gpu].get(instance) == State.USED and not is_draining:
+            is_squatted = instance != WHOLE and not tally.used  # By a process of no pod.
+            if status.states[gpu].get(instance) == State.USED and not (is_draining or is_squatted):
                 kind, free = kind_of(tally.resource), max(tally.total - tally.used, 0)
                 like = next(iter(idle.samples(kind)), Stock(kind, 0, 0))
                 meant = idle.stock(place := Slice(gpu, instance))
