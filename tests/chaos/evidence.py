@@ -149,6 +149,8 @@ class Evidence:
     changes: Sequence[Change] = ()
     faults: Sequence[Fault] = ()
     listings: Sequence[Listing] = ()
+    syncs: Sequence[tuple[str, float]] = ()
+    """When each node's kubelet was given a batch of pods."""
     counts: Sequence[Counts] = ()
     terms: Sequence[Terms] = ()
     reports: Sequence[Report] = ()
@@ -167,12 +169,14 @@ def load(folder: Path) -> Evidence:
         pods[entry["name"]] |= {key: value for key, value in entry.items() if key != "time"}
     for name, runs in _records((folder / RECORDS).read_text()).items():
         pods[name]["runs"] = runs
-    changes, listings = [], []
+    changes, listings, syncs = [], [], []
     for path in sorted(folder.glob("driver-*.jsonl")):
         node = path.stem.removeprefix("driver-")
         changes += (Change(node, **line) for line in _json_lines(path))
         log = (folder / f"kubelet-{node}.log").read_text(errors="replace")
         listings += read_listings(node, log, run["time"])
+        lines = _kubelet_lines(log, run["time"])
+        syncs += ((node, time) for time, what, _ in lines if what == "SyncLoop ADD")
         for name, key, time in _admissions(log, run["time"]):
             pods[name].setdefault(key, time)
     return Evidence(
@@ -180,6 +184,7 @@ def load(folder: Path) -> Evidence:
         changes=sorted(changes, key=lambda change: change.time),
         faults=[Fault(*map(entry.get, Fault._fields)) for entry in journal["fault"]],
         listings=listings,
+        syncs=syncs,
         counts=[
             Counts(entry["node"], entry["time"], entry["news"]["allocatable"])
             for entry in journal["node"]

@@ -36,7 +36,7 @@ PLUGIN_DOWN = {
     *("agent-update", "state-lost", "state-corrupt", "kubelet-restart", "reboot"),
 }
 HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
-"""Besides these, only `_overbooking` excuses anything."""
+"""Besides these, only `_overbooking` and `_stale_checkpoint` excuse anything."""
 RECONNECTING_SECONDS = 60
 BIND_SECONDS = 0.25
 """A bind that is under way when the Node shows a fault of the hardware still lands."""
@@ -119,6 +119,7 @@ def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str
                 yield from _absence(pod, uuid, history[pod.node, uuid], reboots[pod.node], faults)
         if pod.rejected:
             excuse = _outage(evidence, pod, faults) or _overbooking(evidence, pod)
+            excuse = excuse or _stale_checkpoint(evidence, pod, faults)
             yield "admission", pod, f"at {clock(pod.rejected)}: {pod.message}", excuse
         elif pod.phase == "Failed" and not pod.deleted:
             excuse = _interruption(pod, faults)
@@ -190,6 +191,24 @@ def _overbooking(evidence: Evidence, pod: Pod) -> Fault | None:
         and (other.bound or inf) <= bound < min(other.ended or inf, other.deleted or inf)
     )
     return outage if asked > most else None
+
+
+def _stale_checkpoint(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> Fault | None:
+    """A kubelet frees no device until it has admitted its first batch of pods.
+
+    So in that batch, a pod finds no room in the place of one that has gone since the restart.
+    """
+    for fault in (fault for fault in faults if fault.kind == "kubelet-restart"):
+        later = (time for node, time in evidence.syncs if node == pod.node and time > fault.start)
+        is_first = pod.arrived == min(later, default=inf)
+        gone = (
+            (other.node, other.profile) == (pod.node, pod.profile)
+            and (other.arrived or inf) < fault.start < (other.ended or inf) < pod.rejected
+            for other in evidence.pods
+        )
+        if is_first and "number of devices unavailable" in pod.message and any(gone):
+            return fault
+    return None
 
 
 def _recovery(evidence: Evidence, fault: Fault, profile: str) -> float:

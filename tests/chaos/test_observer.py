@@ -368,3 +368,21 @@ def test_a_reshape_is_a_new_name_or_total_of_a_device_that_stays():
 
     assert reshapes([start, *use, carved]) == 1
     assert reshapes([start, *use, shares("a.b/c:0/3"), shares("a.b/d:0/3"), shares(None)]) == 4
+
+
+@pytest.mark.parametrize(
+    ("syncs", "ended", "message", "excused"),
+    [
+        ((10, 35), 32, "requested number of devices unavailable", True),
+        ((10, 34, 35), 32, "requested number of devices unavailable", False),
+        ((10, 35), 29, "requested number of devices unavailable", False),
+        ((10, 35), 32, "not on offer", False),
+    ],
+)
+def test_a_restarted_kubelet_may_still_count_a_pod_that_has_gone(syncs, ended, message, excused):
+    lost = pod("lost", 35, job="a", runs={}, rejected=35, phase="Failed", message=message)
+    run = {"faults": [KILL._replace(kind="kubelet-restart")], "listings": BACK}
+
+    found = verdict(pod(ended=ended), lost, syncs=[("n", time) for time in syncs], **run)
+
+    assert failing(found) == (set() if excused else {ADMISSION})
