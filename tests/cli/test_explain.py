@@ -1,6 +1,6 @@
 import pytest
 
-from tests.cli.saved import as_json, complaint, node, pod, run, save
+from tests.cli.saved import as_json, complaint, node, pod, run, save, sharing
 
 HOLDERS = {"status-holders-0": "1g.10gb@0=x/a,1g.10gb@1=x/b,1g.10gb@5=other/blocker"}
 OBJECTS = [
@@ -35,6 +35,17 @@ def test_the_nearest_node_comes_first_with_its_blockers_of_any_namespace(saved):
         {"gpu": 0, "profile": "1g.10gb", "start": 5, "pod": "other/blocker"}
     ]
     assert nearest["remedy"]
+
+
+def test_pods_that_wait_for_whole_gpus_or_shares_are_explained(tmp_path):
+    gpus = node("n1", "whole=used", "whole=free", notes={"status-holders-0": "whole=other/a"})
+    one, half = {"nvidia.com/gpu": 1}, {"a.io/half": 1}
+    pods = pod("other/a", limits=one, nodeName="n1"), pod("b", limits=one), pod("c", limits=half)
+    shared = sharing(replicas=2, devices={"gpus": [1]}, resourceName="a.io/half")
+    saved = save(tmp_path, gpus, shared, *pods)
+
+    assert "In the way: GPU 0, pod other/a" in run("explain", "b", "-f", saved).stdout
+    assert "about to get 1 share of GPU 1 of node n1" in run("explain", "c", "-f", saved).stdout
 
 
 def test_nodes_with_the_same_verdict_share_a_line(saved):

@@ -1,7 +1,7 @@
 import pytest
 
 from reslice.model.data import data_folder
-from tests.cli.saved import H100, as_json, configmap, node, pod, policy, run, save
+from tests.cli.saved import H100, as_json, configmap, node, pod, policy, run, save, sharing
 
 ONE_LEFT = node("n1", "4g.40gb@0=used")
 
@@ -34,6 +34,32 @@ def test_the_json_tells_placements_changes_and_who_waits(planned):
     ]
     assert reasons(plan) == {"ns/c": "UnknownProfile"}
     assert plan["evictions"] == plan["holds"] == plan["estimated"] == []
+
+
+def test_whole_gpus_and_shares_are_placed(planned):
+    shared = sharing(replicas=2, devices={"profiles": ["7g.80gb"]}, resourceName="a.io/half")
+    pods = pod("ns/a", limits={"nvidia.com/gpu": 1}), pod("ns/b", limits={"a.io/half": 1})
+    objects = node("n1", "7g.80gb@0=free", ""), shared, *pods
+
+    plan = planned(*objects, flags=["--mig-mode", "Auto"])
+
+    assert [placed["slices"] for placed in plan["placements"]] == [
+        [{"gpu": 1, "profile": "whole", "start": 0}],
+        [{"gpu": 0, "profile": "7g.80gb", "start": 0, "resource": "a.io/half", "shares": 1}],
+    ]
+    assert plan["changes"] == [{"node": "n1", "gpu": 1, "create": ["whole"], "destroy": []}]
+    assert reasons(planned(*objects)) == {"ns/a": "MigOn"}
+    assert "add --mig-mode Auto" in planned(*objects)["warnings"][1]
+
+
+def test_gpus_without_mig_are_estimated_from_their_pods(planned):
+    gpus = node("n1", product="NVIDIA-L4", count=2, allocatable={"nvidia.com/gpu": "2"})
+    one = {"nvidia.com/gpu": 1}
+    pods = pod("ns/a", limits=one, nodeName="n1"), pod("ns/b", limits=one), pod("ns/c", limits=one)
+
+    plan = planned(gpus, *pods)
+
+    assert (served(plan), reasons(plan)) == (["ns/b"], {"ns/c": "Full"})
 
 
 def test_only_a_pod_that_is_not_bound_gated_terminating_or_finished_waits(planned):
