@@ -157,6 +157,7 @@ class DeviceManager:
         if unlisted := set(ids) - self.listed[resource].keys():
             raise CrashError(f"Allocate succeeded for {unlisted}, which is no longer listed")
         self.grants[pod.uid, resource] = ids
+        pod.sharing |= {uuid for uuid in uuids_in(ids) if f"{uuid}::1" in self.listed[resource]}
         self._write_checkpoint()
         pod.environment |= answer.container_responses[0].envs
         return answer.container_responses[0].envs["NVIDIA_VISIBLE_DEVICES"].split(",")

@@ -33,6 +33,8 @@ class Pod:
         self.granted = {}
         """By resource, from the moment that the kubelet has chosen them."""
         self.environment = {}
+        self.sharing = set()
+        """Its devices that had several shares when it got them."""
         self.robbed = set()
         """Its devices that were removed from outside."""
         self.admitted = self.started = self.running = self.stopping = False
@@ -94,9 +96,6 @@ class Kubelet:
         device = self._hardware.devices().get(uuid)
         renamed = id_ != uuid or (resource, id_) in self.inherited
         return device is not None and (renamed or device.resource == resource)
-
-    def _is_shared(self, uuid):
-        return any(f"{uuid}::1" in listed for listed in self.manager.listed.values())
 
     def listed_pods(self):
         """List omits init containers and force-deleted pods, and everything after a restart."""
@@ -250,9 +249,8 @@ class Kubelet:
             if uuid not in pod.robbed and not (uuid in told and self.is_real(resource, id_))
         ]
         usable = [uuid for uuid in pod.ids if uuid in devices and uuid not in pod.robbed]
-        # Left open by the agent: a whole GPU does not wait, since a display server never ends.
-        slices = [u for u in usable if devices[u].instance != "whole" and not self._is_shared(u)]
-        beside = [w.owner for w in self._hardware.work.values() if w.uuid in slices]
+        alone = set(usable) - pod.sharing
+        beside = [w.owner for w in self._hardware.work.values() if w.uuid in alone]
         self.starts.append(Start(pod.name, lacking, [o for o in beside if o in self._seen]))
         self._note(f"starts {pod.name}")
         pod.started = pod.running = True

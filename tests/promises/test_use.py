@@ -215,3 +215,26 @@ def test_nothing_is_offered_or_destroyed_while_a_pods_device_cannot_be_told_from
         assert "no UUID" in world.node.annotation("status-other-plugin")
         assert not world.node.kubelet.manager.listed
         assert not world.node.hardware.attempts
+
+
+@pytest.mark.parametrize("display_server", [False, True])
+def test_a_whole_gpu_waits_for_a_force_deleted_pods_process_but_not_the_hosts(display_server):
+    with installed(["whole"]) as world:
+        if display_server:
+            world.node.hardware.start_process(world.node.hardware.gpus[0].uuid)
+            world.run(6)
+        holder, heir = world.running("whole", cuda=True), world.submit("whole")
+
+        world.delete(holder, force=True)
+
+        assert 2 < world.until(lambda: world.runs(heir)) < 4
+
+
+def test_a_host_process_that_began_under_a_pod_holds_up_the_next_only_for_a_while():
+    with installed(["whole"]) as world:
+        holder, heir = world.running("whole"), world.submit("whole")
+        world.node.hardware.start_process(world.node.hardware.gpus[0].uuid)
+
+        world.finish(holder)
+
+        assert world.until(lambda: world.runs(heir), within=25) > 15

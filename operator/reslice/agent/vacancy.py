@@ -1,39 +1,44 @@
-"""Keeps a container out of a slice until the process of its last user has ended."""
+"""Keeps a container out of a device until the process of its last user has ended."""
 
 import asyncio
 import math
 import time
 from collections.abc import Collection, Iterable, Mapping
 
-from reslice.agent.devices import Reading
+from reslice.agent.devices import Device, Reading
 from reslice.model.layouts import WHOLE
+
+RESIDENT_SECONDS = 20
+"""A process that stays on a whole GPU for longer is taken for the host's, as a display server."""
 
 
 class Vacancy:
-    """A reading can be seconds old, so it clears a slice only if it began after the doubt arose."""
+    """A reading can be seconds old, so it clears a device only if it began after the doubt."""
 
     def __init__(self) -> None:
         self.changed = asyncio.Event()
         self._doubted: dict[str, float] = {}
         """By UUID: when it last had a process, or a holder that could start one."""
         self._awaited: dict[str, float] = {}
-        """When each doubted slice was allocated again."""
-        self._whole: set[str] = set()
+        """When each doubted device was allocated again."""
+        self._residents: dict[str, set[int]] = {}
+        """The host's processes on each whole GPU. They may never end."""
 
     def awaited(self, uuids: Iterable[str]) -> list[str]:
         return sorted(self._awaited.keys() & uuids)
 
     def note_allocation(self, uuids: Iterable[str], held: Collection[str]) -> None:
         doubted = {uuid for uuid in uuids if uuid in held or uuid in self._doubted}
-        # On a whole GPU, a process may be a display server, which never ends.
-        self._awaited |= dict.fromkeys(doubted - self._whole, time.monotonic())
+        self._awaited |= dict.fromkeys(doubted, time.monotonic())
 
     def note_readings(self, readings: Collection[Reading], held: Collection[str]) -> None:
         now = time.monotonic()
         devices = [(reading, device) for reading in readings for device in reading.devices]
-        self._whole = {u for _, d in devices if d.place.instance == WHOLE for u in d.uuids}
+        for _, device in devices:
+            if device.place.instance == WHOLE and self._has_no_pod(device.uuids[0], held, now):
+                self._residents[device.uuids[0]] = {process.pid for process in device.memory}
         empty_at = {
-            uuid: -math.inf if device.processes else reading.begun_at
+            uuid: -math.inf if self._has_guests(device, uuid) else reading.begun_at
             for reading, device in devices
             for uuid in device.uuids
         }
@@ -43,6 +48,15 @@ class Vacancy:
         if before != self._awaited:
             self.changed.set()
             self.changed = asyncio.Event()
+
+    def _has_no_pod(self, uuid: str, held: Collection[str], now: float) -> bool:
+        if uuid in self._awaited:
+            return now > self._awaited[uuid] + RESIDENT_SECONDS
+        return uuid not in held and uuid not in self._doubted
+
+    def _has_guests(self, device: Device, uuid: str) -> bool:
+        residents = self._residents.get(uuid, set()) & {process.pid for process in device.memory}
+        return (device.processes or 0) > len(residents)
 
 
 def _unproven(doubts: Mapping[str, float], empty_at: Mapping[str, float]) -> dict[str, float]:
