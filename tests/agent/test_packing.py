@@ -76,11 +76,9 @@ def test_a_share_that_the_kubelet_may_have_forgotten_is_given_last():
     assert shelf.choose(1, given=["GPU-0::0", "GPU-0::1"]) == ["GPU-1::0"]
 
 
-def test_shares_of_an_older_and_smaller_size_are_refused():
-    shelf = Shelf([3], rule(share_mib=1024), [rule(share_mib=2048)])
-    assert "still have the old size of 1024 MiB" in shelf.flaw(shelf.choose(1))
-    shelf = Shelf([3], rule(share_mib=1024), [rule(share_mib=512)])
-    assert shelf.flaw(shelf.choose(1)) is None
+def test_old_shares_of_memory_do_not_pass_for_two_time_slices():
+    shelf = Shelf([3], rule(share_mib=1024), [rule(replicas=2)])
+    assert "must be as many different devices" in shelf.flaw(shelf.choose(2))
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)

@@ -243,3 +243,17 @@ def test_a_fault_withdraws_every_share():
         world.node.hardware.raise_xid(0, 79)
 
         world.until(lambda: world.node.allocatable(SHARED) == 4)
+
+
+def test_shares_of_an_older_and_smaller_unit_go_last_and_their_pod_is_told():
+    with installed(["whole", "whole"]) as world:
+        shared(world, 4, BOTH | {"shareMiB": 10000, "placement": "Pack"})
+        old = world.running(SHARED)
+        shared(world, 2 + 1, BOTH | {"shareMiB": 20000, "placement": "Pack"})
+
+        pods = [old, world.running(SHARED), world.running(SHARED)]
+
+        allowances = [environment(world, pod)["RESLICE_GPU_MEMORY_MIB"] for pod in pods]
+        assert allowances == ["10000", "20000", "10000"]
+        world.until(lambda: "have 10000 MiB each" in str(world.events(pods[2])))
+        assert [list(world.events(pod)) for pod in pods] == [[], [], ["SmallerShares"]]

@@ -26,12 +26,14 @@ from reslice.agent.metering.meter import Meter
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
 from reslice.agent.shapes import sharing_flaw
+from reslice.agent.shortfalls import shortfalls
 from reslice.agent.standby import await_turn
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, recovered, settle
 from reslice.agent.withholding import withheld
 from reslice.agent.work import Agenda
 from reslice.kube.api import Api, ApiError
+from reslice.kube.events import Announcer
 from reslice.kube.hosting import hosted
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import Status
@@ -91,6 +93,7 @@ class Agent:
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
+        self._announcer = Announcer(api, options.node)
         self._meter = Meter(api, options.node, options.metrics_address)
         self._agenda: Agenda | None = None
         self._view: View | None = None
@@ -105,7 +108,7 @@ class Agent:
             if lock:
                 await await_turn(lock, self._driver, self._ledger, self._pulse)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
-            background.append(asyncio.create_task(self._meter.run()))
+            background += map(asyncio.create_task, (self._meter.run(), self._announcer.run()))
             while True:
                 await self._pass_and_rest()
         finally:
@@ -246,6 +249,8 @@ class Agent:
             shares=survey.shares,
         )
         await self._report(node, status)
+        undersized, offers = self._plugin.undersized, self._plugin.offers
+        self._announcer.announce(shortfalls(undersized, survey.usage, view.pods, offers))
         if await self._handover.release_placeholders(view, survey.being_destroyed):
             self._look_again(PLACEHOLDER_SECONDS)
         if survey.unsettled or other_plugin:

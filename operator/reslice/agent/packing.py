@@ -21,26 +21,24 @@ def rule_of(offer: Offer, rules: Iterable[Rule]) -> Rule | None:
     return rule if rule and rule.resource_name == offer.resource else None
 
 
+def _meaning(resource: str, rules: Iterable[Rule]) -> Rule | None:
+    """A node's rules of one name agree on its unit."""
+    return next((rule for rule in rules if rule.resource_name == resource), None)
+
+
 def is_too_small(offer: Offer, rules: Iterable[Rule]) -> bool:
     """It awaits a new shape, and one of its shares is less than a pod now means by one."""
-    current = next((rule for rule in rules if rule.resource_name == offer.resource), None)
-    if current is None or (offer.shape.size == 1 and not offer.shape.by_memory):
+    if not (offer.shape.mib and (current := _meaning(offer.resource, rules))):
         return False
-    if current.share_mib is None:
-        return offer.shape.by_memory
-    return offer.shape.mib < current.share_mib
+    return offer.shape.mib < current.share_mib if current.share_mib else offer.shape.by_memory
 
 
 def flaw(ids: Collection[str], offers: Mapping[str, Offer], rules: Sequence[Rule]) -> str | None:
     """Why these are less than their container asked for. `offers` are by UUID."""
     taken = [(offers[uuid], count) for uuid, count in Counter(map(uuid_of, ids)).most_common()]
     for offer, count in taken:
-        if is_too_small(offer, rules):
-            return (
-                f"the free shares of {offer.resource} on {offer.place} still have the old size of "
-                f"{offer.shape.mib} MiB, until its pods end"
-            )
-        if count > 1 and not offer.shape.by_memory:
+        current = _meaning(offer.resource, rules)
+        if count > 1 and (not offer.shape.by_memory or (current and current.replicas)):
             return (
                 f"{len(ids)} x {offer.resource} must be as many different devices, but only "
                 f"{counted(len(taken), 'device')} on this node can take the pod; "

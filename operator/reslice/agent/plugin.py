@@ -14,7 +14,7 @@ from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
 from reslice.agent.listing import Listing
 from reslice.agent.offers import Offer, Offers
-from reslice.agent.packing import flaw
+from reslice.agent.packing import flaw, is_too_small
 from reslice.agent.steering import Guide, Request, for_placeholder, preferred
 from reslice.agent.vacancy import Vacancy
 from reslice.kube.protos import deviceplugin_pb2 as messages
@@ -56,6 +56,8 @@ class Plugin:
         self.departed: Collection[str] = ()
         """Pods that are gone, although a record of theirs lasts."""
         self.vacancy = Vacancy()
+        self.undersized: set[str] = set()
+        """Shares that were last given out in an older and smaller unit than their policy's."""
         self._latest: list[str] = []
         self._endpoints: dict[str, _Endpoint] = {}
         self._tasks: list[asyncio.Task[None]] = []
@@ -90,7 +92,10 @@ class Plugin:
     def note_allocation(self, resource: str, ids: Sequence[str]) -> None:
         fresh = set(ids)
         self._latest = [*(id_ for id_ in self.given if id_ not in fresh), *ids]
-        alone = [u for u in map(uuid_of, ids) if self.offers[resource, u].shape.size == 1]
+        offers = {uuid: self.offers[resource, uuid] for uuid in map(uuid_of, ids)}
+        small = {uuid for uuid, offer in offers.items() if is_too_small(offer, self.guide.rules)}
+        self.undersized = (self.undersized - fresh) | {i for i in ids if uuid_of(i) in small}
+        alone = [uuid for uuid, offer in offers.items() if offer.shape.size == 1]
         self.vacancy.note_allocation(alone, self.held_uuids)
 
     async def stop(self) -> None:

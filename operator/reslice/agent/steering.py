@@ -137,8 +137,7 @@ def _choices(
     usable = [offer for offer in healthy if not is_too_small(offer, guide.rules)]
     clear = [offer for offer in usable if _is_clear(offer, guide)]
     yield from fits(stocks(clear, turn), request.size, guide.rules)
-    for pool in (stocks(usable, turn), stocks(usable, ())):
+    for offered, avoided in ((usable, turn), (healthy, turn), (healthy, ())):
+        pool = stocks(offered, avoided)
         yield from fits(pool, request.size, guide.rules)
         yield scattered(pool, request.size, guide.rules)
-    if len(usable) < len(healthy):
-        yield scattered(stocks(healthy, ()), request.size, guide.rules)
