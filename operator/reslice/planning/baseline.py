@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from types import MappingProxyType
 
 from reslice.model.annotations import State
 from reslice.model.hardware import Gpu
@@ -10,6 +11,7 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode, Policy
 from reslice.model.profiles import WHOLE_GPU
+from reslice.model.reservations import Reservation
 from reslice.model.shares import rule_for
 from reslice.planning.allotment import Allotment
 from reslice.planning.health import faults_in_words, gpus_out_of_use
@@ -26,6 +28,14 @@ _NO_MIG = rules_for(Grid(), None)
 
 
 class Baseline:
+    # Most nodes keep these defaults. An object with over 30 attributes of its own is slower.
+    shelf = NO_SHARES
+    is_auto = False
+    following: frozenset[int] = frozenset()
+    """The GPUs whose mode follows demand."""
+    rests: Mapping[int, Reservation] = MappingProxyType({})
+    """By GPU, what keeps it in its mode."""
+
     def __init__(
         self,
         node: Node,
@@ -54,13 +64,9 @@ class Baseline:
         self.recorded: dict[int, Layout] = {}
         """Specs of GPUs that are not planned on in that mode, to leave in force."""
         self._spaces: dict[int, Space] = {}
-        self.is_auto = policy.spec.mig_mode == MigMode.AUTO
-        self.rests = stored_rests(node, now) if self.is_auto else {}
-        """By GPU, what keeps it in its mode."""
-        self.following: set[int] = set()
-        """The GPUs whose mode follows demand."""
+        if policy.spec.mig_mode == MigMode.AUTO:
+            self.is_auto, self.rests = True, stored_rests(node, now)
         self._add_gpus(rulebook)
-        self.shelf = NO_SHARES
         if allotment.rules or node.status.shares:
             self.shelf = shelf_of(node, allotment.rules, self._spaces)
         if self.shelf.fresh or self.following:
@@ -131,11 +137,11 @@ class Baseline:
     def _follow_demand(self, gpu: Gpu, rules: Rules, spec: Layout | None) -> None:
         index, report = gpu.index, self.reports[gpu.index]
         is_switching, lock, rest = course_of(
-            self.node, gpu, report, spec, self.rests.pop(index, None), self.made
+            self.node, gpu, report, spec, self.rests.get(index), self.made
         )
-        self.following.add(index)
-        if rest:
-            self.rests[index] = rest
+        self.following |= {index}
+        if rest or index in self.rests:
+            self.rests = {gpu: r for gpu, r in {**self.rests, index: rest}.items() if r}
         if is_switching and spec is not None:
             self._add_switching(index, rules, spec, True, Traits(lock))
         elif WHOLE not in report.layout:

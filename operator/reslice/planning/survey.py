@@ -30,6 +30,8 @@ _OTHER_PLUGIN = "another GPU device plugin serves it"
 
 
 class Survey(Baseline):
+    set_aside: Sequence[Slice] = ()
+    """The idle slices that the scheduler counts against what is owed."""
     turning_points: Sequence[int] = ()
     """When the rest of a GPU changes what may be planned."""
 
@@ -78,8 +80,6 @@ class Survey(Baseline):
         is_odd = bool(self.faults or self.gpu_problems)
         self.owed = owed_to_bound_pods(node, bound, self._census, self._spaces, self.shelf, is_odd)
         self.spaces: Spaces = self._spaces
-        self.set_aside: Sequence[Slice] = ()
-        """The idle slices that the scheduler counts against what is owed."""
         self.debt = self.owed
         """What is owed beyond those. A further pod of such a profile needs as many spares."""
         if self.owed:
