@@ -76,4 +76,10 @@ def test_a_gpu_that_is_about_to_change_is_left_out_while_others_will_do():
     offers = list(next_offers({}, GPUS, ()).values())
     guide = {"links": BRIDGED, "shunned": {GPUS[0].place}}
     assert preferred(offers, [], 2, [], **guide) == ["GPU-1", "GPU-3"]
-    assert preferred(offers, [], 4, [], **guide)[-1] == "GPU-0"
+    assert len(preferred(offers, [], 4, [], **guide)) == 4
+
+
+def test_links_count_also_where_a_display_server_runs_on_every_gpu():
+    offers = list(next_offers({}, GPUS[1:], ()).values())
+    guide = {"links": BRIDGED, "shunned": {gpu.place for gpu in GPUS}}
+    assert preferred(offers, [], 2, [], **guide) == ["GPU-1", "GPU-3"]

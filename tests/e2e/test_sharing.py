@@ -95,3 +95,36 @@ def test_whole_gpus_are_given_by_their_links_and_with_their_numa_node(stage):
     for entry in json.loads(checkpoint.read_text())["Data"]["PodDeviceEntries"]:
         [(numa_node, ids)] = entry["DeviceIDs"].items()
         assert {index[uuid] // 2 for uuid in ids} == {int(numa_node)}
+
+
+def test_a_topology_manager_keeps_no_device_from_being_withdrawn(stage):
+    """Left to itself, it would give the placeholder the idle devices of NUMA node 0."""
+    carved = SimulatedGpu("H100-80GB-SXM", instances=["3g.40gb@4"])
+    gpus = wired("pcie", [carved, PLAIN, carved, PLAIN])
+    node = stage.add_node(*gpus, real=True, config={"topologyManagerPolicy": "best-effort"})
+    stage.policy(gpus=[2])
+    stage.share("turns", devices={"gpus": [1, 3]}, replicas=2)
+    node.await_allocatable({"mig-3g.40gb": 2, "gpu.shared": 4})
+
+    stage.run("large", "7g.80gb")
+    stage.share("turns", devices={"gpus": [1]}, replicas=2)
+
+    node.await_allocatable({"mig-3g.40gb": 1, "mig-7g.80gb": 1, "gpu.shared": 2, "gpu": 1})
+    assert "NodeProblem" not in stage.events(node.name)
+
+
+def test_an_init_containers_share_comes_from_a_gpu_with_room_for_its_whole_pod(stage):
+    node = stage.add_node(PLAIN, PLAIN, real=True)
+    stage.share("memory", shareMiB=10000, resourceName=GIB, placement="Pack")
+    node.await_allocatable({GIB: 16})
+    stage.ask("first", GIB, 6)
+    stage.await_running("first")
+    init, main = ({"resources": {"limits": {GIB: count}}} for count in (1, 5))
+
+    stage.run(
+        "second",
+        initContainers=[stage.container("init", args=["true"], **init)],
+        containers=[stage.container("main", **main)],
+    )
+
+    assert node.devices("second") == node.devices("second", "init") != node.devices("first")

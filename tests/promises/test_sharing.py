@@ -1,8 +1,9 @@
 """The agent's side of sharing. The world fails a test at any refused pod or double assignment."""
 
+import pynvml
 import pytest
 
-from tests.promises.hardware import WHOLE
+from tests.promises.hardware import READ, WHOLE
 from tests.promises.world import MEDIUM, SMALL, World, installed, resource
 
 SHARED = "nvidia.com/gpu.shared"
@@ -145,7 +146,7 @@ def test_a_restart_keeps_a_device_in_use_from_its_next_shape(state):
             node.spoil_state()
 
         assert not world.run(5, until=lambda: node.offered("whole"))
-        assert len(node.offered(SHARED)) == (2 if state == "kept" else 0)
+        assert len(node.offered(SHARED)) == 2
         world.finish(pod)
 
         world.until(lambda: node.offered("whole"))
@@ -154,6 +155,9 @@ def test_a_restart_keeps_a_device_in_use_from_its_next_shape(state):
 def test_shares_are_served_again_without_the_api_server():
     with installed(["whole"]) as world:
         shared(world, 2, {"replicas": 2})
+        world.running(SHARED)
+        world.node.share({"replicas": 3})
+        world.run(1)
         before = world.node.offered(SHARED)
         world.api.set_down(True)
         world.node.agent.kill()
@@ -257,3 +261,61 @@ def test_shares_of_an_older_and_smaller_unit_go_last_and_their_pod_is_told():
         assert allowances == ["10000", "20000", "10000"]
         world.until(lambda: "have 10000 MiB each" in str(world.events(pods[2])))
         assert [list(world.events(pod)) for pod in pods] == [[], [], ["SmallerShares"]]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"replicas": 4, "resourceName": WHOLE}, []), ({"replicas": 4}, [{"replicas": 2}])],
+    ids=["no-longer-shared", "fewer-replicas"],
+)
+def test_a_pod_is_told_of_a_time_slice_that_is_less_than_its_name_now_means(before, after):
+    name = before.get("resourceName", SHARED)
+    with installed(["whole"]) as world:
+        shared(world, 4, before, name=name)
+        world.running(name)
+        world.node.share(*after)
+        world.run(1)
+
+        pod = world.running(name)
+
+        world.until(lambda: "SmallerShares" in world.events(pod))
+
+
+def test_a_pod_that_waits_for_a_finer_unit_finds_its_gpu_empty():
+    with installed(["whole", "whole"]) as world:
+        shared(world, 12, BOTH | {"shareMiB": 4096})
+        pod = world.submit(SHARED, 20)
+
+        world.node.share(BOTH | {"shareMiB": 1024})
+
+        world.until(lambda: world.runs(pod))
+
+
+@pytest.mark.parametrize("mishap", ["unreadable", "state lost"])
+def test_a_device_in_use_keeps_its_unit_through_a_mishap(mishap):
+    with installed(["whole"]) as world:
+        node = world.node
+        shared(world, 6, {"shareMiB": 4096})
+        world.running(SHARED, 5)
+        node.share({"shareMiB": 1024})
+        world.run(1)
+        if mishap == "unreadable":
+            node.hardware.fail(READ, 0, pynvml.NVML_ERROR_UNKNOWN, None)
+            world.run(45)
+            node.hardware.heal()
+        else:
+            node.agent.kill()
+            node.spoil_state()
+
+        world.until(lambda: node.offered(SHARED))
+
+        assert len(node.offered(SHARED)) == 6
+
+
+def test_a_display_server_keeps_no_gpu_from_being_shared():
+    with installed(["whole"]) as world:
+        world.node.hardware.start_process(world.node.hardware.gpus[0].uuid)
+        world.run(6)
+        world.finish(world.running("whole", cuda=True))
+
+        shared(world, 2, {"replicas": 2})

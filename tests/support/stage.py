@@ -142,10 +142,14 @@ class Stage(Observer):
         for pods in (self.pods_path, OUR_PODS):
             stack.callback(self.client.delete, pods, gracePeriodSeconds=0)
 
-    def add_node(self, *gpus, real=False, flags=(), status_seconds=10, start=True, **driver):
+    def add_node(
+        self, *gpus, real=False, flags=(), status_seconds=10, start=True, config=None, **driver
+    ):
         name = f"{self.namespace}-{len(self.nodes)}"
         join = real_node if real else stand_in_node
-        kubelet = self.stack.enter_context(join(self.plane, name, status_seconds=status_seconds))
+        kubelet = self.stack.enter_context(
+            join(self.plane, name, status_seconds=status_seconds, **config or {})
+        )
         node = GpuNode(self, kubelet, Machine.create(self.plane.root / name, gpus, **driver), flags)
         self.nodes.append(node)
         self.stack.callback(node.stop_agent)

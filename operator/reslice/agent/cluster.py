@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from reslice.agent.placeholders import NO_DEVICE, pinned_to, placeholder_pod, placeholder_selector
@@ -24,6 +24,14 @@ _log = logging.getLogger(__name__)
 
 def pods_selector(node: str) -> str:
     return f"spec.nodeName={node},{UNFINISHED}"
+
+
+def _parsed(raw_pods: Iterable[Json]) -> tuple[Pod, ...]:
+    pods = []
+    for raw in raw_pods:
+        with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
+            pods.append(parse_pod(raw))
+    return tuple(pods)
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,25 +70,21 @@ class Cluster:
             self.placeholders(),
         )
         self._node_uid = node["metadata"]["uid"]
-        pods = []
-        for raw in raw_pods:
-            with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
-                pods.append(parse_pod(raw))
         ours = list(map(parse_pod, placeholders))
         guards = tuple(pod for pod in ours if NO_DEVICE not in pod.requests)
         witnesses = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
         boot = node.get("status", {}).get("nodeInfo", {}).get("bootID", "")
-        return View(parse_node(node), tuple(pods), tuple(raw_pods), guards, boot, witnesses)
+        return View(parse_node(node), _parsed(raw_pods), tuple(raw_pods), guards, boot, witnesses)
 
-    async def may_arrive(self, resource: str, count: int) -> bool:
-        """Whether a pod that is no placeholder awaits admission and asks for as many."""
+    async def arriving(self, resource: str) -> list[int] | None:
+        """How many each pod that awaits admission asks for, placeholders aside. None if unknown."""
         try:
             async with asyncio.timeout(ARRIVAL_SECONDS):
-                pods = (await self.view()).pods
+                pods = _parsed(await self._api.list(PODS, fieldSelector=pods_selector(self._node)))
         except (ApiError, TimeoutError):
-            return True
+            return None
         new = (pod for pod in pods if not (pod.admitted or pod.placeholder))
-        return any(pod.requests.get(resource, 0) >= count for pod in new)
+        return [pod.requests[resource] for pod in new if resource in pod.requests]
 
     async def report(self, node: Node, status: Status) -> bool:
         """Returns whether anything had to be written."""

@@ -25,7 +25,7 @@ from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.metering.meter import Meter
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
-from reslice.agent.shapes import sharing_flaw
+from reslice.agent.shapes import reported_shapes, sharing_flaw
 from reslice.agent.shortfalls import shortfalls
 from reslice.agent.standby import await_turn
 from reslice.agent.survey import Survey, devices_of, gpus_of
@@ -88,7 +88,7 @@ class Agent:
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
         self._plugin = Plugin(
-            kubelet, self._ledger, options.delivery, self.woken.set, self._cluster.may_arrive
+            kubelet, self._ledger, options.delivery, self.woken.set, self._cluster.arriving
         )
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
@@ -202,11 +202,15 @@ class Agent:
         self, view: View, readings: Mapping[int, Reading], allocations: Mapping[str, Allocation]
     ) -> Survey:
         holdings, devices = await self._plugin.listing.holdings(), devices_of(readings)
+        devices = self._plugin.vacancy.without_residents(devices)
         known = recovered(self._kubelet.checkpoint(), view.pods, devices) | dict(allocations)
         await self._ledger.revise(allocations, settle(known, holdings, view.pods, devices))
         usage = Usage(holdings, self._ledger.allocations)
         if not sharing_flaw(view.node.spec, gpus_of(readings)):
             self._ledger.sharing = view.node.spec.sharing
+        if not self._plugin.resources and not self._ledger.offered:
+            reported = reported_shapes(view.node.status, readings, self._ledger.sharing)
+            self._ledger.shapes = {**reported, **self._ledger.shapes}
         return self._survey_of(readings, usage, frozenset(pod.key for pod in view.pods))
 
     def _survey_of(

@@ -66,6 +66,7 @@ class Offering:
     def _shapes_to_keep(self, survey: Survey, offered: set[tuple[str, str]]) -> dict[str, Former]:
         """Also of devices that are out of sight, and may return with their pods."""
         needed = {uuid for _, uuid in offered}.union(map(uuid_of, survey.usage.allocations))
+        needed.update(holding.uuid for holding in survey.usage.holdings)
         shapes = {uuid: old for uuid, old in self._plugin.ledger.shapes.items() if uuid in needed}
         for device in survey.devices:
             if device.address:

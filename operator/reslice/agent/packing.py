@@ -26,11 +26,18 @@ def _meaning(resource: str, rules: Iterable[Rule]) -> Rule | None:
     return next((rule for rule in rules if rule.resource_name == resource), None)
 
 
-def is_too_small(offer: Offer, rules: Iterable[Rule]) -> bool:
+def is_too_small(offer: Offer, rules: Sequence[Rule]) -> bool:
     """It awaits a new shape, and one of its shares is less than a pod now means by one."""
-    if not (offer.shape.mib and (current := _meaning(offer.resource, rules))):
+    shape, rule = offer.shape, rule_of(offer, rules)
+    if not shape.mib:
         return False
-    return offer.shape.mib < current.share_mib if current.share_mib else offer.shape.by_memory
+    if rule is None and offer.resource == offer.place.instance.resource:
+        return shape.shares > 1
+    if not (current := rule or _meaning(offer.resource, rules)):
+        return False
+    if current.replicas:
+        return shape.by_memory or shape.shares > current.replicas
+    return shape.mib < (current.share_mib or 0)
 
 
 def flaw(ids: Collection[str], offers: Mapping[str, Offer], rules: Sequence[Rule]) -> str | None:

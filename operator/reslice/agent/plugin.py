@@ -13,9 +13,9 @@ from reslice.agent.delivery import Delivery
 from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
 from reslice.agent.listing import Listing
-from reslice.agent.offers import Offer, Offers
+from reslice.agent.offers import Offer, Offers, OfferState
 from reslice.agent.packing import flaw, is_too_small
-from reslice.agent.steering import Guide, Request, for_placeholder, preferred
+from reslice.agent.steering import Guide, Request, for_placeholder, preferred, with_room_for
 from reslice.agent.vacancy import Vacancy
 from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.waking import sleep_until_set
@@ -33,7 +33,7 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Plugin:
-    """Answers from memory: while it answers, every new pod on the node waits."""
+    """While it answers, every new pod on the node waits. Only shares can need the API server."""
 
     def __init__(
         self,
@@ -41,10 +41,9 @@ class Plugin:
         ledger: Ledger,
         delivery: Delivery,
         wake: Callable[[], None],
-        may_arrive: Callable[[str, int], Awaitable[bool]],
+        arriving: Callable[[str], Awaitable[list[int] | None]],
     ) -> None:
-        self.may_arrive = may_arrive
-        """Whether a pod that is no placeholder could be asking for so many of a resource."""
+        self.arriving = arriving
         self.kubelet = kubelet
         self.listing = Listing(kubelet)
         self.ledger = ledger
@@ -114,7 +113,6 @@ class _Endpoint:
         self._resource = resource
         self._streams: set[asyncio.Event] = set()
         self._watched = asyncio.Event()
-        self._meant_for_placeholder: set[str] = set()
 
     def notify(self) -> None:
         for changed in self._streams:
@@ -154,10 +152,11 @@ class _Endpoint:
         try:
             while True:
                 changed.clear()
-                current = [
-                    (offer.ids, offer.healthy, self._plugin.numa_nodes.get(offer.place.gpu))
-                    for offer in self._plugin.listed(self._resource)
-                ]
+                listed = self._plugin.listed(self._resource)
+                # A Topology Manager would confine the placeholder to a NUMA node of its own choice.
+                draining = any(offer.state is OfferState.DRAINING for offer in listed)
+                numa_nodes = {} if draining else self._plugin.numa_nodes
+                current = [(o.ids, o.healthy, numa_nodes.get(o.place.gpu)) for o in listed]
                 if current != sent:
                     yield _device_list(sent := current)
                 await changed.wait()
@@ -178,11 +177,25 @@ class _Endpoint:
     async def _choose(self, request: Request) -> list[str]:
         plugin = self._plugin
         ids = for_placeholder(plugin.listed(self._resource), request, plugin.given)
-        # A placeholder takes all the time slices of a device, which no other pod may be given.
-        if ids and self._flaw(ids) and await plugin.may_arrive(self._resource, request.size):
-            ids = []
-        self._meant_for_placeholder = set(ids)
-        return ids or preferred(plugin.listed(self._resource), request, plugin.guide, plugin.given)
+        if ids and (not self._flaw(ids) or await self._is_placeholder(ids)):
+            return ids
+        room = request.size
+        if not request.required and any(o.shape.by_memory for o in plugin.listed(self._resource)):
+            # An init container's shares are handed on, so they decide the device for its pod.
+            requests = await plugin.arriving(self._resource) or [room]
+            room = requests[0] if len(requests) == 1 else room
+        terms = plugin.listed(self._resource), request, plugin.guide, plugin.given
+        return (room > request.size and with_room_for(room, *terms)) or preferred(*terms)
+
+    async def _is_placeholder(self, ids: Collection[str]) -> bool:
+        """It takes all the time slices of a device, which no other pod may be given."""
+        draining = (
+            o for o in self._plugin.listed(self._resource) if o.state is OfferState.DRAINING
+        )
+        if set(ids) != {id_ for offer in draining for id_ in offer.ids}:
+            return False
+        requests = await self._plugin.arriving(self._resource)
+        return requests is not None and all(count < len(ids) for count in requests)
 
     def _flaw(self, ids: Collection[str]) -> str | None:
         offers = {offer.address.uuid: offer for offer in self._plugin.listed(self._resource)}
@@ -194,11 +207,11 @@ class _Endpoint:
         wanted = [list(container.devices_ids) for container in request.container_requests]
         ids = [id_ for container in wanted for id_ in container]
         await self._require_offered(ids, context)
-        excused, self._meant_for_placeholder = self._meant_for_placeholder, set()
-        for container in wanted:
-            if set(container) != excused and (cause := self._flaw(container)):
+        if cause := next(filter(None, map(self._flaw, wanted)), None):
+            if not await self._is_placeholder(ids):
                 self._plugin.listing.end_allocation()
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
+            await self._require_offered(ids, context)
         self._plugin.note_allocation(self._resource, ids)
         self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
         await self._plugin.ledger.allocate(self._resource, ids)
@@ -213,6 +226,8 @@ class _Endpoint:
     def _response(self, ids: Sequence[str]) -> messages.ContainerAllocateResponse:
         counts = Counter(map(uuid_of, ids))
         offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
+        if any(offer.shape.shares for offer in offers):
+            offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
         response = self._plugin.delivery.response([offer.address for offer in offers])
         if all(offer.shape.mib for offer in offers):
             mebibytes = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from reslice.agent.devices import Device, Reading
 from reslice.agent.usage import Usage
-from reslice.model.annotations import Spec
-from reslice.model.device_lists import overlong_list
+from reslice.model.annotations import Spec, Status
+from reslice.model.device_lists import MAX_SHARES, overlong_list
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Slice
-from reslice.model.shares import Rule, Shape, shape_of
+from reslice.model.shares import Rule, Shape, memory_of, shape_of
 
 
 class Former(NamedTuple):
@@ -34,6 +34,24 @@ def wanted_shapes(readings: Mapping[int, Reading], rules: Sequence[Rule]) -> dic
         if reading.gpu
         for device in reading.devices
     }
+
+
+def reported_shapes(
+    status: Status, readings: Mapping[int, Reading], rules: Sequence[Rule]
+) -> dict[str, Former]:
+    """By UUID, for an agent whose state is lost. A unit that is not known errs on the high side."""
+    shapes = {}
+    for index, reading in readings.items():
+        for device in reading.devices:
+            instance = device.place.instance
+            tally = status.shares.get(index, {}).get(instance)
+            if reading.gpu and device.address and tally and 0 < tally.total <= MAX_SHARES:
+                shape = shape_of(rules, reading.gpu, instance)
+                if (shape.resource, shape.shares) != (tally.resource, tally.total):
+                    mib = memory_of(reading.gpu, instance) // tally.total
+                    shape = Shape(tally.resource, tally.total, mib, by_memory=True)
+                shapes[device.address.uuid] = Former(instance.profile, shape)
+    return shapes
 
 
 def shape_now(

@@ -21,7 +21,7 @@ def shortfalls(
         if offer := held.get(pod.key):
             message = (
                 f"Its shares of {offer.resource} have {offer.shape.mib} MiB each, which is less "
-                f"than the SharingPolicy now gives. GPU {offer.place.gpu} keeps that older unit "
+                f"than that name now stands for. GPU {offer.place.gpu} keeps that older unit "
                 "until its pods have ended, and no other device on the node had room."
             )
             subject = Subject("Pod", pod.namespace, pod.name, pod.uid)

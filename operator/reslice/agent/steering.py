@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from reslice.agent.devices import Device
@@ -10,7 +10,7 @@ from reslice.agent.offers import Offer, OfferState
 from reslice.agent.packing import Stock, fits, flaw, is_too_small, scattered
 from reslice.model.annotations import Spec
 from reslice.model.layouts import WHOLE, Slice
-from reslice.model.shares import Rule
+from reslice.model.shares import Rule, uuid_of
 from reslice.planning.topology import best_set
 
 
@@ -76,14 +76,23 @@ def preferred(
     if any(offer.shape.shares > 1 for offer in offers):
         return _shares(offers, request, guide, turn)
     available = {o.ids[0]: o for o in offers if o.ids[0] in request.available}
-    if connected := _best_connected(available, request, guide, turn):
-        return connected
+    for shunned in (guide.shunned, ()):
+        if connected := _best_connected(available, request, replace(guide, shunned=shunned), turn):
+            return connected
 
     def rank(id_: str) -> tuple[bool, int, int, bool]:
         offer = available[id_]
         return not offer.healthy, turn.get(id_, -1), offer.state.value, offer.place in guide.shunned
 
     return list(dict.fromkeys([*request.required, *sorted(available, key=rank)]))[: request.size]
+
+
+def with_room_for(
+    room: int, offers: Sequence[Offer], request: Request, guide: Guide, given: Sequence[str]
+) -> list[str]:
+    """Shares of a device that could give `room` of them. Empty if there is none."""
+    ids = preferred(offers, request._replace(size=room), guide, given)
+    return ids[: request.size] if len(set(map(uuid_of, ids))) == 1 else []
 
 
 def _is_clear(offer: Offer, guide: Guide) -> bool:

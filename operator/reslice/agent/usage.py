@@ -7,7 +7,7 @@ alone omits init containers and force-deleted pods, and NVML alone omits an idle
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reslice.agent.devices import Device
@@ -95,10 +95,16 @@ class Usage:
         return renamed or not ids.issuperset(held)
 
 
+@lru_cache(maxsize=1024)
+def _allocation(resource: str, pod: str) -> Allocation:
+    """A pod can hold thousands of shares, and every pass compares their records."""
+    return Allocation(resource=resource, pod=pod)
+
+
 def _recorded(holdings: Iterable[Holding], devices: Iterable[Device]) -> dict[str, Allocation]:
     uuids = {uuid for device in devices for uuid in device.uuids}
     return {
-        h.device_id: Allocation(resource=h.resource, pod=h.pod)
+        h.device_id: _allocation(h.resource, h.pod)
         for h in holdings
         if h.uuid in uuids and not h.by_placeholder
     }

@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 from reslice.agent.devices import Device, Reading
 from reslice.model.layouts import WHOLE
@@ -38,7 +39,7 @@ class Vacancy:
             if device.place.instance == WHOLE and self._has_no_pod(device.uuids[0], held, now):
                 self._residents[device.uuids[0]] = {process.pid for process in device.memory}
         empty_at = {
-            uuid: -math.inf if self._has_guests(device, uuid) else reading.begun_at
+            uuid: -math.inf if self._guests(device) else reading.begun_at
             for reading, device in devices
             for uuid in device.uuids
         }
@@ -54,9 +55,12 @@ class Vacancy:
             return now > self._awaited[uuid] + RESIDENT_SECONDS
         return uuid not in held and uuid not in self._doubted
 
-    def _has_guests(self, device: Device, uuid: str) -> bool:
-        residents = self._residents.get(uuid, set()) & {process.pid for process in device.memory}
-        return (device.processes or 0) > len(residents)
+    def without_residents(self, devices: Iterable[Device]) -> list[Device]:
+        return [replace(device, processes=self._guests(device)) for device in devices]
+
+    def _guests(self, device: Device) -> int:
+        residents = {pid for uuid in device.uuids for pid in self._residents.get(uuid, ())}
+        return (device.processes or 0) - sum(p.pid in residents for p in device.memory)
 
 
 def _unproven(doubts: Mapping[str, float], empty_at: Mapping[str, float]) -> dict[str, float]:

@@ -11,6 +11,7 @@ LIST_BYTES = 4 << 20
 """For each resource name. The kubelet drops a longer list in silence, and offers nothing."""
 _ENTRY_BYTES = 65
 """All of an entry but the share's number: a UUID, `::`, `Unhealthy`, a NUMA node and framing."""
+MAX_SHARES = LIST_BYTES // _ENTRY_BYTES
 
 
 def overlong_list(rules: Sequence[Rule], gpus: Iterable[Gpu]) -> tuple[str, int] | None:

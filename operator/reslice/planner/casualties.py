@@ -15,7 +15,7 @@ from reslice.planner.notices import subject_of
 
 RECENT_SECONDS = 50 * 60
 """Less than an Event lives, so that a restart finds the Event still there, or says nothing."""
-_REFUSAL = re.compile("SharingPolicy|time slice|free shares of")
+_REFUSAL = re.compile("SharingPolicy|time slice")
 
 
 async def report_casualties(api: Api, writing: Api) -> None:
