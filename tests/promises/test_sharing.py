@@ -319,3 +319,15 @@ def test_a_display_server_keeps_no_gpu_from_being_shared():
         world.finish(world.running("whole", cuda=True))
 
         shared(world, 2, {"replicas": 2})
+
+
+def test_a_second_edit_waits_for_the_placeholder_of_the_first():
+    with installed(["whole", "whole"]) as world:
+        roomy = {"gpus": [1], "replicas": 8}
+        shared(world, 10, {"replicas": 2}, roomy)
+        world.node.share({"replicas": 4}, roomy)
+        world.until(lambda: world.node.allocatable(SHARED) == 12)
+
+        shared(world, 11, {"replicas": 3}, roomy)
+
+        assert not world.saw("status-error")

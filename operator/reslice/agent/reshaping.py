@@ -38,6 +38,7 @@ class Reshaping:
                 return rest
             # Alone, or one device that the placeholder can never get would hold up all.
             places = {min(due, key=self._failures.__getitem__)}
+        places -= survey.parked
         if not places or self._handover.must_wait(view, places):
             return math.inf
         try:

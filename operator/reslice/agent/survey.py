@@ -71,6 +71,13 @@ class Survey:
         return {d.place for d in self.devices if not self.usage.is_held(d)} & self.outdated
 
     @property
+    def parked(self) -> set[Slice]:
+        """Devices of which a placeholder holds something under their present name."""
+        held = {(h.resource, h.uuid) for h in self.usage.holdings if h.by_placeholder}
+        named = ((d.place, self.shapes[d.place].resource, u) for d in self.devices for u in d.uuids)
+        return {place for place, resource, uuid in named if (resource, uuid) in held}
+
+    @property
     def shares(self) -> dict[int, dict[Instance, Tally]]:
         tallies: dict[int, dict[Instance, Tally]] = {}
         for device in self.devices:

@@ -22,19 +22,9 @@ def withheld(node: Node, survey: Survey, imminent: Collection[Job], offers: Offe
         # Offering a drained slice between its pod's end and its own would hand it on after all.
         | (doomed & withdrawn)
         | _unannounced_switches(node, survey, doomed)
-        | _partly_parked(survey)
+        # While a leaving placeholder has part of the memory, a large pod would be refused.
+        | {place for place in survey.parked if survey.shapes[place].by_memory}
     )
-
-
-def _partly_parked(survey: Survey) -> set[Slice]:
-    """A leaving placeholder has the first shares of a new shape, so a large pod would be split."""
-    parked = {(h.resource, h.uuid) for h in survey.usage.holdings if h.by_placeholder}
-    return {
-        device.place
-        for device in survey.devices
-        if (shape := survey.shapes[device.place]).by_memory
-        and any((shape.resource, uuid) in parked for uuid in device.uuids)
-    }
 
 
 def draining(node: Node) -> set[Slice]:
