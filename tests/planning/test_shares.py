@@ -263,3 +263,14 @@ def test_keep_ready_counts_shared_slices():
     )
     world.run(3600)
     assert len(world.created) == 2
+
+
+@pytest.mark.parametrize("gpu", ["whole=team/old", "1g.10gb@0=team/old"])
+def test_a_pod_is_told_who_uses_the_gpu_that_is_yet_to_be_shared(gpu):
+    world = World(node("n1", gpu), policy(migMode="Auto"), sharing(replicas=4), *pods(1))
+
+    message = told(world.plan())
+
+    assert message.startswith("Full: ")
+    assert "has no such share yet, and the pod needs 1. Other pods use 1 of the 1 GPU" in message
+    assert message.endswith("GPU 0 (pod old).")

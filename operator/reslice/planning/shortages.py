@@ -220,6 +220,8 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
     for index, gpu in site.spaces.items():
         unshared = (i for i in in_order(gpu.taken) if i.profile == kind not in gpu.traits.shared)
         stocks |= {Slice(index, instance): Stock(kind, 0, 1) for instance in unshared}
+    if not stocks and (found := _not_shared_yet(site, kind, count)):
+        return found
     free = [stock.free for stock in stocks.values() if stock.free]
     total = counted(sum(stock.total for stock in stocks.values()), "share")
     text = f"has {sum(free)} of {total} free, and the pod needs {count}{_debt(site, kind)}"
@@ -235,6 +237,19 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
     words = Words(text, "end pods that hold shares, or share more", _aside(site), blockers)
     reason = Reason.FRAGMENTED if is_scattered else Reason.FULL
     return Finding(reason, lambda: words, max(count - sum(free), 0))
+
+
+def _not_shared_yet(site: Site, kind: str, count: int) -> Finding | None:
+    """The GPUs that a policy shares whole are busy with pods that asked for something else."""
+    selected = [index for index in site.spaces if WHOLE.profile in site.shelf.sources(index, kind)]
+    busy = [index for index in selected if site.spaces[index].taken]
+    if not busy:
+        return None
+    blockers = tuple(Slice(i, taken) for i in busy for taken in in_order(site.spaces[i].taken))
+    text = f"has no such share yet, and the pod needs {count}{_debt(site, kind)}. Other pods "
+    text += f"use {len(busy)} of the {counted(len(selected), 'GPU')} that could offer them"
+    words = Words(text, "end or move those pods, or share more", _aside(site), blockers)
+    return Finding(Reason.FULL, lambda: words, count)
 
 
 def _debt(site: Site, kind: str) -> str:
