@@ -16,7 +16,7 @@ from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import MigMode, Policy, PolicySpec, parse_policy
 from reslice.model.records import Json, Record, cause_of
-from reslice.model.sharing import SharingSpec, may_wait_for_devices, parse_sharing
+from reslice.model.sharing import Sharing, SharingSpec, may_wait_for_devices, parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.model.tables import Table, parse_table
 from reslice.model.text import counted, listed
@@ -178,11 +178,11 @@ class Inventory:
         if now is None:
             now = max(datetime.fromisoformat(time).timestamp() for time in self._times)
         pods = self._pods(now)
-        nodes, estimated = self._nodes(pods)
         policies, sharing = (
             tuple(replace(policy, created=policy.created or now) for policy in self._all(kind))
             for kind in (POLICY_KIND, SHARING_KIND)
         )
+        nodes, estimated = self._nodes(pods, sharing)
         if not nodes:
             self.warnings.append("No Node was found, so nothing can be placed.")
         if workloads := +self._workloads:
@@ -226,13 +226,15 @@ class Inventory:
             self.warnings.append(f"PriorityClass {names} was not found, and counts as priority 0.")
         return tuple(pods.values())
 
-    def _nodes(self, pods: Iterable[Pod]) -> tuple[tuple[Node, ...], tuple[str, ...]]:
+    def _nodes(
+        self, pods: Iterable[Pod], sharing: tuple[Sharing, ...]
+    ) -> tuple[tuple[Node, ...], tuple[str, ...]]:
         bound: dict[str, list[Pod]] = {}
         for pod in pods:
             if pod.node and not pod.finished and not pod.placeholder:
                 bound.setdefault(pod.node, []).append(pod)
         found = [
-            estimate(_with_room(node), bound.get(name, ()))
+            estimate(_with_room(node), bound.get(name, ()), sharing)
             for name, node in sorted(self._values["Node"].items())
         ]
         self.warnings += node_warnings({s.node.name: [s.warning] for s in found if s.warning})

@@ -1,7 +1,7 @@
 """A plan, as JSON and for people."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 
 from reslice.cli.inventory import ASSUMED_POLICY, Cluster, node_warnings
@@ -10,11 +10,13 @@ from reslice.cli.screen import Screen
 from reslice.model.layouts import WHOLE, Grid, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
-from reslice.model.profiles import resource_of
+from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, printable
 from reslice.planning.conditions import table_warnings
-from reslice.planning.snapshot import Change, Plan, Reason, Waiting, devices_text
+from reslice.planning.estimates import PRODUCT_LABEL, split_product
+from reslice.planning.sharing_status import SharingReview
+from reslice.planning.snapshot import Change, Plan, Reason, Snapshot, Waiting, devices_text
 from reslice.planning.stock import Portion
 
 SHOWN_GPUS = 16
@@ -83,9 +85,25 @@ def warnings(cluster: Cluster, plan: Plan) -> list[str]:
             found.append("To see what turning MIG on would give, add --mig-mode Enable.")
         if any(waiting.reason == Reason.MIG_ON for waiting in plan.waiting):
             found.append("To see what turning MIG off would give, add --mig-mode Auto.")
+    found += _sharing_warnings(cluster.snapshot, plan)
     found += cluster.warnings
     found += (f"Geometry table, {warning}." for warning in table_warnings(cluster.snapshot))
     return found + node_warnings(plan.problems)
+
+
+def _sharing_warnings(snapshot: Snapshot, plan: Plan) -> Iterator[str]:
+    """What the status of a policy would say against it. Nodes have warnings of their own."""
+    for name, status in sorted(SharingReview().statuses(snapshot, plan).items()):
+        ready = next(c for c in status.conditions if c.type == "Ready")
+        if ready.status == "False" and ready.reason != "NodeProblem":
+            yield f"SharingPolicy {name}: {ready.message}"
+    if not snapshot.sharing and any(WHOLE.profile in w.pod.slices for w in plan.waiting):
+        products = {node.name: node.labels.get(PRODUCT_LABEL, "") for node in snapshot.nodes}
+        if single := [name for name, product in products.items() if split_product(product)[1]]:
+            yield (
+                f"Slices of {listed(single, 3)} go by {WHOLE_GPU} (the single strategy). To keep "
+                "that, add a SharingPolicy such as examples/single-strategy.yaml."
+            )
 
 
 def show_notes(screen: Screen, cluster: Cluster, plan: Plan) -> None:

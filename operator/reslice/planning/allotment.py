@@ -89,6 +89,8 @@ def _flaw(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | N
     for gpu, instance in devices:
         if not rule.shape(memory := memory_of(gpu, instance)):
             what = "" if instance == WHOLE else f"a {instance.profile} of "
+            if not memory:
+                return Refusal("NoShareFits", f"the memory of {what}GPU {gpu.index} is unknown")
             message = f"{what}GPU {gpu.index} has {memory} MiB, of which {rule.reserved_mib} are"
             return Refusal("NoShareFits", f"{message} reserved, so no share fits")
     if overlong := overlong_list((*older, rule), gpus):

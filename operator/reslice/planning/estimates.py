@@ -7,7 +7,7 @@ annotations where there are any, and are otherwise estimated from counts.
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count as counting
@@ -21,17 +21,20 @@ from reslice.model.layouts import WHOLE, Grid, Instance, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, profile_of, resource_of
+from reslice.model.sharing import Sharing
 from reslice.model.text import counted, listed, printable, quoted
+from reslice.planning.estimated_shares import with_tallies
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 COUNT_LABEL = "nvidia.com/gpu.count"
+MEMORY_LABEL = "nvidia.com/gpu.memory"
 PACKING_STEPS = 5000
 
 
 class Estimate(NamedTuple):
     node: Node
     estimated: bool = False
-    """The layouts are a guess."""
+    """The layouts, or the shares in use, are a guess."""
     warning: str | None = None
 
 
@@ -47,7 +50,7 @@ class _UnknowableError(Exception):
     pass
 
 
-def estimate(node: Node, bound: Sequence[Pod]) -> Estimate:
+def estimate(node: Node, bound: Sequence[Pod], sharing: Iterable[Sharing] = ()) -> Estimate:
     """Fill in the node's status. `bound` are the pods that hold its resources."""
     if node.status.gpus or node.status.error:
         return Estimate(node)
@@ -56,22 +59,25 @@ def estimate(node: Node, bound: Sequence[Pod]) -> Estimate:
         has_gpus = node.has_gpus or node.status.states or offers
         return Estimate(node, warning=f"it has no label {PRODUCT_LABEL}" if has_gpus else None)
     try:
-        return _from_labels(node, bound)
+        found = _from_labels(node, bound)
     except _UnknowableError as error:
         status = replace(node.status, error=str(error))
         return Estimate(replace(node, status=status))
+    tallied = with_tallies(found.node, bound, sharing)
+    return found if tallied is found.node else found._replace(node=tallied, estimated=True)
 
 
 def _from_labels(node: Node, bound: Sequence[Pod]) -> Estimate:
     model, single, grid = _product(node.labels[PRODUCT_LABEL])
+    memory = _memory_mib(node, model, single)
     if grid is None and _looks_like_mig(node, single):
         raise _UnknowableError(_unknown(model))
     if annotated := node.status.states.keys() | node.status.gpu_errors.keys():
         labelled = 0 if single else _number(node, COUNT_LABEL)
-        gpus = _gpus(model, grid, max(labelled, max(annotated) + 1))
+        gpus = _gpus(model, memory, grid, max(labelled, max(annotated) + 1))
         return Estimate(replace(node, status=replace(node.status, gpus=gpus)))
     if grid is None:
-        gpus = _gpus(model, None, _number(node, COUNT_LABEL) or 1)
+        gpus = _gpus(model, memory, None, _number(node, COUNT_LABEL) or 1)
         stock = _stock(node, bound, WHOLE_GPU, len(gpus))
         holders = _spread({WHOLE.profile: stock}, [[WHOLE]] * len(gpus))
         states = {gpu: {WHOLE: State.USED if held else State.FREE} for gpu, held in holders.items()}
@@ -86,7 +92,7 @@ def _from_labels(node: Node, bound: Sequence[Pod]) -> Estimate:
     holders = _spread(stocks, layouts)
     status = replace(
         node.status,
-        gpus=_gpus(model, grid, len(layouts)),
+        gpus=_gpus(model, memory, grid, len(layouts)),
         holders=holders,
         states={
             gpu: {i: State.USED if i in holders[gpu] else State.FREE for i in layout}
@@ -109,6 +115,20 @@ def _product(label: str) -> tuple[str, str, Grid | None]:
     return model, single, family.grid if family and family.profiles else None
 
 
+def _memory_mib(node: Node, model: str, single: str) -> int:
+    """0 if unknown. Under the `single` strategy, the label tells of a slice."""
+    labelled = node.labels.get(MEMORY_LABEL, "").strip()
+    if not single and re.fullmatch("[1-9][0-9]{0,6}", labelled):
+        return int(labelled)
+    return _usual_memory_mib(model)
+
+
+@lru_cache(maxsize=256)
+def _usual_memory_mib(model: str) -> int:
+    family = family_of(model)
+    return (family and family.memory_mib) or 0
+
+
 def _looks_like_mig(node: Node, single: str) -> bool:
     return (
         bool(single)
@@ -127,8 +147,8 @@ def _unknown(model: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _gpus(model: str, grid: Grid | None, count: int) -> tuple[Gpu, ...]:
-    return tuple(Gpu(index, "", model, 0, grid) for index in range(_checked_count(count)))
+def _gpus(model: str, memory: int, grid: Grid | None, count: int) -> tuple[Gpu, ...]:
+    return tuple(Gpu(index, "", model, memory, grid) for index in range(_checked_count(count)))
 
 
 def _checked_count(count: int) -> int:
