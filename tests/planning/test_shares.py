@@ -164,7 +164,8 @@ def test_two_replicas_wait_while_only_one_gpu_has_any():
     world = World(node("n1", "whole=team/a", "whole"), sharing(replicas=4), asking("p", SHARED, 2))
     assert cause(world.settle()) == (
         "Fragmented: has 4 of 4 shares free, and the pod needs 2, each on a device of its own, but "
-        "they are on 1 device."
+        "they are on 1 device. Pods that asked for something else use 1 GPU that could offer "
+        "them. In the way: GPU 0 (pod a)."
     )
 
 
@@ -272,5 +273,14 @@ def test_a_pod_is_told_who_uses_the_gpu_that_is_yet_to_be_shared(gpu):
     message = told(world.plan())
 
     assert message.startswith("Full: ")
-    assert "has no such share yet, and the pod needs 1. Other pods use 1 of the 1 GPU" in message
+    assert "has no such share yet, and the pod needs 1. Pods that asked for" in message
     assert message.endswith("GPU 0 (pod old).")
+
+
+def test_that_gpu_is_named_also_beside_one_that_has_shares():
+    world = World(node("n1", "whole=team/old", "whole"), sharing(replicas=1), *pods(1, shares=2))
+
+    message = told(world.plan())
+
+    assert "1 of 1 share free, and the pod needs 2" in message
+    assert message.endswith("use 1 GPU that could offer them. In the way: GPU 0 (pod old).")

@@ -220,11 +220,11 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
     for index, gpu in site.spaces.items():
         unshared = (i for i in in_order(gpu.taken) if i.profile == kind not in gpu.traits.shared)
         stocks |= {Slice(index, instance): Stock(kind, 0, 1) for instance in unshared}
-    if not stocks and (found := _not_shared_yet(site, kind, count)):
-        return found
+    others = _in_other_use(site, kind, stocks)
     free = [stock.free for stock in stocks.values() if stock.free]
     total = counted(sum(stock.total for stock in stocks.values()), "share")
-    text = f"has {sum(free)} of {total} free, and the pod needs {count}{_debt(site, kind)}"
+    has = "no such share yet" if others and not stocks else f"{sum(free)} of {total} free"
+    text = f"has {has}, and the pod needs {count}{_debt(site, kind)}"
     is_scattered = sum(free) >= count + site.debt.get(kind, 0)
     if is_scattered and any(stock.by_memory for stock in stocks.values()):
         text += f", but no one device has more than {max(free)}"
@@ -233,23 +233,25 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
     sources = [(gpu, p) for i, gpu in site.spaces.items() for p in site.shelf.sources(i, kind)]
     if any(gpu.carvable and p in gpu.rules.placements for gpu, p in sources):
         text += ". It has no room to carve more"
-    blockers = tuple(place for place, stock in stocks.items() if stock.free < stock.total)
-    words = Words(text, "end pods that hold shares, or share more", _aside(site), blockers)
+    if others:
+        busy = counted(len({place.gpu for place in others}), "GPU")
+        text += f". Pods that asked for something else use {busy} that could offer them"
+    blockers = (*(place for place, stock in stocks.items() if stock.free < stock.total), *others)
+    remedy = "end the pods in the way" if others else "end pods that hold shares"
+    words = Words(text, f"{remedy}, or share more", _aside(site), blockers)
     reason = Reason.FRAGMENTED if is_scattered else Reason.FULL
     return Finding(reason, lambda: words, max(count - sum(free), 0))
 
 
-def _not_shared_yet(site: Site, kind: str, count: int) -> Finding | None:
-    """The GPUs that a policy shares whole are busy with pods that asked for something else."""
-    selected = [index for index in site.spaces if WHOLE.profile in site.shelf.sources(index, kind)]
-    busy = [index for index in selected if site.spaces[index].taken]
-    if not busy:
-        return None
-    blockers = tuple(Slice(i, taken) for i in busy for taken in in_order(site.spaces[i].taken))
-    text = f"has no such share yet, and the pod needs {count}{_debt(site, kind)}. Other pods "
-    text += f"use {len(busy)} of the {counted(len(selected), 'GPU')} that could offer them"
-    words = Words(text, "end or move those pods, or share more", _aside(site), blockers)
-    return Finding(Reason.FULL, lambda: words, count)
+def _in_other_use(site: Site, kind: str, stocks: Collection[Slice]) -> tuple[Slice, ...]:
+    """What keeps GPUs that a policy shares whole from offering their shares."""
+    return tuple(
+        place
+        for index, gpu in site.spaces.items()
+        if WHOLE.profile in site.shelf.sources(index, kind)
+        for place in map(partial(Slice, index), in_order(gpu.taken))
+        if place not in stocks
+    )
 
 
 def _debt(site: Site, kind: str) -> str:
