@@ -238,3 +238,14 @@ def test_a_host_process_that_began_under_a_pod_holds_up_the_next_only_for_a_whil
         world.finish(holder)
 
         assert world.until(lambda: world.runs(heir), within=25) > 15
+
+
+def test_a_slice_is_recalled_also_if_its_force_deleted_pod_was_never_listed():
+    with installed([f"{SMALL}@0"]) as world:
+        node, pod = world.node, world.submit(SMALL)
+        world.until(lambda: world.saw(f"admits {pod}"))
+        node.hardware.start_process(node.hardware.uuid(0, f"{SMALL}@0"))
+
+        world.delete(pod, force=True)
+
+        world.until(lambda: not node.offered(SMALL))

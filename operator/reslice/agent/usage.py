@@ -147,7 +147,9 @@ def settle(
 
     def may_be_held(uuid: str, allocation: Allocation) -> bool:
         if allocation.pod is None or allocation.shared:
-            return uuid in busy or any(allocation.resource == name for _, name in unexplained)
+            # Kept for a process alone, a nameless record would pass for that of a live pod.
+            is_asked_for = any(allocation.resource == name for _, name in unexplained)
+            return is_asked_for or (allocation.shared and uuid in busy)
         # A restarting kubelet lists nothing for a moment, so its silence frees no device.
         return uuid in busy or unlisted[allocation.pod, allocation.resource] > 0
 
