@@ -6,10 +6,18 @@ import time
 import pytest
 
 from reslice.sandbox.driver import SimulatedGpu
+from reslice.sandbox.processes import wait_until
 
 pytestmark = pytest.mark.cluster
 
 ONE_IDLE = SimulatedGpu("H100-80GB-SXM", instances=["1g.10gb@0"])
+
+
+def await_drained(node):
+    """The lower count comes first, and is taken back if the holder ends before the mark stands."""
+    wait_until(lambda: not node.offered(), "the slice to be marked")
+    node.await_passes(1)
+    node.await_allocatable({})
 
 
 def test_a_draining_slice_is_not_handed_on_and_hides_none_from_a_placeholder(stage, planner):
@@ -24,7 +32,7 @@ def test_a_draining_slice_is_not_handed_on_and_hides_none_from_a_placeholder(sta
     node.await_allocatable({"mig-1g.10gb": 1})
     node.annotate(spec_gpu_0="1g.10gb@6", spec_plan="2")
     node.await_annotation("status-gpu-0", "1g.10gb@6=used")
-    node.await_allocatable({})
+    await_drained(node)
     stage.submit("next", "1g.10gb")
     stage.delete("holder")
     node.await_annotation("status-gpu-0", "1g.10gb@6=free")
@@ -49,7 +57,7 @@ def test_a_hold_drains_its_space_and_then_gives_it_to_the_large_pod(stage):
 
     stage.await_event("large", "SpaceHeld", "1g.10gb@0 on GPU 0 (pod holder)")
     node.await_annotation("spec-drain-0", "1g.10gb@0")
-    node.await_allocatable({})
+    await_drained(node)
     stage.delete("holder")
     stage.await_running("large")
     node.await_annotation("spec-drain-0", None)

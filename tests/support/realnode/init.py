@@ -57,7 +57,10 @@ def main(port: int, kubelet_argv: list[str]) -> None:
         sys.exit("only real_node() may run this, inside its namespaces")
     subprocess.run(["sh", "-ec", CONFINE], check=True)
     relay(socket.create_server(("127.0.0.1", port)), socket.AF_UNIX, "api.sock")
-    subprocess.Popen(["containerd", "--config=containerd.toml", "--log-level=warn"])
+    containerd = subprocess.Popen(["containerd", "--config=containerd.toml", "--log-level=warn"])
+    # ctr waits for a missing socket, but gives up on one that exists and does not listen yet.
+    while containerd.poll() is None and not listens("/run/containerd/containerd.sock"):
+        time.sleep(0.01)
     subprocess.run(
         ["ctr", "--connect-timeout=60s", "--namespace=k8s.io",
          "images", "import", "--snapshotter=native", "image.tar"],
@@ -73,6 +76,11 @@ def main(port: int, kubelet_argv: list[str]) -> None:
             sys.exit("kubelet exited")
         time.sleep(0.05)
     kill(kubelet)
+
+
+def listens(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(path) == 0
 
 
 def kill(kubelet: subprocess.Popen) -> None:
