@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import inspect
 
 from reslice.kube.api import ApiError
 from tests.promises.processes import Process
@@ -33,6 +34,8 @@ class Daemon:
     def stop(self):
         self._world.note(self.name, "gets SIGTERM")
         self._task.cancel()
+        if inspect.getcoroutinestate(self._task.get_coro()) == inspect.CORO_CREATED:
+            self.kill()  # It has no handler yet, and `_run` would never get to its end.
 
     async def _run(self, process):
         try:

@@ -14,7 +14,7 @@ import pynvml
 from reslice.agent.cluster import pods_selector
 from reslice.agent.delivery import Delivery
 from reslice.agent.loop import Agent, AgentOptions
-from reslice.kube.api import NODES, PODS, POLICIES, SHARING_POLICIES
+from reslice.kube.api import NODES, PODS, POLICIES
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
 from reslice.planner.loop import Planner
@@ -169,8 +169,7 @@ class World(contextlib.ExitStack):
         client, pulse = connect(self.api, process), Pulse()
         lease = Lease(client, LEASE, process.name, pulse)
         planner = Planner(client, pulse, nominate=True, term=lease.term)
-        for path in (POLICIES, SHARING_POLICIES):
-            process.spawn(wake_on_events(client, path, planner.settings_changed))
+        process.spawn(wake_on_events(client, POLICIES, planner.settings_changed))
         renewing = process.spawn(lease.run(planner.wake))
         try:
             await planner.run()
