@@ -241,7 +241,9 @@ def test_a_misspelt_field_that_would_widen_a_policy_is_named(tmp_path):
     planned = as_json("plan", "-f", save(tmp_path, NODE, policy(), typo))
 
     assert planned["warnings"] == [
-        "Policy shared: this release does not know 'devices.gpu' (did you mean gpus?)."
+        "SharingPolicy shared: MIG is on for 1 selected GPU (n1 GPU 0). "
+        "Share slices with devices.profiles, or turn it off.",
+        "Policy shared: this release does not know 'devices.gpu' (did you mean gpus?).",
     ]
 
 
