@@ -143,6 +143,20 @@ spec:
                 x-kubernetes-validations:
                 - message: keys must be profile names such as 1g.10gb or 1g.10gb+me
                   rule: self.all(key, key.matches('^[1-9][0-9]?g[.][1-9][0-9]{0,3}gb([+]me|[+]me[.]all|[+]gfx|-me)?$'))
+              ordered:
+                description: Also decide which waiting pod goes next. This needs the
+                  webhook, which gates GPU pods.
+                default: false
+                type: boolean
+              eviction:
+                description: Preempt evicts pods of lower priority to open a place.
+                  Defragment also moves pods that have the annotation reslice.dev/movable.
+                enum:
+                - Never
+                - Preempt
+                - Defragment
+                type: string
+                default: Never
             type: object
             default: {}
           status:

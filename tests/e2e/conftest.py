@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 from reslice.kube.lease import LEASES
-from reslice.planner.process import LEASE
+from reslice.model.names import PLANNER_LEASE
 from reslice.sandbox import deployment
 from reslice.sandbox.client import ApiError
 from tests.support.stage import check_log, stage_on
@@ -39,7 +39,7 @@ def planner(plane):
 def _delete_lease(plane):
     """Other tests' planners share this control plane, under other names."""
     with contextlib.suppress(ApiError):
-        plane.client.delete(f"{LEASES}/{LEASE}")
+        plane.client.delete(f"{LEASES}/{PLANNER_LEASE}")
 
 
 @pytest.fixture

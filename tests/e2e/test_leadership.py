@@ -6,8 +6,7 @@ import signal
 import pytest
 
 from reslice.kube.lease import LEASES
-from reslice.model.names import NAMESPACE
-from reslice.planner.process import LEASE
+from reslice.model.names import NAMESPACE, PLANNER_LEASE
 from reslice.sandbox import deployment
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
@@ -17,7 +16,7 @@ from tests.test_manifests import load
 pytestmark = pytest.mark.cluster
 
 H100 = SimulatedGpu("H100-80GB-SXM")
-PATH = f"{LEASES}/{LEASE}"
+PATH = f"{LEASES}/{PLANNER_LEASE}"
 
 
 def await_line(process, text, times=1):

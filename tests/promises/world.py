@@ -17,8 +17,8 @@ from reslice.agent.loop import Agent, AgentOptions
 from reslice.kube.api import NODES, PODS, POLICIES
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
+from reslice.model.names import PLANNER_LEASE
 from reslice.planner.loop import Planner
-from reslice.planner.process import LEASE
 from tests.promises import promises
 from tests.promises.apiserver import EPOCH, ApiServer, connect, is_finished, is_placeholder
 from tests.promises.daemon import Daemon, wake_on_events
@@ -167,7 +167,7 @@ class World(contextlib.ExitStack):
 
     async def _run_planner(self, process):
         client, pulse = connect(self.api, process), Pulse()
-        lease = Lease(client, LEASE, process.name, pulse)
+        lease = Lease(client, PLANNER_LEASE, process.name, pulse)
         planner = Planner(client, pulse, nominate=True, term=lease.term)
         process.spawn(wake_on_events(client, POLICIES, planner.settings_changed))
         renewing = process.spawn(lease.run(planner.wake))
@@ -180,7 +180,7 @@ class World(contextlib.ExitStack):
     @property
     def planner(self):
         """The one that holds the Lease, or else the first."""
-        spec = self.api.objects["leases"].get(LEASE, {}).get("spec", {})
+        spec = self.api.objects["leases"].get(PLANNER_LEASE, {}).get("spec", {})
         holders = (p for p in self.planners if p.name == spec.get("holderIdentity"))
         return next(holders, self.planners[0])
 

@@ -7,13 +7,26 @@ from functools import lru_cache
 
 from pydantic import Field
 
+from reslice.model.assignments import Assignment, decode_assignment
 from reslice.model.constraints import Constraints, parse_constraints
+from reslice.model.durations import parse_duration
 from reslice.model.limits import MAX_NOMINATION
-from reslice.model.names import NAMESPACE, NOMINATION_ANNOTATION, PLACEHOLDER_LABEL
+from reslice.model.names import (
+    ASSIGNMENT_ANNOTATION,
+    DURATION_ANNOTATION,
+    GATE,
+    NAMESPACE,
+    NOMINATION_ANNOTATION,
+    PLACEHOLDER_LABEL,
+    WISH_ANNOTATION,
+)
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
 from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
 from reslice.model.selectors import labels_of
+from reslice.model.wishes import Wish, decode_wish
+
+DEFAULT_SCHEDULER = "default-scheduler"
 
 
 class Nomination(Record):
@@ -39,6 +52,7 @@ class Pod:
     nominated_node: str | None
     nomination: Nomination
     gated: bool
+    """By someone else, such as Kueue."""
     terminating: bool
     finished: bool
     admitted: bool
@@ -49,6 +63,15 @@ class Pod:
     labels: Mapping[str, str] = field(default_factory=dict)
     claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
+    queued: bool = False
+    """It has our own gate, and so waits for the planner rather than for the scheduler."""
+    wish: Wish | None = None
+    assignment: Assignment | None = None
+    duration: float | None = None
+    """For how many seconds it expects to run."""
+    started: float | None = None
+    """Read only where it has a duration."""
+    has_own_scheduler: bool = False
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
     is_pending: bool = field(init=False, compare=False)
@@ -71,6 +94,11 @@ def parse_pod(raw: Json) -> Pod:
     namespace, name = metadata.get("namespace") or "default", metadata["name"]
     labels = labels_of(metadata)
     requests, slices = _shared_requests(tuple(effective_request(spec).items()))
+    notes, gates = metadata.get("annotations") or {}, spec.get("schedulingGates") or ()
+    is_queued = {"name": GATE} in gates
+    wish = decode_wish(notes.get(WISH_ANNOTATION))
+    wish = wish if wish and wish.is_true_to(requests) else None
+    duration = _duration(notes, spec) if slices else None
     return Pod(
         namespace=namespace,
         name=name,
@@ -82,8 +110,8 @@ def parse_pod(raw: Json) -> Pod:
         constraints=parse_constraints(spec, namespace, labels),
         node=spec.get("nodeName") or None,
         nominated_node=status.get("nominatedNodeName") or None,
-        nomination=_nomination(metadata.get("annotations") or {}),
-        gated=bool(spec.get("schedulingGates")),
+        nomination=_nomination(notes),
+        gated=len(gates) > is_queued,
         terminating=bool(metadata.get("deletionTimestamp")),
         finished=status.get("phase") in ("Succeeded", "Failed"),
         admitted="startTime" in status,
@@ -93,6 +121,12 @@ def parse_pod(raw: Json) -> Pod:
         version=metadata.get("resourceVersion", ""),
         labels=labels,
         claims=_claims(name, spec),
+        queued=is_queued,
+        wish=wish,
+        assignment=wish and decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)),
+        duration=duration,
+        started=(_seconds(status.get("startTime")) or None) if duration else None,
+        has_own_scheduler=(spec.get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER,
     )
 
 
@@ -147,6 +181,12 @@ def _seconds(timestamp: object) -> float:
         return 0.0
     moment = datetime.fromisoformat(str(timestamp))
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+def _duration(notes: Mapping[str, str], spec: Json) -> float | None:
+    """No pod outlives its deadline, whatever its hint says."""
+    known = parse_duration(notes.get(DURATION_ANNOTATION)), spec.get("activeDeadlineSeconds")
+    return min((float(seconds) for seconds in known if seconds), default=None)
 
 
 def _is_refused(status: Json) -> bool:

@@ -30,6 +30,12 @@ class MigMode(StrEnum):
     AUTO = "Auto"
 
 
+class EvictionMode(StrEnum):
+    NEVER = "Never"
+    PREEMPT = "Preempt"
+    DEFRAGMENT = "Defragment"
+
+
 class LabelRequirement(
     Record,
     json_schema_extra=server_rule(
@@ -92,6 +98,11 @@ class PolicySpec(Record):
         ),
     )
     """Idle slices to have ready on each node, by profile. Waiting pods outrank them."""
+    ordered: bool = False
+    """Also decide which waiting pod goes next. This needs the webhook, which gates GPU pods."""
+    eviction: EvictionMode = EvictionMode.NEVER
+    """Preempt evicts pods of lower priority to open a place. Defragment also moves pods that have
+    the annotation reslice.dev/movable."""
 
     def covers(self, gpu: int) -> bool:
         return self.gpus is None or gpu in self.gpus

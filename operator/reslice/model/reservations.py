@@ -27,6 +27,8 @@ class Reservation(NamedTuple):
     """Switches of that mode that have failed in a row."""
     cause: str = ""
     """Of the last one, unless another is being tried."""
+    assigned: bool = False
+    """The pod is meant to get these very devices, so others are steered away from them."""
 
 
 class _StoredReservation(Record):
@@ -37,6 +39,7 @@ class _StoredReservation(Record):
     held: bool = False
     failures: int = 0
     cause: str = ""
+    assigned: bool = False
 
 
 _RESERVATIONS = TypeAdapter(list[_StoredReservation])
@@ -54,7 +57,7 @@ def storable(reservations: tuple[Reservation, ...]) -> tuple[Reservation, ...]:
 def _most_bytes(reservation: Reservation) -> int:
     names = len(reservation.pod) + len(reservation.uid)
     failure = 40 + 4 * len(reservation.cause) if reservation.failures or reservation.cause else 0
-    return 70 + names + 28 * len(reservation.slices) + failure
+    return 70 + 16 * reservation.assigned + names + 28 * len(reservation.slices) + failure
 
 
 def encode_reservations(reservations: Iterable[Reservation]) -> str:
@@ -67,6 +70,7 @@ def encode_reservations(reservations: Iterable[Reservation]) -> str:
             held=r.held,
             failures=r.failures,
             cause=r.cause,
+            assigned=r.assigned,
         )
         for r in reservations
     ]
@@ -87,6 +91,7 @@ def decode_reservations(text: str) -> tuple[Reservation, ...]:
             r.held,
             r.failures,
             r.cause,
+            r.assigned,
         )
         for r in _RESERVATIONS.validate_json(text)
     )

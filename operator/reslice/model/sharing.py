@@ -83,4 +83,4 @@ def parse_sharing(raw: Json) -> Sharing:
 
 def may_wait_for_devices(pod: Pod) -> bool:
     """Whatever extended resource a pod asks for, a SharingPolicy may come to offer it."""
-    return pod.is_pending and any("/" in resource for resource in pod.requests)
+    return pod.is_pending and (pod.queued or any("/" in resource for resource in pod.requests))

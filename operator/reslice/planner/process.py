@@ -7,12 +7,11 @@ from http import HTTPStatus
 from reslice.kube.api import POLICIES, Api, ApiError
 from reslice.kube.hosting import Host, hosted
 from reslice.kube.lease import Lease
-from reslice.model.names import GROUP, NAMESPACE, POLICY_PLURAL, VERSION
+from reslice.model.names import GROUP, NAMESPACE, PLANNER_LEASE, POLICY_PLURAL, VERSION
 from reslice.planner.loop import Planner
 from reslice.planner.settings import CONFIGMAP_SELECTOR
 from reslice.planner.writer import RETRY_SECONDS
 
-LEASE = "reslice-planner"
 _WATCHES = {(GROUP, VERSION, POLICY_PLURAL): "", ("", "v1", "configmaps"): CONFIGMAP_SELECTOR}
 
 _log = logging.getLogger(__name__)
@@ -22,7 +21,7 @@ async def run_planner(*, identity: str, nominate: bool, probe_address: str | Non
     async with hosted(probe_address) as host:
         if not await _wait_for_crd(host):
             return
-        lease = Lease(host.api, LEASE, identity, host.pulse)
+        lease = Lease(host.api, PLANNER_LEASE, identity, host.pulse)
         planner = Planner(host.api, host.pulse, nominate, lease.term)
 
         async def run() -> None:

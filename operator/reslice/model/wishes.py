@@ -1,0 +1,121 @@
+"""A request by memory and cores, and the annotation in which the webhook keeps it."""
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from reslice.model.hardware import MAX_GPUS, Gpu
+from reslice.model.layouts import WHOLE, Instance
+from reslice.model.limits import MAX_WISH
+from reslice.model.names import GROUP
+from reslice.model.profiles import compute_slices
+from reslice.model.records import Record
+
+OWN_PREFIX = f"{GROUP}/gpu-"
+VOLCANO_PREFIX = "volcano.sh/vgpu-"
+VOLCANO_SHARERS = 10
+"""Volcano's default `deviceSplitCount`. It applies where a policy sets no `replicas`."""
+ALL_CORES = 100
+MAX_ASKS = 16
+
+_Patterns = Annotated[tuple[Annotated[str, Field(max_length=128)], ...], Field(max_length=128)]
+
+
+class Need(NamedTuple):
+    """What one container reserves of one device."""
+
+    mib: int
+    cores: int
+    """In percent of that device. 0: no limit."""
+
+
+class Ask(Record):
+    """One container's request. Memory and cores are meant for each of its devices."""
+
+    container: str = Field(max_length=63)
+    count: int = Field(default=1, ge=1, le=MAX_GPUS * 8)
+    memory_mib: int = Field(default=0, ge=0, lt=2**44, alias="memoryMiB")
+    memory_percent: int = Field(default=0, ge=0, le=100)
+    """Of a whole GPU. It outranks `memory_mib`."""
+    cores: int = Field(default=0, ge=0, le=ALL_CORES)
+    """In percent of a whole GPU."""
+    resource: str = Field(default="", max_length=317)
+    """What it became."""
+    shares: int = Field(default=1, ge=1, le=1 << 24)
+    """Units of `resource` on each device."""
+
+    def need(self, gpu: Gpu, instance: Instance, usable_mib: int) -> Need | None:
+        """None if the device is too small, even when it is empty."""
+        slots, width, compute, all_compute = _proportions(gpu, instance)
+        # By slots, since two halves of a GPU each have a little less than half of its memory.
+        part = usable_mib * self.memory_percent * width // (100 * slots)
+        mib = part if self.memory_percent else self.memory_mib
+        cores = -(-self.cores * all_compute // compute)
+        is_too_small = self.memory_percent * width > 100 * slots or mib > usable_mib
+        return None if is_too_small or cores > ALL_CORES else Need(mib, cores)
+
+
+def _proportions(gpu: Gpu, instance: Instance) -> tuple[int, int, int, int]:
+    """The device's slots and compute slices, each beside its GPU's."""
+    grid = gpu.grid
+    if instance == WHOLE or grid is None or instance.profile not in grid.by_name:
+        return 1, 1, 1, 1
+    most = max(map(compute_slices, grid.by_name))
+    return grid.by_name[instance.profile].size, grid.width, compute_slices(instance.profile), most
+
+
+class GpuFilter(Record):
+    """Volcano's annotations that select and exclude GPUs, with Volcano's meaning."""
+
+    types: _Patterns = ()
+    not_types: _Patterns = ()
+    uuids: _Patterns = ()
+    not_uuids: _Patterns = ()
+
+    def allows(self, gpu: Gpu) -> bool:
+        kind = f"NVIDIA-{gpu.model}".upper()
+        # Where both lists of types are given, only the first applies.
+        is_named = any(pattern.upper() in kind for pattern in self.types or self.not_types)
+        return (
+            is_named == bool(self.types)
+            and gpu.uuid not in self.not_uuids
+            and (not self.uuids or gpu.uuid in self.uuids)
+        )
+
+
+ANY_GPU = GpuFilter()
+
+
+class Wish(Record):
+    asks: tuple[Ask, ...] = Field(min_length=1, max_length=MAX_ASKS)
+    """In the order of the pod's containers."""
+    gpus: GpuFilter = ANY_GPU
+    volcano: bool = False
+
+    def is_true_to(self, requests: Mapping[str, int]) -> bool:
+        """Whoever writes a pod can write its annotations, and copy them from another."""
+        totals: dict[str, int] = {}
+        for ask in self.asks:
+            totals[ask.resource] = totals.get(ask.resource, 0) + ask.count * ask.shares
+        return all("/" in name and requests.get(name) == n for name, n in totals.items())
+
+
+def encode_wish(wish: Wish, written: Mapping[str, Mapping[str, str]]) -> str:
+    """`written` holds each container's limits as they were typed. It is only for people."""
+    stored = {"written": written, **wish.model_dump(mode="json", exclude_defaults=True)}
+    return json.dumps(stored, separators=(",", ":"))
+
+
+def decode_wish(text: str | None) -> Wish | None:
+    return _decode(text) if text and len(text) <= MAX_WISH else None
+
+
+@lru_cache(maxsize=1024)
+def _decode(text: str) -> Wish | None:
+    try:
+        return Wish.model_validate_json(text)
+    except ValueError:
+        return None
