@@ -139,6 +139,8 @@ _POD_SPEC = {
     "nodeName": _TEXT,
     "nodeSelector": _LABELS,
     "schedulingGates": [{}],
+    "schedulerName": _TEXT,
+    "activeDeadlineSeconds": _INT,
     "priority": _INT,
     "priorityClassName": _TEXT,
     "hostNetwork": _BOOL,

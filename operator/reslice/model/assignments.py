@@ -33,9 +33,9 @@ class Assignment(Record):
 
 
 def decode_assignment(text: str | None) -> Assignment | None:
+    if not text or len(text) > MAX_ASSIGNMENT:
+        return None
     try:
-        return (
-            Assignment.model_validate_json(text) if text and len(text) <= MAX_ASSIGNMENT else None
-        )
+        return Assignment.model_validate_json(text)
     except ValueError:
         return None

@@ -123,7 +123,7 @@ def parse_pod(raw: Json) -> Pod:
         claims=_claims(name, spec),
         queued=is_queued,
         wish=wish,
-        assignment=wish and decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)),
+        assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
         duration=duration,
         started=(_seconds(status.get("startTime")) or None) if duration else None,
         has_own_scheduler=(spec.get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER,
