@@ -12,6 +12,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # Removes reslice's scheduling gate and records a pod's devices. admission.yaml allows no more.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [get, patch]
   # Decide where a pod may run: namespace labels for pod affinity, and the zones of volumes.
   - apiGroups: [""]
     resources: [namespaces, persistentvolumeclaims, persistentvolumes]

@@ -200,9 +200,8 @@ class World:
             self.writes += 1
         for subject, nomination in nominations(snapshot.pods, decided, enabled=True):
             raw = self.pods[subject.name]
-            raw["metadata"]["annotations"] = {
-                "reslice.dev/nomination": nomination.model_dump_json()
-            }
+            notes = raw["metadata"].setdefault("annotations", {})
+            notes["reslice.dev/nomination"] = nomination.model_dump_json()
             raw["status"]["nominatedNodeName"] = nomination.node
             self.writes += 1
         return decided
@@ -264,7 +263,7 @@ class World:
 
     def schedule(self):
         """Bind and admit each pod that offered slices can serve. Only node selectors filter."""
-        waiting = [p for p in map(parse_pod, self.pods.values()) if p.is_pending]
+        waiting = [p for p in map(parse_pod, self.pods.values()) if p.is_pending and not p.queued]
         shared = {policy.spec.resource_name for policy in map(parse_sharing, self.sharing.values())}
         waiting = [p for p in waiting if p.slices or not shared.isdisjoint(p.requests)]
         for subject in sorted(waiting, key=lambda p: (-p.priority, p.created, p.key)):

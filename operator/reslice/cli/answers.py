@@ -58,6 +58,8 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
         return Answer(pod, "Placeholder", message, pod.node)
     if pod.node:
         return _bound(pod, pod.node, cluster)
+    if told := next((w for w in plan.waiting if w.pod.key == pod.key and not w.pod.slices), None):
+        return Answer(pod, "Waiting", told.message, reason=told.reason)
     if not wanted_by(pod, {policy.spec.resource_name for policy in cluster.snapshot.sharing}):
         asked = sorted(name for name in pod.requests if "/" in name)
         only = f", only for {listed(asked)}" if asked else ""

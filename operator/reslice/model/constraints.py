@@ -18,7 +18,7 @@ from reslice.model.selectors import (
 )
 
 ANY_ADDRESS = "0.0.0.0"
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class HostPort(NamedTuple):
@@ -75,7 +75,7 @@ def parse_constraints(spec: Json, namespace: str, labels: Mapping[str, str]) -> 
     selector, spread = spec.get("nodeSelector"), spec.get("topologySpreadConstraints")
     return _shared_constraints(
         selector_from(selector) if selector else (),
-        node_terms((affinity.get("nodeAffinity") or {}).get(_REQUIRED)),
+        node_terms((affinity.get("nodeAffinity") or {}).get(REQUIRED)),
         tuple(
             [
                 _toleration(t.get("key"), t.get("operator"), t.get("value"), t.get("effect"))
@@ -118,7 +118,7 @@ def _pod_terms(raw: Json | None, namespace: str, labels: Mapping[str, str]) -> t
         return ()
     return tuple(
         PodTerm(_term_peers(term, namespace, labels), term["topologyKey"])
-        for term in raw.get(_REQUIRED) or ()
+        for term in raw.get(REQUIRED) or ()
     )
 
 

@@ -20,6 +20,7 @@ from reslice.model.sharing import SharingStatus, may_wait_for_devices
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.planner.casualties import report_casualties
 from reslice.planner.notices import Mishaps, geometry_notice, mishap_notices, notices
+from reslice.planner.releasing import Releaser
 from reslice.planner.settings import Settings, read_settings, watch_sharing
 from reslice.planner.writer import RETRY_SECONDS, Write, Writer
 from reslice.planner.writes import write_nomination, write_policy_status, write_spec
@@ -52,10 +53,13 @@ def _has_news(decided: Plan) -> bool:
 class _Office:
     """All that writes during one term. Nothing of it passes to the next."""
 
-    def __init__(self, api: Api, tasks: asyncio.TaskGroup, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, api: Api, tasks: asyncio.TaskGroup, wake: Callable[[], None], pods: Mirror[Pod]
+    ) -> None:
         self.api = api
         self.writer = Writer(tasks, wake)
         self.announcer = Announcer(api)
+        self.releaser = Releaser(api, pods.update)
 
 
 class Planner:
@@ -135,7 +139,7 @@ class Planner:
 
     async def _lead(self, writing: Api) -> None:
         async with asyncio.TaskGroup() as tasks:
-            office = _Office(writing, tasks, self.wake)
+            office = _Office(writing, tasks, self.wake, self._pods)
             helpers = (
                 tasks.create_task(office.announcer.run()),
                 tasks.create_task(report_casualties(self._api, writing)),
@@ -188,10 +192,12 @@ class Planner:
 
     async def _pass(self, office: _Office) -> None:
         snapshot, mishaps = self._snapshot(office.writer.begin_pass()), self._mishaps.take()
+        unsettled = office.releaser.unsettled
         decided = await asyncio.to_thread(plan, snapshot, self._memory)
         self._setbacks = decided.setbacks
         unwritten = await self._write_specs(office, snapshot, decided)
         await self._write_nominations(office, snapshot, decided, unwritten)
+        await office.writer.write(office.releaser.writes(decided.releases, unwritten | unsettled))
         # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
         urgent = mishaps or time.monotonic() >= self._tell_at or _has_news(decided)
         if urgent or not self._changed.is_set():

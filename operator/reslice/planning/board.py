@@ -8,6 +8,7 @@ from itertools import islice
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
+from reslice.model.wishes import Wish
 from reslice.planning.choices import Choice, choice_on, well_connected
 from reslice.planning.filters import Filters
 from reslice.planning.fitting import best_slice, fit, largest_profile, taking
@@ -20,6 +21,11 @@ NODES_COMPARED = 4
 
 
 Request = tuple[tuple[str, int], ...]
+Demand = tuple[Request, Wish | None]
+
+
+def demand_of(pod: Pod) -> Demand:
+    return tuple(sorted(pod.slices.items())), pod.wish
 
 
 def members(nodes: int) -> Iterator[int]:
@@ -34,14 +40,15 @@ def _set_of(included: Sequence[bool]) -> int:
 
 
 class Ranking:
-    """The nodes by what one slice of a profile, or a request with shares, would cost on each.
+    """The nodes by what one slice of a profile, or a demand of any other sort, would cost on each.
 
     It lasts from plan to plan.
     """
 
-    def __init__(self, subject: str | Request) -> None:
+    def __init__(self, subject: str | Demand) -> None:
         self._cost = least_cost(subject) if isinstance(subject, str) else None
-        self._wanted = {} if isinstance(subject, str) else dict(subject)
+        request, self._wish = ((), None) if isinstance(subject, str) else subject
+        self._wanted = dict(request)
         self._judged: list[Spaces | None] = []
         self._costs: list[int] = []
         self._nodes: dict[int, int] = {}
@@ -66,7 +73,7 @@ class Ranking:
             if cost:
                 new = min(map(cost, spaces.values())) if spaces else IMPOSSIBLE
             else:
-                choice = choice_on(site, self._wanted, spaces)
+                choice = choice_on(site, self._wanted, spaces, self._wish)
                 new = min(choice.fit.cost, IMPOSSIBLE - 1) if choice else IMPOSSIBLE
             self._judged[position], self._costs[position] = spaces, new
             if new != old:
@@ -89,7 +96,7 @@ class Ranking:
 
 class Board:
     def __init__(
-        self, sites: Sequence[Site], filters: Filters, rankings: Callable[[str | Request], Ranking]
+        self, sites: Sequence[Site], filters: Filters, rankings: Callable[[str | Demand], Ranking]
     ) -> None:
         self.sites = sites
         self.filters = filters
@@ -100,7 +107,7 @@ class Board:
         self._indebted = _set_of([bool(site.debt) for site in sites])
         self.delicate = self._indebted | _set_of([bool(site.survey.failures) for site in sites])
         """The nodes that the search must leave alone."""
-        self._rankings = Memo[str | Request, Ranking](lambda what: rankings(what).adopt(sites))
+        self._rankings = Memo[str | Demand, Ranking](lambda what: rankings(what).adopt(sites))
         self.shared_kinds = frozenset[str]().union(*{site.shelf.kinds for site in sites})
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}
         """By request, the nodes that have room for each of its slices but not for all."""
@@ -108,14 +115,19 @@ class Board:
     def is_only_slices(self, wanted: Mapping[str, int]) -> bool:
         return WHOLE.profile not in wanted and self.shared_kinds.isdisjoint(wanted)
 
-    def best(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
-        if self.shared_kinds.isdisjoint(wanted):
+    def is_movable(self, pod: Pod) -> bool:
+        """Whether any place with its slices will do, whatever the other waiting pods get."""
+        return not pod.wish and self.is_only_slices(pod.slices) and self.filters.is_independent(pod)
+
+    def best(self, pod: Pod, nodes: int) -> Choice | None:
+        wanted, wish = pod.slices, pod.wish
+        if not wish and self.shared_kinds.isdisjoint(wanted):
             choice = self._best_unshared(wanted, nodes)
         else:
-            ranking = self._rankings[tuple(sorted(wanted.items()))].refresh()
+            ranking = self._rankings[demand_of(pod)].refresh()
             sites = (self.sites[at] for at in ranking.best_first(nodes & ~ranking.without_room))
-            choice = next((choice_on(site, wanted, site.spaces) for site in sites), None)
-        return well_connected(choice) if choice and WHOLE.profile in wanted else choice
+            choice = next((choice_on(site, wanted, site.spaces, wish) for site in sites), None)
+        return well_connected(choice, wish) if choice and WHOLE.profile in wanted else choice
 
     def _best_unshared(self, wanted: Mapping[str, int], nodes: int) -> Choice | None:
         for profile in wanted:

@@ -4,10 +4,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Slice
+from reslice.model.pods import Pod
+from reslice.model.wishes import Wish
 from reslice.planning.fitting import Fit, fit, taking
+from reslice.planning.seating import Seater, suited
 from reslice.planning.sites import Site
 from reslice.planning.spaces import DESTROYED, Spaces
-from reslice.planning.stock import Claim, Picker, Portion, Shelf
+from reslice.planning.stock import Claim, Picker, Portion
 from reslice.planning.topology import best_set
 
 
@@ -19,9 +22,10 @@ class Choice(NamedTuple):
 
 
 def choice_on(
-    site: Site, wanted: Mapping[str, int], spaces: Spaces, shelf: Shelf | None = None
+    site: Site, wanted: Mapping[str, int], spaces: Spaces, wish: Wish | None = None
 ) -> Choice | None:
-    shelf = shelf or site.shelf
+    shelf = site.shelf
+    spaces = suited(wish, site.survey.node, shelf, spaces)
     if shelf.kinds.isdisjoint(wanted):
         found = fit(spaces, site.with_spares(wanted))
         return found and Choice(site, found)
@@ -30,7 +34,7 @@ def choice_on(
         return None
     claim = Claim(taking(spaces, found.slices), shelf, found.cost)
     for kind in sorted(shelf.kinds.intersection(wanted)):
-        if not (own := Picker(kind).for_pod(claim, wanted[kind])):
+        if not (own := _shares(site, claim, Picker(kind), wanted[kind], wish)):
             return None
         claim, missing = Picker(kind).spares(own, site.debt.get(kind, 0))
         if missing:
@@ -39,10 +43,11 @@ def choice_on(
 
 
 def idle_choice(
-    site: Site, wanted: Mapping[str, int], meant: Mapping[Slice, bool], must_exist: bool = False
+    site: Site, pod: Pod, meant: Mapping[Slice, bool], must_exist: bool = False
 ) -> tuple[Choice, bool]:
     """As much as needs no further carving, and whether that is all. `meant` as in `idle_slices`."""
-    survey, spaces, unshared = site.survey, site.spaces, _unshared(site, wanted)
+    survey, wanted, unshared = site.survey, pod.slices, _unshared(site, pod.slices)
+    spaces = suited(pod.wish, survey.node, site.shelf, site.spaces)
     slices = survey.idle_slices(spaces, unshared, meant)
     if must_exist:
         slices = list(filter(survey.exists, slices))
@@ -51,12 +56,20 @@ def idle_choice(
         return Choice(site, Fit(0, tuple(slices))), is_complete
     claim, ours = Claim(taking(spaces, slices), site.shelf), [p for p in meant if meant[p]]
     for kind in sorted(wanted.keys() - unshared.keys()):
-        own = Picker(kind, False, ours).for_pod(claim, wanted[kind])
+        own = _shares(site, claim, Picker(kind, False, ours), wanted[kind], pod.wish)
         if own and (not must_exist or all(survey.exists(p.place) for p in own.portions)):
             claim = own
         else:
             is_complete = False
     return _choice(site, tuple(slices), claim), is_complete
+
+
+def _shares(
+    site: Site, claim: Claim, picker: Picker, count: int, wish: Wish | None
+) -> Claim | None:
+    if wish:
+        return Seater(wish, site.survey.node, site.survey.allotment.rules).for_pod(claim, picker)
+    return picker.for_pod(claim, count)
 
 
 def _unshared(site: Site, wanted: Mapping[str, int]) -> Mapping[str, int]:
@@ -68,7 +81,7 @@ def _choice(site: Site, slices: tuple[Slice, ...], claim: Claim) -> Choice:
     return Choice(site, Fit(claim.cost, tuple(places)), claim.portions)
 
 
-def well_connected(choice: Choice) -> Choice:
+def well_connected(choice: Choice, wish: Wish | None) -> Choice:
     """Of the whole GPUs that cost as little, those that belong together."""
     site, (cost, slices), portions = choice
     links = {gpu.index: gpu.links for gpu in site.survey.node.status.gpus}
@@ -76,7 +89,7 @@ def well_connected(choice: Choice) -> Choice:
         return choice
     costs = {
         index: options[0].cost // DESTROYED
-        for index, gpu in site.spaces.items()
+        for index, gpu in suited(wish, site.survey.node, site.shelf, site.spaces).items()
         if (options := gpu.options[WHOLE.profile])
     }
     dearest = max(costs[piece.gpu] for piece in slices)

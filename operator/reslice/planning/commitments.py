@@ -1,18 +1,22 @@
 """What is promised or under way. It is honoured first, whatever the priorities."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from reslice.model.annotations import Reservation
+from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.text import counted
 from reslice.planning.arithmetic import unclaimed_shares
-from reslice.planning.choices import idle_choice
+from reslice.planning.choices import Choice, idle_choice
 from reslice.planning.demand import request_text
 from reslice.planning.draft import Draft
+from reslice.planning.fitting import Fit
 from reslice.planning.progress import in_flight
+from reslice.planning.seating import assigned_places, assigned_portions
 from reslice.planning.setbacks import after_lapse
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Reason, Theft, Waiting, theft_key
+from reslice.planning.snapshot import Reason, Theft, Waiting, devices_text, theft_key
 from reslice.planning.spaces import CREATED
 
 RENEW_BELOW_SECONDS = 12
@@ -25,9 +29,47 @@ def honour(
     draft: Draft, pods: list[Pod], reserved: Mapping[str, tuple[Site, Reservation]]
 ) -> list[Pod]:
     """Returns the pods that still have to be served."""
+    pods = [pod for pod in pods if not _keep_seats(draft, pod, reserved.get(pod.uid))]
     pods = [pod for pod in pods if not _honour_nomination(draft, pod, reserved.get(pod.uid))]
     pods = [p for p in pods if not (p.uid in reserved and _resume(draft, p, *reserved[p.uid]))]
     return [pod for pod in pods if not _leave_to_scheduler(draft, pod)]
+
+
+def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
+    """A released pod can be bound at any moment, so its shares are its own while it waits."""
+    site = draft.board.by_name.get(pod.assignment.node) if pod.assignment else None
+    if site is None or pod.queued or site.survey.outage or site.shelf.kinds.isdisjoint(pod.slices):
+        return False
+    survey = site.survey
+    places = {place: True for _, place in assigned_places(pod, survey.node)}
+    until = min(reserved[1].until, draft.new_expiry) if reserved and reserved[0] is site else 0
+    choice, is_complete = idle_choice(site, pod, places, must_exist=True)
+    # The agent's count can outrun the pod's own update, and its shares then seem taken.
+    is_on_its_way = until > draft.now or not pod.refused
+    if not is_complete or (is_on_its_way and set(choice.fit.slices) != set(places)):
+        if not places or not all(map(partial(_is_there, site, pod), places)):
+            return False
+        portions = assigned_portions(pod, survey.node, survey.allotment.rules, site.shelf)
+        choice = Choice(site, Fit(0, tuple(places)), tuple(portions))
+    if until > draft.now:
+        draft.board.place(pod, site, choice.fit.slices, choice.portions)
+        draft.reserve(pod, site, choice.fit.slices, until, choice.portions)
+    elif is_on_its_way or set(choice.fit.slices) != set(places):
+        draft.expect(pod, choice)
+    else:
+        draft.board.place(pod, site, choice.fit.slices, choice.portions)
+        message = (
+            f"Node {site.name} keeps {devices_text(places, choice.portions)} for it, but the "
+            "scheduler has not placed the pod there; its FailedScheduling Event says why."
+        )
+        draft.told.append(Waiting(pod, Reason.SLICE_NOT_TAKEN, message))
+    return True
+
+
+def _is_there(site: Site, pod: Pod, place: Slice) -> bool:
+    space = site.spaces.get(place.gpu)
+    is_usable = space is not None and (place in site.shelf.opened or place.instance in space.idle)
+    return is_usable and site.shelf.stock(place).kind in pod.slices
 
 
 def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
@@ -41,7 +83,7 @@ def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation
     ):
         return False
     # One that is still being carved is another pod's, whose reservation keeps it in the spec.
-    choice, is_complete = idle_choice(site, pod.slices, {}, must_exist=True)
+    choice, is_complete = idle_choice(site, pod, {}, must_exist=True)
     leaving = sum(
         other.terminating and other.priority < pod.priority for other in site.survey.bound
     )
@@ -71,7 +113,7 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     # The scheduler may have given the very slices to another pod. Any like them will do.
     meant = {piece: False for r in survey.node.spec.reservations for piece in r.slices}
     meant |= dict.fromkeys(reservation.slices, True)
-    (_, (_, found), portions), is_complete = idle_choice(site, pod.slices, meant)
+    (_, (_, found), portions), is_complete = idle_choice(site, pod, meant)
     slices = list(found)
     if not is_complete:
         return _resume_without_devices(draft, pod, site, reservation)
@@ -100,7 +142,7 @@ def _resume_without_devices(draft: Draft, pod: Pod, site: Site, reservation: Res
 
 def _has_its_shares(draft: Draft, pod: Pod, site: Site) -> bool:
     """The agent's count can outrun the pod's own update. Carving for it again would be waste."""
-    if not site.shelf.kinds.issuperset(pod.slices):
+    if pod.queued or not site.shelf.kinds.issuperset(pod.slices):
         return False
     counted_already = [*site.survey.bound, *draft.seated.setdefault(site.name, [])]
     node = site.survey.node
@@ -112,11 +154,11 @@ def _has_its_shares(draft: Draft, pod: Pod, site: Site) -> bool:
 
 def _leave_to_scheduler(draft: Draft, pod: Pod) -> bool:
     """A new pod that the scheduler has not refused may be on its way to a free slice."""
-    if pod.refused or draft.now >= pod.created + VERDICT_SECONDS:
+    if pod.refused or pod.queued or draft.now >= pod.created + VERDICT_SECONDS:
         return False
     board = draft.board
     draft.reviews.append(int(pod.created) + VERDICT_SECONDS)
-    if choice := board.best(pod.slices, board.filters.allowed(pod) & board.live):
+    if choice := board.best(pod, board.filters.allowed(pod) & board.live):
         site, (cost, slices), _ = choice
         if cost < CREATED and all(map(site.survey.exists, slices)):
             draft.expect(pod, choice)

@@ -6,10 +6,13 @@ from dataclasses import replace
 from reslice.model.pods import Pod
 from reslice.model.profiles import is_slice, kind_of, resource_of
 from reslice.model.text import listed
+from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX, Ask
 
 
 def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
     """`Pod.slices`, with its requests for the `shared` resources."""
+    if pod.wish:  # Even if its policy is gone, so that it is told why it waits.
+        shared = {*shared, *(ask.resource for ask in pod.wish.asks)}
     if shared.isdisjoint(pod.requests):
         return pod.slices
     others = {kind: count for kind, count in pod.slices.items() if resource_of(kind) not in shared}
@@ -17,7 +20,7 @@ def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
 
 
 def with_shares(pods: tuple[Pod, ...], shared: Set[str]) -> tuple[Pod, ...]:
-    if not shared:
+    if not shared and not any(pod.wish for pod in pods):
         return pods
     return tuple(
         pod
@@ -28,7 +31,21 @@ def with_shares(pods: tuple[Pod, ...], shared: Set[str]) -> tuple[Pod, ...]:
 
 
 def request_text(pod: Pod) -> str:
-    return listed(_amount(kind, count) for kind, count in sorted(pod.slices.items()))
+    devices = listed(_amount(kind, count) for kind, count in sorted(pod.slices.items()))
+    return (
+        f"{listed(map(_ask_text, pod.wish.asks), 4, ' and ')} ({devices})" if pod.wish else devices
+    )
+
+
+def _ask_text(ask: Ask) -> str:
+    memory = f"{ask.memory_percent}% of a GPU" if ask.memory_percent else f"{ask.memory_mib} MiB"
+    cores = f" with {ask.cores}% of the cores" if ask.cores else ""
+    return f"{ask.count} x " * (ask.count > 1) + memory + cores
+
+
+def untranslated(pod: Pod) -> list[str]:
+    """The resources that only the webhook gives a meaning."""
+    return [name for name in pod.requests if name.startswith((OWN_PREFIX, VOLCANO_PREFIX))]
 
 
 def _amount(kind: str, count: int) -> str:

@@ -8,7 +8,7 @@ from reslice.model.pods import Pod
 from reslice.planning.board import Board
 from reslice.planning.choices import Choice
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Hold, Lapses, Placement, Theft, Waiting
+from reslice.planning.snapshot import Hold, Lapses, Placement, Scouting, Theft, Waiting
 from reslice.planning.stock import Portion
 
 RESERVATION_SECONDS = 20
@@ -32,6 +32,7 @@ class Draft:
         """By pod UID, reservations whose carve keeps failing."""
         self.seated: dict[str, list[Pod]] = {}
         """By node, pods that seem to wait, although its agent counts their shares as used."""
+        self.scouting: Scouting | None = None
         self.reviews: list[float] = []
 
     def reserve(
@@ -48,7 +49,7 @@ class Draft:
             before, old = self.failing[pod.uid]
             # With nowhere better to go, the attempt runs its course.
             until = min(until, old.until) if (before, old.slices) == (site, ordered) else until
-        self.record(site, Reservation(pod.key, pod.uid, ordered, until))
+        self.record(site, Reservation(pod.key, pod.uid, ordered, until, assigned=bool(pod.wish)))
         missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
         trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)
         shares = tuple(portion for portion in portions if not portion.spare) if portions else ()

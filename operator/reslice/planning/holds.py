@@ -114,7 +114,7 @@ class Holder:
             below = math.inf if outranks else compute_of(pod.slices)
             kinds = site.survey.profiles | {WHOLE.profile}
             drainable = {p for p in kinds - spared if compute_slices(p) < below}
-            if region := best_region(site, pod.slices, most, drainable):
+            if region := best_region(site, pod, most, drainable):
                 regions.append((region, site))
         if not regions:
             return None

@@ -13,19 +13,22 @@ from reslice.planning.commitments import honour
 from reslice.planning.demand import with_shares
 from reslice.planning.draft import Draft
 from reslice.planning.filters import Filters
+from reslice.planning.gates import releases
 from reslice.planning.holds import Holder
 from reslice.planning.jams import lasting_from
 from reslice.planning.memory import Memory
 from reslice.planning.probes import probe
 from reslice.planning.queues import Queue, queues_of, rank
-from reslice.planning.reasons import Explainer
+from reslice.planning.reasons import Explainer, not_translated
 from reslice.planning.serving import Held, Round, rest_after_holds, resume_holds
 from reslice.planning.sites import Site, with_sharing
 from reslice.planning.snapshot import (
+    SCOUTING_KEY,
     Change,
     GpuFailures,
     Lapses,
     Plan,
+    Release,
     Setback,
     Snapshot,
     Theft,
@@ -44,7 +47,7 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     shared = {policy.spec.resource_name for policy in snapshot.sharing}
     snapshot = replace(snapshot, pods=with_shares(snapshot.pods, shared))
     stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
-    bound, waiting, admitted = _sort_pods(snapshot, stored)
+    bound, waiting, admitted, others = _sort_pods(snapshot, stored)
     memory = memory or Memory()
     draft = Draft(_board(snapshot, bound, shared, memory), snapshot.now)
     if snapshot.setbacks:
@@ -54,40 +57,42 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
         if pod.uid in reserved:
             site, reservation = reserved[pod.uid]
             draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
-    waiting, held = _honour_commitments(draft, waiting, reserved)
-    left_over = _serve_by_priority(draft, waiting, held, snapshot.may_hold)
+    unpromised, held = _honour_commitments(draft, waiting, reserved)
+    left_over = _serve_by_priority(draft, unpromised, held, snapshot.may_hold)
     probe(draft.board, left_over)
-    return _conclude(snapshot, draft, left_over, memory)
+    draft.told += not_translated(others, snapshot.nodes)
+    released = tuple(releases(draft, snapshot, [*waiting, *others], bound))
+    return _conclude(snapshot, draft, left_over, released, memory)
 
 
 def _sort_pods(
     snapshot: Snapshot, stored: _Stored
-) -> tuple[dict[str, list[Pod]], list[Pod], list[Pod]]:
-    """Into bound pods by node, waiting pods, and those that only seem to wait.
+) -> tuple[dict[str, list[Pod]], list[Pod], list[Pod], list[Pod]]:
+    """Into bound pods by node, waiting pods, those that only seem to wait, and other pending ones.
 
     The agent's word that a pod holds its slices can outrun the pod's own update. Its reservation
     then stays, or the next plan would carve for it again. That also bounds the wait where the
     holder is an earlier pod of the same name.
     """
     bound: dict[str, list[Pod]] = {node.name: [] for node in snapshot.nodes}
-    waiting, admitted = [], []
+    waiting, admitted, others = [], [], []
     for pod in snapshot.pods:
         if pod.node:
             if not (pod.finished or pod.placeholder) and pod.node in bound:
                 bound[pod.node].append(pod)
         elif not pod.waits_for_slices:
-            continue
+            others += [pod] if pod.is_pending else []
         elif pod.uid in stored and _holds_already(pod, *stored[pod.uid], snapshot.now):
             bound[stored[pod.uid][0].name].append(pod)
             admitted.append(pod)
         else:
             waiting.append(pod)
-    return bound, waiting, admitted
+    return bound, waiting, admitted, others
 
 
 def _holds_already(pod: Pod, node: Node, reservation: Reservation, now: float) -> bool:
     holding = any(pod.key in holders.values() for holders in node.status.holders.values())
-    return holding and reservation.until > now and not reservation.held
+    return holding and reservation.until > now and not (reservation.held or pod.queued)
 
 
 def _board(
@@ -133,7 +138,9 @@ def _honour_commitments(
     plain: list[Pod] = []
     special: list[Pod] = []
     for pod in pods:
-        is_plain = pod.refused and not pod.nominated_node and pod.uid not in reserved
+        is_plain = (pod.refused or pod.queued) and not (
+            pod.nominated_node or pod.assignment or pod.uid in reserved
+        )
         (plain if is_plain else special).append(pod)
     carves = {uid: entry for uid, entry in reserved.items() if not entry[1].held}
     held = []
@@ -180,7 +187,13 @@ def _wanted_whole(board: Board, left_over: list[Queue]) -> int:
     return nodes
 
 
-def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue], memory: Memory) -> Plan:
+def _conclude(
+    snapshot: Snapshot,
+    draft: Draft,
+    left_over: list[Queue],
+    released: tuple[Release, ...],
+    memory: Memory,
+) -> Plan:
     board = draft.board
     changes: list[Change] = []
     rehearsed: list[Change] = []
@@ -204,14 +217,16 @@ def _conclude(snapshot: Snapshot, draft: Draft, left_over: list[Queue], memory: 
         for gpu, failed in site.survey.failures.items()
     }
     draft.reviews += [lasting_from(f.attempt) for f in failures.values() if f.attempt]
+    scouting = {SCOUTING_KEY: draft.scouting} if draft.scouting else {}
     return Plan(
         placements=tuple(draft.placements),
         holds=tuple(draft.holds),
+        releases=released,
         changes=tuple(changes),
         rehearsed=tuple(rehearsed),
         specs=specs,
         problems={site.name: site.survey.problems for site in board.sites},
-        setbacks={**draft.setbacks, **draft.thefts, **failures},
+        setbacks={**draft.setbacks, **draft.thefts, **failures, **scouting},
         review_at=min((at for at in draft.reviews if at > draft.now), default=None),
         explainer=Explainer(draft, left_over, snapshot),
     )

@@ -7,13 +7,15 @@ from datetime import UTC, datetime
 from functools import cached_property, partial
 
 from reslice.model.layouts import WHOLE, Slice, in_order
+from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU, is_slice, resource_of
 from reslice.model.text import counted, listed
-from reslice.planning.board import Request, members
-from reslice.planning.demand import request_text
+from reslice.planning.board import Demand, demand_of, members
+from reslice.planning.demand import request_text, untranslated
 from reslice.planning.draft import Draft
 from reslice.planning.findings import Finding, Room, lack_of_profile, lack_of_room
+from reslice.planning.misfits import misfit
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.queues import Queue
 from reslice.planning.shortages import lack_of_kind, shortage
@@ -35,6 +37,7 @@ _NEAREST_FIRST = {
     Reason.SHARED: "offering only shares",
     Reason.NODE_UNAVAILABLE: "unavailable",
     Reason.NODE_FILTERED: "ruled out",
+    Reason.GPU_FILTERED: "without an allowed GPU",
     Reason.TOO_LARGE: "too small",
     Reason.UNKNOWN_PROFILE: "without the profile",
     Reason.NO_MANAGED_NODE: "without a PartitionPolicy",
@@ -46,25 +49,28 @@ _NEARNESS = {reason: place for place, reason in enumerate(_NEAREST_FIRST)}
 class _Findings:
     """One request against every node, whatever the pod's constraints."""
 
-    def __init__(self, sites: Sequence[Site], rooms: Mapping[Site, Room], request: Request) -> None:
+    def __init__(self, sites: Sequence[Site], rooms: Mapping[Site, Room], demand: Demand) -> None:
+        request, wish = demand
         wanted = dict(request)
         only_slices = all(map(is_slice, wanted))
 
         def judge(site: Site) -> tuple[Finding, bool]:
             survey = site.survey
             # A short cut for nodes where neither modes nor shares can be the cause.
-            if only_slices and not (survey.following or site.shelf.kinds):
+            if only_slices and not (wish or survey.following or site.shelf.kinds):
                 lack = lack_of_profile(site, wanted)
                 return lack or lack_of_room(rooms[site], request), lack is None
-            lack = lack_of_kind(site, wanted)
-            return lack or shortage(rooms[site], request), lack is None
+            if lack := lack_of_kind(site, wanted):
+                return lack, False
+            room = rooms[site]
+            return misfit(room, request, wish) if wish else shortage(room, request), True
 
         self.by_position: list[Finding] = []
         self.with_profile = 0
         self.groups: dict[tuple[Reason, int], int] = {}
         """Nodes by reason and number of blockers."""
         for position, site in enumerate(sites):
-            finding, has_profile = site.recall(request, judge)
+            finding, has_profile = site.recall(demand, judge)
             key = finding.reason, finding.blockers
             self.by_position.append(finding)
             self.groups[key] = self.groups.get(key, 0) | 1 << position
@@ -91,7 +97,7 @@ class Explainer:
                     yield self._held(holds[pod.uid]) if pod.uid in holds else Waiting(pod, *cause)
 
     def verdicts(self, pod: Pod) -> list[Verdict]:
-        findings = self._findings[tuple(sorted(pod.slices.items()))]
+        findings = self._findings[demand_of(pod)]
         verdicts = {}
         for objection in self._filters.objections(pod):
             for position in members(objection.nodes & findings.with_profile):
@@ -110,7 +116,7 @@ class Explainer:
 
     def _told(self, pod: Pod, reason: Reason, message: str) -> tuple[Reason, str, bool]:
         """Other device plugins offer whole GPUs and shares too, and their pods are not ours."""
-        if any(map(is_slice, pod.slices)):
+        if pod.queued or pod.wish or any(map(is_slice, pod.slices)):
             return reason, message, True
         resource = resource_of(min(pod.slices))
         if others := self._elsewhere[resource]:
@@ -145,7 +151,7 @@ class Explainer:
             return Reason.NO_MANAGED_NODE, message
         if offered and (unknown := slices - offered):
             return Reason.UNKNOWN_PROFILE, _unknown_profile(min(unknown), offered, self._sites)
-        findings = self._findings[tuple(sorted(pod.slices.items()))]
+        findings = self._findings[demand_of(pod)]
         objections = [
             objection._replace(nodes=nodes)
             for objection in self._filters.objections(pod)
@@ -189,6 +195,20 @@ class Explainer:
         if blockers:
             message += f" Still in the way: {listed(_named(site, b, hold.pod) for b in blockers)}."
         return Waiting(hold.pod, Reason.SPACE_HELD, message)
+
+
+def not_translated(pods: Sequence[Pod], nodes: Sequence[Node]) -> Iterator[Waiting]:
+    """Volcano's own plugin may offer its names, and those pods are not ours."""
+    is_offered = Memo[str, bool](lambda name: any(node.allocatable.get(name) for node in nodes))
+    for pod in pods:
+        names = [name for name in untranslated(pod) if not is_offered[name]]
+        if names and not pod.has_own_scheduler:
+            message = (
+                f"0 of {counted(len(nodes), 'node')} offer {listed(names)}. reslice's webhook "
+                "translates such a request when a pod is created, but it was down or not installed "
+                "then, or skips this namespace. Once it runs, delete the pod and create it anew."
+            )
+            yield Waiting(pod, Reason.NOT_TRANSLATED, message)
 
 
 def _in_words(finding: Finding, site: Site, reader: Pod) -> str:

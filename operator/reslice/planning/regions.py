@@ -5,8 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Instance, Layout, Slice
+from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.fitting import compute_of, largest_first
+from reslice.planning.seating import suited
 from reslice.planning.sites import Site
 from reslice.planning.spaces import Lock, Space, Spaces
 
@@ -54,11 +56,10 @@ def _can_clear(site: Site, piece: Slice) -> bool:
     )
 
 
-def best_region(
-    site: Site, wanted: Mapping[str, int], most: float, drainable: Set[str]
-) -> Region | None:
+def best_region(site: Site, pod: Pod, most: float, drainable: Set[str]) -> Region | None:
     """A place for each slice, behind at most `most` pods of drainable profiles."""
-    spaces, region = site.spaces, Region(0, 0, ())
+    wanted, region = pod.slices, Region(0, 0, ())
+    spaces = suited(pod.wish, site.survey.node, site.shelf, site.spaces)
     slices = {profile: count for profile, count in wanted.items() if profile != WHOLE.profile}
     if not site.survey.profiles.issuperset(slices) or wanted.get(WHOLE.profile, 0) > len(spaces):
         return None

@@ -54,10 +54,7 @@ def repack(
     hopeful = [
         queue
         for queue in queues
-        if queue.head
-        and board.is_only_slices(queue.wanted)
-        and board.filters.is_independent(queue.head)
-        and would_fit[tuple(queue.wanted.items())]
+        if queue.head and board.is_movable(queue.head) and would_fit[tuple(queue.wanted.items())]
     ]
     if not hopeful:
         return picks

@@ -41,7 +41,7 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
     for pod, site, reservation in standing:
         nodes = board.filters.allowed(pod) & board.live
         held_open = closing(site.spaces, reservation.slices, False)
-        if choice := choice_on(site, pod.slices, held_open) or board.best(pod.slices, nodes):
+        if choice := choice_on(site, pod.slices, held_open, pod.wish) or board.best(pod, nodes):
             board.rearrange(site, held_open)
             _commit(draft, pod, choice)
         else:
@@ -103,16 +103,13 @@ class Round:
         board, setback = self._board, self._draft.setbacks.get(pod.uid)
         nodes = board.filters.allowed(pod) & board.live
         choice = (
-            _second_try(self._draft, pod, setback, nodes)
-            if setback
-            else board.best(pod.slices, nodes)
+            _second_try(self._draft, pod, setback, nodes) if setback else board.best(pod, nodes)
         )
         if choice is None:
             return bool(setback) and _excuse(self._draft, pod, nodes)
         site, (_, slices), _ = choice
         base = self._bases.setdefault(site.position, site.spaces)
-        is_movable = board.is_only_slices(pod.slices) and board.filters.is_independent(pod)
-        if setback or board.delicate >> site.position & 1 or not is_movable:
+        if setback or board.delicate >> site.position & 1 or not board.is_movable(pod):
             self._bases[site.position] = taking(base, slices)
             _commit(self._draft, pod, choice)
         else:
@@ -139,14 +136,14 @@ def _second_try(draft: Draft, pod: Pod, setback: Lapses, nodes: int) -> Choice |
         draft, {node for node, _ in setback.failed_gpus} - setback.declined_nodes, nodes
     )
     known = _mask([*failed, *_among(draft, setback.declined_nodes, nodes)])
-    choices = [board.best(pod.slices, nodes & ~known)]
+    choices = [board.best(pod, nodes & ~known)]
     for site in failed:
         sound = {g: s for g, s in site.spaces.items() if (site.name, g) not in setback.failed_gpus}
-        choices.append(choice_on(site, pod.slices, sound))
+        choices.append(choice_on(site, pod.slices, sound, pod.wish))
     untried = min(filter(None, choices), key=lambda choice: choice.fit.cost, default=None)
     if is_pausing:
         return untried if untried and untried.fit.cost < TROUBLED else None
-    return untried or board.best(pod.slices, nodes & ~_mask(_stocked(draft, pod, nodes)))
+    return untried or board.best(pod, nodes & ~_mask(_stocked(draft, pod, nodes)))
 
 
 def _excuse(draft: Draft, pod: Pod, nodes: int) -> bool:
@@ -165,7 +162,9 @@ def _excuse(draft: Draft, pod: Pod, nodes: int) -> bool:
 def _stocked(draft: Draft, pod: Pod, nodes: int) -> list[Site]:
     """Nodes that the scheduler has declined for a pod although they have its slices."""
     declined = _among(draft, draft.setbacks[pod.uid].declined_nodes, nodes)
-    choices = filter(None, (choice_on(site, pod.slices, site.spaces) for site in declined))
+    choices = filter(
+        None, (choice_on(site, pod.slices, site.spaces, pod.wish) for site in declined)
+    )
     return [site for site, found, _ in choices if found.cost % TROUBLED < CREATED]
 
 
@@ -180,7 +179,7 @@ def _mask(sites: Sequence[Site]) -> int:
 
 def _rehearse(draft: Draft, pod: Pod) -> bool:
     board = draft.board
-    choice = board.best(pod.slices, board.filters.allowed(pod) & board.rehearsals)
+    choice = board.best(pod, board.filters.allowed(pod) & board.rehearsals)
     if not choice:
         return False
     site, (cost, slices), portions = choice

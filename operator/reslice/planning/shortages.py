@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from reslice.model.layouts import WHOLE, Slice, in_order
+from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
 from reslice.model.profiles import is_slice, resource_of
 from reslice.model.text import counted, listed
@@ -21,6 +22,7 @@ from reslice.planning.findings import (
     plain_finding,
 )
 from reslice.planning.ownership import UNMANAGED
+from reslice.planning.seating import suited
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Reason, time_of_day
 from reslice.planning.spaces import NO_JAMS, Lock, Space, Spaces, space
@@ -96,6 +98,16 @@ def _only_in_shares(site: Site, wanted: Wanted) -> Finding | None:
 def _emptied(gpu: Space) -> Space:
     idle = gpu.layout if WHOLE in gpu.layout or not gpu.carvable else frozenset()
     return space(gpu.rules, frozenset(), idle, gpu.carvable, False, 0, NO_JAMS, gpu.traits)
+
+
+def could_ever_hold(site: Site, pod: Pod) -> bool:
+    """If all other pods ended."""
+    node, devices = site.survey.node, set(map(resource_of, pod.slices))
+    others = {name: amount for name, amount in pod.requests.items() if name not in devices}
+    if any(node.allocatable.get(name, 0) < amount for name, amount in others.items()):
+        return False
+    emptied = _unlocked(site, {i: _emptied(gpu) for i, gpu in site.spaces.items()}, _PASSING)
+    return _fits_if(site, pod.slices, suited(pod.wish, node, site.shelf, emptied)) is not None
 
 
 def _fits_if(site: Site, wanted: Wanted, emptied: Spaces) -> Choice | None:

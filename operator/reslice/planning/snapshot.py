@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import NamedTuple, Protocol
 
 from reslice.model.annotations import Spec
+from reslice.model.assignments import Assignment
+from reslice.model.constraints import Constraints
 from reslice.model.layouts import WHOLE, Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
@@ -46,6 +48,8 @@ class Reason(StrEnum):
     SWITCH_FAILED = "SwitchFailed"
     SHARED = "OnlyShared"
     NOT_SHARED = "NotShared"
+    GPU_FILTERED = "GpuFiltered"
+    NOT_TRANSLATED = "NotTranslated"
 
 
 def time_of_day(seconds: int) -> str:
@@ -104,7 +108,22 @@ class GpuFailures:
     """The attempt has failed for too long to wait for."""
 
 
-Setback = Lapses | Theft | GpuFailures
+class Scout(NamedTuple):
+    uid: str
+    sent: float
+
+
+@dataclass(frozen=True, slots=True)
+class Scouting:
+    nodes: int
+    grown: float
+    """When their number last rose."""
+    scouts: Mapping[Constraints, Scout]
+
+
+SCOUTING_KEY = "scouting"
+
+Setback = Lapses | Theft | GpuFailures | Scouting
 """What only the planner remembers. Forgetting it costs a retry, never safety."""
 
 
@@ -164,6 +183,17 @@ class Hold:
 
 
 @dataclass(frozen=True, slots=True)
+class Release:
+    """Our gate is to be removed from a pod, or its assignment corrected."""
+
+    pod: Pod
+    cause: str
+    node: str | None = None
+    """Where it has a place."""
+    assignment: Assignment | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     """Why one node has no place for a pod. Unlike an Event, it names pods of any namespace."""
 
@@ -203,6 +233,7 @@ class Explanations(Protocol):
 class Plan:
     placements: tuple[Placement, ...]
     holds: tuple[Hold, ...]
+    releases: tuple[Release, ...]
     changes: tuple[Change, ...]
     """How the wanted layouts differ from what exists."""
     rehearsed: tuple[Change, ...]

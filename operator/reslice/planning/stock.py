@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
+from operator import add
+from types import MappingProxyType
 from typing import NamedTuple
 
 from reslice.model.annotations import State
@@ -10,6 +12,7 @@ from reslice.model.layouts import WHOLE, Grid, Instance, Slice
 from reslice.model.nodes import Node
 from reslice.model.profiles import kind_of
 from reslice.model.shares import Packing, Rule, memory_of, rule_for
+from reslice.model.wishes import Need
 from reslice.planning.spaces import CREATED, TROUBLED, Spaces
 
 
@@ -32,6 +35,21 @@ class Portion(NamedTuple):
     shares: int
     spare: bool = False
     """The scheduler counts them against pods that are bound already."""
+    container: str = ""
+    need: Need | None = None
+    """Of a request by memory."""
+
+
+class Load(NamedTuple):
+    """What requests by memory have reserved of one device."""
+
+    shares: int = 0
+    sharers: int = 0
+    mib: int = 0
+    cores: int = 0
+
+
+NO_LOAD = Load()
 
 
 class Shelf(NamedTuple):
@@ -42,6 +60,10 @@ class Shelf(NamedTuple):
     opened: Mapping[Slice, Stock]
     """Devices of which a share is held or claimed. They are taken in their `Space`."""
     kinds: frozenset[str]
+    loads: Mapping[Slice, Load] = MappingProxyType({})
+
+    def is_shared(self, place: Slice) -> bool:
+        return place in self.opened or place.instance.profile in self.fresh.get(place.gpu, ())
 
     def stock(self, place: Slice) -> Stock:
         """A device that no rule shares counts as one share of its own profile."""
@@ -63,8 +85,16 @@ class Shelf(NamedTuple):
         after = self._replace(opened=(opened := dict(self.opened)))
         for portion in portions:
             stock = after.stock(portion.place)
-            opened[portion.place] = stock._replace(free=stock.free - portion.shares)
-        return after
+            opened[portion.place] = stock._replace(free=max(stock.free - portion.shares, 0))
+        return after.loaded(portions)
+
+    def loaded(self, portions: Sequence[Portion]) -> "Shelf":
+        loads = dict(self.loads)
+        for place, _, shares, _, _, need in portions:
+            if need:
+                old = loads.get(place, NO_LOAD)
+                loads[place] = Load(*map(add, old, (shares, 1, need.mib, need.cores)))
+        return self._replace(loads=loads) if loads else self
 
 
 NO_SHARES = Shelf({}, {}, frozenset())
@@ -117,6 +147,15 @@ class Claim(NamedTuple):
     cost: int = 0
     portions: tuple[Portion, ...] = ()
 
+    def taking(self, portion: Portion, cost: int) -> "Claim":
+        gpu, instance = portion.place
+        return Claim(
+            {**self.spaces, gpu: self.spaces[gpu].taking[instance]},
+            self.shelf.taking([portion]),
+            self.cost + cost,
+            (*self.portions, portion),
+        )
+
 
 _Amount = Callable[[Stock, int], int]
 """How many shares to take of a device, given how many are still missing."""
@@ -148,25 +187,19 @@ class Picker(NamedTuple):
         while count:
             offers = [
                 (self._preference(cost, place, stock), cost, place, shares)
-                for cost, place in self._devices(claim)
+                for cost, place in self.devices(claim)
                 if place not in seen
                 and (shares := amount(stock := claim.shelf.stock(place), count))
             ]
             if not offers:
                 break
             _, cost, place, shares = min(offers)
-            portion, spaces = Portion(place, self.kind, shares, spare), claim.spaces
-            claim = Claim(
-                {**spaces, place.gpu: spaces[place.gpu].taking[place.instance]},
-                claim.shelf.taking([portion]),
-                claim.cost + cost,
-                (*claim.portions, portion),
-            )
+            claim = claim.taking(Portion(place, self.kind, shares, spare), cost)
             seen.add(place)
             count -= shares
         return claim, count
 
-    def _devices(self, claim: Claim) -> Iterator[tuple[int, Slice]]:
+    def devices(self, claim: Claim) -> Iterator[tuple[int, Slice]]:
         for place, stock in claim.shelf.opened.items():
             gpu = claim.spaces.get(place.gpu) if stock.kind == self.kind and stock.free else None
             if gpu and not gpu.closed & gpu.rules.masks[place.instance]:

@@ -22,6 +22,7 @@ from reslice.planning.modes import turning_points
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
 from reslice.planning.reports import Rulebook
+from reslice.planning.seating import with_assignments
 from reslice.planning.snapshot import time_of_day
 from reslice.planning.spaces import Spaces
 from reslice.planning.stock import Claim, Picker
@@ -34,6 +35,8 @@ class Survey(Baseline):
     """The idle slices that the scheduler counts against what is owed."""
     turning_points: Sequence[int] = ()
     """When the rest of a GPU changes what may be planned."""
+    wishful: Sequence[Pod] = ()
+    """The bound pods that asked by memory."""
 
     def __init__(
         self,
@@ -77,6 +80,11 @@ class Survey(Baseline):
         self.is_unserved = not self.dry_run and is_unserved(node, self._spaces)
         if self.is_unserved or now >= late_at:
             self._spaces = {index: gpu.but(troubled=True) for index, gpu in self._spaces.items()}
+        if wishful := [pod for pod in bound if pod.wish]:
+            seated = with_assignments(
+                node, allotment.rules, wishful, Claim(self._spaces, self.shelf)
+            )
+            self.wishful, self._spaces, self.shelf = wishful, dict(seated.spaces), seated.shelf
         is_odd = bool(self.faults or self.gpu_problems)
         self.owed = owed_to_bound_pods(node, bound, self._census, self._spaces, self.shelf, is_odd)
         self.spaces: Spaces = self._spaces
@@ -110,6 +118,12 @@ class Survey(Baseline):
     @cached_property
     def lowest_priority(self) -> float:
         return min((pod.priority for pod in self.contenders), default=math.inf)
+
+    @cached_property
+    def least_priorities(self) -> Mapping[str, int]:
+        """By profile, among the bound pods."""
+        pods = sorted(self.bound, key=lambda pod: -pod.priority)
+        return {kind: pod.priority for pod in pods for kind in pod.slices}
 
     @cached_property
     def unlisted(self) -> list[Gpu]:

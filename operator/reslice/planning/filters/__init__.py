@@ -67,17 +67,21 @@ class Filters:
     def _volumes(self) -> Volumes:
         return Volumes(self._candidates, *self._storage)
 
-    def allowed(self, pod: Pod) -> int:
-        """The nodes that pass every filter, given the pods assumed so far."""
+    def suitable(self, pod: Pod) -> int:
+        """The nodes that pass the filters which no other pod has a part in."""
         constraints = pod.constraints
         nodes = self._suitable.get(constraints)
         if nodes is None:
             nodes = _without(self._candidates.all, self._candidates.objections(constraints))
             self._suitable[constraints] = nodes
-        nodes = self._resources.narrow(nodes, pod.requests)
+        return nodes
+
+    def allowed(self, pod: Pod) -> int:
+        """The nodes that pass every filter, given the pods assumed so far."""
+        nodes = self._resources.narrow(self.suitable(pod), pod.requests)
         if pod.node:
             nodes &= self._candidates.named(pod.node)
-        if constraints.ports:
+        if pod.constraints.ports:
             nodes = _without(nodes, self._ports.objections(pod))
         if pod.claims:
             problem = self._volumes.problem(pod)
@@ -109,7 +113,7 @@ class Filters:
 
     def kind(self, pod: Pod) -> Hashable:
         """Equal for pods of one namespace, with equal requests, that every filter treats alike."""
-        if self._neighbours or pod.claims or pod.node:
+        if self._neighbours or pod.claims or pod.node or pod.wish:
             return self._kind_by_value(pod)
         # Pods of one template share these objects, which are slow to hash.
         identity = pod.namespace, id(pod.constraints), id(pod.requests)
@@ -122,6 +126,7 @@ class Filters:
             pod.namespace,
             pod.constraints,
             pod.node,
+            pod.wish,
             self._neighbours and self._neighbours.role(pod),
             (self._volumes.problem(pod), *self._volumes.objections(pod)) if pod.claims else (None,),
             *pod.requests.items(),

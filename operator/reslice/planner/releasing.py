@@ -1,0 +1,73 @@
+"""Removes our gate from pods, and records their devices on them."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+
+from reslice.kube.api import Api, namespaced
+from reslice.kube.gates import remove_gate
+from reslice.model.constraints import REQUIRED
+from reslice.model.names import ASSIGNMENT_ANNOTATION
+from reslice.model.pods import Pod, parse_pod
+from reslice.model.records import Json
+from reslice.planner.writer import Write
+from reslice.planning.snapshot import Release
+
+_log = logging.getLogger(__name__)
+
+
+class Releaser:
+    def __init__(self, api: Api, take_in: Callable[[Json], None]) -> None:
+        self._api = api
+        self._take_in = take_in
+        self._assigning: dict[str, str] = {}
+
+    @property
+    def unsettled(self) -> set[str]:
+        """The nodes on which an assignment may land that a snapshot of this moment lacks."""
+        return set(self._assigning.values())
+
+    def writes(self, releases: Iterable[Release], shunned: Collection[str]) -> dict[str, Write]:
+        return {
+            f"pod {release.pod.key}": partial(self._write, release)
+            for release in releases
+            if release.node not in shunned
+        }
+
+    async def _write(self, release: Release) -> None:
+        pod, assignment = release.pod, release.assignment
+        if assignment:
+            self._assigning[pod.uid] = assignment.node
+        try:
+            # Our own nomination has changed its version, so the precondition is a new one.
+            raw = await self._api.get(f"{namespaced(pod.namespace, 'pods')}/{pod.name}")
+            if _essence(parse_pod(raw)) == _essence(pod):
+                raw = await remove_gate(self._api, raw, *_changes(release, raw))
+                verb = "Released" if pod.queued else "Reassigned"
+                where = f" on {release.node}" if release.node else ""
+                _log.info("%s pod %s: %s%s", verb, pod.key, release.cause, where)
+            self._take_in(raw)
+        finally:
+            self._assigning.pop(pod.uid, None)
+
+
+def _essence(pod: Pod) -> tuple[object, ...]:
+    return pod.uid, pod.node, pod.constraints, pod.queued, pod.terminating, pod.assignment
+
+
+def _changes(release: Release, raw: Json) -> tuple[Json | None, Json | None]:
+    if not (assignment := release.assignment):
+        return None, None
+    note = {ASSIGNMENT_ANNOTATION: assignment.model_dump_json()}
+    return note, pinned(raw["spec"], assignment.node) if release.pod.queued else None
+
+
+def pinned(spec: Json, node: str) -> Json:
+    """The API server lets a gated pod's terms be narrowed, each at its end."""
+    required = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED) or {}
+    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
+    terms = [
+        term | {"matchFields": [*term.get("matchFields", ()), pin]}
+        for term in required.get("nodeSelectorTerms") or [{}]
+    ]
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}

@@ -1,0 +1,157 @@
+"""When a pod is let through our scheduling gate, and which devices are recorded on it."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+from reslice.model.layouts import Slice
+from reslice.model.nodes import Node
+from reslice.model.pods import Pod
+from reslice.model.policies import EvictionMode
+from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
+from reslice.model.wishes import ANY_GPU
+from reslice.planning.board import Board, members
+from reslice.planning.draft import Draft
+from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.queues import rank
+from reslice.planning.scouts import send_scouts
+from reslice.planning.seating import assigned_places, assignment_of
+from reslice.planning.shortages import could_ever_hold
+from reslice.planning.sites import Site
+from reslice.planning.snapshot import Placement, Release, Snapshot
+
+
+def releases(
+    draft: Draft, snapshot: Snapshot, pending: Sequence[Pod], bound: Mapping[str, Sequence[Pod]]
+) -> Iterator[Release]:
+    """`pending` are all pods that wait, for devices or only at our gate."""
+    board = draft.board
+    for placement in draft.placements:
+        pod = placement.pod
+        if (pod.queued or pod.wish) and (release := _to_place(placement, board)):
+            yield release
+    placed = {placement.pod.uid for placement in draft.placements}
+    unplaced = [pod for pod in pending if pod.uid not in placed]
+    keeper, kept = _Keeper(board, snapshot.nodes, bound), []
+    for pod in sorted((p for p in unplaced if p.queued and _may_go_unassigned(p, board)), key=rank):
+        if cause := keeper.cause_to_release(pod):
+            yield Release(pod, cause)
+        else:
+            kept.append(pod)
+    yield from send_scouts(draft, snapshot, kept, unplaced)
+    for site in board.sites:
+        if site.survey.wishful:
+            yield from site.recall("corrections", lambda site: tuple(_corrections(site)))
+
+
+def _to_place(placement: Placement, board: Board) -> Release | None:
+    pod, site = placement.pod, board.by_name[placement.node]
+    is_ready = not placement.carving and all(_is_on_offer(site, s) for s in placement.slices)
+    assignment = pod.wish and assignment_of(
+        pod.wish, site.survey.node, placement.slices, placement.shares
+    )
+    # A pod without a gate is bound whenever the scheduler likes, so its record cannot wait.
+    if is_ready if pod.queued else assignment != pod.assignment:
+        return Release(pod, f"it gets {placement.devices}", site.name, assignment or None)
+    return None
+
+
+def _is_on_offer(site: Site, place: Slice) -> bool:
+    """A device that awaits its shape would leave the scheduler counting the shares of others."""
+    if not site.shelf.is_shared(place):
+        return True
+    stock = site.shelf.stock(place)
+    tally = site.survey.node.status.shares.get(place.gpu, {}).get(place.instance)
+    return tally is not None and (tally.resource, tally.total) == (
+        resource_of(stock.kind),
+        stock.total,
+    )
+
+
+def _may_go_unassigned(pod: Pod, board: Board) -> bool:
+    """The scheduler knows nothing of a shared device's memory, nor of GPU types."""
+    if not pod.wish:
+        return True
+    is_unshared = all(kind == WHOLE_PROFILE or is_slice(kind) for kind in pod.slices)
+    return is_unshared and board.shared_kinds.isdisjoint(pod.slices) and pod.wish.gpus == ANY_GPU
+
+
+def _corrections(site: Site) -> Iterator[Release]:
+    """Where another pod took its slice first, a pod got one like it."""
+    survey = site.survey
+    for pod in survey.wishful:
+        held = [place for place, holder in survey.holders.items() if holder == pod.key]
+        asked = (
+            Counter(a.resource for a in pod.wish.asks for _ in range(a.count)) if pod.wish else {}
+        )
+        # Only one of the pods that share a device is named as its holder.
+        unshared = Counter(s.instance.resource for s in held if not site.shelf.is_shared(s))
+        is_known = pod.admitted and unshared == asked
+        recorded = {place for _, place in assigned_places(pod, survey.node)}
+        if pod.wish and is_known and recorded != set(held):
+            assignment = assignment_of(pod.wish, survey.node, held, ())
+            yield Release(pod, "it holds other devices", site.name, assignment)
+
+
+class _Keeper:
+    """Judges the gated pods that have no place."""
+
+    def __init__(
+        self, board: Board, nodes: Sequence[Node], bound: Mapping[str, Sequence[Pod]]
+    ) -> None:
+        self._board, self._nodes, self._bound = board, nodes, bound
+        self._by_kind: dict[Hashable, str | None] = {}
+        self._spare: dict[int, Counter[str]] = {}
+
+    def cause_to_release(self, pod: Pod) -> str | None:
+        if not pod.slices:
+            return "it asks for no GPU"
+        if (kind := (pod.priority, self._board.filters.kind(pod))) not in self._by_kind:
+            self._by_kind[kind] = self._lasting_cause(pod)
+        return self._by_kind[kind] or (None if pod.wish else self._room_elsewhere(pod))
+
+    def _lasting_cause(self, pod: Pod) -> str | None:
+        board = self._board
+        nodes = board.filters.suitable(pod) & board.live
+        sites = [board.sites[position] for position in members(nodes)]
+        if not pod.wish:
+            sites = [site for site in sites if site.survey.policy.spec.ordered]
+        if not any(could_ever_hold(site, pod) for site in sites):
+            return "no node could hold it" if pod.wish else "no ordered policy can serve it"
+        if any(_could_preempt(site, pod) for site in sites):
+            return "the scheduler may preempt a pod for it"
+        return None
+
+    @cached_property
+    def _others(self) -> NodeSets:
+        """The nodes whose GPUs another plugin offers."""
+        ours = {site.name for site in self._board.sites if site.survey.is_served}
+        return NodeSets([n for n in self._nodes if n.name not in ours and _offers_gpus(n)])
+
+    def _room_elsewhere(self, pod: Pod) -> str | None:
+        others = self._others
+        if not others.all:
+            return None
+        refused = union(objection.nodes for objection in others.objections(pod.constraints))
+        for position in members(others.all & ~refused):
+            node = others.nodes[position]
+            if position not in self._spare:
+                self._spare[position] = Counter(node.allocatable)
+                for neighbour in self._bound[node.name]:
+                    self._spare[position].subtract(neighbour.requests)
+            if all(self._spare[position][name] >= n for name, n in pod.requests.items()):
+                self._spare[position].subtract(pod.requests)
+                return f"node {node.name}, which reslice does not serve, has room for it"
+        return None
+
+
+def _offers_gpus(node: Node) -> bool:
+    return any(count and name.startswith("nvidia.com/") for name, count in node.allocatable.items())
+
+
+def _could_preempt(site: Site, pod: Pod) -> bool:
+    """A gate would otherwise take away what a PriorityClass has always done."""
+    survey = site.survey
+    return survey.policy.spec.eviction == EvictionMode.NEVER and all(
+        survey.least_priorities.get(kind, pod.priority) < pod.priority for kind in pod.slices
+    )

@@ -1,0 +1,276 @@
+"""Which GPU a request by memory and cores gets."""
+
+import random
+
+import pytest
+
+from reslice.model.layouts import WHOLE
+from reslice.model.names import ASSIGNMENT_ANNOTATION
+from reslice.model.pods import parse_pod
+from tests.support.builders import A100, H100, asking, node, pod, policy, reasons, sharing, told
+from tests.support.gating import SHARED, GatedWorld, ask, wishing
+
+A100_80 = "NVIDIA A100-SXM4-80GB"
+MEMORY = 40536
+
+
+def shared_node(name="n1", gpus=1, model=A100, **options):
+    traits = {index: {"memory_mib": MEMORY} for index in range(gpus)}
+    return node(name, *["whole"] * gpus, model=model, traits=traits, **options)
+
+
+def world_of(*nodes, carved=False, **terms):
+    """Unless `carved`, only the SharingPolicy selects the nodes."""
+    selector = {} if carved else {"nodeSelector": {"matchLabels": {"no": "node"}}}
+    unit = {} if "shareMiB" in terms else {"replicas": 10}
+    world = GatedWorld(policy(**selector), sharing(**unit | terms), *nodes or [shared_node()])
+    world.settle()
+    return world
+
+
+def arrive(world, *asks, **options):
+    """One pod for each ask, in turn. Returns what each got."""
+    names = [f"p{len(world.pods) + number:02}" for number in range(len(asks))]
+    for name, its_ask in zip(names, asks, strict=True):
+        world.add(wishing(name, its_ask, **options))
+        world.settle()
+    return [world.devices(name) for name in names]
+
+
+@pytest.mark.parametrize("carved", [False, True])
+def test_two_halves_run_on_one_gpu(carved):
+    world = world_of(carved=carved)
+    assert arrive(world, *[ask(memory_percent=50)] * 2) == ["n1 0:whole"] * 2
+    assert world.where("p01") == "n1"
+
+
+def test_the_second_pod_of_20_gib_is_told_the_usable_size():
+    world = world_of()
+    assert arrive(world, *[ask(memory_mib=20480)] * 2) == ["n1 0:whole", None]
+    assert told(world.run(3600)) == (
+        "Full: No place for 20480 MiB (1 x nvidia.com/gpu.shared). Node n1 has room on 0 of 1 "
+        "shared device, and the pod needs 1: GPU 0 has 20056 of 40536 usable MiB free."
+    )
+    assert world.is_gated("p01")
+    world.delete("p00")
+    world.settle()
+    assert world.where("p01") == "n1"
+
+
+def test_shares_of_memory_are_counted_in_their_unit():
+    world = world_of(shareMiB=1024)
+    assert arrive(world, *[ask(memory_mib=20480, shares=20)] * 2) == ["n1 0:whole", None]
+    assert "GPU 0 has 19456 of 40536 usable MiB free" in told(world.plan())
+
+
+@pytest.mark.parametrize(
+    ("terms", "there", "last", "cause"),
+    [
+        ({"replicas": 2}, [0, 0], 0, "has 2 sharers, which is the limit"),
+        ({"shareMiB": 1024}, [0] * 10, 0, "has 10 sharers, which is the limit"),
+        ({}, [40, 30], 31, "has 70% of its cores reserved"),
+        ({}, [40, 30], 30, None),
+        ({}, [0], 100, "has 1 sharer, and the pod wants all of its cores"),
+        ({}, [], 100, None),
+        ({}, [100], 0, "has 100% of its cores reserved"),
+        ({}, [99], 0, None),
+    ],
+)
+def test_volcanos_fit_rules(terms, there, last, cause):
+    world = world_of(**terms)
+    asks = [ask(memory_mib=1000, cores=cores) for cores in (*there, last)]
+    *first, final = arrive(world, *asks, volcano=True)
+    assert all(first)
+    assert (final is None) == bool(cause)
+    assert not cause or f"GPU 0 {cause}." in told(world.plan())
+
+
+def test_reserved_memory_belongs_to_no_pod():
+    world = world_of(reservedMiB=536)
+    assert arrive(world, ask(memory_mib=40001)) == [None]
+    assert told(world.plan()).startswith("TooLarge: ")
+    assert "is too small, with 40000 usable MiB" in told(world.plan())
+
+
+def test_binpack_takes_the_gpu_and_the_node_with_the_most_reserved():
+    world = world_of(shared_node("n1", 2), shared_node("n2", 2), placement="Pack")
+    sizes = [20000, 30000, 35000, 5000, 5000, 10000]
+    assert arrive(world, *(ask(memory_mib=mib) for mib in sizes)) == [
+        *("n1 0:whole", "n1 1:whole", "n2 0:whole"),
+        *("n2 0:whole", "n1 1:whole", "n1 0:whole"),
+    ]
+
+
+def test_spread_takes_the_gpu_with_the_fewest_sharers_whatever_they_reserve():
+    world = world_of(shared_node("n1", 2), shared_node("n2"))
+    sizes = [30000, 1000, 1000, 1000, 1000]
+    assert arrive(world, *(ask(memory_mib=mib) for mib in sizes)) == [
+        *("n1 0:whole", "n1 1:whole", "n2 0:whole"),
+        *("n1 0:whole", "n1 1:whole"),
+    ]
+
+
+@pytest.mark.parametrize("unit", [{"replicas": 10}, {"shareMiB": 1024}])
+def test_several_gpus_are_different_ones(unit):
+    world = world_of(shared_node(gpus=2), **unit)
+    two, three = (ask(count=count, memory_mib=1024) for count in (2, 3))
+    assert arrive(world, two, three) == ["n1 0:whole 1:whole", None]
+    assert "has room on 2 of 2 shared devices, and the pod needs 3" in told(world.plan())
+
+
+def test_a_pods_containers_count_against_each_other():
+    world = world_of(shared_node(gpus=2), placement="Pack")
+    asks = [
+        ask(container=name, memory_mib=mib)
+        for name, mib in zip("abc", (30000, 20000, 9000), strict=True)
+    ]
+    world.add(wishing("p", *asks))
+    world.settle()
+    seats = parse_pod(world.pods["p"]).assignment.devices
+    assert [(s.container, s.uuid) for s in seats] == [
+        *(("a", "GPU-n1-0"), ("b", "GPU-n1-1"), ("c", "GPU-n1-0"))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "expected"),
+    [
+        ({"types": ["h100"]}, "n2 0:whole"),
+        ({"types": ["A10"]}, "n1 0:whole"),
+        ({"not_types": ["V100", "a100"]}, "n2 0:whole"),
+        ({"types": ["A100"], "not_types": ["A100"]}, "n1 0:whole"),
+        ({"uuids": ["GPU-n1-1"]}, "n1 1:whole"),
+        ({"not_uuids": ["GPU-n1-0"]}, "n1 1:whole"),
+        ({"uuids": ["GPU-n1-1"], "not_uuids": ["GPU-n1-1"]}, None),
+    ],
+)
+def test_types_and_uuids_select_gpus(gpus, expected):
+    world = world_of(shared_node("n1", 2), shared_node("n2", model=H100))
+    assert arrive(world, ask(memory_mib=1000), gpus=gpus) == [expected]
+    assert expected or reasons(world.plan()) == {"p00": "GpuFiltered"}
+
+
+def test_a_plain_pods_time_slice_counts_with_its_allowance():
+    world = world_of(replicas=4)
+    world.add(asking("plain", SHARED))
+    world.settle()
+    assert arrive(world, ask(memory_mib=30403), ask(memory_mib=30402)) == [None, "n1 0:whole"]
+
+
+@pytest.mark.parametrize("carved", [False, True])
+@pytest.mark.parametrize("stage", ["released", "bound"])
+def test_a_pod_keeps_its_memory_before_the_agent_counts_it_and_across_a_restart(stage, carved):
+    world = world_of(carved=carved)
+    world.picky.add("slow")
+    world.add(wishing("slow", ask(memory_mib=30000)))
+    world.run(3600)
+    if stage == "bound":
+        world.bind("slow", "n1")
+    world.fields.clear()
+    assert arrive(world, ask(memory_mib=20000), priority=100) == [None]
+    assert reasons(world.plan()).get("slow") == ("SliceNotTaken" if stage == "released" else None)
+    writes = world.writes
+    world.run(3600)
+    assert world.writes == writes
+
+
+def test_a_released_pod_whose_gpu_fails_gets_another_of_its_node():
+    world = world_of(shared_node(gpus=2), carved=True)
+    world.picky.add("slow")
+    world.add(wishing("slow", ask(memory_mib=30000)))
+    world.settle()
+    world.fault("n1", 0)
+    world.settle()
+    assert world.devices("slow") == "n1 1:whole"
+
+
+def test_a_pod_is_not_released_before_the_agent_offers_the_shares():
+    world = GatedWorld(sharing(replicas=4), shared_node(), wishing("a", ask(memory_mib=1000)))
+    world.write()
+    world.write()
+    assert world.is_gated("a")
+    world.settle()
+    assert world.where("a") == "n1"
+
+
+def test_a_pod_whose_policy_is_gone_is_told_so():
+    world = GatedWorld(shared_node(), wishing("a", ask(memory_mib=1000)))
+    assert reasons(world.run(3600)) == {"a": "NotShared"}
+    assert world.is_gated("a")
+
+
+def test_a_slice_is_carved_for_shares_and_its_cores_are_those_of_the_whole_gpu():
+    world = world_of(node("n1", ""), carved=True, devices={"profiles": ["1g.10gb", "3g.40gb"]})
+    got = arrive(world, ask(memory_mib=2000, cores=20), *[ask(memory_mib=2000, cores=20)] * 2)
+    assert got[:2] == ["n1 0:3g.40gb@4"] * 2
+    assert got[2] == "n1 0:3g.40gb@0"
+
+
+def test_a_slice_is_carved_only_on_a_gpu_where_it_holds_the_request():
+    world = GatedWorld(node("a", "", model=A100_80), node("b", "", ""))
+    small = ask("nvidia.com/mig-1g.10gb", memory_mib=9900)
+    assert arrive(world, small, gpus={"not_uuids": ["GPU-b-0"]}) == ["b 1:1g.10gb@6"]
+    assert world.where("p00") == "b"
+
+
+def test_the_record_follows_a_pod_that_got_another_slice_like_its_own():
+    world = GatedWorld(node("n1", "1g.10gb@0,1g.10gb@1"))
+    world.add(wishing("a", ask("nvidia.com/mig-1g.10gb", memory_mib=1000)))
+    world.write()
+    other = "1g.10gb@1" if world.devices("a").endswith("@0") else "1g.10gb@0"
+    world.bind("a", "n1", admitted=True)
+    world.hold("n1", 0, other, "team/a")
+    world.settle()
+    assert world.devices("a") == f"n1 0:{other}"
+
+
+def test_a_forged_record_reserves_no_more_than_the_request():
+    world = world_of(shared_node(gpus=2))
+    arrive(world, ask(memory_mib=40000))
+    notes = world.pods["p00"]["metadata"]["annotations"]
+    more = ',{"container":"main","gpu":1,"uuid":"GPU-n1-1"}]}'
+    notes[ASSIGNMENT_ANNOTATION] = notes[ASSIGNMENT_ANNOTATION].removesuffix("]}") + more
+    assert arrive(world, ask(memory_mib=40000)) == ["n1 1:whole"]
+
+
+def test_a_wish_that_does_not_match_the_limits_is_ignored():
+    copied = wishing("a", ask(memory_mib=1000))
+    copied["spec"] = pod("a", "1g.10gb")["spec"]
+    assert parse_pod(copied).wish is None
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_no_gpu_is_overcommitted_however_the_actors_interleave(seed):
+    rng = random.Random(seed)
+    terms = {"replicas": 4, "placement": rng.choice(["Pack", "Spread"])}
+    world = world_of(shared_node("n1", 2), shared_node("n2"), carved=seed % 2, **terms)
+
+    def submit():
+        cores, count = rng.choice([0, 0, 30, 60, 100]), rng.choice([1, 1, 2])
+        wanted = ask(memory_mib=rng.randrange(1, 30000), cores=cores, count=count)
+        world.add(wishing(f"p{rng.random()}", wanted, priority=rng.randrange(3)))
+
+    def end():
+        if running := [name for name in world.pods if world.where(name)]:
+            world.delete(rng.choice(running))
+
+    def wait():
+        world.now += rng.choice([1, 30])
+
+    for _ in range(120):
+        rng.choice(
+            [submit, end, wait, world.write, world.write, world.schedule, world.fields.clear]
+        )()
+        needs = {}
+        for subject in map(parse_pod, world.pods.values()):
+            for seat in subject.assignment.devices if subject.assignment else ():
+                assert seat.place.instance == WHOLE
+                needs.setdefault(seat.uuid, []).append(subject.wish.asks[0])
+        for asks in needs.values():
+            assert len(asks) <= (1 if any(a.cores == 100 for a in asks) else 4)
+            assert sum(a.memory_mib for a in asks) <= MEMORY
+            assert sum(a.cores for a in asks) <= 100
+    for _ in range(len(world.pods)):
+        world.run(60)
+        end()
+    assert world.pods == {}

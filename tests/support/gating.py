@@ -1,0 +1,74 @@
+"""Pods as the webhook leaves them, and a world whose planner releases them."""
+
+from collections import Counter
+
+from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, WISH_ANNOTATION
+from reslice.model.pods import parse_pod
+from reslice.model.wishes import Ask, GpuFilter, Wish, encode_wish
+from reslice.planner.releasing import pinned
+from tests.support.builders import World, pod
+
+SHARED = "nvidia.com/gpu.shared"
+
+
+def gated(key, *profiles, others=(), **options):
+    gates = [{"name": name} for name in (*others, GATE)]
+    return pod(key, *profiles, status={}, schedulingGates=gates, **options)
+
+
+def ask(resource=SHARED, container="main", **fields):
+    return Ask(container=container, resource=resource, **fields)
+
+
+def wishing(key, *asks, gpus=None, volcano=False, **options):
+    wish = Wish(asks=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
+    containers = [
+        {"name": a.container, "resources": {"limits": {a.resource: str(a.count * a.shares)}}}
+        for a in asks
+    ]
+    metadata = {"annotations": {WISH_ANNOTATION: encode_wish(wish, {})}}
+    return gated(key, metadata=metadata, containers=containers, **options)
+
+
+class GatedWorld(World):
+    def __init__(self, *objects, **snapshot_fields):
+        self.causes = {}
+        """By pod name, why it was released."""
+        super().__init__(*objects, **snapshot_fields)
+
+    def is_gated(self, name):
+        return bool(self.pods[name]["spec"].get("schedulingGates"))
+
+    def devices(self, name):
+        """As recorded on the pod, such as `n1 0:whole 1:whole`."""
+        record = parse_pod(self.pods[name]).assignment
+        return record and " ".join(
+            [record.node, *(f"{seat.gpu}:{seat.instance}" for seat in record.devices)]
+        )
+
+    def write(self):
+        decided = super().write()
+        for release in decided.releases:
+            raw = self.pods[release.pod.name]
+            if record := release.assignment:
+                raw["metadata"]["annotations"][ASSIGNMENT_ANNOTATION] = record.model_dump_json()
+                raw["spec"] |= pinned(raw["spec"], record.node) if release.pod.queued else {}
+            raw["spec"].pop("schedulingGates", None)
+            self.causes[release.pod.name] = release.cause
+            self.writes += 1
+        return decided
+
+    def _admit(self, subject, name):
+        if not subject.assignment:
+            return super()._admit(subject, name)
+        if subject.assignment.node != name:
+            return False
+        if subject.slices:
+            return super()._admit(subject, name)
+        shares = {a.container: a.shares for a in subject.wish.asks}
+        self.seats[subject.key] = Counter()
+        for seat in subject.assignment.devices:
+            self.seats[subject.key][name, seat.place] += shares[seat.container]
+        self.bind(subject.name, name, admitted=True)
+        self._seat(name, [seat.place for seat in subject.assignment.devices])
+        return True
