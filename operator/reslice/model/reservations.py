@@ -29,6 +29,8 @@ class Reservation(NamedTuple):
     """Of the last one, unless another is being tried."""
     assigned: bool = False
     """The pod is meant to get these very devices, so others are steered away from them."""
+    victims: tuple[str, ...] = ()
+    """The UIDs of the pods that are evicted to clear a hold."""
 
 
 class _StoredReservation(Record):
@@ -40,6 +42,7 @@ class _StoredReservation(Record):
     failures: int = 0
     cause: str = ""
     assigned: bool = False
+    victims: tuple[Annotated[str, Field(max_length=320)], ...] = ()
 
 
 _RESERVATIONS = TypeAdapter(list[_StoredReservation])
@@ -56,6 +59,7 @@ def storable(reservations: tuple[Reservation, ...]) -> tuple[Reservation, ...]:
 
 def _most_bytes(reservation: Reservation) -> int:
     names = len(reservation.pod) + len(reservation.uid)
+    names += sum(len(uid) + 15 for uid in reservation.victims)
     failure = 40 + 4 * len(reservation.cause) if reservation.failures or reservation.cause else 0
     return 70 + 16 * reservation.assigned + names + 28 * len(reservation.slices) + failure
 
@@ -71,6 +75,7 @@ def encode_reservations(reservations: Iterable[Reservation]) -> str:
             failures=r.failures,
             cause=r.cause,
             assigned=r.assigned,
+            victims=r.victims,
         )
         for r in reservations
     ]
@@ -92,6 +97,7 @@ def decode_reservations(text: str) -> tuple[Reservation, ...]:
             r.failures,
             r.cause,
             r.assigned,
+            r.victims,
         )
         for r in _RESERVATIONS.validate_json(text)
     )
