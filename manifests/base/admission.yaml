@@ -267,6 +267,49 @@ spec:
   policyName: reslice-agent-events
   validationActions: [Deny]
 ---
+# The right to patch pods would also let the planner change their images.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: reslice-planner-pods
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods]}
+  matchConditions:
+    - name: planner
+      expression: request.userInfo.username == 'system:serviceaccount:reslice-system:reslice-planner'
+  variables:
+    - name: specs
+      expression: "[dyn(object.spec), dyn(oldObject.spec)]"
+    # The API server itself allows no change of affinity but a narrower one on a gated pod.
+    - name: foreignFields
+      expression: >-
+        (variables.specs[0].filter(key,
+            !(key in variables.specs[1]) || variables.specs[0][key] != variables.specs[1][key])
+          + variables.specs[1].filter(key, !(key in variables.specs[0]))
+        ).filter(key, !(key in ['schedulingGates', 'affinity']))
+    - name: otherGates
+      expression: >-
+        variables.specs.map(spec,
+          spec.?schedulingGates.orValue([]).filter(gate, gate.name != 'reslice.dev/placement'))
+  validations:
+    - expression: size(variables.foreignFields) == 0
+      reason: Forbidden
+      messageExpression: "'the planner may not change spec.' + variables.foreignFields[0]"
+    - expression: variables.otherGates[0] == variables.otherGates[1]
+      reason: Forbidden
+      message: the planner may remove no gate but reslice.dev/placement
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: reslice-planner-pods
+spec:
+  policyName: reslice-planner-pods
+  validationActions: [Deny]
+---
 # The only policy that applies to everyone. It matches one name in one namespace.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
