@@ -8,6 +8,9 @@ from reslice.agent.delivery import DeviceAddress
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Layout, Slice
 
+STILL_PENDING = "the switch is pending until the GPU is reset or the node rebooted"
+CANCELLING = "cancel the pending switch of its MIG mode"
+
 
 class ProcessMemory(NamedTuple):
     pid: int

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 import pynvml
 
-from reslice.agent.devices import Reading
+from reslice.agent.devices import CANCELLING, Reading
 from reslice.agent.links import WiringWatch
 from reslice.agent.nvml import Card, RefusedError
 from reslice.agent.work import Job
@@ -268,8 +268,7 @@ class Lane:
         return next(filter(None, causes), uncancelled)
 
     def _cancel(self, card: Card) -> str | None:
-        step = "cancel the pending switch of its MIG mode"
-        return self._attempt(step, card.cancel_switch, "cancelled the pending switch")
+        return self._attempt(CANCELLING, card.cancel_switch, "cancelled the pending switch")
 
     def _create(self, card: Card, instance: Instance) -> str | None:
         create = partial(card.create, instance)

@@ -13,7 +13,7 @@ import pynvml
 from reslice.agent.activity import processes_on, utilisation_of, with_utilisation
 from reslice.agent.answers import ABSENT, UNSUPPORTED, if_answered, unless
 from reslice.agent.delivery import DeviceAddress
-from reslice.agent.devices import Device, ProcessMemory, Reading
+from reslice.agent.devices import STILL_PENDING, Device, ProcessMemory, Reading
 from reslice.model.families import family_of
 from reslice.model.hardware import MAX_SLOTS, Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice, in_order
@@ -120,7 +120,7 @@ class Card:
         if current != enabled:
             cause = _cause(status)
             if pending == enabled:
-                cause += "; the switch is pending until the GPU is reset or the node rebooted"
+                cause += f"; {STILL_PENDING}"
             if status == pynvml.NVML_ERROR_IN_USE:
                 cause += "; a monitoring client such as DCGM may hold the GPU"
             raise RefusedError(cause)

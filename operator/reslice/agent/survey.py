@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from reslice.agent.devices import Device, Reading
+from reslice.agent.devices import CANCELLING, STILL_PENDING, Device, Reading
 from reslice.agent.health import faulty_places
 from reslice.agent.shapes import Former, shape_now, wanted_shapes
 from reslice.agent.usage import Usage
@@ -114,7 +114,7 @@ class Survey:
         for gpu in (gpu for gpu, reading in self.readings.items() if reading.switch_pending):
             if gpu not in told:
                 told[gpu] = f"{_PENDING} until the GPU is reset or the node rebooted"
-            elif "pending" not in told[gpu]:
+            elif not any(phrase in told[gpu] for phrase in (STILL_PENDING, CANCELLING)):
                 told[gpu] += f"; {_PENDING}"
         return told
 
