@@ -5,6 +5,7 @@ import threading
 import grpc
 import pytest
 
+from reslice.agent.kubelet import Kubelet
 from reslice.kube.protos import podresources_pb2
 from reslice.sandbox.processes import wait_until
 from tests.support.tinyplugin import bench_on, lister_of
@@ -160,6 +161,55 @@ class TestAllocation:
         bench.bind("pod")
         bench.await_ready("pod")
         assert bench.listed() == {"pod": {"main": set()}}
+
+
+class TestWhoIsBeingAdmitted:
+    def test_each_call_is_for_the_next_container_of_the_one_listed_pod_that_lacks_devices(
+        self, bench
+    ):
+        plugin, seen = bench.plugin("abcdefgh"), []
+
+        def look():
+            grants = Kubelet(bench.node.kubelet_dir).checkpoint()
+            served = {g.container for g in grants if g.resource == bench.resource}
+            lacking = {pod for pod, ids in bench.listed().items() if not all(ids.values())}
+            seen.append((lacking, served))
+
+        release = threading.Event()
+        plugin.on_allocate = lambda: release.wait(60) and look()
+        bench.bind(
+            "first",
+            bench.container("z", devices=2),
+            bench.container("a", devices=3),
+            initContainers=[bench.container("init", args=["true"])],
+        )
+        wait_until(lambda: plugin.allocations, "Allocate")
+        bench.bind("second")
+        release.set()
+        bench.await_admitted("second")
+
+        assert [len(ids) for ids in plugin.allocations] == [1, 2, 3, 1]
+        assert seen == [
+            ({"first"}, set()),
+            ({"first"}, {"init"}),
+            ({"first"}, {"init", "z"}),
+            ({"second"}, {"init", "z", "a"}),
+        ]
+
+    def test_a_pod_that_was_turned_away_is_not_listed_when_the_next_is_admitted(self, bench):
+        plugin, release, seen = bench.plugin("ab"), threading.Event(), []
+
+        def refuse_the_first():
+            seen.append(set(bench.listed()))
+            return len(seen) > 1 or (release.wait(60) and refuse())
+
+        plugin.on_allocate = refuse_the_first
+        bench.bind("first")
+        wait_until(lambda: seen, "Allocate")
+        bench.bind("second")
+        release.set()
+        bench.await_admitted("second")
+        assert seen == [{"first"}, {"second"}]
 
 
 class TestRejection:

@@ -10,6 +10,7 @@ from reslice.kube.protos import deviceplugin_pb2 as api
 from reslice.model.pods import effective_request
 from reslice.model.quantities import amounts
 from reslice.sandbox.client import Json
+from reslice.sandbox.kubelet.checkpoint import write_checkpoint
 from reslice.sandbox.kubelet.plugins import Plugins
 from reslice.sandbox.kubelet.workloads import Grant, Workload, containers, is_one_off
 
@@ -48,6 +49,7 @@ def allocate(workload: Workload, everyone: Sequence[Workload], plugins: Plugins)
                 free = healthy - _held(g for each in everyone for g in each.grants)[resource]
                 grant = _grant(name, resource, size, reusable[resource], free, plugins)
                 workload.grants += (grant,)
+                write_checkpoint(plugins.directory, everyone)
                 ids = set(grant.ids)
             if is_one_off(container, workload.spec):
                 reusable[resource] |= ids

@@ -48,7 +48,7 @@ class Plugins(rpc.RegistrationServicer):
     """`known` are resource names from before a restart: they start with no devices."""
 
     def __init__(self, directory: Path, known: Iterable[str], log: Callable[[str], None]) -> None:
-        self._directory = directory
+        self.directory = directory
         self._log = log
         self._lock = threading.Lock()
         self._listings = dict.fromkeys(known, Listing())
@@ -80,7 +80,7 @@ class Plugins(rpc.RegistrationServicer):
             context.abort(grpc.StatusCode.UNKNOWN, f'the ResourceName "{resource}" is invalid')
         # A shared pool would carry an earlier connection's back-off over to this one.
         channel = grpc.insecure_channel(
-            f"unix://{self._directory}/{request.endpoint}", [("grpc.use_local_subchannel_pool", 1)]
+            f"unix://{self.directory}/{request.endpoint}", [("grpc.use_local_subchannel_pool", 1)]
         )
         stub = rpc.DevicePluginStub(channel)
         try:
