@@ -6,6 +6,7 @@ import json
 from collections import defaultdict
 from typing import NamedTuple
 
+from reslice.agent.claims import Listed
 from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.usage import Holding
 from reslice.kube.protos import deviceplugin_pb2 as messages
@@ -44,6 +45,8 @@ class DeviceManager:
         self.checkpoint.parent.mkdir(parents=True)
         self.keeps_checkpoint = True
         """False stands for a format that the agent cannot read."""
+        self.takes_advice = True
+        """False: as when a Topology Manager leaves it no choice."""
         self.up = True
         self.list_lag = RPC_SECONDS
         self.endpoints = {}
@@ -52,6 +55,7 @@ class DeviceManager:
         self.grants = {}
         """IDs by pod UID and resource. Those of pods that have ended are tidied away late."""
         self.allocating = []
+        self._containers = {}
         self._forgotten = set()
         self.interrupted = set()
         """Resources with no list yet since the agent or the kubelet went down."""
@@ -143,8 +147,10 @@ class DeviceManager:
             raise RefusedError(f"requested {count} of {resource}, available {len(available)}")
         request = messages.PreferredAllocationRequest()
         request.container_requests.add(available_deviceIDs=available, allocation_size=count)
-        answer = await self.call(resource, "GetPreferredAllocation", request)
-        preferred = [uuid for uuid in answer.container_responses[0].deviceIDs if uuid in available]
+        preferred = []
+        if self.takes_advice:
+            answer = await self.call(resource, "GetPreferredAllocation", request)
+            preferred = [id_ for id_ in answer.container_responses[0].deviceIDs if id_ in available]
         ids = pod.granted[resource] = list(dict.fromkeys([*preferred, *available]))[:count]
         request = messages.AllocateRequest()
         request.container_requests.add(devices_ids=ids)
@@ -157,6 +163,7 @@ class DeviceManager:
         if unlisted := set(ids) - self.listed[resource].keys():
             raise CrashError(f"Allocate succeeded for {unlisted}, which is no longer listed")
         self.grants[pod.uid, resource] = ids
+        self._containers[pod.uid] = pod.container
         pod.sharing |= {uuid for uuid in uuids_in(ids) if f"{uuid}::1" in self.listed[resource]}
         self._write_checkpoint()
         pod.environment |= answer.container_responses[0].envs
@@ -170,6 +177,7 @@ class DeviceManager:
     def _write_checkpoint(self):
         entries = [
             {"PodUID": uid, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
+            | {"ContainerName": self._containers.get(uid, "")}
             for (uid, resource), ids in self.grants.items()
         ]
         if self.keeps_checkpoint:
@@ -197,11 +205,22 @@ class Connection(Kubelet):
             if not self._kubelet.answers_list:
                 raise KubeletError("cannot reach the kubelet: DEADLINE_EXCEEDED")
             return tuple(
-                Holding(pod.key, resource, uuid)
+                Holding(pod.key, resource, uuid, pod.container)
                 for pod in self._kubelet.listed_pods()
                 for resource in pod.requests
                 for uuid in self._manager.grants.get((pod.uid, resource), ())
             )
+
+        return await self._ask(listing)
+
+    async def roster(self, resource):
+        def listing():
+            if not self._kubelet.answers_list:
+                raise KubeletError("cannot reach the kubelet: DEADLINE_EXCEEDED")
+            visible, grants = self._kubelet.listed_pods(), self._manager.grants
+            served = [pod for pod in visible if (pod.uid, resource) in grants]
+            met = [pod for pod in self._kubelet.pods.values() if pod.met]
+            return [Listed(pod.key, [pod.container] if pod in served else []) for pod in met]
 
         return await self._ask(listing)
 

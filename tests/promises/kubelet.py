@@ -29,6 +29,9 @@ class Pod:
         self.deadline = raw["spec"].get("activeDeadlineSeconds")
         self.requests = requests_of(raw)
         self.init = "initContainers" in raw["spec"]
+        self.container = raw["spec"]["initContainers" if self.init else "containers"][0]["name"]
+        self.met = False
+        """Its turn to be admitted has come."""
         self.cuda = raw["metadata"].get("labels", {}).get("cuda") == "true"
         self.granted = {}
         """By resource, from the moment that the kubelet has chosen them."""
@@ -111,7 +114,7 @@ class Kubelet:
         [resource] = pod.requests
         pod.granted[resource] = self.manager.grants[pod.uid, resource] = ids
         self.inherited |= {(resource, id_) for id_ in ids}
-        pod.admitted = pod.started = pod.running = True
+        pod.met = pod.admitted = pod.started = pod.running = True
 
     def finish(self, name):
         """The pod's containers exit by themselves."""
@@ -185,7 +188,7 @@ class Kubelet:
             pod = await self._arrivals.get()
             if pod.stopping or pod.name not in self.pods:
                 continue
-            told = []
+            pod.met, told = True, []
             try:
                 # A pod that asks for a resource that no plugin has registered runs without it.
                 for resource in [r for r in pod.requests if r in self.manager.listed]:
@@ -208,7 +211,7 @@ class Kubelet:
         """Only a running container skips the check."""
         unhealthy = any(set(ids) - self.manager.healthy(r) for r, ids in pod.granted.items())
         if not pod.admitted:
-            pod.granted = {}
+            pod.met, pod.granted = False, {}
             self._arrivals.put_nowait(pod)
         elif unhealthy and not pod.running and not pod.stopping:
             self._refuse(pod, "its devices are not healthy", "the kubelet restarted")

@@ -235,7 +235,7 @@ class World(contextlib.ExitStack):
 
     # Pods
 
-    def submit(self, profile, count=1, *, cuda=False, init=False, node=None):
+    def submit(self, profile, count=1, *, cuda=False, init=False, node=None, notes=None):
         stem = profile.partition(".")[0]
         self._names[stem] += 1
         name = f"{stem}-{self._names[stem]}"
@@ -247,6 +247,7 @@ class World(contextlib.ExitStack):
         if node:
             spec["nodeSelector"] = {"kubernetes.io/hostname": node}
         metadata = {"name": name, "labels": {"cuda": str(cuda).lower()}}
+        metadata |= {"annotations": notes} if notes else {}
         self.api.create("pods", {"metadata": metadata, "spec": spec}, "team")
         return name
 

@@ -1,15 +1,21 @@
 """The kubelet's calls for a container: which devices, how it gets them, and when it may start."""
 
+import contextlib
 import time
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import grpc
 
+from reslice.agent.arrivals import RefusalError, Scene
+from reslice.agent.claims import Claim
+from reslice.agent.limits import ALLOWANCE_VARIABLE, limit_variables
+from reslice.agent.needs import Commitments, commitments
 from reslice.agent.offers import OfferState
 from reslice.agent.packing import flaw
-from reslice.agent.steering import Request, for_placeholder, preferred, with_room_for
+from reslice.agent.seating import Seating
+from reslice.agent.steering import Request, for_placeholder, sparing, with_room_for
 from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.waking import sleep_until_set
 from reslice.model.shares import uuid_of
@@ -17,7 +23,6 @@ from reslice.model.shares import uuid_of
 if TYPE_CHECKING:
     from reslice.agent.plugin import Plugin
 
-ALLOWANCE_VARIABLE = "RESLICE_GPU_MEMORY_MIB"
 VACATING_SECONDS = 0.5
 PRE_START_SECONDS = 25
 """Below the kubelet's deadline, so that the pod is told the cause."""
@@ -26,35 +31,73 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Allocator:
-    """While it answers, every new pod on the node waits. Only shares can need the API server."""
+    """While it answers, every new pod on the node waits."""
 
     def __init__(self, plugin: "Plugin", resource: str) -> None:
         self._plugin = plugin
         self._resource = resource
+        self._advised: dict[frozenset[str], Scene] = {}
+        """For the `Allocate` that follows, in which it is too late to ask the kubelet safely."""
 
     async def GetPreferredAllocation(
-        self, request: messages.PreferredAllocationRequest, _: Context
+        self, request: messages.PreferredAllocationRequest, context: Context
     ) -> messages.PreferredAllocationResponse:
-        await self._plugin.listing.begin_allocation()
+        self._advised = {}
         response = messages.PreferredAllocationResponse()
-        for container in request.container_requests:
-            available, required = container.available_deviceIDs, container.must_include_deviceIDs
-            wish = Request(set(available), list(required), container.allocation_size)
-            response.container_responses.add(deviceIDs=await self._choose(wish))
+        async with self._refusing(context):
+            for container in request.container_requests:
+                available, required = (
+                    container.available_deviceIDs,
+                    container.must_include_deviceIDs,
+                )
+                asked = Request(set(available), list(required), container.allocation_size)
+                scene = await self._scene(asked.size)
+                await self._plugin.listing.begin_allocation()
+                ids = await self._choose(asked, scene)
+                self._advised[frozenset(ids)] = scene
+                response.container_responses.add(deviceIDs=ids)
         return response
 
-    async def _choose(self, request: Request) -> list[str]:
-        plugin = self._plugin
+    @contextlib.asynccontextmanager
+    async def _refusing(self, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except RefusalError as error:
+            self._plugin.listing.end_allocation()
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+
+    async def _scene(self, size: int) -> Scene:
+        offers, gpus = self._plugin.listed(self._resource), self._plugin.guide.gpus
+        models = {gpus[o.place.gpu].model for o in offers if o.place.gpu in gpus}
+        are_alike = len(models) <= 1 and len({o.place.instance.profile for o in offers}) <= 1
+        matters = not are_alike or any(offer.shape.size > 1 for offer in offers)
+        return await self._plugin.arrivals.scene(self._resource, size, matters=matters)
+
+    def _seating(self, scene: Scene) -> Seating:
+        offers, guide = self._plugin.listed(self._resource), self._plugin.guide
+        own = scene.caller.key if scene.caller else None
+        others = (claim for claim in scene.claims if claim.key != own)
+        promised, taken = commitments(others, scene.grants, offers, guide.sizes)
+        due = Commitments({*promised, *scene.reserved}, taken)
+        return Seating(offers, guide, due, self._plugin.given)
+
+    async def _choose(self, request: Request, scene: Scene) -> list[str]:
+        plugin, seating = self._plugin, self._seating(scene)
+        if caller := scene.caller:
+            ids = seating.choose(caller, request)
+            if len(ids) == request.size:
+                return ids
+            if caller.want:
+                raise _refusal(caller, seating.shortage(caller.want, request.available))
         ids = for_placeholder(plugin.listed(self._resource), request, plugin.given)
         if ids and (not self._flaw(ids) or await self._is_placeholder(ids)):
             return ids
         room = request.size
         if not request.required and any(o.shape.by_memory for o in plugin.listed(self._resource)):
             # An init container's shares are handed on, so they decide the device for its pod.
-            requests = await plugin.arriving(self._resource) or [room]
-            room = requests[0] if len(requests) == 1 else room
-        terms = plugin.listed(self._resource), request, plugin.guide, plugin.given
-        return (room > request.size and with_room_for(room, *terms)) or preferred(*terms)
+            room = scene.arriving[0] if len(scene.arriving) == 1 else room
+        terms = seating.spared, plugin.listed(self._resource), request, plugin.guide, plugin.given
+        return (room > request.size and with_room_for(room, *terms)) or sparing(*terms)
 
     async def _is_placeholder(self, ids: Collection[str]) -> bool:
         """It takes all the time slices of a device, which no other pod may be given."""
@@ -63,7 +106,7 @@ class Allocator:
         )
         if set(ids) != {id_ for offer in draining for id_ in offer.ids}:
             return False
-        requests = await self._plugin.arriving(self._resource)
+        requests = await self._plugin.arrivals.cluster.arriving(self._resource)
         return requests is not None and all(count < len(ids) for count in requests)
 
     def _flaw(self, ids: Collection[str]) -> str | None:
@@ -75,31 +118,56 @@ class Allocator:
     ) -> messages.AllocateResponse:
         wanted = [list(container.devices_ids) for container in request.container_requests]
         ids = [id_ for container in wanted for id_ in container]
+        advised, self._advised = self._advised, {}
+        async with self._refusing(context):
+            callers = [
+                await self._check(each, advised.get(frozenset(each)), context) for each in wanted
+            ]
         await self._require_offered(ids, context)
-        if cause := next(filter(None, map(self._flaw, wanted)), None):
-            if not await self._is_placeholder(ids):
-                self._plugin.listing.end_allocation()
-                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
-            await self._require_offered(ids, context)
         self._plugin.note_allocation(self._resource, ids)
         self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
         await self._plugin.ledger.allocate(self._resource, ids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
         await self._require_offered(ids, context)
         self._plugin.listing.end_allocation()
+        for caller in filter(None, callers):
+            self._plugin.arrivals.note_served(caller, self._resource)
         try:
-            return messages.AllocateResponse(container_responses=map(self._response, wanted))
+            responses = map(self._response, wanted, callers)
+            return messages.AllocateResponse(container_responses=responses)
         except OSError as error:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
-    def _response(self, ids: Sequence[str]) -> messages.ContainerAllocateResponse:
+    async def _check(
+        self, ids: Sequence[str], scene: Scene | None, context: Context
+    ) -> Claim | None:
+        """Returns the container that they are for, unless it is a plain one.
+
+        The kubelet asks for no advice if an init container's devices, or a NUMA node's, just do.
+        """
+        scene = scene or await self._scene(len(ids))
+        await self._require_offered(ids, context)
+        if (caller := scene.caller) and caller.want:
+            if cause := self._seating(scene).flaw(caller.want, ids):
+                raise _refusal(caller, cause)
+        elif (cause := self._flaw(ids)) and not await self._is_placeholder(ids):
+            raise RefusalError(cause)
+        return caller
+
+    def _response(
+        self, ids: Sequence[str], caller: Claim | None
+    ) -> messages.ContainerAllocateResponse:
         counts = Counter(map(uuid_of, ids))
         offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
         if any(offer.shape.shares for offer in offers):
             offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
         response = self._plugin.delivery.response([offer.address for offer in offers])
+        want, sizes = caller.want if caller else None, self._plugin.guide.sizes
+        needs = [sizes.need(want.ask, o) if want and o.shape.shares else None for o in offers]
+        response.envs.update(limit_variables(needs))
         if all(offer.shape.mib for offer in offers):
-            mebibytes = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)
+            parts = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)
+            mebibytes = ((n and n.mib) or part for n, part in zip(needs, parts, strict=True))
             response.envs[ALLOWANCE_VARIABLE] = ",".join(map(str, mebibytes))
         return response
 
@@ -119,9 +187,13 @@ class Allocator:
             self._plugin.wake()
         return messages.PreStartContainerResponse()
 
-    async def _require_offered(self, ids: list[str], context: Context) -> None:
+    async def _require_offered(self, ids: Sequence[str], context: Context) -> None:
         offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}
         for id_ in ids:
             if id_ not in offered:
                 message = f"{id_} is not on offer as {self._resource}"
                 await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def _refusal(caller: Claim, cause: str) -> RefusalError:
+    return RefusalError(f"container {caller.container} of {caller.pod.key}: {cause}")

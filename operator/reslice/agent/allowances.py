@@ -4,9 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from reslice.agent.offers import Offers
+from reslice.agent.claims import ask_of
+from reslice.agent.needs import Sizes
+from reslice.agent.offers import Offer, Offers
 from reslice.agent.packing import rule_of
 from reslice.agent.usage import Grant, Holding
+from reslice.model.hardware import Gpu
 from reslice.model.pods import Pod
 from reslice.model.shares import Rule, uuid_of
 
@@ -27,9 +30,11 @@ def allowances(
     grants: Iterable[Grant],
     offers: Offers,
     rules: Sequence[Rule],
+    gpus: Iterable[Gpu] = (),
 ) -> list[Allowance]:
     """Only the checkpoint knows of init containers."""
-    uids = {pod.key: pod.uid for pod in pods if not pod.placeholder}
+    live = {pod.uid: pod for pod in pods if not pod.placeholder}
+    uids = {pod.key: uid for uid, pod in live.items()}
     listed = {
         Grant(uids[h.pod], h.resource, h.device_id, h.container) for h in holdings if h.pod in uids
     }
@@ -37,10 +42,23 @@ def allowances(
     granted = set(grants)
     known = {(grant.pod_uid, grant.container) for grant in granted}
     held = granted | {grant for grant in listed if (grant.pod_uid, grant.container) not in known}
-    live = set(uids.values())
+    sizes = Sizes({gpu.index: gpu for gpu in gpus}, rules)
+
+    def mebibytes(uid: str, container: str, offer: Offer, count: int) -> int:
+        ask = ask_of(live[uid], container, offer.resource)
+        need = sizes.need(ask, offer) if ask and ask.shares == count else None
+        return (need and need.mib) or count * offer.shape.mib
+
     counts = Counter((g.pod_uid, g.container, uuid_of(g.device_id), g.resource) for g in held)
     return [
-        Allowance(uid, container, uuid, resource, count * offer.shape.mib, rule_of(offer, rules))
+        Allowance(
+            uid,
+            container,
+            uuid,
+            resource,
+            mebibytes(uid, container, offer, count),
+            rule_of(offer, rules),
+        )
         for (uid, container, uuid, resource), count in sorted(counts.items())
         if uid in live and (offer := offers.get((resource, uuid))) and offer.shape.mib
     ]

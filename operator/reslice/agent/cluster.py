@@ -26,7 +26,7 @@ def pods_selector(node: str) -> str:
     return f"spec.nodeName={node},{UNFINISHED}"
 
 
-def _parsed(raw_pods: Iterable[Json]) -> tuple[Pod, ...]:
+def parsed_pods(raw_pods: Iterable[Json]) -> tuple[Pod, ...]:
     pods = []
     for raw in raw_pods:
         with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
@@ -74,13 +74,18 @@ class Cluster:
         guards = tuple(pod for pod in ours if NO_DEVICE not in pod.requests)
         witnesses = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
         boot = node.get("status", {}).get("nodeInfo", {}).get("bootID", "")
-        return View(parse_node(node), _parsed(raw_pods), tuple(raw_pods), guards, boot, witnesses)
+        return View(
+            parse_node(node), parsed_pods(raw_pods), tuple(raw_pods), guards, boot, witnesses
+        )
+
+    async def pods(self) -> list[Json]:
+        return await self._api.list(PODS, fieldSelector=pods_selector(self._node))
 
     async def arriving(self, resource: str) -> list[int] | None:
         """How many each pod that awaits admission asks for, placeholders aside. None if unknown."""
         try:
             async with asyncio.timeout(ARRIVAL_SECONDS):
-                pods = _parsed(await self._api.list(PODS, fieldSelector=pods_selector(self._node)))
+                pods = parsed_pods(await self.pods())
         except (ApiError, TimeoutError):
             return None
         new = (pod for pod in pods if not (pod.admitted or pod.placeholder))

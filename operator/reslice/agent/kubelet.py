@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 from pydantic import AliasPath, BaseModel, Field
 
+from reslice.agent.claims import Listed
 from reslice.agent.usage import Grant, Holding
 from reslice.kube.protos import (
     deviceplugin_pb2,
@@ -59,6 +60,17 @@ class Kubelet:
             for device_id in devices.device_ids
         )
         return tuple(dict.fromkeys(holdings))
+
+    async def roster(self, resource: str) -> list[Listed]:
+        """Every pod that it has admitted, or is admitting."""
+        answer = await self._ask("List", podresources_pb2.ListPodResourcesRequest())
+        return [
+            Listed(
+                f"{pod.namespace}/{pod.name}",
+                {c.name for c in pod.containers for d in c.devices if d.resource_name == resource},
+            )
+            for pod in answer.pod_resources
+        ]
 
     async def allocatable(self) -> dict[str, set[str]]:
         """The healthy device IDs of every plugin, used or not."""

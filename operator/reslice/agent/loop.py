@@ -13,6 +13,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from reslice.agent.allowances import Allowance, allowances
+from reslice.agent.arrivals import Arrivals
 from reslice.agent.changes import Changes
 from reslice.agent.cluster import Cluster, View, pods_selector
 from reslice.agent.delivery import Delivery
@@ -87,9 +88,8 @@ class Agent:
         self._driver = Driver(options.delivery.driver_root, self.woken.set)
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
-        self._plugin = Plugin(
-            kubelet, self._ledger, options.delivery, self.woken.set, self._cluster.arriving
-        )
+        arrivals = Arrivals(self._cluster, kubelet, options.node)
+        self._plugin = Plugin(kubelet, self._ledger, options.delivery, self.woken.set, arrivals)
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
@@ -145,6 +145,8 @@ class Agent:
             self.woken.clear()
             self._view = None
             self._view = await self._cluster.view()
+            self._plugin.arrivals.note(self._view)
+            self._plugin.publish(self._plugin.offers)  # With or without their NUMA nodes.
         view = self._view
         if self._agenda is None:
             self._agenda = Agenda(view.node.spec, view.node.status)
@@ -203,9 +205,10 @@ class Agent:
     ) -> Survey:
         holdings, devices = await self._plugin.listing.holdings(), devices_of(readings)
         devices = self._plugin.vacancy.without_residents(devices)
-        known = recovered(self._kubelet.checkpoint(), view.pods, devices) | dict(allocations)
+        grants = self._kubelet.checkpoint()
+        known = recovered(grants, view.pods, devices) | dict(allocations)
         await self._ledger.revise(allocations, settle(known, holdings, view.pods, devices))
-        usage = Usage(holdings, self._ledger.allocations)
+        usage = Usage(holdings, self._ledger.allocations, grants)
         if not sharing_flaw(view.node.spec, gpus_of(readings)):
             self._ledger.sharing = view.node.spec.sharing
         if not self._plugin.resources and not self._ledger.offered:
@@ -220,8 +223,8 @@ class Agent:
         return Survey(readings, usage, pods, ledger.faults, ledger.sharing, ledger.shapes, on_offer)
 
     def _allowances(self, view: View, survey: Survey) -> list[Allowance]:
-        offers, grants = self._plugin.offers, self._kubelet.checkpoint()
-        return allowances(view.pods, survey.usage.holdings, grants, offers, survey.rules)
+        offers, usage, gpus = self._plugin.offers, survey.usage, gpus_of(survey.readings)
+        return allowances(view.pods, usage.holdings, usage.grants, offers, survey.rules, gpus)
 
     async def _reconcile(self, view: View, survey: Survey, agenda: Agenda) -> None:
         node, broken = view.node, broken_gpus(survey.faults)

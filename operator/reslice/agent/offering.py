@@ -52,6 +52,7 @@ class Offering:
             _shunned(spec, survey),
             {gpu.index: gpu.links for gpu in gpus} if any(gpu.links for gpu in gpus) else {},
             survey.rules,
+            {gpu.index: gpu for gpu in gpus},
         )
         plugin.numa_nodes = {g.index: g.numa_node for g in gpus if g.numa_node is not None}
         plugin.departed = survey.departed

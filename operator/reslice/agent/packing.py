@@ -86,6 +86,10 @@ def scattered(stocks: Sequence[Stock], size: int, rules: Sequence[Rule]) -> list
     return chosen
 
 
+def by_placement(stocks: Iterable[Stock], rules: Sequence[Rule]) -> list[Stock]:
+    return sorted(stocks, key=lambda stock: _rank(stock, rules))
+
+
 def _may_split(offer: Offer, rules: Iterable[Rule]) -> bool:
     rule = rule_of(offer, rules)
     return bool(rule and rule.allow_splitting and offer.shape.by_memory)

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequence
 
 from reslice.agent.allocator import Allocator, Context
+from reslice.agent.arrivals import Arrivals
 from reslice.agent.delivery import Delivery
 from reslice.agent.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError
 from reslice.agent.ledger import Ledger
@@ -30,9 +31,9 @@ class Plugin:
         ledger: Ledger,
         delivery: Delivery,
         wake: Callable[[], None],
-        arriving: Callable[[str], Awaitable[list[int] | None]],
+        arrivals: Arrivals,
     ) -> None:
-        self.arriving = arriving
+        self.arrivals = arrivals
         self.kubelet = kubelet
         self.listing = Listing(kubelet)
         self.ledger = ledger
@@ -141,9 +142,12 @@ class _Endpoint(Allocator):
             while True:
                 changed.clear()
                 listed = self._plugin.listed(self._resource)
-                # A Topology Manager would confine the placeholder to a NUMA node of its own choice.
+                # A Topology Manager would confine the placeholder, or a pod whose devices are
+                # assigned, to a NUMA node of its own choice.
                 draining = any(offer.state is OfferState.DRAINING for offer in listed)
                 numa_nodes = {} if draining else self._plugin.numa_nodes
+                if self._plugin.arrivals.expects(self._resource):
+                    numa_nodes = {}
                 current = [(o.ids, o.healthy, numa_nodes.get(o.place.gpu)) for o in listed]
                 if current != sent:
                     yield _device_list(sent := current)

@@ -1,14 +1,16 @@
 """Which devices the kubelet is steered to."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from reslice.agent.devices import Device
+from reslice.agent.needs import Sizes
 from reslice.agent.offers import Offer, OfferState
 from reslice.agent.packing import Stock, fits, flaw, is_too_small, scattered
 from reslice.model.annotations import Spec
+from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.shares import Rule, uuid_of
 from reslice.planning.topology import best_set
@@ -23,6 +25,11 @@ class Guide:
     """About to change, or busy with a process that is no pod's."""
     links: Mapping[int, Sequence[int]] = field(default_factory=dict)
     rules: Sequence[Rule] = ()
+    gpus: Mapping[int, Gpu] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.gpus, self.rules)
 
 
 class Request(NamedTuple):
@@ -87,15 +94,45 @@ def preferred(
     return list(dict.fromkeys([*request.required, *sorted(available, key=rank)]))[: request.size]
 
 
+def sparing(
+    spared: Iterable[Collection[Slice]],
+    offers: Sequence[Offer],
+    request: Request,
+    guide: Guide,
+    given: Sequence[str] = (),
+) -> list[str]:
+    """The best choice outside the first of these sets that leaves a sound one, or else anywhere."""
+    doubted = set(given).difference(request.required)
+    for places in filter(None, spared):
+        others = {
+            o.address.uuid: o
+            for o in offers
+            if o.place not in places
+            and o.state is OfferState.OFFERED
+            and not is_too_small(o, guide.rules)
+        }
+        if others.keys() >= set(map(uuid_of, request.required)):
+            ids = preferred(list(others.values()), request, guide, given)
+            is_whole = len(ids) == request.size and doubted.isdisjoint(ids)
+            if is_whole and not flaw(ids, others, guide.rules):
+                return ids
+    return preferred(offers, request, guide, given)
+
+
 def with_room_for(
-    room: int, offers: Sequence[Offer], request: Request, guide: Guide, given: Sequence[str]
+    room: int,
+    spared: Iterable[Collection[Slice]],
+    offers: Sequence[Offer],
+    request: Request,
+    guide: Guide,
+    given: Sequence[str],
 ) -> list[str]:
     """Shares of a device that could give `room` of them. Empty if there is none."""
-    ids = preferred(offers, request._replace(size=room), guide, given)
+    ids = sparing(spared, offers, request._replace(size=room), guide, given)
     return ids[: request.size] if len(set(map(uuid_of, ids))) == 1 else []
 
 
-def _is_clear(offer: Offer, guide: Guide) -> bool:
+def is_clear(offer: Offer, guide: Guide) -> bool:
     return offer.state is OfferState.OFFERED and offer.place not in guide.shunned
 
 
@@ -106,7 +143,7 @@ def _best_connected(
         offer.place.gpu: id_
         for id_, offer in available.items()
         if offer.place.instance == WHOLE
-        and (id_ in request.required or (_is_clear(offer, guide) and id_ not in doubted))
+        and (id_ in request.required or (is_clear(offer, guide) and id_ not in doubted))
     }
     required = [gpu for gpu, id_ in ids.items() if id_ in request.required]
     if len(ids) < request.size or len(required) < len(request.required) or not guide.links:
@@ -144,7 +181,7 @@ def _choices(
 
     healthy = [offer for offer in offers if offer.healthy]
     usable = [offer for offer in healthy if not is_too_small(offer, guide.rules)]
-    clear = [offer for offer in usable if _is_clear(offer, guide)]
+    clear = [offer for offer in usable if is_clear(offer, guide)]
     yield from fits(stocks(clear, turn), request.size, guide.rules)
     for offered, avoided in ((usable, turn), (healthy, turn), (healthy, ())):
         pool = stocks(offered, avoided)

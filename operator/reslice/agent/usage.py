@@ -59,6 +59,7 @@ class Usage:
     holdings: tuple[Holding, ...]
     allocations: Mapping[str, Allocation]
     """By device ID. Includes every holding but the placeholders'."""
+    grants: tuple[Grant, ...] = ()
 
     @cached_property
     def _by_uuid(self) -> dict[str, dict[str, Allocation]]:
