@@ -1,4 +1,4 @@
-# One image for the planner and the agent.
+# One image for the planner, the agent and the webhook.
 
 # nvidia-ctk writes CDI specs. NVIDIA's MIG manager gets it the same way.
 FROM golang:1-trixie AS toolkit

@@ -4,6 +4,8 @@ resources:
   # For the GPU Operator's driver container: overlays/gpu-operator
   - overlays/host-driver
 # For a second agent on each node: components: [spare-agent]
+# For requests by memory and ordered policies: components: [webhook]
+# The same with certificates from cert-manager: components: [webhook, webhook/cert-manager]
 # The image is not published. Build it, push it, and name it here.
 images:
   - name: reslice

@@ -22,6 +22,7 @@ _CONTEXT.set_forkserver_preload(
         "reslice.cli.main",
         "reslice.planner.process",
         "reslice.sandbox.driver",
+        "reslice.webhook.process",
     ]
 )
 _POLLING = threading.Lock()  # A status can be read only once, and each start polls every child.

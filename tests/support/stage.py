@@ -5,9 +5,10 @@ import secrets
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 
-from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.model.names import GATE, GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.pods import effective_request
 from reslice.sandbox import deployment
+from reslice.sandbox.controlplane import HOST, reserve_port
 from reslice.sandbox.driver import Machine
 from reslice.sandbox.kubelet import stand_in_node
 from reslice.sandbox.observer import Observer, slice_pod
@@ -128,12 +129,38 @@ class GpuNode:
         return environment["NVIDIA_VISIBLE_DEVICES"].split(",")
 
 
+class Webhook:
+    """The shipped component, with its process on loopback. It is removed with the stage."""
+
+    def __init__(self, stage):
+        self.address = f"{HOST}:{reserve_port(stage.stack)}"
+        self.processes = []
+        self._plane = stage.plane
+        self.log = stage.plane.root / f"webhook-{stage.namespace}.log"
+        stage.stack.callback(self.stop)
+        stage.stack.callback(deployment.remove_webhook, stage.plane)
+        deployment.install_webhook(stage.plane, self.address)
+
+    def start(self, *flags, wait=True):
+        """One more replica."""
+        process = deployment.webhook(self._plane, self.address, flags, self.log.stem)
+        self.processes.append(process)
+        if wait:
+            process.wait_until(lambda: deployment.webhook_answers(self._plane), "the webhook")
+        return process
+
+    def stop(self):
+        while self.processes:
+            self.processes.pop().stop()
+
+
 class Stage(Observer):
     def __init__(self, plane, stack):
         super().__init__(plane.client, f"test-{secrets.token_hex(3)}")
         self.plane = plane
         self.stack = stack
         self.nodes = []
+        self.webhook = None
         self.excused = set()  # The UIDs of pods that may fail.
         plane.create_namespace(self.namespace)
         stack.callback(self.client.patch, CONFIGMAP, {"data": None, "binaryData": None})
@@ -157,6 +184,34 @@ class Stage(Observer):
             node.start_agent()
             wait_until(lambda: self.node(name).has_gpus, f"the agent of {name} to report")
         return node
+
+    def start_webhook(self, *flags):
+        """Once it returns, the webhook knows every node and policy that was there before."""
+        self.webhook = self.webhook or Webhook(self)
+        self.webhook.start(*flags)
+        return self.webhook
+
+    def pod_asking(self, name, limits, annotations=None, **spec):
+        body = slice_pod(name, {}, IMAGE)
+        body["metadata"]["annotations"] = annotations or {}
+        body["spec"]["containers"][0]["resources"]["limits"] = limits
+        body["spec"] |= spec
+        return body
+
+    def wish(self, name, limits, annotations=None, **spec):
+        """Submit a pod with any limits, and return it as it was admitted."""
+        return self.client.post(self.pods_path, self.pod_asking(name, limits, annotations, **spec))
+
+    def await_admission(self, limits, resource=None, gated=True):
+        """Until the webhook has seen a new node or policy, and makes this of such a pod."""
+
+        def is_admitted():
+            body = self.pod_asking("trial", limits)
+            spec = self.client.post(self.pods_path, body, dryRun="All")["spec"]
+            has_gate = {"name": GATE} in spec.get("schedulingGates", ())
+            return has_gate == gated and resource in (None, *effective_request(spec))
+
+        wait_until(is_admitted, f"the webhook to turn {limits} into {resource}, {gated=}")
 
     def policy(self, name="default", **spec):
         body = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy", "spec": spec}
@@ -228,6 +283,9 @@ class Stage(Observer):
         for node in self.nodes:
             assert node.agent is None or node.agent.returncode is None
             check_log(self.plane.root / f"agent-{node.name}.log")
+        if self.webhook:
+            assert all(process.returncode is None for process in self.webhook.processes)
+            assert "Traceback" not in self.webhook.log.read_text()
 
 
 def check_log(log):

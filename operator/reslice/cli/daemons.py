@@ -1,4 +1,4 @@
-"""What the planner's and the agent's commands share."""
+"""What the commands of the planner, the agent and the webhook share."""
 
 import asyncio
 import logging

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from reslice.cli import agent, demo, explain, geometries, plan, planner, simulate
+from reslice.cli import agent, demo, explain, geometries, plan, planner, release, simulate, webhook
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.command)
@@ -13,8 +13,10 @@ app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)
 app.command("simulate")(simulate.command)
+app.command("release")(release.command)
 app.command("planner")(planner.command)
 app.command("agent")(agent.command)
+app.command("webhook")(webhook.command)
 
 
 def _show_version(wanted: bool) -> None:

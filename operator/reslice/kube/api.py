@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
 import aiohttp
@@ -112,6 +113,14 @@ class Api:
     async def get(self, path: str, **query: object) -> Json:
         return await self._call("GET", path, None, query)
 
+    async def get_dated(self, path: str) -> tuple[Json, float | None]:
+        """With the time by the server's clock, if it tells."""
+        answer, response = await self._exchange("GET", path, None, {})
+        try:
+            return answer, parsedate_to_datetime(response.headers.get("Date", "")).timestamp()
+        except ValueError:
+            return answer, None
+
     async def create(self, path: str, body: Json) -> Json:
         return await self._call("POST", path, body, {})
 
@@ -152,6 +161,11 @@ class Api:
     async def _call(
         self, method: str, path: str, body: Json | None, query: Mapping[str, object]
     ) -> Json:
+        return (await self._exchange(method, path, body, query))[0]
+
+    async def _exchange(
+        self, method: str, path: str, body: Json | None, query: Mapping[str, object]
+    ) -> tuple[Json, aiohttp.ClientResponse]:
         def limits() -> aiohttp.ClientTimeout:
             if self._seconds_left() <= 0:
                 raise ApiError(0, f"{method} {path}: not sent, because the term is over")
@@ -163,8 +177,7 @@ class Api:
                 asyncio.timeout(min(self._seconds_left(), REQUEST_SECONDS)),
                 self._open(method, path, body, query, limits) as response,
             ):
-                answer: Json = json.loads(await response.read())
-                return answer
+                return json.loads(await response.read()), response
         except TimeoutError:
             raise ApiError(0, f"{method} {path}: timed out") from None
 

@@ -33,12 +33,13 @@ class Host:
         watches: Mapping[Resource, str],
         namespace: str | None = None,
         on_gap: Callable[[], None] = lambda: None,
+        prepare: Callable[[kopf.OperatorRegistry, kopf.OperatorSettings], None] = lambda *_: None,
     ) -> bool:
         """Run `loop` until a signal, or return True if it ends by itself.
 
         `watches` maps resources to field selectors. Their events only call `wake`: kopf misses
         deletions during a gap, so the loop lists again. `on_gap` is called when kopf itself
-        lists again, as it does after a restart of the API server.
+        lists again, as it does after a restart of the API server. `prepare` may add handlers.
         """
         registry, stop = kopf.OperatorRegistry(), asyncio.Event()
         listed: set[str | None] = set()
@@ -64,9 +65,11 @@ class Host:
         kopf.on.cleanup(registry=registry)(on_cleanup)
         kopf.on.login(registry=registry)(self._login)
         kopf.on.probe(id="loop", registry=registry)(self._probe)
+        settings = _settings(watches)
+        prepare(registry, settings)
         await kopf.operator(
             registry=registry,
-            settings=_settings(watches),
+            settings=settings,
             standalone=True,
             clusterwide=namespace is None,
             namespaces=[namespace] if namespace else [],

@@ -77,7 +77,7 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
     """
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="reslice-")))
-        etcd_port, peer_port, api_port, scheduler_port = (_reserve_port(stack) for _ in range(4))
+        etcd_port, peer_port, api_port, scheduler_port = (reserve_port(stack) for _ in range(4))
         authority = _write_certificates(root)
         token = secrets.token_hex(16)
         (root / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
@@ -146,7 +146,7 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
         yield ControlPlane(binaries, root, kubeconfig, client, scheduler, api_server)
 
 
-def _reserve_port(stack: ExitStack) -> int:
+def reserve_port(stack: ExitStack) -> int:
     """Pick a TCP port, and hold the UDP port of that number as a lock against other sandboxes."""
     lock = stack.enter_context(socket.socket(type=socket.SOCK_DGRAM))
     for port in random.SystemRandom().sample(PORTS, len(PORTS)):

@@ -3,21 +3,24 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 import yaml
 
 from reslice.model.data import data_folder
-from reslice.model.names import NAMESPACE
+from reslice.model.names import ASSIGNMENT_ANNOTATION, NAMESPACE
 from reslice.model.records import Json
 from reslice.sandbox.client import ApiError
 from reslice.sandbox.controlplane import ControlPlane
 from reslice.sandbox.driver import Machine
+from reslice.sandbox.observer import pod_with
 from reslice.sandbox.processes import Process, wait_until
 
 _BASE = ("namespace", "admission", "rbac", "priorityclass", "geometries")
 """Not the workloads: the sandbox runs them as plain processes."""
+_WEBHOOK = ("admission", "rbac", "certificates", "configuration")
 
 
 class KubeletNode(Protocol):
@@ -57,6 +60,43 @@ def planner(
     """`name` is that of its log and kubeconfig in `plane.root`."""
     command = [sys.executable, "-m", module, "planner", *flags]
     return _start(plane, "reslice-planner", name, command)
+
+
+def install_webhook(plane: ControlPlane, address: str) -> None:
+    """The shipped objects, except that the API server calls `address` and not a Service."""
+    objects = _webhook_objects()
+    for body in objects:
+        for entry in body.get("webhooks", ()):
+            path = entry["clientConfig"]["service"]["path"]
+            entry["clientConfig"] = {"url": f"https://{address}{path}"}
+    plane.client.apply(objects)
+
+
+def remove_webhook(plane: ControlPlane) -> None:
+    for body in reversed(_webhook_objects()):
+        with suppress(ApiError):
+            plane.client.delete(plane.client.path_of(body))
+
+
+def _webhook_objects() -> list[Json]:
+    folder = data_folder("manifests") / "webhook"
+    return [body for name in _WEBHOOK for body in objects_in(folder / f"{name}.yaml")]
+
+
+def webhook(
+    plane: ControlPlane, address: str, flags: Sequence[str] = (), name: str = "webhook"
+) -> Process:
+    """Several may have one address, and then share its connections as behind a Service."""
+    command = [sys.executable, "-m", "reslice", "webhook", f"--address={address}", *flags]
+    return _start(plane, "reslice-webhook", name, command)
+
+
+def webhook_answers(plane: ControlPlane) -> bool:
+    """It takes the assignment off every new pod."""
+    trial = pod_with("trial", {})
+    trial["metadata"]["annotations"] = {ASSIGNMENT_ANNOTATION: ""}
+    admitted = plane.client.post("/api/v1/namespaces/default/pods", trial, dryRun="All")
+    return ASSIGNMENT_ANNOTATION not in admitted["metadata"].get("annotations", {})
 
 
 def agent(

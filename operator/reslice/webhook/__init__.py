@@ -1,0 +1,1 @@
+"""The admission webhook: translates requests by memory, and gates pods for the planner."""

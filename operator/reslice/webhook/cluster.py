@@ -1,0 +1,114 @@
+"""The webhook's view of nodes and settings, kept ready so that no request waits for the API."""
+
+import asyncio
+import base64
+import logging
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from reslice.kube.api import NODES, POLICIES, SHARING_POLICIES, Api, namespaced
+from reslice.kube.mirror import Mirror
+from reslice.kube.waking import sleep_until_set
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.model.nodes import Node, parse_node
+from reslice.model.policies import parse_policy
+from reslice.model.records import Json
+from reslice.model.sharing import parse_sharing
+from reslice.model.tables import Table, TableError, parse_table
+from reslice.planning.sizing import Catalogue
+from reslice.planning.sizing.menus import Listing, Settings, listing, outline
+
+_TURN_SECONDS = 0.002
+"""For how long a rebuild may keep a request waiting."""
+_SETTINGS_SECONDS = 1
+"""For how long a request waits for a policy that has just changed."""
+
+_log = logging.getLogger(__name__)
+
+
+def slim_node(raw: Json) -> Node | None:
+    if not (node := outline(parse_node(raw))):
+        return None
+    # Feature discovery gives each node a hundred labels, nearly all the same as its neighbour's.
+    return replace(node, labels={sys.intern(k): sys.intern(v) for k, v in node.labels.items()})
+
+
+class Cluster:
+    def __init__(self, api: Api, assumed_models: Sequence[str]) -> None:
+        self.synced = asyncio.Event()
+        """Set once. During an outage, what was last known is the best guess."""
+        self._models = assumed_models
+        self._changed, self._urgent, self._settled = (asyncio.Event() for _ in range(3))
+        self._catalogue = Catalogue((), Settings())
+        self._listings: list[Listing] = []
+        self._known: dict[str, tuple[Node, Listing | None]] = {}
+        self._table = Table()
+        self._nodes = Mirror(api, NODES, slim_node, self._changed.set)
+        self._policies = Mirror(api, POLICIES, parse_policy, self._settings_changed)
+        self._sharing = Mirror(api, SHARING_POLICIES, parse_sharing, self._settings_changed)
+        self._tables = Mirror(
+            api,
+            namespaced(NAMESPACE, "configmaps"),
+            self._last_good_table,
+            self._settings_changed,
+            fieldSelector=f"metadata.name={GEOMETRY_CONFIGMAP}",
+        )
+
+    async def catalogue(self) -> Catalogue:
+        """A policy and its pods are often applied together."""
+        if not self._settled.is_set():
+            await sleep_until_set(self._settled, _SETTINGS_SECONDS)
+        return self._catalogue
+
+    async def run(self) -> None:
+        mirrors = self._nodes, self._policies, self._sharing, self._tables
+        async with asyncio.TaskGroup() as tasks:
+            for mirror in mirrors:
+                tasks.create_task(mirror.run())
+            while await self._changed.wait():
+                self._changed.clear()
+                self._urgent.clear()
+                if self.synced.is_set() or all(mirror.synced for mirror in mirrors):
+                    started = time.monotonic()
+                    await self._rebuild()
+                    self.synced.set()
+                    # Nodes change all the time in a large cluster: leave most of it to requests.
+                    await sleep_until_set(self._urgent, min(20 * (time.monotonic() - started), 1))
+
+    def _settings_changed(self) -> None:
+        self._settled.clear()
+        self._urgent.set()
+        self._changed.set()
+
+    def _settings(self) -> Settings:
+        table = next(iter(self._tables.values()), None)
+        return Settings(self._policies.values(), self._sharing.values(), table)
+
+    async def _rebuild(self) -> None:
+        settings = self._settings()
+        before = self._known if settings == self._catalogue.settings else {}
+        known, turn_ends = {}, time.monotonic() + _TURN_SECONDS
+        for node in self._nodes.values():
+            entry = before.get(node.name)
+            if entry is None or entry[0] is not node:
+                entry = node, listing(node, settings)
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + _TURN_SECONDS
+            known[node.name] = entry
+        listings = [found for _, found in known.values() if found]
+        if listings != self._listings or not before:
+            self._catalogue = Catalogue(listings, settings, self._models)
+        self._known, self._listings = known, listings
+        if settings == self._settings():
+            self._settled.set()
+
+    def _last_good_table(self, configmap: Json) -> Table:
+        binary = {k: base64.b64decode(v) for k, v in (configmap.get("binaryData") or {}).items()}
+        try:
+            self._table = parse_table(binary | (configmap.get("data") or {}))
+        except TableError as error:
+            _log.warning("Keeping the last good table: ConfigMap %s, %s", GEOMETRY_CONFIGMAP, error)
+        return self._table

@@ -1,0 +1,84 @@
+"""Whether a planner is there to remove the gates, as its Lease tells.
+
+The times in a Lease come from the planner's clock, so they are never compared with another.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+from datetime import datetime
+from http import HTTPStatus
+
+from reslice.kube.api import Api, ApiError, ignoring
+from reslice.kube.lease import LEASES
+from reslice.model.names import PLANNER_LEASE
+from reslice.model.records import Json
+
+STALE_SECONDS = 300
+_POLL_SECONDS = 2
+
+_log = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(self, stale_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.stale_seconds = stale_seconds
+        self.poll_seconds = min(_POLL_SECONDS, stale_seconds / 10)
+        self._clock = clock
+        self._renewed = clock()
+        self._renewal: str | None = None
+        self._has_looked = False
+        self._in_touch_since = self._last_answer = math.inf
+
+    @property
+    def is_stale(self) -> bool:
+        """Also while the Lease cannot be read: a gate must not be set on a guess."""
+        return self._clock() - self._renewed >= self.stale_seconds
+
+    @property
+    def is_given_up(self) -> bool:
+        """After an outage of the API server or the whole cluster, a planner needs a moment."""
+        return self.is_stale and (
+            self._last_answer - self._in_touch_since >= self.stale_seconds / 10
+            and self._last_answer - self._renewed >= self.stale_seconds
+        )
+
+    def observe(self, lease: Json | None, server_time: float | None) -> None:
+        """Releasing or deleting the Lease is no renewal."""
+        now, renewal = self._clock(), lease and lease["spec"].get("renewTime")
+        if lease and renewal and renewal != self._renewal:
+            age = 0 if self._has_looked else _age(lease, server_time)
+            self._renewal, self._renewed = renewal, now - age
+        self._has_looked = True
+        self._in_touch_since, self._last_answer = min(self._in_touch_since, now), now
+
+    def lose_touch(self) -> None:
+        self._in_touch_since = math.inf
+
+    async def run(self, api: Api, on_answer: Callable[[], None]) -> None:
+        was_stale = False
+        while True:
+            try:
+                answer: tuple[Json | None, float | None] = None, None
+                with ignoring(HTTPStatus.NOT_FOUND):
+                    answer = await api.get_dated(f"{LEASES}/{PLANNER_LEASE}")
+                self.observe(*answer)
+                on_answer()
+            except ApiError as error:
+                self.lose_touch()
+                _log.warning("Cannot read Lease %s: %s", PLANNER_LEASE, error)
+            if self.is_stale and not was_stale:
+                _log.warning("No planner has led for %g s, so no pod is gated", self.stale_seconds)
+            elif was_stale and not self.is_stale:
+                _log.info("A planner leads again")
+            was_stale = self.is_stale
+            await asyncio.sleep(self.poll_seconds)
+
+
+def _age(lease: Json, server_time: float | None) -> float:
+    """The API server dates each write and each answer itself, both in whole seconds."""
+    stamps = [entry.get("time") for entry in lease["metadata"].get("managedFields") or ()]
+    written = max((datetime.fromisoformat(s).timestamp() for s in stamps if s), default=None)
+    return max(server_time - written - 1, 0) if server_time and written else 0

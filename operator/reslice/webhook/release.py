@@ -1,0 +1,71 @@
+"""Removes our gate from pods that no planner is going to release."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from http import HTTPStatus
+
+from reslice.kube.api import PODS, Api, ApiError, ignoring, namespaced
+from reslice.kube.gates import remove_gate
+from reslice.model.names import GATE
+from reslice.model.records import Json
+from reslice.model.text import counted
+from reslice.webhook.heartbeat import Heartbeat
+
+_ATTEMPTS = 5
+
+_log = logging.getLogger(__name__)
+
+
+def key_of(pod: Json) -> str:
+    return "{namespace}/{name}".format_map(pod["metadata"])
+
+
+async def gated_pods(api: Api, namespace: str | None = None, name: str = "") -> AsyncIterator[Json]:
+    path = namespaced(namespace, "pods") if namespace else PODS
+    selector = "spec.nodeName=" + (f",metadata.name={name}" if name else "")
+    async for page in api.pages(path, fieldSelector=selector):
+        for pod in page["items"]:
+            if {"name": GATE} in pod["spec"].get("schedulingGates", ()):
+                yield pod
+
+
+async def release(api: Api, pod: Json) -> bool:
+    """False if it has gone, or someone else was quicker."""
+    metadata = pod["metadata"]
+    for _ in range(_ATTEMPTS - 1):
+        with ignoring(HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
+            await remove_gate(api, pod)
+            return True
+        found = [p async for p in gated_pods(api, metadata["namespace"], metadata["name"])]
+        if not found:
+            return False
+        (pod,) = found
+    await remove_gate(api, pod)
+    return True
+
+
+async def release_while_given_up(api: Api, heartbeat: Heartbeat) -> None:
+    """Again and again, since the other replica may go on gating for a moment."""
+    while True:
+        if not heartbeat.is_given_up:
+            await asyncio.sleep(heartbeat.poll_seconds)
+            continue
+        try:
+            await _release_all(api, heartbeat)
+        except ApiError as error:
+            _log.warning("Cannot list gated pods: %s", error)
+        await asyncio.sleep(heartbeat.stale_seconds / 10)
+
+
+async def _release_all(api: Api, heartbeat: Heartbeat) -> None:
+    released = 0
+    async for pod in gated_pods(api):
+        if not heartbeat.is_given_up:
+            break
+        try:
+            released += await release(api, pod)
+        except ApiError as error:
+            _log.warning("Cannot release pod %s: %s", key_of(pod), error)
+    if released:
+        _log.warning("Released %s, because no planner leads", counted(released, "gated pod"))

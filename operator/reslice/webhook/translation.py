@@ -1,0 +1,175 @@
+"""What the webhook makes of a pod. It does no I/O."""
+
+import copy
+import json
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+
+from reslice.model.assignments import decode_assignment
+from reslice.model.constraints import parse_constraints
+from reslice.model.durations import parse_duration
+from reslice.model.limits import MAX_WISH
+from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, WISH_ANNOTATION
+from reslice.model.pods import DEFAULT_SCHEDULER, effective_request
+from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
+from reslice.model.quantities import amounts
+from reslice.model.records import Json
+from reslice.model.text import printable, quoted
+from reslice.model.wishes import Wish, decode_wish, encode_wish
+from reslice.planning.sizing import Catalogue
+from reslice.planning.sizing.packing import Devices
+from reslice.planning.sizing.refusals import ImpossibleError
+from reslice.webhook.requests import is_translatable, read_request, written_in
+
+NO_PLANNER = "reslice's planner is not running, so this pod gets no assigned GPU and may wait"
+_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+_Written = dict[str, dict[str, str]]
+_WRITTEN = TypeAdapter(_Written)
+
+
+class Admitted(NamedTuple):
+    pod: Json
+    warnings: list[str]
+
+
+def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: int = 1) -> Admitted:
+    """A new pod. One that was translated before is translated afresh. Raises ImpossibleError."""
+    if (original["spec"].get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER:
+        return Admitted(original, [])
+    pod = _editable(original)
+    spec, notes = pod["spec"], pod["metadata"]["annotations"]
+    _forget_assignment(spec, notes.pop(ASSIGNMENT_ANNOTATION, None))
+    _restore_request(spec, notes.pop(WISH_ANNOTATION, None))
+    wish, devices, warnings = read_request(pod, memory_factor)
+    written = {c["name"]: found for c in spec["containers"] if (found := written_in(c))}
+    for container in _containers(spec):
+        _drop(container, written_in(container))
+    if wish:
+        warnings += _translate(pod, wish, devices, written, catalogue)
+        warnings += [] if may_gate else [NO_PLANNER]
+    if not may_gate or spec.get("nodeName"):
+        _set_gate(spec, False)
+    elif wish or _is_ordered(spec, catalogue):
+        _set_gate(spec, True)
+    if DURATION_ANNOTATION in notes and parse_duration(notes[DURATION_ANNOTATION]) is None:
+        text = quoted(notes[DURATION_ANNOTATION], 24)
+        warnings.append(f"{DURATION_ANNOTATION} {text} is ignored; write 90s, 45m, 1h30m or 2d")
+    if not notes and "annotations" not in original["metadata"]:
+        del pod["metadata"]["annotations"]
+    return Admitted(pod, warnings)
+
+
+def readmit(original: Json, stored: Json) -> Admitted:
+    """An update. `kubectl apply` puts back the request as it was written, which may not change."""
+    pod = _editable(original)
+    written = _written((stored["metadata"].get("annotations") or {}).get(WISH_ANNOTATION))
+    before = {c["name"]: c for c in _containers(stored["spec"])}
+    for container in _containers(pod["spec"]) if written else ():
+        found = written_in(container)
+        is_same = found == written.get(container["name"], found)
+        if is_same and not written_in(before.get(container["name"], container)):
+            _drop(container, found)
+    return Admitted({**original, "spec": pod["spec"]}, [])
+
+
+def _editable(pod: Json) -> Json:
+    metadata = {**pod["metadata"], "annotations": dict(pod["metadata"].get("annotations") or {})}
+    return {**pod, "metadata": metadata, "spec": copy.deepcopy(pod["spec"])}
+
+
+def _containers(spec: Json) -> list[Json]:
+    return [*spec["containers"], *(spec.get("initContainers") or ())]
+
+
+def _translate(
+    pod: Json, wish: Wish, devices: Devices, written: _Written, catalogue: Catalogue
+) -> list[str]:
+    spec = pod["spec"]
+    shared = {policy.spec.resource_name for policy in catalogue.settings.sharing}
+    for name in effective_request(spec):
+        if _is_plain(name) or name in shared:
+            raise ImpossibleError(
+                f"the pod asks both by memory and for {printable(name)}; use one or the other"
+            )
+    constraints = parse_constraints(spec, "", {})
+    wish, doubt = catalogue.size(wish, devices, constraints, spec.get("nodeName"))
+    containers = {container["name"]: container for container in spec["containers"]}
+    for ask in wish.asks:
+        _add(containers[ask.container], {ask.resource: str(ask.count * ask.shares)})
+    text = pod["metadata"]["annotations"][WISH_ANNOTATION] = encode_wish(wish, written)
+    if len(text) > MAX_WISH:
+        raise ImpossibleError(f"the pod's lists of GPU types and UUIDs exceed {MAX_WISH >> 10} KiB")
+    return [doubt] if doubt else []
+
+
+def _is_plain(resource: str) -> bool:
+    return resource == WHOLE_GPU or resource.startswith(MIG_PREFIX)
+
+
+def _is_ordered(spec: Json, catalogue: Catalogue) -> bool:
+    policies = (policy.spec for policy in catalogue.settings.policies)
+    is_ordered = any(policy.ordered and not policy.dry_run for policy in policies)
+    return is_ordered and any(map(_is_plain, effective_request(spec)))
+
+
+def _set_gate(spec: Json, is_wanted: bool) -> None:
+    gates, ours = spec.get("schedulingGates") or [], {"name": GATE}
+    if is_wanted and ours not in gates:
+        spec["schedulingGates"] = [*gates, ours]
+    elif not is_wanted and ours in gates:
+        spec["schedulingGates"] = [gate for gate in gates if gate != ours]
+
+
+def _drop(container: Json, names: Iterable[str]) -> None:
+    for name in names:
+        for kind in ("limits", "requests"):
+            (container["resources"].get(kind) or {}).pop(name, None)
+
+
+def _add(container: Json, quantities: Mapping[str, str]) -> None:
+    for kind in ("limits", "requests"):
+        container["resources"][kind] = {**(container["resources"].get(kind) or {}), **quantities}
+
+
+def _written(text: str | None) -> _Written:
+    """Nothing, unless the annotation is one that the webhook could have written."""
+    if not text or not decode_wish(text):
+        return {}
+    try:
+        written = _WRITTEN.validate_python(json.loads(text).get("written"))
+        for quantities in written.values():
+            amounts(quantities)
+    except ValueError:
+        return {}
+    return written if all(is_translatable(name) for q in written.values() for name in q) else {}
+
+
+def _restore_request(spec: Json, text: str | None) -> None:
+    """Undo an earlier translation. A container whose resource was edited since keeps the edit."""
+    wish, written = decode_wish(text), _written(text)
+    containers = {container["name"]: container for container in spec["containers"]}
+    for ask in wish.asks if wish else ():
+        container = containers.get(ask.container, {})
+        limits = amounts((container.get("resources") or {}).get("limits"))
+        if ask.container in written and limits.get(ask.resource) == ask.count * ask.shares:
+            _drop(container, [ask.resource])
+            _add(container, written_in(container) or written[ask.container])
+
+
+def _forget_assignment(spec: Json, text: str | None) -> None:
+    """Remove the affinity with which the planner pinned the pod that this one is a copy of."""
+    assignment = decode_assignment(text)
+    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
+    terms = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms")
+    if not assignment or not terms:
+        return
+    pin = {"key": "metadata.name", "operator": "In", "values": [assignment.node]}
+    for term in terms:
+        if (term.get("matchFields") or [None])[-1] == pin:
+            term["matchFields"].pop()
+            if not term["matchFields"]:
+                del term["matchFields"]
+            if not term:  # An empty term would match no node.
+                affinity.pop(_REQUIRED, None)
