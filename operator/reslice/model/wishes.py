@@ -92,7 +92,7 @@ ANY_GPU = GpuFilter()
 class Wish(Record):
     asks: tuple[Ask, ...] = Field(min_length=1, max_length=MAX_ASKS)
     """In the order of the pod's containers."""
-    gpus: GpuFilter = ANY_GPU
+    gpus: GpuFilter = Field(default_factory=lambda: ANY_GPU)
     volcano: bool = False
 
     def is_true_to(self, requests: Mapping[str, int]) -> bool:

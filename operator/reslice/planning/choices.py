@@ -7,7 +7,7 @@ from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.wishes import Wish
 from reslice.planning.fitting import Fit, fit, taking
-from reslice.planning.seating import Seater, suited
+from reslice.planning.seating import suited
 from reslice.planning.sites import Site
 from reslice.planning.spaces import DESTROYED, Spaces
 from reslice.planning.stock import Claim, Picker, Portion
@@ -68,7 +68,7 @@ def _shares(
     site: Site, claim: Claim, picker: Picker, count: int, wish: Wish | None
 ) -> Claim | None:
     if wish:
-        return Seater(wish, site.survey.node, site.survey.allotment.rules).for_pod(claim, picker)
+        return site.survey.seater.for_pod(claim, picker, wish)
     return picker.for_pod(claim, count)
 
 

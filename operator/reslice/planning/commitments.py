@@ -49,7 +49,7 @@ def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | Non
     if not is_complete or (is_on_its_way and set(choice.fit.slices) != set(places)):
         if not places or not all(map(partial(_is_there, site, pod), places)):
             return False
-        portions = assigned_portions(pod, survey.node, survey.allotment.rules, site.shelf)
+        portions = assigned_portions(pod, survey.seater, site.shelf)
         choice = Choice(site, Fit(0, tuple(places)), tuple(portions))
     if until > draft.now:
         draft.board.place(pod, site, choice.fit.slices, choice.portions)

@@ -61,7 +61,7 @@ class Memory:
         self._rulebook = Rulebook(None)
         self._surveys: dict[str, Survey] = {}
         self.allotments = Allotments(())
-        self.ranking = lru_cache(maxsize=64)(Ranking)
+        self.ranking = lru_cache(maxsize=256)(Ranking)
 
     def surveys(self, snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]]) -> list[Survey]:
         """One for each managed node, by name. Only nodes that have changed are surveyed anew."""

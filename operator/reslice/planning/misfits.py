@@ -8,7 +8,7 @@ from reslice.model.text import counted, listed
 from reslice.model.wishes import Ask, Wish
 from reslice.planning.board import Request
 from reslice.planning.choices import choice_on
-from reslice.planning.findings import Finding, Room, held_for_another, plain_finding
+from reslice.planning.findings import Finding, Room, Words, held_for_another, plain_finding
 from reslice.planning.seating import Seater, suited, suits
 from reslice.planning.shortages import shortage
 from reslice.planning.sites import Site
@@ -41,16 +41,18 @@ def misfit(room: Room, request: Request, wish: Wish) -> Finding:
 
 def _crowded(site: Site, wish: Wish) -> Finding | None:
     """What the shared devices say against the first container that finds too few."""
-    seater = Seater(wish, site.survey.node, site.survey.allotment.rules)
+    seater = site.survey.seater
     claim = Claim(site.spaces, site.shelf)
     for ask in (ask for ask in wish.asks if kind_of(ask.resource) in site.shelf.kinds):
-        if not (after := seater.for_container(claim, ask, Picker(kind_of(ask.resource)))):
-            return _objections(seater, claim, ask)
+        if not (
+            after := seater.for_container(claim, Picker(kind_of(ask.resource)), ask, wish.volcano)
+        ):
+            return _objections(seater, claim, ask, wish.volcano)
         claim = after
     return None
 
 
-def _objections(seater: Seater, claim: Claim, ask: Ask) -> Finding | None:
+def _objections(seater: Seater, claim: Claim, ask: Ask, volcano: bool) -> Finding | None:
     shelf, kind = claim.shelf, kind_of(ask.resource)
     places = [
         place
@@ -61,14 +63,20 @@ def _objections(seater: Seater, claim: Claim, ask: Ask) -> Finding | None:
     ]
     if not places:
         return None
-    causes = {place: seater.objection(shelf, ask, place) for place in places}
-    against = [f"{devices_text([place])} {cause}" for place, cause in causes.items() if cause]
-    text = (
-        f"has room on {len(places) - len(against)} of {counted(len(places), 'shared device')}, "
-        f"and the pod needs {ask.count}"
-    )
-    text += f": {listed(against, SHOWN_DEVICES, '; ')}" if against else ""
+    rooms = {place: seater.occupancy(shelf, place) for place in places}
     could_grow = any(space.carvable for space in claim.spaces.values())
-    if could_grow or sum(seater.could_hold(ask, place) for place in places) >= ask.count:
-        return plain_finding(Reason.FULL, text, "end pods that share them, or ask for less")
-    return plain_finding(Reason.TOO_LARGE, text, "ask for less")
+    if could_grow or sum(bool(room.device.need(ask)) for room in rooms.values()) >= ask.count:
+        reason, remedy = Reason.FULL, "end pods that share them, or ask for less"
+    else:
+        reason, remedy = Reason.TOO_LARGE, "ask for less"
+
+    def words() -> Words:
+        causes = {place: room.objection(ask, volcano) for place, room in rooms.items()}
+        against = [f"{devices_text([place])} {cause}" for place, cause in causes.items() if cause]
+        text = (
+            f"has room on {len(places) - len(against)} of {counted(len(places), 'shared device')}, "
+            f"and the pod needs {ask.count}"
+        )
+        return Words(f"{text}: {listed(against, SHOWN_DEVICES, '; ')}" if against else text, remedy)
+
+    return Finding(reason, words)

@@ -1,8 +1,7 @@
-"""Which devices a request by memory and cores may have. On shared ones, Volcano's rules apply."""
+"""Which devices a request by memory and cores may have."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import NamedTuple
 
 from reslice.model.assignments import Assignment, Seat
 from reslice.model.hardware import Gpu
@@ -11,19 +10,10 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
 from reslice.model.shares import Rule, memory_of, rule_for, shape_of
-from reslice.model.text import counted
-from reslice.model.wishes import ALL_CORES, VOLCANO_SHARERS, Ask, Need, Wish
-from reslice.planning.spaces import CREATED, TROUBLED, Spaces
+from reslice.model.wishes import ALL_CORES, ANY_GPU, Ask, Need, Wish
+from reslice.planning.occupancy import Device, Occupancy, occupancy
+from reslice.planning.spaces import Memo, Spaces
 from reslice.planning.stock import NO_LOAD, Claim, Picker, Portion, Shelf
-
-
-class Occupancy(NamedTuple):
-    """What is reserved of one device. A plain pod's share counts with its allowance."""
-
-    sharers: int
-    mib: int
-    cores: int
-    usable_mib: int
 
 
 def suits(wish: Wish, gpu: Gpu, shelf: Shelf) -> bool:
@@ -39,33 +29,37 @@ def suits(wish: Wish, gpu: Gpu, shelf: Shelf) -> bool:
 def suited(wish: Wish | None, node: Node, shelf: Shelf, spaces: Spaces) -> Spaces:
     if wish is None:
         return spaces
+    if wish.gpus is ANY_GPU and all(kind_of(ask.resource) in shelf.kinds for ask in wish.asks):
+        return spaces
     indices = {gpu.index for gpu in node.status.gpus if suits(wish, gpu, shelf)}
     return {index: space for index, space in spaces.items() if index in indices}
 
 
 class Seater:
-    """Seats the containers of one pod on the shared devices of one node."""
+    """Seats containers on the shared devices of one node."""
 
-    def __init__(self, wish: Wish, node: Node, rules: Sequence[Rule]) -> None:
-        self._wish, self._rules = wish, rules
+    def __init__(self, node: Node, rules: Sequence[Rule]) -> None:
+        self.node, self._rules = node, rules
         self._gpus = {gpu.index: gpu for gpu in node.status.gpus}
+        self._devices = Memo(self._device)
 
-    def for_pod(self, claim: Claim, picker: Picker) -> Claim | None:
-        """Container by container, each on different devices."""
-        for ask in self._wish.asks:
+    def for_pod(self, claim: Claim, picker: Picker, wish: Wish) -> Claim | None:
+        for ask in wish.asks:
             if kind_of(ask.resource) == picker.kind:
-                if not (after := self.for_container(claim, ask, picker)):
+                if not (after := self.for_container(claim, picker, ask, wish.volcano)):
                     return None
                 claim = after
         return claim
 
-    def for_container(self, claim: Claim, ask: Ask, picker: Picker) -> Claim | None:
+    def for_container(self, claim: Claim, picker: Picker, ask: Ask, volcano: bool) -> Claim | None:
+        """Each of its devices is a different one."""
         chosen: set[Slice] = set()
         for _ in range(ask.count):
             offers = [
-                (place not in picker.meant, *self._order(claim.shelf, place, cost), place)
+                (place not in picker.meant, *room.order(cost), place)
                 for cost, place in picker.devices(claim)
-                if place not in chosen and not self.objection(claim.shelf, ask, place)
+                if place not in chosen
+                and not (room := self.occupancy(claim.shelf, place)).objection(ask, volcano)
             ]
             if not offers:
                 return None
@@ -75,59 +69,18 @@ class Seater:
         return claim
 
     def portion(self, ask: Ask, place: Slice) -> Portion:
-        usable = self._usable_mib(place)
-        need = ask.need(self._gpus[place.gpu], place.instance, usable) or Need(usable, ALL_CORES)
+        device = self._devices[place]
+        need = device.need(ask) or Need(device.usable_mib, ALL_CORES)
         return Portion(place, kind_of(ask.resource), ask.shares, False, ask.container, need)
 
-    def could_hold(self, ask: Ask, place: Slice) -> bool:
-        return bool(ask.need(self._gpus[place.gpu], place.instance, self._usable_mib(place)))
+    def occupancy(self, shelf: Shelf, place: Slice) -> Occupancy:
+        return occupancy(self._devices[place], shelf.stock(place), shelf.loads.get(place, NO_LOAD))
 
-    def objection(self, shelf: Shelf, ask: Ask, place: Slice) -> str | None:
-        """Follows the device's name."""
-        gpu, stock, held = self._gpus[place.gpu], shelf.stock(place), self._occupancy(shelf, place)
+    def _device(self, place: Slice) -> Device:
+        gpu, rule = self._gpus[place.gpu], rule_for(self._rules, place)
+        usable = max(memory_of(gpu, place.instance) - (rule.reserved_mib if rule else 0), 0)
         shape = shape_of(self._rules, gpu, place.instance)
-        if (shape.resource, shape.size) != (ask.resource, stock.total):
-            return "is shared on older terms until its pods have ended"
-        if not (need := ask.need(gpu, place.instance, held.usable_mib)):
-            return f"is too small, with {held.usable_mib} usable MiB"
-        if shape.by_memory:
-            is_crowded = self._wish.volcano and held.sharers >= VOLCANO_SHARERS
-            free_mib = min(held.usable_mib - held.mib, stock.free * shape.mib)
-        else:
-            is_crowded, free_mib = stock.free < ask.shares, held.usable_mib - held.mib
-        if is_crowded:
-            return f"has {counted(held.sharers, 'sharer')}, which is the limit"
-        if need.mib > free_mib or stock.free < ask.shares:
-            return f"has {max(free_mib, 0)} of {held.usable_mib} usable MiB free"
-        if need.cores == ALL_CORES and held.sharers:
-            return f"has {counted(held.sharers, 'sharer')}, and the pod wants all of its cores"
-        if held.cores + max(need.cores, 1) > ALL_CORES:
-            return f"has {held.cores}% of its cores reserved"
-        return None
-
-    def _usable_mib(self, place: Slice) -> int:
-        rule = rule_for(self._rules, place)
-        memory = memory_of(self._gpus[place.gpu], place.instance)
-        return max(memory - (rule.reserved_mib if rule else 0), 0)
-
-    def _occupancy(self, shelf: Shelf, place: Slice) -> Occupancy:
-        stock, load = shelf.stock(place), shelf.loads.get(place, NO_LOAD)
-        shape = shape_of(self._rules, self._gpus[place.gpu], place.instance)
-        plain = max(stock.total - stock.free - load.shares, 0)
-        # Nothing tells how many pods hold the plain shares of memory.
-        sharers = load.sharers + (min(plain, 1) if shape.by_memory else plain)
-        return Occupancy(sharers, load.mib + plain * shape.mib, load.cores, self._usable_mib(place))
-
-    def _order(self, shelf: Shelf, place: Slice, cost: int) -> tuple[int, int, int]:
-        """The least goes first. The last figure is also the cost by which nodes are compared."""
-        if cost % TROUBLED >= CREATED:
-            return cost // CREATED, 0, cost
-        held = self._occupancy(shelf, place)
-        if shelf.stock(place).packs:
-            order, score = -held.mib, 100 - min(100 * held.mib // (held.usable_mib or 1), 100)
-        else:
-            order = score = held.sharers
-        return cost // CREATED, order, cost - cost % CREATED + score
+        return Device(Gpu(0, "", "", 0, gpu.grid), place.instance, shape, usable)
 
 
 def assigned_places(pod: Pod, node: Node) -> Iterator[tuple[Ask, Slice]]:
@@ -142,24 +95,19 @@ def assigned_places(pod: Pod, node: Node) -> Iterator[tuple[Ask, Slice]]:
                 yield ask, Slice(indices[seat.uuid], seat.place.instance)
 
 
-def assigned_portions(pod: Pod, node: Node, rules: Sequence[Rule], shelf: Shelf) -> list[Portion]:
+def assigned_portions(pod: Pod, seater: Seater, shelf: Shelf) -> list[Portion]:
     """Only those of devices that are shared under the name which the pod asks for."""
-    if not pod.wish:
-        return []
-    seater = Seater(pod.wish, node, rules)
     return [
         seater.portion(ask, place)
-        for ask, place in assigned_places(pod, node)
+        for ask, place in assigned_places(pod, seater.node)
         if shelf.is_shared(place) and shelf.stock(place).kind == kind_of(ask.resource)
     ]
 
 
-def with_assignments(
-    node: Node, rules: Sequence[Rule], bound: Sequence[Pod], claim: Claim
-) -> Claim:
+def with_assignments(seater: Seater, bound: Sequence[Pod], claim: Claim) -> Claim:
     """Count the bound pods' assignments, and those of their shares that the agent has not."""
     shelf = claim.shelf
-    portions = [p for pod in bound for p in assigned_portions(pod, node, rules, shelf)]
+    portions = [p for pod in bound for p in assigned_portions(pod, seater, shelf)]
     claim = claim._replace(shelf=shelf.loaded(portions))
     for place, load in claim.shelf.loads.items():
         stock, space = shelf.stock(place), claim.spaces.get(place.gpu)

@@ -22,7 +22,7 @@ from reslice.planning.modes import turning_points
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
 from reslice.planning.reports import Rulebook
-from reslice.planning.seating import with_assignments
+from reslice.planning.seating import Seater, with_assignments
 from reslice.planning.snapshot import time_of_day
 from reslice.planning.spaces import Spaces
 from reslice.planning.stock import Claim, Picker
@@ -81,9 +81,7 @@ class Survey(Baseline):
         if self.is_unserved or now >= late_at:
             self._spaces = {index: gpu.but(troubled=True) for index, gpu in self._spaces.items()}
         if wishful := [pod for pod in bound if pod.wish]:
-            seated = with_assignments(
-                node, allotment.rules, wishful, Claim(self._spaces, self.shelf)
-            )
+            seated = with_assignments(self.seater, wishful, Claim(self._spaces, self.shelf))
             self.wishful, self._spaces, self.shelf = wishful, dict(seated.spaces), seated.shelf
         is_odd = bool(self.faults or self.gpu_problems)
         self.owed = owed_to_bound_pods(node, bound, self._census, self._spaces, self.shelf, is_odd)
@@ -108,6 +106,10 @@ class Survey(Baseline):
             claim, debt[kind] = picker.spares(claim, self.owed[kind])
         self.set_aside = [*slices, *(portion.place for portion in claim.portions)]
         self.spaces, self.shelf, self.debt = claim.spaces, claim.shelf, +debt
+
+    @cached_property
+    def seater(self) -> Seater:
+        return Seater(self.node, self.allotment.rules)
 
     @cached_property
     def contenders(self) -> list[Pod]:

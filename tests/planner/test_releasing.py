@@ -1,0 +1,72 @@
+"""The write that lets a pod through the gate."""
+
+import asyncio
+from copy import deepcopy
+
+import pytest
+
+from reslice.model.assignments import Assignment, Seat
+from reslice.model.pods import parse_pod
+from reslice.planner.releasing import Releaser
+from reslice.planning.snapshot import Release
+from tests.support.gating import ask, wishing
+
+RECORD = Assignment(node="n1", devices=(Seat(container="main", gpu=0, uuid="GPU-0"),))
+
+
+class OnePod:
+    def __init__(self):
+        self.raw = wishing("a", ask(memory_mib=1000))
+        self.raw["metadata"]["resourceVersion"] = "1"
+        self.release = Release(parse_pod(deepcopy(self.raw)), "it fits", "n1", RECORD)
+        self.releaser = Releaser(self, self._take_in)
+        self.patches, self.unsettled = [], None
+
+    def _take_in(self, _):
+        self.unsettled = self.releaser.unsettled
+
+    async def get(self, _):
+        return self.raw
+
+    async def patch(self, _, body):
+        self.patches.append(body)
+        return self.raw
+
+    def write(self, shunned=()):
+        for write in self.releaser.writes([self.release], shunned).values():
+            asyncio.run(write())
+        return self.patches
+
+
+def test_gate_pin_and_record_change_in_one_patch_on_the_version_that_was_read():
+    server = OnePod()
+    server.raw["metadata"]["resourceVersion"] = "2"
+    (patch,) = server.write()
+    assert patch["metadata"]["resourceVersion"] == "2"
+    assert patch["metadata"]["annotations"] == {"reslice.dev/assignment": RECORD.model_dump_json()}
+    assert patch["spec"]["schedulingGates"] is None
+    assert "'values': ['n1']" in str(patch["spec"]["affinity"])
+
+
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("metadata", {"uid": "another"}),
+        ("spec", {"nodeSelector": {"pool": "other"}}),
+        ("spec", {"schedulingGates": []}),
+    ],
+)
+def test_a_pod_that_has_changed_since_the_plan_is_planned_again(part, change):
+    server = OnePod()
+    server.raw[part] |= change
+    assert server.write() == []
+
+
+def test_nothing_is_released_to_a_node_whose_reservation_is_unwritten():
+    assert OnePod().write(shunned={"n1"}) == []
+
+
+def test_a_node_is_unsettled_until_the_answer_has_been_taken_in():
+    server = OnePod()
+    server.write()
+    assert (server.unsettled, server.releaser.unsettled) == ({"n1"}, set())
