@@ -132,3 +132,17 @@ def test_progress_shows_on_a_terminal_and_leaves_the_json_alone():
 
     assert b"100%" in shown
     assert report["reslice"]["pods"] == 3
+
+
+def test_ordered_keeps_a_freed_slice_from_a_younger_pod_of_its_profile(trace):
+    rows = ["first,0,20,4g.40gb", "large,1,100,7g.80gb", "second,2,100,4g.40gb"]
+    trace.write_text("\n".join(["name,arrival_s,duration_s,profile", *rows]))
+
+    def waits(*flags):
+        report = json.loads(simulate("-o", "json", *flags).stdout)
+        by_profile = report["reslice"]["wait_by_profile_s"]
+        return report["ordered"], report["known_durations"], by_profile["7g.80gb"]
+
+    assert waits() == (False, False, 119)
+    assert waits("--ordered") == (True, False, 19)
+    assert waits("--known-durations") == waits("--ordered", "--known-durations") == (True, True, 19)

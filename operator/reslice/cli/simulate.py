@@ -39,6 +39,22 @@ def command(
             "Repeat it to give each node's GPUs several layouts in turn.",
         ),
     ] = None,
+    ordered: Annotated[
+        bool,
+        typer.Option(
+            "--ordered",
+            envvar="RESLICE_ORDERED",
+            help="Replay under a policy with ordered: true, so that the planner says who is next.",
+        ),
+    ] = False,
+    known_durations: Annotated[
+        bool,
+        typer.Option(
+            "--known-durations",
+            envvar="RESLICE_KNOWN_DURATIONS",
+            help="Let every pod state its true duration. Implies --ordered.",
+        ),
+    ] = False,
     log: Annotated[
         Path | None,
         typer.Option(
@@ -62,6 +78,7 @@ def command(
     from reslice.cli.simulate_report import compare, print_json, print_text
     from reslice.planning.replay.fleet import fleet_of, static_layouts
     from reslice.planning.replay.machines import ReplayError
+    from reslice.planning.replay.objects import KNOWN_DURATIONS, Mode
     from reslice.planning.replay.summary import format_log
 
     try:
@@ -71,8 +88,9 @@ def command(
         files.check_outputs(trace, log, plot)
     except ValueError as error:
         fail(error, 2)
+    mode = KNOWN_DURATIONS if known_durations else Mode(ordered)
     try:
-        comparison = compare(parsed, fleet, layouts)
+        comparison = compare(parsed, fleet, layouts, mode)
     except ReplayError as error:
         fail(f"the replay stopped at a fault in the planner: {error}")
     try:

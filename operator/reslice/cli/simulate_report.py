@@ -18,6 +18,7 @@ from reslice.model.traces import Job, Trace
 from reslice.planning.replay.baselines import replay_static, replay_whole, stand_ins
 from reslice.planning.replay.cluster import Start
 from reslice.planning.replay.fleet import Fleet
+from reslice.planning.replay.objects import KNOWN_DURATIONS, UNORDERED, Mode
 from reslice.planning.replay.summary import Summary, summarise
 from reslice.planning.replay.timeline import fits_a_node, replay
 
@@ -34,16 +35,24 @@ class Comparison(NamedTuple):
     fleet: Fleet
     runs: Mapping[str, Run]
     notes: Sequence[str]
+    mode: Mode
 
     @property
     def heading(self) -> str:
         nodes, gpus = counted(self.fleet.nodes, "node"), self.fleet.gpus_per_node
-        return f"{counted(len(self.jobs), 'pod')} on {nodes} with {gpus} x {self.fleet.model}"
+        text = f"{counted(len(self.jobs), 'pod')} on {nodes} with {gpus} x {self.fleet.model}"
+        return text + ", ordered" * self.mode.ordered + ", durations known" * self.knows_durations
+
+    @property
+    def knows_durations(self) -> bool:
+        return self.mode is KNOWN_DURATIONS
 
 
-def compare(trace: Trace, fleet: Fleet, layouts: Sequence[Layout]) -> Comparison:
+def compare(
+    trace: Trace, fleet: Fleet, layouts: Sequence[Layout], mode: Mode = UNORDERED
+) -> Comparison:
     jobs = trace.jobs
-    replays = {"reslice": replay(jobs, fleet), "whole_gpus": replay_whole(jobs, fleet)}
+    replays = {"reslice": replay(jobs, fleet, mode=mode), "whole_gpus": replay_whole(jobs, fleet)}
     if layouts:
         replays["static"] = replay_static(jobs, fleet, layouts)
     runs = {}
@@ -52,7 +61,7 @@ def compare(trace: Trace, fleet: Fleet, layouts: Sequence[Layout]) -> Comparison
         for key, starting in replays.items():
             starts = list(progress.track(starting, total=len(jobs), description=TITLES[key]))
             runs[key] = Run(starts, summarise(jobs, starts, fleet))
-    return Comparison(jobs, fleet, runs, list(_notes(trace, fleet, layouts, runs)))
+    return Comparison(jobs, fleet, runs, list(_notes(trace, fleet, layouts, runs)), mode)
 
 
 def _notes(
@@ -80,6 +89,8 @@ def print_json(comparison: Comparison) -> None:
     fleet = comparison.fleet
     report = {
         "cluster": {"nodes": fleet.nodes, "gpus_per_node": fleet.gpus_per_node, "gpu": fleet.model},
+        "ordered": comparison.mode.ordered,
+        "known_durations": comparison.knows_durations,
         **{key: asdict(run.summary) for key, run in comparison.runs.items()},
         "notes": comparison.notes,
     }

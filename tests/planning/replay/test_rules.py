@@ -40,6 +40,7 @@ class Script:
         return SimpleNamespace(
             specs={node.name: one for node, one in zip(snapshot.nodes, specs, strict=True)},
             setbacks={"plans": len(self.seen)},
+            releases=(),
             review_at=min((at for at in self.steps if at > snapshot.now), default=None),
         )
 
@@ -56,7 +57,7 @@ def test_a_freed_slice_goes_to_its_oldest_waiter_before_the_planner_can_recarve(
         idle = not any(pod.node for pod in snapshot.pods)
         large_waits = any(pod.name == "large" for pod in snapshot.pods)
         specs = {"node-0000": spec("7g.80gb@0" if large_waits else "3g.40gb@4")} if idle else {}
-        return SimpleNamespace(specs=specs, setbacks={}, review_at=None)
+        return SimpleNamespace(specs=specs, setbacks={}, releases=(), review_at=None)
 
     jobs = [
         Job("first", 0, 100, HALF),
@@ -192,7 +193,7 @@ def test_the_planner_is_woken_when_it_asked_to_be():
 
 def test_a_planner_that_reviews_for_ever_and_serves_nobody_does_not_hang_the_replay():
     def dithers(snapshot):
-        return SimpleNamespace(specs={}, setbacks={}, review_at=snapshot.now + 60)
+        return SimpleNamespace(releases=(), specs={}, setbacks={}, review_at=snapshot.now + 60)
 
     assert starts([Job("a", 0, 10, FULL)], dithers) == {}
 
@@ -200,7 +201,9 @@ def test_a_planner_that_reviews_for_ever_and_serves_nobody_does_not_hang_the_rep
 def test_plans_that_never_come_to_rest_are_a_fault():
     def flaps(snapshot):
         layout = "" if snapshot.nodes[0].status.states[0] else "1g.10gb@0"
-        return SimpleNamespace(specs={"node-0000": spec(layout)}, setbacks={}, review_at=None)
+        return SimpleNamespace(
+            releases=(), specs={"node-0000": spec(layout)}, setbacks={}, review_at=None
+        )
 
     with pytest.raises(ReplayError, match="do not come to rest"):
         starts([Job("a", 0, 10, FULL)], flaps)

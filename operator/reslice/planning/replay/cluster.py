@@ -1,7 +1,8 @@
 """The simulated cluster's pods, and a scheduler that behaves like the default one."""
 
 import heapq
-from collections import defaultdict, deque
+from bisect import insort
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,10 +24,17 @@ class Start(NamedTuple):
         return self.start_s + self.job.duration_s
 
 
+def _age(job: Job) -> tuple[float, str]:
+    return job.arrival_s, job.name
+
+
 class Cluster:
-    def __init__(self, nodes: int, layouts: Sequence[Layout]) -> None:
+    def __init__(self, nodes: int, layouts: Sequence[Layout], has_gates: bool = False) -> None:
         self.machines = [Machine(index, layouts) for index in range(nodes)]
         self.waiting: dict[str, Job] = {}
+        self.gated: set[str] = set()
+        """Waiting pods that the scheduler does not see."""
+        self._has_gates = has_gates
         self.running: dict[str, Start] = {}
         self._queues: defaultdict[tuple[str, int], deque[Job]] = defaultdict(deque)
         """By request, oldest first: if the first of a queue finds no node, none of them does."""
@@ -38,7 +46,15 @@ class Cluster:
 
     def submit(self, job: Job) -> None:
         self.waiting[job.name] = job
-        self._queues[job.profile, job.slices].append(job)
+        if self._has_gates:
+            self.gated.add(job.name)
+        else:
+            self._queues[job.profile, job.slices].append(job)
+
+    def ungate(self, name: str) -> None:
+        self.gated.remove(name)
+        job = self.waiting[name]
+        insort(self._queues[job.profile, job.slices], job, key=_age)
 
     def end_pods(self, now: float) -> None:
         while self._endings and self._endings[0][0] <= now:
@@ -48,14 +64,23 @@ class Cluster:
     def schedule(self, now: float) -> list[Start]:
         """Bind nominated pods to their nodes, and then whatever else fits, oldest first."""
         started = []
+        # A nomination keeps room for its pod, also while that is still gated.
+        kept: Counter[tuple[int, str]] = Counter()
         for job, machine in self._nominations():
-            if job.name in self.waiting and machine.room(job.profile) >= job.slices:
+            if job.name in self.gated:
+                kept[machine.index, job.profile] += job.slices
+            elif job.name in self.waiting and machine.room(job.profile) >= job.slices:
                 started.append(self._bind(job, machine, now))
         queues = [queue for queue in self._queues.values() if queue]
         while queues:
-            queue = min(queues, key=lambda queue: (queue[0].arrival_s, queue[0].name))
+            queue = min(queues, key=lambda queue: _age(queue[0]))
             job = queue[0]
-            fitting = [m for m in self.machines if m.room(job.profile) >= job.slices]
+            fitting = [
+                machine
+                for machine in self.machines
+                if machine.room(job.profile) - kept.get((machine.index, job.profile), 0)
+                >= job.slices
+            ]
             if fitting:
                 # The default scoring spreads by CPU and memory, and takes no account of GPUs.
                 started.append(self._bind(job, min(fitting, key=lambda m: m.pods), now))
@@ -71,7 +96,7 @@ class Cluster:
             for reservation in machine.spec.reservations
             if not reservation.held and reservation.uid in self.waiting
         ]
-        return sorted(nominated, key=lambda pair: (pair[0].arrival_s, pair[0].name))
+        return sorted(nominated, key=lambda pair: _age(pair[0]))
 
     def _bind(self, job: Job, machine: Machine, now: float) -> Start:
         del self.waiting[job.name]

@@ -3,9 +3,10 @@
 An object is rebuilt only when it has changed, because `plan()` skips those that it has seen.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cache
+from typing import Any, NamedTuple
 
 from reslice.model.annotations import Status
 from reslice.model.hardware import Gpu
@@ -19,13 +20,24 @@ from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import Machine
 from reslice.planning.snapshot import Setback, Snapshot
 
-_POLICIES = (Policy("default", 0, PolicySpec()),)
 _ROOM_FOR_PODS = {"pods": 10_000}
 
 
+class Mode(NamedTuple):
+    ordered: bool = False
+    """The policy has `ordered: true`, and every pod arrives with our gate."""
+    stated: Callable[[Job], float | None] = lambda _: None
+    """The duration that a pod gives in its annotation."""
+
+
+UNORDERED, ORDERED = Mode(), Mode(True)
+KNOWN_DURATIONS = Mode(True, lambda job: job.duration_s)
+
+
 class Objects:
-    def __init__(self, cluster: Cluster, fleet: Fleet) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, fleet: Fleet, mode: Mode) -> None:
+        self._cluster, self._stated = cluster, mode.stated
+        self._policies = (Policy("default", 0, PolicySpec(ordered=mode.ordered)),)
         self._nodes = [_blank_node(machine.index, fleet) for machine in cluster.machines]
         self._revisions = [-1] * fleet.nodes
         self._waiting: dict[str, Pod] = {}
@@ -37,16 +49,35 @@ class Objects:
             if self._revisions[at] != machine.revision:
                 self._revisions[at] = machine.revision
                 self._nodes[at] = _reported(self._nodes[at], machine)
+        gated = self._cluster.gated
         self._waiting = {
-            name: self._waiting.get(name) or _refused_pod(job)
+            name: known
+            if (known := self._waiting.get(name)) and known.queued == (name in gated)
+            else self._waiting_pod(job)
             for name, job in self._cluster.waiting.items()
         }
         self._running = {
-            name: self._running.get(name) or _running_pod(start, self._nodes[start.node].name)
+            name: self._running.get(name) or self._running_pod(start)
             for name, start in self._cluster.running.items()
         }
         pods = (*self._running.values(), *self._waiting.values())
-        return Snapshot(now, tuple(self._nodes), pods, _POLICIES, setbacks=setbacks)
+        return Snapshot(now, tuple(self._nodes), pods, self._policies, setbacks=setbacks)
+
+    def _pod(self, job: Job, **fields: Any) -> Pod:
+        template, duration = _template(job.profile, job.slices), self._stated(job)
+        identity = {"name": job.name, "uid": job.name, "created": job.arrival_s}
+        return replace(template, **identity | fields, duration=duration)
+
+    def _waiting_pod(self, job: Job) -> Pod:
+        """The scheduler acts before the planner, so it has passed over every pod that it sees."""
+        is_gated = job.name in self._cluster.gated
+        return self._pod(job, queued=is_gated, refused=not is_gated)
+
+    def _running_pod(self, start: Start) -> Pod:
+        started = start.start_s if self._stated(start.job) else None
+        return self._pod(
+            start.job, node=self._nodes[start.node].name, admitted=True, started=started
+        )
 
 
 def _blank_node(index: int, fleet: Fleet) -> Node:
@@ -75,17 +106,3 @@ def _template(profile: str, count: int) -> Pod:
     metadata = {"namespace": NAMESPACE, "name": "", "uid": "", "creationTimestamp": created}
     container = {"resources": {"limits": {resource_of(profile): str(count)}}}
     return parse_pod({"metadata": metadata, "spec": {"containers": [container]}})
-
-
-def _refused_pod(job: Job) -> Pod:
-    """The scheduler always acts before the planner, so it has passed over every pod that waits."""
-    template = _template(job.profile, job.slices)
-    return replace(template, name=job.name, uid=job.name, created=job.arrival_s, refused=True)
-
-
-def _running_pod(start: Start, node: str) -> Pod:
-    job = start.job
-    template = _template(job.profile, job.slices)
-    return replace(
-        template, name=job.name, uid=job.name, created=job.arrival_s, node=node, admitted=True
-    )

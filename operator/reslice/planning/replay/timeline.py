@@ -10,7 +10,7 @@ from reslice.planning.plan import Memory, plan
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import ReplayError
-from reslice.planning.replay.objects import Objects
+from reslice.planning.replay.objects import UNORDERED, Mode, Objects
 from reslice.planning.snapshot import Plan, Setback, Snapshot
 
 MAX_FRUITLESS_PLANS = 100
@@ -19,10 +19,12 @@ MAX_FRUITLESS_PLANS = 100
 Decide = Callable[[Snapshot], Plan]
 
 
-def replay(jobs: Iterable[Job], fleet: Fleet, decide: Decide | None = None) -> Iterator[Start]:
-    """Yield each pod as it starts. The GPUs begin empty, with MIG on, under the default policy."""
-    cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node)
-    planner = _Planner(cluster, fleet, decide or partial(plan, memory=Memory()))
+def replay(
+    jobs: Iterable[Job], fleet: Fleet, decide: Decide | None = None, mode: Mode = UNORDERED
+) -> Iterator[Start]:
+    """Yield each pod as it starts. The GPUs begin empty, with MIG on, under one policy."""
+    cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node, mode.ordered)
+    planner = _Planner(cluster, fleet, decide or partial(plan, memory=Memory()), mode)
     return _run(cluster, (job for job in jobs if fits_a_node(job, fleet)), planner)
 
 
@@ -36,23 +38,23 @@ def fits_a_node(job: Job, fleet: Fleet) -> bool:
 
 
 class _Planner:
-    def __init__(self, cluster: Cluster, fleet: Fleet, decide: Decide) -> None:
+    def __init__(self, cluster: Cluster, fleet: Fleet, decide: Decide, mode: Mode) -> None:
         self._cluster, self._grid, self._decide = cluster, fleet.grid, decide
-        self._objects = Objects(cluster, fleet)
+        self._objects = Objects(cluster, fleet, mode)
         self._setbacks: Mapping[str, Setback] = {}
         self.review_at: float | None = None
 
     def settle(self, now: float) -> Iterator[Start]:
         """Planner, agents and scheduler take turns until none has anything to do."""
         fruitless = 0
-        while self._change_specs(now):
+        while self._write(now):
             started = self._cluster.schedule(now)
             yield from started
             fruitless = 0 if started else fruitless + 1
             if fruitless == MAX_FRUITLESS_PLANS:
                 raise ReplayError(f"the plans do not come to rest at {now} s")
 
-    def _change_specs(self, now: float) -> bool:
+    def _write(self, now: float) -> bool:
         specs = (machine.spec for machine in self._cluster.machines)
         if not self._cluster.waiting and not any(s.reservations or s.drains for s in specs):
             # With no keepReady, a plan only serves waiting pods and takes back what it promised.
@@ -62,7 +64,9 @@ class _Planner:
         self._setbacks, self.review_at = decided.setbacks, decided.review_at
         if self.review_at is not None and self.review_at <= now:
             raise ReplayError(f"the plan at {now} s asks for a review at {self.review_at} s")
-        changed = False
+        for release in decided.releases:
+            self._cluster.ungate(release.pod.name)
+        changed = bool(decided.releases)
         for name, spec in decided.specs.items():
             machine = self._objects.machines[name]
             if spec != machine.spec:
