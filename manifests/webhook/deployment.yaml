@@ -36,7 +36,10 @@ spec:
           ports:
             - {name: https, containerPort: 9443}
             - {name: probe, containerPort: 8080}
-          # It fails until the port is open, which keeps the pod out of the Service.
+          # The port opens once the webhook has read the cluster and has a certificate.
+          readinessProbe:
+            tcpSocket: {port: https}
+            periodSeconds: 2
           startupProbe:
             httpGet: {path: /healthz, port: probe}
             periodSeconds: 2

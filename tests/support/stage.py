@@ -137,6 +137,7 @@ class Webhook:
         self.processes = []
         self._plane = stage.plane
         self.log = stage.plane.root / f"webhook-{stage.namespace}.log"
+        self.log.touch()
         stage.stack.callback(self.stop)
         stage.stack.callback(deployment.remove_webhook, stage.plane)
         deployment.install_webhook(stage.plane, self.address)

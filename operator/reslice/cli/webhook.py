@@ -10,10 +10,11 @@ from reslice.model.durations import parse_duration
 from reslice.model.text import quoted
 
 
-def _seconds(text: str) -> float:
+def _seconds(text: str, flag: str) -> float:
     seconds = parse_duration(text)
     if seconds is None or not 1 <= seconds <= 36500 * 86400:
-        raise typer.BadParameter(f"{quoted(str(text))} is not a duration such as 90s, 5m or 365d")
+        message = f"{quoted(text)} is not a duration such as 90s, 5m or 365d"
+        raise typer.BadParameter(message, param_hint=flag)
     return seconds
 
 
@@ -29,7 +30,8 @@ def _known_models(text: str) -> list[str]:
     models = [model.strip() for model in text.split(",") if model.strip()]
     for model in models:
         if not family_of(model):
-            raise typer.BadParameter(f"{quoted(model)} is no model that `reslice geometries` lists")
+            message = f"{quoted(model)} is no model that `reslice geometries` lists"
+            raise typer.BadParameter(message, param_hint="--assume-model")
     return models
 
 
@@ -86,7 +88,8 @@ def command(
 ) -> None:
     """Run the admission webhook. It translates requests by memory, and gates pods."""
     models = _known_models(assume_model)
-    lifetime, stale = _seconds(certificate_lifetime), _seconds(stale_after)
+    lifetime = _seconds(certificate_lifetime, "--certificate-lifetime")
+    stale = _seconds(stale_after, "--stale-after")
     from reslice.webhook.process import Options, run_webhook
 
     options = Options(

@@ -16,6 +16,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 _BACKDATING = timedelta(hours=1)
 """The API server's clock may be behind ours."""
+_SERVED, _RENEWED = 1 / 6, 2 / 3
+"""Parts of a lifetime."""
 _PEM = serialization.Encoding.PEM
 
 
@@ -38,14 +40,19 @@ def kept(
     found = ((key, parsed(pem)) for key, pem in stored.items())
     good = [(key, i) for key, i in found if i and i.hosts >= set(hosts) and now < i.expires]
     good.sort(key=lambda pair: (pair[1].issued, pair[0]))
-    if all(now >= issue.at(2 / 3) for _, issue in good):
+    if all(now >= issue.at(_RENEWED) for _, issue in good):
         good.append((f"{now:%Y%m%d-%H%M%S}.pem", issued(hosts, now, lifetime)))
     return dict(good)
 
 
 def served(issues: Sequence[Issue], bundle: bytes, now: datetime) -> Issue:
     trusted = [issue for issue in issues if issue.authority in bundle] or list(issues)
-    return next((issue for issue in reversed(trusted) if now >= issue.at(1 / 6)), trusted[0])
+    return next((issue for issue in reversed(trusted) if now >= issue.at(_SERVED)), trusted[0])
+
+
+def next_step(issues: Sequence[Issue], now: datetime) -> datetime:
+    steps = (issue.at(part) for issue in issues for part in (_SERVED, _RENEWED, 1))
+    return min((step for step in steps if step > now), default=now)
 
 
 def parsed(pem: bytes) -> Issue | None:

@@ -52,7 +52,6 @@ class Webhook:
         self._cluster = Cluster(host.api, options.assumed_models)
         self._heartbeat = Heartbeat(options.stale_seconds)
         self._has_read_lease = asyncio.Event()
-        host.pulse.obstacle = "it has yet to read the cluster and load a certificate"
 
     def register(self, registry: kopf.OperatorRegistry, settings: kopf.OperatorSettings) -> None:
         settings.admission.server = self._serve
@@ -87,9 +86,8 @@ class Webhook:
             pkeyfile=self._identity.file,
             file_check_interval=math.inf,  # kopf would close the port to load a new certificate.
         ) as server:
-            async for config in server(fn):
+            async for config in server(_forgetting(fn)):
                 _log.info("Listening on %s", self._options.address)
-                self._host.pulse.obstacle = None
                 yield config
 
     async def _review(
@@ -114,6 +112,16 @@ class Webhook:
             return readmit(pod, stored)
         catalogue = await self._cluster.catalogue()
         return admit(pod, catalogue, not self._heartbeat.is_stale, self._options.memory_factor)
+
+
+def _forgetting(fn: kopf.WebhookFn) -> kopf.WebhookFn:
+    """kopf keeps a memo under the UID of each updated pod, until a deletion that it never sees."""
+
+    async def review(request: Any, **details: Any) -> Any:
+        request.get("request", {}).get("object", {}).get("metadata", {}).pop("uid", None)
+        return await fn(request, **details)
+
+    return review
 
 
 def _name_of(pod: Json) -> str:

@@ -14,13 +14,15 @@ from reslice.kube.mirror import Mirror
 from reslice.kube.waking import sleep_until_set
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
-from reslice.webhook.certificates import kept, served
+from reslice.webhook.certificates import kept, next_step, served
 
 CONFIGURATIONS = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
 CONFIGURATION = "reslice"
 SECRETS = namespaced(NAMESPACE, "secrets")
 SECRET = "reslice-webhook-certificates"
 _RETRY_SECONDS = 1
+_LONGEST_REST = 3600
+"""The clock may be set meanwhile."""
 
 _log = logging.getLogger(__name__)
 
@@ -83,8 +85,7 @@ async def issue_own(identity: Identity, api: Api, lifetime: timedelta) -> None:
             rest: float = _RETRY_SECONDS
             try:
                 with ignoring(HTTPStatus.CONFLICT):  # The other replica was quicker.
-                    await _renew(identity, api, lifetime)
-                    rest = min(lifetime.total_seconds() / 50, 600)
+                    rest = min(await _renew(identity, api, lifetime), _LONGEST_REST)
             except (ApiError, OSError) as error:
                 _log.warning("Cannot keep the certificate up to date: %s", error)
             await sleep_until_set(changed, rest)
@@ -94,13 +95,14 @@ def _version(raw: Json) -> str:
     return str(raw["metadata"]["resourceVersion"])
 
 
-async def _renew(identity: Identity, api: Api, lifetime: timedelta) -> None:
+async def _renew(identity: Identity, api: Api, lifetime: timedelta) -> float:
+    """Returns the seconds until it is due again."""
     # In this order, a bundle from an outdated Secret can never replace a newer one.
     configuration = await api.get(f"{CONFIGURATIONS}/{CONFIGURATION}")
     secret = await api.get(f"{SECRETS}/{SECRET}")
     targets = [webhook["clientConfig"] for webhook in configuration.get("webhooks", ())]
     if not targets:
-        return
+        return _LONGEST_REST
     stored = {key: base64.b64decode(text) for key, text in secret.get("data", {}).items()}
     now = datetime.now(UTC)
     issues = kept(stored, {_host(target) for target in targets}, now, lifetime)
@@ -115,6 +117,7 @@ async def _renew(identity: Identity, api: Api, lifetime: timedelta) -> None:
         for target in targets:
             target["caBundle"] = bundle
         await _patch(api, CONFIGURATIONS, configuration, {"webhooks": configuration["webhooks"]})
+    return (next_step(list(issues.values()), now) - now).total_seconds()
 
 
 async def _patch(api: Api, path: str, before: Json, change: Json) -> None:

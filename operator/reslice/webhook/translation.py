@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from reslice.model.assignments import decode_assignment
-from reslice.model.constraints import parse_constraints
+from reslice.model.constraints import REQUIRED, parse_constraints
 from reslice.model.durations import parse_duration
 from reslice.model.limits import MAX_WISH
 from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, WISH_ANNOTATION
@@ -24,7 +24,6 @@ from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.requests import is_translatable, read_request, written_in
 
 NO_PLANNER = "reslice's planner is not running, so this pod gets no assigned GPU and may wait"
-_REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 _Written = dict[str, dict[str, str]]
 _WRITTEN = TypeAdapter(_Written)
 
@@ -36,7 +35,7 @@ class Admitted(NamedTuple):
 
 def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: int = 1) -> Admitted:
     """A new pod. One that was translated before is translated afresh. Raises ImpossibleError."""
-    if (original["spec"].get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER:
+    if not _concerns_us(original["spec"]):
         return Admitted(original, [])
     pod = _editable(original)
     spec, notes = pod["spec"], pod["metadata"]["annotations"]
@@ -63,6 +62,8 @@ def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: i
 
 def readmit(original: Json, stored: Json) -> Admitted:
     """An update. `kubectl apply` puts back the request as it was written, which may not change."""
+    if not _concerns_us(original["spec"]):
+        return Admitted(original, [])
     pod = _editable(original)
     written = _written((stored["metadata"].get("annotations") or {}).get(WISH_ANNOTATION))
     before = {c["name"]: c for c in _containers(stored["spec"])}
@@ -72,6 +73,13 @@ def readmit(original: Json, stored: Json) -> Admitted:
         if is_same and not written_in(before.get(container["name"], container)):
             _drop(container, found)
     return Admitted({**original, "spec": pod["spec"]}, [])
+
+
+def _concerns_us(spec: Json) -> bool:
+    """The API server validates a pod only after this, and has the better words for a broken one."""
+    names = [container["name"] for container in spec.get("containers") or ()]
+    is_sound = 0 < len(names) == len(set(names)) and all(len(name) <= 63 for name in names)
+    return is_sound and (spec.get("schedulerName") or DEFAULT_SCHEDULER) == DEFAULT_SCHEDULER
 
 
 def _editable(pod: Json) -> Json:
@@ -162,7 +170,7 @@ def _forget_assignment(spec: Json, text: str | None) -> None:
     """Remove the affinity with which the planner pinned the pod that this one is a copy of."""
     assignment = decode_assignment(text)
     affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
-    terms = (affinity.get(_REQUIRED) or {}).get("nodeSelectorTerms")
+    terms = (affinity.get(REQUIRED) or {}).get("nodeSelectorTerms")
     if not assignment or not terms:
         return
     pin = {"key": "metadata.name", "operator": "In", "values": [assignment.node]}
@@ -172,4 +180,4 @@ def _forget_assignment(spec: Json, text: str | None) -> None:
             if not term["matchFields"]:
                 del term["matchFields"]
             if not term:  # An empty term would match no node.
-                affinity.pop(_REQUIRED, None)
+                affinity.pop(REQUIRED, None)

@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reslice.model.constraints import Constraints
-from reslice.model.wishes import Ask, GpuFilter, Wish
+from reslice.model.wishes import GpuFilter, Wish
 from reslice.planning.filters.nodesets import NodeSets, union
 from reslice.planning.sizing.assumptions import assumed
 from reslice.planning.sizing.menus import Listing, Menu, Settings
-from reslice.planning.sizing.packing import Devices, Pick, pack
+from reslice.planning.sizing.packing import Devices, cheapest
 from reslice.planning.sizing.refusals import ImpossibleError, too_large
 
 _Kind = tuple[Menu, ...]
@@ -54,10 +54,8 @@ class Catalogue:
         """Raises ImpossibleError."""
         seen: set[_Kind] = set()
         for kinds, doubt in self._circles(wish.gpus, constraints, node):
-            packed = [(p, n) for kind, n in kinds.items() if (p := pack(kind, wish.asks, devices))]
-            if packed:
-                picks, _ = min(packed, key=lambda found: _rank(*found))
-                asks: tuple[Ask, ...] = tuple(pick.ask for pick in picks)
+            untried = {kind: nodes for kind, nodes in kinds.items() if kind not in seen}
+            if asks := cheapest(untried, wish.asks, devices):
                 return Sized(wish.model_copy(update={"asks": asks}), doubt)
             seen.update(kinds)
         if seen:
@@ -127,8 +125,3 @@ class Catalogue:
 def _order(menu: Menu) -> tuple[object, ...]:
     """The same in every process, so that both replicas give the same answer."""
     return menu.gpu.memory_mib, menu.gpu.model, menu.offers, menu.fixed
-
-
-def _rank(picks: Sequence[Pick], nodes: int) -> tuple[object, ...]:
-    cost = tuple(map(sum, zip(*(pick.cost for pick in picks), strict=True)))
-    return cost, -nodes, [(pick.ask.resource, pick.ask.shares) for pick in picks]

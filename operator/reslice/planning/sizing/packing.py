@@ -1,13 +1,13 @@
 """Which resource each container of a pod should ask for, on one kind of node that is empty."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE
 from reslice.model.profiles import compute_slices
-from reslice.model.wishes import ALL_CORES, VOLCANO_SHARERS, Ask, Need
+from reslice.model.wishes import ALL_CORES, Ask, Need
 from reslice.planning.sizing.menus import Menu, Offer
 
 
@@ -52,7 +52,7 @@ class _Shared(NamedTuple):
 
     def joined(self, need: Need) -> "_Shared | None":
         mib, cores = self.mib + need.mib, self.cores + need.cores
-        is_full = self.sharers >= (self.offer.replicas or VOLCANO_SHARERS)
+        is_full = 0 < self.offer.replicas <= self.sharers
         is_exclusive = self.sharers and ALL_CORES in (need.cores, self.cores)
         if is_full or is_exclusive or mib > self.offer.usable_mib or cores > ALL_CORES:
             return None
@@ -65,10 +65,10 @@ class _Use(NamedTuple):
     shared: tuple[_Shared, ...] = ()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=1024)
 def pack(menus: tuple[Menu, ...], asks: tuple[Ask, ...], kind: Devices) -> tuple[Pick, ...] | None:
     """The largest container goes first, and each takes the cheapest devices that still fit."""
-    options = [picks_for(menus, ask, kind) for ask in asks]
+    options = [_options(menus, ask, kind) for ask in asks]
     if not all(options):
         return None
     use, chosen = _Use(((),) * len(menus)), {}
@@ -82,15 +82,51 @@ def pack(menus: tuple[Menu, ...], asks: tuple[Ask, ...], kind: Devices) -> tuple
     return tuple(chosen[at] for at in range(len(asks)))
 
 
-def picks_for(menus: Sequence[Menu], ask: Ask, kind: Devices) -> list[Pick]:
-    """One for each kind of device that is large enough, the cheapest first."""
-    picks = [
-        Pick(_cost(menu, offer, ask), sized)
-        for menu in dict.fromkeys(menus)
-        for offer in menu.offers
-        if kind.include(offer) and (sized := _sized(menu, offer, ask))
-    ]
+def cheapest(
+    kinds: Mapping[tuple[Menu, ...], int], asks: tuple[Ask, ...], kind: Devices
+) -> tuple[Ask, ...] | None:
+    """`kinds` says how many nodes there are of each. Among equals, the most common one wins."""
+    bounds = []
+    for menus, nodes in kinds.items():
+        least = [least_cost(menus, ask, kind) for ask in asks]
+        if all(least):
+            bounds.append((_total(filter(None, least)), -nodes, menus))
+    found: list[tuple[tuple[int, ...], int, object, int, tuple[Pick, ...]]] = []
+    # Packing is slow, and seldom dearer than each container would be alone.
+    for bound, rarity, menus in sorted(bounds, key=lambda entry: entry[:2]):
+        if found and min(found)[:2] < (bound, rarity):
+            break
+        if picks := pack(menus, asks, kind):
+            names = [(pick.ask.resource, pick.ask.shares) for pick in picks]
+            found.append((_total(pick.cost for pick in picks), rarity, names, len(found), picks))
+    return tuple(pick.ask for pick in min(found)[-1]) if found else None
+
+
+def _total(costs: Iterable[Cost]) -> tuple[int, ...]:
+    return tuple(map(sum, zip(*costs, strict=True)))
+
+
+def least_cost(menus: Sequence[Menu], ask: Ask, kind: Devices) -> Cost | None:
+    """None if no device is large enough."""
+    firsts = (next(_picks(menu, ask, kind), None) for menu in dict.fromkeys(menus))
+    return min((pick.cost for pick in firsts if pick), default=None)
+
+
+def _options(menus: Sequence[Menu], ask: Ask, kind: Devices) -> list[Pick]:
+    picks = (pick for menu in dict.fromkeys(menus) for pick in _picks(menu, ask, kind))
     return sorted(picks, key=lambda pick: (pick.cost, pick.ask.resource))
+
+
+def _picks(menu: Menu, ask: Ask, kind: Devices) -> Iterator[Pick]:
+    for cost, offer in _priced(menu, ask.count > 1, kind):
+        could_do = ask.memory_percent or ask.memory_mib <= offer.usable_mib
+        if could_do and (sized := _sized(menu, offer, ask)):
+            yield Pick(cost, sized)
+
+
+@lru_cache(maxsize=4096)
+def _priced(menu: Menu, is_several: bool, kind: Devices) -> list[tuple[Cost, Offer]]:
+    return sorted((_cost(menu, o, is_several), o) for o in menu.offers if kind.include(o))
 
 
 def _sized(menu: Menu, offer: Offer, ask: Ask) -> Ask | None:
@@ -111,13 +147,13 @@ def _sized(menu: Menu, offer: Offer, ask: Ask) -> Ask | None:
     return ask.model_copy(update={"resource": offer.resource, **memory})
 
 
-def _cost(menu: Menu, offer: Offer, ask: Ask) -> Cost:
+def _cost(menu: Menu, offer: Offer, is_several: bool) -> Cost:
     gpu, profile = menu.gpu, offer.instance.profile
     tier, nominal = _Tier.GPU, gpu.memory_mib
     if gpu.grid and offer.instance != WHOLE:
         # By slots: profiles of one width differ by a few MiB, in either direction.
         nominal = gpu.memory_mib * gpu.grid.by_name[profile].size // gpu.grid.width
-        tier = _Tier.GPU_AS_SLICE if nominal == gpu.memory_mib and ask.count > 1 else _Tier.SLICE
+        tier = _Tier.GPU_AS_SLICE if nominal == gpu.memory_mib and is_several else _Tier.SLICE
     return Cost(_Tier.SHARE if offer.is_shared else tier, nominal, compute_slices(profile))
 
 

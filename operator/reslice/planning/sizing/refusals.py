@@ -6,7 +6,7 @@ from reslice.model.layouts import WHOLE
 from reslice.model.text import counted, listed
 from reslice.model.wishes import Ask
 from reslice.planning.sizing.menus import Menu, Offer
-from reslice.planning.sizing.packing import Devices, pack, picks_for
+from reslice.planning.sizing.packing import Devices, least_cost, pack
 
 _Kinds = Collection[tuple[Menu, ...]]
 _NOUNS = {Devices.ANY: "device", Devices.SLICES: "MIG slice", Devices.GPUS: "GPU with MIG off"}
@@ -24,7 +24,7 @@ def too_large(kinds: _Kinds, asks: tuple[Ask, ...], kind: Devices) -> str:
     largest = _offer_text(*max(offers, key=lambda pair: (pair[1].most_mib, pair[1].instance)))
     for ask in asks:
         asked = f"container {ask.container} asks for {_ask_text(ask)}"
-        if not picks_for(menus, ask, kind):
+        if not least_cost(menus, ask, kind):
             return f"{asked}, but the largest on offer to this pod is {largest}"
         if (most := _most(kinds, ask, kind)) < ask.count:
             return f"{asked}, but no node has more than {counted(most, 'such device')}"

@@ -1,0 +1,71 @@
+"""The webhook's manifests, as kustomize renders them and the API server takes them."""
+
+import shutil
+
+import pytest
+import yaml
+
+from reslice.model.names import NAMESPACE
+from reslice.sandbox import deployment
+from tests.support.kubectl import ROOT, kubectl
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture
+def render(plane, tmp_path):
+    def added_by(components):
+        folder = shutil.copytree(ROOT / "manifests", tmp_path / "manifests")
+        plain = list(yaml.safe_load_all(kubectl(plane, "kustomize", folder)))
+        with (folder / "kustomization.yaml").open("a") as file:
+            file.write(f"components: [{components}]\n")
+        found = yaml.safe_load_all(kubectl(plane, "kustomize", folder))
+        return {(o["kind"], o["metadata"]["name"]): o for o in found if o not in plain}
+
+    deployment.install(plane)
+    return added_by
+
+
+def restricted_pod(plane, objects):
+    name, labels = "webhook-restricted", {"pod-security.kubernetes.io/enforce": "restricted"}
+    metadata = {"name": name, "labels": labels}
+    plane.client.apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}])
+    plane.create_namespace(name)
+    spec = objects["Deployment", "reslice-webhook"]["spec"]["template"]["spec"]
+    body = {"metadata": {"name": "trial"}, "spec": spec | {"serviceAccountName": "default"}}
+    return plane.client.post(f"/api/v1/namespaces/{name}/pods", body, dryRun="All")["spec"]
+
+
+def test_the_configuration_leads_through_the_service_to_the_port_that_is_opened(plane, render):
+    objects = render("webhook")
+    plane.client.apply(objects.values(), dryRun="All")
+    (container,) = restricted_pod(plane, objects)["containers"]
+    (entry,) = objects["MutatingWebhookConfiguration", "reslice"]["webhooks"]
+    target = entry["clientConfig"]["service"]
+    service = objects["Service", target["name"]]
+    labels = objects["Deployment", "reslice-webhook"]["spec"]["template"]["metadata"]["labels"]
+    (port,) = service["spec"]["ports"]
+    number = next(p["containerPort"] for p in container["ports"] if p["name"] == port["targetPort"])
+
+    assert (target["namespace"], target.get("port", 443)) == (NAMESPACE, port["port"])
+    assert service["spec"]["selector"] == labels
+    assert {"name": "RESLICE_ADDRESS", "value": f"0.0.0.0:{number}"} in container["env"]
+    assert f"image: {container['image']}\n" in kubectl(plane, "kustomize", "manifests")
+
+
+def test_with_cert_manager_it_mounts_the_certificate_and_may_touch_no_secret(plane, render):
+    objects = render("webhook, webhook/cert-manager")
+    built_in = [o for o in objects.values() if "cert-manager.io" not in o["apiVersion"]]
+    plane.client.apply(built_in, dryRun="All")
+    pod = restricted_pod(plane, objects)
+    (container,) = pod["containers"]
+    folder = next(v["value"] for v in container["env"] if v["name"] == "RESLICE_CERTIFICATE_DIR")
+    mount = next(m["name"] for m in container["volumeMounts"] if m["mountPath"] == folder)
+    secret = next(v["secret"]["secretName"] for v in pod["volumes"] if v["name"] == mount)
+    notes = objects["MutatingWebhookConfiguration", "reslice"]["metadata"]["annotations"]
+    injected = notes["cert-manager.io/inject-ca-from"].removeprefix(f"{NAMESPACE}/")
+    granted = {r for o in built_in for rule in o.get("rules", ()) for r in rule["resources"]}
+
+    assert objects["Certificate", injected]["spec"]["secretName"] == secret
+    assert "pods" in granted
+    assert not granted & {"secrets", "mutatingwebhookconfigurations"}
