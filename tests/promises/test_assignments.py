@@ -1,5 +1,6 @@
 """The agent's side of requests by memory. The annotations are written by hand."""
 
+import asyncio
 import random
 
 import pytest
@@ -125,6 +126,15 @@ def test_an_assigned_slice_is_given_and_once_it_is_taken_another_that_suits():
         assert list(environment(world, pods[0])) == ["NVIDIA_VISIBLE_DEVICES"]
         submit(world, request, allowed=others)
         assert "0 of the 4 on this node suit it" in refusal(world)
+
+
+def test_a_reservation_announces_its_pod_also_while_the_agents_pass_is_held_up(monkeypatch):
+    with installed(["whole", "whole"]) as world:
+        world.node.share()
+        monkeypatch.setattr("reslice.agent.cluster.Cluster.view", lambda _: asyncio.sleep(60))
+        reserve(world, (1, "whole"))
+
+        assert gpus_of(world, running(world, ask(1000, resource=WHOLE), 1)) == [1]
 
 
 def test_without_an_assignment_on_this_node_a_pod_gets_a_gpu_with_room_and_its_limit():

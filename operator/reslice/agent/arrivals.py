@@ -11,6 +11,7 @@ from reslice.agent.cluster import Cluster, View, parsed_pods
 from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.usage import Grant
 from reslice.kube.api import ApiError
+from reslice.model.annotations import Spec
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.records import Json
@@ -59,14 +60,16 @@ class Arrivals:
         """Stands in for a checkpoint that cannot be read."""
 
     def note(self, view: View) -> None:
-        spec = view.node.spec
         self._api_hangs = False
+        self.note_spec(view.node.spec)
+        raw = {pod["metadata"]["uid"]: pod for pod in view.raw_pods}
+        self._note_pods([(pod, raw[pod.uid]) for pod in view.pods])
+
+    def note_spec(self, spec: Spec) -> None:
         self._reservations = [r for r in spec.reservations if r.assigned]
         for place in (place for r in self._reservations for place in r.slices):
             rule = rule_for(spec.sharing, place)
             self._expect([rule.resource_name if rule else place.instance.resource])
-        raw = {pod["metadata"]["uid"]: pod for pod in view.raw_pods}
-        self._note_pods([(pod, raw[pod.uid]) for pod in view.pods])
 
     def expects(self, resource: str) -> bool:
         return time.monotonic() < self._expected_until.get(resource, 0)

@@ -37,7 +37,7 @@ from reslice.kube.api import Api, ApiError
 from reslice.kube.events import Announcer
 from reslice.kube.hosting import hosted
 from reslice.kube.waking import Pulse, sleep_until_set
-from reslice.model.annotations import Status
+from reslice.model.annotations import Spec, Status
 from reslice.model.names import APPLICATION_XIDS
 from reslice.model.nodes import Node
 from reslice.model.text import printable
@@ -109,6 +109,7 @@ class Agent:
                 await await_turn(lock, self._driver, self._ledger, self._pulse)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
             background += map(asyncio.create_task, (self._meter.run(), self._announcer.run()))
+            background.append(asyncio.create_task(self._cluster.follow_spec(self._note_spec)))
             while True:
                 await self._pass_and_rest()
         finally:
@@ -118,6 +119,11 @@ class Agent:
                 lock.release()
             for task in background:
                 task.cancel()
+
+    def _note_spec(self, spec: Spec) -> None:
+        """A pass can take seconds, and an assigned pod follows its reservation at once."""
+        self._plugin.arrivals.note_spec(spec)
+        self._plugin.publish(self._plugin.offers)
 
     async def _pass_and_rest(self) -> None:
         self._rest = IDLE_SECONDS
