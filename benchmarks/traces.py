@@ -1,4 +1,4 @@
-"""Waits on replayed traces: with holds against without, or with --suite, against nos."""
+"""Waits on replayed traces: against no order and no holds, or with --suite, against nos."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from benchmarks.workloads import WORKLOADS, generate
 from reslice.model.traces import parse_trace
 from reslice.planning.plan import Memory, plan
 from reslice.planning.replay.fleet import fleet_of
+from reslice.planning.replay.objects import KNOWN_DURATIONS, ORDERED, UNORDERED, Mode
 from reslice.planning.replay.summary import format_log
 from reslice.planning.replay.timeline import replay
 
@@ -27,7 +28,26 @@ MEASURES = {
 }
 
 
-def judged(jobs, fleet, may_hold=True):
+def off_by_two(job):
+    return job.duration_s * random.Random(job.name).choice((0.5, 2))
+
+
+def stated_by_half(job):
+    return job.duration_s if random.Random(job.name).random() < 0.5 else None
+
+
+MODES = {
+    "unordered": UNORDERED,
+    "ordered": ORDERED,
+    "known": KNOWN_DURATIONS,
+    "wrong": Mode(True, off_by_two),
+    "too-short": Mode(True, lambda job: job.duration_s / 2),
+    "too-long": Mode(True, lambda job: job.duration_s * 2),
+    "half-known": Mode(True, stated_by_half),
+}
+
+
+def judged(jobs, fleet, mode="unordered", may_hold=True):
     """The referee's figures for one replay, and its CPU time."""
     memory = Memory()
 
@@ -35,7 +55,7 @@ def judged(jobs, fleet, may_hold=True):
         return plan(snapshot if may_hold else replace(snapshot, may_hold=False), memory)
 
     began = time.process_time()
-    log = format_log(replay(jobs, fleet, decide))
+    log = format_log(replay(jobs, fleet, decide, MODES[mode]))
     seconds = time.process_time() - began
     pods = {job.name: referee.Pod(*job) for job in jobs}
     records = [json.loads(line) for line in log.splitlines()]
@@ -56,26 +76,27 @@ def means(futures):
     return {key: fmean(report[key] for report in reports) for key in (*MEASURES, "cpu_s")}
 
 
-def against_no_holds(pool, seeds, pods):
+def against_no_holds(pool, seeds, pods, mode):
     for name, workload in WORKLOADS.items():
         fleet = fleet_of(workload.nodes, workload.gpus_per_node, "H100-80GB")
         traces = [generate(workload, seed, pods) for seed in seeds]
         held, unheld = (
-            [pool.submit(judged, jobs, fleet, may_hold) for jobs in traces]
-            for may_hold in (True, False)
+            [pool.submit(judged, jobs, fleet, *how) for jobs in traces]
+            for how in ((mode, True), ("unordered", False))
         )
         yield name, means(held), means(unheld)
 
 
-def against_nos(pool, folder):
+def against_nos(pool, folder, mode):
     # The clusters' description may lie in the folder, or with the traces.
     clusters = json.loads(min(folder.rglob("clusters.json")).read_text())
     baselines = json.loads((folder / "baselines.json").read_text())
     for name, cluster in clusters.items():
         fleet = fleet_of(cluster["nodes"], cluster["gpus_per_node"], cluster["gpu"])
         trace = parse_trace((folder / "traces" / f"{name}.csv").read_bytes(), fleet.grid.by_name)
-        copies = [pool.submit(judged, jittered(trace.jobs, seed), fleet) for seed in range(COPIES)]
-        yield name, means(copies), baselines[name]["nos"]
+        copies = (jittered(trace.jobs, seed) for seed in range(COPIES))
+        replays = [pool.submit(judged, jobs, fleet, mode) for jobs in copies]
+        yield name, means(replays), baselines[name]["nos"]
 
 
 def print_ratios(rows):
@@ -95,15 +116,17 @@ def main(argv=None):
     parser.add_argument("--seeds", type=int, default=COPIES, help="traces of each workload")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--pods", type=int, default=3000, help="in each generated trace")
+    parser.add_argument("--mode", choices=MODES, default="unordered")
+    parser.add_argument("--workers", type=int, default=WORKERS)
     args = parser.parse_args(argv)
-    with ProcessPoolExecutor(WORKERS) as pool:
+    with ProcessPoolExecutor(args.workers) as pool:
         if args.suite:
             print(f"Waits as a ratio to nos, over {COPIES} jittered copies of each trace.\n")
-            print_ratios(against_nos(pool, args.suite))
+            print_ratios(against_nos(pool, args.suite, args.mode))
         else:
             seeds = range(args.first_seed, args.first_seed + args.seeds)
-            print(f"Waits with holds as a ratio to without, seeds {seeds[0]} to {seeds[-1]}.\n")
-            print_ratios(against_no_holds(pool, seeds, args.pods))
+            print(f"Waits as a ratio to no order and no holds, seeds {seeds[0]} to {seeds[-1]}.\n")
+            print_ratios(against_no_holds(pool, seeds, args.pods, args.mode))
 
 
 if __name__ == "__main__":

@@ -70,7 +70,7 @@ class Pod:
     duration: float | None = None
     """For how many seconds it expects to run."""
     started: float | None = None
-    """Read only where it has a duration."""
+    """Read only where it has slices."""
     has_own_scheduler: bool = False
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
@@ -125,7 +125,7 @@ def parse_pod(raw: Json) -> Pod:
         wish=wish,
         assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
         duration=duration,
-        started=(_seconds(status.get("startTime")) or None) if duration else None,
+        started=(_seconds(status.get("startTime")) or None) if slices else None,
         has_own_scheduler=(spec.get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER,
     )
 

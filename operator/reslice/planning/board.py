@@ -104,6 +104,7 @@ class Board:
         available = _set_of([not site.survey.outage for site in sites])
         self.rehearsals = available & _set_of([site.survey.dry_run for site in sites])
         self.live = available & ~self.rehearsals
+        self.ordered = self.live & _set_of([site.survey.policy.spec.ordered for site in sites])
         self._indebted = _set_of([bool(site.debt) for site in sites])
         self.delicate = self._indebted | _set_of([bool(site.survey.failures) for site in sites])
         """The nodes that the search must leave alone."""
@@ -170,6 +171,11 @@ class Board:
                 yield Choice(site, found)
             else:
                 self._too_tight[key] = self._too_tight.get(key, 0) | 1 << position
+
+    def cheapest_first(self, profile: str, nodes: int) -> Iterator[Site]:
+        """Those of the nodes that have room for one such slice."""
+        ranking = self._rankings[profile].refresh()
+        return (self.sites[at] for at in ranking.best_first(nodes & ~ranking.without_room))
 
     def with_room(self, profiles: Iterable[str], most: int) -> list[int]:
         """The first few live nodes that have room for any of these profiles."""

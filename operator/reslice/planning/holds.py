@@ -5,8 +5,8 @@ shape by itself. A hold leaves slots idle, and these limits are where it was mea
 """
 
 import math
-from collections.abc import Sequence, Set
-from functools import cached_property
+from collections.abc import Callable, Sequence, Set
+from functools import cached_property, partial
 from itertools import islice
 
 from reslice.model.annotations import Reservation
@@ -42,21 +42,31 @@ def expiry(pod: Pod, now: float) -> int:
     return int(now + max(LEAST_SECONDS, (now - pod.created) / 4))
 
 
+def rest_until(hold: Reservation, now: float) -> int:
+    """Until when the pod of an expired hold gets no other. 0 if this one is in force."""
+    if hold.slices and hold.until > now:
+        return 0
+    return min(hold.until + REST_SECONDS if hold.slices else hold.until, int(now) + REST_SECONDS)
+
+
 class Holder:
     """Makes the new holds of one plan."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, is_in_line: Callable[[Pod], bool]) -> None:
+        self._is_in_line = is_in_line
         self._draft, self._board, self._now = draft, draft.board, draft.now
         self._attempts = 0
-        self._nearest = Memo(self._nearest_first)
+        self._nearest = Memo(partial(nearest_first, draft.board.sites))
 
     def hold_for(self, queues: Sequence[Queue], excused: Set[str]) -> None:
         """`queues` hold the pods of one priority that are left over."""
         if len(self._draft.holds) >= self._most_holds:
             return  # The end of a hold brings the next plan.
-        left_over = {queue.head.uid: queue for queue in queues if queue.head}
+        left_over = {q.head.uid: q for q in queues if q.head and not self._is_in_line(q.head)}
+        if not left_over:
+            return
         heads = sorted((queue.head for queue in queues if queue.head), key=lambda p: p.created)
-        for head in sorted(heads, key=rank):
+        for head in sorted((head for head in heads if head.uid in left_over), key=rank):
             for pod in left_over[head.uid].waiting:
                 if pod.uid not in excused and not self._hold(pod, heads):
                     break
@@ -99,7 +109,7 @@ class Holder:
             return None
         # The first hold may drain whatever younger pods want, so that no pod starves.
         # Further ones are made only where they cost little.
-        is_first = not self._draft.holds
+        is_first = all(self._is_in_line(hold.pod) for hold in self._draft.holds)
         horizon = pod.created if is_first else (pod.created + self._now) / 2
         needy = [
             (next(iter(other.slices)), wanted_on)
@@ -142,10 +152,11 @@ class Holder:
         is_smaller = compute_of(other.slices) < compute_of(pod.slices)
         return is_smaller or other.priority < pod.priority or self._is_starving(pod)
 
-    def _nearest_first(self, profile: str) -> list[Site]:
-        measure, key = obstruction(profile), ("fewest blockers", profile)
 
-        def fewest_blockers(site: Site) -> tuple[int, int]:
-            return min(map(measure, site.spaces.values()), default=(IMPOSSIBLE, 0))
+def nearest_first(sites: Sequence[Site], profile: str) -> list[Site]:
+    measure, key = obstruction(profile), ("fewest blockers", profile)
 
-        return sorted(self._board.sites, key=lambda site: site.recall(key, fewest_blockers))
+    def fewest_blockers(site: Site) -> tuple[int, int]:
+        return min(map(measure, site.spaces.values()), default=(IMPOSSIBLE, 0))
+
+    return sorted(sites, key=lambda site: site.recall(key, fewest_blockers))

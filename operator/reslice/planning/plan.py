@@ -16,11 +16,12 @@ from reslice.planning.filters import Filters
 from reslice.planning.gates import releases
 from reslice.planning.holds import Holder
 from reslice.planning.jams import lasting_from
+from reslice.planning.line import Line
 from reslice.planning.memory import Memory
 from reslice.planning.probes import probe
 from reslice.planning.queues import Queue, queues_of, rank
 from reslice.planning.reasons import Explainer, not_translated
-from reslice.planning.serving import Held, Round, rest_after_holds, resume_holds
+from reslice.planning.serving import Held, rest_after_holds, resume_holds
 from reslice.planning.sites import Site, with_sharing
 from reslice.planning.snapshot import (
     SCOUTING_KEY,
@@ -165,16 +166,18 @@ def _serve_by_priority(
     classes: dict[int, list[Pod]] = {pod.priority: [] for pod, _, _ in held}
     for pod in pods:
         classes.setdefault(pod.priority, []).append(pod)
-    holder, left_over = Holder(draft), []
+    line = Line(draft, held, may_hold)
+    holder, left_over = Holder(draft, line.holds_for), []
     for priority in sorted(classes, reverse=True):
         ours = [entry for entry in held if entry[0].priority == priority]
-        holding, released = resume_holds(draft, ours)
+        holding, released = resume_holds(draft, ours, line.reconsiders)
         queues = queues_of(classes[priority] + released, kind if draft.setbacks else filters.kind)
-        Round(draft, queues).run()
+        line.serve(queues)
         resting = rest_after_holds(draft, ours)
         if may_hold:
             holder.hold_for(queues, resting | draft.setbacks.keys())
         left_over += queues + [Queue([pod]) for pod in holding]
+    line.spare_drains(left_over)
     return left_over
 
 

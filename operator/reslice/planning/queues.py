@@ -10,6 +10,7 @@ SENIORITY_SECONDS = 1200
 """For each compute slice. Large pods fit in fewer places, so they choose first."""
 MOST_SENIORITY = 8 * SENIORITY_SECONDS
 """Which bounds for how long younger pods can go ahead of a small one."""
+LEAD_IN_LINE = 1.5
 
 _AGE = attrgetter("created", "key")
 
@@ -19,6 +20,12 @@ Rank = tuple[int, float, str]
 def rank(pod: Pod) -> Rank:
     seniority = min(SENIORITY_SECONDS * compute_of(pod.slices), MOST_SENIORITY)
     return -pod.priority, pod.created - seniority, pod.key
+
+
+def rank_in_line(pod: Pod) -> Rank:
+    """Behind the gate nobody jumps the queue, so large pods can be given more of a lead."""
+    seniority = min(SENIORITY_SECONDS * compute_of(pod.slices), MOST_SENIORITY)
+    return -pod.priority, pod.created - LEAD_IN_LINE * seniority, pod.key
 
 
 class Queue:
@@ -39,6 +46,12 @@ class Queue:
     @property
     def head(self) -> Pod | None:
         return self.pods[self.served] if self.served < len(self.pods) else None
+
+    def serve(self, pod: Pod) -> None:
+        """Out of turn."""
+        at = next(at for at, other in enumerate(self.pods) if other is pod)
+        self.pods.insert(self.served, self.pods.pop(at))
+        self.served += 1
 
 
 def queues_of(pods: Iterable[Pod], kind: Callable[[Pod], Hashable]) -> list[Queue]:

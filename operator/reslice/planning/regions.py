@@ -19,7 +19,7 @@ class Region(NamedTuple):
     slices: tuple[Slice, ...]
 
 
-def _slots(space: Space, instance: Instance) -> int:
+def slots_of(space: Space, instance: Instance) -> int:
     """Under a table, a neighbour can rule a slice out too, so the whole GPU is closed."""
     rules = space.rules
     return rules.masks[instance if rules is rules.without_table else WHOLE]
@@ -28,20 +28,21 @@ def _slots(space: Space, instance: Instance) -> int:
 def closing(spaces: Spaces, slices: Iterable[Slice], closed: bool) -> Spaces:
     after = dict(spaces)
     for gpu, instance in slices:
-        slots, before = _slots(after[gpu], instance), after[gpu].closed
+        slots, before = slots_of(after[gpu], instance), after[gpu].closed
         after[gpu] = after[gpu].but(closed=before | slots if closed else before & ~slots)
     return after
 
 
 def can_hold(site: Site, slices: Sequence[Slice], wanted: Mapping[str, int]) -> bool:
     """Whether a stored hold still makes sense: policy, table or health may have changed."""
-    spaces = site.spaces
     return Counter(piece.instance.profile for piece in slices) == wanted and all(
-        piece.gpu in spaces
-        and _is_open(spaces[piece.gpu], piece, slices[:at])
-        and _can_clear(site, piece)
-        for at, piece in enumerate(slices)
+        is_holdable(site, piece, slices[:at]) for at, piece in enumerate(slices)
     )
+
+
+def is_holdable(site: Site, piece: Slice, beside: Sequence[Slice]) -> bool:
+    space = site.spaces.get(piece.gpu)
+    return space is not None and _is_open(space, piece, beside) and _can_clear(site, piece)
 
 
 def _can_clear(site: Site, piece: Slice) -> bool:
@@ -100,9 +101,9 @@ def _is_open(space: Space, piece: Slice, beside: Sequence[Slice]) -> bool:
         and is_possible
         and piece.instance not in together
         and piece.instance.profile not in space.traits.shared
-        and not space.closed & _slots(space, piece.instance)
+        and not space.closed & slots_of(space, piece.instance)
     )
 
 
 def _would_drain(space: Space, place: Instance, blockers: Layout) -> bool:
-    return all(space.rules.masks[blocker] & _slots(space, place) for blocker in blockers)
+    return all(space.rules.masks[blocker] & slots_of(space, place) for blocker in blockers)

@@ -31,11 +31,14 @@ def send_scouts(
     visible = {pod.constraints for pod in unplaced if not pod.queued} if gated else set()
     for pod in gated:
         scout = scouts.get(pod.constraints)
+        is_its_turn = scout.uid == pod.uid if scout else pod.constraints not in visible
+        if not (is_growing or is_its_turn):
+            continue
         if now < (due := math.ceil(pod.created + AFTER_SECONDS)):
             draft.reviews.append(due)
         elif is_growing:
             yield Release(pod, "the cluster is growing, and it may need a new node")
-        elif scout.uid == pod.uid if scout else pod.constraints not in visible:
+        else:
             scouts.setdefault(pod.constraints, Scout(pod.uid, now))
             yield Release(pod, "an autoscaler has to see that it lacks room")
     if gated:

@@ -1,7 +1,7 @@
 """Serves the pods of one priority: held ones, then best fit, then a search, then new holds."""
 
 import heapq
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 
 from reslice.model.annotations import Reservation
 from reslice.model.pods import Pod
@@ -10,7 +10,7 @@ from reslice.model.text import counted
 from reslice.planning.choices import Choice, choice_on
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import taking
-from reslice.planning.holds import REST_SECONDS, expiry
+from reslice.planning.holds import expiry, rest_until
 from reslice.planning.queues import Queue, rank
 from reslice.planning.regions import can_hold, closing
 from reslice.planning.search import Pick, repack
@@ -22,7 +22,9 @@ from reslice.planning.spaces import CREATED, DESTROYED, SWITCHED, TROUBLED, Spac
 Held = tuple[Pod, Site, Reservation]
 
 
-def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Pod]]:
+def resume_holds(
+    draft: Draft, held: Sequence[Held], is_reconsidered: Callable[[Pod, Reservation], bool]
+) -> tuple[list[Pod], list[Pod]]:
     """Serve the pods that space is held for, if they fit by now.
 
     Returns those that keep their hold, and those that are ordinary pods again.
@@ -31,7 +33,9 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
     for pod, site, reservation in held:
         usable = (board.filters.allowed(pod) & board.live) >> site.position & 1
         in_force = reservation.until > draft.now and reservation.slices
-        if in_force and usable and can_hold(site, reservation.slices, pod.slices):
+        if is_reconsidered(pod, reservation):
+            released.append(pod)
+        elif in_force and usable and can_hold(site, reservation.slices, pod.slices):
             board.rearrange(site, closing(site.spaces, reservation.slices, True))
             until = min(reservation.until, expiry(pod, draft.now))
             standing.append((pod, site, reservation._replace(until=until)))
@@ -43,7 +47,7 @@ def resume_holds(draft: Draft, held: Sequence[Held]) -> tuple[list[Pod], list[Po
         held_open = closing(site.spaces, reservation.slices, False)
         if choice := choice_on(site, pod.slices, held_open, pod.wish) or board.best(pod, nodes):
             board.rearrange(site, held_open)
-            _commit(draft, pod, choice)
+            commit(draft, pod, choice)
         else:
             draft.hold(pod, site, reservation)
             holding.append(pod)
@@ -55,11 +59,8 @@ def rest_after_holds(draft: Draft, held: Sequence[Held]) -> set[str]:
     served = {placement.pod.uid for placement in draft.placements} if held else set()
     resting = set()
     for pod, site, reservation in held:
-        slices, until = reservation.slices, reservation.until
-        rest_until = min(until + REST_SECONDS if slices else until, int(draft.now) + REST_SECONDS)
-        expired = until <= draft.now or not slices
-        if expired and draft.now < rest_until and pod.uid not in served:
-            draft.record(site, Reservation(pod.key, pod.uid, (), rest_until, held=True))
+        if draft.now < (until := rest_until(reservation, draft.now)) and pod.uid not in served:
+            draft.record(site, Reservation(pod.key, pod.uid, (), until, held=True))
             resting.add(pod.uid)
     return resting
 
@@ -84,9 +85,7 @@ class Round:
         for queue, position, slices in self._picks:
             pod, taken[queue] = queue.pods[taken.get(queue, 0)], taken.get(queue, 0) + 1
             self._draft.reserve(pod, self._board.sites[position], slices, self._draft.new_expiry)
-        for queue in self._queues if self._board.rehearsals else ():
-            while queue.head and _rehearse(self._draft, queue.head):
-                queue.served += 1
+        rehearse_left_over(self._draft, self._queues)
 
     def _best_fit(self) -> None:
         heap = [(rank(q.head), index) for index, q in enumerate(self._queues) if q.head]
@@ -111,16 +110,30 @@ class Round:
         base = self._bases.setdefault(site.position, site.spaces)
         if setback or board.delicate >> site.position & 1 or not board.is_movable(pod):
             self._bases[site.position] = taking(base, slices)
-            _commit(self._draft, pod, choice)
+            commit(self._draft, pod, choice)
         else:
             board.place(pod, site, slices)
             self._picks.append(Pick(queue, site.position, slices))
         return True
 
 
-def _commit(draft: Draft, pod: Pod, choice: Choice) -> None:
+def commit(draft: Draft, pod: Pod, choice: Choice) -> None:
     draft.board.place(pod, choice.site, choice.fit.slices, choice.portions)
     draft.reserve(pod, choice.site, choice.fit.slices, draft.new_expiry, choice.portions)
+
+
+def rehearse_left_over(draft: Draft, queues: Sequence[Queue]) -> None:
+    for queue in queues if draft.board.rehearsals else ():
+        while queue.head and _rehearse(draft, queue.head):
+            queue.served += 1
+
+
+def serve_after_setback(draft: Draft, pod: Pod) -> bool:
+    """Returns whether the pod has been dealt with."""
+    nodes = draft.board.filters.allowed(pod) & draft.board.live
+    if choice := _second_try(draft, pod, draft.setbacks[pod.uid], nodes):
+        commit(draft, pod, choice)
+    return bool(choice) or _excuse(draft, pod, nodes)
 
 
 def _second_try(draft: Draft, pod: Pod, setback: Lapses, nodes: int) -> Choice | None:

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 from reslice.model.annotations import Management, Reservation, Spec
-from reslice.model.layouts import WHOLE, Layout
+from reslice.model.layouts import WHOLE, Layout, Slice
 from reslice.planning.allotment import Allotment
 from reslice.planning.fitting import best_slice, fit, largest_first, taking
 from reslice.planning.modes import settling
@@ -17,6 +17,7 @@ from reslice.planning.spaces import Lock, Space, Spaces, Traits
 from reslice.planning.survey import Survey
 
 _T = TypeVar("_T")
+_NO_SLICES: frozenset[Slice] = frozenset()
 
 
 class Outcome(NamedTuple):
@@ -30,7 +31,16 @@ class Outcome(NamedTuple):
 class Site:
     """Mutable, and private to one call of `plan()`."""
 
-    __slots__ = ("debt", "name", "position", "reservations", "shelf", "spaces", "survey")
+    __slots__ = (
+        "debt",
+        "name",
+        "position",
+        "reservations",
+        "shelf",
+        "spaces",
+        "survey",
+        "undrained",
+    )
 
     def __init__(self, position: int, survey: Survey) -> None:
         self.position = position
@@ -40,6 +50,8 @@ class Site:
         self.shelf = survey.shelf
         self.debt = survey.debt
         self.reservations: tuple[Reservation, ...] = ()
+        self.undrained = _NO_SLICES
+        """In held space, but wanted by no pod that could take them unasked."""
 
     def recall(self, key: Hashable, compute: Callable[["Site"], _T]) -> _T:
         """`compute(self)`, from an earlier plan if this one has not touched the node."""
@@ -141,6 +153,7 @@ def _drains(site: Site) -> dict[int, Layout]:
             if gpu.rules.masks[instance] & gpu.closed
             and (instance != WHOLE or WHOLE in gpu.layout)
             and instance.profile not in awaited
+            and (index, instance) not in site.undrained
             and instance.profile not in site.survey.owed
         )
         for index, gpu in site.spaces.items()

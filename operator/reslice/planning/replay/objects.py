@@ -65,8 +65,8 @@ class Objects:
 
     def _pod(self, job: Job, **fields: Any) -> Pod:
         template, duration = _template(job.profile, job.slices), self._stated(job)
-        identity = {"name": job.name, "uid": job.name, "created": job.arrival_s}
-        return replace(template, **identity | fields, duration=duration)
+        name, created = job.name, job.arrival_s
+        return replace(template, name=name, uid=name, created=created, duration=duration, **fields)
 
     def _waiting_pod(self, job: Job) -> Pod:
         """The scheduler acts before the planner, so it has passed over every pod that it sees."""
@@ -74,9 +74,8 @@ class Objects:
         return self._pod(job, queued=is_gated, refused=not is_gated)
 
     def _running_pod(self, start: Start) -> Pod:
-        started = start.start_s if self._stated(start.job) else None
         return self._pod(
-            start.job, node=self._nodes[start.node].name, admitted=True, started=started
+            start.job, node=self._nodes[start.node].name, admitted=True, started=start.start_s
         )
 
 

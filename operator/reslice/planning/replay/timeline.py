@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
+from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
 from reslice.model.traces import Job
 from reslice.planning.plan import Memory, plan
@@ -70,9 +71,16 @@ class _Planner:
         for name, spec in decided.specs.items():
             machine = self._objects.machines[name]
             if spec != machine.spec:
+                changed |= _is_news(spec, machine.spec)
                 machine.comply(spec, self._grid)
-                changed = True
         return changed
+
+
+def _is_news(spec: Spec, before: Spec) -> bool:
+    """A hold, or the end of a reservation, gives neither scheduler nor planner anything to do."""
+    promised = {reservation for reservation in spec.reservations if not reservation.held}
+    is_same = (spec.plan, spec.layouts, spec.drains) == (before.plan, before.layouts, before.drains)
+    return not (is_same and promised.issubset(before.reservations))
 
 
 def _run(cluster: Cluster, jobs: Iterable[Job], planner: _Planner | None) -> Iterator[Start]:
