@@ -167,7 +167,9 @@ def rights(client, namespace):
             "patch partitionpolicies/status, list namespaces, watch namespaces, "
             "list persistentvolumeclaims, watch persistentvolumeclaims, "
             "list persistentvolumes, watch persistentvolumes, get events, "
-            "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status",
+            "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status, "
+            "get pods, patch pods, create pods/eviction, "
+            "list poddisruptionbudgets, watch poddisruptionbudgets",
             "list configmaps, watch configmaps, create leases, get leases, list leases, "
             "watch leases, patch leases",
         ),

@@ -24,6 +24,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
+  # Used only under a policy's `eviction`. Without these two, the planner evicts nothing.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
+  - apiGroups: [policy]
+    resources: [poddisruptionbudgets]
+    verbs: [list, watch]
   # Writes the spec annotations.
   - apiGroups: [""]
     resources: [nodes]

@@ -170,6 +170,20 @@ class ApiServer:
             self.patch(kind, name, {"metadata": {"deletionTimestamp": self.timestamp()}})
         return old
 
+    def evict(self, name, options):
+        """No controller gives a budget back what it has spent."""
+        pod = self.get("pods", name)
+        if options["preconditions"]["uid"] != pod["metadata"]["uid"]:
+            raise ApiError(409, f"pod {name} is another one")
+        labels, is_real = pod["metadata"].get("labels", {}), "dryRun" not in options
+        for key, budget in list(self.objects["poddisruptionbudgets"].items()):
+            if budget["spec"]["selector"]["matchLabels"].items() <= labels.items():
+                if not (allowed := budget["status"]["disruptionsAllowed"]):
+                    raise ApiError(429, "it would violate the pod's disruption budget")
+                left = {"status": {"disruptionsAllowed": allowed - is_real}}
+                self.patch("poddisruptionbudgets", key, left)
+        return self.delete("pods", name) if is_real else {}
+
     def timestamp(self):
         return datetime.fromtimestamp(EPOCH + self.loop.now, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -180,6 +194,8 @@ class ApiServer:
             return {"metadata": {"resourceVersion": str(self.version)}, "items": items}
         if method == "GET":
             return self.get(kind, name)
+        if subresource == "eviction":
+            return self.evict(name, body["deleteOptions"])
         if method == "POST":
             return self.create(kind, body, namespace)
         if method == "DELETE":

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from enum import IntEnum
 from functools import lru_cache
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from reslice.model.names import (
     ASSIGNMENT_ANNOTATION,
     DURATION_ANNOTATION,
     GATE,
+    MOVABLE_ANNOTATION,
     NAMESPACE,
     NOMINATION_ANNOTATION,
     PLACEHOLDER_LABEL,
@@ -34,6 +36,16 @@ class Nomination(Record):
 
     node: str | None = None
     times: int = Field(default=0, ge=0)
+
+
+class Tenure(IntEnum):
+    """Whether a pod may be evicted."""
+
+    FIXED = 0
+    """It would only come back to its node, or it has no slice to give."""
+    EVICTABLE = 1
+    MOVABLE = 2
+    """It has opted in, and a controller replaces it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +84,10 @@ class Pod:
     started: float | None = None
     """Read only where it has slices."""
     has_own_scheduler: bool = False
+    tenure: Tenure = Tenure.FIXED
+    may_preempt: bool = True
+    leaves_at: float = 0
+    """When the grace period of a terminating pod ends."""
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
     is_pending: bool = field(init=False, compare=False)
@@ -99,6 +115,7 @@ def parse_pod(raw: Json) -> Pod:
     wish = decode_wish(notes.get(WISH_ANNOTATION))
     wish = wish if wish and wish.is_true_to(requests) else None
     duration = _duration(notes, spec) if slices else None
+    deleted = metadata.get("deletionTimestamp")
     return Pod(
         namespace=namespace,
         name=name,
@@ -112,7 +129,7 @@ def parse_pod(raw: Json) -> Pod:
         nominated_node=status.get("nominatedNodeName") or None,
         nomination=_nomination(notes),
         gated=len(gates) > is_queued,
-        terminating=bool(metadata.get("deletionTimestamp")),
+        terminating=bool(deleted),
         finished=status.get("phase") in ("Succeeded", "Failed"),
         admitted="startTime" in status,
         refused=_is_refused(status),
@@ -127,6 +144,9 @@ def parse_pod(raw: Json) -> Pod:
         duration=duration,
         started=(_seconds(status.get("startTime")) or None) if slices else None,
         has_own_scheduler=(spec.get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER,
+        tenure=_tenure(metadata, notes, spec) if slices else Tenure.FIXED,
+        may_preempt=spec.get("preemptionPolicy") != "Never",
+        leaves_at=_seconds(deleted) if deleted else 0,
     )
 
 
@@ -187,6 +207,18 @@ def _duration(notes: Mapping[str, str], spec: Json) -> float | None:
     """No pod outlives its deadline, whatever its hint says."""
     known = parse_duration(notes.get(DURATION_ANNOTATION)), spec.get("activeDeadlineSeconds")
     return min((float(seconds) for seconds in known if seconds), default=None)
+
+
+def _tenure(metadata: Json, notes: Mapping[str, str], spec: Json) -> Tenure:
+    """An eviction fails a pod that runs to completion, and its Job may have no retry left."""
+    controller = None
+    for owner in metadata.get("ownerReferences") or ():
+        controller = owner.get("kind") if owner.get("controller") else controller
+    if controller in ("DaemonSet", "Node") or "kubernetes.io/config.mirror" in notes:
+        return Tenure.FIXED
+    if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job"):
+        return Tenure.EVICTABLE
+    return Tenure.MOVABLE if spec.get("restartPolicy", "Always") == "Always" else Tenure.EVICTABLE
 
 
 def _is_refused(status: Json) -> bool:

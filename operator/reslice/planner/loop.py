@@ -7,18 +7,30 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
 
-from reslice.kube.api import CLAIMS, NAMESPACES, NODES, PODS, UNFINISHED, VOLUMES, Api, ApiError
+from reslice.kube.api import (
+    BUDGETS,
+    CLAIMS,
+    NAMESPACES,
+    NODES,
+    PODS,
+    UNFINISHED,
+    VOLUMES,
+    Api,
+    ApiError,
+)
 from reslice.kube.events import Announcer
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import Spec, encode_layout, is_tampered
+from reslice.model.budgets import parse_budget
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Nomination, Pod, parse_pod
-from reslice.model.policies import Condition, PolicyStatus
+from reslice.model.policies import Condition, EvictionMode, PolicyStatus
 from reslice.model.records import Json
 from reslice.model.sharing import SharingStatus, may_wait_for_devices
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.planner.casualties import report_casualties
+from reslice.planner.evicting import Evicting
 from reslice.planner.notices import Mishaps, geometry_notice, mishap_notices, notices
 from reslice.planner.releasing import Releaser
 from reslice.planner.settings import Settings, read_settings, watch_sharing
@@ -60,6 +72,7 @@ class _Office:
         self.writer = Writer(tasks, wake)
         self.announcer = Announcer(api)
         self.releaser = Releaser(api, pods.update)
+        self.evicting = Evicting(api)
 
 
 class Planner:
@@ -83,6 +96,8 @@ class Planner:
         self._volumes = Mirror(api, VOLUMES, parse_volume, self.wake)
         self._pods = Mirror(api, PODS, _relevant_pod, self.wake, fieldSelector=UNFINISHED)
         self._mirrors = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
+        self._budgets = Mirror(api, BUDGETS, parse_budget, self.wake)
+        self._may_evict = asyncio.Event()
         self._memory = Memory()
         self._mishaps = Mishaps()
         self._settings = Settings()
@@ -103,6 +118,7 @@ class Planner:
         async with asyncio.TaskGroup() as tasks:
             for mirror in self._mirrors:
                 tasks.create_task(mirror.run())
+            tasks.create_task(self._watch_budgets())
             tasks.create_task(watch_sharing(self._api, self.settings_changed))
             while True:
                 self._begin_round()
@@ -114,6 +130,11 @@ class Planner:
                     await self._lead(writing)
                     continue
                 await self._end_round()
+
+    async def _watch_budgets(self) -> None:
+        """Only once a policy evicts. No plan waits for them: older RBAC does not let us look."""
+        await self._may_evict.wait()
+        await self._budgets.run()
 
     def _begin_round(self) -> None:
         # Whatever happens during a round is folded into the next one.
@@ -142,6 +163,7 @@ class Planner:
             office = _Office(writing, tasks, self.wake, self._pods)
             helpers = (
                 tasks.create_task(office.announcer.run()),
+                tasks.create_task(office.evicting.announcer.run()),
                 tasks.create_task(report_casualties(self._api, writing)),
             )
             while self._term() is writing:
@@ -162,6 +184,8 @@ class Planner:
             _log.warning("Cannot read the policies and the ConfigMap: %s", error)
             self._relist_at, self._rest = 0, RETRY_SECONDS
             return False
+        if any(p.spec.eviction != EvictionMode.NEVER for p in self._settings.partitioning.values):
+            self._may_evict.set()
         return True
 
     def _checked_node(self, raw: Json) -> Node:
@@ -172,7 +196,9 @@ class Planner:
             return _unusable(node, cause)
         return node
 
-    def _snapshot(self, unwritable: Mapping[str, str]) -> Snapshot:
+    def _snapshot(self, office: _Office) -> Snapshot:
+        unwritable, (evicted, refusals) = office.writer.begin_pass(), office.evicting.answers()
+
         def usable(node: Node) -> Node:
             cause = unwritable.get(f"node {node.name}")
             return _unusable(node, f"the planner cannot write to it: {cause}") if cause else node
@@ -188,21 +214,25 @@ class Planner:
             claims=self._claims.values(),
             volumes=self._volumes.values(),
             sharing=self._settings.sharing.values,
+            budgets=self._budgets.values() if self._budgets.synced else None,
+            evicted=evicted,
+            refusals=refusals,
         )
 
     async def _pass(self, office: _Office) -> None:
-        snapshot, mishaps = self._snapshot(office.writer.begin_pass()), self._mishaps.take()
+        snapshot, mishaps = self._snapshot(office), self._mishaps.take()
         unsettled = office.releaser.unsettled
         decided = await asyncio.to_thread(plan, snapshot, self._memory)
         self._setbacks = decided.setbacks
         unwritten = await self._write_specs(office, snapshot, decided)
         await self._write_nominations(office, snapshot, decided, unwritten)
         await office.writer.write(office.releaser.writes(decided.releases, unwritten | unsettled))
+        await office.writer.write(office.evicting.writes(decided.evictions, unwritten))
         # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
         urgent = mishaps or time.monotonic() >= self._tell_at or _has_news(decided)
         if urgent or not self._changed.is_set():
             await self._tell(office, snapshot, decided, unwritten, mishaps)
-        self._rest = min(self._rest, office.writer.rest)
+        self._rest = min(self._rest, office.writer.rest, office.evicting.rest)
         if decided.review_at is not None:
             self._rest = min(self._rest, decided.review_at - time.time())
 

@@ -171,7 +171,9 @@ def _turn_mig_on(site: Site) -> str:
 def held_for_another(site: Site, slices: tuple[Slice, ...]) -> Finding:
     gpu = max(slices, key=lambda piece: bool(site.spaces[piece.gpu].closed)).gpu
     slots = counted(site.spaces[gpu].closed.bit_count(), "slot")
-    text = f"has room on GPU {gpu}, but {slots} there are held for a pod that has been overtaken"
+    is_evicting = any(s.gpu == gpu for r in site.reservations if r.victims for s in r.slices)
+    which = "for which others are evicted" if is_evicting else "that has been overtaken"
+    text = f"has room on GPU {gpu}, but {slots} there are held for a pod {which}"
     remedy = "wait until that pod has its slices or the hold expires, or raise the priority"
     return plain_finding(Reason.HELD_FOR_ANOTHER_POD, text, remedy)
 

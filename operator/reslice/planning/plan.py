@@ -12,6 +12,7 @@ from reslice.planning.collector import collector_paused
 from reslice.planning.commitments import honour
 from reslice.planning.demand import with_shares
 from reslice.planning.draft import Draft
+from reslice.planning.eviction.evictor import Evictor
 from reslice.planning.filters import Filters
 from reslice.planning.gates import releases
 from reslice.planning.holds import Holder
@@ -59,11 +60,17 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
             site, reservation = reserved[pod.uid]
             draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
     unpromised, held = _honour_commitments(draft, waiting, reserved)
-    left_over = _serve_by_priority(draft, unpromised, held, snapshot.may_hold)
+    evictor = Evictor(draft, snapshot, [entry for entry in held if entry[2].victims], waiting)
+    held = [entry for entry in held if not entry[2].victims]
+    left_over = _serve_by_priority(draft, evictor, unpromised, held, snapshot.may_hold)
+    evictor.defragment(left_over)
+    evictor.conclude()
     probe(draft.board, left_over)
     draft.told += not_translated(others, snapshot.nodes)
-    released = tuple(releases(draft, snapshot, [*waiting, *others], bound))
-    return _conclude(snapshot, draft, left_over, released, memory)
+    # Without its gate, a pod could have the scheduler preempt a second set.
+    pending = [pod for pod in (*waiting, *others) if pod.uid not in evictor.evictions]
+    released = tuple(releases(draft, snapshot, pending, bound))
+    return _conclude(snapshot, draft, evictor, left_over, released, memory)
 
 
 def _sort_pods(
@@ -154,7 +161,7 @@ def _honour_commitments(
 
 
 def _serve_by_priority(
-    draft: Draft, pods: list[Pod], held: list[Held], may_hold: bool
+    draft: Draft, evictor: Evictor, pods: list[Pod], held: list[Held], may_hold: bool
 ) -> list[Queue]:
     """A hold counts only from its own priority on, so it keeps no higher one waiting."""
 
@@ -164,19 +171,23 @@ def _serve_by_priority(
         return pod.uid if pod.uid in draft.setbacks else filters.kind(pod)
 
     classes: dict[int, list[Pod]] = {pod.priority: [] for pod, _, _ in held}
+    classes |= {priority: [] for priority in evictor.priorities}
     for pod in pods:
         classes.setdefault(pod.priority, []).append(pod)
     line = Line(draft, held, may_hold)
     holder, left_over = Holder(draft, line.holds_for), []
     for priority in sorted(classes, reverse=True):
         ours = [entry for entry in held if entry[0].priority == priority]
+        classes[priority] += evictor.close(priority)
         holding, released = resume_holds(draft, ours, line.reconsiders)
+        holding += evictor.resume(priority)
         queues = queues_of(classes[priority] + released, kind if draft.setbacks else filters.kind)
         line.serve(queues)
         resting = rest_after_holds(draft, ours)
+        left_over += (unserved := queues + [Queue([pod]) for pod in holding])
+        evictor.preempt(unserved)
         if may_hold:
-            holder.hold_for(queues, resting | draft.setbacks.keys())
-        left_over += queues + [Queue([pod]) for pod in holding]
+            holder.hold_for(queues, resting | draft.setbacks.keys() | evictor.served)
     line.spare_drains(left_over)
     return left_over
 
@@ -193,6 +204,7 @@ def _wanted_whole(board: Board, left_over: list[Queue]) -> int:
 def _conclude(
     snapshot: Snapshot,
     draft: Draft,
+    evictor: Evictor,
     left_over: list[Queue],
     released: tuple[Release, ...],
     memory: Memory,
@@ -224,12 +236,13 @@ def _conclude(
     return Plan(
         placements=tuple(draft.placements),
         holds=tuple(draft.holds),
+        evictions=tuple(evictor.evictions.values()),
         releases=released,
         changes=tuple(changes),
         rehearsed=tuple(rehearsed),
         specs=specs,
         problems={site.name: site.survey.problems for site in board.sites},
-        setbacks={**draft.setbacks, **draft.thefts, **failures, **scouting},
+        setbacks={**draft.setbacks, **draft.thefts, **failures, **scouting, **evictor.drained},
         review_at=min((at for at in draft.reviews if at > draft.now), default=None),
-        explainer=Explainer(draft, left_over, snapshot),
+        explainer=Explainer(draft, evictor, left_over, snapshot),
     )

@@ -3,6 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 
@@ -14,13 +15,23 @@ from reslice.model.text import counted, listed
 from reslice.planning.board import Demand, demand_of, members
 from reslice.planning.demand import request_text, untranslated
 from reslice.planning.draft import Draft
+from reslice.planning.eviction.evictor import Evictor
+from reslice.planning.eviction.words import to_waiting_pod, victims_text
 from reslice.planning.findings import Finding, Room, lack_of_profile, lack_of_room
 from reslice.planning.misfits import misfit
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.queues import Queue
 from reslice.planning.shortages import lack_of_kind, shortage
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Hold, Reason, Snapshot, Verdict, Waiting, devices_text
+from reslice.planning.snapshot import (
+    Eviction,
+    Hold,
+    Reason,
+    Snapshot,
+    Verdict,
+    Waiting,
+    devices_text,
+)
 from reslice.planning.spaces import Memo
 
 _NEAREST_FIRST = {
@@ -43,6 +54,7 @@ _NEAREST_FIRST = {
     Reason.NO_MANAGED_NODE: "without a PartitionPolicy",
     Reason.NOT_SHARED: "not sharing it",
 }
+_CROWDED = Reason.FRAGMENTED, Reason.FULL, Reason.SPACE_HELD, Reason.GEOMETRY_FORBIDS
 _NEARNESS = {reason: place for place, reason in enumerate(_NEAREST_FIRST)}
 
 
@@ -80,7 +92,10 @@ class _Findings:
 class Explainer:
     """Judges the cluster as the plan leaves it, so that a cause outlasts the carving."""
 
-    def __init__(self, draft: Draft, left_over: Sequence[Queue], snapshot: Snapshot) -> None:
+    def __init__(
+        self, draft: Draft, evictor: Evictor, left_over: Sequence[Queue], snapshot: Snapshot
+    ) -> None:
+        self._evictor = evictor
         self._draft, self._left_over, self._snapshot = draft, left_over, snapshot
         self._elsewhere = Memo(self._other_nodes_with)
         self._sites, self._filters = draft.board.sites, draft.board.filters
@@ -92,9 +107,30 @@ class Explainer:
         offered = frozenset[str]().union(*{site.survey.profiles for site in self._sites})
         for queue in self._left_over:
             if head := queue.head:
-                cause = self._told(head, *self._cause(head, offered))
+                cause = self._told(head, *(self._rehearsal(head) or self._cause(head, offered)))
                 for pod in queue.waiting:
-                    yield self._held(holds[pod.uid]) if pod.uid in holds else Waiting(pod, *cause)
+                    if eviction := self._evictor.evictions.get(pod.uid):
+                        yield Waiting(pod, Reason.EVICTING, to_waiting_pod(eviction))
+                        continue
+                    told = self._held(holds[pod.uid]) if pod.uid in holds else Waiting(pod, *cause)
+                    if told.reason in _CROWDED and (excuse := self._evictor.excuse(pod)):
+                        told = replace(
+                            told, message=f"{told.message} Nothing is evicted: {excuse}."
+                        )
+                    yield told
+
+    def advice(self, pod: Pod) -> Eviction | None:
+        return self._evictor.advice(pod)
+
+    def _rehearsal(self, pod: Pod) -> tuple[Reason, str] | None:
+        if not (self._draft.board.rehearsals and (eviction := self._evictor.rehearsal(pod))):
+            return None
+        policy = self._draft.board.by_name[eviction.node].survey.policy
+        return Reason.DRY_RUN, (
+            f"Policy {policy.name} is a dry run. Otherwise the pod would get "
+            f"{devices_text(eviction.slices)} of node {eviction.node}, at the cost of evicting "
+            f"{victims_text(eviction.remaining, pod)}."
+        )
 
     def verdicts(self, pod: Pod) -> list[Verdict]:
         findings = self._findings[demand_of(pod)]

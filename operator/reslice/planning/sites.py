@@ -146,15 +146,18 @@ def _drains(site: Site) -> dict[int, Layout]:
     if not site.reservations:
         return {}
     awaited = {i.profile for r in site.reservations if not r.held for _, i in r.slices}
+    paused = awaited.union(site.survey.owed)
+    # The agent cannot resume the drain of a pod that is terminating, so a victim's never pauses.
+    evicting = {gpu for r in site.reservations if r.victims for gpu, _ in r.slices}
+    promised = {piece for r in site.reservations if not r.held for piece in r.slices}
     drains = {
         index: frozenset(
             instance
             for instance in site.survey.reports[index].layout
             if gpu.rules.masks[instance] & gpu.closed
             and (instance != WHOLE or WHOLE in gpu.layout)
-            and instance.profile not in awaited
-            and (index, instance) not in site.undrained
-            and instance.profile not in site.survey.owed
+            and (index, instance) not in (promised if index in evicting else site.undrained)
+            and (index in evicting or instance.profile not in paused)
         )
         for index, gpu in site.spaces.items()
         if gpu.closed

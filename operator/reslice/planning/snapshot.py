@@ -1,6 +1,6 @@
 """What a decision depends on, and what it yields."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from reslice.model.annotations import Spec
 from reslice.model.assignments import Assignment
+from reslice.model.budgets import Budget
 from reslice.model.constraints import Constraints
 from reslice.model.layouts import WHOLE, Layout, Slice, in_order
 from reslice.model.nodes import Node
@@ -50,6 +51,7 @@ class Reason(StrEnum):
     NOT_SHARED = "NotShared"
     GPU_FILTERED = "GpuFiltered"
     NOT_TRANSLATED = "NotTranslated"
+    EVICTING = "Evicting"
 
 
 def time_of_day(seconds: int) -> str:
@@ -121,9 +123,16 @@ class Scouting:
     scouts: Mapping[Constraints, Scout]
 
 
+@dataclass(frozen=True, slots=True)
+class Drained:
+    """The scheduler no longer counts the slices of a pod's victims."""
+
+    since: float
+
+
 SCOUTING_KEY = "scouting"
 
-Setback = Lapses | Theft | GpuFailures | Scouting
+Setback = Lapses | Theft | GpuFailures | Scouting | Drained
 """What only the planner remembers. Forgetting it costs a retry, never safety."""
 
 
@@ -147,6 +156,12 @@ class Snapshot:
     may_hold: bool = True
     """Whether space may be held for a pod that is being overtaken."""
     sharing: tuple[Sharing, ...] = ()
+    budgets: tuple[Budget, ...] | None = ()
+    """None if they cannot be read. Nothing is evicted then."""
+    evicted: Set[str] = frozenset()
+    """The UIDs of pods whose eviction was accepted, although they may not show it yet."""
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """By UID, why the API server has lately refused to evict a pod."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -160,6 +175,8 @@ class Placement:
     """Why they are late, if the agent says."""
     shares: tuple[Portion, ...] = ()
     """Where it gets only part of a device in `slices`, or gets it under another name."""
+    cleared: bool = False
+    """Pods were evicted for it, whose replacements want the same slices."""
 
     @property
     def devices(self) -> str:
@@ -180,6 +197,32 @@ class Hold:
     node: str
     slices: tuple[Slice, ...]
     until: int
+
+
+class Victim(NamedTuple):
+    pod: Pod
+    slices: tuple[Slice, ...]
+    moved: bool
+    """Its replacement has a place. Otherwise it goes for its lower priority."""
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    """A set of pods that go, so that one pod gets these slices."""
+
+    pod: Pod
+    node: str
+    slices: tuple[Slice, ...]
+    victims: tuple[Victim, ...]
+    """Those that still exist, terminating or not."""
+    due: bool = False
+    """The hold is stored and the victims' slices drain, so the time to evict has come."""
+    holdup: str | None = None
+    """Why the set is not carried on with for now."""
+
+    @property
+    def remaining(self) -> list[Victim]:
+        return [victim for victim in self.victims if not victim.pod.terminating]
 
 
 @dataclass(frozen=True, slots=True)
@@ -227,12 +270,15 @@ class Change:
 class Explanations(Protocol):
     def waiting(self) -> Iterable[Waiting]: ...
     def verdicts(self, pod: Pod) -> list[Verdict]: ...
+    def advice(self, pod: Pod) -> Eviction | None: ...
 
 
 @dataclass(frozen=True)
 class Plan:
     placements: tuple[Placement, ...]
     holds: tuple[Hold, ...]
+    evictions: tuple[Eviction, ...]
+    """Each has a hold."""
     releases: tuple[Release, ...]
     changes: tuple[Change, ...]
     """How the wanted layouts differ from what exists."""
@@ -256,3 +302,7 @@ class Plan:
     def verdicts(self, pod: Pod) -> list[Verdict]:
         """One for each managed node, the nearest to serving a waiting pod first."""
         return self.explainer.verdicts(pod)
+
+    def advice(self, pod: Pod) -> Eviction | None:
+        """The set that `eviction: Defragment` would choose for a pod that has none."""
+        return self.explainer.advice(pod)

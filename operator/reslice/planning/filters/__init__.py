@@ -91,6 +91,10 @@ class Filters:
                 nodes ^= nodes & rule.refused()
         return nodes
 
+    def lacking(self, pod: Pod, position: int) -> Iterator[tuple[str, int]]:
+        """How much more of each resource `candidates[position]` would need."""
+        return self._resources.lacking(position, pod.requests)
+
     def assume(self, pod: Pod, position: int) -> None:
         """Count a waiting pod as running on `candidates[position]`."""
         self._resources.take(position, pod.requests, 1)

@@ -86,6 +86,11 @@ class Resources(dict[str, _Supply | None]):
                 nodes &= supply.at_least(amount)
         return nodes
 
+    def lacking(self, position: int, requests: Mapping[str, int]) -> Iterator[tuple[str, int]]:
+        for resource, amount in requests.items():
+            if (supply := self[resource]) and amount > supply.left[position]:
+                yield resource, amount - supply.left[position]
+
     def take(self, position: int, requests: Mapping[str, int], times: int) -> None:
         for resource, amount in requests.items():
             if supply := self[resource]:

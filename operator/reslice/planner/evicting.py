@@ -1,0 +1,110 @@
+"""Evicts the sets that a plan finds due, and tells both sides."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Mapping, Set
+from functools import partial
+from http import HTTPStatus
+
+from reslice.kube.api import Api, ApiError, namespaced
+from reslice.kube.events import Announcer, Notice
+from reslice.model.pods import Pod
+from reslice.planner.notices import subject_of
+from reslice.planner.writer import Write
+from reslice.planning.eviction.words import to_served_pod, to_victim
+from reslice.planning.snapshot import Eviction
+
+AGAIN_SECONDS = 5
+ACCEPTED_SECONDS = 60
+"""For how long the watch may take to show an eviction."""
+REFUSED_SECONDS = 300
+"""For how long new sets leave out a pod whose eviction was refused."""
+
+_log = logging.getLogger(__name__)
+
+
+class Evicting:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self.announcer = Announcer(api)
+        self._evicted: dict[str, float] = {}
+        self._refused: dict[str, tuple[float, str]] = {}
+        self._resting: dict[str, float] = {}
+        """Sets, by their pod's UID. Like the other two, with the time at which each entry ends."""
+
+    def answers(self) -> tuple[Set[str], Mapping[str, str]]:
+        """For a snapshot: the pods that count as evicted, and the refusals."""
+        now = time.monotonic()
+        self._evicted = {uid: end for uid, end in self._evicted.items() if now < end}
+        self._resting = {uid: end for uid, end in self._resting.items() if now < end}
+        self._refused = {uid: entry for uid, entry in self._refused.items() if now < entry[0]}
+        return frozenset(self._evicted), {uid: why for uid, (_, why) in self._refused.items()}
+
+    @property
+    def rest(self) -> float:
+        """Seconds until an entry ends."""
+        refusals = (end for end, _ in self._refused.values())
+        ends = [*self._evicted.values(), *self._resting.values(), *refusals]
+        return min(ends, default=math.inf) - time.monotonic()
+
+    def writes(self, evictions: Iterable[Eviction], unwritten: Set[str]) -> dict[str, Write]:
+        return {
+            f"the evictions for {eviction.pod.key}": partial(self._carry_out, eviction)
+            for eviction in evictions
+            if eviction.due
+            and eviction.node not in unwritten
+            and eviction.pod.uid not in self._resting
+        }
+
+    async def _carry_out(self, eviction: Eviction) -> None:
+        """The dry runs find what the budgets do not show, such as a webhook that protects a pod."""
+        victims, gone = eviction.remaining, []
+        try:
+            for victim in victims:
+                await self._evict(victim.pod, dry_run=True)
+            for victim in victims:
+                if await self._evict(victim.pod, dry_run=False):
+                    gone.append(victim)
+                    notice = Notice(subject_of(victim.pod), "Evicted", to_victim(eviction, victim))
+                    self.announcer.announce((), [notice])
+        except ApiError:
+            self._resting[eviction.pod.uid] = time.monotonic() + AGAIN_SECONDS
+        if gone:
+            message = to_served_pod(eviction, gone)
+            notice = Notice(subject_of(eviction.pod), "RoomMade", message, warning=False)
+            self.announcer.announce((), [notice])
+
+    async def _evict(self, pod: Pod, dry_run: bool) -> bool:
+        """Returns False if the pod had gone already."""
+        options = {"preconditions": {"uid": pod.uid}} | ({"dryRun": ["All"]} if dry_run else {})
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": pod.namespace, "name": pod.name},
+            "deleteOptions": options,
+        }
+        if not dry_run:  # Its budget can show the eviction before the answer has come.
+            self._evicted[pod.uid] = time.monotonic() + ACCEPTED_SECONDS
+        try:
+            await self._api.create(f"{namespaced(pod.namespace, 'pods')}/{pod.name}/eviction", body)
+        except ApiError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return False
+            self._note(pod, error)
+            raise
+        self._refused.pop(pod.uid, None)
+        return True
+
+    def _note(self, pod: Pod, error: ApiError) -> None:
+        """The server's own words go only to the log: they can name another namespace's objects."""
+        _log.warning("Cannot evict pod %s: %s", pod.key, error)
+        now = time.monotonic()
+        if not error.status:
+            if pod.uid in self._evicted:  # It may have been carried out all the same.
+                self._evicted[pod.uid] = now + AGAIN_SECONDS
+            return
+        self._evicted.pop(pod.uid, None)
+        if error.status != HTTPStatus.CONFLICT:
+            why = f"the API server has refused an eviction with status {error.status}"
+            self._refused[pod.uid] = now + REFUSED_SECONDS, why

@@ -1,0 +1,1 @@
+"""Opens a place for a waiting pod by evicting others. Start at `evictor.py`."""

@@ -1,0 +1,221 @@
+"""The cheapest set in the cluster: the lowest priority, and then the fewest pods."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from reslice.model.layouts import Slice
+from reslice.model.pods import Pod, Tenure
+from reslice.model.policies import MigMode
+from reslice.model.selectors import selects
+from reslice.planning.draft import Draft
+from reslice.planning.eviction.clearing import Clearance, Clearer, Steps
+from reslice.planning.eviction.limits import Allowance
+from reslice.planning.eviction.moves import Mover
+from reslice.planning.eviction.tenants import (
+    HOPELESS,
+    Cost,
+    Tenants,
+    cost_of,
+    has_candidates,
+    least_cost_on,
+    tenants_of,
+)
+from reslice.planning.fitting import compute_of, largest_profile
+from reslice.planning.queues import rank
+from reslice.planning.regions import closing
+from reslice.planning.seating import suited
+from reslice.planning.sites import Site
+from reslice.planning.snapshot import Eviction, Hold, Snapshot, Victim
+from reslice.planning.spaces import Memo, Spaces
+
+STEPS = 40_000
+"""For a whole plan. Each pod may use half of what is left."""
+LEAVING_SECONDS = 120
+"""A terminating pod is waited for if its grace period ends this soon."""
+OVERDUE_SECONDS = 60
+
+_NODES_PER_STEP = 2
+
+
+class Found(NamedTuple):
+    site: Site
+    slices: tuple[Slice, ...]
+    victims: tuple[Pod, ...]
+
+
+def is_preempted(victim: Pod, pod: Pod) -> bool:
+    return pod.may_preempt and victim.priority < pod.priority
+
+
+def may_evict(victim: Pod, pod: Pod, moves: bool) -> bool:
+    if victim.tenure is Tenure.FIXED:
+        return False
+    if any(selects(term.peers.selector, victim.labels) for term in pod.constraints.affinity):
+        return False
+    is_moved = moves and victim.tenure is Tenure.MOVABLE and _standing(victim) < _standing(pod)
+    return is_moved or is_preempted(victim, pod)
+
+
+def _standing(pod: Pod) -> tuple[int, bool, int]:
+    """It falls along every chain of victims and their replacements, so none is a cycle."""
+    return pod.priority, pod.tenure is not Tenure.MOVABLE, compute_of(pod.slices)
+
+
+def moved_among(victims: Iterable[Pod], pod: Pod) -> list[Pod]:
+    return [v for v in victims if not v.terminating and not is_preempted(v, pod)]
+
+
+def slices_of(site: Site, victims: Collection[str]) -> Iterator[tuple[Slice, Pod]]:
+    for gpu, known in tenants_of(site.survey).items():
+        yield from ((Slice(gpu, i), pod) for i, pod in known.items() if pod.uid in victims)
+
+
+def described(pod: Pod, found: Found) -> Eviction:
+    site, slices, victims = found
+    moved = {victim.uid for victim in moved_among(victims, pod)}
+    entries = (
+        Victim(v, tuple(sorted(piece for piece, _ in slices_of(site, {v.uid}))), v.uid in moved)
+        for v in sorted(victims, key=lambda victim: victim.key)
+    )
+    return Eviction(pod, site.name, slices, tuple(entries))
+
+
+class Finder:
+    def __init__(self, draft: Draft, snapshot: Snapshot, allowance: Allowance, nodes: int) -> None:
+        """Replacements may go to `nodes`."""
+        self.draft, self._board, self.allowance = draft, draft.board, allowance
+        self.mover = Mover(draft, snapshot, nodes)
+        self.steps = Steps(STEPS)
+        self.spared = set(snapshot.refusals)
+        """The UIDs of pods that no set may include."""
+        self.spoken_for: set[tuple[str, int]] = set()
+        """The GPUs that are being cleared."""
+        self._rankings = Memo(self._cheapest_first)
+
+    def find(self, pod: Pod, nodes: int, moves: bool) -> Found | None:
+        board = self._board
+        if not (moves or pod.may_preempt) or not board.shared_kinds.isdisjoint(pod.slices):
+            return None
+        key = largest_profile(pod.slices), 2 * pod.priority - (not moves), moves, nodes
+        # Resources are judged set by set, since the victims free some.
+        nodes &= board.filters.allowed(replace(pod, requests={}))
+        if not nodes or (self.steps.left <= 0 and key not in self._rankings):
+            return None
+        ranking = self._rankings[key]
+        search = _Search(self, pod, moves, Steps(share := self.steps.left // 2))
+        with self._without_hold(pod):
+            for least, position in ranking:
+                if least >= search.cost or search.steps.left <= 0:
+                    break
+                if nodes >> position & 1:
+                    search.try_on(board.sites[position])
+        self.steps.left -= share - search.steps.left
+        return search.best
+
+    @contextmanager
+    def _without_hold(self, pod: Pod) -> Iterator[None]:
+        """The space that it has been waiting for may be where the replacements would go."""
+        board = self._board
+        own = [(board.by_name[h.node], h.slices) for h in self.draft.holds if h.pod.uid == pod.uid]
+        before = [(site, site.spaces) for site, _ in own]
+        for site, slices in own:
+            board.rearrange(site, closing(site.spaces, slices, False))
+        yield
+        for site, spaces in before:
+            board.rearrange(site, spaces)
+
+    def outranked_holds(self, pod: Pod, site: Site) -> list[Hold]:
+        """Those of pods behind it that merely wait for others to end."""
+        ordinary = {r.uid for r in site.reservations if r.held and not r.victims}
+        holds = (hold for hold in self.draft.holds if hold.pod.uid in ordinary) if ordinary else ()
+        return [hold for hold in holds if rank(hold.pod) > rank(pod)]
+
+    def _cheapest_first(self, key: tuple[str, int, bool, int]) -> list[tuple[Cost, int]]:
+        profile, ceiling, moves, nodes = key
+        sites = [
+            site
+            for site in self._board.sites
+            if nodes >> site.position & 1 and has_candidates(site.survey, ceiling, moves)
+        ]
+        self.steps.left -= len(sites) // _NODES_PER_STEP
+        costs = ((least_cost_on(s.survey, profile, ceiling), s.position) for s in sites)
+        return sorted(entry for entry in costs if entry[0] != HOPELESS)
+
+    def usable(self, pod: Pod, site: Site) -> Spaces:
+        """The GPUs that could serve the pod once they are clear."""
+        survey, spaces = site.survey, site.spaces
+        for hold in self.outranked_holds(pod, site):
+            spaces = closing(spaces, hold.slices, False)
+        enables = survey.policy.spec.mig_mode == MigMode.ENABLE
+        return {
+            gpu: space
+            for gpu, space in suited(pod.wish, survey.node, site.shelf, spaces).items()
+            if survey.policy.spec.covers(gpu)
+            and (site.name, gpu) not in self.spoken_for
+            # It would have MIG turned on as soon as it is idle.
+            and not (gpu in survey.recorded or (enables and gpu in survey.switched_off))
+        }
+
+    def frees_enough(self, pod: Pod, site: Site, victims: Collection[Pod]) -> bool:
+        lacking = self._board.filters.lacking(pod, site.position)
+        return all(sum(v.requests.get(name, 0) for v in victims) >= n for name, n in lacking)
+
+
+class _Search:
+    """For one pod, node after node."""
+
+    def __init__(self, finder: Finder, pod: Pod, moves: bool, steps: Steps) -> None:
+        self._finder, self._pod, self._moves, self.steps = finder, pod, moves, steps
+        self.best: Found | None = None
+        self.cost = HOPELESS
+        self._has_room: dict[object, bool] = {}
+
+    def try_on(self, site: Site) -> None:
+        finder, pod = self._finder, self._pod
+        if not site.survey.has_table or not site.debt.keys().isdisjoint(pod.slices):
+            return
+        spaces = finder.usable(pod, site)
+        clearer = Clearer(spaces, self._candidates(site), finder.allowance.covers, self.steps)
+        for clearance in clearer.clearances(pod.slices, lambda: self.cost):
+            if self._is_sound(site, clearance):
+                victims = tuple(clearance.victims.values())
+                self.best = Found(site, tuple(sorted(clearance.slices)), victims)
+                self.cost = cost_of(victims)
+
+    def _candidates(self, site: Site) -> Tenants:
+        """A freed slice that has to stand in for a faulty one never goes."""
+        survey, tenants = site.survey, tenants_of(site.survey)
+        needed: Mapping[str, int] = survey.owed if survey.faults or survey.gpu_problems else {}
+        self.steps.left -= sum(map(len, tenants.values())) // 4
+        return {
+            gpu: {i: pod for i, pod in known.items() if i.profile not in needed and self._may(pod)}
+            for gpu, known in tenants.items()
+        }
+
+    def _may(self, victim: Pod) -> bool:
+        finder, pod = self._finder, self._pod
+        if victim.uid in finder.spared:
+            return False
+        if victim.terminating:
+            return -OVERDUE_SECONDS < victim.leaves_at - finder.draft.now <= LEAVING_SECONDS
+        if not may_evict(victim, pod, self._moves):
+            return False
+        if is_preempted(victim, pod):
+            return True
+        if (kind := (id(victim.requests), victim.constraints, victim.wish)) not in self._has_room:
+            self.steps.left -= 5
+            self._has_room[kind] = finder.mover.has_room(victim)
+        return self._has_room[kind]
+
+    def _is_sound(self, site: Site, clearance: Clearance) -> bool:
+        finder, pod, victims = self._finder, self._pod, clearance.victims.values()
+        if not victims or not finder.frees_enough(pod, site, victims):
+            return False
+        if not (moved := moved_among(victims, pod)):
+            return True
+        held = closing(site.spaces, clearance.slices, True)
+        return self.steps.left > 0 and finder.mover.all_fit(
+            pod, site, held, victims, moved, self.steps
+        )

@@ -1,0 +1,119 @@
+"""Which pod holds each slice of a node, and the least that clearing a place there could cost."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from reslice.model.annotations import State
+from reslice.model.layouts import WHOLE, Instance
+from reslice.model.pods import Pod, Tenure
+from reslice.planning.rules import Rules
+from reslice.planning.survey import Survey
+
+Cost = tuple[float, int]
+"""The highest priority among the victims, and their number."""
+
+FREE: Cost = (-math.inf, 0)
+HOPELESS: Cost = (math.inf, 0)
+
+Tenants = Mapping[int, Mapping[Instance, Pod]]
+"""By GPU."""
+
+_Outline = tuple[Rules, tuple[tuple[int, float, int], ...]]
+"""A GPU's used slots, each group with its pod's level and a number for the pod."""
+
+
+def cost_of(victims: Iterable[Pod]) -> Cost:
+    priorities = [pod.priority for pod in victims if not pod.terminating]
+    return max(priorities, default=-math.inf), len(priorities)
+
+
+def level_of(pod: Pod) -> float:
+    """Twice its priority, and one more unless it is movable: one number to compare."""
+    if pod.terminating:
+        return -math.inf
+    if pod.tenure is Tenure.FIXED:
+        return math.inf
+    return 2 * pod.priority + (pod.tenure is not Tenure.MOVABLE)
+
+
+def has_candidates(survey: Survey, ceiling: int, movable: bool) -> bool:
+    """Whether any pod is up to that level, and movable if that is asked."""
+    key = "lowest level", movable
+    if key not in survey.memo:
+        least = Tenure.MOVABLE if movable else Tenure.EVICTABLE
+        priorities = [pod.priority for pod in survey.bound if pod.tenure >= least]
+        survey.memo[key] = 2 * min(priorities, default=math.inf)
+    return bool(survey.memo[key] <= ceiling)
+
+
+def tenants_of(survey: Survey) -> Tenants:
+    """Only of unshared devices that would be free without their pod."""
+    if "tenants" not in survey.memo:
+        survey.memo["tenants"] = _match(survey)
+    tenants: Tenants = survey.memo["tenants"]
+    return tenants
+
+
+def _match(survey: Survey) -> Tenants:
+    """A holder's name may be that of an earlier pod. The pod then seems to hold too much."""
+    status, pods = survey.node.status, {pod.key: pod for pod in survey.bound if pod.node}
+    held: dict[tuple[str, str], int] = {}
+    doubtful = set()
+    tenants: dict[int, dict[Instance, Pod]] = {}
+    for gpu, holders in status.holders.items():
+        states, shared = status.states.get(gpu, {}), status.shares.get(gpu, ())
+        tenants[gpu] = known = {}
+        for instance, key in holders.items():
+            if (pod := pods.get(key)) and pod.admitted and instance not in shared:
+                count = held[key, instance.profile] = held.get((key, instance.profile), 0) + 1
+                if count > pod.slices.get(instance.profile, 0):
+                    doubtful.add(key)
+                elif states.get(instance) == State.USED:
+                    known[instance] = pod
+    if not doubtful:
+        return tenants
+    return {
+        gpu: {instance: pod for instance, pod in known.items() if pod.key not in doubtful}
+        for gpu, known in tenants.items()
+    }
+
+
+def least_cost_on(survey: Survey, profile: str, ceiling: int) -> Cost:
+    """No set of pods up to that level clears a place for less. Only overlaps are counted."""
+    memo, key = survey.memo, ("least eviction", profile, ceiling)
+    if key not in memo:
+        if "outlines" not in memo:
+            memo["outlines"] = _outlines(survey)
+        costs = [_least_cost(outline, profile, ceiling) for outline in memo["outlines"]]
+        memo[key] = min(costs, default=HOPELESS)
+    cost: Cost = memo[key]
+    return cost
+
+
+def _outlines(survey: Survey) -> set[_Outline]:
+    tenants, outlines = tenants_of(survey), set()
+    for gpu, space in survey.spaces.items():
+        known, masks, groups = tenants.get(gpu, {}), space.rules.masks, []
+        numbers: dict[str, int] = {}
+        for instance in space.taken:
+            if pod := known.get(instance):
+                number = numbers.setdefault(pod.uid, len(numbers))
+                groups.append((masks[instance], level_of(pod), number))
+            else:
+                groups.append((masks[instance], math.inf, -1))
+        outlines.add((space.rules, tuple(groups)))
+    return outlines
+
+
+@lru_cache(maxsize=1 << 15)
+def _least_cost(outline: _Outline, profile: str, ceiling: int) -> Cost:
+    (rules, groups), least = outline, HOPELESS
+    for place in (WHOLE,) if profile == WHOLE.profile else rules.placements.get(profile, ()):
+        wanted = rules.masks[place]
+        levels = {n: level for mask, level, n in groups if mask & wanted and level > -math.inf}
+        if not levels:
+            return FREE
+        if (highest := max(levels.values())) <= ceiling:
+            least = min(least, (highest // 2, len(levels)))
+    return least
