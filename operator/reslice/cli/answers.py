@@ -2,18 +2,28 @@
 
 import difflib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reslice.cli.inventory import Cluster
 from reslice.cli.parsers import InputError
-from reslice.cli.report import show_notes, slice_json, slices_json, time_text, warnings
+from reslice.cli.report import (
+    NO_BUDGETS,
+    show_notes,
+    slice_json,
+    slices_json,
+    time_text,
+    victim_lines,
+    victims_json,
+    warnings,
+)
 from reslice.cli.screen import Screen
 from reslice.model.layouts import Slice, in_order
 from reslice.model.pods import Pod
+from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.demand import wanted_by
-from reslice.planning.snapshot import Placement, Plan, Reason, Verdict, devices_text
+from reslice.planning.snapshot import Eviction, Placement, Plan, Reason, Verdict, devices_text
 from reslice.planning.stock import Portion
 
 SHOWN_PER_REASON = 5
@@ -29,6 +39,9 @@ class Answer:
     reason: Reason | None = None
     verdicts: Sequence[Verdict] = ()
     shares: Sequence[Portion] = ()
+    eviction: Eviction | None = None
+    advice: Eviction | None = None
+    """What would let it run, where nothing is being evicted for it."""
 
 
 def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str | None) -> Pod:
@@ -71,8 +84,15 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
     if placed := next((p for p in plan.placements if p.pod.key == pod.key), None):
         return _placed(placed, plan)
     waiting = next(w for w in plan.waiting if w.pod.key == pod.key)
-    verdicts = plan.verdicts(waiting.pod)
-    return Answer(pod, "Waiting", waiting.message, reason=waiting.reason, verdicts=verdicts)
+    return Answer(
+        pod,
+        "Waiting",
+        waiting.message,
+        reason=waiting.reason,
+        verdicts=plan.verdicts(waiting.pod),
+        eviction=next((e for e in plan.evictions if e.pod.key == pod.key), None),
+        advice=plan.advice(waiting.pod),
+    )
 
 
 def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
@@ -119,9 +139,31 @@ def answer_json(answer: Answer, cluster: Cluster, plan: Plan) -> Json:
             }
             for verdict in answer.verdicts
         ],
+        "evictions": victims_json(answer.eviction) if answer.eviction else [],
+        "advice": answer.advice and _advice_json(answer.advice),
         "estimated": cluster.estimated,
-        "warnings": warnings(cluster, plan),
+        "warnings": warnings(_with_advice(cluster, answer, plan), plan),
     }
+
+
+def _advice_json(advice: Eviction) -> Json:
+    return {
+        "eviction": _mode_for(advice),
+        "node": advice.node,
+        "slices": list(map(slice_json, advice.slices)),
+        "evictions": victims_json(advice),
+    }
+
+
+def _mode_for(advice: Eviction) -> EvictionMode:
+    moves = any(victim.moved for victim in advice.victims)
+    return EvictionMode.DEFRAGMENT if moves else EvictionMode.PREEMPT
+
+
+def _with_advice(cluster: Cluster, answer: Answer, plan: Plan) -> Cluster:
+    if not answer.advice or cluster.knows_budgets or any(e.remaining for e in plan.evictions):
+        return cluster
+    return replace(cluster, warnings=(*cluster.warnings, NO_BUDGETS))
 
 
 def show_answer(answer: Answer, cluster: Cluster, plan: Plan) -> None:
@@ -135,6 +177,15 @@ def show_answer(answer: Answer, cluster: Cluster, plan: Plan) -> None:
             screen.say(
                 f"{devices_text(hold.slices)} of {hold.node} is held for it until {until}.", 2
             )
+    if answer.eviction and answer.eviction.remaining:
+        screen.heading("Evictions")
+        _show_victims(screen, answer.eviction)
+    if advice := answer.advice:
+        screen.heading(f"Advice: evicting {counted(len(advice.remaining), 'pod')} would make room")
+        _show_victims(screen, advice)
+        place = f"{devices_text(advice.slices)} of {advice.node}"
+        mode = f"A policy with `eviction: {_mode_for(advice)}` does this"
+        screen.say(f"It would get {place}. {mode}, at a limited rate.", 2, "green")
     # Nodes that would be told the same share one entry.
     groups: dict[Reason, dict[object, list[Verdict]]] = {}
     for verdict in answer.verdicts:
@@ -145,7 +196,12 @@ def show_answer(answer: Answer, cluster: Cluster, plan: Plan) -> None:
         for alike in screen.first(list(group.values()), SHOWN_PER_REASON):
             _show_verdicts(screen, alike)
     if answer.node or answer.reason:
-        show_notes(screen, cluster, plan)
+        show_notes(screen, _with_advice(cluster, answer, plan), plan)
+
+
+def _show_victims(screen: Screen, eviction: Eviction) -> None:
+    for line in screen.first(victim_lines(eviction), 16):
+        screen.say(line, 2)
 
 
 def _show_verdicts(screen: Screen, alike: Sequence[Verdict]) -> None:

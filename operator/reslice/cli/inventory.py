@@ -11,6 +11,7 @@ from typing import Any
 from reslice.cli.parsers import InputError
 from reslice.cli.shapes import checked
 from reslice.cli.spelling import unknown_fields
+from reslice.model.budgets import BUDGET_KIND, parse_budget
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
@@ -62,6 +63,7 @@ _KINDS = {
         _Kind("Namespace", parse_namespace),
         _Kind("PersistentVolumeClaim", parse_claim, namespace="default"),
         _Kind("PersistentVolume", parse_volume),
+        _Kind(BUDGET_KIND, parse_budget, "policy", "default"),
     )
 }
 
@@ -72,6 +74,8 @@ class Cluster:
     estimated: tuple[str, ...]
     """The nodes whose layouts are a guess."""
     warnings: tuple[str, ...]
+    knows_budgets: bool
+    """Otherwise there may be PodDisruptionBudgets that were not read."""
 
 
 class Inventory:
@@ -79,6 +83,7 @@ class Inventory:
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
+        self.has_all_budgets = False
         self._values: dict[str, dict[str, Any]] = {kind.name: {} for kind in _KINDS.values()}
         self._sources: dict[str, dict[str, str]] = {kind: {} for kind in self._values}
         self._times = {_UNDATED}
@@ -166,11 +171,10 @@ class Inventory:
 
     def _complete_pod(self, key: str, raw: Json) -> None:
         spec, status = raw["spec"], raw.setdefault("status", {})
-        if spec.get("nodeName"):
-            # Only a pod that says it is Pending may still be waiting for the kubelet.
-            if status.get("phase") != "Pending":
-                status.setdefault("startTime", raw["metadata"]["creationTimestamp"])
-        elif "priority" not in spec:
+        # Only a pod that says it is Pending may still be waiting for the kubelet.
+        if spec.get("nodeName") and status.get("phase") != "Pending":
+            status.setdefault("startTime", raw["metadata"]["creationTimestamp"])
+        if "priority" not in spec:
             self._class_names[key] = spec.get("priorityClassName", "")
 
     def cluster(self, mig_mode: MigMode, now: float | None = None) -> Cluster:
@@ -198,29 +202,36 @@ class Inventory:
             claims=self._all("PersistentVolumeClaim"),
             volumes=self._all("PersistentVolume"),
             sharing=sharing,
+            budgets=self._all(BUDGET_KIND),
         )
-        return Cluster(snapshot, estimated, tuple(self.warnings))
+        knows_budgets = self.has_all_budgets or bool(snapshot.budgets)
+        return Cluster(snapshot, estimated, tuple(self.warnings), knows_budgets)
 
     def _all(self, kind: str) -> tuple[Any, ...]:
         return tuple(self._values[kind].values())
 
     def _pods(self, now: float) -> tuple[Pod, ...]:
         """No waiting pod is left to the scheduler, and one with no date is created now."""
-        classes = self._values["PriorityClass"]
-        priorities = _BUILT_IN_PRIORITIES | {name: raw["value"] for name, raw in classes.items()}
-        defaults = (raw["value"] for raw in classes.values() if raw.get("globalDefault"))
-        priorities[""] = min(defaults, default=0)
+        classes: dict[str, Json] = {
+            name: {"value": value} for name, value in _BUILT_IN_PRIORITIES.items()
+        }
+        classes |= self._values["PriorityClass"]
+        defaults = (raw for raw in classes.values() if raw.get("globalDefault"))
+        classes[""] = min(defaults, key=lambda raw: raw["value"], default={"value": 0})
         pods: dict[str, Pod] = dict(self._values["Pod"])
         missing = set()
         for key, pod in pods.items():
             if may_wait_for_devices(pod):
-                name = self._class_names.get(key)
-                priority = pod.priority if name is None else priorities.get(name, 0)
-                pods[key] = replace(
-                    pod, refused=True, created=pod.created or now, priority=priority
-                )
-                if name and name not in priorities:
-                    missing.add(name)
+                pod = pods[key] = replace(pod, refused=True, created=pod.created or now)
+            elif not pod.slices:
+                continue
+            if (name := self._class_names.get(key)) is None:
+                continue
+            if name not in classes:
+                missing.add(name)
+            elif classes[name] != {"value": 0}:
+                may_preempt = pod.may_preempt and classes[name].get("preemptionPolicy") != "Never"
+                pods[key] = replace(pod, priority=classes[name]["value"], may_preempt=may_preempt)
         if missing:
             names = listed(sorted(missing))
             self.warnings.append(f"PriorityClass {names} was not found, and counts as priority 0.")

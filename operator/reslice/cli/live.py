@@ -8,6 +8,7 @@ from kubernetes.aio import client
 from reslice.cli.inventory import Inventory
 from reslice.cli.parsers import InputError
 from reslice.kube.api import (
+    BUDGETS,
     NODES,
     PODS,
     POLICIES,
@@ -20,6 +21,7 @@ from reslice.kube.api import (
     load_configuration,
     namespaced,
 )
+from reslice.model.budgets import BUDGET_KIND
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND, SHARING_KIND
 
 _OPTIONAL = {
@@ -59,6 +61,9 @@ async def read_cluster(
                     await _read(api, inventory, "Pod", PODS, fieldSelector=selector)
             for kind, path in _OPTIONAL.items():
                 await _read_if_allowed(api, inventory, kind, path)
+            with ignoring(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+                await _read(api, inventory, BUDGET_KIND, BUDGETS)
+                inventory.has_all_budgets = True
         except ApiError as error:
             raise ClusterError(_refusal(error, configuration.host)) from None
 

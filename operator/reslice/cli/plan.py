@@ -22,7 +22,7 @@ def command(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Show what would be carved, for the live cluster or saved files. Changes nothing."""
+    """Show what would be carved or evicted, for the cluster or saved files. Changes nothing."""
     from reslice.cli.report import plan_json, show_plan
     from reslice.planning.plan import plan
 

@@ -16,12 +16,21 @@ from reslice.model.text import counted, listed, printable
 from reslice.planning.conditions import table_warnings
 from reslice.planning.estimates import PRODUCT_LABEL, split_product
 from reslice.planning.sharing_status import SharingReview
-from reslice.planning.snapshot import Change, Plan, Reason, Snapshot, Waiting, devices_text
+from reslice.planning.snapshot import (
+    Change,
+    Eviction,
+    Plan,
+    Reason,
+    Snapshot,
+    Waiting,
+    devices_text,
+)
 from reslice.planning.stock import Portion
 
 SHOWN_GPUS = 16
 SHOWN_LINES = 24
 SHOWN_CAUSES = 12
+NO_BUDGETS = "No PodDisruptionBudget was read. One may protect the pods that would be evicted."
 
 
 def slice_json(piece: Slice) -> Json:
@@ -31,6 +40,31 @@ def slice_json(piece: Slice) -> Json:
 def slices_json(slices: Iterable[Slice], portions: Iterable[Portion]) -> list[Json]:
     shares = {p.place: {"resource": resource_of(p.kind), "shares": p.shares} for p in portions}
     return [slice_json(piece) | shares.get(piece, {}) for piece in slices]
+
+
+def victims_json(eviction: Eviction) -> list[Json]:
+    return [
+        {
+            "pod": victim.pod.key,
+            "for": eviction.pod.key,
+            "node": eviction.node,
+            "slices": list(map(slice_json, victim.slices)),
+            "moved": victim.moved,
+        }
+        for victim in eviction.remaining
+    ]
+
+
+def victim_lines(eviction: Eviction) -> list[str]:
+    return [
+        f"{victim.pod.key} from {devices_text(victim.slices)} of {eviction.node} "
+        + (
+            "(movable; its replacement has a place)"
+            if victim.moved
+            else f"(priority {victim.pod.priority})"
+        )
+        for victim in eviction.remaining
+    ]
 
 
 def time_text(seconds: float) -> str:
@@ -50,7 +84,7 @@ def plan_json(cluster: Cluster, plan: Plan) -> Json:
             *map(_change_json, plan.changes),
             *(_change_json(change) | {"dryRun": True} for change in plan.rehearsed),
         ],
-        "evictions": [],
+        "evictions": [entry for eviction in plan.evictions for entry in victims_json(eviction)],
         "holds": [
             {
                 "pod": hold.pod.key,
@@ -87,6 +121,8 @@ def warnings(cluster: Cluster, plan: Plan) -> list[str]:
             found.append("To see what turning MIG off would give, add --mig-mode Auto.")
     found += _sharing_warnings(cluster.snapshot, plan)
     found += cluster.warnings
+    if not cluster.knows_budgets and any(eviction.remaining for eviction in plan.evictions):
+        found.append(NO_BUDGETS)
     found += (f"Geometry table, {warning}." for warning in table_warnings(cluster.snapshot))
     return found + node_warnings(plan.problems)
 
@@ -129,6 +165,11 @@ def show_plan(cluster: Cluster, plan: Plan) -> None:
     for placed in screen.first(plan.placements, SHOWN_LINES):
         how = "" if placed.carving else " (exists)"
         screen.say(f"{placed.pod.key}: {placed.devices} of {placed.node}{how}", 2)
+    evicted = [f"{line}, for {e.pod.key}" for e in plan.evictions for line in victim_lines(e)]
+    if evicted:
+        screen.heading("Evictions")
+    for line in screen.first(evicted, SHOWN_LINES):
+        screen.say(line, 2, "red")
     if plan.holds:
         screen.heading("Space held until the pods in it end")
     for hold in screen.first(plan.holds, SHOWN_LINES):
@@ -144,6 +185,8 @@ def _summary(cluster: Cluster, plan: Plan) -> str:
     gpus = f"{counted(changing, 'GPU')} would change" if changing else "Nothing would change"
     if plan.rehearsed:
         gpus += f" ({len(plan.rehearsed)} only in a dry run)"
+    if victims := sum(len(eviction.remaining) for eviction in plan.evictions):
+        gpus = f"{counted(victims, 'pod')} would be evicted" + f", and {gpus}" * bool(changing)
     pods = len(plan.placements) + len(plan.waiting)
     served = f"{len(plan.placements)} of {counted(pods, 'waiting pod')} would be served"
     prefix = "Estimate: " if cluster.estimated else ""

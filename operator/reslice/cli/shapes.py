@@ -101,6 +101,8 @@ _METADATA = {
     "annotations": _LABELS,
     "creationTimestamp": _TIME,
     "deletionTimestamp": _TIME,
+    "generation": _INT,
+    "ownerReferences": [{"kind": _TEXT, "controller": _BOOL}],
 }
 _CONDITION = {
     "type!": _TEXT,
@@ -131,6 +133,7 @@ _CONTAINER = {
     "ports": [{"containerPort": _INT, "hostPort": _INT, "hostIP": _TEXT, "protocol": _TEXT}],
 }
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
+_PREEMPTION = _one_of("PreemptLowerPriority", "Never")
 _POD_SPEC = {
     "containers!": [_CONTAINER],
     "initContainers": [_CONTAINER],
@@ -143,6 +146,8 @@ _POD_SPEC = {
     "activeDeadlineSeconds": _INT,
     "priority": _INT,
     "priorityClassName": _TEXT,
+    "preemptionPolicy": _PREEMPTION,
+    "restartPolicy": _TEXT,
     "hostNetwork": _BOOL,
     "affinity": {
         "nodeAffinity": {_REQUIRED: _NODE_TERMS},
@@ -192,7 +197,11 @@ _SHAPES: dict[str, Json] = {
         }
     },
     "ConfigMap": {"data": _LABELS, "binaryData": _LABELS},
-    "PriorityClass": {"value!": _INT, "globalDefault": _BOOL},
+    "PriorityClass": {"value!": _INT, "globalDefault": _BOOL, "preemptionPolicy": _PREEMPTION},
+    "PodDisruptionBudget": {
+        "spec": {"selector": _SELECTOR},
+        "status": {"disruptionsAllowed": _INT, "observedGeneration": _INT},
+    },
     "Namespace": {},
     "Event": {"lastTimestamp": _TIME},
     "PersistentVolumeClaim": {
