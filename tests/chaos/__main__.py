@@ -96,6 +96,7 @@ class Run:
             nodes = self._cluster.nodes
             changes = [Change(n.name, *change) for n in nodes for change in n.machine.changes()]
             self._counted, self._made = now, changes_made(changes, self._cluster.reports[:])
+            self._made |= self._workload.seen
         if now > self._printed + PRINT_SECONDS:
             self._print()
 
@@ -117,6 +118,9 @@ def parse_options(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("--repartitions", type=int, default=500)
     for name in ("--switches", "--reshapes"):
         parser.add_argument(name, type=int, help="default: one for every 25 repartitions")
+    parser.add_argument("--sized", type=int, default=200, help="pods that ask by memory")
+    parser.add_argument("--ordered", type=int, default=200, help="plain pods that are gated")
+    parser.add_argument("--evictions", type=int, default=10)
     parser.add_argument("--faults", type=int, default=120)
     parser.add_argument("--nodes", type=int, default=3)
     parser.add_argument("--minutes", type=float, default=45, help="give up on the targets then")
@@ -139,7 +143,16 @@ def main(argv: list[str]) -> int:
     print(f"Seed {options.seed}. The evidence goes to {folder}.", flush=True)
     (folder / RECORDS).touch()
     journal = Journal(folder / "journal.jsonl")
-    names = "pods", "repartitions", "switches", "reshapes", "faults"
+    names = (
+        "pods",
+        "repartitions",
+        "switches",
+        "reshapes",
+        "faults",
+        "sized",
+        "ordered",
+        "evictions",
+    )
     targets = {name: getattr(options, name) for name in names}
     journal.write("run", seed=options.seed, targets=targets)
     try:

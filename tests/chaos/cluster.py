@@ -1,4 +1,4 @@
-"""The cluster of a run: real kubelets, their agents on simulated GPUs, and two planners."""
+"""The cluster of a run: real kubelets, agents on simulated GPUs, planners and webhooks."""
 
 import json
 import shutil
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from reslice.sandbox import deployment
 from reslice.sandbox.binaries import kubernetes_binaries
-from reslice.sandbox.controlplane import ControlPlane, control_plane
+from reslice.sandbox.controlplane import HOST, ControlPlane, control_plane, reserve_port
 from reslice.sandbox.driver import Machine, SimulatedGpu
 from reslice.sandbox.processes import Process, wait_until
 from tests.chaos.counts import labelled
@@ -32,7 +32,8 @@ from tests.support.stage import CREATE, DESTROY, OUR_PODS
 
 PODS = f"/api/v1/namespaces/{NAMESPACE}/pods"
 LEASE = "/apis/coordination.k8s.io/v1/namespaces/reslice-system/leases/reslice-planner"
-GPUS = 4
+GPUS = 6
+MIG_GPUS = 4
 CARVED_GPUS = 2
 """At first. Pods that ask for a whole GPU have to get one of these, since the others are shared."""
 MODELS = ("A100-80GB", "H100-80GB-SXM")
@@ -40,6 +41,7 @@ MODELS = ("A100-80GB", "H100-80GB-SXM")
 FAST_TICK_SECONDS = 0.5
 """On the first node. Each tick undoes a lowered allocatable."""
 CHANGE_SECONDS = 0.1
+WEBHOOKS = 2
 
 
 class Node:
@@ -53,7 +55,10 @@ class Node:
         self._agents: list[Process] = []
         """The first one serves, and any other stands by."""
         self._spare = spare
-        gpus = [SimulatedGpu(MODELS[index % len(MODELS)], mig=i < CARVED_GPUS) for i in range(GPUS)]
+        gpus = [
+            SimulatedGpu(MODELS[index % len(MODELS)], mig=i < CARVED_GPUS) for i in range(MIG_GPUS)
+        ]
+        gpus += [SimulatedGpu.without_mig()] * (GPUS - MIG_GPUS)
         self.machine = Machine.create(plane.root / self.name, gpus)
         self.gpus = {self.machine.gpu_uuid(gpu): gpu for gpu in range(GPUS)}
         self.state_dir = self.machine.directory / "agent"
@@ -162,7 +167,7 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, plane: ControlPlane, folder: Path, journal: Journal) -> None:
+    def __init__(self, plane: ControlPlane, folder: Path, journal: Journal, port: int) -> None:
         self.plane = plane
         self.client = plane.client
         self.folder = folder
@@ -176,6 +181,18 @@ class Cluster:
         self.reports: list[Report] = []
         self.nodes: list[Node] = []
         self.planners: dict[str, Process] = {}
+        self.webhooks: list[Process] = []
+        self._webhook_address = f"{HOST}:{port}"
+        deployment.install_webhook(plane, self._webhook_address)
+
+    def start_webhooks(self) -> None:
+        while len(self.webhooks) < WEBHOOKS:
+            self.webhooks.append(deployment.webhook(self.plane, self._webhook_address))
+        wait_until(lambda: deployment.webhook_answers(self.plane), "a webhook to answer")
+
+    def stop_webhooks(self, but: int = 0) -> None:
+        while len(self.webhooks) > but:
+            self.webhooks.pop(0).stop()
 
     def start_planner(self, name: str) -> None:
         flags = [f"--identity={name}"]
@@ -193,7 +210,7 @@ class Cluster:
             planner.stop()
 
     def processes(self) -> list[Process]:
-        return list(self.planners.values())
+        return [*self.planners.values(), *self.webhooks]
 
     def exits(self) -> list[str]:
         """The processes that have ended although no fault is at work on them."""
@@ -235,7 +252,8 @@ def cluster(folder: Path, journal: Journal, nodes: int, spare: bool) -> Iterator
         stack.callback(_save_logs, plane.root, folder)
         deployment.install(plane)
         plane.create_namespace(NAMESPACE)
-        made = Cluster(plane, folder, journal)
+        made = Cluster(plane, folder, journal, reserve_port(stack))
+        stack.callback(made.stop_webhooks)
         stack.callback(made.stop_planners)
         for name in ("planner-a", "planner-b"):
             made.start_planner(name)
@@ -246,6 +264,8 @@ def cluster(folder: Path, journal: Journal, nodes: int, spare: bool) -> Iterator
             for node in made.nodes:
                 starting.enter_context(node.recovering())
                 node.start_agent()
+        wait_until(lambda: all("status-gpu-0" in n.annotations for n in made.nodes), "the GPUs")
+        made.start_webhooks()
         yield made
 
 

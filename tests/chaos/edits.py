@@ -36,7 +36,8 @@ def edit_profile(strike: "Strike") -> None:
 
 
 def delete_sharing(strike: "Strike") -> None:
-    policies, name = strike.cluster.policies, strike.dice.choice(list(SHARING))
+    """Not that of the L4s: a job would be sized for a whole one, and wait for it for ever."""
+    policies, name = strike.cluster.policies, strike.dice.choice(["turns", "memory"])
     strike.begin(policy=name)
     spec = policies.delete(name)
     strike.last(1, 5)
@@ -47,9 +48,25 @@ def edit_mig_mode(strike: "Strike") -> None:
     """It returns to Auto, under which alone every job can be served."""
     mode = strike.dice.choice(["Keep", "Enable"])
     strike.begin(mode=mode)
-    strike.cluster.policies.set_mode(mode)
+    strike.cluster.policies.partition(migMode=mode)
     strike.last(1, 5)
-    strike.cluster.policies.set_mode("Auto")
+    strike.cluster.policies.partition(migMode="Auto")
+
+
+def edit_ordered(strike: "Strike") -> None:
+    """It stays so, since gated pods do not race with withdrawals as the others do."""
+    policies = strike.cluster.policies
+    ordered = not policies.partitioning.get("ordered")
+    strike.begin(ordered=ordered)
+    policies.partition(ordered=ordered)
+
+
+def edit_eviction(strike: "Strike") -> None:
+    mode = strike.dice.choice(["Never", "Preempt"])
+    strike.begin(mode=mode)
+    strike.cluster.policies.partition(eviction=mode)
+    strike.last(1, 5)
+    strike.cluster.policies.partition(eviction="Defragment")
 
 
 EDITS = {
@@ -59,4 +76,6 @@ EDITS = {
     "sharing-profile": edit_profile,
     "sharing-deletion": delete_sharing,
     "mig-mode": edit_mig_mode,
+    "ordered": edit_ordered,
+    "eviction": edit_eviction,
 }

@@ -24,6 +24,9 @@ _ALARM = re.compile(r"^(?:panic: |fatal error: |.*Traceback \(most).*", re.MULTI
 NAMESPACE = "chaos"
 RECORDS = "records.txt"
 WHOLE_GPU = "nvidia.com/gpu"
+VGPU = "example.com/vgpu"
+SMALL_GPU_MIB = 23034
+"""Each GPU that is shared under that name is an L4."""
 WHOLE = "whole"
 """In place of a profile, for a GPU whose MIG mode is off."""
 
@@ -55,6 +58,8 @@ class Run(NamedTuple):
     start: float
     end: float | None
     devices: tuple[str, ...]
+    limits: tuple[int, ...] = ()
+    """In MiB, for each device."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,19 @@ class Pod:
     ended: float | None = None
     phase: str = "Pending"
     message: str = ""
+    submitted: float = 0
+    mib: int = 0
+    """If it asked by memory. `profile` is then what the webhook made of that."""
+    cores: int = 0
+    assigned: Sequence[int] = ()
+    """The GPUs that were recorded on it when it was bound."""
+    priority: int = 0
+    movable: bool = False
+    protected: bool = False
+    gated: bool = False
+    evicted: float | None = None
+    preempted: float | None = None
+    """By the scheduler."""
 
 
 class Change(NamedTuple):
@@ -199,11 +217,13 @@ def load(folder: Path) -> Evidence:
 
 
 def _records(text: str) -> dict[str, dict[str, Run]]:
-    """Each line is: time, pod, container, `start` or `end`, and any devices."""
+    """Each line is: time, pod, container, `start` or `end`, any devices, `with`, and any limits."""
     pods = defaultdict(dict)
     for line in text.splitlines():
-        time, pod, container, what, *devices = line.replace(",", " ").split()
-        run = pods[pod].setdefault(container, Run(float(time), None, tuple(devices)))
+        head, _, tail = line.replace(",", " ").partition(" with")
+        time, pod, container, what, *devices = head.split()
+        limits = tuple(map(int, tail.split()))
+        run = pods[pod].setdefault(container, Run(float(time), None, tuple(devices), limits))
         if what == "end":
             pods[pod][container] = run._replace(end=float(time))
     return pods
@@ -238,7 +258,7 @@ def _kubelet_lines(log: str, since: float) -> Iterator[tuple[float, str, str]]:
 
 
 def _alarms(folder: Path) -> Iterator[str]:
-    for pattern in ("agent*.log", "planner*.log", "kubelet*.log"):
+    for pattern in ("agent*.log", "planner*.log", "webhook*.log", "kubelet*.log"):
         for log in sorted(folder.glob(pattern)):
             yield from (f"{log.name}: {a}" for a in _ALARM.findall(log.read_text(errors="replace")))
 

@@ -15,7 +15,7 @@ import pynvml
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.driver import Refusal
 from reslice.sandbox.processes import wait_until
-from tests.chaos.cluster import GPUS, Cluster, Node
+from tests.chaos.cluster import GPUS, MIG_GPUS, Cluster, Node
 from tests.chaos.edits import EDITS
 from tests.chaos.evidence import CREATE, CREATE_COMPUTE, DESTROY, DESTROY_COMPUTE, SWITCH
 
@@ -239,7 +239,7 @@ def start_outside_process(strike: Strike) -> None:
 
 def make_outside_instance(strike: Strike) -> None:
     machine, compute = strike.node.machine, strike.dice.choice(["full", "none"])
-    places = [(gpu, f"1g.10gb@{start}") for gpu in range(GPUS) for start in range(7)]
+    places = [(gpu, f"1g.10gb@{start}") for gpu in range(MIG_GPUS) for start in range(7)]
 
     def make() -> bool:
         for gpu, instance in strike.dice.sample(places, len(places)):
@@ -293,6 +293,15 @@ def freeze_planner(strike: Strike) -> None:
         strike.last(0, 2)
 
 
+def kill_webhooks(strike: Strike) -> None:
+    """With both gone, pods pass ungated, and those that ask by memory are created anew."""
+    survivors = strike.dice.randrange(2)
+    strike.begin(survivors=survivors)
+    strike.cluster.stop_webhooks(but=survivors)
+    strike.last(0, 3)
+    strike.cluster.start_webhooks()
+
+
 def stall_scheduler(strike: Strike) -> None:
     with _frozen(strike.cluster.plane.scheduler.pid):
         strike.begin()
@@ -328,6 +337,7 @@ CLUSTER_FAULTS = {
     "planner-kill": kill_planner,
     "planner-stop": stop_planner,
     "planner-freeze": freeze_planner,
+    "webhook-kill": kill_webhooks,
     "scheduler-stall": stall_scheduler,
     "api-outage": stop_api_server,
 }

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -12,7 +12,18 @@ from tests.support.realnode import IMAGE
 TURNS, MEMORY = "example.com/gpu-turn", "example.com/gpu-memory"
 """A job asks for one share, which the agent can place wherever the scheduler binds it."""
 SLICES = {"1g.10gb": 6, "1g.20gb": 6, "2g.20gb": 8, "3g.40gb": 10, "4g.40gb": 10, "7g.80gb": 10}
-WAVE = SLICES | {WHOLE_GPU: 6, TURNS: 8, MEMORY: 8}
+BY_MEMORY, VOLCANO_SHARE, VOLCANO_SLICE = SIZED = "by-memory", "volcano-share", "volcano-slice"
+"""In place of a profile. The first may share a GPU with plain pods, and the second gets L4s."""
+HIGH_PRIORITY, HIGH_CLASS = 10, "chaos-high"
+PROTECTED = {"protected": "true"}
+WAVE = SLICES | {
+    WHOLE_GPU: 6,
+    TURNS: 8,
+    MEMORY: 8,
+    BY_MEMORY: 4,
+    VOLCANO_SHARE: 10,
+    VOLCANO_SLICE: 4,
+}
 """Jobs come in waves of one profile, so that the slices left by one wave do not suit the next."""
 PROFILES = tuple(WAVE)
 STRAYS = 0.15
@@ -20,7 +31,8 @@ STRAYS = 0.15
 
 # $0 is the container, and the rest says how long it works and how long it takes to stop.
 SCRIPT = """
-say() { echo "$EPOCHREALTIME $POD $0 $1 $NVIDIA_VISIBLE_DEVICES" >> /records; }
+say() { echo "$EPOCHREALTIME $POD $0 $1 $NVIDIA_VISIBLE_DEVICES with $RESLICE_GPU_MEMORY_MIB" \
+    >> /records; }
 trap 'sleep $2; say end; exit' TERM
 say start; sleep $1 & wait $!; say end
 """
@@ -36,6 +48,11 @@ class Job:
     seconds: float
     deletion: str | None
     """`graceful` or `forced`: the pod never ends by itself, and is deleted after `seconds`."""
+    mib: int = 0
+    cores: int = 0
+    priority: int = 0
+    movable: bool = False
+    protected: bool = False
 
 
 def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
@@ -45,7 +62,7 @@ def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
         profile = dice.choice(PROFILES) if dice.random() < STRAYS else wave
         small = profile.startswith(("1g", "2g"))
         lives_long = (small or profile in (TURNS, MEMORY)) and dice.random() < 0.03
-        yield Job(
+        job = Job(
             name=f"job-{number}",
             profile=profile,
             count=2 if (small or profile == WHOLE_GPU) and dice.random() < 0.1 else 1,
@@ -53,12 +70,51 @@ def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
             has_process=dice.random() < 0.5,
             seconds=round(long_seconds if lives_long else dice.uniform(0.1, 1.5), 2),
             deletion=dice.choices([None, "graceful", "forced"], [8, 1, 1])[0],
+            priority=HIGH_PRIORITY * (dice.random() < 0.1),
+            movable=dice.random() < 0.5,
+            protected=dice.random() < 0.15,
         )
+        yield _sized(job, dice) if profile in SIZED else job
+
+
+def _sized(job: Job, dice: random.Random) -> Job:
+    """Hardly two ask for the same, so that a swap of limits shows."""
+    if job.profile == VOLCANO_SHARE:
+        cores, count = dice.choice([0, 0, 30, 60, 100]), dice.choice([1, 1, 1, 2])
+        job = replace(job, cores=cores, count=count, seconds=3 * job.seconds)
+    most = {BY_MEMORY: 9000, VOLCANO_SHARE: 20000, VOLCANO_SLICE: 39000}[job.profile]
+    return replace(job, holder="main", mib=dice.randrange(500, most))
+
+
+def _limits(job: Job) -> dict:
+    if job.profile == BY_MEMORY:
+        return {"reslice.dev/gpu-memory": f"{job.mib}Mi"}
+    if job.profile in SIZED:
+        amounts = {"number": job.count, "memory": job.mib, "cores": job.cores}
+        return {f"volcano.sh/vgpu-{name}": amount for name, amount in amounts.items() if amount}
+    return {resource_of(job.profile): job.count}
+
+
+def _metadata(job: Job, name: str) -> dict:
+    """No controller runs, so the owner need not exist. The workload does its job."""
+    notes = {
+        VOLCANO_SHARE: {"nvidia.com/use-gputype": "L4"},
+        VOLCANO_SLICE: {"volcano.sh/vgpu-mode": "mig"},
+    }.get(job.profile, {})
+    notes |= {"reslice.dev/movable": "true"} if job.movable else {}
+    notes |= {"reslice.dev/expected-duration": f"{job.seconds}s"} if job.has_process else {}
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": job.name, "uid": job.name}
+    return {
+        "name": name,
+        "annotations": notes,
+        "labels": PROTECTED if job.protected else {},
+        "ownerReferences": [owner | {"controller": True}],
+    }
 
 
 def pod_body(job: Job, name: str, records: Path) -> dict:
     def container(role: str, seconds: float | str) -> dict:
-        limits = {resource_of(job.profile): job.count} if role == job.holder else {}
+        limits = _limits(job) if role == job.holder else {}
         return {
             "name": role,
             "image": IMAGE,
@@ -69,9 +125,10 @@ def pod_body(job: Job, name: str, records: Path) -> dict:
         }
 
     return {
-        "metadata": {"name": name},
+        "metadata": _metadata(job, name),
         "spec": {
             "restartPolicy": "Never",
+            "priorityClassName": HIGH_CLASS if job.priority else None,
             "hostNetwork": True,  # The node's private one. It saves four runs of the CNI plugin.
             "enableServiceLinks": False,
             "volumes": [{"name": "records", "hostPath": {"path": str(records)}}],

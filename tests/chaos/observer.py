@@ -11,7 +11,7 @@ from math import inf
 from pathlib import Path
 from statistics import median
 
-from tests.chaos import holding
+from tests.chaos import fairness, holding
 from tests.chaos.counts import changes_made
 from tests.chaos.evidence import (
     CREATE_COMPUTE,
@@ -77,6 +77,9 @@ def judge(evidence: Evidence) -> Verdict:
             "pods": len({pod.job for pod in evidence.pods if _finished(pod)}),
             **changes_made(evidence.changes, evidence.reports),
             "faults": len(evidence.faults),
+            "sized": sum(bool(pod.mib) and _finished(pod) for pod in evidence.pods),
+            "ordered": sum(p.gated and not p.mib and _finished(p) for p in evidence.pods),
+            "evictions": sum(bool(pod.evicted) for pod in evidence.pods),
         },
         targets=evidence.targets,
         violations={
@@ -89,6 +92,10 @@ def judge(evidence: Evidence) -> Verdict:
             "more holders than a policy ever allowed": list(
                 holding.overshared(holds, places, evidence.terms)
             ),
+            "pods on other GPUs than assigned": list(fairness.misplaced(evidence.pods, places)),
+            "pods with other limits than theirs": list(fairness.wrong_limits(evidence.pods)),
+            "GPUs with too much memory or cores given out": list(fairness.overcommitted(holds)),
+            "pods evicted without the right": list(fairness.wrongly_evicted(evidence.pods)),
             "pods started without their device": blamed["device"],
             "failed admissions caused by a repartition, switch or reshape": blamed["admission"],
             "pods that failed otherwise": blamed["failure"],
@@ -121,7 +128,7 @@ def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str
             excuse = _outage(evidence, pod, faults) or _overbooking(evidence, pod)
             excuse = excuse or _stale_checkpoint(evidence, pod, faults)
             yield "admission", pod, f"at {clock(pod.rejected)}: {pod.message}", excuse
-        elif pod.phase == "Failed" and not pod.deleted:
+        elif pod.phase == "Failed" and not (pod.deleted or pod.evicted or pod.preempted):
             excuse = _interruption(pod, faults)
             yield "failure", pod, f"at {clock(pod.ended)}: {pod.message}", excuse
 
@@ -233,6 +240,8 @@ def _interruption(pod: Pod, faults: Sequence[Fault]) -> Fault | None:
 
 
 def _finished(pod: Pod) -> bool:
+    if (pod.evicted or pod.preempted) and not pod.deleted:
+        return False
     return "main" in pod.runs and bool(pod.ended and (pod.phase == "Succeeded" or pod.deleted))
 
 

@@ -4,14 +4,15 @@ import time
 
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.processes import wait_until
-from tests.chaos.evidence import WHOLE, WHOLE_GPU, Terms, resource_of
-from tests.chaos.jobs import MEMORY, TURNS
+from tests.chaos.evidence import NAMESPACE, VGPU, WHOLE, WHOLE_GPU, Terms, resource_of
+from tests.chaos.jobs import HIGH_CLASS, HIGH_PRIORITY, MEMORY, PROTECTED, TURNS
 from tests.chaos.journal import Journal
 
 GPU_MIB = 81920
 SHARING = {
     "turns": {"devices": {"gpus": [2]}, "resourceName": TURNS, "replicas": 2},
     "memory": {"devices": {"gpus": [3]}, "resourceName": MEMORY, "shareMiB": 38000},
+    "vgpu": {"devices": {"gpus": [4, 5]}, "resourceName": VGPU, "replicas": 4},
 }
 """They begin with few shares, since a device is held to the most that it was ever allowed."""
 
@@ -23,12 +24,25 @@ class Policies:
         self.sharing: dict[str, dict] = {}
         self._client = client
         self._journal = journal
-        self.set_mode("Auto")
+        self.partitioning: dict = {}
+        self.partition(migMode="Auto", eviction="Defragment")
+        self._rank_and_protect()
         for name, spec in SHARING.items():
             self.share(name, spec)
 
-    def set_mode(self, mode: str) -> None:
-        self._apply("PartitionPolicy", "default", {"migMode": mode})
+    def partition(self, **fields) -> None:
+        self.partitioning |= fields
+        self._apply("PartitionPolicy", "default", self.partitioning)
+
+    def _rank_and_protect(self) -> None:
+        """No controller runs, so the budget's status is written here."""
+        high = {"metadata": {"name": HIGH_CLASS}, "value": HIGH_PRIORITY}
+        self._client.post("/apis/scheduling.k8s.io/v1/priorityclasses", high)
+        path = f"/apis/policy/v1/namespaces/{NAMESPACE}/poddisruptionbudgets"
+        spec = {"selector": {"matchLabels": PROTECTED}, "maxUnavailable": 0}
+        self._client.post(path, {"metadata": {"name": "protected"}, "spec": spec})
+        status = {"observedGeneration": 1, "desiredHealthy": 1000, "disruptionsAllowed": 0}
+        self._client.patch(f"{path}/protected/status", {"status": status})
 
     def share(self, name: str, spec: dict) -> None:
         self._journal.write("terms", **_terms(spec)._asdict())

@@ -1,10 +1,12 @@
 """Keeps jobs in flight, as their controllers would, and runs their processes on the GPUs."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
 from http import HTTPStatus
 from queue import SimpleQueue
 
@@ -17,6 +19,9 @@ from tests.chaos.journal import follow
 
 ORPHAN_SECONDS = 10
 """By then, the container of a vanished pod has been killed if it has not said `end`."""
+ASSIGNMENT = "reslice.dev/assignment"
+DISRUPTIONS = {"EvictionByEvictionAPI": "evicted", "PreemptionByScheduler": "preempted"}
+JOURNALLED = "profile", "count", "holder", "mib", "cores", "priority", "movable", "protected"
 
 
 @dataclass
@@ -27,6 +32,10 @@ class Attempt:
     pids: list[tuple[Node, int]] = field(default_factory=list)
     deleted: bool = False
     ended: bool = False
+    gated: bool | None = None
+    """None until the watch has shown it."""
+    displaced: bool = False
+    """It was evicted or preempted, or the webhook missed it."""
 
     @property
     def name(self) -> str:
@@ -38,6 +47,7 @@ class Workload:
 
     def __init__(self, cluster: Cluster, jobs: Iterator[Job], requests: Executor) -> None:
         self.in_flight = self.finished = self.failed = 0
+        self.seen = {"sized": 0, "ordered": 0, "evictions": 0}
         self._cluster = cluster
         self._journal = cluster.journal
         self._jobs = jobs
@@ -76,21 +86,52 @@ class Workload:
             self._journal.write("placeholder", name=name, node=node, state=state, asks=asks)
             return
         attempt = self._attempts[name]
+        if attempt.gated is None:
+            self._note_admission(attempt, pod)
         if node and not attempt.node:
             attempt.node = node
-            self._journal.write("pod", name=name, node=node, bound=now)
+            record = json.loads(pod["metadata"].get("annotations", {}).get(ASSIGNMENT, "{}"))
+            gpus = [seat["gpu"] for seat in record["devices"]] if record.get("node") == node else []
+            self._journal.write("pod", name=name, node=node, bound=now, assigned=gpus)
+        self._note_disruption(attempt, status)
         if not attempt.ended and (gone or status["phase"] in ("Succeeded", "Failed")):
             attempt.ended = True
             message = status.get("message") or str(status.get("containerStatuses"))
             self._journal.write("pod", name=name, ended=now, phase=status["phase"], message=message)
             self._timers.append((now + ORPHAN_SECONDS, self._end_process, attempt))
-            if attempt.deleted or status["phase"] == "Succeeded":
+            if attempt.deleted or (status["phase"] == "Succeeded" and not attempt.displaced):
                 self.in_flight, self.finished = self.in_flight - 1, self.finished + 1
+                if attempt.job.mib or attempt.gated:
+                    self.seen["sized" if attempt.job.mib else "ordered"] += 1
             else:
                 self.failed += 1
                 self._submit(Attempt(attempt.job, attempt.number + 1))
             if not attempt.deleted:
                 self._send(self._cluster.client.delete, f"{PODS}/{name}")
+
+    def _note_admission(self, attempt: Attempt, pod: dict) -> None:
+        attempt.gated = "schedulingGates" in pod["spec"]
+        self._journal.write("pod", name=attempt.name, gated=attempt.gated)
+        if attempt.job.mib:
+            resource = min(pod["spec"]["containers"][0]["resources"]["limits"])
+            profile = resource.removeprefix("nvidia.com/mig-")
+            self._journal.write("pod", name=attempt.name, profile=profile)
+            if resource.startswith(("reslice.dev/", "volcano.sh/")):
+                attempt.displaced = True
+                self._timers.append((time.time() + 1, self._withdraw, attempt))
+
+    def _withdraw(self, attempt: Attempt) -> None:
+        """As its Event advises."""
+        self._send(self._cluster.client.delete, f"{PODS}/{attempt.name}")
+
+    def _note_disruption(self, attempt: Attempt, status: dict) -> None:
+        for condition in status.get("conditions", ()):
+            key = DISRUPTIONS.get(condition.get("reason"))
+            if key and not (attempt.displaced or attempt.ended):
+                attempt.displaced = True
+                at = datetime.fromisoformat(condition["lastTransitionTime"]).timestamp()
+                self._journal.write("pod", name=attempt.name, **{key: at})
+                self.seen["evictions"] += key == "evicted"
 
     def _read_records(self) -> None:
         with self._records.open("rb") as file:
@@ -98,7 +139,7 @@ class Workload:
             text = b"".join(line for line in file if line.endswith(b"\n"))
         self._read += len(text)
         for line in text.decode().replace(",", " ").splitlines():
-            _, name, container, what, *devices = line.split()
+            _, name, container, what, *devices = line.partition(" with")[0].split()
             attempt = self._attempts[name]
             if container == attempt.job.holder and what == "start":
                 self._note_mode(attempt, devices)
@@ -132,9 +173,8 @@ class Workload:
     def _submit(self, attempt: Attempt) -> None:
         job, name = attempt.job, attempt.name
         self._attempts[name] = attempt
-        self._journal.write(
-            "pod", name=name, job=job.name, profile=job.profile, count=job.count, holder=job.holder
-        )
+        fields = {field: getattr(job, field) for field in JOURNALLED}
+        self._journal.write("pod", name=name, job=job.name, submitted=time.time(), **fields)
         self._send(self._cluster.client.post, PODS, pod_body(job, name, self._records))
 
     def _delete(self, attempt: Attempt) -> None:

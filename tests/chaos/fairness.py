@@ -1,0 +1,54 @@
+"""Part of the observer: what a request by memory was promised, and who may be evicted."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import inf
+
+from tests.chaos.evidence import SMALL_GPU_MIB, VGPU, Pod, clock, is_share
+from tests.chaos.holding import Places
+
+DECIDING_SECONDS = 5
+"""An eviction that is on its way still lands when its pod has just found another place."""
+
+
+def misplaced(pods: Sequence[Pod], places: Places) -> Iterator[str]:
+    """Only of shares: a slice that was taken may be replaced by one like it."""
+    for pod in pods:
+        if (run := pod.runs.get(pod.holder)) and pod.assigned and is_share(pod.profile):
+            got = sorted(places.at(pod.node, uuid, run.start)[0] or 0 for uuid in run.devices)
+            if got != sorted(pod.assigned):
+                yield f"{pod.name} on {pod.node} got GPUs {got}, not {pod.assigned}"
+
+
+def wrong_limits(pods: Sequence[Pod]) -> Iterator[str]:
+    for pod in pods:
+        run = pod.runs.get(pod.holder)
+        if run and pod.mib and is_share(pod.profile) and run.limits != (pod.mib,) * pod.count:
+            yield f"{pod.name} on {pod.node} asked for {pod.mib} MiB, and got {list(run.limits)}"
+
+
+def overcommitted(holds: Mapping) -> Iterator[str]:
+    """Of the GPUs that only requests by memory use."""
+    for (node, uuid), of_device in holds.items():
+        sized = [hold for hold in of_device if hold.pod.profile == VGPU]
+        for hold in sized:
+            pods = [h.pod for h in sized if h.admitted <= hold.admitted < h.released]
+            cores = [pod.cores for pod in pods]
+            is_crowded = sum(cores) > 100 or (100 in cores and len(pods) > 1)
+            if is_crowded or sum(pod.mib for pod in pods) > SMALL_GPU_MIB:
+                names = ", ".join(f"{pod.name} ({pod.mib} MiB, {pod.cores}%)" for pod in pods)
+                yield f"{uuid} of {node} at {clock(hold.admitted)}: {names}"
+
+
+def wrongly_evicted(pods: Sequence[Pod]) -> Iterator[str]:
+    for victim in (pod for pod in pods if pod.evicted):
+        claimants = [
+            pod
+            for pod in pods
+            if pod is not victim
+            and pod.submitted <= victim.evicted + 1  # The condition's time is rounded down.
+            and victim.evicted < (pod.bound or inf) + DECIDING_SECONDS
+            and pod.priority + victim.movable > victim.priority
+        ]
+        if victim.protected or not claimants:
+            cause = "a budget protects it" if victim.protected else "no waiting pod outranks it"
+            yield f"{victim.name} at {clock(victim.evicted)}, although {cause}"
