@@ -5,8 +5,10 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from itertools import product
+from random import Random
 
-from benchmarks.clusters import NOW, big_cluster, pod
+from benchmarks.clusters import NOW, POLICY, big_cluster, pod
 from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
@@ -50,15 +52,30 @@ def carried_out(snapshot, decided):
         snapshot,
         nodes=tuple(updated(n) if n.name in decided.specs else n for n in snapshot.nodes),
         pods=tuple(
-            replace(p, node=nodes[p.uid], admitted=True) if p.uid in nodes else p
+            replace(p, node=nodes[p.uid], admitted=True, queued=False) if p.uid in nodes else p
             for p in snapshot.pods
         ),
     )
 
 
-def measure(nodes, full):
+def in_order(snapshot):
+    """Under `ordered: true`: the waiting pods are gated, and every pod states a duration."""
+    random = Random(0)
+
+    def timed(pod):
+        duration = 1500 * random.lognormvariate(0, 1)
+        if pod.node:
+            return replace(pod, duration=duration, started=NOW - duration * random.random())
+        return replace(pod, duration=duration, queued=True, refused=False)
+
+    policies = (parse_policy(POLICY | {"spec": {"ordered": True}}),)
+    return replace(snapshot, pods=tuple(map(timed, snapshot.pods)), policies=policies)
+
+
+def measure(nodes, full, ordered=False):
     """CPU seconds for a first plan, its reasons included, and for the plan after one new pod."""
     snapshot = snapshot_of(big_cluster(nodes, 2 * nodes, full=full))
+    snapshot = in_order(snapshot) if ordered else snapshot
     gc.collect()
     gc.freeze()  # Making the cluster is not part of planning.
     memory, began = Memory(), time.process_time()
@@ -90,10 +107,11 @@ def median_run(*arguments):
 
 
 if __name__ == "__main__":
-    for full in (False, True):
-        small, _, _ = median_run(500, full)
-        first, later, (placed, waiting) = median_run(5000, full)
+    for ordered, full in product((False, True), repeat=2):
+        small, _, _ = median_run(500, full, ordered)
+        first, later, (placed, waiting) = median_run(5000, full, ordered)
         print(
-            f"{'full' if full else 'half full'}: {placed} placed, {waiting} wait; first plan "
-            f"{first:.2f} s, {first / small:.1f} times a tenth; one new pod {later * 1000:.0f} ms"
+            f"{'full' if full else 'half full'}{', ordered' * ordered}: {placed} placed, "
+            f"{waiting} wait; first plan {first:.2f} s, "
+            f"{first / small:.1f} times a tenth; one new pod {later * 1000:.0f} ms"
         )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from reslice.model.layouts import Instance, Slice
+from reslice.model.layouts import Instance
 from reslice.model.pods import Pod
 from reslice.planning.draft import Draft
 from reslice.planning.sites import Site
@@ -45,7 +45,10 @@ def has_misled(pod: Pod, now: float) -> bool:
     return now > pod.started + 2 * pod.duration + OVERRUN_SECONDS
 
 
-_UNKNOWN = Tenure()
+_Tenures = dict[Instance, Tenure]
+_NEW = Tenure()
+_NAMELESS = Stay(86400, False)
+"""Of a foreign process, or of several pods with shares. Nothing tells that it will ever end."""
 
 
 class Forecast:
@@ -54,32 +57,46 @@ class Forecast:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._seen = 0
-        self._planned: defaultdict[str, dict[Slice, Tenure]] = defaultdict(dict)
+        self._planned: defaultdict[tuple[str, int], _Tenures] = defaultdict(dict)
         self._stays: dict[tuple[int, int], tuple[object, Mapping[Instance, Stay]]] = {}
 
     def stays(self, site: Site, gpu: int) -> Mapping[Instance, Stay]:
         taken = site.spaces[gpu].taken
         known = self._stays.get((site.position, gpu))
         if known is None or known[0] != taken:
-            tenures, now = self._tenures(site), self._draft.now
-            stays = {i: stay(tenures.get(Slice(gpu, i), _UNKNOWN), now) for i in taken}
+            tenures, now = self._tenures(site, gpu), self._draft.now
+            stays = {
+                instance: stay(tenure, now) if (tenure := tenures.get(instance)) else _NAMELESS
+                for instance in taken
+            }
             known = self._stays[site.position, gpu] = taken, stays
         return known[1]
 
-    def _tenures(self, site: Site) -> Mapping[Slice, Tenure]:
-        placements, survey = self._draft.placements, site.survey
-        if self._seen < len(placements):
-            for placement in placements[self._seen :]:
-                tenure = Tenure(None, placement.pod.duration)
-                self._planned[placement.node].update(dict.fromkeys(placement.slices, tenure))
-            self._seen = len(placements)
-        running: dict[Slice, Tenure] | None = survey.memo.get("tenures")
-        if running is None:
-            pods = {pod.key: Tenure(pod.started, pod.duration) for pod in survey.bound}
-            # Only one of the pods that share a device is named as its holder.
-            running = survey.memo["tenures"] = {
-                place: pods[key]
-                for place, key in survey.holders.items()
-                if key in pods and not (site.shelf.kinds and site.shelf.is_shared(place))
-            }
-        return running | self._planned[site.name] if site.name in self._planned else running
+    def _tenures(self, site: Site, gpu: int) -> _Tenures:
+        placements, memo = self._draft.placements, site.survey.memo
+        while self._seen < len(placements):
+            placement = placements[self._seen]
+            for index, instance in placement.slices:
+                self._planned[placement.node, index][instance] = Tenure(
+                    None, placement.pod.duration
+                )
+            self._seen += 1
+        if "tenures" not in memo:
+            memo["tenures"] = _running(site)
+        running: _Tenures = memo["tenures"][gpu]
+        planned = self._planned.get((site.name, gpu))
+        return running | planned if planned else running
+
+
+def _running(site: Site) -> Mapping[int, _Tenures]:
+    survey, tenures = site.survey, defaultdict[int, _Tenures](dict)
+    pods = {pod.key: pod for pod in survey.bound}
+    for gpu, instance in survey.set_aside:
+        tenures[gpu][instance] = _NEW
+    for gpu, holders in survey.node.status.holders.items():
+        shared = survey.node.status.shares.get(gpu, ())
+        for instance, key in holders.items():
+            if instance not in shared:
+                pod = pods.get(key)
+                tenures[gpu][instance] = Tenure(pod.started, pod.duration) if pod else _NEW
+    return tenures

@@ -37,9 +37,10 @@ _RIVALS_HEARD = 32
 _NODES_TRIED = 16
 
 
-def expiry(pod: Pod, now: float) -> int:
+def expiry(pod: Pod, site: Site, now: float) -> int:
     """Holds grow with their pod's wait, so that one of them outlasts the pods in its way."""
-    return int(now + max(LEAST_SECONDS, (now - pod.created) / 4))
+    share = 1 if site.survey.policy.spec.ordered else 1 / 4
+    return int(now + max(LEAST_SECONDS, (now - pod.created) * share))
 
 
 def rest_until(hold: Reservation, now: float) -> int:
@@ -83,7 +84,7 @@ class Holder:
         site, slices = found
         self._board.rearrange(site, closing(site.spaces, slices, True))
         self._draft.hold(
-            pod, site, Reservation(pod.key, pod.uid, slices, expiry(pod, self._now), True)
+            pod, site, Reservation(pod.key, pod.uid, slices, expiry(pod, site, self._now), True)
         )
         return True
 

@@ -195,11 +195,11 @@ class Line:
 
     def _hold(self, pod: Pod, site: Site, prospect: Prospect, until: int | None) -> None:
         now, slices = self._now, tuple(sorted(prospect.slices))
-        latest = max(expiry(pod, now), int(now) + LONGEST_HOLD_SECONDS)
-        until = min(until or max(expiry(pod, now), int(now + 2 * prospect.seconds)), latest)
+        until = until or max(expiry(pod, site, now), int(now + 2 * prospect.seconds))
         if self._is_firm(pod):
-            until = expiry(pod, now)
+            until = expiry(pod, site, now)
         else:
+            until = min(until, int(now) + LONGEST_HOLD_SECONDS)
             self._own_holds.append((site, slices))
             # A switch of MIG mode must not wait for a guest's own to settle.
             if prospect.window and WHOLE.profile not in pod.slices:

@@ -62,13 +62,17 @@ class Prospector:
         self, pod: Pod, nodes: int, most_idle: float, earlier: tuple[Site, Sequence[Slice]] | None
     ) -> tuple[Site, Prospect] | None:
         """`earlier` is what is held for the pod so far."""
-        sites, best = self._nearby[largest_profile(pod.slices), nodes], None
+        profile = largest_profile(pod.slices)
+        sites, best = self._nearby[profile, nodes], None
         if earlier and nodes >> earlier[0].position & 1:
             site, slices = earlier
             sites = sites if site in sites else [*sites, site]
             if kept := self._on(site, pod, most_idle, slices):
                 best = site, kept._replace(score=kept.score * LOYALTY)
         for site in sites:
+            least = self._prospects(site, profile)
+            if not least or (best and sum(pod.slices.values()) == 1 and least[0] >= best[1]):
+                continue
             found = self._on(site, pod, most_idle, None)
             if found and (best is None or found.score < best[1].score):
                 best = site, found
@@ -130,10 +134,10 @@ class Prospector:
                 for blocker, slots in blockers:
                     seconds, is_stated = stays[blocker]
                     busy += seconds * slots
-                    if is_stated:
-                        window = max(window, seconds)
-                    else:
-                        guess, guesses = max(guess, seconds), guesses + seconds
+                    if not is_stated:
+                        guess, guesses = seconds if seconds > guess else guess, guesses + seconds
+                    elif seconds > window:
+                        window = seconds
                 seconds = max(window, guess + FURTHER_GUESS * (guesses - guess))
                 idle = seconds * size - busy
                 score = seconds + IDLE_WEIGHT * idle + penalty

@@ -37,7 +37,7 @@ def resume_holds(
             released.append(pod)
         elif in_force and usable and can_hold(site, reservation.slices, pod.slices):
             board.rearrange(site, closing(site.spaces, reservation.slices, True))
-            until = min(reservation.until, expiry(pod, draft.now))
+            until = min(reservation.until, expiry(pod, site, draft.now))
             standing.append((pod, site, reservation._replace(until=until)))
         else:
             released.append(pod)

@@ -6,12 +6,14 @@ from dataclasses import asdict
 import pytest
 
 from benchmarks import referee
+from benchmarks.traces import MODES
 from benchmarks.workloads import WORKLOADS, generate
 from reslice.model.families import families
 from reslice.model.traces import Job
-from reslice.planning.plan import plan
+from reslice.planning.plan import Memory, plan
 from reslice.planning.replay.baselines import replay_static, replay_whole
 from reslice.planning.replay.fleet import fleet_of, static_layouts
+from reslice.planning.replay.objects import Mode
 from reslice.planning.replay.summary import format_log, summarise
 from reslice.planning.replay.timeline import replay
 
@@ -98,3 +100,34 @@ def test_under_a_static_layout_a_pod_gets_the_next_larger_profile_only_if_its_ow
     }
 
     assert found == {"small": (0, "1g.10gb"), "rounded": (2, "2g.20gb"), "queues": (100, "1g.10gb")}
+
+
+@pytest.mark.parametrize("mode", ["ordered", "known", "wrong"])
+def test_in_order_every_pod_starts_legally_and_only_after_its_release(mode):
+    jobs, memory, released = small_trace("day-night", 3), Memory(), {}
+
+    def decide(snapshot):
+        decided = plan(snapshot, memory)
+        released.update({release.pod.name: snapshot.now for release in decided.releases})
+        return decided
+
+    starts = list(replay(jobs, FLEET, decide, MODES[mode]))
+
+    records = [json.loads(line) for line in format_log(starts).splitlines()]
+    report = referee.judge({job.name: referee.Pod(*job) for job in jobs}, records, 2, 2)
+    assert (report["errors"], report["unstarted"]) == ([], 0)
+    assert all(released[start.job.name] <= start.start_s for start in starts)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [lambda _: None, lambda job: job.duration_s, lambda _: 60, lambda _: 30 * 86400],
+    ids=["silent", "true", "a minute", "a month"],
+)
+def test_an_endless_stream_of_small_pods_starves_no_large_one_whatever_they_state(stated):
+    stream = [Job(f"small-{n:03}", n * 1500, 10 * 3600, "1g.10gb") for n in range(160)]
+    jobs = [*stream, Job("large", 40_000, 60, "7g.80gb")]
+
+    started = times(replay(jobs, FLEET, mode=Mode(True, stated)))
+
+    assert started["large"] < 40_000 + 30 * 3600 < stream[-1].arrival_s
