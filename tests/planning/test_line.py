@@ -200,12 +200,11 @@ def test_a_namespace_with_a_pod_far_past_its_word_is_not_let_in():
     assert placed(world.plan()).keys() == {"honest"}
 
 
-def test_a_hold_by_eviction_is_neither_moved_nor_entered():
-    world = one_gpu("30m")
-    world.settle()
-    notes = world.nodes["n1"]["metadata"]["annotations"]
-    stored = notes["reslice.dev/spec-reservations"]
-    notes["reslice.dev/spec-reservations"] = stored.replace("}", ',"victims":["uid-x"]}')
-    world.add(waits("guest", "1g.10gb", lasts="1s"))
+def test_a_hold_by_eviction_drains_and_is_not_entered():
+    blocker, large = runs("x", "3g.40gb", "30m"), waits("large", "7g.80gb", priority=1)
+    world = ordered(node("n1", "3g.40gb@4=team/x"), blocker, large, eviction="Preempt")
+    assert [eviction.pod.name for eviction in world.write().evictions] == ["large"]
+    assert world.note("n1", "spec-drain-0") == "3g.40gb@4"
+    world.add(waits("guest", "1g.10gb", lasts="1s", priority=1))
     decided = world.plan()
     assert (list(holds(decided)), placed(decided)) == (["large"], {})

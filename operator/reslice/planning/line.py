@@ -77,8 +77,8 @@ class Line:
             return False
         return pod.queued or not board.filters.suitable(pod) & board.live & ~self._ordered
 
-    def reconsiders(self, pod: Pod, reservation: Reservation) -> bool:
-        return self.holds_for(pod) and not reservation.victims and not self._is_firm(pod)
+    def reconsiders(self, pod: Pod) -> bool:
+        return self.holds_for(pod) and not self._is_firm(pod)
 
     def serve(self, queues: Sequence[Queue]) -> None:
         """All queues of one priority. No other may backfill their holds."""
@@ -97,6 +97,8 @@ class Line:
         exposed = (queue for queue in left_over if not all(pod.queued for pod in queue.waiting))
         ungated = {profile for queue in exposed for profile in queue.wanted}
         for site, slices in self._own_holds:
+            if any(reservation.victims for reservation in site.reservations):
+                continue  # An eviction may have taken the hold's place, and waits for the drain.
             for gpu, place in slices:
                 space = site.spaces[gpu]
                 slots = slots_of(space, place)

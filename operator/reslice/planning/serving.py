@@ -23,7 +23,7 @@ Held = tuple[Pod, Site, Reservation]
 
 
 def resume_holds(
-    draft: Draft, held: Sequence[Held], is_reconsidered: Callable[[Pod, Reservation], bool]
+    draft: Draft, held: Sequence[Held], is_reconsidered: Callable[[Pod], bool]
 ) -> tuple[list[Pod], list[Pod]]:
     """Serve the pods that space is held for, if they fit by now.
 
@@ -33,7 +33,7 @@ def resume_holds(
     for pod, site, reservation in held:
         usable = (board.filters.allowed(pod) & board.live) >> site.position & 1
         in_force = reservation.until > draft.now and reservation.slices
-        if is_reconsidered(pod, reservation):
+        if is_reconsidered(pod):
             released.append(pod)
         elif in_force and usable and can_hold(site, reservation.slices, pod.slices):
             board.rearrange(site, closing(site.spaces, reservation.slices, True))
