@@ -224,9 +224,10 @@ class Explainer:
             for blocker in in_order(clearing.blockers)
         }
         until = datetime.fromtimestamp(hold.until, UTC).strftime("%H:%M UTC")
+        is_ordered = site.survey.policy.spec.ordered
+        cause = "It is near the front of the line" if is_ordered else "Other pods have overtaken it"
         message = (
-            f"Other pods have overtaken it, so node {hold.node} holds {devices_text(hold.slices)} "
-            f"for it until {until}."
+            f"{cause}, so node {hold.node} holds {devices_text(hold.slices)} for it until {until}."
         )
         if blockers:
             message += f" Still in the way: {listed(_named(site, b, hold.pod) for b in blockers)}."
