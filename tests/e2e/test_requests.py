@@ -3,6 +3,7 @@
 import pytest
 
 from reslice.model.data import data_folder
+from reslice.model.pods import parse_pod
 from reslice.sandbox.deployment import objects_in
 from reslice.sandbox.driver import SimulatedGpu
 from tests.support.admitting import MEMORY, V_COUNT, V_PERCENT
@@ -27,6 +28,24 @@ def test_ten_gib_run_in_a_slice_that_is_carved_for_them(stage):
     stage.await_running("ten-gib-model")
     ((instance, uuid),) = node.machine.instances(0).items()
     assert (instance.partition("@")[0], [uuid]) == ("1g.20gb", node.devices("ten-gib-model"))
+
+    saved = stage.pod("ten-gib-model")
+    del saved["spec"]["nodeName"]
+    metadata = {"name": "copy", "annotations": saved["metadata"]["annotations"]}
+    copy = parse_pod(stage.client.post(stage.pods_path, saved | {"metadata": metadata}))
+    assert (copy.queued, copy.assignment, copy.constraints.node_affinity) == (True, None, None)
+    stage.await_running("copy")
+
+
+def test_a_pod_from_while_the_webhook_was_down_runs_or_is_told_why_not(stage):
+    stage.add_node(SimulatedGpu("A100-80GB"))
+    stage.policy(ordered=True)
+    stage.start_webhook().stop()
+
+    stage.wish("wishing", {MEMORY: "1Gi"})
+
+    stage.run("plain", "1g.10gb")
+    stage.await_event("wishing", "NotTranslated", "webhook")
 
 
 def test_volcanos_pods_share_a_gpu_with_their_own_limits(stage):

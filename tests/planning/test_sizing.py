@@ -265,6 +265,11 @@ CLUSTERS = {
         sharing(replicas=2, devices={"profiles": ["3g.40gb"]}),
         node("a", ""),
     ],
+    "single strategy": [
+        policy(),
+        sharing(replicas=1, resourceName="nvidia.com/gpu", devices={"profiles": ["1g.10gb"]}),
+        node("a", "", "whole", "whole"),
+    ],
     "three models": [policy(), node("a", "", model=A100), node("h", ""), whole("t", 2, T4, 15360)],
 }
 REQUESTS = [

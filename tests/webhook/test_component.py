@@ -51,6 +51,8 @@ def test_the_configuration_leads_through_the_service_to_the_port_that_is_opened(
     assert service["spec"]["selector"] == labels
     assert {"name": "RESLICE_ADDRESS", "value": f"0.0.0.0:{number}"} in container["env"]
     assert f"image: {container['image']}\n" in kubectl(plane, "kustomize", "manifests")
+    alone = yaml.safe_load_all(kubectl(plane, "kustomize", "manifests/webhook"))
+    assert {(o["kind"], o["metadata"]["name"]) for o in alone} == objects.keys()  # For removal.
 
 
 def test_with_cert_manager_it_mounts_the_certificate_and_may_touch_no_secret(plane, render):

@@ -203,6 +203,24 @@ def test_an_unreadable_duration_gets_a_warning(text, is_read):
     assert ["is ignored; write 90s" in each for each in warnings] == [True] * (not is_read)
 
 
+@pytest.mark.parametrize(
+    ("key", "text", "is_odd"),
+    [
+        ("nvidia.com/nouse-gputype", "Tesla T4, A100-SXM4-40GB,\r\n", False),
+        ("nvidia.com/nouse-gputype", "T4;V100", True),
+        ("nvidia.com/nouse-gputype", '["T4"]', True),
+        ("nvidia.com/nouse-gputype", "Tesla\u00a0T4", True),
+        ("volcano.sh/vgpu-nouse-gpuuuid", "GPU-03f69c50-207a, GPU-1a2b", False),
+        ("volcano.sh/vgpu-nouse-gpuuuid", "GPU-03f69c50 GPU-1a2b", True),
+        ("volcano.sh/vgpu-nouse-gpuuuid", "GPU-03F69C50", True),
+        ("volcano.sh/vgpu-nouse-gpuuuid", "03f69c50", True),
+    ],
+)
+def test_an_exclusion_that_can_match_nothing_gets_a_warning(key, text, is_odd):
+    warnings = admitted(SHARED, {V_MEMORY: 1}, notes={key: text}).warnings
+    assert ["is no GPU's type or UUID" in each for each in warnings] == [True] * is_odd
+
+
 @pytest.mark.parametrize("cluster", [CARVED, SHARED])
 def test_a_second_call_changes_nothing_and_takes_in_an_added_container(cluster):
     first, second = {V_COUNT: 1, V_PERCENT: 50}, {V_MEMORY: 100}

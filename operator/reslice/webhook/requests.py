@@ -1,6 +1,7 @@
 """Reads requests by memory and cores from a pod, in our names and in Volcano's."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -89,7 +90,7 @@ def read_request(pod: Json, memory_factor: int) -> Request:
     if is_volcano:
         asks = [_as_volcano_means_it(ask, devices, memory_factor) for ask in asks]
     wish = Wish(asks=tuple(asks), gpus=_filter(notes), volcano=is_volcano)
-    return Request(wish, devices, warnings)
+    return Request(wish, devices, warnings + _misspellings(wish.gpus))
 
 
 def _in_init_container(name: str, written: Mapping[str, str]) -> str:
@@ -170,3 +171,14 @@ def _filter(notes: Mapping[str, str]) -> GpuFilter:
         uuids=items(f"{VOLCANO_PREFIX}use-gpuuuid"),
         not_uuids=items(f"{VOLCANO_PREFIX}nouse-gpuuuid"),
     )
+
+
+def _misspellings(gpus: GpuFilter) -> list[str]:
+    """An exclusion that can match nothing would otherwise be lost in silence."""
+    odd = [
+        *(t for t in (*gpus.types, *gpus.not_types) if not re.fullmatch(r"[-\w ./]+", t, re.ASCII)),
+        *(u for u in (*gpus.uuids, *gpus.not_uuids) if not re.fullmatch("GPU-[-0-9a-z]+", u)),
+    ]
+    return [
+        f"{quoted(item, 48)} is no GPU's type or UUID; separate them by commas" for item in odd[:3]
+    ]
