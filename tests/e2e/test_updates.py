@@ -50,6 +50,7 @@ def test_a_slice_that_another_plugin_gave_to_an_init_container_is_adopted(stage)
     init = stage.container("init", resources=WHOLE_GPU, args=["sleep", "0"])
     stage.run("old", initContainers=[init])
     past.stop()
+    node.await_allocatable({})  # The kubelet keeps the old plugin's count until its next report.
     node.start_agent()
     stage.policy()
 
