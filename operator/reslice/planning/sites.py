@@ -104,7 +104,7 @@ def _outcome(site: Site, now: float = 0, is_wanted_whole: bool = False) -> Outco
         )
         rests = _rests(site, now) if survey.is_auto else ()
         reservations = tuple(sorted((*site.reservations, *rests)))
-        spec = Spec(old.plan, layouts, management, reservations, drains=_drains(site))
+        spec = Spec(old.plan, layouts, management, reservations, drains=_drains(site, changes))
     if policy.spec.dry_run:
         spec, is_news = Spec(old.plan), False
     spec = with_sharing(spec, survey.allotment)
@@ -137,7 +137,7 @@ def _cleared(gpu: Space) -> Space:
     return gpu.but(idle=idle)
 
 
-def _drains(site: Site) -> dict[int, Layout]:
+def _drains(site: Site, changes: Iterable[Change]) -> dict[int, Layout]:
     """What exists in held space, except of a profile that a pod is about to get on this node.
 
     The scheduler counts a draining slice's pod against an allocatable that lacks the slice, so
@@ -162,6 +162,10 @@ def _drains(site: Site) -> dict[int, Layout]:
         for index, gpu in site.spaces.items()
         if gpu.closed
     }
+    # Between the end of its hold and its own, a drained slice would go back on offer.
+    for change in changes:
+        if doomed := change.destroy.intersection(site.survey.node.spec.drains.get(change.gpu, ())):
+            drains[change.gpu] = doomed.union(drains.get(change.gpu, ()))
     return {index: layout for index, layout in drains.items() if layout}
 
 
