@@ -173,7 +173,7 @@ class ApiServer:
     def evict(self, name, options):
         """No controller gives a budget back what it has spent."""
         pod = self.get("pods", name)
-        if options["preconditions"]["uid"] != pod["metadata"]["uid"]:
+        if options["preconditions"].get("uid") not in (None, pod["metadata"]["uid"]):
             raise ApiError(409, f"pod {name} is another one")
         labels, is_real = pod["metadata"].get("labels", {}), "dryRun" not in options
         for key, budget in list(self.objects["poddisruptionbudgets"].items()):

@@ -91,7 +91,7 @@ def test_a_victim_that_a_limit_demands_drains_too():
     world = EvictingWorld(PREEMPT, gpus, urgent("p", f"{SMALL}+me"))
     world.settle()
 
-    assert world.note("n1", "spec-drain-0") == f"{SMALL}+me@6"
+    assert f"{SMALL}+me@6" in world.note("n1", "spec-drain-0")
     world.run(30)
     assert (world.gone, world.where("p")) == (["a"], "n1")
 
@@ -288,3 +288,14 @@ def test_the_hold_of_a_pod_further_back_gives_way():
 
     assert victims(decided) == {"p": ["b"]}
     assert [hold.pod.name for hold in decided.holds] == ["p"]
+
+
+def test_the_planner_stands_back_when_the_scheduler_preempts():
+    gpus = node("n1", f"{FULL}@0=team/a", f"{FULL}@0=team/b")
+    world = EvictingWorld(PREEMPT, gpus, urgent("p", FULL))
+    assert victims(world.settle()) == {"p": ["a"]}
+
+    world.pods["p"]["status"]["nominatedNodeName"] = "n1"
+    world.terminate("b", 600)
+
+    assert (reasons(world.run(300)), world.gone) == ({"p": "Preempting"}, [])

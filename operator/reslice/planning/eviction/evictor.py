@@ -4,7 +4,7 @@ Preemption has its turn with the pod's priority, before lower ones fill the spac
 because replacements may count only on what every waiting pod has left.
 """
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 
@@ -16,6 +16,7 @@ from reslice.planning.draft import Draft
 from reslice.planning.eviction.finder import Finder, Found, described, moved_among
 from reslice.planning.eviction.limits import Allowance, Pace, is_receipt
 from reslice.planning.eviction.underway import HOLD_SECONDS, Underway
+from reslice.planning.progress import in_flight
 from reslice.planning.queues import Queue, rank
 from reslice.planning.regions import closing
 from reslice.planning.serving import commit
@@ -94,10 +95,10 @@ class Evictor:
         return holding
 
     def preempt(self, queues: Sequence[Queue]) -> None:
-        self._choose_for(queues, self._nodes[EvictionMode.PREEMPT], moves=False)
+        self._choose_for(queues, self._with_modes[0] & self._board.live, moves=False)
 
     def defragment(self, queues: Sequence[Queue]) -> None:
-        self._choose_for(queues, self._nodes[EvictionMode.DEFRAGMENT], moves=True)
+        self._choose_for(queues, self._with_modes[1] & self._board.live, moves=True)
 
     def conclude(self) -> None:
         for underway in self._standing:
@@ -120,13 +121,13 @@ class Evictor:
 
     def rehearsal(self, pod: Pod) -> Eviction | None:
         """What the policies that are a dry run would evict."""
-        preempting, moving = (self._with_mode(m) & self._board.rehearsals for m in _ACTIVE)
+        preempting, moving = (nodes & self._board.rehearsals for nodes in self._with_modes)
         return self._what_if(self._rehearser, pod, preempting, moving) if preempting else None
 
     def excuse(self, pod: Pod) -> str | None:
         """Why a pod gets no set now, whether or not there is one."""
-        preempting, moving = self._nodes.values()
-        if not preempting or not preempting & (nodes := self._board.filters.suitable(pod)):
+        board, (preempting, moving) = self._board, self._with_modes
+        if not (nodes := preempting and preempting & board.live & board.filters.suitable(pod)):
             return None
         return self._pace.objection_to(pod) or self._objection(bool(moving & nodes))
 
@@ -148,8 +149,9 @@ class Evictor:
         return finder
 
     @cached_property
-    def _nodes(self) -> Mapping[EvictionMode, int]:
-        return {mode: self._with_mode(mode) & self._board.live for mode in _ACTIVE}
+    def _with_modes(self) -> tuple[int, int]:
+        """The nodes whose policies preempt, and those whose policies move pods too."""
+        return self._with_mode(EvictionMode.PREEMPT), self._with_mode(EvictionMode.DEFRAGMENT)
 
     def _with_mode(self, least: EvictionMode) -> int:
         modes = {least, EvictionMode.DEFRAGMENT}
@@ -204,7 +206,7 @@ class Evictor:
     def _lift_hold(self, pod: Pod) -> None:
         """An ordinary one, or the rest after it."""
         self._draft.holds[:] = [hold for hold in self._draft.holds if hold.pod.uid != pod.uid]
-        for site in self._board.sites:
+        for site in [site for site in self._board.sites if site.reservations]:
             for reservation in (r for r in site.reservations if r.uid == pod.uid):
                 self._board.rearrange(site, closing(site.spaces, reservation.slices, False))
                 site.reservations = tuple(r for r in site.reservations if r.uid != pod.uid)
@@ -266,7 +268,6 @@ class Evictor:
         since = min(known.since, now) if isinstance(known, Drained) else now
         self.drained[key] = Drained(since)
         self._draft.reviews.append(since + DRAIN_SECONDS)
+        if in_flight(underway.site.survey.node):  # The agent pauses drains while it destroys.
+            return False
         return since + DRAIN_SECONDS <= now < underway.hold.until - LAST_CALL_SECONDS
-
-
-_ACTIVE = EvictionMode.PREEMPT, EvictionMode.DEFRAGMENT

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from reslice.model.layouts import Slice
+from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod, Tenure
 from reslice.model.policies import MigMode
 from reslice.model.selectors import selects
@@ -15,11 +15,9 @@ from reslice.planning.eviction.limits import Allowance
 from reslice.planning.eviction.moves import Mover
 from reslice.planning.eviction.tenants import (
     HOPELESS,
-    Cost,
+    Candidates,
     Tenants,
     cost_of,
-    has_candidates,
-    least_cost_on,
     tenants_of,
 )
 from reslice.planning.fitting import compute_of, largest_profile
@@ -28,15 +26,17 @@ from reslice.planning.regions import closing
 from reslice.planning.seating import suited
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Eviction, Hold, Snapshot, Victim
-from reslice.planning.spaces import Memo, Spaces
+from reslice.planning.spaces import Memo, Space, Spaces
 
-STEPS = 40_000
+STEPS = 30_000
 """For a whole plan. Each pod may use half of what is left."""
+STEPS_TO_IMPROVE = 3000
+"""Once a pod has a set."""
 LEAVING_SECONDS = 120
 """A terminating pod is waited for if its grace period ends this soon."""
 OVERDUE_SECONDS = 60
 
-_NODES_PER_STEP = 2
+_NODES_PER_STEP = 8
 
 
 class Found(NamedTuple):
@@ -70,6 +70,19 @@ def moved_among(victims: Iterable[Pod], pod: Pod) -> list[Pod]:
 def slices_of(site: Site, victims: Collection[str]) -> Iterator[tuple[Slice, Pod]]:
     for gpu, known in tenants_of(site.survey).items():
         yield from ((Slice(gpu, i), pod) for i, pod in known.items() if pod.uid in victims)
+
+
+def closed_for(site: Site, slices: Collection[Slice], victims: Collection[str]) -> dict[int, Space]:
+    """More than their slots: a limit, as on the media engines, reaches across the GPU."""
+    after = dict(closing(site.spaces, slices, True))
+    gpus = {piece.gpu for piece in slices}
+    theirs = [piece for piece, _ in slices_of(site, victims)]
+    is_limited = any("+me" in piece.instance.profile for piece in slices)
+    if is_limited or any("+me.all" in piece.instance.profile for piece in theirs):
+        theirs = [Slice(gpu, WHOLE) for gpu in gpus]
+    for gpu, instance in (piece for piece in theirs if piece.gpu in gpus):
+        after[gpu] = after[gpu].but(closed=after[gpu].closed | after[gpu].rules.masks[instance])
+    return after
 
 
 def described(pod: Pod, found: Found) -> Eviction:
@@ -106,11 +119,11 @@ class Finder:
         ranking = self._rankings[key]
         search = _Search(self, pod, moves, Steps(share := self.steps.left // 2))
         with self._without_hold(pod):
-            for least, position in ranking:
-                if least >= search.cost or search.steps.left <= 0:
+            for least, site in ranking:
+                if least >= search.cost or search.steps.left <= search.last_step:
                     break
-                if nodes >> position & 1:
-                    search.try_on(board.sites[position])
+                if nodes >> site.position & 1:
+                    search.try_on(site)
         self.steps.left -= share - search.steps.left
         return search.best
 
@@ -132,16 +145,11 @@ class Finder:
         holds = (hold for hold in self.draft.holds if hold.pod.uid in ordinary) if ordinary else ()
         return [hold for hold in holds if rank(hold.pod) > rank(pod)]
 
-    def _cheapest_first(self, key: tuple[str, int, bool, int]) -> list[tuple[Cost, int]]:
+    def _cheapest_first(self, key: tuple[str, int, bool, int]) -> Candidates:
         profile, ceiling, moves, nodes = key
-        sites = [
-            site
-            for site in self._board.sites
-            if nodes >> site.position & 1 and has_candidates(site.survey, ceiling, moves)
-        ]
+        sites = [site for site in self._board.sites if nodes >> site.position & 1]
         self.steps.left -= len(sites) // _NODES_PER_STEP
-        costs = ((least_cost_on(s.survey, profile, ceiling), s.position) for s in sites)
-        return sorted(entry for entry in costs if entry[0] != HOPELESS)
+        return Candidates(sites, profile, ceiling, moves)
 
     def usable(self, pod: Pod, site: Site) -> Spaces:
         """The GPUs that could serve the pod once they are clear."""
@@ -170,6 +178,7 @@ class _Search:
         self._finder, self._pod, self._moves, self.steps = finder, pod, moves, steps
         self.best: Found | None = None
         self.cost = HOPELESS
+        self.last_step = 0
         self._has_room: dict[object, bool] = {}
 
     def try_on(self, site: Site) -> None:
@@ -183,6 +192,7 @@ class _Search:
                 victims = tuple(clearance.victims.values())
                 self.best = Found(site, tuple(sorted(clearance.slices)), victims)
                 self.cost = cost_of(victims)
+                self.last_step = max(self.last_step, self.steps.left - STEPS_TO_IMPROVE)
 
     def _candidates(self, site: Site) -> Tenants:
         """A freed slice that has to stand in for a faulty one never goes."""
@@ -215,7 +225,7 @@ class _Search:
             return False
         if not (moved := moved_among(victims, pod)):
             return True
-        held = closing(site.spaces, clearance.slices, True)
+        held = closed_for(site, clearance.slices, clearance.victims)
         return self.steps.left > 0 and finder.mover.all_fit(
             pod, site, held, victims, moved, self.steps
         )

@@ -1,13 +1,15 @@
 """Which pod holds each slice of a node, and the least that clearing a place there could cost."""
 
+import heapq
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 
 from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Instance
 from reslice.model.pods import Pod, Tenure
 from reslice.planning.rules import Rules
+from reslice.planning.sites import Site
 from reslice.planning.survey import Survey
 
 Cost = tuple[float, int]
@@ -35,16 +37,6 @@ def level_of(pod: Pod) -> float:
     if pod.tenure is Tenure.FIXED:
         return math.inf
     return 2 * pod.priority + (pod.tenure is not Tenure.MOVABLE)
-
-
-def has_candidates(survey: Survey, ceiling: int, movable: bool) -> bool:
-    """Whether any pod is up to that level, and movable if that is asked."""
-    key = "lowest level", movable
-    if key not in survey.memo:
-        least = Tenure.MOVABLE if movable else Tenure.EVICTABLE
-        priorities = [pod.priority for pod in survey.bound if pod.tenure >= least]
-        survey.memo[key] = 2 * min(priorities, default=math.inf)
-    return bool(survey.memo[key] <= ceiling)
 
 
 def tenants_of(survey: Survey) -> Tenants:
@@ -79,14 +71,51 @@ def _match(survey: Survey) -> Tenants:
     }
 
 
-def least_cost_on(survey: Survey, profile: str, ceiling: int) -> Cost:
+class Candidates:
+    """Nodes by the least that a place could cost there. Most are never looked at closely."""
+
+    def __init__(self, sites: Iterable[Site], profile: str, ceiling: int, movable: bool) -> None:
+        """Only nodes with a pod up to the level `ceiling`, a `movable` one if that is asked."""
+        self._profile, self._ceiling = profile, ceiling
+        self._ranked: list[tuple[Cost, Site]] = []
+        self._heap: list[tuple[Cost, bool, int, Site]] = []
+        for site in sites:
+            guess, evictable, moving = _first_look(site.survey)
+            if 2 * (moving if movable else evictable) <= ceiling:
+                self._heap.append((guess, True, site.position, site))
+        heapq.heapify(self._heap)
+
+    def __iter__(self) -> Iterator[tuple[Cost, Site]]:
+        yield from self._ranked
+        while self._heap:
+            cost, is_guess, position, site = heapq.heappop(self._heap)
+            if not is_guess:
+                self._ranked.append((cost, site))
+                yield cost, site
+            elif (cost := _least_cost_on(site.survey, self._profile, self._ceiling)) != HOPELESS:
+                heapq.heappush(self._heap, (cost, False, position, site))
+
+
+def _first_look(survey: Survey) -> tuple[Cost, float, float]:
+    """What any set costs at least, and the lowest priority of all its pods and the movable ones."""
+    if "first look" not in survey.memo:
+        pods = [pod for pod in survey.bound if pod.tenure]
+        lowest = min([pod.priority for pod in pods], default=math.inf)
+        moving = min([p.priority for p in pods if p.tenure is Tenure.MOVABLE], default=math.inf)
+        guess = FREE if any(pod.terminating for pod in survey.bound) else (lowest, 1)
+        survey.memo["first look"] = guess, lowest, moving
+    known: tuple[Cost, float, float] = survey.memo["first look"]
+    return known
+
+
+def _least_cost_on(survey: Survey, profile: str, ceiling: int) -> Cost:
     """No set of pods up to that level clears a place for less. Only overlaps are counted."""
     memo, key = survey.memo, ("least eviction", profile, ceiling)
     if key not in memo:
         if "outlines" not in memo:
             memo["outlines"] = _outlines(survey)
         costs = [_least_cost(outline, profile, ceiling) for outline in memo["outlines"]]
-        memo[key] = min(costs, default=HOPELESS)
+        memo[key] = max(min(costs, default=HOPELESS), _first_look(survey)[0])
     cost: Cost = memo[key]
     return cost
 

@@ -14,14 +14,13 @@ from reslice.planning.eviction.clearing import offers, vacated
 from reslice.planning.eviction.finder import (
     OVERDUE_SECONDS,
     Found,
+    closed_for,
     is_preempted,
     may_evict,
     slices_of,
 )
 from reslice.planning.eviction.tenants import tenants_of
 from reslice.planning.fitting import largest_first
-from reslice.planning.progress import in_flight
-from reslice.planning.regions import closing
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Snapshot
 from reslice.planning.spaces import Spaces
@@ -98,14 +97,12 @@ class Underway:
         )
 
     def closed(self) -> Spaces:
-        """Also the victims' other slots there: a limit, as on `+me`, may be why they go."""
+        """A slice whose victim has ended goes on draining until the pod is served."""
         site = self.site
-        after = dict(closing(site.spaces, self.hold.slices, True))
-        theirs = [piece for piece, _ in slices_of(site, self.hold.victims)]
+        after = closed_for(site, self.hold.slices, self.hold.victims)
         for gpu in self._places:
             slots, masks = after[gpu].closed, after[gpu].rules.masks
-            draining = site.survey.node.spec.drains.get(gpu, ()) if self.has_begun else ()
-            for instance in (*draining, *(i for at, i in theirs if at == gpu)):
+            for instance in site.survey.node.spec.drains.get(gpu, ()) if self.has_begun else ():
                 slots |= masks.get(instance, 0)
             after[gpu] = after[gpu].but(closed=slots)
             self._closed[gpu] = slots & ~site.spaces[gpu].closed
@@ -121,13 +118,9 @@ class Underway:
         node = self.site.survey.node
         remaining = {victim.uid for victim in self.remaining}
         theirs = [s for s, _ in slices_of(self.site, remaining) if s.gpu in self._places]
-        return (
-            not in_flight(node)
-            and all(instance in node.spec.drains.get(gpu, ()) for gpu, instance in theirs)
-            and all(
-                node.allocatable.get(resource, 0) <= _on_offer(node, resource)
-                for resource in {piece.instance.resource for piece in theirs}
-            )
+        return all(instance in node.spec.drains.get(gpu, ()) for gpu, instance in theirs) and all(
+            node.allocatable.get(resource, 0) <= _on_offer(node, resource)
+            for resource in {piece.instance.resource for piece in theirs}
         )
 
 
