@@ -28,7 +28,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in node topology update takeover burst scale saved live webhook traces races; do \
+	for name in node topology update takeover burst scale eviction saved live webhook traces races; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites every derived file: crds/, geometries/allowed/ and the gRPC stubs.
