@@ -132,6 +132,15 @@ def test_a_pods_containers_count_against_each_other():
     ]
 
 
+@pytest.mark.parametrize("percents", [(50, 50, 100), (30, 30, 70, 70), (40, 40, 20, 100)])
+def test_containers_that_spreading_would_leave_no_room_for_are_packed(percents):
+    world = world_of(shared_node(gpus=2))
+    asks = (ask(container=f"c{at}", memory_percent=p) for at, p in enumerate(percents))
+    world.add(wishing("p", *asks))
+    world.settle()
+    assert world.where("p") == "n1"
+
+
 @pytest.mark.parametrize(
     ("gpus", "expected"),
     [

@@ -268,7 +268,7 @@ CLUSTERS = {
     "single strategy": [
         policy(),
         sharing(replicas=1, resourceName="nvidia.com/gpu", devices={"profiles": ["1g.10gb"]}),
-        node("a", "", ""),
+        node("a", "", "whole", "whole"),
     ],
     "three models": [policy(), node("a", "", model=A100), node("h", ""), whole("t", 2, T4, 15360)],
 }

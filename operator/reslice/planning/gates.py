@@ -58,7 +58,7 @@ def _to_place(placement: Placement, board: Board) -> Release | None:
 
 def _is_on_offer(site: Site, place: Slice) -> bool:
     """A device that awaits its shape would leave the scheduler counting the shares of others."""
-    if not site.shelf.is_shared(place):
+    if not site.survey.shelf.is_shared(place):
         return True
     stock = site.shelf.stock(place)
     tally = site.survey.node.status.shares.get(place.gpu, {}).get(place.instance)

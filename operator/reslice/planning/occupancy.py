@@ -54,12 +54,12 @@ class Occupancy:
             return f"has {self._cores}% of its cores reserved"
         return None
 
-    def order(self, cost: int) -> tuple[int, int, int]:
+    def order(self, cost: int, tightly: bool) -> tuple[int, int, int]:
         """The least goes first. The last figure is also the cost by which nodes are compared."""
         if cost % TROUBLED >= CREATED:
             return cost // CREATED, 0, cost
         order = score = self._sharers
-        if self._stock.packs:
+        if tightly or self._stock.packs:
             order = -self._mib
             score = 100 - min(100 * self._mib // (self.device.usable_mib or 1), 100)
         return cost // CREATED, order, cost - cost % CREATED + score

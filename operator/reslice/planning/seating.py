@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from operator import attrgetter
 
 from reslice.model.assignments import Assignment, Seat
 from reslice.model.hardware import Gpu
@@ -44,19 +45,28 @@ class Seater:
         self._devices = Memo(self._device)
 
     def for_pod(self, claim: Claim, picker: Picker, wish: Wish) -> Claim | None:
-        for ask in wish.asks:
-            if kind_of(ask.resource) == picker.kind:
-                if not (after := self.for_container(claim, picker, ask, wish.volcano)):
-                    return None
-                claim = after
-        return claim
+        """In the order of its containers. Failing that, tightly, as the webhook has sized it."""
+        asks = [ask for ask in wish.asks if kind_of(ask.resource) == picker.kind]
+        attempts = [(asks, False)]
+        if len(asks) > 1:
+            sizes = attrgetter("memory_percent", "memory_mib", "cores")
+            attempts += [(sorted(asks, key=sizes, reverse=True), True), (asks, True)]
+        for order, tightly in attempts:
+            after: Claim | None = claim
+            for ask in order:
+                after = after and self.for_container(after, picker, ask, wish.volcano, tightly)
+            if after:
+                return after
+        return None
 
-    def for_container(self, claim: Claim, picker: Picker, ask: Ask, volcano: bool) -> Claim | None:
+    def for_container(
+        self, claim: Claim, picker: Picker, ask: Ask, volcano: bool, tightly: bool = False
+    ) -> Claim | None:
         """Each of its devices is a different one."""
         chosen: set[Slice] = set()
         for _ in range(ask.count):
             offers = [
-                (place not in picker.meant, *room.order(cost), place)
+                (place not in picker.meant, *room.order(cost, tightly), place)
                 for cost, place in picker.devices(claim)
                 if place not in chosen
                 and not (room := self.occupancy(claim.shelf, place)).objection(ask, volcano)
