@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import ssl
-import sys
 
 import aiohttp
 import pytest
@@ -118,10 +117,4 @@ def test_a_program_that_will_not_start_is_reported_with_its_output(tmp_path):
         pytest.raises(SandboxError, match=r"(?s)etcd.*wrong architecture"),
         control_plane(tmp_path),
     ):
-        pass
-
-
-def test_a_missing_cryptography_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "cryptography", None)
-    with pytest.raises(SandboxError, match="`sandbox` extra"), control_plane(tmp_path):
         pass

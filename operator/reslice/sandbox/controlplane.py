@@ -1,6 +1,5 @@
 """A real, throw-away etcd, API server and scheduler on loopback."""
 
-import ipaddress
 import random
 import secrets
 import socket
@@ -12,9 +11,10 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
-from reslice.sandbox.binaries import SandboxError, missing_extra
+from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.client import ApiError, Client, pod_path, write_kubeconfig
 from reslice.sandbox.processes import Process
+from reslice.webhook.certificates import issued
 
 HOST = "127.0.0.1"
 PORTS = range(21000, 22000)  # Below the ephemeral range, so no outgoing connection takes one.
@@ -109,8 +109,8 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
         client = Client(kubeconfig)
         serving = (
             f"--bind-address={HOST}",
-            f"--tls-cert-file={root}/tls.crt",
-            f"--tls-private-key-file={root}/tls.key",
+            f"--tls-cert-file={root}/tls.pem",
+            f"--tls-private-key-file={root}/tls.pem",
         )
         launch = partial(
             start,
@@ -124,8 +124,8 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
             "--authorization-mode=Node,RBAC",
             f"--token-auth-file={root}/tokens.csv",
             "--service-account-issuer=https://kubernetes.default.svc",
-            f"--service-account-key-file={root}/tls.crt",
-            f"--service-account-signing-key-file={root}/tls.key",
+            f"--service-account-key-file={root}/tls.pem",
+            f"--service-account-signing-key-file={root}/tls.pem",
             "--allow-privileged",
             # Only the controller manager would lift the not-ready taint that this adds.
             "--disable-admission-plugins=TaintNodesByCondition",
@@ -163,53 +163,7 @@ def _listens(port: int) -> bool:
 
 
 def _write_certificates(root: Path) -> str:
-    """Write tls.crt and tls.key for HOST, and return their authority's certificate.
-
-    Python 3.13 verifies strictly: it insists on the key identifiers and the key usage.
-    """
-    try:
-        from cryptography import x509
-        from cryptography.hazmat.primitives import hashes, serialization
-        from cryptography.hazmat.primitives.asymmetric import ec
-    except ImportError as error:
-        raise missing_extra("cryptography") from error
-
-    pem, now = serialization.Encoding.PEM, datetime.now(UTC)
-    authority_key, server_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-
-    def issue(name: str, key: ec.EllipticCurvePrivateKey, *extensions: x509.ExtensionType) -> str:
-        builder = x509.CertificateBuilder(
-            issuer_name=x509.Name.from_rfc4514_string("CN=authority"),
-            subject_name=x509.Name.from_rfc4514_string(f"CN={name}"),
-            public_key=key.public_key(),
-            serial_number=x509.random_serial_number(),
-            not_valid_before=now - timedelta(days=1),
-            not_valid_after=now + timedelta(days=365),
-        )
-        for extension in (
-            x509.SubjectKeyIdentifier.from_public_key(key.public_key()),
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(authority_key.public_key()),
-            *extensions,
-        ):
-            builder = builder.add_extension(extension, isinstance(extension, x509.BasicConstraints))
-        return builder.sign(authority_key, hashes.SHA256()).public_bytes(pem).decode()
-
-    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(HOST))])
-    (root / "tls.crt").write_text(issue("server", server_key, address))
-    (root / "tls.key").write_bytes(
-        server_key.private_bytes(
-            pem, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
-        )
-    )
-    signs_certificates = x509.KeyUsage(
-        digital_signature=False,
-        content_commitment=False,
-        key_encipherment=False,
-        data_encipherment=False,
-        key_agreement=False,
-        key_cert_sign=True,
-        crl_sign=False,
-        encipher_only=False,
-        decipher_only=False,
-    )
-    return issue("authority", authority_key, x509.BasicConstraints(True, 0), signs_certificates)
+    """Write a key and a certificate for HOST, and return their authority's certificate."""
+    issue = issued([HOST], datetime.now(UTC), timedelta(days=365))
+    (root / "tls.pem").write_bytes(issue.pem)
+    return issue.authority.decode()
