@@ -30,7 +30,7 @@ def test_a_freed_gpu_goes_to_the_first_in_line_and_another_gate_is_respected(sta
     stage.run("first", "1g.10gb", schedulingGates=[OURS])
     stage.submit("large", "7g.80gb", schedulingGates=[OURS])
     stage.submit("queued", "1g.10gb", schedulingGates=[KUEUES, OURS])
-    stage.await_event("large", "Fragmented")
+    stage.await_event("large", "SpaceHeld")
     stage.delete("first")
     stage.await_running("large")
     assert stage.pod("queued")["spec"]["schedulingGates"] == [KUEUES, OURS]
