@@ -108,7 +108,7 @@ def test_a_pod_that_has_taken_the_name_of_a_victim_is_not_evicted():
         world.until(lambda: any(map(is_eviction, world.api.writes)))
         world.run(1)
 
-        assert victim in world.pods()
+        assert "deletionTimestamp" not in world.pods()[victim]["metadata"]
 
 
 def test_a_budget_that_opens_lets_the_set_go():
