@@ -33,12 +33,12 @@ PATIENCE_SECONDS = 60
 
 
 def short_trace(seed, pods, nodes, gpus):
-    """Like `small-heavy`, but much faster, and arriving at twice the rate, so that pods queue."""
+    """Like `small-heavy`, but much faster, and at four times the load, so that pods queue."""
     workload = WORKLOADS["small-heavy"]._replace(nodes=nodes, gpus_per_node=gpus)
     jobs, ticks = generate(workload, seed, pods), MEDIAN_SECONDS / 1500 / TICK_SECONDS
     return [
         job._replace(
-            arrival_s=round(job.arrival_s * ticks / 2) * TICK_SECONDS,
+            arrival_s=round(job.arrival_s * ticks / 4) * TICK_SECONDS,
             duration_s=min(max(round(job.duration_s * ticks), 3), 25) * TICK_SECONDS,
         )
         for job in jobs

@@ -43,10 +43,11 @@ def test_the_referee_accepts_the_log_and_finds_the_same_figures(name, seed):
         assert figure == pytest.approx(report[key], abs=0.11 if key.endswith("_s") else 2e-4), key
 
 
-def test_neither_the_planners_memory_nor_the_order_of_rows_changes_a_replay():
-    jobs = small_trace("day-night", 7)
+@pytest.mark.parametrize("name", ["unordered", "wrong"])
+def test_neither_the_planners_memory_nor_the_order_of_rows_changes_a_replay(name):
+    jobs, mode = small_trace("day-night", 7), MODES[name]
 
-    assert list(replay(jobs, FLEET)) == list(replay(reversed(jobs), FLEET, plan))
+    assert list(replay(jobs, FLEET, None, mode)) == list(replay(reversed(jobs), FLEET, plan, mode))
 
 
 @pytest.mark.parametrize("family", [f for f in families() if f.profiles], ids=lambda f: f.family)
