@@ -6,18 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from reslice.cli.daemons import ProbeAddress, checked_address, run_daemon
+from reslice.cli.daemons import MetricsAddress, ProbeAddress, run_daemon
 from reslice.model.names import APPLICATION_XIDS
-
-MetricsAddress = Annotated[
-    str | None,
-    typer.Option(
-        envvar="RESLICE_METRICS_ADDRESS",
-        metavar="HOST:PORT",
-        callback=checked_address,
-        help="Serve /metrics here. By default no port is opened.",
-    ),
-]
 
 
 def _option(name: str, text: str) -> Any:

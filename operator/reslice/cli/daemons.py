@@ -25,15 +25,17 @@ def checked_address(address: str | None) -> str | None:
     return address or None
 
 
-ProbeAddress = Annotated[
-    str | None,
-    typer.Option(
-        envvar="RESLICE_PROBE_ADDRESS",
+def _address(name: str, path: str) -> Any:
+    return typer.Option(
+        envvar=f"RESLICE_{name}_ADDRESS",
         metavar="HOST:PORT",
         callback=checked_address,
-        help="Serve /healthz here. By default no port is opened.",
-    ),
-]
+        help=f"Serve {path} here. By default no port is opened.",
+    )
+
+
+ProbeAddress = Annotated[str | None, _address("PROBE", "/healthz")]
+MetricsAddress = Annotated[str | None, _address("METRICS", "/metrics")]
 
 
 class LogFormatter(logging.Formatter):

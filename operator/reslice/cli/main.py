@@ -1,19 +1,38 @@
 """The `reslice` command. Each command imports what it needs when it runs, so help is quick."""
 
-from importlib.metadata import version as installed_version
 from typing import Annotated
 
 import typer
 
-from reslice.cli import agent, demo, explain, geometries, plan, planner, release, simulate, webhook
+from reslice.cli import (
+    agent,
+    completion,
+    demo,
+    explain,
+    geometries,
+    plan,
+    planner,
+    release,
+    simulate,
+    webhook,
+)
+from reslice.cli.habits import Commands
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Commands,
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 app.command("demo")(demo.command)
 app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)
 app.command("simulate")(simulate.command)
 app.command("release")(release.command)
+app.command("completion")(completion.command)
 app.command("planner")(planner.command)
 app.command("agent")(agent.command)
 app.command("webhook")(webhook.command)
@@ -21,7 +40,9 @@ app.command("webhook")(webhook.command)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        typer.echo(installed_version("reslice"))
+        from importlib.metadata import version
+
+        typer.echo(version("reslice"))
         raise typer.Exit
 
 

@@ -1,6 +1,7 @@
 """Text for people. What comes from a file or a cluster is never markup or an escape."""
 
 import io
+import os
 import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +15,24 @@ from reslice.model.text import printable
 _T = TypeVar("_T")
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Left to `Commands`, so that all output ends alike."""
+        raise BrokenPipeError
+
+
 class Screen:
     def __init__(self) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="replace")  # A Windows code page has no box lines.
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(
+            markup=False,
+            highlight=False,
+            emoji=False,
+            soft_wrap=True,
+            # By itself, rich would keep bold and dim.
+            color_system=None if os.environ.get("NO_COLOR") else "auto",
+        )
 
     def say(self, text: str, indent: int = 0, style: str = "") -> None:
         """Only a terminal gets wrapped lines, so that grep finds a whole sentence."""
