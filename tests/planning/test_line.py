@@ -47,6 +47,12 @@ def test_a_pod_joins_those_that_end_when_it_does(lasts, gpu):
     assert placed(world.plan()) == {"a": f"n1 {gpu}:4g.40gb@0"}
 
 
+def test_a_pod_joins_one_that_runs_for_days_rather_than_open_a_gpu():
+    gpus = node("n1", "", "3g.40gb@4=team/x")
+    world = ordered(gpus, runs("x", "3g.40gb", "30d"), waits("a", "2g.20gb", lasts="1h"))
+    assert placed(world.plan())["a"].startswith("n1 1:")
+
+
 def test_a_deadline_serves_as_a_duration():
     world = two_gpus("15m", "6h", waits("a", "4g.40gb", activeDeadlineSeconds=5 * HOUR))
     assert placed(world.plan()) == {"a": "n1 1:4g.40gb@0"}
@@ -111,6 +117,8 @@ def test_nothing_is_held_for_a_pod_that_will_get_a_gpu_in_one_piece_sooner():
 def test_a_slice_that_no_pod_holds_is_not_waited_for():
     gpus = node("n1", "3g.40gb@4=team/x", "7g.80gb@0=used")
     assert holds(ordered(gpus, waits("large", "7g.80gb")).plan()) == {"large": "0:7g.80gb@0"}
+    alone = node("n1", "3g.40gb@4=used")
+    assert holds(ordered(alone, waits("large", "7g.80gb", age=HOUR)).plan()) == {}
 
 
 def test_a_costly_hold_waits_until_the_pod_has_waited_an_hour():
@@ -166,6 +174,21 @@ def test_held_space_drains_only_while_a_pod_without_a_gate_could_take_it():
     world.schedule()
     world.settle()
     assert world.where("large") == "n1"
+
+
+@pytest.mark.parametrize("profile", ["3g.40gb", "7g.80gb"])
+@pytest.mark.parametrize(
+    ("age", "priority"), [(3 * HOUR, 0), (10, -1)], ids=["starving", "outranks"]
+)
+def test_pods_without_a_gate_cannot_keep_jumping_the_line(profile, age, priority):
+    plain = pod("plain", "7g.80gb", age=0, priority=priority)
+    first = waits("first", profile, age=age)
+    world = ordered(node("n1", "7g.80gb@0=team/x"), first, plain)
+    world.settle()
+    world.delete("x")
+    world.schedule()
+    world.settle()
+    assert (world.where("first"), world.where("plain")) == ("n1", None)
 
 
 def test_only_a_pod_that_ends_in_time_is_let_into_held_space():

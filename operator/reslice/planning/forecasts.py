@@ -47,8 +47,8 @@ def has_misled(pod: Pod, now: float) -> bool:
 
 _Tenures = dict[Instance, Tenure]
 _NEW = Tenure()
-_NAMELESS = Stay(86400, False)
-"""Of a foreign process, or of several pods with shares. Nothing tells that it will ever end."""
+NAMELESS = Stay(86400, False)
+"""Of a foreign process, say. Nothing tells that it will ever end."""
 
 
 class Forecast:
@@ -66,7 +66,7 @@ class Forecast:
         if known is None or known[0] != taken:
             tenures, now = self._tenures(site, gpu), self._draft.now
             stays = {
-                instance: stay(tenure, now) if (tenure := tenures.get(instance)) else _NAMELESS
+                instance: stay(tenure, now) if (tenure := tenures.get(instance)) else NAMELESS
                 for instance in taken
             }
             known = self._stays[site.position, gpu] = taken, stays
@@ -96,7 +96,8 @@ def _running(site: Site) -> Mapping[int, _Tenures]:
     for gpu, holders in survey.node.status.holders.items():
         shared = survey.node.status.shares.get(gpu, ())
         for instance, key in holders.items():
-            if instance not in shared:
-                pod = pods.get(key)
-                tenures[gpu][instance] = Tenure(pod.started, pod.duration) if pod else _NEW
+            pod = pods.get(key)
+            tenure = Tenure(pod.started, pod.duration) if pod else _NEW
+            # Of the pods that share a device, only one is named.
+            tenures[gpu][instance] = Tenure(tenure.since) if instance in shared else tenure
     return tenures

@@ -31,6 +31,8 @@ GPU_DELAYED = 3 / 3600
 HALF_DELAYED = 5 / 3600
 ENDS_EARLY = 1 / 3600
 """Which leaves a gap that is of use only to another small pod."""
+EARLIEST_SECONDS = 2 * 3600
+"""Without this limit, pods would shun the very GPUs that will not empty anyway."""
 
 
 class Spot(NamedTuple):
@@ -65,7 +67,7 @@ def _rated(
             continue
         stays = forecast.stays(site, gpu)
         beyond = own - max((stay.seconds for stay in stays.values()), default=0)
-        common = GPU_DELAYED * beyond if beyond > 0 else ENDS_EARLY * -beyond
+        common = GPU_DELAYED * beyond if beyond > 0 else ENDS_EARLY * min(-beyond, EARLIEST_SECONDS)
         common += 0 if pod.duration else NEIGHBOUR * len(stays)
         for way in ways:
             penalty = common + way.penalty

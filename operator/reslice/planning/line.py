@@ -53,9 +53,12 @@ class _Window(NamedTuple):
 
 
 class Line:
-    def __init__(self, draft: Draft, held: Sequence[Held], may_hold: bool) -> None:
+    def __init__(
+        self, draft: Draft, pods: Sequence[Pod], held: Sequence[Held], may_hold: bool
+    ) -> None:
         self._draft, self._board, self._now = draft, draft.board, draft.now
         self._ordered = draft.board.ordered
+        self._pods = pods
         self._earlier = {pod.uid: (site, reservation) for pod, site, reservation in held}
         self._forecast = Forecast(draft)
         self._prospector = Prospector(draft, self._forecast)
@@ -172,10 +175,29 @@ class Line:
             return False
         self._prospector.await_(found[0], found[1].slices)
         self._awaited[found[0].position] += 1
-        if not found[1].opens_at_once:
+        if not found[1].opens_at_once or self._may_be_jumped(pod, found[0], found[1].slices[0]):
             is_same = earlier == (found[0], tuple(sorted(found[1].slices)))
             self._hold(pod, *found, stored.until if stored and is_same else None)
         return True
+
+    def _may_be_jumped(self, pod: Pod, site: Site, piece: Slice) -> bool:
+        """By a pod without a gate, which would be handed the slice in the way once that is free."""
+        space, is_starving = site.spaces[piece.gpu], self._now >= pod.created + STARVING_SECONDS
+        slots = slots_of(space, piece.instance)
+        return any(
+            rank_in_line(rival) > rank_in_line(pod)
+            and (is_starving or rival.priority < pod.priority)
+            and (pod.queued or blocker.profile not in pod.slices)
+            for blocker in space.taken
+            if space.rules.masks[blocker] & slots
+            and (rival := self._last_ungated.get(blocker.profile))
+        )
+
+    @cached_property
+    def _last_ungated(self) -> dict[str, Pod]:
+        """By profile."""
+        ungated = sorted((pod for pod in self._pods if not pod.queued), key=rank_in_line)
+        return {profile: pod for pod in ungated for profile in pod.slices}
 
     def _is_near_the_front(self, pod: Pod, nodes: int) -> bool:
         """Counted among its own nodes, so that one pool's backlog costs another nothing."""

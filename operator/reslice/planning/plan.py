@@ -174,7 +174,7 @@ def _serve_by_priority(
     classes |= {priority: [] for priority in evictor.priorities}
     for pod in pods:
         classes.setdefault(pod.priority, []).append(pod)
-    line = Line(draft, held, may_hold)
+    line = Line(draft, pods, held, may_hold)
     holder, left_over = Holder(draft, line.holds_for), []
     for priority in sorted(classes, reverse=True):
         ours = [entry for entry in held if entry[0].priority == priority]

@@ -10,7 +10,7 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import largest_first, largest_profile
-from reslice.planning.forecasts import Forecast
+from reslice.planning.forecasts import NAMELESS, Forecast
 from reslice.planning.holds import nearest_first
 from reslice.planning.regions import is_holdable, slots_of
 from reslice.planning.seating import suited
@@ -132,16 +132,20 @@ class Prospector:
             for place, size, blockers, penalty, opens_at_once in shapes:
                 window = guess = guesses = busy = 0.0
                 for blocker, slots in blockers:
-                    seconds, is_stated = stays[blocker]
+                    if (stay := stays[blocker]) is NAMELESS:
+                        break
+                    seconds, is_stated = stay
                     busy += seconds * slots
                     if not is_stated:
                         guess, guesses = seconds if seconds > guess else guess, guesses + seconds
                     elif seconds > window:
                         window = seconds
-                seconds = max(window, guess + FURTHER_GUESS * (guesses - guess))
-                idle = seconds * size - busy
-                score = seconds + IDLE_WEIGHT * idle + penalty
-                yield Prospect(score, (Slice(gpu, place),), seconds, idle, window, opens_at_once)
+                else:
+                    seconds = max(window, guess + FURTHER_GUESS * (guesses - guess))
+                    idle = seconds * size - busy
+                    score = seconds + IDLE_WEIGHT * idle + penalty
+                    slices = (Slice(gpu, place),)
+                    yield Prospect(score, slices, seconds, idle, window, opens_at_once)
 
 
 def _together(site: Site, parts: Sequence[Prospect]) -> Prospect:
