@@ -201,3 +201,10 @@ def test_a_move_works_and_none_is_cheaper_whose_replacements_fit_on_other_gpus(b
         assert not least or (chosen and cost(chosen[1]) <= least), seed
         moves += bool(chosen) and cost(chosen[1])[0] == PRIORITY
     assert moves
+
+
+@pytest.mark.parametrize("seed", [3442, 3870, 3996])
+def test_replacements_that_fit_only_in_another_order_are_found(seed):
+    case = Case(seed, "Defragment")
+
+    assert cost(case.chosen()[1]) == case.least_cost(True) == (PRIORITY, 2)

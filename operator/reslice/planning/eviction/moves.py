@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import islice, permutations
 
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU
@@ -16,6 +17,8 @@ from reslice.planning.fitting import compute_of, taking
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Snapshot
 from reslice.planning.spaces import TROUBLED, Spaces
+
+ORDERS_TRIED = 6
 
 _OBJECTS_PER_STEP = 50
 
@@ -46,10 +49,11 @@ class Mover:
         replacements = list(map(self._replacement, largest_first))
         board.rearrange(site, held)
         try:
-            if not _place(board, replacements, self._nodes, None, steps):
-                return False
-            filters = self._filters_after(pod, site, victims, replacements, steps)
-            return _place(board, replacements, self._nodes, filters, steps)
+            for order in islice(permutations(replacements), ORDERS_TRIED):
+                if _place(board, order, self._nodes, None, steps):
+                    filters = self._filters_after(pod, site, victims, order, steps)
+                    return _place(board, order, self._nodes, filters, steps)
+            return False
         finally:
             board.rearrange(site, before)
 
