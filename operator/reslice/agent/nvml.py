@@ -53,18 +53,28 @@ class Card:
         memory = unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
         self._memory_mib = memory.total >> 20 if memory else 0
         self._mig_on = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
-        self._profiles = dict(self._read_profiles()) if self._has_mig else {}
+        self._profiles = {name: info for name, _, info in self.profiles()} if self._has_mig else {}
 
-    def read(self) -> Reading:
+    @property
+    def mig_mode(self) -> tuple[bool, bool] | None:
+        """The current and the pending one. None if the GPU has no MIG."""
+        return (self._mig_on, self._mig_on != self._switch_pending) if self._has_mig else None
+
+    def describe(self) -> Gpu:
+        """Needs none of the rights that listing the instances does."""
         model = pynvml.nvmlDeviceGetName(self._handle)
         uuid = pynvml.nvmlDeviceGetUUID(self._handle)
-        gpu = Gpu(self._index, uuid, model, self._memory_mib, self._grid(model))
+        return Gpu(self._index, uuid, model, self._memory_mib, self._grid(model))
+
+    def read(self) -> Reading:
+        gpu = self.describe()
         minor = if_answered(pynvml.nvmlDeviceGetMinorNumber, self._handle)
         if self._mig_on:
             return Reading(gpu, tuple(self._slices(minor)), switch_pending=self._switch_pending)
         if processes := processes_on([self._handle]):
             processes = with_utilisation(self._handle, processes)
-        whole = _device(Slice(self._index, WHOLE), (uuid,), DeviceAddress(uuid, minor), processes)
+        address = DeviceAddress(gpu.uuid, minor)
+        whole = _device(Slice(self._index, WHOLE), (gpu.uuid,), address, processes)
         utilisation = utilisation_of(self._handle)
         return Reading(gpu, (whole,), switch_pending=self._switch_pending, utilisation=utilisation)
 
@@ -142,15 +152,14 @@ class Card:
         current, pending = pynvml.nvmlDeviceGetMigMode(handle)
         return status, current, pending
 
-    def _read_profiles(self) -> Iterator[tuple[str, Any]]:
+    def profiles(self) -> Iterator[tuple[str, int, Any]]:
+        """Each one's name, its enum and the driver's answer."""
         for enum, suffix in _PROFILE_ENUMS.items():
             if info := _profile_info(
                 pynvml.nvmlDeviceGetGpuInstanceProfileInfo, self._handle, enum
             ):
-                yield (
-                    profile_name(info.sliceCount, info.memorySizeMB, self._memory_mib, suffix),
-                    info,
-                )
+                name = profile_name(info.sliceCount, info.memorySizeMB, self._memory_mib, suffix)
+                yield name, enum, info
 
     def _grid(self, model: str) -> Grid | None:
         if not self._has_mig:

@@ -61,7 +61,7 @@ def rival(
     if not named and not (resources and sockets):
         return None
     evidence = {
-        "pod": [_key(pod) for pod in pods if _looks_like_gpu_plugin(pod)],
+        "pod": [_key(pod) for pod in pods if looks_like_gpu_plugin(pod)],
         "socket": named or sockets,
         "offering": resources,
     }
@@ -84,7 +84,7 @@ def _key(pod: Json) -> str:
     return f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
 
 
-def _looks_like_gpu_plugin(pod: Json) -> bool:
+def looks_like_gpu_plugin(pod: Json) -> bool:
     spec = pod["spec"]
     paths = [volume.get("hostPath", {}).get("path", "") for volume in spec.get("volumes", ())]
     return (

@@ -19,7 +19,9 @@ _COMPUTE_PROFILE_IDS = {
     2: pynvml.NVML_COMPUTE_INSTANCE_PROFILE_2_SLICE,
     3: pynvml.NVML_COMPUTE_INSTANCE_PROFILE_3_SLICE,
     4: pynvml.NVML_COMPUTE_INSTANCE_PROFILE_4_SLICE,
+    6: pynvml.NVML_COMPUTE_INSTANCE_PROFILE_6_SLICE,
     7: pynvml.NVML_COMPUTE_INSTANCE_PROFILE_7_SLICE,
+    8: pynvml.NVML_COMPUTE_INSTANCE_PROFILE_8_SLICE,
 }
 
 
@@ -38,6 +40,9 @@ class SimulatedGpu:
     """How a virtual machine has it. There it cannot be reset."""
     port: Port | None = None
     """None: the driver tells nothing of the topology. See `wired`."""
+    board: "Board | None" = None
+    """In place of the model's, as from an inventory."""
+    switch_pending: bool = False
 
     @classmethod
     def without_mig(cls, name: str = "NVIDIA L4") -> "SimulatedGpu":
@@ -109,6 +114,8 @@ def board_of(gpu: SimulatedGpu) -> Board:
     # Imported here so that a process which only uses a machine loads no pydantic or YAML for it.
     from reslice.model.families import family_of, model_key
 
+    if gpu.board:
+        return gpu.board
     if not gpu.model and gpu.name:
         return Board(gpu.name, _NO_MIG_MEMORY_MIB, False, False, ())
     family = family_of(gpu.model)

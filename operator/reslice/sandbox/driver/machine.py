@@ -38,15 +38,17 @@ class Machine:
         *,
         old_driver: bool = False,
         driver_loaded: bool = True,
+        version: str | None = None,
     ) -> "Machine":
         """An old driver has only version-1 profile queries, and answers them only in MIG mode."""
-        state = State([], old_driver, driver_loaded)
+        state = State([], old_driver, driver_loaded, version)
         for index, wanted in enumerate(gpus):
             name = uuid.uuid5(uuid.NAMESPACE_URL, f"{directory.resolve()}#{index}")
             # On real hosts, too, minor numbers need not follow the indices.
             minor = len(gpus) - 1 - index
             gpu = Gpu(index, minor, f"GPU-{name}", board_of(wanted), wanted.mig, wanted.mig)
             gpu.vm, gpu.port = wanted.vm, wanted.port
+            gpu.pending_mig ^= wanted.switch_pending
             if wanted.mig:
                 gpu.require_mig_support()
             for instance in wanted.instances:

@@ -40,7 +40,8 @@ def by_id(profiles: Sequence[_Profile], profile_id: Any) -> _Profile:
 
 
 def driver_version(call: Call, buffer: Any, size: Any) -> None:
-    put_text(buffer, size, "535.183.01" if call.state.old_driver else "610.43.02")
+    usual = "535.183.01" if call.state.old_driver else "610.43.02"
+    put_text(buffer, size, call.state.version or usual)
 
 
 def gpu_count(call: Call, count: Any) -> None:

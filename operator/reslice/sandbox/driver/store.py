@@ -76,6 +76,7 @@ class State:
     gpus: list[Gpu]
     old_driver: bool
     driver_loaded: bool
+    version: str | None = None
     troubles: list[Trouble] = field(default_factory=list)
     last_hold: int = 0
     last_pid: int = 2**22
