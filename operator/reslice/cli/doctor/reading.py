@@ -1,0 +1,235 @@
+"""Reads as much of a cluster as the caller may. Its only POSTs are reviews, which store nothing."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from http import HTTPStatus
+from pathlib import Path
+from typing import TypeVar
+
+from kubernetes.aio import client
+
+from reslice.cli.doctor.facts import Facts, Refusal, Right
+from reslice.cli.doctor.pods import PodCensus
+from reslice.cli.doctor.shipped import read_shipped
+from reslice.cli.live import ClusterError
+from reslice.cli.parsers import InputError
+from reslice.kube.api import UNFINISHED, Api, ApiError, NoCredentialsError, load_configuration
+from reslice.model import names
+from reslice.model.nodes import Node, parse_node
+from reslice.model.policies import parse_policy
+from reslice.model.records import Json, cause_of
+from reslice.model.sharing import parse_sharing
+
+_T = TypeVar("_T")
+_ADMISSION, _RBAC = "admissionregistration.k8s.io", "rbac.authorization.k8s.io"
+_EXTENSIONS, _AUTHORIZATION = "apiextensions.k8s.io", "authorization.k8s.io"
+_VERSIONS = {names.GROUP: names.VERSION, "karpenter.sh": "v1alpha1"}
+_OBJECTS = (
+    Right("get", "coordination.k8s.io", "leases", names.NAMESPACE, names.PLANNER_LEASE),
+    Right("get", _ADMISSION, "mutatingwebhookconfigurations", name="reslice"),
+    Right("get", "scheduling.k8s.io", "priorityclasses", name=names.PLACEHOLDER_PRIORITY_CLASS),
+    Right("get", "", "configmaps", "kube-system", "cluster-autoscaler-status"),
+)
+_TO_INSTALL = (
+    Right("create", _EXTENSIONS, "customresourcedefinitions"),
+    Right("create", "", "namespaces"),
+    Right("create", _RBAC, "clusterroles"),
+    Right("create", _RBAC, "clusterrolebindings"),
+    Right("create", _ADMISSION, "validatingadmissionpolicies"),
+    Right("create", "scheduling.k8s.io", "priorityclasses"),
+    Right("create", "apps", "daemonsets", names.NAMESPACE),
+    Right("create", "apps", "deployments", names.NAMESPACE),
+    Right("patch", "", "nodes"),
+)
+_AT_ONCE = 8
+
+
+async def gather_facts(kubeconfig: Path | None, context: str | None) -> Facts:
+    try:
+        configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
+        connection = client.ApiClient(configuration)
+    except NoCredentialsError as error:
+        raise InputError(f"{error}; or check this machine's GPUs with --local") from None
+    except (OSError, ValueError, KeyError) as error:
+        # Not the error's text, which may quote a line with a token.
+        raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
+    async with connection:
+        try:
+            return await _Reader(Api(connection)).facts()
+        except ApiError as error:
+            if error.status == HTTPStatus.UNAUTHORIZED:
+                cause = f"the cluster at {configuration.host} does not accept your credentials"
+                raise ClusterError(f"{cause}: {error}") from None
+            cause = f"cannot reach the cluster at {configuration.host}"
+            raise ClusterError(f"{cause}: {error}") from None
+
+
+class _Reader:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._refusals: list[Refusal] = []
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def facts(self) -> Facts:
+        facts = await self._installation()
+        facts = await self._with_workloads(await self._with_nodes(facts))
+        facts = await self._with_rights(await self._with_policies(facts))
+        return replace(facts, refusals=list(dict.fromkeys(self._refusals)))
+
+    async def _installation(self) -> Facts:
+        version, now = await self._api.get_dated("/version")
+        shipped, objects, crds = read_shipped(), {}, {}
+        # Straight after the clock, or a slow list of pods would age the Lease.
+        for right in _OBJECTS:
+            if (found := await self._attempt(right, self._get(_path(right)))) is not None:
+                objects[right.resource] = found or None
+        discovery = Right("get", names.GROUP, "")
+        group = await self._attempt(discovery, self._get(_path(discovery)))
+        served = None if group is None else {r["name"] for r in group.get("resources", ())}
+        for plural in sorted(shipped.crds.keys() & (served or ())):
+            name = f"{plural}.{names.GROUP}"
+            right = Right("get", _EXTENSIONS, "customresourcedefinitions", name=name)
+            if found := await self._attempt(right, self._get(_path(right))):
+                crds[plural] = found
+        return Facts(
+            shipped,
+            now or time.time(),
+            version.get("gitVersion", ""),
+            await self._user(),
+            served=None if served is None else frozenset(served),
+            crds=crds,
+            objects=objects,
+        )
+
+    async def _user(self) -> str | None:
+        try:
+            review = await self._api.create("/apis/authentication.k8s.io/v1/selfsubjectreviews", {})
+        except ApiError:
+            return None  # Before Kubernetes 1.28, which is a finding of its own.
+        return str(review["status"]["userInfo"].get("username") or "") or None
+
+    async def _with_nodes(self, facts: Facts) -> Facts:
+        nodes: list[Node] = []
+        runtimes = {}
+
+        def add(raw: Json) -> None:
+            nodes.append(parse_node(raw))
+            info = raw.get("status", {}).get("nodeInfo", {})
+            runtimes[nodes[-1].name] = info.get("containerRuntimeVersion", "")
+
+        if not await self._each(Right("list", "", "nodes"), add):
+            return facts
+        has_karpenter = any("karpenter.sh/nodepool" in node.labels for node in nodes)
+        overlays = await self._list("karpenter.sh", "nodeoverlays") if has_karpenter else None
+        return replace(facts, nodes=nodes, runtimes=runtimes, overlays=overlays)
+
+    async def _with_workloads(self, facts: Facts) -> Facts:
+        census = PodCensus()
+        if await self._each(Right("list", "", "pods"), census.add, fieldSelector=UNFINISHED):
+            facts = replace(facts, workloads=census.result())
+        if (found := await self._list("apps", "daemonsets")) is None:
+            return facts
+        specs = {
+            (raw["metadata"]["namespace"], raw["metadata"]["name"]): raw["spec"]["template"]["spec"]
+            for raw in found
+        }
+        return replace(facts, daemon_sets=specs)
+
+    async def _with_policies(self, facts: Facts) -> Facts:
+        stored, unreadable = [], {}
+
+        async def read(plural: str, parse: Callable[[Json], _T]) -> list[_T] | None:
+            if facts.served is not None and plural not in facts.served:
+                return []
+            if (found := await self._list(names.GROUP, plural)) is None:
+                return None
+            parsed = []
+            for raw in found:
+                stored.append(raw)
+                try:
+                    parsed.append(parse(raw))
+                except ValueError as error:
+                    unreadable[raw["kind"], raw["metadata"]["name"]] = cause_of(error)
+            return parsed
+
+        return replace(
+            facts,
+            policies=await read(names.POLICY_PLURAL, parse_policy),
+            sharing=await read(names.SHARING_PLURAL, parse_sharing),
+            stored_policies=stored,
+            unreadable_policies=unreadable,
+        )
+
+    async def _with_rights(self, facts: Facts) -> Facts:
+        wanted = dict(facts.shipped.rights) if facts.is_installed else {"": _TO_INSTALL}
+        if not facts.objects.get("mutatingwebhookconfigurations"):
+            wanted.pop("reslice-webhook", None)
+        return replace(
+            facts, lacking={name: await self._lacking(name, wanted[name]) for name in wanted}
+        )
+
+    async def _lacking(self, account: str, rights: Iterable[Right]) -> list[Right]:
+        """Of a ServiceAccount in our namespace, or without one, of the caller."""
+        kind = "subjectaccessreviews" if account else "selfsubjectaccessreviews"
+        asking, ours = Right("create", _AUTHORIZATION, kind), f"serviceaccounts:{names.NAMESPACE}"
+        who = {
+            "user": f"system:serviceaccount:{names.NAMESPACE}:{account}",
+            "groups": ["system:authenticated", "system:serviceaccounts", f"system:{ours}"],
+        }
+
+        async def lacks(right: Right) -> list[Right]:
+            resource, _, subresource = right.resource.partition("/")
+            attributes = right._asdict() | {"resource": resource, "subresource": subresource}
+            spec = {"resourceAttributes": attributes, **(who if account else {})}
+            async with self._turns:
+                if any(refusal.right == asking for refusal in self._refusals):
+                    return []
+                review = await self._attempt(
+                    asking, self._api.create(_path(asking), {"spec": spec})
+                )
+            return [right] if review and not review["status"]["allowed"] else []
+
+        return [right for found in await asyncio.gather(*map(lacks, rights)) for right in found]
+
+    async def _list(self, group: str, resource: str) -> list[Json] | None:
+        items: list[Json] = []
+        return items if await self._each(Right("list", group, resource), items.append) else None
+
+    async def _each(self, right: Right, add: Callable[[Json], None], **query: object) -> bool:
+        async def read() -> bool:
+            try:
+                async for page in self._api.pages(_path(right), **query):
+                    for raw in page["items"]:
+                        add(raw)
+            except ApiError as error:
+                if error.status != HTTPStatus.NOT_FOUND:
+                    raise
+            return True
+
+        return bool(await self._attempt(right, read()))
+
+    async def _get(self, path: str) -> Json:
+        """Empty if it does not exist."""
+        try:
+            return await self._api.get(path)
+        except ApiError as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return {}
+
+    async def _attempt(self, right: Right, request: Awaitable[_T]) -> _T | None:
+        try:
+            return await request
+        except ApiError as error:
+            if error.status in (0, HTTPStatus.UNAUTHORIZED):
+                raise
+            self._refusals.append(Refusal(right, error.status == HTTPStatus.FORBIDDEN, str(error)))
+            return None
+
+
+def _path(right: Right) -> str:
+    root = f"/apis/{right.group}/{_VERSIONS.get(right.group, 'v1')}" if right.group else "/api/v1"
+    scope = right.namespace and f"namespaces/{right.namespace}"
+    return "/".join(filter(None, (root, scope, right.resource, right.name)))

@@ -1,0 +1,230 @@
+"""From the GPU Operator to reslice on a real API server, by pasting what the doctor prints."""
+
+import re
+import shutil
+import socket
+
+import pytest
+
+from reslice.cli.doctor.agents import _admits
+from reslice.sandbox import deployment
+from reslice.sandbox.client import pod_path, write_kubeconfig
+from reslice.sandbox.controlplane import control_plane
+from reslice.sandbox.observer import slice_pod
+from reslice.sandbox.processes import wait_until
+from tests.cli.doctor import neighbours
+from tests.cli.doctor.patient import findings, paste
+from tests.cli.saved import run
+
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+AGENTS = "/apis/apps/v1/namespaces/reslice-system/daemonsets/reslice-agent"
+HELM_PLUGIN = "/apis/apps/v1/namespaces/default/daemonsets/plugin"
+SCALED = {"k8s.amazonaws.com/accelerator": "nvidia-h100"}
+KARPENTER = {"karpenter.sh/nodepool": "gpu", "node.kubernetes.io/instance-type": "p5.48xlarge"}
+OVERLAYS = {
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "nodeoverlays.karpenter.sh"},
+    "spec": {
+        "group": "karpenter.sh",
+        "scope": "Cluster",
+        "names": {"plural": "nodeoverlays", "kind": "NodeOverlay"},
+        "versions": [
+            {
+                "name": "v1alpha1",
+                "served": True,
+                "storage": True,
+                "schema": {
+                    "openAPIV3Schema": {
+                        "type": "object",
+                        "x-kubernetes-preserve-unknown-fields": True,
+                    }
+                },
+            }
+        ],
+    },
+}
+
+
+class Patient:
+    def __init__(self, plane):
+        self.plane, self.client = plane, plane.client
+        self.kubeconfig = shutil.copy(plane.kubeconfig, plane.root / "it's $(my) config")
+
+    def findings(self):
+        return findings(self.kubeconfig)
+
+    def cure(self, *codes):
+        before = self.findings()
+        for code in codes:
+            paste(self.plane, before[code]["fix"])
+        self._remove_unwanted_daemons()
+        wait_until(lambda: self.findings().keys().isdisjoint(codes), f"{codes} to be cured")
+        return before
+
+    def add_node(self, name, labels):
+        status = {"nodeInfo": {"containerRuntimeVersion": "containerd://1.6.20"}}
+        body = {"metadata": {"name": name, "labels": labels}, "status": status}
+        self.client.post("/api/v1/nodes", body)
+
+    def add_pod(self, pod):
+        self.client.post(pod_path(pod).rpartition("/")[0], pod)
+
+    def _remove_unwanted_daemons(self):
+        """As the DaemonSet controller would."""
+        labels = {
+            node["metadata"]["name"]: node["metadata"]["labels"]
+            for node in self.client.get("/api/v1/nodes")["items"]
+        }
+        for pod in self.client.get("/api/v1/pods", fieldSelector="spec.nodeName!=")["items"]:
+            spec = pod["spec"]
+            if pod["metadata"]["labels"]["app"] == "plugin":
+                spec = self.client.get(HELM_PLUGIN)["spec"]["template"]["spec"]
+            if not _admits(spec, labels[pod["spec"]["nodeName"]]):
+                self.client.delete(pod_path(pod), gracePeriodSeconds=0)
+
+    def writes(self):
+        """All requests that could store something, but for the control plane's own."""
+        pattern = r'^apiserver_request_total{.*resource="(\w+)".*verb="(\w+)".*} (\d+)$'
+        return {
+            (resource, verb, count)
+            for resource, verb, count in re.findall(pattern, self.client.get("/metrics"), re.M)
+            if verb not in ("GET", "LIST", "WATCH")
+            and not resource.endswith(("reviews", "leases", "events"))
+        }
+
+
+def under_the_gpu_operator(patient):
+    patient.plane.create_namespace("gpu-operator")
+    for number in range(9):
+        name = f"single-{number}"
+        patient.add_node(name, neighbours.SINGLE | SCALED)
+        patient.add_pod(neighbours.operators_plugin(name, "volume-mounts"))
+        patient.add_pod(neighbours.mig_manager(name))
+    patient.add_pod(neighbours.daemon("nvidia-driver-daemonset", "single-0"))
+    product = {"nvidia.com/gpu.product": "NVIDIA-A30", "nvidia.com/gpu.count": "2"}
+    patient.add_node("helm", product | KARPENTER)
+    pod = neighbours.daemon(
+        "plugin", "helm", "default", neighbours.PLUGIN_IMAGE, volumes=neighbours.SOCKETS
+    )
+    patient.add_pod(pod)
+    labels = pod["metadata"]["labels"]
+    template = {"metadata": {"labels": labels}, "spec": pod["spec"] | {"nodeName": None}}
+    spec = {"selector": {"matchLabels": labels}, "template": template}
+    about = {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": "plugin"}}
+    status = {"name": "cluster-autoscaler-status", "namespace": "kube-system"}
+    autoscaler = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": status}
+    patient.client.apply([about | {"spec": spec}, autoscaler, OVERLAYS])
+
+
+@pytest.fixture(scope="module")
+def patient(binaries):
+    with control_plane(binaries) as plane:
+        patient = Patient(plane)
+        under_the_gpu_operator(patient)
+        yield patient
+
+
+@pytest.fixture(scope="module")
+def before_installing(patient):
+    """What an administrator and a stranger are told. Afterwards reslice is installed."""
+    stranger = patient.client.kubeconfig_for("default", "default", patient.plane.root / "stranger")
+    told = {"stranger": findings(stranger), "administrator": patient.cure("NotInstalled")}
+    return stranger, told
+
+
+@pytest.mark.cluster
+def test_before_installing_it_tells_what_lies_ahead(before_installing):
+    _, told = before_installing
+
+    assert [f"{it['severity']} {code}" for code, it in told["administrator"].items()] == [
+        *("warning DriverNotReady", "note DriverOverlay", "note NotInstalled"),
+        *(
+            "warning OtherMigManager",
+            "warning SingleStrategy",
+            "note NoPolicy",
+            "warning OtherPlugin",
+        ),
+        *("warning AutoscalerSeesUnready", "warning KarpenterBlindToSlices"),
+    ]
+    assert list(told["stranger"]) == ["CallerLacksRights", "CannotInstall", "NotInstalled"]
+    assert told["stranger"]["CallerLacksRights"]["severity"] == "blocker"
+
+
+@pytest.mark.cluster
+def test_a_stranger_can_be_given_the_rights_and_nothing_is_written(patient, before_installing):
+    stranger, _ = before_installing
+
+    def is_content():
+        if lack := findings(stranger).get("CallerLacksRights"):
+            paste(patient.plane, lack["fix"], patient.plane.kubeconfig)
+        return not lack
+
+    wait_until(is_content, "the stranger to have all rights")
+
+    before = patient.writes()
+    assert findings(stranger).keys() == patient.findings().keys()
+    assert patient.writes() == before
+
+
+@pytest.mark.cluster
+def test_the_printed_fixes_take_the_nodes_over(patient, before_installing):
+    patient.cure("WrongDriverRoot")
+    mounts = patient.client.get(AGENTS)["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
+    assert [it["mountPath"] for it in mounts if it["name"] in ("driver", "dev")] == ["/run/nvidia"]
+    patient.cure("RuntimeLacksCdi")
+    patient.cure("DeviceListDiffers", "AgentNotScheduled")
+    assert patient.client.get(AGENTS)["metadata"]["generation"] == 4
+
+    # All at once, from the text for people.
+    text = run("doctor", "--kubeconfig", patient.kubeconfig).stdout
+    fixes = re.findall(r"^  Fix:\n(.*?)\n\n", text, re.MULTILINE | re.DOTALL)
+    paste(patient.plane, fixes)
+    patient._remove_unwanted_daemons()
+
+    left = patient.findings()
+    assert left.keys() == {"PlannerDown", "AgentMissing", "DriverNotReady"}  # No pod runs here.
+    paste(patient.plane, left["PlannerDown"]["look"] + left["AgentMissing"]["look"])
+    (overlay,) = patient.client.get("/apis/karpenter.sh/v1alpha1/nodeoverlays")["items"]
+    assert overlay["spec"]["capacity"]["nvidia.com/mig-1g.6gb"] == "8"
+
+
+@pytest.mark.cluster
+def test_the_printed_fixes_repair_an_installation(patient, before_installing):
+    client = patient.client
+    about = {"apiVersion": "reslice.dev/v1alpha1", "kind": "PartitionPolicy"}
+    client.apply([about | {"metadata": {"name": "queue"}, "spec": {"ordered": True}}])
+    versions = client.get(f"{CRDS}/partitionpolicies.reslice.dev")["spec"]["versions"]
+    del versions[0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["eviction"]
+    client.patch(f"{CRDS}/partitionpolicies.reslice.dev", {"spec": {"versions": versions}})
+    client.delete(f"{CRDS}/sharingpolicies.reslice.dev")
+    role = "/apis/rbac.authorization.k8s.io/v1/clusterroles/reslice-planner"
+    rules = [rule for rule in client.get(role)["rules"] if rule["verbs"] != ["get", "patch"]]
+    client.patch(role, {"rules": rules})
+    client.delete("/apis/scheduling.k8s.io/v1/priorityclasses/reslice-placeholder")
+    gated = slice_pod("gated", {"1g.10gb": 1})
+    gated["spec"]["schedulingGates"] = [{"name": "reslice.dev/placement"}]
+    client.post("/api/v1/namespaces/default/pods", gated)
+    codes = {"CrdOutdated", "CrdMissing", "AccountLacksRights", "PriorityClassMissing"}
+    codes |= {"PodsStranded", "OrderedWithoutWebhook"}
+    wait_until(lambda: codes <= patient.findings().keys(), "the damage to show")
+
+    told = patient.cure(*codes)
+
+    assert told["AccountLacksRights"]["message"].endswith("may not get pods, patch pods.")
+    assert "refuses spec.eviction, " in told["CrdOutdated"]["message"]
+    assert {"PlannerDown", "WebhookDown"} <= patient.findings().keys()
+    with deployment.planner(patient.plane):
+        wait_until(lambda: "PlannerDown" not in patient.findings(), "the planner's Lease")
+
+
+def test_a_cluster_that_cannot_be_found_or_reached_is_one_line(tmp_path):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        server = f"http://127.0.0.1:{unused.getsockname()[1]}"
+        silent = run("doctor", "--kubeconfig", write_kubeconfig(tmp_path / "k", server, "", "t"))
+    nowhere = run("doctor")
+
+    assert (silent.exit_code, silent.stderr.count("\n")) == (1, 1)
+    assert f"cannot reach the cluster at {server}" in silent.stderr
+    assert (nowhere.exit_code, "--local" in nowhere.stderr) == (2, True)
