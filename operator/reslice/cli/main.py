@@ -8,6 +8,7 @@ from reslice.cli import (
     agent,
     completion,
     demo,
+    doctor,
     explain,
     geometries,
     plan,
@@ -27,6 +28,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 app.command("demo")(demo.command)
+app.command("doctor")(doctor.command)
 app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)
