@@ -28,6 +28,8 @@ WAVE = SLICES | {
 PROFILES = tuple(WAVE)
 STRAYS = 0.15
 """The share of jobs that ask for any profile. They race with the withdrawal of its slices."""
+SERVICES, SERVICE_SECONDS, RIVALLED_SECONDS = 0.25, 10, 40
+"""The share of small jobs that stay for long enough to be evicted."""
 
 # $0 is the container, and the rest says how long it works and how long it takes to stop.
 SCRIPT = """
@@ -53,6 +55,9 @@ class Job:
     priority: int = 0
     movable: bool = False
     protected: bool = False
+    has_rival: bool = False
+    gpu: str | None = None
+    """The UUID of the only GPU that it accepts."""
 
 
 def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
@@ -70,11 +75,23 @@ def jobs(seed: int, long_seconds: float) -> Iterator[Job]:
             has_process=dice.random() < 0.5,
             seconds=round(long_seconds if lives_long else dice.uniform(0.1, 1.5), 2),
             deletion=dice.choices([None, "graceful", "forced"], [8, 1, 1])[0],
-            priority=HIGH_PRIORITY * (dice.random() < 0.1),
-            movable=dice.random() < 0.5,
+            priority=HIGH_PRIORITY * (dice.random() < (0.05 if small else 0.3)),
             protected=dice.random() < 0.15,
         )
+        if small and not lives_long and dice.random() < SERVICES:
+            seconds, movable = min(long_seconds, SERVICE_SECONDS), dice.random() < 0.7
+            job = replace(job, holder="main", seconds=seconds, deletion="graceful", movable=movable)
+            if dice.random() < 0.6:
+                seconds = seconds if job.protected else RIVALLED_SECONDS
+                job = replace(job, has_rival=True, seconds=seconds)
         yield _sized(job, dice) if profile in SIZED else job
+
+
+def rival_of(job: Job, gpu: str) -> Job:
+    """It wants all of the job's GPU. Any other pod finds a place before an eviction is due."""
+    priority = 0 if job.movable else HIGH_PRIORITY
+    rival = Job(f"{job.name}-rival", VOLCANO_SLICE, 1, "main", False, 0.1, None)
+    return replace(rival, mib=75000, priority=priority, gpu=gpu)
 
 
 def _sized(job: Job, dice: random.Random) -> Job:
@@ -101,6 +118,7 @@ def _metadata(job: Job, name: str) -> dict:
         VOLCANO_SHARE: {"nvidia.com/use-gputype": "L4"},
         VOLCANO_SLICE: {"volcano.sh/vgpu-mode": "mig"},
     }.get(job.profile, {})
+    notes |= {"volcano.sh/vgpu-use-gpuuuid": job.gpu} if job.gpu else {}
     notes |= {"reslice.dev/movable": "true"} if job.movable else {}
     notes |= {"reslice.dev/expected-duration": f"{job.seconds}s"} if job.has_process else {}
     owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": job.name, "uid": job.name}
@@ -127,7 +145,7 @@ def pod_body(job: Job, name: str, records: Path) -> dict:
     return {
         "metadata": _metadata(job, name),
         "spec": {
-            "restartPolicy": "Never",
+            "restartPolicy": "Always" if job.movable else "Never",
             "priorityClassName": HIGH_CLASS if job.priority else None,
             "hostNetwork": True,  # The node's private one. It saves four runs of the CNI plugin.
             "enableServiceLinks": False,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from http import HTTPStatus
 from queue import SimpleQueue
@@ -14,7 +14,7 @@ from reslice.sandbox.client import ApiError
 from reslice.sandbox.processes import wait_until
 from tests.chaos.cluster import PODS, Cluster, Node
 from tests.chaos.evidence import NAMESPACE, RECORDS
-from tests.chaos.jobs import Job, pod_body
+from tests.chaos.jobs import Job, pod_body, rival_of
 from tests.chaos.journal import follow
 
 ORPHAN_SECONDS = 10
@@ -105,7 +105,8 @@ class Workload:
                     self.seen["sized" if attempt.job.mib else "ordered"] += 1
             else:
                 self.failed += 1
-                self._submit(Attempt(attempt.job, attempt.number + 1))
+                job = replace(attempt.job, seconds=1) if attempt.job.has_rival else attempt.job
+                self._submit(Attempt(job, attempt.number + 1))
             if not attempt.deleted:
                 self._send(self._cluster.client.delete, f"{PODS}/{name}")
 
@@ -143,12 +144,26 @@ class Workload:
             attempt = self._attempts[name]
             if container == attempt.job.holder and what == "start":
                 self._note_mode(attempt, devices)
+                self._send_rival(attempt, devices)
             if container == attempt.job.holder and what == "end":
                 self._end_process(attempt)
             elif container == attempt.job.holder and attempt.job.has_process:
                 self._start_process(attempt, devices)
             if (container, what) == ("main", "start") and attempt.job.deletion:
                 self._timers.append((time.time() + attempt.job.seconds, self._delete, attempt))
+
+    def _send_rival(self, attempt: Attempt, devices: list[str]) -> None:
+        if not attempt.job.has_rival or attempt.number or self._cluster.winding_down.is_set():
+            return
+        gpus = (
+            uuid
+            for node in self._cluster.nodes
+            for uuid, index in node.gpus.items()
+            if not set(devices).isdisjoint(node.devices(index).values())
+        )
+        if (gpu := next(gpus, None)) and f"{attempt.job.name}-rival-0" not in self._attempts:
+            self.in_flight += 1
+            self._submit(Attempt(rival_of(attempt.job, gpu), 0))
 
     def _note_mode(self, attempt: Attempt, devices: list[str]) -> None:
         for node in self._cluster.nodes:
