@@ -329,6 +329,7 @@ def test_a_thousand_nodes_fit_on_a_screen_or_two(capsys):
     text = capsys.readouterr().out
     assert len(text.splitlines()) < 50
     assert max(map(len, text.splitlines())) < 250
+    assert "label node -l nvidia.com/gpu.product=NVIDIA-H100-80GB-HBM3-MIG-1g.10gb " in text
     assert "GpuError on gpu-000, gpu-001, gpu-002, and 297 more" in text
 
 

@@ -183,7 +183,7 @@ def test_a_damaged_report_is_refused_with_the_cause(tmp_path, old, new, complain
 
 def test_the_documented_command_runs_on_a_report(tmp_path):
     report = local(Machine.create(tmp_path / "real", [H100])).stdout
-    (tmp_path / "gpus.yaml").write_text(report, encoding="utf-16")
+    (tmp_path / "gpus.yaml").write_text(report.replace(" ", "\xa0"), encoding="utf-16")
 
     def on(name):
         command = ["-m", "reslice.sandbox.driver", tmp_path / name, "reslice", "doctor", "--local"]

@@ -7,6 +7,8 @@ from reslice.cli.doctor.findings import Command, Finding
 from reslice.model.nodes import Node
 
 MOST_NAMES = 8
+_TELLING = ("nvidia.com/gpu.present", "nvidia.com/gpu.product", "nvidia.com/mig.config")
+"""Preferred among equals: a reader sees at once which nodes are meant."""
 
 
 def with_selectors(findings: Sequence[Finding], nodes: Sequence[Node]) -> list[Finding]:
@@ -38,8 +40,7 @@ def _selector(names: Set[str], nodes: Sequence[Node], unfit: Set[str]) -> str | 
 
     chosen: list[str] = []
     while common and (others or not chosen):
-        # Among equals, one that says "GPU node", which stays true of nodes that join meanwhile.
-        key, value = best = min(common, key=lambda it: (left_by(it), "nvidia" not in it[0]))
+        key, value = best = min(common, key=lambda it: (left_by(it), it[0] not in _TELLING))
         common.remove(best)
         chosen.append(f"{key}={value}")
         others = [labels for labels in others if labels.get(key) == value]

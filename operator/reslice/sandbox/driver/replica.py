@@ -22,7 +22,8 @@ def read_inventory(path: Path) -> Inventory:
     data = path.read_bytes()
     try:
         text = _FENCE.sub("", data.decode(yaml.reader.Reader(data).encoding or "utf-8"))
-        return Inventory.model_validate(yaml.safe_load(text))
+        # Copied from a web page, its indentation may be no-break spaces.
+        return Inventory.model_validate(yaml.safe_load(text.replace("\xa0", " ")))
     except yaml.YAMLError as error:
         raise ValueError(" ".join(str(error).split())) from None
     except ValueError as error:
