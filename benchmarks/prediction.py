@@ -5,6 +5,7 @@ the GPUs simulated.
 """
 
 import argparse
+import random
 import time
 from collections import deque
 from statistics import fmean
@@ -28,6 +29,7 @@ POLL_SECONDS = 0.1
 TICK_SECONDS = 3
 """Times are multiples of it, so that a lag of a second does not swap two events."""
 MEDIAN_SECONDS = 30
+LAGGED_COPIES = 20
 PATIENCE_SECONDS = 60
 """With nothing running and nothing more to come."""
 
@@ -48,6 +50,20 @@ def short_trace(seed, pods, nodes, gpus):
 def predicted(jobs, nodes, gpus, mode):
     starts = replay(jobs, fleet_of(nodes, gpus, MODEL), mode=mode)
     return {start.job.name: start.start_s - start.job.arrival_s for start in starts}
+
+
+def spread(jobs, nodes, gpus, mode):
+    """The least and most mean wait when pods come and go up to a second late, as real ones do."""
+    means, rng = [], random.Random(0)
+    for _ in range(LAGGED_COPIES):
+        lagged = [
+            job._replace(
+                arrival_s=job.arrival_s + rng.random(), duration_s=job.duration_s + rng.random()
+            )
+            for job in jobs
+        ]
+        means.append(fmean(predicted(lagged, nodes, gpus, mode).values()))
+    return f"{min(means):.1f} to {max(means):.1f} s"
 
 
 def observed(stage, jobs, nodes, gpus, mode):
@@ -103,15 +119,18 @@ def main():
     args = parser.parse_args()
     shape = args.nodes, args.gpus_per_node
     jobs = short_trace(args.seed, args.pods, *shape)
-    print("| Mode | Mean wait: predicted, real | Slice-weighted | Median error | Within 5 s |")
-    print("|---|--:|--:|--:|--:|")
+    print(
+        "| Mode | Mean wait: predicted, real | Slice-weighted | Median error | Within 5 s", end=""
+    )
+    print(" | Predicted mean, with lags |\n|---|--:|--:|--:|--:|--:|")
     with control_plane(kubernetes_binaries()) as plane:
         deployment.install(plane)
         with deployment.planner(plane):
             for name in args.mode or MODES:
                 with stage_on(plane) as stage:
                     real = observed(stage, jobs, *shape, MODES[name])
-                print(row(name, jobs, predicted(jobs, *shape, MODES[name]), real), flush=True)
+                figures = row(name, jobs, predicted(jobs, *shape, MODES[name]), real)
+                print(f"{figures} {spread(jobs, *shape, MODES[name])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -108,6 +108,13 @@ def test_a_hold_is_written_once_and_moves_when_its_pod_overruns():
     assert holds(world.plan()) == {"large": "0:7g.80gb@0"}
 
 
+def test_a_hold_stays_while_its_last_pod_takes_a_little_longer():
+    world = two_gpus("65m", "1h", waits("large", "7g.80gb"))
+    world.settle()
+    world.now = START + HOUR + 30
+    assert holds(world.plan()) == {"large": "1:7g.80gb@0"}
+
+
 def test_nothing_is_held_for_a_pod_that_will_get_a_gpu_in_one_piece_sooner():
     gpus = node("n1", "3g.40gb@4=team/x", "7g.80gb@0=team/y")
     pods = runs("x", "3g.40gb", "30m"), runs("y", "7g.80gb", "10m"), waits("large", "7g.80gb")

@@ -31,11 +31,13 @@ class Stay(NamedTuple):
 def stay(tenure: Tenure, now: float) -> Stay:
     since, duration = tenure
     age = now - since if since is not None and since < now else 0
+    guess = TYPICAL_SECONDS + AGEING * age
     if duration is None:
-        return Stay(TYPICAL_SECONDS + AGEING * age, False)
+        return Stay(guess, False)
     if age < duration:
         return Stay(duration - age, True)
-    return Stay(max(OVERRUN_SECONDS, AGEING * age), False)
+    # No leap at the stated end, or a hold would move just as its last pod is shutting down.
+    return Stay(min(age - duration + 1, guess), False)
 
 
 def has_misled(pod: Pod, now: float) -> bool:
