@@ -11,6 +11,7 @@ from reslice.cli import (
     doctor,
     explain,
     geometries,
+    import_,
     plan,
     planner,
     release,
@@ -32,6 +33,7 @@ app.command("doctor")(doctor.command)
 app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)
+app.command("import")(import_.command)
 app.command("simulate")(simulate.command)
 app.command("release")(release.command)
 app.command("completion")(completion.command)

@@ -1,0 +1,146 @@
+"""Finds the configs in a file, however they are wrapped."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from reslice.cli.importing import parted, plugin
+from reslice.cli.importing.printing import yaml_text
+from reslice.cli.inventory import files_of
+from reslice.cli.parsers import InputError, YamlParser
+from reslice.cli.shapes import checked
+from reslice.model.records import Json, cause_of
+from reslice.model.tables import Table, parse_table
+from reslice.model.text import quoted
+
+MAX_WRAPPINGS = 3
+"""Of YAML in a string: Argo CD holds Helm values that hold a config."""
+
+_HOLDS_YAML = re.compile(
+    r'\b(mig-configs|allowedGeometries|migStrategy|timeSlicing|mps|flags|strategy)"?:'
+    r'|\bversion"?:\s*"?v1\b|^\s*- "?\dg\.\d+gb',
+    re.MULTILINE,
+)
+_STRATEGIES = ("none", "single", "mixed")
+_QUOTAS = ("ElasticQuota", "CompositeElasticQuota")
+
+
+@dataclass
+class Findings:
+    tables: list[Table] = field(default_factory=list)
+    """nos's."""
+    layouts: dict[str, parted.Config] = field(default_factory=dict)
+    plugins: dict[str, plugin.Config] = field(default_factory=dict)
+    """By key. A bare file has the empty name."""
+    default_plugin: str | None = None
+    strategy: str | None = None
+    """From Helm values or a ClusterPolicy, which outrank the plugin's config."""
+    nodes: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Their labels."""
+    notes: list[str] = field(default_factory=list)
+    _seen: set[tuple[str, str]] = field(default_factory=set)
+
+    def read(self, text: str, source: str) -> None:
+        before = self._extent()
+        try:
+            self._text(text, "", 0)
+        except ValueError as error:
+            raise InputError(cause_of(error)) from None
+        if "7g.79gb" in text and self.tables:
+            self.notes.append("nos's 7g.79gb became 7g.80gb: pods ask for nvidia.com/mig-7g.80gb.")
+        if self._extent() == before:
+            if not text.strip():
+                raise InputError("the file is empty")
+            self.notes.append(f"{source} holds nothing to import, or nothing new.")
+
+    def _extent(self) -> object:
+        sizes = map(len, (self.tables, self.layouts, self.plugins, self.nodes, self.notes))
+        return *sizes, self.default_plugin, self.strategy
+
+    def _text(self, text: str, key: str, depth: int) -> None:
+        if depth > MAX_WRAPPINGS or (key, text) in self._seen:
+            return
+        self._seen.add((key, text))
+        try:
+            documents = [document for document in YamlParser(text) if document is not None]
+            if documents and all(map(_is_table, documents)):
+                # From the text, so that a complaint has the right line.
+                self.tables.append(parse_table({key or "(none)": text}))
+            else:
+                self._value(documents, key, depth)
+        except (InputError, ValueError) as error:
+            cause = cause_of(error) if isinstance(error, ValueError) else str(error)
+            cause = cause.removeprefix(f"key {key or '(none)'}, ")
+            raise InputError(f"in {quoted(key)}: {cause}" if depth else cause) from None
+
+    def _value(self, value: Any, key: str, depth: int) -> None:
+        if isinstance(value, str):
+            if _HOLDS_YAML.search(value):
+                self._text(value, key, depth + 1)
+        elif _is_table(value):
+            self._table(value)
+        elif isinstance(value, list):
+            for item in value:
+                self._value(item, key, depth)
+        elif isinstance(value, dict) and not self._config(value, key):
+            self._wrapper(value, key, depth)
+
+    def _table(self, entries: list[Any]) -> None:
+        try:
+            self.tables.append(parse_table({"": yaml_text(entries)}))
+        except ValueError as error:
+            raise ValueError(f"in the geometries: {str(error).partition(': ')[2]}") from None
+
+    def _config(self, value: Json, key: str) -> bool:
+        if "mig-configs" in value:
+            for name, config in parted.parse(value).items():
+                _add(self.layouts, name, config)
+        elif plugin.is_config(value):
+            _add(self.plugins, key, plugin.parse(value))
+        elif _is_early_table(value):
+            self._table([{"models": [m], "allowedGeometries": g} for m, g in value.items()])
+        elif value.get("kind") == "Node":
+            metadata = checked("Node", value)["metadata"]
+            self.nodes[metadata.get("name", "")] = metadata.get("labels", {})
+        elif value.get("kind") in _QUOTAS:
+            self.notes.append("Not carried over: nos's elastic quotas. Kueue can take their place.")
+        else:
+            return False
+        return True
+
+    def _wrapper(self, value: Json, key: str, depth: int) -> None:
+        strategy = value.get("strategy") if key == "mig" else value.get("migStrategy")
+        if strategy in _STRATEGIES:
+            self.strategy = strategy
+        if value.get("kind") == "ConfigMap":
+            files = files_of(checked("ConfigMap", value | {"metadata": {}}))
+            value = {k: v if isinstance(v, str) else v.decode("utf-16") for k, v in files.items()}
+        # The plugin's own chart, and then the GPU Operator.
+        config = value.get("config")
+        if isinstance(config, dict) and ("map" in config or key == "devicePlugin"):
+            default = config.get("default")
+            self.default_plugin = default if default and isinstance(default, str) else None
+        for name, inner in value.items():
+            # kubectl keeps a copy of the whole object in an annotation.
+            if name not in ("metadata", "status"):
+                self._value(inner, name, depth)
+
+
+def _add(known: dict[str, Any], name: str, config: object) -> None:
+    if known.setdefault(name, config) != config:
+        which = f"are named {quoted(name)}" if name else "have no name; put them in a ConfigMap"
+        raise ValueError(f"two different configs {which}")
+
+
+def _is_table(value: Any) -> bool:
+    entries = value if isinstance(value, list) else ()
+    return any(isinstance(entry, dict) and "allowedGeometries" in entry for entry in entries)
+
+
+def _is_early_table(value: Json) -> bool:
+    """nos first had a mapping from each model to its geometries."""
+    return bool(value) and all(
+        isinstance(geometries, list)
+        and any(isinstance(g, dict) and any(re.match(r"\dg\.\d", p) for p in g) for g in geometries)
+        for geometries in value.values()
+    )
