@@ -70,6 +70,7 @@ def test_help_loads_no_heavy_library():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"aiohttp", "grpc", "kopf", "kubernetes", "pydantic", "yaml"}
+    assert not loaded & {"asyncio", "rich"}
 
 
 def test_standard_input_can_be_a_pipe():

@@ -11,11 +11,17 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.saved import complaint
+from tests.cli.saved import as_json, complaint
 
 ROOT = Path(__file__).parents[2]
 RESLICE = [sys.executable, "-m", "reslice"]
 CLUSTER = ["-f", str(ROOT / "examples/cluster")]
+
+
+@pytest.fixture(autouse=True)
+def _buffered(monkeypatch):
+    """As for a user, so that a write can fail as late as the exit."""
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
 
 
 @pytest.fixture
@@ -60,6 +66,14 @@ def test_kubectls_flags_may_come_before_the_command():
     said = complaint("--context=c", "-n", "elsewhere", "explain", "finetune", *CLUSTER)
 
     assert "in namespace 'elsewhere'" in said
+
+
+def test_a_namespace_narrows_the_pods_that_are_listed_and_not_the_plan():
+    whole, narrow = as_json("plan", *CLUSTER), as_json("plan", *CLUSTER, "-n", "serving")
+
+    assert [placed["pod"] for placed in narrow["placements"]] == ["serving/ocr", "serving/rank"]
+    assert (len(whole["waiting"]), narrow["waiting"]) == (1, [])
+    assert narrow["changes"] == whole["changes"]
 
 
 @pytest.mark.parametrize("form", ["text", "json"])

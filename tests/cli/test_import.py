@@ -110,7 +110,7 @@ def argo(values):
         (NOS, {"gpuPartitioner": {"knownMigGeometries": yaml.safe_load(NOS)}}),
         (NOS, json.dumps(yaml.safe_load(NOS), indent="\t")),
         (NOS, {e["models"][0]: e["allowedGeometries"] for e in yaml.safe_load(NOS)}),
-        (PARTED, as_list(in_configmap(config=PARTED), in_configmap(other="a: ["))),
+        (PARTED, as_list(in_configmap(config=PARTED), in_configmap(script="echo flags: ["))),
         (PARTED, {"migManager": {"config": {"data": {"config.yaml": PARTED}}}}),
         (PARTED, argo({"migManager": {"config": {"data": {"config.yaml": PARTED}}}})),
         (PLUGIN, in_configmap(any=PLUGIN)),
@@ -240,6 +240,15 @@ def test_with_nodes_only_the_configs_in_use_get_policies(file):
     assert "GPUs of c are shared, and no policy here keeps that" in notes
 
 
+def test_the_nodes_labels_outrank_the_strategy_in_the_values(file):
+    nodes = as_list(node("a", count=7, labels={MIG: "small", **SINGLE}))
+
+    objects, _ = imported(file(PARTED), file(nodes), file({"migStrategy": "mixed"}))
+
+    (spec,) = specs(objects, "SharingPolicy").values()
+    assert spec["nodeSelector"] == {"matchLabels": {MIG: "small", **SINGLE}}
+
+
 def sharing_by(way, **fields):
     resource = {"name": "gpu", "replicas": 2} | fields.pop("resource", {})
     return {"version": "v1", "sharing": {way: {"resources": [resource], **fields}}}
@@ -280,6 +289,7 @@ def test_what_is_not_carried_over_is_named(file, config, note):
         ("a: [\n", "YAML, line 2"),
         (NOS.replace("4}", "many}"), "line 3: the count of 1g.6gb"),
         (in_configmap(t=NOS.replace("4}", "many}")), "in 't': line 3: the count of 1g.6gb"),
+        (in_configmap(c=PARTED + "  x: ["), "in 'c': YAML, line 18"),
         (parted(devices="some"), "mig-configs.a.0.devices: expected all, or a list"),
         (parted(mig_enabled=False), "mig-devices although mig-enabled is false"),
         (parted(device_filter="A100"), "'A100' is not a PCI ID"),

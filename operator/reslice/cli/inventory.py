@@ -68,6 +68,10 @@ _KINDS = {
 }
 
 
+def parser_of(kind: str) -> Callable[[Json], Any]:
+    return _KINDS[kind.lower()].parse
+
+
 @dataclass(frozen=True, slots=True)
 class Cluster:
     snapshot: Snapshot
@@ -102,6 +106,16 @@ class Inventory:
                 self._take(kind, checked(kind.name, raw), source)
             except ValueError as error:
                 raise InputError(f"{kind.name} {_name_in(raw)}: {cause_of(error)}") from None
+
+    def adopt(self, kind: str, values: Iterable[Any]) -> None:
+        """All of a kind, as `parser_of(kind)` has made them of the API server's objects."""
+        self._values[kind] = {
+            value.name if kind == "Node" else str(number): value
+            for number, value in enumerate(values)
+        }
+
+    def note_forbidden(self, path: str) -> None:
+        self.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
 
     def _skip(self, raw: Json) -> None:
         if raw["kind"] in _WORKLOADS and "nvidia.com/" in str(raw.get("spec")):

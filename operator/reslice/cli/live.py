@@ -1,5 +1,7 @@
 """Reads the live cluster, with the caller's rights. Nothing is written."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from reslice.kube.api import (
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND, SHARING_KIND
 
-_OPTIONAL = {
+OPTIONAL = {
     POLICY_KIND: POLICIES,
     SHARING_KIND: SHARING_POLICIES,
     "ConfigMap": f"{namespaced(NAMESPACE, 'configmaps')}/{GEOMETRY_CONFIGMAP}",
@@ -38,10 +40,10 @@ class ClusterError(Exception):
     pass
 
 
-async def read_cluster(
-    inventory: Inventory, kubeconfig: Path | None, context: str | None, pod_name: str | None
-) -> None:
-    """Finished pods are left out, except those named `pod_name`."""
+@asynccontextmanager
+async def connected(
+    kubeconfig: Path | None, context: str | None
+) -> AsyncIterator[client.ApiClient]:
     try:
         configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
         connection = client.ApiClient(configuration)
@@ -51,6 +53,14 @@ async def read_cluster(
         # Not the error's text, which may quote a line with a token.
         raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
     async with connection:
+        yield connection
+
+
+async def read_cluster(
+    inventory: Inventory, kubeconfig: Path | None, context: str | None, pod_name: str | None
+) -> None:
+    """Finished pods are left out, except those named `pod_name`."""
+    async with connected(kubeconfig, context) as connection:
         api = Api(connection)
         try:
             await _read(api, inventory, "Node", NODES)
@@ -59,13 +69,13 @@ async def read_cluster(
                 selector = f"metadata.name={pod_name},status.phase={phase}"
                 with ignoring(HTTPStatus.BAD_REQUEST):
                     await _read(api, inventory, "Pod", PODS, fieldSelector=selector)
-            for kind, path in _OPTIONAL.items():
+            for kind, path in OPTIONAL.items():
                 await _read_if_allowed(api, inventory, kind, path)
             with ignoring(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
                 await _read(api, inventory, BUDGET_KIND, BUDGETS)
                 inventory.has_all_budgets = True
         except ApiError as error:
-            raise ClusterError(_refusal(error, configuration.host)) from None
+            raise ClusterError(refusal(error, connection.configuration.host)) from None
 
 
 async def _read(api: Api, inventory: Inventory, kind: str, path: str, **query: object) -> None:
@@ -84,12 +94,12 @@ async def _read_if_allowed(api: Api, inventory: Inventory, kind: str, path: str)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        inventory.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
+        inventory.note_forbidden(path)
 
 
-def _refusal(error: ApiError, host: str) -> str:
+def refusal(error: ApiError, host: str) -> str:
     if error.status == HTTPStatus.FORBIDDEN:
-        return f"{error}. A plan needs the right to list nodes, and pods in all namespaces"
+        return f"{error}. This needs the right to list nodes, and pods in all namespaces"
     if error.status == HTTPStatus.UNAUTHORIZED:
         return f"the cluster at {host} does not accept your credentials: {error}"
     return f"cannot reach the cluster at {host}: {error}"

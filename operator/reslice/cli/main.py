@@ -16,6 +16,7 @@ from reslice.cli import (
     planner,
     release,
     simulate,
+    status,
     webhook,
 )
 from reslice.cli.habits import Commands
@@ -30,6 +31,7 @@ app = typer.Typer(
 )
 app.command("demo")(demo.command)
 app.command("doctor")(doctor.command)
+app.command("status")(status.command)
 app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)

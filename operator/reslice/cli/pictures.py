@@ -49,6 +49,11 @@ def bar(grid: Grid, notes: Mapping[Instance, Note], label: str = "  ") -> tuple[
     return top.append("│", "dim"), bottom.append("│", "dim")
 
 
+def cut_notes(grid: Grid, notes: Mapping[Instance, Note]) -> list[Instance]:
+    """Those that `bar` cannot show in full."""
+    return [i for i, width in _cells(grid, notes) if i and len(notes[i].text) >= width]
+
+
 def _cells(grid: Grid, layout: Collection[Instance]) -> Iterator[tuple[Instance | None, int]]:
     if WHOLE in layout or not grid.width:
         yield (WHOLE if WHOLE in layout else None), WIDTH

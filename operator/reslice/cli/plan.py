@@ -9,6 +9,7 @@ from reslice.cli.sources import (
     Format,
     Kubeconfig,
     Mode,
+    OnlyNamespace,
     Output,
     load,
     reading_input,
@@ -17,18 +18,19 @@ from reslice.cli.sources import (
 
 def command(
     files: Files = None,
+    namespace: OnlyNamespace = None,
     output: Output = Format.TEXT,
     mig_mode: Mode = AssumedMode.KEEP,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
     """Show what would be carved or evicted, for the cluster or saved files. Changes nothing."""
-    from reslice.cli.report import plan_json, show_plan
+    from reslice.cli.report import narrowed, plan_json, show_plan
     from reslice.planning.plan import plan
 
     with reading_input():
         cluster = load(files, kubeconfig, context, mig_mode)
-        decided = plan(cluster.snapshot)
+        decided = narrowed(plan(cluster.snapshot), namespace)
     if output == Format.JSON:
         print(json.dumps(plan_json(cluster, decided)))
     else:

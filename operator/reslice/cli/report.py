@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from reslice.cli.inventory import ASSUMED_POLICY, Cluster, node_warnings
@@ -9,6 +10,7 @@ from reslice.cli.pictures import Note, bar, notes_of
 from reslice.cli.screen import Screen
 from reslice.model.layouts import WHOLE, Grid, Slice, in_order
 from reslice.model.nodes import Node
+from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
 from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.records import Json
@@ -22,6 +24,7 @@ from reslice.planning.snapshot import (
     Plan,
     Reason,
     Snapshot,
+    Verdict,
     Waiting,
     devices_text,
 )
@@ -31,6 +34,33 @@ SHOWN_GPUS = 16
 SHOWN_LINES = 24
 SHOWN_CAUSES = 12
 NO_BUDGETS = "No PodDisruptionBudget was read. One may protect the pods that would be evicted."
+
+
+@dataclass(frozen=True)
+class _OfNamespace:
+    whole: Plan
+    namespace: str
+
+    def waiting(self) -> Iterable[Waiting]:
+        return (w for w in self.whole.waiting if w.pod.namespace == self.namespace)
+
+    def verdicts(self, pod: Pod) -> list[Verdict]:
+        return self.whole.verdicts(pod)
+
+    def advice(self, pod: Pod) -> Eviction | None:
+        return self.whole.advice(pod)
+
+
+def narrowed(plan: Plan, namespace: str | None) -> Plan:
+    """With one namespace's placements, holds and waiting pods. Changes and evictions all stay."""
+    if not namespace:
+        return plan
+    return replace(
+        plan,
+        placements=tuple(p for p in plan.placements if p.pod.namespace == namespace),
+        holds=tuple(hold for hold in plan.holds if hold.pod.namespace == namespace),
+        explainer=_OfNamespace(plan, namespace),
+    )
 
 
 def slice_json(piece: Slice) -> Json:
@@ -81,8 +111,8 @@ def plan_json(cluster: Cluster, plan: Plan) -> Json:
             {"pod": w.pod.key, "reason": w.reason, "message": w.message} for w in plan.waiting
         ],
         "changes": [
-            *map(_change_json, plan.changes),
-            *(_change_json(change) | {"dryRun": True} for change in plan.rehearsed),
+            *map(change_json, plan.changes),
+            *(change_json(change) | {"dryRun": True} for change in plan.rehearsed),
         ],
         "evictions": [entry for eviction in plan.evictions for entry in victims_json(eviction)],
         "holds": [
@@ -100,7 +130,7 @@ def plan_json(cluster: Cluster, plan: Plan) -> Json:
     }
 
 
-def _change_json(change: Change) -> Json:
+def change_json(change: Change) -> Json:
     return {
         "node": change.node,
         "gpu": change.gpu,
@@ -109,10 +139,10 @@ def _change_json(change: Change) -> Json:
     }
 
 
-def warnings(cluster: Cluster, plan: Plan) -> list[str]:
+def warnings(cluster: Cluster, plan: Plan, of_nodes: bool = True) -> list[str]:
     found = []
-    policy = cluster.snapshot.policies[0]
-    if policy.name == ASSUMED_POLICY:
+    policy = next(iter(cluster.snapshot.policies), None)
+    if policy and policy.name == ASSUMED_POLICY:
         found.append("No PartitionPolicy was found, so every GPU node counts as managed.")
         blocked = any(waiting.reason == Reason.MIG_OFF for waiting in plan.waiting)
         if blocked and policy.spec.mig_mode == MigMode.KEEP:
@@ -124,7 +154,7 @@ def warnings(cluster: Cluster, plan: Plan) -> list[str]:
     if not cluster.knows_budgets and any(eviction.remaining for eviction in plan.evictions):
         found.append(NO_BUDGETS)
     found += (f"Geometry table, {warning}." for warning in table_warnings(cluster.snapshot))
-    return found + node_warnings(plan.problems)
+    return found + node_warnings(plan.problems if of_nodes else {})
 
 
 def _sharing_warnings(snapshot: Snapshot, plan: Plan) -> Iterator[str]:
@@ -142,8 +172,8 @@ def _sharing_warnings(snapshot: Snapshot, plan: Plan) -> Iterator[str]:
             )
 
 
-def show_notes(screen: Screen, cluster: Cluster, plan: Plan) -> None:
-    notes = warnings(cluster, plan)
+def show_notes(screen: Screen, cluster: Cluster, plan: Plan, of_nodes: bool = True) -> None:
+    notes = warnings(cluster, plan, of_nodes)
     if cluster.estimated:
         notes.insert(
             0,
@@ -176,7 +206,7 @@ def show_plan(cluster: Cluster, plan: Plan) -> None:
         until = time_text(hold.until)
         screen.say(f"{hold.pod.key}: {devices_text(hold.slices)} of {hold.node}, until {until}", 2)
     if plan.waiting:
-        _show_waiting(screen, plan.waiting)
+        show_waiting(screen, plan.waiting)
     show_notes(screen, cluster, plan)
 
 
@@ -223,7 +253,7 @@ def _draw_change(
     screen.draw([*bar(grid, before, "before "), *bar(grid, after, "after  ")])
 
 
-def _show_waiting(screen: Screen, waiting: Iterable[Waiting]) -> None:
+def show_waiting(screen: Screen, waiting: Iterable[Waiting]) -> None:
     groups: dict[Reason, dict[str, list[str]]] = {}
     for one in waiting:
         groups.setdefault(one.reason, {}).setdefault(one.message, []).append(one.pod.key)

@@ -4,10 +4,12 @@ import io
 import os
 import sys
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from rich.console import Console
+from rich.live import Live
 from rich.text import Text
 
 from reslice.model.text import printable
@@ -42,6 +44,21 @@ class Screen:
             width = max(self._console.width, 40)
             line = textwrap.fill(line, width, subsequent_indent=hanging, break_on_hyphens=False)
         self._console.print(Text(line, style))
+
+    def rendered(self, draw: Callable[["Screen"], None]) -> str:
+        """What `draw` would have shown."""
+        with self._console.capture() as capture:
+            draw(self)
+        return capture.get()
+
+    @contextmanager
+    def frames(self, in_place: bool) -> Iterator[Callable[[str], None]]:
+        """On a terminal, each frame may replace the one before. Otherwise it follows it."""
+        if not (in_place and self._console.is_interactive):
+            yield lambda frame: print(frame, end="", flush=True)
+            return
+        with Live(console=self._console, auto_refresh=False) as live:
+            yield lambda frame: live.update(Text.from_ansi(frame.rstrip("\n")), refresh=True)
 
     def heading(self, text: str) -> None:
         self._console.print()

@@ -51,6 +51,15 @@ Mode = Annotated[
         help="The migMode to assume where no PartitionPolicy exists.",
     ),
 ]
+OnlyNamespace = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace",
+        "-n",
+        envvar="RESLICE_NAMESPACE",
+        help="List only this namespace's pods. All of them still count.",
+    ),
+]
 Kubeconfig = Annotated[
     Path | None, typer.Option(envvar="RESLICE_KUBECONFIG", help="As for kubectl.")
 ]

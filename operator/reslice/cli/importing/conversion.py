@@ -38,7 +38,6 @@ class Options:
 
 
 def convert(found: Findings, options: Options) -> tuple[list[Json], list[str]]:
-    strategy = options.strategy or found.strategy
     from_nvidia = bool(found.layouts or found.plugins or found.strategy)
     if not (from_nvidia or found.tables):
         raise InputError(
@@ -55,7 +54,7 @@ def convert(found: Findings, options: Options) -> tuple[list[Json], list[str]]:
         )
     if from_nvidia:
         apart = (Term(NOS_LABEL, "NotIn", ("mig",)),) if found.tables else ()
-        for draft in _for_nvidia(found, chosen, options, strategy, notes):
+        for draft in _for_nvidia(found, chosen, options, notes):
             drafts.append(draft._replace(terms=draft.terms + apart * (draft.kind == POLICY_KIND)))
     objects = _objects(drafts)
     notes += _uncovered(found.nodes, objects)
@@ -76,7 +75,6 @@ def _for_nvidia(
     found: Findings,
     chosen: Mapping[str, parted.Config],
     options: Options,
-    strategy: str | None,
     notes: list[str],
 ) -> Iterator[Draft]:
     layouts = _selectable(
@@ -90,6 +88,8 @@ def _for_nvidia(
         notes += (f"{quoted(name)}: {note}" if name else note for note in config.notes)
     notes += _layout_notes(layouts, options.keep_ready)
     labelled = {labels.get(STRATEGY_LABEL) for labels in found.nodes.values()} - {None}
+    # The labels tell what is in force, which may differ from node to node.
+    strategy = options.strategy or (found.strategy if labelled <= {found.strategy} else None)
     is_single = strategy == "single" if strategy else None
     if is_single is None and labelled and "single" not in labelled:
         is_single = False
@@ -193,7 +193,8 @@ def _uncovered(nodes: _Nodes, objects: list[Json]) -> Iterator[str]:
         ours = [spec for spec in specs if selects(spec.node_selector.requirements, labels)]
         product = labels.get(PRODUCT_LABEL, "")
         profile = split_product(product)[1]
-        if profile and not any(profile in (spec.devices.profiles or ()) for spec in ours):
+        kept = (name for spec in ours for name in spec.devices.profiles or ())
+        if parted.is_profile(profile) and profile not in kept:
             unnamed.append(name)
         is_shared = labels.get("nvidia.com/gpu.sharing-strategy", "none") != "none"
         if (is_shared or product.endswith("-SHARED")) and all(s.replicas == 1 for s in ours):

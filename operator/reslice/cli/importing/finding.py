@@ -21,6 +21,10 @@ _HOLDS_YAML = re.compile(
     r'|\bversion"?:\s*"?v1\b|^\s*- "?\dg\.\d+gb',
     re.MULTILINE,
 )
+_HOLDS_CONFIG = re.compile(
+    r"^[- ]*(mig-configs|allowedGeometries|migStrategy|timeSlicing|mps):", re.MULTILINE
+)
+"""Other text that is no valid YAML may be a script or a template, and is passed over."""
 _STRATEGIES = ("none", "single", "mixed")
 _QUOTAS = ("ElasticQuota", "CompositeElasticQuota")
 
@@ -62,7 +66,7 @@ class Findings:
             return
         self._seen.add((key, text))
         try:
-            documents = [document for document in YamlParser(text) if document is not None]
+            documents = _documents(text, must_parse=not depth or bool(_HOLDS_CONFIG.search(text)))
             if documents and all(map(_is_table, documents)):
                 # From the text, so that a complaint has the right line.
                 self.tables.append(parse_table({key or "(none)": text}))
@@ -124,6 +128,15 @@ class Findings:
             # kubectl keeps a copy of the whole object in an annotation.
             if name not in ("metadata", "status"):
                 self._value(inner, name, depth)
+
+
+def _documents(text: str, must_parse: bool) -> list[Any]:
+    try:
+        return [document for document in YamlParser(text) if document is not None]
+    except InputError:
+        if must_parse:
+            raise
+        return []
 
 
 def _add(known: dict[str, Any], name: str, config: object) -> None:

@@ -1,0 +1,1 @@
+"""What `reslice status` finds out, and how it shows that."""

@@ -1,0 +1,87 @@
+"""`reslice status`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from reslice.cli.daemons import fail
+from reslice.cli.sources import (
+    AssumedMode,
+    Context,
+    Files,
+    Kubeconfig,
+    OnlyNamespace,
+    load,
+    reading_input,
+)
+
+
+class Form(StrEnum):
+    TEXT = "text"
+    WIDE = "wide"
+    JSON = "json"
+
+
+def command(
+    nodes: Annotated[
+        list[str] | None, typer.Argument(metavar="[NODE]...", help="Default: every GPU node.")
+    ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", "-w", envvar="RESLICE_WATCH", help="Show every change.")
+    ] = False,
+    namespace: OnlyNamespace = None,
+    usage: Annotated[
+        bool,
+        typer.Option(
+            envvar="RESLICE_USAGE", help="Ask the agents what containers use of shared devices."
+        ),
+    ] = True,
+    files: Files = None,
+    output: Annotated[
+        Form,
+        typer.Option(
+            "--output",
+            "-o",
+            envvar="RESLICE_OUTPUT",
+            help="Wide draws every node, however many. JSON leaves nothing out.",
+        ),
+    ] = Form.TEXT,
+    mig_mode: Annotated[
+        AssumedMode,
+        typer.Option(
+            envvar="RESLICE_MIG_MODE",
+            case_sensitive=False,
+            help="The migMode to assume where the files hold no PartitionPolicy.",
+        ),
+    ] = AssumedMode.KEEP,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Show the GPUs, who holds them and who waits."""
+    from reslice.cli.overview.facts import Question, overview_of
+    from reslice.cli.overview.showing import show
+
+    if watch and files:
+        raise typer.BadParameter("saved files do not change; leave out -f", param_hint="--watch")
+    # kubectl prints a node's name as node/NAME.
+    names = tuple(dict.fromkeys(name.removeprefix("node/") for name in nodes or ()))
+    question = Question(names, namespace, output == Form.JSON, output == Form.WIDE, usage)
+    if files:
+        with reading_input():
+            overview = overview_of(load(files, None, None, mig_mode), question)
+            overview.check_names()
+        return show(overview, {})
+
+    import asyncio
+
+    from reslice.cli.live import ClusterError
+    from reslice.cli.overview.following import follow, look
+    from reslice.cli.parsers import InputError
+
+    try:
+        asyncio.run((follow if watch else look)(question, kubeconfig, context))
+    except InputError as error:
+        fail(error, 2)
+    except ClusterError as error:
+        fail(error)
