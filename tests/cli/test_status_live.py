@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
@@ -136,14 +137,14 @@ def test_a_watch_that_is_forbidden_does_not_turn_into_polling(server):
 
 
 @contextmanager
-def watching(*flags):
+def watching(*flags, stdout=subprocess.PIPE):
     """Ends as with Ctrl-C."""
     process = subprocess.Popen(
         [sys.executable, "-m", "reslice", "status", "--watch", *flags],
-        stdout=subprocess.PIPE,
+        stdout=stdout,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | {"PYTHONUNBUFFERED": ""},
+        env=os.environ | {"PYTHONUNBUFFERED": "", "TERM": "xterm", "LINES": "24"},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     try:
@@ -161,6 +162,23 @@ def test_in_a_pipe_a_watch_prints_plain_dated_frames(server):
 
     assert first.startswith("--- 20")
     assert second == "1 node with 1 GPU, 1 of 1 device in use, 0 pods waiting.\n"
+
+
+def test_on_a_terminal_a_frame_replaces_the_one_before(server):
+    ours, theirs = pty.openpty()
+    shown = b""
+    with watching(server.flag, stdout=theirs):
+        while b"25%" not in shown:
+            shown += os.read(ours, 4096)
+        server.answers[PROXY] = METRICS.replace("0.25", "0.75")
+        while b"75%" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+
+    erase_line = b"\x1b[2K"
+    assert shown.count(b"1 node with 1 GPU") == 2
+    assert erase_line in shown.partition(b"25%")[2]
 
 
 def pod_lists(plane):

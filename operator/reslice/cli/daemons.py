@@ -1,6 +1,5 @@
 """What the commands of the planner, the agent and the webhook share."""
 
-import asyncio
 import logging
 import re
 from collections.abc import Coroutine
@@ -46,6 +45,8 @@ class LogFormatter(logging.Formatter):
 
 
 def run_daemon(main: Coroutine[Any, Any, None]) -> None:
+    import asyncio
+
     from reslice.kube.api import NoCredentialsError
 
     handler = logging.StreamHandler()

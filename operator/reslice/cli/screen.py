@@ -45,10 +45,12 @@ class Screen:
             line = textwrap.fill(line, width, subsequent_indent=hanging, break_on_hyphens=False)
         self._console.print(Text(line, style))
 
-    def rendered(self, draw: Callable[["Screen"], None]) -> str:
-        """What `draw` would have shown."""
-        with self._console.capture() as capture:
-            draw(self)
+    @classmethod
+    def rendered(cls, draw: Callable[["Screen"], None]) -> str:
+        """What `draw` would show. A screen that has frames would mix the last one in."""
+        screen = cls()
+        with screen._console.capture() as capture:
+            draw(screen)
         return capture.get()
 
     @contextmanager

@@ -45,11 +45,11 @@ async def look(question: Question, kubeconfig: Path | None, context: str | None)
 
 
 async def follow(question: Question, kubeconfig: Path | None, context: str | None) -> None:
-    changed, screen = asyncio.Event(), Screen()
+    changed = asyncio.Event()
     async with connected(kubeconfig, context) as connection:
         mirrors = Mirrors(connection, changed.set)
-        with screen.frames(in_place=not question.as_json) as put:
-            frames = _Frames(screen, put)
+        with Screen().frames(in_place=not question.as_json) as put:
+            frames = _Frames(put)
             painting = _paint(connection, mirrors, changed, question, frames)
             await asyncio.gather(mirrors.run(), painting)
 
@@ -57,8 +57,8 @@ async def follow(question: Question, kubeconfig: Path | None, context: str | Non
 class _Frames:
     """Passes on only what differs from the frame before."""
 
-    def __init__(self, screen: Screen, put: Callable[[str], None]) -> None:
-        self._screen, self._put = screen, put
+    def __init__(self, put: Callable[[str], None]) -> None:
+        self._put = put
         self._last: object = None
 
     def show(self, overview: Overview, readings: Mapping[str, Reading]) -> None:
@@ -66,7 +66,7 @@ class _Frames:
         if overview.question.as_json:
             if self._is_new(state := document(overview, readings)):
                 self._put(json.dumps(state | {"now": now}) + "\n")
-        elif self._is_new(text := self._screen.rendered(lambda s: draw(s, overview, readings))):
+        elif self._is_new(text := Screen.rendered(lambda s: draw(s, overview, readings))):
             self._put(f"--- {now}\n{text}")
 
     def lose(self) -> None:
