@@ -55,6 +55,8 @@ def predicted(jobs, nodes, gpus, mode):
 def spread(jobs, nodes, gpus, mode):
     """The least and most mean wait when pods come and go up to a second late, as real ones do."""
     means, rng = [], random.Random(0)
+    stated = {job.name: mode.stated(job) for job in jobs}  # Which knows nothing of the lag.
+    mode = mode._replace(stated=lambda job: stated[job.name])
     for _ in range(LAGGED_COPIES):
         lagged = [
             job._replace(
