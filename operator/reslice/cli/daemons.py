@@ -1,12 +1,12 @@
 """What the commands of the planner, the agent and the webhook share."""
 
-import logging
 import re
 from collections.abc import Coroutine
 from typing import Annotated, Any, NoReturn
 
 import typer
 
+from reslice.cli.logs import LogFormat, set_up_logging
 from reslice.model.text import printable
 
 
@@ -37,22 +37,14 @@ ProbeAddress = Annotated[str | None, _address("PROBE", "/healthz")]
 MetricsAddress = Annotated[str | None, _address("METRICS", "/metrics")]
 
 
-class LogFormatter(logging.Formatter):
-    """Messages quote annotations and refusals, which must not forge a line or steer a terminal."""
-
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record), 2000)
-
-
-def run_daemon(main: Coroutine[Any, Any, None]) -> None:
+def run_daemon(
+    main: Coroutine[Any, Any, None], log_format: LogFormat = LogFormat.TEXT, **log_fields: str
+) -> None:
     import asyncio
 
     from reslice.kube.api import NoCredentialsError
 
-    handler = logging.StreamHandler()
-    handler.setFormatter(LogFormatter("%(asctime)s %(levelname)s %(message)s"))
-    logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.getLogger("reslice").setLevel(logging.INFO)
+    set_up_logging(log_format, **log_fields)
     try:
         asyncio.run(main)
     except NoCredentialsError as error:
