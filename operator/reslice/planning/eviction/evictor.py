@@ -13,10 +13,11 @@ from reslice.model.policies import EvictionMode
 from reslice.model.reservations import Reservation
 from reslice.planning.choices import choice_on
 from reslice.planning.draft import Draft
+from reslice.planning.eviction.draining import Drain
+from reslice.planning.eviction.elsewhere import Elsewhere
 from reslice.planning.eviction.finder import Finder, Found, described, moved_among
 from reslice.planning.eviction.limits import Allowance, Pace, is_receipt
 from reslice.planning.eviction.underway import HOLD_SECONDS, Underway
-from reslice.planning.progress import in_flight
 from reslice.planning.queues import Queue, rank
 from reslice.planning.regions import closing
 from reslice.planning.serving import commit
@@ -25,6 +26,8 @@ from reslice.planning.snapshot import Drained, Eviction, Snapshot
 
 DRAIN_SECONDS = 2
 """The agent lowers a node's counts first, and withdraws the slices once no bind is on its way."""
+DOUBT_SECONDS = 10
+"""Where the count cannot tell the victims' slices from others that were asked to drain."""
 LAST_CALL_SECONDS = 15
 """So close to its end, a hold might not outlast its victims."""
 
@@ -59,6 +62,7 @@ class Evictor:
             if not self._allowance.covers(underway.remaining):
                 self._holdups[underway.pod.uid] = "a disruption budget no longer allows the set"
             self._claim(underway)
+            self._board.rearrange(underway.site, underway.shunned())
 
     @property
     def priorities(self) -> set[int]:
@@ -68,6 +72,7 @@ class Evictor:
         """Puts the stored holds of one priority in force. Returns the pods that lose theirs."""
         released = []
         for underway in (u for u in self._stored if u.pod.priority == priority):
+            self._board.rearrange(underway.site, underway.unshunned())
             if self._stands(underway):
                 self._board.rearrange(underway.site, underway.closed())
                 self._standing.append(underway)
@@ -160,22 +165,35 @@ class Evictor:
         return sum(1 << site.position for site in sites if site.survey.policy.name in names)
 
     def _is_worthy(self, pod: Pod) -> bool:
-        """Not one that has left slices unused, nor one whose scheduler's mind is unknown."""
-        return not (pod.has_own_scheduler or pod.uid in self._draft.setbacks)
+        """Not one that has declined slices, nor one whose scheduler's mind is unknown."""
+        lapses = self._draft.setbacks.get(pod.uid)
+        if pod.has_own_scheduler or (lapses and lapses.declined_nodes):
+            return False
+        # The scheduler has not looked at a gated pod, and may well have a place for it.
+        return not (pod.queued and not pod.wish and self._elsewhere.has_room(pod))
+
+    @cached_property
+    def _elsewhere(self) -> Elsewhere:
+        return Elsewhere(self._board, self._snapshot)
 
     def _choose_for(self, queues: Sequence[Queue], nodes: int, moves: bool) -> None:
         if not nodes:
             return
         heads = sorted((rank(q.head), at) for at, q in enumerate(queues) if q.head)
         for _, at in heads:
+            failed = set()
             for pod in queues[at].waiting:
+                # The pods of one queue fit alike, but may differ in their right to evict.
+                if (rights := (pod.may_preempt, pod.tenure, pod.has_own_scheduler)) in failed:
+                    continue
                 if self._objection(moves):
                     return
                 if pod.uid in self.served or self._pace.objection_to(pod):
                     continue
-                if not (found := self._is_worthy(pod) and self._finder.find(pod, nodes, moves)):
-                    break
-                self._begin(pod, found)
+                if found := self._is_worthy(pod) and self._finder.find(pod, nodes, moves):
+                    self._begin(pod, found)
+                else:
+                    failed.add(rights)
 
     def _objection(self, moves: bool) -> str | None:
         if self._snapshot.budgets is None:
@@ -253,6 +271,8 @@ class Evictor:
             return self._holdups[pod.uid]
         if not underway.suffices():
             return "a slice whose pod is not known is in the way"
+        if underway.has_idle_victim():
+            return "a victim is no longer known to hold a slice"
         moved, finder = moved_among(underway.remaining, pod), self._finder
         if moved and not finder.mover.all_fit(
             pod, site, site.spaces, underway.victims, moved, finder.steps
@@ -261,13 +281,19 @@ class Evictor:
         return None
 
     def _is_due(self, underway: Underway) -> bool:
-        now, key = self._draft.now, f"drained/{underway.pod.uid}"
-        if underway not in self._stored or not underway.remaining or not underway.is_drained():
+        if underway not in self._stored or not underway.remaining:
             return False
-        known = self._snapshot.setbacks.get(key)
-        since = min(known.since, now) if isinstance(known, Drained) else now
-        self.drained[key] = Drained(since)
-        self._draft.reviews.append(since + DRAIN_SECONDS)
-        if in_flight(underway.site.survey.node):  # The agent pauses drains while it destroys.
-            return False
-        return since + DRAIN_SECONDS <= now < underway.hold.until - LAST_CALL_SECONDS
+        now, drain, is_due = self._draft.now, underway.drain(), False
+        for name, states, seconds in (
+            ("drained", {Drain.DONE}, DRAIN_SECONDS),
+            ("likely drained", {Drain.DONE, Drain.LIKELY}, DOUBT_SECONDS),
+        ):
+            known = self._snapshot.setbacks.get(key := f"{name}/{underway.pod.uid}")
+            if drain in states:
+                since = min(known.since, now) if isinstance(known, Drained) else now
+                self.drained[key] = Drained(since)
+                self._draft.reviews.append(since + seconds)
+                is_due |= since + seconds <= now
+            elif drain is Drain.UNCHANGED and isinstance(known, Drained):
+                self.drained[key] = known  # Or each carve on a busy node would restart the wait.
+        return is_due and now < underway.hold.until - LAST_CALL_SECONDS

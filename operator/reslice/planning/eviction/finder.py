@@ -156,12 +156,15 @@ class Finder:
         survey, spaces = site.survey, site.spaces
         for hold in self.outranked_holds(pod, site):
             spaces = closing(spaces, hold.slices, False)
+        lapses = self.draft.setbacks.get(pod.uid)
+        failed = lapses.failed_gpus if lapses else ()
         enables = survey.policy.spec.mig_mode == MigMode.ENABLE
         return {
             gpu: space
             for gpu, space in suited(pod.wish, survey.node, site.shelf, spaces).items()
             if survey.policy.spec.covers(gpu)
             and (site.name, gpu) not in self.spoken_for
+            and (site.name, gpu) not in failed
             # It would have MIG turned on as soon as it is idle.
             and not (gpu in survey.recorded or (enables and gpu in survey.switched_off))
         }

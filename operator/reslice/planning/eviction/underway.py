@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from reslice.model.annotations import State
-from reslice.model.layouts import WHOLE, Instance, Slice
-from reslice.model.nodes import Node
+from reslice.model.layouts import Instance, Slice
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.reservations import Reservation
 from reslice.planning.eviction.clearing import offers, vacated
+from reslice.planning.eviction.draining import Drain, drain_of
 from reslice.planning.eviction.finder import (
     OVERDUE_SECONDS,
     Found,
@@ -41,6 +40,7 @@ class Underway:
         self.has_begun = len(self.remaining) < len(hold.victims)
         ends = (int(v.leaves_at) + OVERDUE_SECONDS for v in self.victims if v.leaves_at)
         self.hold = hold._replace(until=max([min(hold.until, int(now) + HOLD_SECONDS), *ends]))
+        self._shunned: list[int] = []
         self._closed: dict[int, int] = {}
         self._places: dict[int, list[Instance]] = {}
         wanted = largest_first(site.spaces.values(), pod.slices)
@@ -82,6 +82,11 @@ class Underway:
             freed.setdefault(gpu, []).append(instance)
         return self._is_clear_without(freed)
 
+    def has_idle_victim(self) -> bool:
+        """One that has just completed, say. Its eviction would free nothing."""
+        holding = {pod.uid for _, pod in slices_of(self.site, self.hold.victims)}
+        return any(victim.uid not in holding for victim in self.remaining)
+
     def _is_clear_without(self, freed: Mapping[int, Sequence[Instance]]) -> bool:
         spaces = self.opened()
         return all(
@@ -95,6 +100,16 @@ class Underway:
             mode != EvictionMode.NEVER
             and all(may_evict(v, self.pod, mode == EvictionMode.DEFRAGMENT) for v in self.remaining)
         )
+
+    def shunned(self) -> Spaces:
+        """For higher priorities: they may take its space, but only if no other GPU will do."""
+        spaces = self.site.spaces
+        self._shunned = [g for g in self._places if g in spaces and not spaces[g].troubled]
+        return {**spaces, **{gpu: spaces[gpu].but(troubled=True) for gpu in self._shunned}}
+
+    def unshunned(self) -> Spaces:
+        spaces = self.site.spaces
+        return {**spaces, **{gpu: spaces[gpu].but(troubled=False) for gpu in self._shunned}}
 
     def closed(self) -> Spaces:
         """A slice whose victim has ended goes on draining until the pod is served."""
@@ -113,26 +128,7 @@ class Underway:
         ours = {g: spaces[g].but(closed=spaces[g].closed & ~s) for g, s in self._closed.items()}
         return {**spaces, **ours}
 
-    def is_drained(self) -> bool:
-        """The agent cannot drain the slice of a pod that is terminating, so this comes first."""
-        node = self.site.survey.node
+    def drain(self) -> Drain:
         remaining = {victim.uid for victim in self.remaining}
         theirs = [s for s, _ in slices_of(self.site, remaining) if s.gpu in self._places]
-        return all(instance in node.spec.drains.get(gpu, ()) for gpu, instance in theirs) and all(
-            node.allocatable.get(resource, 0) <= _on_offer(node, resource)
-            for resource in {piece.instance.resource for piece in theirs}
-        )
-
-
-def _on_offer(node: Node, resource: str) -> int:
-    """What the agent advertises once it has drained all that it is asked to."""
-    count = 0
-    for gpu, states in node.status.states.items():
-        tallies, draining = node.status.shares.get(gpu, {}), node.spec.drains.get(gpu, ())
-        for instance, state in states.items():
-            if tally := tallies.get(instance):
-                count += tally.total * (tally.resource == resource)
-            elif instance.resource == resource and state in (State.FREE, State.USED):
-                # Only a device in use can drain, and an idle whole GPU is never destroyed.
-                count += instance not in draining or (instance == WHOLE and state == State.FREE)
-    return count
+        return drain_of(self.site, theirs)

@@ -40,6 +40,6 @@ def victims_text(victims: Sequence[Victim], reader: Pod) -> str:
     def named(victim: Victim) -> str:
         is_neighbour = victim.pod.namespace == reader.namespace
         name = victim.pod.name if is_neighbour else "one of another namespace"
-        return f"{name} on {devices_text(victim.slices)}"
+        return f"{name} on {devices_text(victim.slices)}" if victim.slices else name
 
     return f"{counted(len(victims), 'pod')} ({listed(map(named, victims), 7, '; ')})"
