@@ -129,7 +129,8 @@ class Driver:
 
     def _report(self, xids: list[Xid]) -> None:
         for xid in xids:
-            _log.warning("GPU %d reports XID %d", xid.gpu, xid.number)
+            fields = {"gpu": xid.gpu, "reason": "Xid"}
+            _log.warning("GPU %d reports XID %d", xid.gpu, xid.number, extra=fields)
             self.xids.append(xid)
             self._wake()
 

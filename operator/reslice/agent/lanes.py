@@ -253,11 +253,11 @@ class Lane:
             for instance in in_order(job.destroy - job.target - {WHOLE}):
                 self._begin(f"destroy {instance}")
                 card.destroy(instance)
-                _log.info("GPU %d: destroyed %s", self._index, instance)
+                self._tell("Destroyed", f"destroyed {instance}")
             if job.switch is not None:
                 self._begin(switch)
                 card.set_mig(job.switch)
-                _log.info("GPU %d: MIG is now %s", self._index, "on" if job.switch else "off")
+                self._tell("ModeSwitched", "MIG is now on" if job.switch else "MIG is now off")
                 return None
             uncancelled = self._cancel(card) if job.cancels else None
             card = Card(self._index) if job.cancels else card  # A reset would end its handles.
@@ -268,20 +268,24 @@ class Lane:
         return next(filter(None, causes), uncancelled)
 
     def _cancel(self, card: Card) -> str | None:
-        return self._attempt(CANCELLING, card.cancel_switch, "cancelled the pending switch")
+        done = "cancelled the pending switch"
+        return self._attempt(CANCELLING, card.cancel_switch, "SwitchCancelled", done)
 
     def _create(self, card: Card, instance: Instance) -> str | None:
         create = partial(card.create, instance)
-        return self._attempt(f"create {instance}", create, f"created {instance}")
+        return self._attempt(f"create {instance}", create, "Created", f"created {instance}")
 
-    def _attempt(self, step: str, change: Callable[[], None], done: str) -> str | None:
+    def _attempt(self, step: str, change: Callable[[], None], reason: str, done: str) -> str | None:
         self._begin(step)
         try:
             change()
         except (pynvml.NVMLError, RefusedError) as error:
             return f"cannot {step}: {error}"
-        _log.info("GPU %d: %s", self._index, done)
+        self._tell(reason, done)
         return None
+
+    def _tell(self, reason: str, done: str) -> None:
+        _log.info("GPU %d: %s", self._index, done, extra={"gpu": self._index, "reason": reason})
 
     def _begin(self, step: str) -> None:
         self._step = step

@@ -24,6 +24,7 @@ from reslice.agent.health import broken_gpus, faults_from, is_early, standing, u
 from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.metering.meter import Meter
+from reslice.agent.metrics import DriverMetrics, count_nvml_calls
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
 from reslice.agent.shapes import reported_shapes, sharing_flaw
@@ -66,6 +67,8 @@ class AgentOptions:
 async def run_agent(
     options: AgentOptions, probe_address: str | None, *, standby: bool = False
 ) -> None:
+    if options.metrics_address:
+        count_nvml_calls()
     async with hosted(probe_address) as host:
         kubelet = Kubelet(options.kubelet_dir)
         lock = StateLock(options.state_dir, kubelet.plugin_dir)
@@ -95,6 +98,8 @@ class Agent:
         self._changes = Changes(self._driver, self._plugin, self._handover)
         self._announcer = Announcer(api, options.node)
         self._meter = Meter(api, options.node, options.metrics_address)
+        self._metrics = DriverMetrics(self._driver)
+        self._meter.exporter.registry.register(self._metrics)
         self._agenda: Agenda | None = None
         self._view: View | None = None
         self._rest = 0.0
@@ -204,6 +209,7 @@ class Agent:
             faults = uncleared(faults, view.boot, view.node.annotations)
         await self._ledger.note_faults(standing(faults, readings))
         self._offering.withdraw_faulty()
+        self._metrics.note(readings, self._ledger.faults)
         return readings
 
     async def _survey(

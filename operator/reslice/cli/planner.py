@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from reslice.cli.daemons import ProbeAddress, run_daemon
+from reslice.cli.daemons import MetricsAddress, ProbeAddress, run_daemon
+from reslice.cli.logs import LogFormat, LogFormatOption
 
 
 def command(
@@ -26,9 +27,17 @@ def command(
         ),
     ] = None,
     probe_address: ProbeAddress = None,
+    metrics_address: MetricsAddress = None,
+    log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
     """Run the planner. It decides the layouts. Of several, one leads and the others stand by."""
     from reslice.planner.process import run_planner
 
     identity = identity or f"{socket.gethostname()}_{secrets.token_hex(4)}"
-    run_daemon(run_planner(identity=identity, nominate=nominate, probe_address=probe_address))
+    planner = run_planner(
+        identity=identity,
+        nominate=nominate,
+        probe_address=probe_address,
+        metrics_address=metrics_address,
+    )
+    run_daemon(planner, log_format)

@@ -3,9 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 
 from reslice.kube.api import (
     BUDGETS,
@@ -18,39 +17,29 @@ from reslice.kube.api import (
     Api,
     ApiError,
 )
-from reslice.kube.events import Announcer
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
-from reslice.model.annotations import Spec, encode_layout, is_tampered
+from reslice.model.annotations import is_tampered
 from reslice.model.budgets import parse_budget
 from reslice.model.nodes import Node, parse_node
-from reslice.model.pods import Nomination, Pod, parse_pod
-from reslice.model.policies import Condition, EvictionMode, PolicyStatus
+from reslice.model.pods import Pod, parse_pod
+from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
-from reslice.model.sharing import SharingStatus, may_wait_for_devices
+from reslice.model.sharing import may_wait_for_devices
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.planner.casualties import report_casualties
-from reslice.planner.evicting import Evicting
-from reslice.planner.notices import Mishaps, geometry_notice, mishap_notices, notices
-from reslice.planner.releasing import Releaser
+from reslice.planner.metrics import PlannerMetrics
+from reslice.planner.notices import Mishaps
+from reslice.planner.office import Office
 from reslice.planner.settings import Settings, read_settings, watch_sharing
-from reslice.planner.writer import RETRY_SECONDS, Write, Writer
-from reslice.planner.writes import write_nomination, write_policy_status, write_spec
-from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
-from reslice.planning.nominations import nominations
+from reslice.planner.writer import RETRY_SECONDS
 from reslice.planning.plan import Memory, plan
-from reslice.planning.sharing_status import SharingReview
 from reslice.planning.snapshot import Plan, Setback, Snapshot
 
 RELIST_SECONDS = 30
 """kopf does not report a policy or ConfigMap that was deleted while its watch was broken."""
 
 _log = logging.getLogger(__name__)
-
-
-def _relevant_pod(raw: Json) -> Pod | None:
-    pod = parse_pod(raw)
-    return pod if pod.node or may_wait_for_devices(pod) else None
 
 
 def _unusable(node: Node, cause: str) -> Node:
@@ -62,19 +51,6 @@ def _has_news(decided: Plan) -> bool:
     return any(p.carving and p.node in decided.specs for p in decided.placements)
 
 
-class _Office:
-    """All that writes during one term. Nothing of it passes to the next."""
-
-    def __init__(
-        self, api: Api, tasks: asyncio.TaskGroup, wake: Callable[[], None], pods: Mirror[Pod]
-    ) -> None:
-        self.api = api
-        self.writer = Writer(tasks, wake)
-        self.announcer = Announcer(api)
-        self.releaser = Releaser(api, pods.update)
-        self.evicting = Evicting(api)
-
-
 class Planner:
     """`term` returns the Api to write with, another one for each term, or None to stand by."""
 
@@ -84,24 +60,27 @@ class Planner:
         pulse: Pulse,
         nominate: bool,
         term: Callable[[], Api | None] | None = None,
+        metrics: PlannerMetrics | None = None,
     ) -> None:
         self._api = api
         self._pulse = pulse
         self._nominate = nominate
         self._term = term or (lambda: api)
+        self._metrics = metrics or PlannerMetrics()
         self._changed = asyncio.Event()
         self._nodes = Mirror(api, NODES, self._checked_node, self.wake)
         self._namespaces = Mirror(api, NAMESPACES, parse_namespace, self.wake)
         self._claims = Mirror(api, CLAIMS, parse_claim, self.wake)
         self._volumes = Mirror(api, VOLUMES, parse_volume, self.wake)
-        self._pods = Mirror(api, PODS, _relevant_pod, self.wake, fieldSelector=UNFINISHED)
+        self._pods: Mirror[Pod] = Mirror(
+            api, PODS, self._relevant_pod, self.wake, fieldSelector=UNFINISHED
+        )
         self._mirrors = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
         self._budgets = Mirror(api, BUDGETS, parse_budget, self.wake)
         self._may_evict = asyncio.Event()
         self._memory = Memory()
         self._mishaps = Mishaps()
         self._settings = Settings()
-        self._sharing_review = SharingReview()
         self._relist_at = 0.0
         self._tell_at = 0.0
         self._setbacks: Mapping[str, Setback] = {}
@@ -141,6 +120,9 @@ class Planner:
         self._changed.clear()
         self._pulse.beat()
         self._rest = RELIST_SECONDS
+        self._metrics.note_term(self._term)
+        if self._pods.synced:
+            self._metrics.waits.tidy(self._pods.values)
 
     async def _end_round(self) -> None:
         self._pulse.beat()
@@ -160,7 +142,7 @@ class Planner:
 
     async def _lead(self, writing: Api) -> None:
         async with asyncio.TaskGroup() as tasks:
-            office = _Office(writing, tasks, self.wake, self._pods)
+            office = Office(writing, tasks, self.wake, self._nodes, self._pods)
             helpers = (
                 tasks.create_task(office.announcer.run()),
                 tasks.create_task(office.evicting.announcer.run()),
@@ -188,6 +170,11 @@ class Planner:
             self._may_evict.set()
         return True
 
+    def _relevant_pod(self, raw: Json) -> Pod | None:
+        pod = parse_pod(raw)
+        self._metrics.note_pod(pod, self._settings.sharing.values, is_live=self._pods.synced)
+        return pod if pod.node or may_wait_for_devices(pod) else None
+
     def _checked_node(self, raw: Json) -> Node:
         node = parse_node(raw)
         self._mishaps.note(node)
@@ -196,7 +183,7 @@ class Planner:
             return _unusable(node, cause)
         return node
 
-    def _snapshot(self, office: _Office) -> Snapshot:
+    def _snapshot(self, office: Office) -> Snapshot:
         unwritable, (evicted, refusals) = office.writer.begin_pass(), office.evicting.answers()
 
         def usable(node: Node) -> Node:
@@ -219,100 +206,23 @@ class Planner:
             refusals=refusals,
         )
 
-    async def _pass(self, office: _Office) -> None:
+    async def _pass(self, office: Office) -> None:
         snapshot, mishaps = self._snapshot(office), self._mishaps.take()
         unsettled = office.releaser.unsettled
-        decided = await asyncio.to_thread(plan, snapshot, self._memory)
+        with self._metrics.planning():
+            decided = await asyncio.to_thread(plan, snapshot, self._memory)
         self._setbacks = decided.setbacks
-        unwritten = await self._write_specs(office, snapshot, decided)
-        await self._write_nominations(office, snapshot, decided, unwritten)
+        unwritten = await office.write_specs(snapshot, decided)
+        await office.write_nominations(snapshot, decided, unwritten, self._nominate)
         await office.writer.write(office.releaser.writes(decided.releases, unwritten | unsettled))
-        await office.writer.write(office.evicting.writes(decided.evictions, unwritten))
+        await office.evict(decided.evictions, unwritten, self._metrics.note_eviction)
         # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
         urgent = mishaps or time.monotonic() >= self._tell_at or _has_news(decided)
         if urgent or not self._changed.is_set():
-            await self._tell(office, snapshot, decided, unwritten, mishaps)
+            if not await office.tell(self._settings, snapshot, decided, unwritten, mishaps):
+                self._relist_at = 0
+            self._metrics.note_plan(snapshot, decided)
+            self._tell_at = time.monotonic() + RETRY_SECONDS
         self._rest = min(self._rest, office.writer.rest, office.evicting.rest)
         if decided.review_at is not None:
             self._rest = min(self._rest, decided.review_at - time.time())
-
-    async def _tell(
-        self,
-        office: _Office,
-        snapshot: Snapshot,
-        decided: Plan,
-        unwritten: set[str],
-        mishaps: Mapping[str, Collection[str]],
-    ) -> None:
-        geometries = self._settings.geometries
-        geometry = geometry_condition(snapshot, geometries.error)
-        about_table = (
-            [geometry_notice(geometries.configmap, geometry)] if geometries.configmap else []
-        )
-        office.announcer.announce(
-            [*notices(snapshot, decided, unwritten), *about_table],
-            mishap_notices(snapshot, decided, mishaps),
-        )
-        await self._write_statuses(office, snapshot, decided, geometry)
-        self._tell_at = time.monotonic() + RETRY_SECONDS
-
-    async def _write_specs(self, office: _Office, snapshot: Snapshot, decided: Plan) -> set[str]:
-        """Returns the nodes that are not written, or not yet."""
-
-        async def write(node: Node, spec: Spec) -> None:
-            self._nodes.update(await write_spec(office.api, node, spec))
-            for gpu, layout in spec.layouts.items():
-                if layout != node.spec.layouts.get(gpu):
-                    _log.info(
-                        "Plan %s, %s GPU %d: [%s]", spec.plan, node.name, gpu, encode_layout(layout)
-                    )
-
-        writes: dict[str, Write] = {
-            f"node {node.name}": partial(write, node, decided.specs[node.name])
-            for node in snapshot.nodes
-            if node.name in decided.specs
-        }
-        return {what.removeprefix("node ") for what in await office.writer.write(writes)}
-
-    async def _write_nominations(
-        self, office: _Office, snapshot: Snapshot, decided: Plan, unwritten: set[str]
-    ) -> None:
-        async def write(pod: Pod, nomination: Nomination) -> None:
-            self._pods.update(await write_nomination(office.api, pod, nomination))
-
-        await office.writer.write(
-            {
-                f"pod {pod.key}": partial(write, pod, nomination)
-                for pod, nomination in nominations(snapshot.pods, decided, self._nominate)
-                if nomination.node not in unwritten
-            }
-        )
-
-    async def _write_statuses(
-        self, office: _Office, snapshot: Snapshot, decided: Plan, geometry: Condition
-    ) -> None:
-        partitioning, sharing = self._settings.partitioning, self._settings.sharing
-        of_partitioning = policy_statuses(snapshot, decided, geometry) | {
-            name: PolicyStatus(conditions=(unreadable(cause),))
-            for name, cause in partitioning.unreadable.items()
-        }
-        of_sharing = self._sharing_review.statuses(snapshot, decided) | {
-            name: SharingStatus(conditions=(unreadable(cause),))
-            for name, cause in sharing.unreadable.items()
-        }
-
-        async def write(
-            stored: dict[str, Json], name: str, status: PolicyStatus | SharingStatus
-        ) -> None:
-            stored[name] = await write_policy_status(office.api, stored[name], status)
-
-        writes: dict[str, Write] = {
-            f"{kind} {name}": partial(write, stored, name, status)
-            for kind, stored, statuses in (
-                ("policy", partitioning.stored, of_partitioning),
-                ("sharing policy", sharing.stored, of_sharing),
-            )
-            for name, status in statuses.items()
-        }
-        if await office.writer.write(writes):
-            self._relist_at = 0

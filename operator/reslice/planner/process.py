@@ -1,4 +1,4 @@
-"""The planner as a process: its Lease, its probe, and the watches on its settings."""
+"""The planner as a process: its Lease, its probe, its metrics, and the watches on its settings."""
 
 import asyncio
 import logging
@@ -7,8 +7,10 @@ from http import HTTPStatus
 from reslice.kube.api import POLICIES, Api, ApiError
 from reslice.kube.hosting import Host, hosted
 from reslice.kube.lease import Lease
+from reslice.kube.metrics import serve
 from reslice.model.names import GROUP, NAMESPACE, PLANNER_LEASE, POLICY_PLURAL, VERSION
 from reslice.planner.loop import Planner
+from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.settings import CONFIGMAP_SELECTOR
 from reslice.planner.writer import RETRY_SECONDS
 
@@ -17,12 +19,28 @@ _WATCHES = {(GROUP, VERSION, POLICY_PLURAL): "", ("", "v1", "configmaps"): CONFI
 _log = logging.getLogger(__name__)
 
 
-async def run_planner(*, identity: str, nominate: bool, probe_address: str | None) -> None:
+async def run_planner(
+    *, identity: str, nominate: bool, probe_address: str | None, metrics_address: str | None = None
+) -> None:
+    metrics = PlannerMetrics()
+    serving = (
+        asyncio.create_task(serve(metrics_address, metrics.render)) if metrics_address else None
+    )
+    try:
+        await _run(identity, nominate, probe_address, metrics)
+    finally:
+        if serving:
+            serving.cancel()
+
+
+async def _run(
+    identity: str, nominate: bool, probe_address: str | None, metrics: PlannerMetrics
+) -> None:
     async with hosted(probe_address) as host:
         if not await _wait_for_crd(host):
             return
         lease = Lease(host.api, PLANNER_LEASE, identity, host.pulse)
-        planner = Planner(host.api, host.pulse, nominate, lease.term)
+        planner = Planner(host.api, host.pulse, nominate, lease.term, metrics)
 
         async def run() -> None:
             async with asyncio.TaskGroup() as tasks:

@@ -1,25 +1,19 @@
 """The agent's Prometheus endpoint."""
 
-import asyncio
-import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
 from signal import Signals
 
-from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from reslice.agent.metering.accounts import Account, Books, Gauged
+from reslice.kube.metrics import serve
 
-RETRY_SECONDS = 2
-_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 _DEVICE = ("gpu", "uuid")
 _CONTAINER = ("namespace", "pod", "container", "resource", *_DEVICE)
-
-_log = logging.getLogger(__name__)
 
 
 class Exporter(Collector):
@@ -28,11 +22,11 @@ class Exporter(Collector):
     def __init__(self) -> None:
         self.books = Books()
         self.signals = Counter({Signals.SIGTERM: 0, Signals.SIGKILL: 0})
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
 
     def render(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def collect(self) -> Iterator[Metric]:
         now = time.monotonic()
@@ -48,36 +42,10 @@ class Exporter(Collector):
         yield kills
 
     async def serve(self, address: str) -> None:
-        """Keeps trying: the agent that this one takes over from may still hold the port."""
+        async def render() -> bytes:
+            return self.render()
 
-        async def metrics(_: web.Request) -> web.Response:
-            return web.Response(body=self.render(), headers={"Content-Type": _TEXT_FORMAT})
-
-        application = web.Application()
-        application.router.add_get("/metrics", metrics)
-        runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
-        await runner.setup()
-        try:
-            await _listen(runner, address)
-            _log.info("Serving metrics on %s", address)
-            await asyncio.Event().wait()
-        finally:
-            await runner.cleanup()
-
-
-async def _listen(runner: web.AppRunner, address: str) -> None:
-    host, _, port = address.rpartition(":")
-    told = False
-    while True:
-        site = web.TCPSite(runner, host.strip("[]"), int(port))
-        try:
-            return await site.start()
-        except (OSError, UnicodeError) as error:
-            await site.stop()
-            if not told:
-                _log.warning("Cannot serve metrics on %s, and will keep trying: %s", address, error)
-            told = True
-        await asyncio.sleep(RETRY_SECONDS)
+        await serve(address, render)
 
 
 def _of_containers(books: Books, now: float) -> Iterator[Metric]:

@@ -1,0 +1,62 @@
+"""What the Prometheus endpoints of the planner and the agent share."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import TypeVar
+
+from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+RETRY_SECONDS = 2
+_TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
+
+_log = logging.getLogger(__name__)
+_Family = TypeVar("_Family", CounterMetricFamily, GaugeMetricFamily)
+
+
+def labelled(
+    kind: type[_Family], name: str, text: str, label: str, values: Mapping[str, float]
+) -> _Family:
+    family = kind(name, text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([str(key)], value)
+    return family
+
+
+def zeros(keys: Iterable[str]) -> dict[str, int]:
+    """A counter that first appears at 1 has no rate, and a gauge that is absent is not 0."""
+    return dict.fromkeys(keys, 0)
+
+
+async def serve(address: str, render: Callable[[], Awaitable[bytes]]) -> None:
+    """Keeps trying: the process that this one takes over from may still hold the port."""
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=await render(), headers={"Content-Type": _TEXT_FORMAT})
+
+    application = web.Application()
+    application.router.add_get("/metrics", metrics)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        await _listen(runner, address)
+        _log.info("Serving metrics on %s", address)
+        await asyncio.Event().wait()
+    finally:
+        await runner.cleanup()
+
+
+async def _listen(runner: web.AppRunner, address: str) -> None:
+    host, _, port = address.rpartition(":")
+    told = False
+    while True:
+        site = web.TCPSite(runner, host.strip("[]"), int(port))
+        try:
+            return await site.start()
+        except (OSError, UnicodeError) as error:
+            await site.stop()
+            if not told:
+                _log.warning("Cannot serve metrics on %s, and will keep trying: %s", address, error)
+            told = True
+        await asyncio.sleep(RETRY_SECONDS)

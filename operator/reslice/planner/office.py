@@ -1,0 +1,150 @@
+"""Carries a plan out: specs, nominations, evictions, Events and statuses."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
+
+from reslice.kube.api import (
+    Api,
+)
+from reslice.kube.events import Announcer
+from reslice.kube.mirror import Mirror
+from reslice.model.annotations import Spec, encode_layout
+from reslice.model.nodes import Node
+from reslice.model.pods import Nomination, Pod
+from reslice.model.policies import Condition, PolicyStatus
+from reslice.model.records import Json
+from reslice.model.sharing import SharingStatus
+from reslice.planner.evicting import Evicting
+from reslice.planner.notices import geometry_notice, mishap_notices, notices
+from reslice.planner.releasing import Releaser
+from reslice.planner.settings import Settings
+from reslice.planner.writer import Write, Writer
+from reslice.planner.writes import write_nomination, write_policy_status, write_spec
+from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
+from reslice.planning.nominations import nominations
+from reslice.planning.sharing_status import SharingReview
+from reslice.planning.snapshot import Eviction, Plan, Snapshot, Victim
+
+_log = logging.getLogger(__name__)
+
+
+class Office:
+    """All that writes during one term. Nothing of it passes to the next."""
+
+    def __init__(
+        self,
+        api: Api,
+        tasks: asyncio.TaskGroup,
+        wake: Callable[[], None],
+        nodes: Mirror[Node],
+        pods: Mirror[Pod],
+    ) -> None:
+        self._api = api
+        self._nodes = nodes
+        self._pods = pods
+        self._sharing_review = SharingReview()
+        self.writer = Writer(tasks, wake)
+        self.announcer = Announcer(api)
+        self.releaser = Releaser(api, pods.update)
+        self.evicting = Evicting(api)
+
+    async def tell(
+        self,
+        settings: Settings,
+        snapshot: Snapshot,
+        decided: Plan,
+        unwritten: set[str],
+        mishaps: Mapping[str, Collection[str]],
+    ) -> bool:
+        """Returns whether the status of every policy is written."""
+        geometries = settings.geometries
+        geometry = geometry_condition(snapshot, geometries.error)
+        about_table = (
+            [geometry_notice(geometries.configmap, geometry)] if geometries.configmap else []
+        )
+        self.announcer.announce(
+            [*notices(snapshot, decided, unwritten), *about_table],
+            mishap_notices(snapshot, decided, mishaps),
+        )
+        return await self._write_statuses(settings, snapshot, decided, geometry)
+
+    async def write_specs(self, snapshot: Snapshot, decided: Plan) -> set[str]:
+        """Returns the nodes that are not written, or not yet."""
+
+        async def write(node: Node, spec: Spec) -> None:
+            self._nodes.update(await write_spec(self._api, node, spec))
+            for gpu, layout in spec.layouts.items():
+                if layout != node.spec.layouts.get(gpu):
+                    fields = {"node": node.name, "gpu": gpu, "reason": "Planned"}
+                    words = spec.plan, node.name, gpu, encode_layout(layout)
+                    _log.info("Plan %s, %s GPU %d: [%s]", *words, extra=fields)
+
+        writes: dict[str, Write] = {
+            f"node {node.name}": partial(write, node, decided.specs[node.name])
+            for node in snapshot.nodes
+            if node.name in decided.specs
+        }
+        return {what.removeprefix("node ") for what in await self.writer.write(writes)}
+
+    async def write_nominations(
+        self, snapshot: Snapshot, decided: Plan, unwritten: set[str], nominate: bool
+    ) -> None:
+        async def write(pod: Pod, nomination: Nomination) -> None:
+            self._pods.update(await write_nomination(self._api, pod, nomination))
+
+        await self.writer.write(
+            {
+                f"pod {pod.key}": partial(write, pod, nomination)
+                for pod, nomination in nominations(snapshot.pods, decided, nominate)
+                if nomination.node not in unwritten
+            }
+        )
+
+    async def evict(
+        self, evictions: Iterable[Eviction], unwritten: set[str], count: Callable[[Victim], None]
+    ) -> None:
+        async def counted(write: Write, victims: list[Victim]) -> None:
+            before, _ = self.evicting.answers()
+            await write()
+            evicted = self.evicting.answers()[0] - before
+            for victim in victims:
+                if victim.pod.uid in evicted:
+                    count(victim)
+
+        await self.writer.write(
+            {
+                what: partial(counted, write, eviction.remaining)
+                for eviction in evictions
+                for what, write in self.evicting.writes([eviction], unwritten).items()
+            }
+        )
+
+    async def _write_statuses(
+        self, settings: Settings, snapshot: Snapshot, decided: Plan, geometry: Condition
+    ) -> bool:
+        partitioning, sharing = settings.partitioning, settings.sharing
+        of_partitioning = policy_statuses(snapshot, decided, geometry) | {
+            name: PolicyStatus(conditions=(unreadable(cause),))
+            for name, cause in partitioning.unreadable.items()
+        }
+        of_sharing = self._sharing_review.statuses(snapshot, decided) | {
+            name: SharingStatus(conditions=(unreadable(cause),))
+            for name, cause in sharing.unreadable.items()
+        }
+
+        async def write(
+            stored: dict[str, Json], name: str, status: PolicyStatus | SharingStatus
+        ) -> None:
+            stored[name] = await write_policy_status(self._api, stored[name], status)
+
+        writes: dict[str, Write] = {
+            f"{kind} {name}": partial(write, stored, name, status)
+            for kind, stored, statuses in (
+                ("policy", partitioning.stored, of_partitioning),
+                ("sharing policy", sharing.stored, of_sharing),
+            )
+            for name, status in statuses.items()
+        }
+        return not await self.writer.write(writes)
