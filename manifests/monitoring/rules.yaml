@@ -44,7 +44,7 @@ spec:
           for: 1h
           labels: {severity: info}
           annotations:
-            summary: For an hour, pods have waited for room that is free but scattered.
+            summary: For an hour, pods have waited for room that is scattered, or nearly free.
             description: "`reslice explain` shows which pods are in the way."
         - alert: ResliceEvictsOften
           expr: sum(increase(reslice_evictions_total[1h])) > 20
