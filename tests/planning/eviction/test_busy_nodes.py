@@ -5,7 +5,7 @@ import pytest
 from reslice.model.pods import parse_pod
 from reslice.planning.snapshot import Lapses, Reason
 from tests.support.builders import START, node, pod, policy, running, told
-from tests.support.evicting import EvictingWorld, movable, owned, urgent, victims
+from tests.support.evicting import EvictingWorld, budget, movable, owned, urgent, victims
 from tests.support.gating import gated
 
 SMALL, MEDIUM, FULL = "1g.10gb", "2g.20gb", "7g.80gb"
@@ -138,3 +138,11 @@ def test_a_victim_that_has_given_up_its_slice_is_not_evicted_and_named_without_o
 
     assert "(a on 1g.10gb@0 on GPU 0; b). That is held up" in told(world.run(5))
     assert world.gone == []
+
+
+@pytest.mark.parametrize(("priority", "is_blamed"), [(100, True), (0, False)])
+def test_each_pod_is_told_if_a_budget_is_why_nothing_is_evicted(priority, is_blamed):
+    pods = (pod(name, FULL, priority=priority) for name in "pq")
+    decided = EvictingWorld(PREEMPT, node("n1", f"{SMALL}@0=team/a"), budget(0), *pods).plan()
+
+    assert ["disruption budget" in w.message for w in decided.waiting] == [is_blamed] * 2

@@ -4,7 +4,7 @@ Preemption has its turn with the pod's priority, before lower ones fill the spac
 because replacements may count only on what every waiting pod has left.
 """
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Hashable, Iterable, Sequence, Set
 from dataclasses import replace
 from functools import cached_property
 
@@ -32,6 +32,7 @@ LAST_CALL_SECONDS = 15
 """So close to its end, a hold might not outlast its victims."""
 
 UNKNOWN_BUDGETS = "the planner cannot read PodDisruptionBudgets"
+GUARDED = "a disruption budget protects pods in its way"
 
 
 class Evictor:
@@ -55,6 +56,8 @@ class Evictor:
         self._finder = Finder(draft, snapshot, self._allowance, self._board.live)
         self._standing: list[Underway] = []
         self._holdups: dict[str, str] = {}
+        self._guarded: set[str] = set()
+        """The pods whose search for a set has failed, and has met a budget."""
         self.evictions: dict[str, Eviction] = {}
         self.drained: dict[str, Drained] = {}
         # Whatever their priority, sets that are under way keep their victims and their budget.
@@ -134,7 +137,8 @@ class Evictor:
         board, (preempting, moving) = self._board, self._with_modes
         if not (nodes := preempting and preempting & board.live & board.filters.suitable(pod)):
             return None
-        return self._pace.objection_to(pod) or self._objection(bool(moving & nodes))
+        limit = self._pace.objection_to(pod) or self._objection(bool(moving & nodes))
+        return limit or (GUARDED if pod.uid in self._guarded else None)
 
     def _what_if(self, finder: Finder, pod: Pod, preempting: int, moving: int) -> Eviction | None:
         if pod.uid in self.evictions or not self._is_worthy(pod):
@@ -181,19 +185,24 @@ class Evictor:
             return
         heads = sorted((rank(q.head), at) for at, q in enumerate(queues) if q.head)
         for _, at in heads:
-            failed = set()
+            failed: dict[Hashable, bool] = {}
             for pod in queues[at].waiting:
                 # The pods of one queue fit alike, but may differ in their right to evict.
                 if (rights := (pod.may_preempt, pod.tenure, pod.has_own_scheduler)) in failed:
+                    if failed[rights]:
+                        self._guarded.add(pod.uid)
                     continue
                 if self._objection(moves):
                     return
                 if pod.uid in self.served or self._pace.objection_to(pod):
                     continue
+                refusals = self._allowance.refusals
                 if found := self._is_worthy(pod) and self._finder.find(pod, nodes, moves):
                     self._begin(pod, found)
                 else:
-                    failed.add(rights)
+                    failed[rights] = self._allowance.refusals > refusals
+                    if failed[rights]:
+                        self._guarded.add(pod.uid)
 
     def _objection(self, moves: bool) -> str | None:
         if self._snapshot.budgets is None:

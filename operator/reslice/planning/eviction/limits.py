@@ -30,8 +30,15 @@ class Allowance:
             self._by_namespace.setdefault(budget.namespace, []).append(budget)
         self._by_pod: dict[str, list[Budget]] = {}
         self._spent: Counter[tuple[str, str]] = Counter()
+        self.refusals = 0
+        """How often it has not covered a set."""
 
     def covers(self, victims: Iterable[Pod]) -> bool:
+        is_covered = self._covers(victims)
+        self.refusals += not is_covered
+        return is_covered
+
+    def _covers(self, victims: Iterable[Pod]) -> bool:
         if not self._by_namespace:
             return True
         asked: Counter[tuple[str, str]] = Counter()
