@@ -56,6 +56,9 @@ class Watched:
         values = self.prometheus.query(query.replace("$__rate_interval", "5m"))
         return any(math.isfinite(float(series["value"][1])) for series in values)
 
+    def metered_slices(self):
+        return set(self.prometheus.values('count by (uuid) ({gpu="0", uuid!=""})', "uuid"))
+
     def moments(self, selector):
         (series,) = self.prometheus.query(f"{selector}[10m]")
         return [at for at, value in series["values"] if float(value)]
@@ -79,8 +82,7 @@ def test_prometheus_follows_a_repartition_and_a_change_of_leader(watched):
     prometheus.await_values(MEMORY, "pod uuid", users)
     first, second = watched.addresses
     prometheus.await_values("reslice_leader", "instance", {first: 1, second: 0})
-    old = f'{{uuid="{node.machine.instances(0)["2g.10gb@4"]}"}}'
-    assert prometheus.query(old)
+    assert watched.metered_slices() == set(node.machine.instances(0).values())
 
     node.machine.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN)
     for name in "abc":
@@ -88,7 +90,7 @@ def test_prometheus_follows_a_repartition_and_a_change_of_leader(watched):
     users |= {f"{name} {watched.use_gpu(name)}": 1 << 30 for name in "abc"}
 
     prometheus.await_values(MEMORY, "pod uuid", users)
-    assert not prometheus.query(old)
+    assert watched.metered_slices() == set(node.machine.instances(0).values())
     seen = watched.moments(f'{MEMORY}{{pod="steady"}}')
     scrapes = watched.moments('up{job="reslice-agent"}')
     assert [at for at in scrapes if seen[0] <= at <= seen[-1]] == seen
