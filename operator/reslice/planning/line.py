@@ -19,6 +19,7 @@ from reslice.model.pods import Pod
 from reslice.planning.board import members
 from reslice.planning.choices import choice_on
 from reslice.planning.draft import Draft
+from reslice.planning.eviction.finder import may_clear
 from reslice.planning.fitting import fit
 from reslice.planning.forecasts import Forecast, has_misled
 from reslice.planning.grouping import Spot, best_spot
@@ -226,7 +227,9 @@ class Line:
             until = min(until, int(now) + LONGEST_HOLD_SECONDS)
             self._own_holds.append((site, slices))
             # A switch of MIG mode must not wait for a guest's own to settle.
-            if prospect.window and WHOLE.profile not in pod.slices:
+            is_open = prospect.window and WHOLE.profile not in pod.slices
+            # A guest would outlast the pods that can be evicted, and so protect them.
+            if is_open and not may_clear(pod, site, slices):
                 self._windows.append(_Window(prospect.window, site, slices))
         self._board.rearrange(site, closing(site.spaces, slices, True))
         self._draft.hold(pod, site, Reservation(pod.key, pod.uid, slices, until, held=True))

@@ -146,3 +146,21 @@ def test_each_pod_is_told_if_a_budget_is_why_nothing_is_evicted(priority, is_bla
     decided = EvictingWorld(PREEMPT, node("n1", f"{SMALL}@0=team/a"), budget(0), *pods).plan()
 
     assert ["disruption budget" in w.message for w in decided.waiting] == [is_blamed] * 2
+
+
+@pytest.mark.parametrize(("priority", "starts"), [(0, "p"), (9, "guest")])
+def test_no_pod_backfills_space_that_an_eviction_can_clear(priority, starts):
+    def lasting(time):
+        return {"annotations": {"reslice.dev/expected-duration": time}}
+
+    world = EvictingWorld(
+        ORDERED,
+        node("n1", f"{SMALL}@0=team/a"),
+        running("team/a", "n1", SMALL, priority=priority, metadata=lasting("10h")),
+        gated("p", FULL, priority=9, age=4000),
+        gated("guest", SMALL, priority=9, metadata=lasting("5h")),
+    )
+
+    world.run(25)
+
+    assert [name for name in ("p", "guest") if world.where(name)] == [starts]

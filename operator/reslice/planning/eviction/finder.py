@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod, Tenure
-from reslice.model.policies import MigMode
+from reslice.model.policies import EvictionMode, MigMode
 from reslice.model.selectors import selects
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.clearing import Clearance, Clearer, Steps
@@ -56,6 +56,21 @@ def may_evict(victim: Pod, pod: Pod, moves: bool) -> bool:
         return False
     is_moved = moves and victim.tenure is Tenure.MOVABLE and _standing(victim) < _standing(pod)
     return is_moved or is_preempted(victim, pod)
+
+
+def may_clear(pod: Pod, site: Site, slices: Iterable[Slice]) -> bool:
+    """Whether it has the right to evict every pod in those slots, budgets and rate aside."""
+    if (mode := site.survey.policy.spec.eviction) == EvictionMode.NEVER:
+        return False
+    tenants, moves = tenants_of(site.survey), mode == EvictionMode.DEFRAGMENT
+    blockers = (
+        tenants.get(gpu, {}).get(other)
+        for gpu, place in slices
+        for space in [site.spaces[gpu]]
+        for other in space.taken
+        if space.rules.masks[other] & space.rules.masks[place]
+    )
+    return all(b and (b.terminating or may_evict(b, pod, moves)) for b in blockers)
 
 
 def _standing(pod: Pod) -> tuple[int, bool, int]:
