@@ -19,6 +19,7 @@ from reslice.planning.seating import assigned_places, assignment_of
 from reslice.planning.shortages import could_ever_hold
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Placement, Release, Snapshot
+from reslice.planning.spaces import Memo
 
 
 def releases(
@@ -102,6 +103,7 @@ class _Keeper:
         self._board, self._nodes, self._bound = board, nodes, bound
         self._by_kind: dict[Hashable, str | None] = {}
         self._spare: dict[int, Counter[str]] = {}
+        self._preemptible = Memo(self._with_lower_priority)
 
     def cause_to_release(self, pod: Pod) -> str | None:
         if not pod.slices:
@@ -112,15 +114,16 @@ class _Keeper:
 
     def _lasting_cause(self, pod: Pod) -> str | None:
         board = self._board
-        nodes = board.filters.suitable(pod) & board.live
-        sites = [board.sites[position] for position in members(nodes)]
-        if not pod.wish:
-            sites = [site for site in sites if site.survey.policy.spec.ordered]
-        if not any(could_ever_hold(site, pod) for site in sites):
+        nodes = board.filters.suitable(pod) & (board.live if pod.wish else board.ordered)
+        if not any(_could_hold(board.sites[position], pod) for position in members(nodes)):
             return "no node could hold it" if pod.wish else "no ordered policy can serve it"
-        if any(_could_preempt(site, pod) for site in sites):
-            return "the scheduler may preempt a pod for it"
-        return None
+        for kind in pod.slices:
+            nodes &= self._preemptible[kind, pod.priority]
+        return "the scheduler may preempt a pod for it" if nodes else None
+
+    def _with_lower_priority(self, demand: tuple[str, int]) -> int:
+        sites = (site for site in self._board.sites if _could_preempt(site, *demand))
+        return sum(1 << site.position for site in sites)
 
     @cached_property
     def _others(self) -> NodeSets:
@@ -149,9 +152,15 @@ def _offers_gpus(node: Node) -> bool:
     return any(count and name.startswith("nvidia.com/") for name, count in node.allocatable.items())
 
 
-def _could_preempt(site: Site, pod: Pod) -> bool:
+def _could_hold(site: Site, pod: Pod) -> bool:
+    key, memo = ("could hold", pod.wish, *pod.requests.items()), site.survey.memo
+    if key not in memo:
+        memo[key] = could_ever_hold(site, pod)
+    return bool(memo[key])
+
+
+def _could_preempt(site: Site, kind: str, priority: int) -> bool:
     """A gate would otherwise take away what a PriorityClass has always done."""
     survey = site.survey
-    return survey.policy.spec.eviction == EvictionMode.NEVER and all(
-        survey.least_priorities.get(kind, pod.priority) < pod.priority for kind in pod.slices
-    )
+    is_left_to_it = survey.policy.spec.eviction == EvictionMode.NEVER
+    return is_left_to_it and survey.least_priorities.get(kind, priority) < priority
