@@ -6,6 +6,7 @@ resources:
 # For a second agent on each node: components: [spare-agent]
 # For requests by memory and ordered policies: components: [webhook]
 # The same with certificates from cert-manager: components: [webhook, webhook/cert-manager]
+# For metrics, alerts and a dashboard: components: [monitoring]
 # The image is not published. Build it, push it, and name it here.
 images:
   - name: reslice

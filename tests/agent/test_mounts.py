@@ -13,7 +13,7 @@ def start(monkeypatch):
     """Returns the command's result, and the options with which the agent would run."""
     started = []
     monkeypatch.setattr(loop, "run_agent", lambda options, *_, **__: options)
-    monkeypatch.setattr(agent, "run_daemon", started.append)
+    monkeypatch.setattr(agent, "run_daemon", lambda options, *_, **__: started.append(options))
 
     def start(*flags, **env):
         result = CliRunner().invoke(app, ["agent", "--node=n", *flags], env=env)

@@ -32,7 +32,7 @@ class Watched:
             SimulatedGpu("A100-40GB", instances=["4g.20gb@0", "2g.10gb@4"]),
             SimulatedGpu("A100-40GB", mig=False),
             real=True,
-            flags=[f"--metrics-address={address}"],
+            flags=[f"--metrics-address={address}", "--log-format=json"],
         )
         targets = {"reslice-planner": self.addresses, "reslice-agent": [address]}
         self.prometheus = stage.stack.enter_context(Prometheus(folder, targets, self.node.name))
@@ -116,3 +116,8 @@ def test_prometheus_follows_a_repartition_and_a_change_of_leader(watched):
     prometheus.await_values("count by (instance) (reslice_managed_nodes)", "instance", {second: 2})
     lines = [json.loads(line) for line in watched.leader.log.read_text().splitlines()]
     assert (node.name, 0) in {(line.get("node"), line.get("gpu")) for line in lines}
+    about_pods = {(line.get("pod"), line.get("reason")) for line in lines}
+    assert (f"{stage.namespace}/dreamer", "UnknownProfile") in about_pods
+    lines = [json.loads(line) for line in node.agent.log.read_text().splitlines()]
+    assert {line["node"] for line in lines} == {node.name}
+    assert {"Destroyed", "Created", "Xid"} <= {line.get("reason") for line in lines}

@@ -37,6 +37,8 @@ def test_each_decision_is_one_line_and_an_idle_cluster_logs_nothing(lines):
         assert len(told) == len(words), told
         about_gpus = {(r.reason, r.gpu) for r in records if hasattr(r, "gpu")}
         assert about_gpus == {("Planned", 0), ("Created", 0)}
+        about_pods = {(r.reason, r.pod) for r in records if hasattr(r, "pod")}
+        assert about_pods == {("Carving", "team/1g-1"), ("Fragmented", "team/4g-1")}
         records.clear()
         world.run(120)
         assert records == []

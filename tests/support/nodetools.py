@@ -34,7 +34,7 @@ def node_path() -> str:
     unpacked = cache_directory() / "node-tools"
     with building(unpacked) as draft:
         if draft:
-            _unpack_packages(draft)
+            unpack_packages(draft, PACKAGES, INSTALL)
     path = os.pathsep.join([*(str(unpacked / d) for d in ("usr/bin", "usr/sbin", "bin")), path])
     if missing := _missing(path):
         raise NoRealNode(f"{unpacked} lacks {', '.join(missing)}. {INSTALL}")
@@ -59,7 +59,7 @@ def _is_static(program: Path) -> bool:
     return all(struct.unpack_from("=I", elf, table + i * size) != (3,) for i in range(count))
 
 
-def _unpack_packages(target: Path) -> None:
+def unpack_packages(target: Path, packages, advice: str) -> None:
     scratch = target.parent
     (scratch / "lists/partial").mkdir(parents=True)
     # The machine's own lists may be empty or stale, and only root may refresh them. Its hooks
@@ -71,10 +71,10 @@ def _unpack_packages(target: Path) -> None:
         "#clear APT::Update::Post-Invoke-Success;\n"
     )
     apt = ["apt-get", "--quiet", "--config-file", scratch / "apt.conf"]
-    _run([*apt, "update"], INSTALL)
-    _run([*apt, "download", *PACKAGES], INSTALL, cwd=scratch)
+    _run([*apt, "update"], advice)
+    _run([*apt, "download", *packages], advice, cwd=scratch)
     for package in scratch.glob("*.deb"):
-        _run(["dpkg-deb", "--extract", package, target], INSTALL)
+        _run(["dpkg-deb", "--extract", package, target], advice)
 
 
 def _run(argv, advice: str, cwd: Path | None = None) -> None:

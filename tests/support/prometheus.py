@@ -8,7 +8,6 @@ import shutil
 import urllib.parse
 import urllib.request
 from contextlib import ExitStack
-from unittest import mock
 
 import pytest
 import rattler
@@ -34,12 +33,11 @@ def promtool_program():
         return found
     unpacked = cache_directory() / "promtool"
     try:
-        with building(unpacked) as draft, mock.patch.object(nodetools, "PACKAGES", [_HAS_PROMTOOL]):
+        with building(unpacked) as draft:
             if draft:
-                nodetools._unpack_packages(draft)
+                nodetools.unpack_packages(draft, [_HAS_PROMTOOL], "Put promtool on PATH.")
     except nodetools.NoRealNode as error:
-        cause = str(error).removeprefix(nodetools.INSTALL)
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"Put promtool on PATH.{cause}")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     return unpacked / "usr/bin/promtool"
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from reslice.cli.daemons import MetricsAddress, ProbeAddress, run_daemon
+from reslice.cli.logs import LogFormat, LogFormatOption
 from reslice.model.names import APPLICATION_XIDS
 
 
@@ -87,6 +88,7 @@ def command(
     ] = False,
     probe_address: ProbeAddress = None,
     metrics_address: MetricsAddress = None,
+    log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
     """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
     ignored = _xids(ignore_xids)
@@ -108,4 +110,4 @@ def command(
     options = AgentOptions(
         node, kubelet_dir, state_dir, delivery, placeholder_image, ignored, metrics_address
     )
-    run_daemon(run_agent(options, probe_address, standby=standby))
+    run_daemon(run_agent(options, probe_address, standby=standby), log_format, node=node)

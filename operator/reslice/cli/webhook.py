@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from reslice.cli.daemons import ProbeAddress, checked_address, run_daemon
+from reslice.cli.logs import LogFormat, LogFormatOption
 from reslice.model.durations import parse_duration
 from reslice.model.text import quoted
 
@@ -85,6 +86,7 @@ def command(
         ),
     ] = 1,
     probe_address: ProbeAddress = None,
+    log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
     """Run the admission webhook. It translates requests by memory, and gates pods."""
     models = _known_models(assume_model)
@@ -95,4 +97,4 @@ def command(
     options = Options(
         address, probe_address, certificate_dir, lifetime, stale, models, volcano_memory_factor
     )
-    run_daemon(run_webhook(options))
+    run_daemon(run_webhook(options), log_format)

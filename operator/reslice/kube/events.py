@@ -69,6 +69,11 @@ def _pause(told: Told) -> float:
     return min(1 << 3 * repeats, REFRESH_SECONDS)
 
 
+def _log_fields(notice: Notice) -> dict[str, str]:
+    kind, namespace, name, _ = notice.subject
+    return {kind.lower(): f"{namespace}/{name}" if namespace else name, "reason": notice.reason}
+
+
 def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
@@ -132,7 +137,8 @@ class Announcer:
             _log.warning("Cannot post an Event on %s %s: %s", subject.kind, subject.name, error)
             self._told[subject] = Told(notice, time.monotonic(), repeats, count, failed=True)
         else:
-            _log.info("%s %s: %s: %s", subject.kind, subject.name, notice.reason, notice.message)
+            words = subject.kind, subject.name, notice.reason, notice.message
+            _log.info("%s %s: %s: %s", *words, extra=_log_fields(notice))
             self._told[subject] = Told(notice, time.monotonic(), repeats, count + 1, failed=False)
 
     async def _write(self, notice: Notice, count: int) -> None:

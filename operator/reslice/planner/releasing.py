@@ -45,7 +45,8 @@ class Releaser:
                 raw = await remove_gate(self._api, raw, *_changes(release, raw))
                 verb = "Released" if pod.queued else "Reassigned"
                 where = f" on {release.node}" if release.node else ""
-                _log.info("%s pod %s: %s%s", verb, pod.key, release.cause, where)
+                fields = {"pod": pod.key, "node": release.node, "reason": verb}
+                _log.info("%s pod %s: %s%s", verb, pod.key, release.cause, where, extra=fields)
             self._take_in(raw)
         finally:
             self._assigning.pop(pod.uid, None)

@@ -126,7 +126,9 @@ class Meter:
         self._killed.note_signal(excess, signal, now)
         pod, name, _ = account.container
         culprit = f"process {process.pid} of {pod.namespace}/{pod.name}, container {name}"
-        _log.warning("Sent %s to %s, which holds %d MiB", signal.name, culprit, charge.mib)
+        fields = {"pod": f"{pod.namespace}/{pod.name}", "gpu": account.device.place.gpu}
+        words = signal.name, culprit, charge.mib
+        _log.warning("Sent %s to %s, which holds %d MiB", *words, extra=fields)
 
     def _complain(self, consequence: str, error: Exception) -> None:
         """Once, and not at every pass."""
