@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from reslice.model.layouts import WHOLE
+from reslice.model.layouts import WHOLE, Slice
 from reslice.model.names import ASSIGNMENT_ANNOTATION
 from reslice.model.pods import parse_pod
 from tests.support.builders import A100, H100, asking, node, pod, policy, reasons, sharing, told
@@ -283,3 +283,71 @@ def test_no_gpu_is_overcommitted_however_the_actors_interleave(seed):
         world.run(60)
         end()
     assert world.pods == {}
+
+
+@pytest.mark.parametrize(
+    ("terms", "sized", "cause"),
+    [
+        ({"shareMiB": 1024}, {}, "has shares of 1024 MiB"),
+        ({"shareMiB": 512}, {"shares": 4}, "has shares of 512 MiB"),
+        ({"replicas": 10}, {"shares": 4}, "is not shared by memory"),
+    ],
+)
+def test_a_request_is_not_seated_on_shares_of_another_unit(terms, sized, cause):
+    world = world_of(**terms)
+    assert arrive(world, ask(memory_mib=4096, **sized)) == [None]
+    message = told(world.run(3600))
+    assert message.startswith("TooLarge: ")
+    assert f"GPU 0 {cause}, and the pod was sized for other shares" in message
+
+
+def test_shares_of_memory_are_not_taken_for_whole_gpus_of_the_same_name():
+    world = GatedWorld(shared_node(gpus=4))
+    world.add(wishing("a", ask("nvidia.com/gpu", memory_mib=4096, shares=4)))
+    decided = world.run(3600)
+    assert world.is_gated("a")
+    assert told(decided).startswith("TooLarge: ")
+
+
+def bound_without_a_record(world, name, its_ask, gpu=None):
+    """As after `reslice release`. With `gpu`, the agent has given it that one."""
+    world.add(wishing(name, its_ask))
+    del world.pods[name]["spec"]["schedulingGates"]
+    world.bind(name, "n1", admitted=gpu is not None)
+    if gpu is not None:
+        world.share(f"team/{name}", "n1", Slice(gpu, WHOLE))
+
+
+def test_the_memory_of_a_pod_that_was_bound_without_a_record_is_counted():
+    world = world_of(shared_node(gpus=2), placement="Pack")
+    assert arrive(world, ask(memory_mib=1000)) == ["n1 0:whole"]
+    bound_without_a_record(world, "stray", ask(memory_mib=30000), gpu=1)
+    sizes = [39536, 10537, 10536]
+    assert arrive(world, *(ask(memory_mib=mib) for mib in sizes)) == [
+        *("n1 0:whole", None, "n1 1:whole")
+    ]
+
+
+def test_such_a_pod_counts_on_each_gpu_that_it_may_have():
+    world = world_of(shared_node(gpus=2))
+    bound_without_a_record(world, "stray", ask(memory_mib=30000))
+    assert arrive(world, ask(memory_mib=20000)) == [None]
+    world.bind("stray", "n1", admitted=True)
+    world.share("team/stray", "n1", Slice(0, WHOLE))
+    world.settle()
+    assert world.devices("p01") == "n1 1:whole"
+
+
+@pytest.mark.parametrize("fate", ["deleted", "cordoned"])
+def test_a_pod_that_is_pinned_to_a_lost_node_is_told_to_be_created_anew(fate):
+    world = world_of(shared_node("n1"), shared_node("n2"))
+    world.picky.add("slow")
+    world.add(wishing("slow", ask(memory_mib=1000)))
+    world.settle()
+    if fate == "deleted":
+        del world.nodes["n1"]
+    else:
+        world.nodes["n1"]["spec"]["unschedulable"] = True
+    message = told(world.run(60))
+    assert message.startswith("NodeUnavailable: It was pinned to node n1, which ")
+    assert "delete the pod" in message

@@ -46,6 +46,11 @@ class GatedWorld(World):
             [record.node, *(f"{seat.gpu}:{seat.instance}" for seat in record.devices)]
         )
 
+    def share(self, key, name, place):
+        """The agent has given a pod one share, whatever is recorded on it."""
+        self.seats[key] = Counter({(name, place): 1})
+        self._seat(name, [place])
+
     def write(self):
         decided = super().write()
         for release in decided.releases:

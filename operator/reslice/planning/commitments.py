@@ -32,7 +32,33 @@ def honour(
     pods = [pod for pod in pods if not _keep_seats(draft, pod, reserved.get(pod.uid))]
     pods = [pod for pod in pods if not _honour_nomination(draft, pod, reserved.get(pod.uid))]
     pods = [p for p in pods if not (p.uid in reserved and _resume(draft, p, *reserved[p.uid]))]
+    pods = [pod for pod in pods if not _is_stranded(draft, pod)]
     return [pod for pod in pods if not _leave_to_scheduler(draft, pod)]
+
+
+def _is_stranded(draft: Draft, pod: Pod) -> bool:
+    """Kubernetes lets nobody undo a pin, so the pod is told the only way out."""
+    if not (pod.assignment and pod.refused):
+        return False
+    name = pod.assignment.node
+    pin, terms = ("metadata.name", "In", name), pod.constraints.node_affinity or ()
+    if not any((r.key, r.operator, *r.values) == pin for term in terms for r in term.fields):
+        return False
+    site = draft.board.by_name.get(name)
+    if site is None:
+        fate = "is gone or no longer managed"
+    elif site.survey.outage:
+        fate = f"is unavailable: {site.survey.outage}"
+    elif site.survey.node.cordoned:
+        fate = "is cordoned"
+    else:
+        return False
+    message = (
+        f"It was pinned to node {name}, which {fate}. A pin cannot be undone: to run it "
+        "elsewhere, delete the pod and create it anew."
+    )
+    draft.told.append(Waiting(pod, Reason.NODE_UNAVAILABLE, message))
+    return True
 
 
 def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
@@ -62,7 +88,8 @@ def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | Non
             f"Node {site.name} keeps {devices_text(places, choice.portions)} for it, but the "
             "scheduler has not placed the pod there; its FailedScheduling Event says why."
         )
-        draft.told.append(Waiting(pod, Reason.SLICE_NOT_TAKEN, message))
+        if not _is_stranded(draft, pod):
+            draft.told.append(Waiting(pod, Reason.SLICE_NOT_TAKEN, message))
     return True
 
 

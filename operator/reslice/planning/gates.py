@@ -74,6 +74,7 @@ def _may_go_unassigned(pod: Pod, board: Board) -> bool:
     if not pod.wish:
         return True
     is_unshared = all(kind == WHOLE_PROFILE or is_slice(kind) for kind in pod.slices)
+    is_unshared &= all(ask.shares == 1 for ask in pod.wish.asks)
     return is_unshared and board.shared_kinds.isdisjoint(pod.slices) and pod.wish.gpus == ANY_GPU
 
 

@@ -34,7 +34,9 @@ def misfit(room: Room, request: Request, wish: Wish) -> Finding:
         return found
     is_suited = any(suits(wish, gpu, site.shelf) for gpu in node.status.gpus)
     if not is_suited or choice_on(narrowed, dict(request), narrowed.spaces):
-        text = f"has {models}, where such a device is too small"
+        is_by_memory = any(ask.shares > 1 for ask in wish.asks)
+        lack = "not shared by memory" if is_by_memory else "too small"
+        text = f"has {models}, where such a device is {lack}"
         return plain_finding(Reason.TOO_LARGE, text, "create the pod anew, to have it sized again")
     return shortage(Room(narrowed), request)
 
@@ -65,10 +67,10 @@ def _objections(seater: Seater, claim: Claim, ask: Ask, volcano: bool) -> Findin
         return None
     rooms = {place: seater.occupancy(shelf, place) for place in places}
     could_grow = any(space.carvable for space in claim.spaces.values())
-    if could_grow or sum(bool(room.device.need(ask)) for room in rooms.values()) >= ask.count:
+    if could_grow or sum(not room.device.unfitness(ask) for room in rooms.values()) >= ask.count:
         reason, remedy = Reason.FULL, "end pods that share them, or ask for less"
     else:
-        reason, remedy = Reason.TOO_LARGE, "ask for less"
+        reason, remedy = Reason.TOO_LARGE, "create the pod anew, or ask for less"
 
     def words() -> Words:
         causes = {place: room.objection(ask, volcano) for place, room in rooms.items()}

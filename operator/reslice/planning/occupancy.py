@@ -22,6 +22,18 @@ class Device(NamedTuple):
     def need(self, ask: Ask) -> Need | None:
         return ask.need(self.gpu, self.instance, self.usable_mib)
 
+    def unfitness(self, ask: Ask) -> str | None:
+        """Why not even its empty shares would do. A name's unit can differ by node, and change."""
+        if not (need := self.need(ask)):
+            return f"is too small, with {self.usable_mib} usable MiB"
+        shape = self.shape
+        if (need.mib > ask.shares * shape.mib) if shape.by_memory else (ask.shares > 1):
+            unit = (
+                f"has shares of {shape.mib} MiB" if shape.by_memory else "is not shared by memory"
+            )
+            return f"{unit}, and the pod was sized for other shares"
+        return None
+
 
 class Occupancy:
     """Never changed, and made only by `occupancy`. A plain pod counts with its allowance."""
@@ -41,8 +53,8 @@ class Occupancy:
         stock, shape, usable = self._stock, self.device.shape, self.device.usable_mib
         if shape.resource != ask.resource or shape.size != stock.total:
             return "is shared on older terms until its pods have ended"
-        if not (need := self.device.need(ask)):
-            return f"is too small, with {usable} usable MiB"
+        if (cause := self.device.unfitness(ask)) or not (need := self.device.need(ask)):
+            return cause
         is_short = stock.free < ask.shares
         if (volcano and self._sharers >= VOLCANO_SHARERS) if shape.by_memory else is_short:
             return f"has {counted(self._sharers, 'sharer')}, which is the limit"

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from reslice.model.assignments import Assignment, Seat
 from reslice.model.hardware import Gpu
-from reslice.model.layouts import WHOLE, Instance, Slice
+from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
@@ -22,7 +22,8 @@ def suits(wish: Wish, gpu: Gpu, shelf: Shelf) -> bool:
     for ask in wish.asks:
         device = Instance(kind := kind_of(ask.resource), 0)
         has_it = device == WHOLE or (gpu.grid is not None and kind in gpu.grid.by_name)
-        if has_it and kind not in shelf.kinds and not ask.need(gpu, device, memory_of(gpu, device)):
+        is_unshared = has_it and kind not in shelf.kinds
+        if is_unshared and (ask.shares > 1 or not ask.need(gpu, device, memory_of(gpu, device))):
             return False
     return wish.gpus.allows(gpu)
 
@@ -118,6 +119,7 @@ def with_assignments(seater: Seater, bound: Sequence[Pod], claim: Claim) -> Clai
     """Count the bound pods' assignments, and those of their shares that the agent has not."""
     shelf = claim.shelf
     portions = [p for pod in bound for p in assigned_portions(pod, seater, shelf)]
+    portions += _unrecorded_portions(seater, bound, claim)
     claim = claim._replace(shelf=shelf.loaded(portions))
     for place, load in claim.shelf.loads.items():
         stock, space = shelf.stock(place), claim.spaces.get(place.gpu)
@@ -125,6 +127,36 @@ def with_assignments(seater: Seater, bound: Sequence[Pod], claim: Claim) -> Clai
         if uncounted > 0 and space and (place in shelf.opened or place.instance in space.idle):
             claim = claim.taking(Portion(place, stock.kind, uncounted, True), 0)
     return claim
+
+
+def _unrecorded_portions(seater: Seater, bound: Sequence[Pod], claim: Claim) -> list[Portion]:
+    """A pod that was bound without an assignment counts on each device that it may have."""
+    node, shelf = seater.node, claim.shelf
+    strays = [pod for pod in bound if not any(assigned_places(pod, node))]
+    if not (strays and shelf.kinds):
+        return []
+    unexplained = Counter({place: s.total - s.free for place, s in shelf.opened.items()})
+    for pod in (pod for pod in bound if pod.admitted):
+        for portion in assigned_portions(pod, seater, shelf):
+            unexplained[portion.place] -= portion.shares
+    idle = (Slice(gpu, i) for gpu, space in claim.spaces.items() for i in in_order(space.idle))
+    devices = [place for place in dict.fromkeys([*shelf.opened, *idle]) if shelf.is_shared(place)]
+    portions = []
+    for pod in strays:
+        asks = pod.wish.asks if pod.wish else ()
+        for ask in asks:
+            places = [p for p in devices if shelf.stock(p).kind == kind_of(ask.resource)]
+            used = [p for p in places if pod.admitted and unexplained[p] >= ask.shares]
+            held = [
+                p for p in used if node.status.holders.get(p.gpu, {}).get(p.instance) == pod.key
+            ]
+            if len(asks) == 1 and len(held) == ask.count:
+                used = held
+            # Where it is a guess, the shares must not pass for this pod's: they may be plain ones.
+            shares = ask.shares if len(used) == ask.count else 0
+            places = used if len(used) >= ask.count else places
+            portions += [seater.portion(ask, place)._replace(shares=shares) for place in places]
+    return portions
 
 
 def assignment_of(
