@@ -13,8 +13,11 @@ import pytest
 import yaml
 
 from reslice.kube.lease import LEASES
+from reslice.model.assignments import Assignment
+from reslice.model.constraints import REQUIRED
 from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, NAMESPACE, PLANNER_LEASE
 from reslice.model.pods import parse_pod
+from reslice.planner.releasing import pinned
 from reslice.sandbox import deployment
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.controlplane import HOST, reserve_port
@@ -23,7 +26,7 @@ from reslice.webhook.certificates import issued
 from reslice.webhook.tls import CONFIGURATION, CONFIGURATIONS, SECRET, SECRETS
 from tests.cli.saved import run
 from tests.support import builders
-from tests.support.admitting import A100_80, CORES, COUNT, MEMORY, V_COUNT, V_MEMORY
+from tests.support.admitting import A100_80, CORES, COUNT, MEMORY, V_CORES, V_COUNT, V_MEMORY
 from tests.support.kubectl import kubectl
 from tests.support.stage import Webhook, stage_on
 
@@ -161,6 +164,35 @@ class TestOneRunningWebhook:
         for _ in range(2):
             kubectl(stage.plane, "apply", how, "-n", stage.namespace, "-f-", stdin=text)
         assert parse_pod(stage.pod(name)).requests.keys() == {SLICE, "pods"}
+
+    @pytest.mark.parametrize("more", [[], [{}]], ids=["plain", "empty-term"])
+    def test_a_pod_with_an_affinity_can_be_pinned_and_applied_again(self, stage, account, more):
+        terms = [{"matchExpressions": [{"key": "pool", "operator": "DoesNotExist"}]}, *more]
+        affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+        name = f"pinned-{len(more)}"
+        text = yaml.safe_dump(stage.pod_asking(name, {MEMORY: "8Gi"}, affinity=affinity))
+        kubectl(stage.plane, "apply", "-n", stage.namespace, "-f-", stdin=text)
+        record = {ASSIGNMENT_ANNOTATION: Assignment(node="n1", devices=()).model_dump_json()}
+        spec = pinned(stage.pod(name)["spec"], "n1")
+        patch = {"metadata": {"annotations": record}, "spec": spec | {"schedulingGates": None}}
+        account("planner").patch(f"{stage.pods_path}/{name}", patch)
+
+        kubectl(stage.plane, "apply", "-n", stage.namespace, "-f-", stdin=text)
+
+        assert stage.pod(name)["spec"]["affinity"] == spec["affinity"]
+
+    def test_a_default_of_a_limit_range_does_not_replace_the_request(self, stage):
+        stage.plane.create_namespace(namespace := f"{stage.namespace}-ranged")
+        path, limits = f"/api/v1/namespaces/{namespace}", {V_MEMORY: "1000", V_CORES: "10"}
+        spec = {"limits": [{"type": "Container", "default": limits}]}
+        stage.client.post(f"{path}/limitranges", {"metadata": {"name": "gpu"}, "spec": spec})
+
+        def ask():
+            body = stage.pod_asking("ranged", {V_MEMORY: 30000})
+            return parse_pod(stage.client.post(f"{path}/pods", body, dryRun="All")).wish.asks[0]
+
+        wait_until(lambda: ask().cores == 10, "the LimitRange to take effect")
+        assert ask().memory_mib == 30000
 
     def test_new_policies_and_tables_take_effect(self, stage):
         stage.policy(ordered=True)

@@ -64,11 +64,14 @@ def _changes(release: Release, raw: Json) -> tuple[Json | None, Json | None]:
 
 
 def pinned(spec: Json, node: str) -> Json:
-    """The API server lets a gated pod's terms be narrowed, each at its end."""
+    """The API server lets a gated pod's terms be narrowed, each at its end.
+
+    An empty term matches no node, so adding to it would be refused as a widening.
+    """
     required = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED) or {}
     pin = {"key": "metadata.name", "operator": "In", "values": [node]}
     terms = [
-        term | {"matchFields": [*term.get("matchFields", ()), pin]}
-        for term in required.get("nodeSelectorTerms") or [{}]
-    ]
+        term | {"matchFields": [*term.get("matchFields", ()), pin]} if any(term.values()) else term
+        for term in required.get("nodeSelectorTerms") or ()
+    ] or [{"matchFields": [pin]}]
     return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}

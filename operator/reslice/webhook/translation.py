@@ -24,6 +24,7 @@ from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.requests import is_translatable, read_request, written_in
 
 NO_PLANNER = "reslice's planner is not running, so this pod gets no assigned GPU and may wait"
+_DEFAULTS_ANNOTATION = "kubernetes.io/limit-ranger"
 _Written = dict[str, dict[str, str]]
 _WRITTEN = TypeAdapter(_Written)
 
@@ -40,7 +41,7 @@ def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: i
     pod = _editable(original)
     spec, notes = pod["spec"], pod["metadata"]["annotations"]
     _forget_assignment(spec, notes.pop(ASSIGNMENT_ANNOTATION, None))
-    _restore_request(spec, notes.pop(WISH_ANNOTATION, None))
+    _restore_request(spec, notes.pop(WISH_ANNOTATION, None), notes.get(_DEFAULTS_ANNOTATION, ""))
     wish, devices, warnings = read_request(pod, memory_factor)
     written = {c["name"]: found for c in spec["containers"] if (found := written_in(c))}
     for container in _containers(spec):
@@ -61,11 +62,15 @@ def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: i
 
 
 def readmit(original: Json, stored: Json) -> Admitted:
-    """An update. `kubectl apply` puts back the request as it was written, which may not change."""
+    """An update. `kubectl apply` puts back the request and the affinity as they were written."""
     if not _concerns_us(original["spec"]):
         return Admitted(original, [])
     pod = _editable(original)
-    written = _written((stored["metadata"].get("annotations") or {}).get(WISH_ANNOTATION))
+    notes, unpinned = stored["metadata"].get("annotations") or {}, copy.deepcopy(stored["spec"])
+    _forget_assignment(unpinned, notes.get(ASSIGNMENT_ANNOTATION))
+    if _required(unpinned) and _required(pod["spec"]) == _required(unpinned):
+        pod["spec"]["affinity"]["nodeAffinity"][REQUIRED] = _required(stored["spec"])
+    written = _written(notes.get(WISH_ANNOTATION))
     before = {c["name"]: c for c in _containers(stored["spec"])}
     for container in _containers(pod["spec"]) if written else ():
         found = written_in(container)
@@ -154,7 +159,7 @@ def _written(text: str | None) -> _Written:
     return written if all(is_translatable(name) for q in written.values() for name in q) else {}
 
 
-def _restore_request(spec: Json, text: str | None) -> None:
+def _restore_request(spec: Json, text: str | None, defaults: str) -> None:
     """Undo an earlier translation. A container whose resource was edited since keeps the edit."""
     wish, written = decode_wish(text), _written(text)
     containers = {container["name"]: container for container in spec["containers"]}
@@ -162,15 +167,26 @@ def _restore_request(spec: Json, text: str | None) -> None:
         container = containers.get(ask.container, {})
         limits = amounts((container.get("resources") or {}).get("limits"))
         if ask.container in written and limits.get(ask.resource) == ask.count * ask.shares:
-            _drop(container, [ask.resource])
+            _drop(container, [ask.resource, *_defaulted(container, defaults)])
             _add(container, written_in(container) or written[ask.container])
+
+
+def _defaulted(container: Json, note: str) -> list[str]:
+    """A LimitRange runs again before a second call, and fills in what the first one took out."""
+    ending = f" limit for container {container['name']}"
+    parts = note.removeprefix("LimitRanger plugin set: ").split("; ")
+    lists = (part.removesuffix(ending) for part in parts if part.endswith(ending))
+    return [name for names in lists for name in names.split(", ") if is_translatable(name)]
+
+
+def _required(spec: Json) -> Json | None:
+    return ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED)
 
 
 def _forget_assignment(spec: Json, text: str | None) -> None:
     """Remove the affinity with which the planner pinned the pod that this one is a copy of."""
     assignment = decode_assignment(text)
-    affinity = (spec.get("affinity") or {}).get("nodeAffinity") or {}
-    terms = (affinity.get(REQUIRED) or {}).get("nodeSelectorTerms")
+    terms = (_required(spec) or {}).get("nodeSelectorTerms")
     if not assignment or not terms:
         return
     pin = {"key": "metadata.name", "operator": "In", "values": [assignment.node]}
@@ -180,4 +196,4 @@ def _forget_assignment(spec: Json, text: str | None) -> None:
             if not term["matchFields"]:
                 del term["matchFields"]
             if not term:  # An empty term would match no node.
-                affinity.pop(REQUIRED, None)
+                spec["affinity"]["nodeAffinity"].pop(REQUIRED, None)
