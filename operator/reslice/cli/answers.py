@@ -62,6 +62,8 @@ def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str |
 
 
 def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
+    if refusal := cluster.refusals.get(pod.key):
+        return Answer(pod, "Refused", f"The webhook would refuse it: {refusal}.")
     if pod.finished:
         return Answer(pod, "Finished", "It has finished, and needs no slice.", pod.node)
     if pod.terminating:

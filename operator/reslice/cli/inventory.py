@@ -4,10 +4,11 @@ import base64
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
+from reslice.cli.admission import admission
 from reslice.cli.parsers import InputError
 from reslice.cli.shapes import checked
 from reslice.cli.spelling import unknown_fields
@@ -21,6 +22,8 @@ from reslice.model.sharing import Sharing, SharingSpec, may_wait_for_devices, pa
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.model.tables import Table, parse_table
 from reslice.model.text import counted, listed
+from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX
+from reslice.planning.demand import untranslated
 from reslice.planning.estimates import estimate
 from reslice.planning.snapshot import Snapshot
 
@@ -33,6 +36,7 @@ _BUILT_IN_PRIORITIES = {
     "system-node-critical": 2_000_001_000,
 }
 _SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}
+_GPU_PREFIXES = ("nvidia.com/", OWN_PREFIX, VOLCANO_PREFIX)
 _WORKLOADS = ("CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet")
 
 
@@ -80,6 +84,8 @@ class Cluster:
     warnings: tuple[str, ...]
     knows_budgets: bool
     """Otherwise there may be PodDisruptionBudgets that were not read."""
+    refusals: Mapping[str, str] = field(default_factory=dict)
+    """By key, why the webhook would refuse a typed pod."""
 
 
 class Inventory:
@@ -94,6 +100,7 @@ class Inventory:
         self._uids: set[str] = set()
         self._class_names: dict[str, str] = {}
         self._workloads: Counter[str] = Counter()
+        self._unadmitted: dict[str, Json] = {}
 
     def add(self, raw: Json, source: str = "") -> None:
         kind = _KINDS.get(raw["kind"].lower())
@@ -118,7 +125,7 @@ class Inventory:
         self.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
 
     def _skip(self, raw: Json) -> None:
-        if raw["kind"] in _WORKLOADS and "nvidia.com/" in str(raw.get("spec")):
+        if raw["kind"] in _WORKLOADS and any(p in str(raw.get("spec")) for p in _GPU_PREFIXES):
             self._workloads[raw["kind"]] += not raw.get("status")
         with suppress(ValueError):
             self._note_times("Event", checked("Event", raw))
@@ -141,6 +148,10 @@ class Inventory:
         value = self._parse_policy(kind, key, raw) if kind.name in _SPECS else kind.parse(raw)
         self._values[kind.name][key] = value
         self._sources[kind.name][key] = source
+        # A pod with a UID of its own has been stored, and the webhook will not see it again.
+        is_typed = kind.name == "Pod" and raw["metadata"]["uid"] == key
+        if is_typed and untranslated(value) and not value.has_own_scheduler:
+            self._unadmitted[key] = raw
 
     def _parse_policy(self, kind: _Kind, key: str, raw: Json) -> Any:
         """A field that is misspelt is often why another seems to be missing."""
@@ -195,12 +206,11 @@ class Inventory:
         """`mig_mode` is that of the policy to assume. `now` defaults to the newest timestamp."""
         if now is None:
             now = max(datetime.fromisoformat(time).timestamp() for time in self._times)
-        pods = self._pods(now)
         policies, sharing = (
             tuple(replace(policy, created=policy.created or now) for policy in self._all(kind))
             for kind in (POLICY_KIND, SHARING_KIND)
         )
-        nodes, estimated = self._nodes(pods, sharing)
+        nodes, estimated = self._nodes(self._all("Pod"), sharing)
         if not nodes:
             self.warnings.append("No Node was found, so nothing can be placed.")
         if workloads := +self._workloads:
@@ -209,7 +219,7 @@ class Inventory:
         snapshot = Snapshot(
             now=now,
             nodes=nodes,
-            pods=pods,
+            pods=(),
             policies=policies or (Policy(ASSUMED_POLICY, 0, PolicySpec(mig_mode=mig_mode)),),
             table=next(iter(self._all("ConfigMap")), Table()),
             namespaces=self._all("Namespace"),
@@ -218,13 +228,16 @@ class Inventory:
             sharing=sharing,
             budgets=self._all(BUDGET_KIND),
         )
+        admitted = admission(self._unadmitted, snapshot)
+        self.warnings += admitted.warnings
+        snapshot = replace(snapshot, pods=self._pods(self._values["Pod"] | admitted.pods, now))
         knows_budgets = self.has_all_budgets or bool(snapshot.budgets)
-        return Cluster(snapshot, estimated, tuple(self.warnings), knows_budgets)
+        return Cluster(snapshot, estimated, tuple(self.warnings), knows_budgets, admitted.refusals)
 
     def _all(self, kind: str) -> tuple[Any, ...]:
         return tuple(self._values[kind].values())
 
-    def _pods(self, now: float) -> tuple[Pod, ...]:
+    def _pods(self, pods: dict[str, Pod], now: float) -> tuple[Pod, ...]:
         """No waiting pod is left to the scheduler, and one with no date is created now."""
         classes: dict[str, Json] = {
             name: {"value": value} for name, value in _BUILT_IN_PRIORITIES.items()
@@ -232,7 +245,6 @@ class Inventory:
         classes |= self._values["PriorityClass"]
         defaults = (raw for raw in classes.values() if raw.get("globalDefault"))
         classes[""] = min(defaults, key=lambda raw: raw["value"], default={"value": 0})
-        pods: dict[str, Pod] = dict(self._values["Pod"])
         missing = set()
         for key, pod in pods.items():
             if may_wait_for_devices(pod):
