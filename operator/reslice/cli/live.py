@@ -1,12 +1,9 @@
 """Reads the live cluster, with the caller's rights. Nothing is written."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
 
-from kubernetes.aio import client
-
+from reslice.cli.connection import ClusterError, connected, refusal
 from reslice.cli.inventory import Inventory
 from reslice.cli.parsers import InputError
 from reslice.kube.api import (
@@ -18,9 +15,7 @@ from reslice.kube.api import (
     UNFINISHED,
     Api,
     ApiError,
-    NoCredentialsError,
     ignoring,
-    load_configuration,
     namespaced,
 )
 from reslice.model.budgets import BUDGET_KIND
@@ -36,31 +31,15 @@ OPTIONAL = {
 }
 
 
-class ClusterError(Exception):
-    pass
-
-
-@asynccontextmanager
-async def connected(
-    kubeconfig: Path | None, context: str | None
-) -> AsyncIterator[client.ApiClient]:
-    try:
-        configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
-        connection = client.ApiClient(configuration)
-    except NoCredentialsError as error:
-        raise InputError(f"{error}; or name saved files with -f") from None
-    except (OSError, ValueError, KeyError) as error:
-        # Not the error's text, which may quote a line with a token.
-        raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
-    async with connection:
-        yield connection
+WITHOUT_CLUSTER = "name saved files with -f"
+RIGHTS = "list nodes, and pods in all namespaces"
 
 
 async def read_cluster(
     inventory: Inventory, kubeconfig: Path | None, context: str | None, pod_name: str | None
 ) -> None:
     """Finished pods are left out, except those named `pod_name`."""
-    async with connected(kubeconfig, context) as connection:
+    async with connected(kubeconfig, context, WITHOUT_CLUSTER) as connection:
         api = Api(connection)
         try:
             await _read(api, inventory, "Node", NODES)
@@ -75,7 +54,7 @@ async def read_cluster(
                 await _read(api, inventory, BUDGET_KIND, BUDGETS)
                 inventory.has_all_budgets = True
         except ApiError as error:
-            raise ClusterError(refusal(error, connection.configuration.host)) from None
+            raise ClusterError(refusal(error, connection.configuration.host, RIGHTS)) from None
 
 
 async def _read(api: Api, inventory: Inventory, kind: str, path: str, **query: object) -> None:
@@ -95,11 +74,3 @@ async def _read_if_allowed(api: Api, inventory: Inventory, kind: str, path: str)
         if error.status != HTTPStatus.FORBIDDEN:
             raise
         inventory.note_forbidden(path)
-
-
-def refusal(error: ApiError, host: str) -> str:
-    if error.status == HTTPStatus.FORBIDDEN:
-        return f"{error}. This needs the right to list nodes, and pods in all namespaces"
-    if error.status == HTTPStatus.UNAUTHORIZED:
-        return f"the cluster at {host} does not accept your credentials: {error}"
-    return f"cannot reach the cluster at {host}: {error}"

@@ -3,18 +3,18 @@
 import json
 import re
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from reslice.cli.daemons import fail
-from reslice.cli.sources import Context, Format, Kubeconfig, Output
+from reslice.cli.sources import Context, Format, Kubeconfig, Output, reading_input
 from reslice.model.names import GATE
-from reslice.model.text import counted, printable, quoted
+from reslice.model.text import counted, quoted
 
 _SHOWN = 20
+_RIGHTS = "list and patch pods; -n names one namespace"
 
 
 @dataclass
@@ -52,7 +52,8 @@ def command(
     """Remove reslice's scheduling gate from every pod that has it. Other gates stay."""
     import asyncio
 
-    outcome = asyncio.run(_release_all(kubeconfig, context, namespace, dry_run))
+    with reading_input():
+        outcome = asyncio.run(_release_all(kubeconfig, context, namespace, dry_run))
     if output == Format.JSON:
         failed = [{"pod": pod, "message": text} for pod, text in outcome.failed.items()]
         print(json.dumps({"dryRun": dry_run, "released": outcome.released, "failed": failed}))
@@ -68,21 +69,12 @@ def command(
 async def _release_all(
     kubeconfig: Path | None, context: str | None, namespace: str | None, dry_run: bool
 ) -> _Outcome:
-    from kubernetes.aio import client
-
-    from reslice.kube.api import Api, ApiError, NoCredentialsError, load_configuration
+    from reslice.cli.connection import connected, refusal
+    from reslice.kube.api import Api, ApiError
     from reslice.webhook.release import gated_pods, key_of, release
 
-    try:
-        configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
-        connection = client.ApiClient(configuration)
-    except NoCredentialsError as error:
-        fail(printable(str(error), 1000), 2)
-    except (OSError, ValueError, KeyError) as error:
-        # Not the error's text, which may quote a line with a token.
-        fail(f"the kubeconfig cannot be read ({type(error).__name__})", 2)
     outcome = _Outcome()
-    async with connection:
+    async with connected(kubeconfig, context) as connection:
         api = Api(connection)
         try:
             async for pod in gated_pods(api, namespace):
@@ -94,16 +86,8 @@ async def _release_all(
                         raise
                     outcome.failed[key_of(pod)] = str(error)
         except ApiError as error:
-            outcome.error = _refusal(error.status, str(error), configuration.host)
+            outcome.error = refusal(error, connection.configuration.host, _RIGHTS)
     return outcome
-
-
-def _refusal(status: int, cause: str, host: str) -> str:
-    if status == HTTPStatus.FORBIDDEN:
-        return f"{cause}. This needs the right to list and patch pods; -n names one namespace"
-    if status == HTTPStatus.UNAUTHORIZED:
-        return f"the cluster at {host} does not accept your credentials: {cause}"
-    return f"cannot reach the cluster at {host}: {cause}"
 
 
 def _show(outcome: _Outcome, dry_run: bool) -> None:

@@ -95,7 +95,8 @@ def load(
     if not files:
         import asyncio
 
-        from reslice.cli.live import ClusterError, read_cluster
+        from reslice.cli.connection import ClusterError
+        from reslice.cli.live import read_cluster
 
         try:
             asyncio.run(read_cluster(inventory, kubeconfig, context, pod_name))

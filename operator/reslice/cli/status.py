@@ -75,7 +75,7 @@ def command(
 
     import asyncio
 
-    from reslice.cli.live import ClusterError
+    from reslice.cli.connection import ClusterError
     from reslice.cli.overview.following import follow, look
     from reslice.cli.parsers import InputError
 

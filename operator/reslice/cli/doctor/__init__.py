@@ -39,11 +39,11 @@ def command(
 def _cluster(kubeconfig: Path | None, context: str | None, as_json: bool) -> bool:
     import asyncio
 
+    from reslice.cli.connection import ClusterError
     from reslice.cli.doctor import report
     from reslice.cli.doctor.checks import examine
     from reslice.cli.doctor.findings import blocks
     from reslice.cli.doctor.reading import gather_facts
-    from reslice.cli.live import ClusterError
     from reslice.cli.sources import reading_input
 
     try:

@@ -8,14 +8,11 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
-from kubernetes.aio import client
-
+from reslice.cli.connection import ClusterError, connected, refusal
 from reslice.cli.doctor.facts import Facts, Refusal, Right
 from reslice.cli.doctor.pods import PodCensus
 from reslice.cli.doctor.shipped import read_shipped
-from reslice.cli.live import ClusterError
-from reslice.cli.parsers import InputError
-from reslice.kube.api import UNFINISHED, Api, ApiError, NoCredentialsError, load_configuration
+from reslice.kube.api import UNFINISHED, Api, ApiError
 from reslice.model import names
 from reslice.model.nodes import Node, parse_node
 from reslice.model.policies import parse_policy
@@ -47,23 +44,11 @@ _AT_ONCE = 8
 
 
 async def gather_facts(kubeconfig: Path | None, context: str | None) -> Facts:
-    try:
-        configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
-        connection = client.ApiClient(configuration)
-    except NoCredentialsError as error:
-        raise InputError(f"{error}; or check this machine's GPUs with --local") from None
-    except (OSError, ValueError, KeyError) as error:
-        # Not the error's text, which may quote a line with a token.
-        raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
-    async with connection:
+    async with connected(kubeconfig, context, "check this machine's GPUs with --local") as client:
         try:
-            return await _Reader(Api(connection)).facts()
+            return await _Reader(Api(client)).facts()
         except ApiError as error:
-            if error.status == HTTPStatus.UNAUTHORIZED:
-                cause = f"the cluster at {configuration.host} does not accept your credentials"
-                raise ClusterError(f"{cause}: {error}") from None
-            cause = f"cannot reach the cluster at {configuration.host}"
-            raise ClusterError(f"{cause}: {error}") from None
+            raise ClusterError(refusal(error, client.configuration.host, "read that")) from None
 
 
 class _Reader:

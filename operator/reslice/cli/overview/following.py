@@ -10,8 +10,9 @@ from pathlib import Path
 
 from kubernetes.aio import client
 
+from reslice.cli.connection import connected
 from reslice.cli.inventory import Inventory
-from reslice.cli.live import connected, read_cluster
+from reslice.cli.live import WITHOUT_CLUSTER, read_cluster
 from reslice.cli.overview.agents import read_usage
 from reslice.cli.overview.document import document
 from reslice.cli.overview.facts import Overview, Question, as_it_is, overview_of
@@ -39,14 +40,14 @@ async def look(question: Question, kubeconfig: Path | None, context: str | None)
         await read_cluster(inventory, kubeconfig, context, None)
         overview = overview_of(as_it_is(inventory.cluster(MigMode.KEEP, time.time())), question)
         overview.check_names()
-        async with connected(kubeconfig, context) as connection:
+        async with connected(kubeconfig, context, WITHOUT_CLUSTER) as connection:
             readings = await read_usage(connection, overview)
         show(overview, readings)
 
 
 async def follow(question: Question, kubeconfig: Path | None, context: str | None) -> None:
     changed = asyncio.Event()
-    async with connected(kubeconfig, context) as connection:
+    async with connected(kubeconfig, context, WITHOUT_CLUSTER) as connection:
         mirrors = Mirrors(connection, changed.set)
         with Screen().frames(in_place=not question.as_json) as put:
             frames = _Frames(put)

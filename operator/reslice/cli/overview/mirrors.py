@@ -9,8 +9,9 @@ from typing import Any
 
 from kubernetes.aio import client
 
+from reslice.cli.connection import ClusterError, refusal
 from reslice.cli.inventory import Cluster, Inventory, parser_of
-from reslice.cli.live import OPTIONAL, ClusterError, refusal
+from reslice.cli.live import OPTIONAL, RIGHTS
 from reslice.kube.api import BUDGETS, NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.kube.mirror import Mirror
 from reslice.model.budgets import BUDGET_KIND
@@ -83,7 +84,7 @@ class Mirrors:
                 await mirror.run()
             except _RefusedError as refused:
                 if kind in _REQUIRED:
-                    raise ClusterError(refusal(refused.error, self._host)) from None
+                    raise ClusterError(refusal(refused.error, self._host, RIGHTS)) from None
                 self._refused[kind] = refused.error.status
                 self._on_change()
             await asyncio.sleep(RETRY_SECONDS)
