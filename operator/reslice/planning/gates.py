@@ -1,18 +1,17 @@
 """When a pod is let through our scheduling gate, and which devices are recorded on it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 
 from reslice.model.layouts import Slice
-from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
 from reslice.model.wishes import ANY_GPU
 from reslice.planning.board import Board, members
 from reslice.planning.draft import Draft
-from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.elsewhere import Elsewhere
 from reslice.planning.queues import rank
 from reslice.planning.scouts import send_scouts
 from reslice.planning.seating import assigned_places, assignment_of
@@ -22,9 +21,7 @@ from reslice.planning.snapshot import Placement, Release, Snapshot
 from reslice.planning.spaces import Memo
 
 
-def releases(
-    draft: Draft, snapshot: Snapshot, pending: Sequence[Pod], bound: Mapping[str, Sequence[Pod]]
-) -> Iterator[Release]:
+def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterator[Release]:
     """`pending` are all pods that wait, for devices or only at our gate."""
     board = draft.board
     for placement in draft.placements:
@@ -33,7 +30,7 @@ def releases(
             yield release
     placed = {placement.pod.uid for placement in draft.placements}
     unplaced = [pod for pod in pending if pod.uid not in placed]
-    keeper, kept = _Keeper(board, snapshot.nodes, bound), []
+    keeper, kept = _Keeper(board, snapshot), []
     for pod in sorted((p for p in unplaced if p.queued and _may_go_unassigned(p, board)), key=rank):
         if cause := keeper.cause_to_release(pod):
             yield Release(pod, cause)
@@ -98,12 +95,9 @@ def _corrections(site: Site) -> Iterator[Release]:
 class _Keeper:
     """Judges the gated pods that have no place."""
 
-    def __init__(
-        self, board: Board, nodes: Sequence[Node], bound: Mapping[str, Sequence[Pod]]
-    ) -> None:
-        self._board, self._nodes, self._bound = board, nodes, bound
+    def __init__(self, board: Board, snapshot: Snapshot) -> None:
+        self._board, self._snapshot = board, snapshot
         self._by_kind: dict[Hashable, str | None] = {}
-        self._spare: dict[int, Counter[str]] = {}
         self._preemptible = Memo(self._with_lower_priority)
 
     def cause_to_release(self, pod: Pod) -> str | None:
@@ -127,30 +121,14 @@ class _Keeper:
         return sum(1 << site.position for site in sites)
 
     @cached_property
-    def _others(self) -> NodeSets:
-        """The nodes whose GPUs another plugin offers."""
-        ours = {site.name for site in self._board.sites if site.survey.is_served}
-        return NodeSets([n for n in self._nodes if n.name not in ours and _offers_gpus(n)])
+    def _elsewhere(self) -> Elsewhere:
+        return Elsewhere(self._board, self._snapshot)
 
     def _room_elsewhere(self, pod: Pod) -> str | None:
-        others = self._others
-        if not others.all:
+        if not (node := self._elsewhere.node_for(pod)):
             return None
-        refused = union(objection.nodes for objection in others.objections(pod.constraints))
-        for position in members(others.all & ~refused):
-            node = others.nodes[position]
-            if position not in self._spare:
-                self._spare[position] = Counter(node.allocatable)
-                for neighbour in self._bound[node.name]:
-                    self._spare[position].subtract(neighbour.requests)
-            if all(self._spare[position][name] >= n for name, n in pod.requests.items()):
-                self._spare[position].subtract(pod.requests)
-                return f"node {node.name}, which reslice does not serve, has room for it"
-        return None
-
-
-def _offers_gpus(node: Node) -> bool:
-    return any(count and name.startswith("nvidia.com/") for name, count in node.allocatable.items())
+        self._elsewhere.take(pod, node)
+        return f"node {node}, which reslice does not serve, has room for it"
 
 
 def _could_hold(site: Site, pod: Pod) -> bool:

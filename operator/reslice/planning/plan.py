@@ -69,7 +69,7 @@ def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     draft.told += not_translated(others, snapshot.nodes)
     # Without its gate, a pod could have the scheduler preempt a second set.
     pending = [pod for pod in (*waiting, *others) if pod.uid not in evictor.evictions]
-    released = tuple(releases(draft, snapshot, pending, bound))
+    released = tuple(releases(draft, snapshot, pending))
     return _conclude(snapshot, draft, evictor, left_over, released, memory)
 
 

@@ -13,8 +13,8 @@ from reslice.model.policies import EvictionMode
 from reslice.model.reservations import Reservation
 from reslice.planning.choices import choice_on
 from reslice.planning.draft import Draft
+from reslice.planning.elsewhere import Elsewhere
 from reslice.planning.eviction.draining import Drain
-from reslice.planning.eviction.elsewhere import Elsewhere
 from reslice.planning.eviction.finder import Finder, Found, described, moved_among
 from reslice.planning.eviction.limits import Allowance, Pace, is_receipt
 from reslice.planning.eviction.underway import HOLD_SECONDS, Underway
@@ -174,7 +174,7 @@ class Evictor:
         if pod.has_own_scheduler or (lapses and lapses.declined_nodes):
             return False
         # The scheduler has not looked at a gated pod, and may well have a place for it.
-        return not (pod.queued and not pod.wish and self._elsewhere.has_room(pod))
+        return not (pod.queued and not pod.wish and self._elsewhere.node_for(pod))
 
     @cached_property
     def _elsewhere(self) -> Elsewhere:

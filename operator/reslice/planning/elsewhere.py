@@ -1,4 +1,4 @@
-"""The nodes whose GPUs another plugin offers. A gated pod with room there needs no eviction."""
+"""The nodes whose GPUs another plugin offers. A gated pod with room there is let go."""
 
 from collections import Counter
 
@@ -22,10 +22,15 @@ class Elsewhere:
             if pod.node and pod.node in self._spare and not (pod.finished or pod.placeholder):
                 self._spare[pod.node].subtract(pod.requests)
 
-    def has_room(self, pod: Pod) -> bool:
+    def node_for(self, pod: Pod) -> str | None:
         nodes = self._nodes
         if not nodes.all:
-            return False
+            return None
         refused = union(objection.nodes for objection in nodes.objections(pod.constraints))
-        spares = (self._spare[nodes.nodes[at].name] for at in members(nodes.all & ~refused))
-        return any(all(spare[name] >= n for name, n in pod.requests.items()) for spare in spares)
+        for name in (nodes.nodes[at].name for at in members(nodes.all & ~refused)):
+            if all(self._spare[name][resource] >= n for resource, n in pod.requests.items()):
+                return name
+        return None
+
+    def take(self, pod: Pod, node: str) -> None:
+        self._spare[node].subtract(pod.requests)
