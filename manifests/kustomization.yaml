@@ -7,6 +7,7 @@ resources:
 # For requests by memory and ordered policies: components: [webhook]
 # The same with certificates from cert-manager: components: [webhook, webhook/cert-manager]
 # For metrics, alerts and a dashboard: components: [monitoring]
+# For other folders on the nodes, edit and add: components: [kubelet-dir, driver-root]
 # The image is not published. Build it, push it, and name it here.
 images:
   - name: reslice

@@ -26,6 +26,9 @@ def test_no_derived_file_has_lost_its_source(derived):
     patterns = (
         "crds/*.yaml",
         "geometries/allowed/*.yaml",
+        "manifests/base/crds.yaml",
+        "manifests/chart/Chart.yaml",
+        "manifests/chart/templates/*.yaml",
         "operator/**/*_pb2*.py",
         "operator/**/*_pb2.pyi",
     )

@@ -8,6 +8,7 @@ import yaml
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.processes import wait_until
+from tests.support.helm import EVERYTHING, rendered
 from tests.support.kubectl import ROOT, kubectl
 
 pytestmark = pytest.mark.cluster
@@ -73,6 +74,15 @@ def test_the_spare_agent_is_the_first_one_with_a_port_of_its_own(plane, render, 
     (port,) = spare["ports"]
     assert spare["args"] == ["agent", f"--probe-address=0.0.0.0:{port['containerPort']}"]
     assert {spare[p]["httpGet"]["port"] for p in differing if "Probe" in p} == {port["name"]}
+
+
+@pytest.mark.usefixtures("account")
+def test_the_api_server_accepts_the_chart_with_every_option(plane):
+    objects = rendered(EVERYTHING)
+    foreign = ("cert-manager.io/v1", "monitoring.coreos.com/v1")  # Their CRDs are not here.
+    plane.client.apply((it for it in objects if it["apiVersion"] not in foreign), dryRun="All")
+    agents = try_pod(plane.client, NAMESPACE, pod_of(objects, "DaemonSet"))["spec"]["containers"]
+    assert [agent["name"] for agent in agents] == ["agent", "spare"]
 
 
 def test_the_base_lists_every_file():

@@ -7,6 +7,13 @@ from reslice.model.policies import PartitionPolicy
 from reslice.model.records import Json, Record
 from reslice.model.sharing import SharingPolicy
 
+# Deleting a CRD deletes the user's policies.
+_KEPT = {
+    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    "helm.sh/resource-policy": "keep",
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+}
+
 
 def _condition(kind: str, field: str) -> str:
     return f'.status.conditions[?(@.type=="{kind}")].{field}'
@@ -57,7 +64,7 @@ def _crd(model: type[Record], plural: str, columns: list[Json]) -> Json:
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{GROUP}"},
+        "metadata": {"name": f"{plural}.{GROUP}", "annotations": _KEPT},
         "spec": {
             "group": GROUP,
             "scope": "Cluster",

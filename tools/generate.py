@@ -10,15 +10,23 @@ import yaml
 from reslice.model.families import families
 from reslice.model.records import Json
 from tools.allowed import allowed_table
+from tools.chart import chart_files
 from tools.crd import partition_crd, sharing_crd
 
 ROOT = Path(__file__).resolve().parents[1]
 
 
 def derived_files() -> dict[Path, str]:
-    return {
+    crds = {
         ROOT / "crds/partitionpolicy.yaml": _crd_file("policies", partition_crd()),
         ROOT / "crds/sharingpolicy.yaml": _crd_file("sharing", sharing_crd()),
+    }
+    all_crds = "---\n".join(crds.values())
+    return {
+        **crds,
+        # A copy, since kustomize reads no file outside its folder.
+        ROOT / "manifests/base/crds.yaml": all_crds,
+        **chart_files(all_crds),
         **{
             ROOT / f"geometries/allowed/{family.family.lower()}.yaml": allowed_table(family)
             for family in families()

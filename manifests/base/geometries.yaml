@@ -5,3 +5,7 @@ kind: ConfigMap
 metadata:
   name: reslice-geometries
   namespace: reslice-system
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    helm.sh/resource-policy: keep
+    kustomize.toolkit.fluxcd.io/prune: disabled

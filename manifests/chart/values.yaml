@@ -1,0 +1,56 @@
+# Everything goes into the namespace reslice-system, wherever the release itself is kept.
+createNamespace: true
+
+image:
+  # No image is published. Build it, push it, and name it here.
+  repository: reslice
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: ""
+  # Names of Secrets in reslice-system.
+  pullSecrets: []
+
+driver:
+  # host, or gpu-operator for the GPU Operator's driver container.
+  source: host
+  # A driver's own folder on the host, with its own dev/.
+  # Default: / for host, and /run/nvidia/driver for gpu-operator.
+  root: ""
+
+kubelet:
+  # The kubelet's --root-dir, which holds pod-resources/.
+  dir: /var/lib/kubelet
+  # --root-dir does not move this one. Only a kubelet in a container has it elsewhere.
+  devicePluginsDir: /var/lib/kubelet/device-plugins
+
+# Tables of allowed geometries, as file name: text. With none, edit the ConfigMap in the cluster.
+geometries: {}
+
+# Each `env` sets flags by their variables, such as RESLICE_DEVICE_LIST_STRATEGY: envvar.
+planner:
+  env: {}
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
+agent:
+  # A second agent in each pod, which takes over the moment the first one dies.
+  spare: false
+  env: {}
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
+# For requests by memory and ordered policies.
+webhook:
+  enabled: false
+  # Certificates from cert-manager, and not the webhook's own.
+  certManager: false
+  env: {}
+  resources: {}
+  nodeSelector: {}
+  tolerations: []
+
+# PodMonitors and alert rules for the Prometheus Operator, and a dashboard for Grafana.
+monitoring:
+  enabled: false

@@ -1,0 +1,156 @@
+"""The chart, rendered offline, against what kustomize renders."""
+
+import json
+
+import pytest
+import yaml
+
+from tests.install.editing import replace_in
+from tests.support.helm import EVERYTHING, HelmError, helm, rendered
+from tools.chart import CHART, kustomized_choices
+from tools.kustomizing import MANIFESTS, copy_of_manifests, in_order, kustomized
+
+ON = {
+    "gpu-operator": "driver.source=gpu-operator",
+    "driver-root": "driver.root=/opt/gpu/driver",
+    "spare-agent": "agent.spare=true",
+    "webhook": "webhook.enabled=true",
+    "webhook/cert-manager": "webhook.certManager=true",
+    "monitoring": "monitoring.enabled=true",
+}
+
+
+def pods(values):
+    workloads = (it for it in rendered(values) if it["kind"] in ("Deployment", "DaemonSet"))
+    return {it["metadata"]["name"]: it["spec"]["template"]["spec"] for it in workloads}
+
+
+def test_it_agrees_with_kustomize_for_every_choice_of_options():
+    choices = kustomized_choices((MANIFESTS / "base/crds.yaml").read_text())
+    for choice, objects in choices.items():
+        settings = [f"--set={ON[name]}" for name in choice]
+        text = helm("template", CHART, "--set=kubelet.dir=/var/lib/k0s/kubelet", *settings)
+        assert in_order(yaml.load_all(text, yaml.CSafeLoader)) == objects, sorted(choice)
+
+
+def test_every_component_and_overlay_is_an_option():
+    folders = {
+        str(it.parent.relative_to(MANIFESTS)) for it in MANIFESTS.rglob("kustomization.yaml")
+    }
+    others = {".", "base", "host-driver", "kubelet-dir"}
+    assert {folder.removeprefix("overlays/") for folder in folders} == ON.keys() | others
+
+
+def test_the_defaults_agree():
+    with copy_of_manifests() as folder:
+        assert in_order(rendered()) == kustomized(folder, "host-driver", [])
+
+
+def test_other_paths_and_another_image_agree():
+    values = EVERYTHING | {
+        "image": {"repository": "registry.example.com:5000/gpu/reslice", "tag": "7"},
+        "driver": {"source": "gpu-operator", "root": "/srv/nvidia/"},
+        "kubelet": {"dir": "/data/kubelet", "devicePluginsDir": "/data/plugins"},
+    }
+    edits = {
+        ".": {
+            "newName: reslice": f"newName: {values['image']['repository']}",
+            "newTag: ": 'newTag: "7" #',
+        },
+        "driver-root": {
+            "/opt/gpu/driver": "/srv/nvidia",
+            "t/driver": "t/nvidia",
+            "/opt/gpu": "/srv",
+        },
+        "kubelet-dir": {
+            "/var/lib/k0s": "/data",
+            "/var/lib/kubelet/device-plugins": "/data/plugins",
+        },
+    }
+    with copy_of_manifests() as folder:
+        for name, replacements in edits.items():
+            replace_in(folder / name / "kustomization.yaml", replacements)
+        components = ["kubelet-dir", *(name for name in ON if name != "gpu-operator")]
+        assert in_order(rendered(values)) == kustomized(folder, "gpu-operator", components)
+
+
+def test_a_workloads_settings_reach_all_of_its_containers_and_no_others():
+    toleration = {"key": "infra", "operator": "Exists"}
+    env = {"RESLICE_DEVICE_LIST_STRATEGY": "envvar", "RESLICE_PASS_DEVICE_SPECS": False}
+    plain, changed = (
+        pods(EVERYTHING),
+        pods(
+            EVERYTHING
+            | {
+                "agent": {"spare": True, "env": env, "resources": {"limits": {"memory": "2Gi"}}},
+                "planner": {"nodeSelector": {"pool": "infra"}, "tolerations": [toleration]},
+            }
+        ),
+    )
+
+    assert len(changed["reslice-agent"]["containers"]) == 2
+    for container in changed["reslice-agent"]["containers"]:
+        assert [it["value"] for it in container["env"] if it["name"] in env] == ["envvar", "false"]
+        assert container["resources"]["limits"] == {"memory": "2Gi"}
+        assert container["resources"]["requests"] == {"cpu": "0", "memory": "0"}
+    assert changed["reslice-planner"] == plain["reslice-planner"] | {
+        "nodeSelector": {"kubernetes.io/os": "linux", "pool": "infra"},
+        "tolerations": [toleration],
+    }
+    assert changed["reslice-webhook"] == plain["reslice-webhook"]
+
+
+def test_every_pod_is_told_how_to_pull_the_image():
+    found = pods(EVERYTHING | {"image": {"pullSecrets": ["a", "b"], "pullPolicy": "Always"}})
+    assert len(found) == 3
+    for pod in found.values():
+        assert pod["imagePullSecrets"] == [{"name": "a"}, {"name": "b"}]
+        assert {container["imagePullPolicy"] for container in pod["containers"]} == {"Always"}
+
+
+def test_a_table_stays_text():
+    tables = {"a.yaml": "# {{ .Values }} <ü> \U0001f680\r\n---\n- models: ['A30']\n\n", "1": "no"}
+    (configmap,) = (it for it in rendered({"geometries": tables}) if it["kind"] == "ConfigMap")
+    assert configmap["data"] == tables
+
+
+def test_the_namespace_can_be_left_to_someone_else():
+    without = rendered({"createNamespace": False})
+    assert [it["kind"] for it in rendered() if it not in without] == ["Namespace"]
+
+
+def test_it_has_no_hooks_and_keeps_only_what_holds_the_users_settings():
+    objects = rendered(EVERYTHING)
+    text = helm("template", "reslice", CHART, values=EVERYTHING)
+    assert "helm.sh/hook" not in text
+    for key in ("helm.sh/resource-policy", "sync-options", "fluxcd.io/prune"):
+        assert {it["metadata"]["name"] for it in objects if key in json.dumps(it["metadata"])} == {
+            "partitionpolicies.reslice.dev",
+            "sharingpolicies.reslice.dev",
+            "reslice-system",
+            "reslice-geometries",
+        }
+
+
+def test_the_linter_passes_it():
+    assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=EVERYTHING)
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"webhok": {"enabled": True}}, "webhok"),
+        ({"webhook": {"enabled": "false"}}, "/webhook/enabled"),
+        ({"webhook": {"certManager": True}}, "/webhook/enabled"),
+        ({"driver": {"source": "container"}}, "/driver/source"),
+        ({"driver": {"root": "/"}}, "/driver/root"),
+        ({"kubelet": {"dir": "var/lib/kubelet"}}, "/kubelet/dir"),
+        ({"image": {"repository": "registry.example.com/reslice:1"}}, "/image/repository"),
+        ({"image": {"tag": 1.10}}, "/image/tag"),
+        ({"geometries": {"a.yaml": [{"models": ["A30"]}]}}, "/geometries/a.yaml"),
+    ],
+    ids=str,
+)
+def test_a_bad_value_is_named(values, named):
+    with pytest.raises(HelmError, match=named):
+        rendered(values)

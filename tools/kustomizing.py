@@ -1,0 +1,43 @@
+"""Renders a copy of the manifests, edited as their user would."""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from reslice.model.records import Json
+from reslice.sandbox.binaries import kubernetes_binaries
+
+MANIFESTS = Path(__file__).resolve().parents[1] / "manifests"
+_SORTED_BY = {"env": "name", "volumes": "name", "volumeMounts": "mountPath"}
+
+
+@contextmanager
+def copy_of_manifests() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield shutil.copytree(MANIFESTS, Path(scratch, "manifests"))
+
+
+def kustomized(folder: Path, overlay: str, components: Sequence[str]) -> list[Json]:
+    file = folder / "kustomization.yaml"
+    chosen = {"resources": [f"overlays/{overlay}"], "components": list(components)}
+    file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | chosen))
+    command = [kubernetes_binaries() / "kubectl", "kustomize", folder]
+    text = subprocess.check_output(command)
+    return in_order(yaml.load_all(text, yaml.CSafeLoader))
+
+
+def in_order(objects: Iterable[Json]) -> list[Json]:
+    """A patch moves what it touches to the front of its list, where order means nothing."""
+    ordered = sorted(filter(None, objects), key=lambda it: (it["kind"], it["metadata"]["name"]))
+    for body in ordered:
+        if pod := body.get("spec", {}).get("template", {}).get("spec"):
+            for holder in (pod, *pod["containers"]):
+                for field in _SORTED_BY.keys() & holder.keys():
+                    if "$(" not in str(holder[field]):  # A variable sees only earlier ones.
+                        holder[field].sort(key=lambda item, by=_SORTED_BY[field]: item[by])
+    return ordered
