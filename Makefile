@@ -2,7 +2,7 @@ PYTHON ?= python3
 SEED ?= 1
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-rest lint chaos bench generate
+.PHONY: demo test test-cluster test-rest lint chaos bench generate check-image
 
 demo: .venv/.demo
 	$(BIN)/reslice demo
@@ -31,9 +31,13 @@ bench: .venv/.dev
 	for name in node topology update takeover burst scale eviction saved live webhook traces races; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
-# Rewrites every derived file: crds/, geometries/allowed/ and the gRPC stubs.
+# Rewrites every derived file: the CRDs, the chart, geometries/allowed/ and the gRPC stubs.
 generate: .venv/.dev
 	$(BIN)/python -m tools.generate
+
+# Installs as the Dockerfile does, and runs the result. Needs no Docker.
+check-image:
+	$(PYTHON) -m tools.image
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
