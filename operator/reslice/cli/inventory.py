@@ -1,6 +1,5 @@
 """Turns a cluster's objects, saved or live, into the snapshot that the commands plan on."""
 
-import base64
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -20,7 +19,7 @@ from reslice.model.policies import MigMode, Policy, PolicySpec, parse_policy
 from reslice.model.records import Json, Record, cause_of
 from reslice.model.sharing import Sharing, SharingSpec, may_wait_for_devices, parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
-from reslice.model.tables import Table, parse_table
+from reslice.model.tables import Table, files_of, parse_table
 from reslice.model.text import counted, listed
 from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX
 from reslice.planning.demand import untranslated
@@ -38,12 +37,6 @@ _BUILT_IN_PRIORITIES = {
 _SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}
 _GPU_PREFIXES = ("nvidia.com/", OWN_PREFIX, VOLCANO_PREFIX)
 _WORKLOADS = ("CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet")
-
-
-def files_of(configmap: Json) -> dict[str, str | bytes]:
-    """kubectl files whatever is not UTF-8 under binaryData."""
-    binary = {key: base64.b64decode(text) for key, text in configmap.get("binaryData", {}).items()}
-    return {**binary, **configmap.get("data", {})}
 
 
 @dataclass(frozen=True, slots=True)

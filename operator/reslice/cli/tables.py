@@ -11,7 +11,6 @@ import typer
 import yaml
 
 from reslice.cli.files import files_in, objects_in, opened
-from reslice.cli.inventory import files_of
 from reslice.cli.parsers import InputError
 from reslice.cli.screen import Screen
 from reslice.cli.shapes import checked
@@ -21,7 +20,7 @@ from reslice.model.families import Family, families, model_key
 from reslice.model.hardware import Gpu
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.nodes import parse_node
-from reslice.model.tables import Table, TableError, parse_table
+from reslice.model.tables import Table, TableError, files_of, parse_table
 from reslice.model.text import counted, printable
 from reslice.planning.conditions import table_warnings
 from reslice.planning.snapshot import Snapshot

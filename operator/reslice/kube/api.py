@@ -122,6 +122,11 @@ class Api:
         except ValueError:
             return answer, None
 
+    async def get_text(self, path: str) -> str:
+        """With no time limit of its own."""
+        async with self._open("GET", path, None, {}, aiohttp.ClientTimeout) as response:
+            return await response.text(errors="replace")
+
     async def create(self, path: str, body: Json) -> Json:
         return await self._call("POST", path, body, {})
 

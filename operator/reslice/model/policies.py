@@ -165,7 +165,10 @@ class Policy:
     spec: PolicySpec
 
 
-def parse_policy(raw: Json) -> Policy:
+def name_and_creation(raw: Json) -> tuple[str, float]:
     metadata = raw["metadata"]
-    created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
-    return Policy(metadata["name"], created, PolicySpec.model_validate(raw.get("spec") or {}))
+    return metadata["name"], datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+
+
+def parse_policy(raw: Json) -> Policy:
+    return Policy(*name_and_creation(raw), PolicySpec.model_validate(raw.get("spec") or {}))

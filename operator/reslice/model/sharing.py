@@ -1,7 +1,6 @@
 """SharingPolicy. The CRD is generated from these classes, docstrings included."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Annotated
 
 from pydantic import Field
@@ -9,7 +8,7 @@ from pydantic import Field
 from reslice.model.families import model_key
 from reslice.model.hardware import MAX_GPUS, Gpu
 from reslice.model.pods import Pod
-from reslice.model.policies import Conditions, NodeSelector, server_rule
+from reslice.model.policies import Conditions, NodeSelector, name_and_creation, server_rule
 from reslice.model.records import Json, Record
 from reslice.model.shares import ONE_UNIT, GpuIndex, ProfileName, Terms
 
@@ -76,9 +75,7 @@ class Sharing:
 
 
 def parse_sharing(raw: Json) -> Sharing:
-    metadata = raw["metadata"]
-    created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
-    return Sharing(metadata["name"], created, SharingSpec.model_validate(raw.get("spec") or {}))
+    return Sharing(*name_and_creation(raw), SharingSpec.model_validate(raw.get("spec") or {}))
 
 
 def may_wait_for_devices(pod: Pod) -> bool:

@@ -1,5 +1,6 @@
 """Allowed-geometry tables: the files in the geometry ConfigMap, in nos's format."""
 
+import base64
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import yaml
 
 from reslice.model.families import model_key
 from reslice.model.profiles import checked_profile
+from reslice.model.records import Json
 from reslice.model.text import printable, quoted
 
 MAX_BYTES = 256 << 10
@@ -59,6 +61,12 @@ class Table:
     def for_model(self, model: str) -> tuple[Geometry, ...] | None:
         """None if the table does not restrict this model."""
         return self.geometries.get(model_key(model))
+
+
+def files_of(configmap: Json) -> dict[str, str | bytes]:
+    """kubectl files whatever is not UTF-8, such as PowerShell's UTF-16, under binaryData."""
+    binary = {k: base64.b64decode(text) for k, text in (configmap.get("binaryData") or {}).items()}
+    return {**binary, **(configmap.get("data") or {})}
 
 
 def parse_table(files: Mapping[str, str | bytes]) -> Table:

@@ -5,9 +5,7 @@ import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 
-from reslice.kube.api import (
-    Api,
-)
+from reslice.kube.api import Api
 from reslice.kube.events import Announcer
 from reslice.kube.mirror import Mirror
 from reslice.model.annotations import Spec, encode_layout

@@ -1,7 +1,6 @@
 """The administrator's settings: policies and the geometry ConfigMap."""
 
 import asyncio
-import base64
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import Policy, parse_policy
 from reslice.model.records import Json, cause_of
 from reslice.model.sharing import Sharing, parse_sharing
-from reslice.model.tables import Table, TableError, parse_table
+from reslice.model.tables import Table, TableError, files_of, parse_table
 
 CONFIGMAP_SELECTOR = f"metadata.name={GEOMETRY_CONFIGMAP}"
 LOOK_FOR_CRD_SECONDS = 5
@@ -104,12 +103,8 @@ def reloaded(before: Geometries, configmap: Json | None) -> Geometries:
     version = metadata["resourceVersion"]
     if version == before.version:
         return before
-    # kubectl files whatever is not UTF-8, such as PowerShell's UTF-16, under binaryData.
-    binary = {k: base64.b64decode(v) for k, v in (configmap.get("binaryData") or {}).items()}
     try:
-        return Geometries(
-            parse_table(binary | (configmap.get("data") or {})), None, subject, version
-        )
+        return Geometries(parse_table(files_of(configmap)), None, subject, version)
     except TableError as error:
         return Geometries(
             before.table, f"ConfigMap {GEOMETRY_CONFIGMAP}, {error}", subject, version

@@ -1,7 +1,6 @@
 """The webhook's view of nodes and settings, kept ready so that no request waits for the API."""
 
 import asyncio
-import base64
 import logging
 import sys
 import time
@@ -16,7 +15,7 @@ from reslice.model.nodes import Node, parse_node
 from reslice.model.policies import parse_policy
 from reslice.model.records import Json
 from reslice.model.sharing import parse_sharing
-from reslice.model.tables import Table, TableError, parse_table
+from reslice.model.tables import Table, TableError, files_of, parse_table
 from reslice.planning.sizing import Catalogue
 from reslice.planning.sizing.menus import Listing, Settings, listing, outline
 
@@ -106,9 +105,8 @@ class Cluster:
             self._settled.set()
 
     def _last_good_table(self, configmap: Json) -> Table:
-        binary = {k: base64.b64decode(v) for k, v in (configmap.get("binaryData") or {}).items()}
         try:
-            self._table = parse_table(binary | (configmap.get("data") or {}))
+            self._table = parse_table(files_of(configmap))
         except TableError as error:
             _log.warning("Keeping the last good table: ConfigMap %s, %s", GEOMETRY_CONFIGMAP, error)
         return self._table

@@ -6,11 +6,10 @@ from typing import Any
 
 from reslice.cli.importing import parted, plugin
 from reslice.cli.importing.printing import yaml_text
-from reslice.cli.inventory import files_of
 from reslice.cli.parsers import InputError, YamlParser
 from reslice.cli.shapes import checked
 from reslice.model.records import Json, cause_of
-from reslice.model.tables import Table, parse_table
+from reslice.model.tables import Table, files_of, parse_table
 from reslice.model.text import quoted
 
 MAX_WRAPPINGS = 3

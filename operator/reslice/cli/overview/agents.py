@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Sequence
 from http import HTTPStatus
 
-import aiohttp
 from kubernetes.aio import client
 
 from reslice.cli.overview.facts import Overview
@@ -21,12 +20,6 @@ SECONDS = 5
 _PODS = namespaced(NAMESPACE, "pods")
 
 
-class _Proxy(Api):
-    async def get_text(self, path: str) -> str:
-        async with self._open("GET", path, None, {}, aiohttp.ClientTimeout) as response:
-            return await response.text(errors="replace")
-
-
 async def read_usage(connection: client.ApiClient, overview: Overview) -> dict[str, Reading]:
     """For the nodes whose usage will be shown."""
     names = [facts.node.name for facts in overview.nodes if has_sharers(facts.node)]
@@ -34,7 +27,7 @@ async def read_usage(connection: client.ApiClient, overview: Overview) -> dict[s
         return {}
     readings = dict.fromkeys(names, Reading(cause=f"no answer from the agent within {SECONDS} s"))
     agents: dict[str, list[Json]] = {}
-    api, limit = _Proxy(connection), asyncio.Semaphore(AT_ONCE)
+    api, limit = Api(connection), asyncio.Semaphore(AT_ONCE)
 
     async def read(name: str) -> None:
         async with limit:
@@ -54,7 +47,7 @@ async def read_usage(connection: client.ApiClient, overview: Overview) -> dict[s
     return readings
 
 
-async def _ask(api: _Proxy, pods: Sequence[Json]) -> Reading:
+async def _ask(api: Api, pods: Sequence[Json]) -> Reading:
     """During an update a node has two agents, and only the one in charge listens."""
     cause = "the agent has no port named metrics" if pods else "no agent's pod runs on the node"
     for pod in pods:
