@@ -31,7 +31,7 @@ bench: .venv/.dev
 	for name in node topology update takeover burst scale eviction saved live webhook traces races; do \
 		$(BIN)/python -m benchmarks.$$name || exit; done
 
-# Rewrites every derived file: the CRDs, the chart, geometries/allowed/ and the gRPC stubs.
+# Rewrites every derived file. docs/development.md lists them.
 generate: .venv/.dev
 	$(BIN)/python -m tools.generate
 

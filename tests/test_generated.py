@@ -25,6 +25,8 @@ def test_no_derived_file_is_stale(derived):
 def test_no_derived_file_has_lost_its_source(derived):
     patterns = (
         "crds/*.yaml",
+        "docs/fields.md",
+        "docs/flags.md",
         "geometries/allowed/*.yaml",
         "manifests/base/crds.yaml",
         "manifests/chart/Chart.yaml",

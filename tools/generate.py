@@ -12,6 +12,7 @@ from reslice.model.records import Json
 from tools.allowed import allowed_table
 from tools.chart import chart_files
 from tools.crd import partition_crd, sharing_crd
+from tools.reference import fields_page, flags_page
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -27,6 +28,8 @@ def derived_files() -> dict[Path, str]:
         # A copy, since kustomize reads no file outside its folder.
         ROOT / "manifests/base/crds.yaml": all_crds,
         **chart_files(all_crds),
+        ROOT / "docs/flags.md": flags_page(),
+        ROOT / "docs/fields.md": fields_page([partition_crd(), sharing_crd()]),
         **{
             ROOT / f"geometries/allowed/{family.family.lower()}.yaml": allowed_table(family)
             for family in families()
