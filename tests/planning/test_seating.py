@@ -5,13 +5,14 @@ import random
 import pytest
 
 from reslice.model.layouts import WHOLE, Slice
-from reslice.model.names import ASSIGNMENT_ANNOTATION
+from reslice.model.names import ASSIGNMENT_ANNOTATION, PLACEHOLDER_LABEL
 from reslice.model.pods import parse_pod
 from tests.support.builders import A100, H100, asking, node, pod, policy, reasons, sharing, told
 from tests.support.gating import SHARED, GatedWorld, ask, wishing
 
 A100_80 = "NVIDIA A100-SXM4-80GB"
 MEMORY = 40536
+LARGE = "nvidia.com/mig-7g.80gb"
 
 
 def shared_node(name="n1", gpus=1, model=A100, **options):
@@ -220,6 +221,55 @@ def test_a_slice_is_carved_only_on_a_gpu_where_it_holds_the_request():
     small = ask("nvidia.com/mig-1g.10gb", memory_mib=9900)
     assert arrive(world, small, gpus={"not_uuids": ["GPU-b-0"]}) == ["b 1:1g.10gb@6"]
     assert world.where("p00") == "b"
+
+
+def choosy(*others):
+    """It accepts only GPU 0, whose slice is free."""
+    wanted = wishing("a", ask(LARGE, memory_mib=75000), gpus={"uuids": ["GPU-n1-0"]})
+    return GatedWorld(node("n1", "7g.80gb@0", "7g.80gb@0"), wanted, *others)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        pod("bound", "7g.80gb", nodeName="n1"),
+        pod("waiting", "7g.80gb"),
+        pod(
+            "reslice-system/p",
+            "7g.80gb",
+            nodeName="n1",
+            metadata={"labels": {PLACEHOLDER_LABEL: ""}},
+        ),
+        pod("small", "1g.10gb"),
+    ],
+    ids=["bound", "placed", "placeholder", "withdrawal"],
+)
+def test_a_pod_that_names_its_gpu_is_not_released_into_a_race_for_its_profile(other):
+    world = choosy(other)
+    world.write()
+    assert world.is_gated("a")
+    world.pods.pop(other["metadata"]["name"])
+    world.settle()
+    assert not world.is_gated("a")
+
+
+def test_a_gated_pod_is_not_blamed_for_a_slice_that_the_scheduler_could_not_see():
+    world = choosy()
+    world.nodes["n1"]["status"]["allocatable"][LARGE] = "0"
+    world.run(300)
+    assert world.is_gated("a")
+    world.nodes["n1"]["status"]["allocatable"][LARGE] = "2"
+    world.settle()
+    assert world.where("a") == "n1"
+
+
+def test_a_released_pod_that_names_its_gpu_keeps_its_slice_however_long_it_takes():
+    world = choosy()
+    world.picky.add("a")
+    world.run(300)
+    world.add(*(pod(f"small-{n}", "1g.10gb") for n in range(8)))
+    world.run(300)
+    assert world.note("n1", "status-gpu-0") == "7g.80gb@0=free"
 
 
 def test_the_record_follows_a_pod_that_got_another_slice_like_its_own():

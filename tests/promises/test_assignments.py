@@ -167,6 +167,22 @@ def test_plain_pods_keep_off_a_device_that_is_reserved_for_an_assigned_pod():
         assert [gpus_of(world, world.running(WHOLE)) for _ in range(2)] == [[1], [0]]
 
 
+def test_a_plain_pod_takes_a_device_that_was_just_freed_before_a_reserved_one(monkeypatch):
+    with installed(["whole", "whole"]) as world:
+        world.node.share()
+        reserve(world, (0, "whole"))
+        first = world.running(WHOLE)
+        world.run(1)
+        monkeypatch.setattr("reslice.agent.cluster.Cluster.view", lambda _: asyncio.sleep(60))
+        world.finish(first)
+        world.delete(first, force=True)
+
+        second = world.submit(WHOLE)
+
+        world.run(1)  # It is admitted, but cannot start before the agent's next pass.
+        assert gpus_of(world, second) == [1]
+
+
 def test_a_plain_pod_leaves_the_shares_of_a_pod_that_is_admitted_just_after_it():
     with installed(["whole", "whole"]) as world:
         shared(world, 10, BOTH | {"shareMiB": 4500})

@@ -79,7 +79,10 @@ class Allocator:
         others = (claim for claim in scene.claims if claim.key != own)
         promised, taken = commitments(others, scene.grants, offers, guide.sizes)
         due = Commitments({*promised, *scene.reserved}, taken)
-        return Seating(offers, guide, due, self._plugin.given)
+        # To doubt an ended pod's slice would send a plain pod to one that is promised.
+        records = self._plugin.ledger.allocations
+        given = [id_ for id_ in self._plugin.given if records[id_].pod not in scene.ended]
+        return Seating(offers, guide, due, given)
 
     async def _choose(self, request: Request, scene: Scene) -> list[str]:
         plugin, seating = self._plugin, self._seating(scene)
@@ -96,7 +99,7 @@ class Allocator:
         if not request.required and any(o.shape.by_memory for o in plugin.listed(self._resource)):
             # An init container's shares are handed on, so they decide the device for its pod.
             room = scene.arriving[0] if len(scene.arriving) == 1 else room
-        terms = seating.spared, plugin.listed(self._resource), request, plugin.guide, plugin.given
+        terms = seating.spared, plugin.listed(self._resource), request, plugin.guide, seating.given
         return (room > request.size and with_room_for(room, *terms)) or sparing(*terms)
 
     async def _is_placeholder(self, ids: Collection[str]) -> bool:

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from reslice.agent.claims import Claim, claims_of, suspects
@@ -45,6 +46,8 @@ class Scene(NamedTuple):
     """For assigned pods that have not been bound yet."""
     arriving: Sequence[int] = ()
     """How many each pod that awaits admission asks for, if the API server has just said so."""
+    ended: Collection[str] = ()
+    """Pods that the last passes saw, and that the API server has just left out."""
 
 
 class Arrivals:
@@ -53,6 +56,7 @@ class Arrivals:
         self._kubelet = kubelet
         self._node = node
         self._pods: Sequence[tuple[Pod, Json]] = ()
+        self._seen: deque[set[str]] = deque(maxlen=2)
         self._reservations: Sequence[Reservation] = ()
         self._expected_until: dict[str, float] = {}
         self._api_hangs = False
@@ -61,6 +65,7 @@ class Arrivals:
 
     def note(self, view: View) -> None:
         self._api_hangs = False
+        self._seen.append({pod.key for pod in view.pods})
         self.note_spec(view.node.spec)
         raw = {pod["metadata"]["uid"]: pod for pod in view.raw_pods}
         self._note_pods([(pod, raw[pod.uid]) for pod in view.pods])
@@ -131,6 +136,7 @@ class Arrivals:
                 place for r in self._reservations if r.uid not in bound for place in r.slices
             ],
             arriving=[pod.requests[resource] for pod in new],
+            ended=set().union(*self._seen) - {pod.key for pod, _ in self._pods} if is_fresh else (),
         )
         if not any(pod.wish for pod, _ in pods) and (is_fresh or not self.expects(resource)):
             return scene

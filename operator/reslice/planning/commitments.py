@@ -62,9 +62,11 @@ def _is_stranded(draft: Draft, pod: Pod) -> bool:
 
 
 def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
-    """A released pod can be bound at any moment, so its shares are its own while it waits."""
+    """A released pod can be bound at any moment, so its devices are its own while it waits."""
     site = draft.board.by_name.get(pod.assignment.node) if pod.assignment else None
-    if site is None or pod.queued or site.survey.outage or site.shelf.kinds.isdisjoint(pod.slices):
+    if site is None or pod.queued or site.survey.outage:
+        return False
+    if site.shelf.kinds.isdisjoint(pod.slices) and not site.is_choosy(pod):
         return False
     survey = site.survey
     places = {place: True for _, place in assigned_places(pod, survey.node)}
@@ -130,7 +132,8 @@ def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation
 
 def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> bool:
     survey, until = site.survey, reservation.until
-    if until <= draft.now:
+    # Behind our gate, a pod has had no chance to take what was there.
+    if until <= draft.now and not (pod.queued and all(map(survey.exists, reservation.slices))):
         draft.setbacks[pod.uid] = after_lapse(draft.setbacks.get(pod.uid), reservation, survey)
     if until <= draft.now or survey.outage:
         return False

@@ -1,5 +1,6 @@
 """When a pod is let through our scheduling gate, and which devices are recorded on it."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
@@ -26,6 +27,8 @@ def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterat
     board = draft.board
     for placement in draft.placements:
         pod = placement.pod
+        if pod.queued and pod.wish and _is_contested(placement, draft, snapshot):
+            continue
         if (pod.queued or pod.wish) and (release := _to_place(placement, board)):
             yield release
     placed = {placement.pod.uid for placement in draft.placements}
@@ -52,6 +55,28 @@ def _to_place(placement: Placement, board: Board) -> Release | None:
     if is_ready if pod.queued else assignment != pod.assignment:
         return Release(pod, f"it gets {placement.devices}", site.name, assignment or None)
     return None
+
+
+def _is_contested(placement: Placement, draft: Draft, snapshot: Snapshot) -> bool:
+    """Whether the scheduler might not bind it at once, or another pod get its slice first.
+
+    With its gate gone, it would be bound for any like slice of the node, and then be refused.
+    """
+    pod, site = placement.pod, draft.board.by_name[placement.node]
+    kinds, survey = pod.slices.keys() - site.shelf.kinds, site.survey
+    if not kinds or not site.is_choosy(pod):
+        return False
+    arriving = [
+        *(other for other in survey.bound if not other.admitted),
+        *(other for other in snapshot.pods if other.placeholder and other.node == site.name),
+        *(p.pod for p in draft.placements if p.node == site.name and not p.pod.queued),
+    ]
+    doomed = (survey.reports[gpu].layout - space.layout for gpu, space in site.spaces.items())
+    return (
+        any(not kinds.isdisjoint(other.slices) for other in arriving)
+        or any(instance.profile in kinds for layout in doomed for instance in layout)
+        or any(survey.spare.get(resource_of(k), math.inf) < pod.slices[k] for k in kinds)
+    )
 
 
 def _is_on_offer(site: Site, place: Slice) -> bool:

@@ -8,10 +8,12 @@ from typing import NamedTuple, TypeVar
 
 from reslice.model.annotations import Management, Reservation, Spec
 from reslice.model.layouts import WHOLE, Layout, Slice
+from reslice.model.pods import Pod
 from reslice.planning.allotment import Allotment
 from reslice.planning.fitting import best_slice, fit, largest_first, taking
 from reslice.planning.modes import settling
 from reslice.planning.progress import in_flight, next_plan_id
+from reslice.planning.seating import suited
 from reslice.planning.snapshot import Change
 from reslice.planning.spaces import Lock, Space, Spaces, Traits
 from reslice.planning.survey import Survey
@@ -61,6 +63,10 @@ class Site:
             self.survey.memo[key] = compute(self)
         known: _T = self.survey.memo[key]
         return known
+
+    def is_choosy(self, pod: Pod) -> bool:
+        """Whether some GPUs here will not do for it, which the scheduler cannot know."""
+        return len(suited(pod.wish, self.survey.node, self.shelf, self.spaces)) < len(self.spaces)
 
     def with_spares(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
         """What must be idle here before the scheduler sees room for `wanted`."""
