@@ -72,8 +72,12 @@ class Mirrors:
 
     async def run(self) -> None:
         # The screen says when the connection is lost.
-        logging.getLogger(Mirror.__module__).setLevel(logging.ERROR)
-        await asyncio.gather(*map(self._keep, _PATHS))
+        log = logging.getLogger(Mirror.__module__)
+        log.setLevel(logging.ERROR)
+        try:
+            await asyncio.gather(*map(self._keep, _PATHS))
+        finally:
+            log.setLevel(logging.NOTSET)
 
     async def _keep(self, kind: str) -> None:
         query = {"fieldSelector": _SELECTORS[kind]} if kind in _SELECTORS else {}
