@@ -42,7 +42,8 @@ def expression(**fields):
         ({"nodeSelector": {"matchLabels": {"a b": "c"}}}, "keys must be label keys"),
         (expression(operator="In"), "In and NotIn need values"),
         (expression(operator="Exists", values=["a"]), "take none"),
-        ({"ordered": True}, "not declared in schema"),
+        ({"order": True}, "not declared in schema"),
+        ({"eviction": "Always"}, 'supported values: "Never", "Preempt", "Defragment"'),
     ],
 )
 def test_nonsense_is_refused(plane, spec, complaint):
@@ -53,7 +54,8 @@ def test_nonsense_is_refused(plane, spec, complaint):
 def test_a_policy_without_a_spec_gets_the_defaults(plane):
     stored = try_policy(plane)
 
-    assert stored["spec"] == {"dryRun": False, "migMode": "Keep"}
+    defaults = {"dryRun": False, "migMode": "Keep", "ordered": False, "eviction": "Never"}
+    assert stored["spec"] == defaults
     assert parse_policy(stored).spec.covers(7)
 
 
