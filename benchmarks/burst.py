@@ -11,8 +11,16 @@ from random import Random
 
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from benchmarks.clusters import GRID, MIX, POLICY, draw_profile, node_with_pods, pod, random_layout
-from benchmarks.scale import snapshot_of
+from benchmarks.clusters import (
+    GRID,
+    MIX,
+    POLICY,
+    draw_profile,
+    node_with_pods,
+    pod,
+    random_layout,
+    snapshot_of,
+)
 from reslice.model.layouts import Instance
 from reslice.model.profiles import compute_slices
 from reslice.planning.plan import plan

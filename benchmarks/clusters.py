@@ -7,7 +7,11 @@ from random import Random
 from reslice.model.annotations import Management, Spec, Status, encode_spec, encode_status
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
+from reslice.model.nodes import parse_node
+from reslice.model.pods import parse_pod
+from reslice.model.policies import parse_policy
 from reslice.model.profiles import resource_of
+from reslice.planning.snapshot import Snapshot
 
 MODEL = "NVIDIA H100 80GB HBM3"
 GRID = family_of(MODEL).grid
@@ -132,3 +136,19 @@ def big_cluster(nodes, waiting, seed=0, *, full=False):
             )
         )
     return objects
+
+
+def snapshot_of(objects):
+    def parsed(kind, parse):
+        return tuple(parse(raw) for raw in objects if raw["kind"] == kind)
+
+    policies = parsed("PartitionPolicy", parse_policy)
+    return Snapshot(NOW, parsed("Node", parse_node), parsed("Pod", parse_pod), policies)
+
+
+def create(client, body):
+    """Post a node or pod of these clusters, less what only the API server may set."""
+    metadata = {k: v for k, v in body["metadata"].items() if k not in ("uid", "creationTimestamp")}
+    path = f"namespaces/{metadata['namespace']}/pods" if body["kind"] == "Pod" else "nodes"
+    spec = {key: value for key, value in body.get("spec", {}).items() if key != "priority"}
+    client.post(f"/api/v1/{path}", body | {"metadata": metadata, "spec": spec})

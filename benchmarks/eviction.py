@@ -7,8 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from random import Random
 
-from benchmarks.clusters import POLICY, big_cluster
-from benchmarks.scale import snapshot_of
+from benchmarks.clusters import POLICY, big_cluster, snapshot_of
 from reslice.planning.plan import Memory, plan
 
 MOVABLE = {

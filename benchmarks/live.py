@@ -1,24 +1,15 @@
 """The planner's start on a real API server with 1,000 nodes and 10,000 pods. No kubelet runs."""
 
-import os
-import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from benchmarks.clusters import POLICY, big_cluster
+from benchmarks.clusters import POLICY, big_cluster, create
+from benchmarks.meters import cpu_seconds, peak_mib
 from reslice.sandbox import deployment
 from reslice.sandbox.binaries import kubernetes_binaries
 from reslice.sandbox.controlplane import control_plane
 from reslice.sandbox.processes import wait_until
 
 NODES, PODS, WAITING = 1000, 10_000, 2000
-
-
-def create(client, body):
-    metadata = {k: v for k, v in body["metadata"].items() if k not in ("uid", "creationTimestamp")}
-    path = f"namespaces/{metadata['namespace']}/pods" if body["kind"] == "Pod" else "nodes"
-    spec = {key: value for key, value in body.get("spec", {}).items() if key != "priority"}
-    client.post(f"/api/v1/{path}", body | {"metadata": metadata, "spec": spec})
 
 
 def populate(plane):
@@ -33,11 +24,6 @@ def populate(plane):
     assert (len(nodes), len(pods)) == (NODES, PODS)
 
 
-def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 if __name__ == "__main__":
     with control_plane(kubernetes_binaries()) as plane:
         deployment.install(plane)
@@ -50,9 +36,7 @@ if __name__ == "__main__":
             policy = "/apis/reslice.dev/v1alpha1/partitionpolicies/default"
             wait_until(lambda: plane.client.get(policy).get("status"), "the pass to end", 300)
             written = cpu_seconds(planner.pid)
-            status = Path(f"/proc/{planner.pid}/status").read_text()
-            peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
             print(
                 f"CPU s to the first plan's first write: {decided:.1f}; to its last: {written:.1f}"
             )
-            print(f"peak memory: {peak:.0f} MiB")
+            print(f"peak memory: {peak_mib(planner.pid):.0f} MiB")

@@ -1,11 +1,10 @@
 """Carving delay, agent memory and idle writes: a real kubelet, simulated GPUs."""
 
-import re
 import statistics
 import time
 from datetime import datetime
-from pathlib import Path
 
+from benchmarks.meters import peak_mib
 from reslice.sandbox import deployment
 from reslice.sandbox.binaries import kubernetes_binaries
 from reslice.sandbox.controlplane import control_plane
@@ -85,9 +84,7 @@ def measure_rest(plane):
         stage.await_event("typo", "UnknownProfile")
         stage.await_event("huge", "TooLarge")
         count_writes(stage, node, "impossible pods wait")
-        status = Path(f"/proc/{node.agent.pid}/status").read_text()
-        peak = int(re.search(r"VmHWM:\s+(\d+)", status)[1]) / 1024
-        print(f"agent's peak memory, eight carved GPUs: {peak:.0f} MiB")
+        print(f"agent's peak memory, eight carved GPUs: {peak_mib(node.agent.pid):.0f} MiB")
 
 
 def count_writes(stage, node, state):

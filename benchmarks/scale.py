@@ -8,20 +8,10 @@ from dataclasses import replace
 from itertools import product
 from random import Random
 
-from benchmarks.clusters import NOW, POLICY, big_cluster, pod
-from reslice.model.nodes import parse_node
+from benchmarks.clusters import NOW, POLICY, big_cluster, pod, snapshot_of
 from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
 from reslice.planning.plan import Memory, plan
-from reslice.planning.snapshot import Snapshot
-
-
-def snapshot_of(objects):
-    def parsed(kind, parse):
-        return tuple(parse(raw) for raw in objects if raw["kind"] == kind)
-
-    policies = parsed("PartitionPolicy", parse_policy)
-    return Snapshot(NOW, parsed("Node", parse_node), parsed("Pod", parse_pod), policies)
 
 
 def carried_out(snapshot, decided):

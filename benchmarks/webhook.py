@@ -7,7 +7,6 @@ import argparse
 import base64
 import json
 import os
-import re
 import ssl
 import statistics
 import threading
@@ -15,11 +14,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPSConnection
-from pathlib import Path
 from random import Random
 
-from benchmarks.clusters import POLICY, node_with_pods, random_layout
-from benchmarks.live import cpu_seconds, create
+from benchmarks.clusters import POLICY, create, node_with_pods, random_layout
+from benchmarks.meters import cpu_seconds, peak_mib
 from reslice.model.families import families
 from reslice.model.hardware import Gpu, encode_hardware
 from reslice.model.layouts import WHOLE
@@ -152,8 +150,7 @@ def main(nodes, requests):
         with changing_nodes(plane.client, nodes):
             busy = measure(connection, process.pid, range(requests, 2 * requests))
         print(f"up to {CHANGES_PER_SECOND} node changes a second:", busy)
-        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
-        print(f"peak memory {int(peak) / 1024:.0f} MiB; load average {os.getloadavg()[0]:.1f}")
+        print(f"peak memory {peak_mib(process.pid):.0f} MiB; load average {os.getloadavg()[0]:.1f}")
 
 
 if __name__ == "__main__":
