@@ -13,9 +13,8 @@ from urllib.parse import urlencode
 
 import urllib3
 
+from reslice.model.records import Json
 from reslice.sandbox.processes import wait_until
-
-Json = dict[str, Any]
 
 
 class ApiError(OSError):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.controlplane import ControlPlane
-from reslice.sandbox.kubelet.daemon import Kubelet, Machine
+from reslice.sandbox.kubelet.daemon import Host, Kubelet
 from reslice.sandbox.kubelet.nodestatus import new_node
 from reslice.sandbox.processes import wait_until
 
@@ -23,28 +23,28 @@ BLIND_SECONDS = 1
 
 
 class StandInNode:
-    def __init__(self, machine: Machine) -> None:
-        self.name = machine.name
-        self.kubelet_dir = machine.kubelet_dir
-        self._machine = machine
-        self._kubelet = Kubelet(machine)
+    def __init__(self, host: Host) -> None:
+        self.name = host.name
+        self.kubelet_dir = host.kubelet_dir
+        self._host = host
+        self._kubelet = Kubelet(host)
 
     def restart_kubelet(self) -> None:
         """Kill the kubelet, and return once the next one serves. Containers keep running."""
         self._stop()
-        self._kubelet = Kubelet(self._machine, BLIND_SECONDS)
+        self._kubelet = Kubelet(self._host, BLIND_SECONDS)
 
     def reboot(self) -> None:
         """Containers die and the boot ID changes. Pods stay bound, and are admitted again."""
         self._stop()
-        self._machine.reboot()
-        self._kubelet = Kubelet(self._machine, BLIND_SECONDS)
+        self._host.reboot()
+        self._kubelet = Kubelet(self._host, BLIND_SECONDS)
 
     def environment(self, namespace: str, pod: str, container: str) -> dict[str, str]:
         """Wait for a container to start; return the variables from its spec and its plugins."""
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}"
-        uid = self._machine.client.get(path)["metadata"]["uid"]
-        workloads = self._machine.workloads
+        uid = self._host.client.get(path)["metadata"]["uid"]
+        workloads = self._host.workloads
         started = wait_until(
             lambda: found if (found := workloads.get(uid)) and found.started(container) else None,
             f"{container} of {namespace}/{pod} to start",
@@ -69,9 +69,9 @@ def stand_in_node(
         # Not under a directory of the caller's: a socket's path holds only 107 bytes.
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="node-")))
         log = plane.root / f"kubelet-{name}.log"
-        machine = Machine(name, plane.client, directory, log, status_seconds)
-        plane.client.post("/api/v1/nodes", new_node(name, machine.boot_id))
+        host = Host(name, plane.client, directory, log, status_seconds)
+        plane.client.post("/api/v1/nodes", new_node(name, host.boot_id))
         stack.callback(plane.remove_node, name)
-        node = StandInNode(machine)
+        node = StandInNode(host)
         stack.callback(node._stop)
         yield node

@@ -9,7 +9,7 @@ import grpc
 from reslice.kube.protos import deviceplugin_pb2 as api
 from reslice.model.pods import effective_request
 from reslice.model.quantities import amounts
-from reslice.sandbox.client import Json
+from reslice.model.records import Json
 from reslice.sandbox.kubelet.checkpoint import write_checkpoint
 from reslice.sandbox.kubelet.plugins import Plugins
 from reslice.sandbox.kubelet.workloads import Grant, Workload, containers, is_one_off
@@ -29,9 +29,8 @@ class Crash(Exception):
 
 def allocate(workload: Workload, everyone: Sequence[Workload], plugins: Plugins) -> None:
     """Add to the workload's grants. After a restart, check the ones that it has."""
-    reusable: dict[str, set[str]] = defaultdict(
-        set
-    )  # What init containers will have finished with.
+    # What init containers will have finished with.
+    reusable: dict[str, set[str]] = defaultdict(set)
     for container in containers(workload.spec):
         name = container["name"]
         for resource, size in amounts(container["resources"].get("limits")).items():

@@ -15,7 +15,8 @@ from pathlib import Path
 import grpc
 
 from reslice.kube.protos import deviceplugin_pb2_grpc, podresources_pb2_grpc
-from reslice.sandbox.client import ApiError, Client, Json, pod_path
+from reslice.model.records import Json
+from reslice.sandbox.client import ApiError, Client, pod_path
 from reslice.sandbox.kubelet.admission import Rejection, allocate, check_fit
 from reslice.sandbox.kubelet.nodestatus import status_patch
 from reslice.sandbox.kubelet.plugins import Plugins
@@ -27,7 +28,7 @@ RETRY_SECONDS = 1
 
 
 @dataclass
-class Machine:
+class Host:
     """What outlives a kubelet."""
 
     name: str
@@ -52,22 +53,20 @@ class Machine:
 
 
 class Kubelet:
-    def __init__(self, machine: Machine, blind_seconds: float = 0) -> None:
+    def __init__(self, host: Host, blind_seconds: float = 0) -> None:
         """It serves at once, but learns of its pods only after `blind_seconds`."""
         self._sees_pods_at = time.monotonic() + blind_seconds
         self.crash: Exception | None = None
-        self._machine = machine
-        self._client = machine.client
-        self._node_path = f"/api/v1/nodes/{machine.name}"
+        self._host = host
+        self._client = host.client
+        self._node_path = f"/api/v1/nodes/{host.name}"
         self._stopped = threading.Event()
         # Every pod on the node as the watch last saw them, or one workload that may go on.
         self._news: queue.SimpleQueue[Mapping[str, Json] | Workload] = queue.SimpleQueue()
         # The workloads met in this life. After a restart, List omits pods until they are met.
         self._met: dict[str, Workload] = {}
-        self._plugins = Plugins(
-            machine.kubelet_dir / "device-plugins", machine.resources, machine.log
-        )
-        self._pre_starts = PreStarts(self._plugins, self._stopped, self._news.put, machine.log)
+        self._plugins = Plugins(host.kubelet_dir / "device-plugins", host.resources, host.log)
+        self._pre_starts = PreStarts(self._plugins, self._stopped, self._news.put, host.log)
         self._servers = [
             self._serve(
                 "device-plugins",
@@ -80,7 +79,7 @@ class Kubelet:
                 PodResources(self._active, self._plugins),
             ),
         ]
-        machine.log("started")
+        host.log("started")
         self._repeat(self._watch_pods)  # Not joined: it only reads, and ends with its watch.
         self._writers = [self._repeat(self._sync_pods), self._repeat(self._report_devices)]
 
@@ -88,7 +87,7 @@ class Kubelet:
         self._halt()
         for thread in self._writers:
             thread.join()
-        self._machine.resources = frozenset(self._plugins.listings())
+        self._host.resources = frozenset(self._plugins.listings())
 
     def _halt(self) -> None:
         self._stopped.set()
@@ -98,7 +97,7 @@ class Kubelet:
         self._plugins.close()
 
     def _serve(self, folder: str, add: Callable[..., None], servicer: object) -> grpc.Server:
-        directory = self._machine.kubelet_dir / folder
+        directory = self._host.kubelet_dir / folder
         directory.mkdir(exist_ok=True)
         for path in directory.iterdir():
             if path.is_socket():  # This is how plugins learn that they must register again.
@@ -116,11 +115,11 @@ class Kubelet:
                     step()
                 except OSError as error:
                     if not self._stopped.wait(RETRY_SECONDS):
-                        self._machine.log(f"retrying after: {error}")
+                        self._host.log(f"retrying after: {error}")
                 except Exception as error:
                     if not self._stopped.is_set():
                         self.crash = error
-                        self._machine.log(f"crashed: {traceback.format_exc()}")
+                        self._host.log(f"crashed: {traceback.format_exc()}")
                         self._halt()
 
         thread = threading.Thread(target=run, daemon=True)
@@ -133,14 +132,14 @@ class Kubelet:
     def _report_devices(self) -> None:
         status = self._client.get(self._node_path)["status"]
         counts = {name: listing.count() for name, listing in self._plugins.listings().items()}
-        if patch := status_patch(status, counts, self._machine.boot_id):
+        if patch := status_patch(status, counts, self._host.boot_id):
             self._client.patch(f"{self._node_path}/status", {"status": patch})
-        self._stopped.wait(self._machine.status_seconds)
+        self._stopped.wait(self._host.status_seconds)
 
     def _watch_pods(self) -> None:
         if self._stopped.wait(self._sees_pods_at - time.monotonic()):
             return
-        mine = {"fieldSelector": f"spec.nodeName={self._machine.name}"}
+        mine = {"fieldSelector": f"spec.nodeName={self._host.name}"}
         listing = self._client.get("/api/v1/pods", **mine)
         oldest_first = sorted(listing["items"], key=lambda p: p["metadata"]["creationTimestamp"])
         pods = {pod["metadata"]["uid"]: pod for pod in oldest_first}
@@ -174,7 +173,7 @@ class Kubelet:
                 self._advance(workload)
 
     def _take_in(self, pods: Mapping[str, Json]) -> None:
-        workloads = self._machine.workloads
+        workloads = self._host.workloads
         for uid in workloads.keys() - pods.keys():
             workloads.pop(uid).end(time.time(), "Failed")
             self._met.pop(uid, None)
@@ -192,12 +191,12 @@ class Kubelet:
         if workload.outcome:
             return
         try:
-            holders = [each for each in self._machine.workloads.values() if not each.outcome]
+            holders = [each for each in self._host.workloads.values() if not each.outcome]
             allocate(workload, holders, self._plugins)
             check_fit(workload, others, self._client.get(self._node_path))
         except Rejection as rejection:
             if not self._stopped.is_set():  # Else we cut the call off ourselves.
-                self._machine.log(f"{pod_path(workload.pod)}: {rejection}")
+                self._host.log(f"{pod_path(workload.pod)}: {rejection}")
                 workload.end(time.time(), "Failed", reason=rejection.reason, message=str(rejection))
                 workload.due = 0
         except OSError:
@@ -205,7 +204,7 @@ class Kubelet:
             raise
         else:
             grants = {(g.container, g.resource): sorted(g.ids) for g in workload.grants}
-            self._machine.log(f"{pod_path(workload.pod)}: admitted with {grants}")
+            self._host.log(f"{pod_path(workload.pod)}: admitted with {grants}")
 
     def _advance(self, workload: Workload) -> None:
         """Start or end the pod if it is time, and publish its status."""
@@ -228,7 +227,7 @@ class Kubelet:
                 options = {"gracePeriodSeconds": 0, "preconditions": identity}
                 self._client.delete(pod_path(pod), options)
         except ApiError as error:
-            self._machine.log(str(error))
+            self._host.log(str(error))
             workload.due = now + RETRY_SECONDS  # If the pod is gone, the watch says so first.
         else:
             workload.due = workload.next_change(now)

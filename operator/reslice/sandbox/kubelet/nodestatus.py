@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 
 from reslice.model.quantities import amounts
+from reslice.model.records import Json
 from reslice.sandbox.binaries import VERSION
-from reslice.sandbox.client import Json
 from reslice.sandbox.kubelet.plugins import Count
 from reslice.sandbox.kubelet.workloads import timestamp
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from reslice.sandbox.client import Json
+from reslice.model.records import Json
 
 _SLEEP = re.compile(r"(?:\S*sh -c )?(?:\S*/)?sleep (\d+(?:\.\d+)?|inf|infinity)([smhd]?)")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
