@@ -4,6 +4,7 @@ import pytest
 
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
+from tests.support.assigning import SHARED
 from tests.support.tinyplugin import TinyPlugin
 
 pytestmark = pytest.mark.cluster
@@ -14,12 +15,17 @@ WHOLE_GPU = {"limits": {"nvidia.com/gpu": 1}}
 
 def test_rolling_agent_and_planner_twice_disturbs_no_pod_and_no_gpu(stage, planner):
     carved = SimulatedGpu("A100-80GB", instances=["1g.10gb@0", "2g.20gb@2", "3g.40gb@4"])
-    node = stage.add_node(carved, SimulatedGpu("A100-80GB", mig=False), real=True)
+    plain = SimulatedGpu("A100-80GB", mig=False)
+    node = stage.add_node(carved, plain, plain, real=True)
+    stage.share("memory", devices={"gpus": [2]}, shareMiB=20000)
     stage.policy()
+    node.await_annotation("status-shares-2", f"whole={SHARED}:0/4")
     stage.submit("small", "1g.10gb")
     stage.submit("large", "3g.40gb")
     stage.submit("whole", containers=[stage.container("main", resources=WHOLE_GPU)])
-    stage.await_running("small", "large", "whole")
+    stage.ask("sharer", SHARED, 3)
+    names = "small", "large", "whole", "sharer"
+    stage.await_running(*names)
     instances, offered = node.machine.instances(0), node.allocatable()
 
     for count in (1, 2):
@@ -34,8 +40,11 @@ def test_rolling_agent_and_planner_twice_disturbs_no_pod_and_no_gpu(stage, plann
         node.await_allocatable(offered)
 
     stage.run("late", "2g.20gb")
+    stage.ask("late-sharer", SHARED)
+    stage.await_running("late-sharer")
+    node.await_annotation("status-shares-2", f"whole={SHARED}:4/4")
     assert (node.machine.instances(0), node.machine.changes()) == (instances, [])
-    for name in ("small", "large", "whole"):
+    for name in names:
         (status,) = stage.pod(name)["status"]["containerStatuses"]
         assert (status["ready"], status["restartCount"]) == (True, 0)
 
