@@ -6,7 +6,7 @@ import time
 import pytest
 
 from reslice.kube.api import ApiError
-from reslice.kube.lease import LEASE_SECONDS, LEASES, RENEW_SECONDS, TERM_SECONDS, Lease
+from reslice.kube.lease import LEASE_SECONDS, LEASES, RENEW_SECONDS, TERM_SECONDS, Lease, lease_age
 from reslice.kube.waking import STALL_SECONDS, Pulse
 from tests.kube.virtual import Server, in_virtual_time
 
@@ -149,6 +149,19 @@ async def test_a_leader_whose_loop_is_stuck_gives_way():
     first, second = await pair(Server())
     await watch_over(STALL_SECONDS + LEASE_SECONDS + 2 * RENEW_SECONDS, first, second, stuck=first)
     assert second.leads
+
+
+@pytest.mark.parametrize(
+    ("writes", "spec", "age"),
+    [
+        (["00:10", "00:40"], {"renewTime": "2999-01-01T00:00:00.000000Z"}, 20),
+        ([], {"renewTime": "1970-01-01T00:00:30.000000Z"}, 30),
+        ([], {}, None),
+    ],
+)
+def test_a_leases_age_is_by_the_api_servers_dates_where_it_has_any(writes, spec, age):
+    managed = [{"time": f"1970-01-01T00:{at}Z"} for at in writes]
+    assert lease_age({"metadata": {"managedFields": managed}, "spec": spec}, 60) == age
 
 
 @in_virtual_time

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from datetime import datetime
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
@@ -34,6 +35,12 @@ _WATCH_SILENCE_SECONDS = 30
 
 def namespaced(namespace: str, plural: str) -> str:
     return f"/api/v1/namespaces/{namespace}/{plural}"
+
+
+def last_write(raw: Json) -> float | None:
+    """When a field of the object last changed, in whole seconds by the API server's clock."""
+    stamps = (entry.get("time") for entry in raw["metadata"].get("managedFields") or ())
+    return max((datetime.fromisoformat(s).timestamp() for s in stamps if s), default=None)
 
 
 class ApiError(Exception):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from http import HTTPStatus
 
-from reslice.kube.api import Api, ApiError, ignoring
+from reslice.kube.api import Api, ApiError, ignoring, last_write
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.names import NAMESPACE
@@ -27,6 +27,14 @@ _REQUEST_SECONDS = 4
 """Short, so that one frozen connection does not cost the term."""
 
 _log = logging.getLogger(__name__)
+
+
+def lease_age(lease: Json, server_time: float) -> float | None:
+    """`renewTime` is by the holder's clock, so it serves only if managedFields were cleared."""
+    written, renewal = last_write(lease), lease["spec"].get("renewTime")
+    if written is None and renewal:
+        written = datetime.fromisoformat(renewal).timestamp()
+    return None if written is None else server_time - written
 
 
 class _Term:

@@ -3,9 +3,8 @@
 import asyncio
 import re
 import time
-from datetime import datetime
 
-from reslice.kube.api import PODS, Api
+from reslice.kube.api import PODS, Api, last_write
 from reslice.kube.events import Announcer, Notice
 from reslice.kube.mirror import Mirror
 from reslice.model.pods import parse_pod
@@ -35,13 +34,14 @@ async def report_casualties(api: Api, writing: Api) -> None:
 
 def casualty_notice(raw: Json, now: float) -> Notice | None:
     metadata, reason = raw["metadata"], raw["status"].get("reason", "")
-    if (
-        not reason.startswith(("UnexpectedAdmissionError", "OutOf"))
-        or any(owner.get("controller") for owner in metadata.get("ownerReferences", ()))
-        or _last_change(metadata) < now - RECENT_SECONDS
+    if not reason.startswith(("UnexpectedAdmissionError", "OutOf")) or any(
+        owner.get("controller") for owner in metadata.get("ownerReferences", ())
     ):
         return None
     pod = parse_pod(raw)
+    # A refused pod's status does not say when it was refused.
+    if (last_write(raw) or pod.created) < now - RECENT_SECONDS:
+        return None
     asks_for_gpus = any(name.startswith("nvidia.com/") for name in pod.requests)
     # Shares go by any name, but a refusal by our agent names its policy or its devices.
     is_ours = asks_for_gpus or _REFUSAL.search(raw["status"].get("message", ""))
@@ -52,9 +52,3 @@ def casualty_notice(raw: Json, now: float) -> Notice | None:
         " It has no controller, so nothing will replace it: delete it and create it again."
     )
     return Notice(subject_of(pod), "NotReplaced", message, once=True)
-
-
-def _last_change(metadata: Json) -> float:
-    """A refused pod's status does not say when it was refused."""
-    times = [entry["time"] for entry in metadata.get("managedFields", ()) if "time" in entry]
-    return datetime.fromisoformat(max([metadata["creationTimestamp"], *times])).timestamp()

@@ -1,6 +1,6 @@
 """Whether a planner is there to remove the gates, as its Lease tells.
 
-The times in a Lease come from the planner's clock, so they are never compared with another.
+The times in a Lease come from the planner's clock, so what counts is when we see them change.
 """
 
 import asyncio
@@ -8,11 +8,10 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from datetime import datetime
 from http import HTTPStatus
 
 from reslice.kube.api import Api, ApiError, ignoring
-from reslice.kube.lease import LEASES
+from reslice.kube.lease import LEASES, lease_age
 from reslice.model.names import PLANNER_LEASE
 from reslice.model.records import Json
 
@@ -49,8 +48,10 @@ class Heartbeat:
         """Releasing or deleting the Lease is no renewal."""
         now, renewal = self._clock(), lease and lease["spec"].get("renewTime")
         if lease and renewal and renewal != self._renewal:
-            age = 0 if self._has_looked else _age(lease, server_time)
-            self._renewal, self._renewed = renewal, now - age
+            self._renewal, self._renewed = renewal, now
+            if server_time and not self._has_looked:
+                # Both dates are in whole seconds, so the age may be one too high.
+                self._renewed -= max((lease_age(lease, server_time) or 0) - 1, 0)
         self._has_looked = True
         self._in_touch_since, self._last_answer = min(self._in_touch_since, now), now
 
@@ -75,10 +76,3 @@ class Heartbeat:
                 _log.info("A planner leads again")
             was_stale = self.is_stale
             await asyncio.sleep(self.poll_seconds)
-
-
-def _age(lease: Json, server_time: float | None) -> float:
-    """The API server dates each write and each answer itself, both in whole seconds."""
-    stamps = [entry.get("time") for entry in lease["metadata"].get("managedFields") or ()]
-    written = max((datetime.fromisoformat(s).timestamp() for s in stamps if s), default=None)
-    return max(server_time - written - 1, 0) if server_time and written else 0

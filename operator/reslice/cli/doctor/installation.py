@@ -5,7 +5,6 @@ import re
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime
 
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import (
@@ -16,7 +15,7 @@ from reslice.cli.doctor.findings import (
     in_our_namespace,
     kubectl,
 )
-from reslice.kube.lease import LEASE_SECONDS
+from reslice.kube.lease import LEASE_SECONDS, lease_age
 from reslice.model.names import PLACEHOLDER_PRIORITY_CLASS
 from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
@@ -164,7 +163,7 @@ def planner(facts: Facts) -> Iterator[Finding]:
     if "leases" not in facts.objects:
         return
     lease = facts.objects["leases"]
-    age = _age(lease, facts.now) if lease else None
+    age = lease_age(lease, facts.now) if lease else None
     if age is not None and age <= STALE_SECONDS:
         return
     if facts.is_installed:
@@ -180,13 +179,6 @@ def planner(facts: Facts) -> Iterator[Finding]:
         yield Finding(
             Severity.BLOCKER, "PodsStranded", message, fix=(Command(("reslice", "release")),)
         )
-
-
-def _age(lease: Json, now: float) -> float | None:
-    """By the API server's own dates: `renewTime` is from the planner's clock."""
-    stamps = [entry.get("time") for entry in lease["metadata"].get("managedFields") or ()]
-    stamp = max(filter(None, stamps), default=lease["spec"].get("renewTime"))
-    return now - datetime.fromisoformat(stamp).timestamp() if stamp else None
 
 
 def _down(facts: Facts, role: str, severity: Severity, message: str) -> Finding:
