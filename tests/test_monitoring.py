@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from reslice.planning.snapshot import Reason
+from reslice.model.reasons import Reason
 from tests.support.kubectl import ROOT, kubectl
 from tests.support.prometheus import COMPONENT, alerts, promtool_program, rule_file
 

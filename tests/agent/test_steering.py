@@ -5,7 +5,8 @@ from dataclasses import replace
 from reslice.agent import steering
 from reslice.agent.offers import next_offers
 from reslice.agent.steering import Guide, Request, for_placeholder, ranking
-from reslice.model.annotations import Reservation, Spec, decode_layout
+from reslice.model.annotations import Spec, decode_layout
+from reslice.model.reservations import Reservation
 from tests.agent.test_offers import DRAINING, OFFERED, WITHDRAWN, C
 from tests.agent.test_usage import A, B, device
 

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from reslice.model.annotations import (
     Management,
-    Reservation,
     Spec,
     Status,
     decode_spec,
@@ -19,6 +18,7 @@ from reslice.model.families import families
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice
 from reslice.model.profiles import Profile
+from reslice.model.reservations import Reservation
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 SMALL, LARGE = Instance("1g.10gb+me", 0), Instance("3g.40gb", 4)

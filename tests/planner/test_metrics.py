@@ -9,10 +9,10 @@ from reslice.kube.api import NODES, PODS
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
 from reslice.model.pods import parse_pod
+from reslice.model.reasons import Reason
 from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.waits import Waits
-from reslice.planning.snapshot import Reason
 from tests.kube.virtual import in_virtual_time
 from tests.planner.test_loop import LARGE, Cluster
 from tests.support.builders import asking, pod

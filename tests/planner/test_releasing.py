@@ -8,7 +8,7 @@ import pytest
 from reslice.model.assignments import Assignment, Seat
 from reslice.model.pods import parse_pod
 from reslice.planner.releasing import Releaser
-from reslice.planning.snapshot import Release
+from reslice.planning.decisions import Release
 from tests.support.gating import ask, wishing
 
 RECORD = Assignment(node="n1", devices=(Seat(container="main", gpu=0, uuid="GPU-0"),))

@@ -1,10 +1,11 @@
 """All that agent and planner could have to say of one node, under the longest names."""
 
-from reslice.model.annotations import Management, Reservation, Spec, State, Status
+from reslice.model.annotations import Management, Spec, State, Status
 from reslice.model.families import family_of
 from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Slice
+from reslice.model.reservations import Reservation
 
 GRID = family_of("NVIDIA H100 80GB HBM3").grid
 CARVED = frozenset(GRID.placements("1g.10gb"))

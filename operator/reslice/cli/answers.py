@@ -20,10 +20,11 @@ from reslice.cli.screen import Screen
 from reslice.model.layouts import Slice, in_order
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
+from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
+from reslice.planning.decisions import Eviction, Placement, Plan, Verdict, devices_text
 from reslice.planning.demand import wanted_by
-from reslice.planning.snapshot import Eviction, Placement, Plan, Reason, Verdict, devices_text
 from reslice.planning.stock import Portion
 
 SHOWN_PER_REASON = 5

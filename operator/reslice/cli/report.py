@@ -13,21 +13,14 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
 from reslice.model.profiles import WHOLE_GPU, resource_of
+from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, printable
 from reslice.planning.conditions import table_warnings
+from reslice.planning.decisions import Change, Eviction, Plan, Verdict, Waiting, devices_text
 from reslice.planning.estimates import PRODUCT_LABEL, split_product
 from reslice.planning.sharing_status import SharingReview
-from reslice.planning.snapshot import (
-    Change,
-    Eviction,
-    Plan,
-    Reason,
-    Snapshot,
-    Verdict,
-    Waiting,
-    devices_text,
-)
+from reslice.planning.snapshot import Snapshot
 from reslice.planning.stock import Portion
 
 SHOWN_GPUS = 16

@@ -17,8 +17,12 @@ from reslice.model.hardware import MAX_SLOTS, Gpu, decode_hardware, encode_hardw
 from reslice.model.layouts import WHOLE, Instance, Layout, in_order
 from reslice.model.names import GROUP
 from reslice.model.records import Record, cause_of
-from reslice.model.reservations import Reservation as Reservation
-from reslice.model.reservations import decode_reservations, encode_reservations, storable
+from reslice.model.reservations import (
+    Reservation,
+    decode_reservations,
+    encode_reservations,
+    storable,
+)
 from reslice.model.shares import RULES, Rule, Tally
 from reslice.model.text import printable, quoted
 

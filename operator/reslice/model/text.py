@@ -1,6 +1,7 @@
 """Wording helpers for messages that people read."""
 
 from collections.abc import Iterable
+from datetime import UTC, datetime
 
 
 def quoted(text: str, limit: int = 60) -> str:
@@ -24,3 +25,7 @@ def printable(text: str, limit: int = 400) -> str:
         return text
     line = "".join(char if char.isprintable() else " " for char in text[:limit])
     return line if len(text) <= limit else line + "..."
+
+
+def time_of_day(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%H:%M:%S UTC")

@@ -12,8 +12,8 @@ from reslice.kube.events import Announcer, Notice
 from reslice.model.pods import Pod
 from reslice.planner.notices import subject_of
 from reslice.planner.writer import Write
+from reslice.planning.decisions import Eviction
 from reslice.planning.eviction.words import to_served_pod, to_victim
-from reslice.planning.snapshot import Eviction
 
 AGAIN_SECONDS = 5
 ACCEPTED_SECONDS = 60

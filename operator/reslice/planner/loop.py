@@ -33,8 +33,10 @@ from reslice.planner.notices import Mishaps
 from reslice.planner.office import Office
 from reslice.planner.settings import Settings, read_settings, watch_sharing
 from reslice.planner.writer import RETRY_SECONDS
+from reslice.planning.decisions import Plan
 from reslice.planning.plan import Memory, plan
-from reslice.planning.snapshot import Plan, Setback, Snapshot
+from reslice.planning.setbacks import Setback
+from reslice.planning.snapshot import Snapshot
 
 RELIST_SECONDS = 30
 """kopf does not report a policy or ConfigMap that was deleted while its watch was broken."""

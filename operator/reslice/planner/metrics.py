@@ -15,10 +15,12 @@ from prometheus_client.registry import Collector
 from reslice.kube.metrics import labelled, zeros
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
+from reslice.model.reasons import Reason
 from reslice.model.sharing import Sharing
 from reslice.planner.census import census
 from reslice.planner.waits import Waits
-from reslice.planning.snapshot import Plan, Reason, Snapshot, Victim, Waiting
+from reslice.planning.decisions import Plan, Victim, Waiting
+from reslice.planning.snapshot import Snapshot
 
 _WAIT_BUCKETS = (0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 300, 900, 3600, 4 * 3600, 24 * 3600)
 _PLAN_BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10)

@@ -7,8 +7,10 @@ from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Condition
+from reslice.model.reasons import Reason
 from reslice.model.text import listed
-from reslice.planning.snapshot import Plan, Reason, Snapshot
+from reslice.planning.decisions import Plan
+from reslice.planning.snapshot import Snapshot
 
 
 def notices(snapshot: Snapshot, plan: Plan, unwritten: Collection[str]) -> Iterator[Notice]:

@@ -21,9 +21,10 @@ from reslice.planner.settings import Settings
 from reslice.planner.writer import Write, Writer
 from reslice.planner.writes import write_nomination, write_policy_status, write_spec
 from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
+from reslice.planning.decisions import Eviction, Plan, Victim
 from reslice.planning.nominations import nominations
 from reslice.planning.sharing_status import SharingReview
-from reslice.planning.snapshot import Eviction, Plan, Snapshot, Victim
+from reslice.planning.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from reslice.model.names import ASSIGNMENT_ANNOTATION
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
 from reslice.planner.writer import Write
-from reslice.planning.snapshot import Release
+from reslice.planning.decisions import Release
 
 _log = logging.getLogger(__name__)
 

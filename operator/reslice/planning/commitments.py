@@ -3,20 +3,22 @@
 from collections.abc import Mapping
 from functools import partial
 
-from reslice.model.annotations import Reservation
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
+from reslice.model.reasons import Reason
+from reslice.model.reservations import Reservation
 from reslice.model.text import counted
 from reslice.planning.arithmetic import unclaimed_shares
 from reslice.planning.choices import Choice, idle_choice
+from reslice.planning.decisions import Waiting, devices_text
 from reslice.planning.demand import request_text
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import Fit
+from reslice.planning.lapses import after_lapse
 from reslice.planning.progress import in_flight
 from reslice.planning.seating import assigned_places, assigned_portions
-from reslice.planning.setbacks import after_lapse
+from reslice.planning.setbacks import Theft, theft_key
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Reason, Theft, Waiting, devices_text, theft_key
 from reslice.planning.spaces import CREATED
 
 RENEW_BELOW_SECONDS = 12

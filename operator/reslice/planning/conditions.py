@@ -8,9 +8,10 @@ from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import Condition, MigMode, Policy, PolicyStatus, condition
 from reslice.model.text import counted, listed, quoted
+from reslice.planning.decisions import Plan
 from reslice.planning.ownership import claimants
 from reslice.planning.rules import rules_for
-from reslice.planning.snapshot import Plan, Snapshot
+from reslice.planning.snapshot import Snapshot
 
 SHOWN_CHANGES = 20
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
-from reslice.model.annotations import Reservation
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
+from reslice.model.reservations import Reservation
 from reslice.planning.board import Board
 from reslice.planning.choices import Choice
+from reslice.planning.decisions import Hold, Placement, Waiting
+from reslice.planning.setbacks import Lapses, Scouting, Theft
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Hold, Lapses, Placement, Scouting, Theft, Waiting
 from reslice.planning.stock import Portion
 
 RESERVATION_SECONDS = 20

@@ -7,12 +7,12 @@ from typing import NamedTuple
 from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.policies import MigMode
+from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.board import Request
 from reslice.planning.fitting import Amount, fit, needed, taking, unclaimed
 from reslice.planning.rules import Rules
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Reason
 from reslice.planning.spaces import Memo, Space, Spaces, empty_space, obstruction
 
 _NO_GEOMETRY = f"no geometry in ConfigMap {GEOMETRY_CONFIGMAP}"

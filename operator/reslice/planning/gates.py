@@ -11,6 +11,7 @@ from reslice.model.policies import EvictionMode
 from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
 from reslice.model.wishes import ANY_GPU
 from reslice.planning.board import Board, members
+from reslice.planning.decisions import Placement, Release
 from reslice.planning.draft import Draft
 from reslice.planning.elsewhere import Elsewhere
 from reslice.planning.queues import rank
@@ -18,7 +19,7 @@ from reslice.planning.scouts import send_scouts
 from reslice.planning.seating import assigned_places, assignment_of
 from reslice.planning.shortages import could_ever_hold
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Placement, Release, Snapshot
+from reslice.planning.snapshot import Snapshot
 from reslice.planning.spaces import Memo
 
 

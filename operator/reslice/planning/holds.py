@@ -9,10 +9,10 @@ from collections.abc import Callable, Sequence, Set
 from functools import cached_property, partial
 from itertools import islice
 
-from reslice.model.annotations import Reservation
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
+from reslice.model.reservations import Reservation
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import compute_of, largest_profile
 from reslice.planning.queues import Queue, rank

@@ -10,7 +10,7 @@ from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Layout
 from reslice.model.nodes import Node
 from reslice.planning.progress import in_flight
-from reslice.planning.snapshot import Attempt, GpuFailures, Setback
+from reslice.planning.setbacks import Attempt, GpuFailures, Setback
 from reslice.planning.spaces import NO_JAMS, Jams
 
 CREATE_SECONDS = 3

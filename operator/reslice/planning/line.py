@@ -13,9 +13,9 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-from reslice.model.annotations import Reservation
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
+from reslice.model.reservations import Reservation
 from reslice.planning.board import members
 from reslice.planning.choices import choice_on
 from reslice.planning.draft import Draft

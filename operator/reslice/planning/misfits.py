@@ -4,15 +4,16 @@ from copy import copy
 
 from reslice.model.layouts import Slice, in_order
 from reslice.model.profiles import kind_of
+from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.model.wishes import Ask, Wish
 from reslice.planning.board import Request
 from reslice.planning.choices import choice_on
+from reslice.planning.decisions import devices_text
 from reslice.planning.findings import Finding, Room, Words, held_for_another, plain_finding
 from reslice.planning.seating import Seater, suited, suits
 from reslice.planning.shortages import shortage
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Reason, devices_text
 from reslice.planning.stock import Claim, Picker
 
 SHOWN_DEVICES = 4

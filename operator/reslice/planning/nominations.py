@@ -8,7 +8,8 @@ someone else's.
 from collections.abc import Iterable, Iterator
 
 from reslice.model.pods import Nomination, Pod
-from reslice.planning.snapshot import Placement, Plan, Theft, theft_key
+from reslice.planning.decisions import Placement, Plan
+from reslice.planning.setbacks import Theft, theft_key
 
 FIRST_NOMINATIONS = 3
 MOST_NOMINATIONS = 48

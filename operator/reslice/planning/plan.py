@@ -3,13 +3,15 @@
 from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import replace
 
-from reslice.model.annotations import Reservation, Spec
+from reslice.model.annotations import Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU
+from reslice.model.reservations import Reservation
 from reslice.planning.board import Board
 from reslice.planning.collector import collector_paused
 from reslice.planning.commitments import honour
+from reslice.planning.decisions import Change, Plan, Release
 from reslice.planning.demand import with_shares
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.evictor import Evictor
@@ -23,19 +25,9 @@ from reslice.planning.probes import probe
 from reslice.planning.queues import Queue, queues_of, rank
 from reslice.planning.reasons import Explainer, not_translated
 from reslice.planning.serving import Held, rest_after_holds, resume_holds
+from reslice.planning.setbacks import SCOUTING_KEY, GpuFailures, Lapses, Setback, Theft, theft_key
 from reslice.planning.sites import Site, with_sharing
-from reslice.planning.snapshot import (
-    SCOUTING_KEY,
-    Change,
-    GpuFailures,
-    Lapses,
-    Plan,
-    Release,
-    Setback,
-    Snapshot,
-    Theft,
-    theft_key,
-)
+from reslice.planning.snapshot import Snapshot
 
 __all__ = ["Memory", "plan"]
 

@@ -11,8 +11,10 @@ from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU, is_slice, resource_of
+from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.board import Demand, demand_of, members
+from reslice.planning.decisions import Eviction, Hold, Verdict, Waiting, devices_text
 from reslice.planning.demand import request_text, untranslated
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.evictor import Evictor
@@ -23,15 +25,7 @@ from reslice.planning.ownership import UNMANAGED
 from reslice.planning.queues import Queue
 from reslice.planning.shortages import lack_of_kind, shortage
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import (
-    Eviction,
-    Hold,
-    Reason,
-    Snapshot,
-    Verdict,
-    Waiting,
-    devices_text,
-)
+from reslice.planning.snapshot import Snapshot
 from reslice.planning.spaces import Memo
 
 _NEAREST_FIRST = {

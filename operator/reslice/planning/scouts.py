@@ -8,8 +8,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from reslice.model.pods import Pod
+from reslice.planning.decisions import Release
 from reslice.planning.draft import Draft
-from reslice.planning.snapshot import SCOUTING_KEY, Release, Scout, Scouting, Snapshot
+from reslice.planning.setbacks import SCOUTING_KEY, Scout, Scouting
+from reslice.planning.snapshot import Snapshot
 
 AFTER_SECONDS = 30
 PAUSE_SECONDS = 900

@@ -3,20 +3,22 @@
 import heapq
 from collections.abc import Callable, Sequence, Set
 
-from reslice.model.annotations import Reservation
 from reslice.model.pods import Pod
 from reslice.model.profiles import is_slice
+from reslice.model.reasons import Reason
+from reslice.model.reservations import Reservation
 from reslice.model.text import counted
 from reslice.planning.choices import Choice, choice_on
+from reslice.planning.decisions import Waiting, devices_text
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import taking
 from reslice.planning.holds import expiry, rest_until
+from reslice.planning.lapses import retry_at
 from reslice.planning.queues import Queue, rank
 from reslice.planning.regions import can_hold, closing
 from reslice.planning.search import Pick, repack
-from reslice.planning.setbacks import retry_at
+from reslice.planning.setbacks import Lapses
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Lapses, Reason, Waiting, devices_text
 from reslice.planning.spaces import CREATED, DESTROYED, SWITCHED, TROUBLED, Spaces
 
 Held = tuple[Pod, Site, Reservation]

@@ -1,53 +1,93 @@
-"""What follows when a reservation lapses and its pod still waits."""
+"""What one plan passes to the next, and only the running planner remembers.
 
-from reslice.model.annotations import Reservation
-from reslice.model.text import counted
-from reslice.planning.snapshot import Lapses, Reason, devices_text
-from reslice.planning.survey import Survey
+Forgetting any of it costs a retry, never safety.
+"""
 
-FIRST_PAUSE_SECONDS = 2
-LONGEST_PAUSE_SECONDS = {Reason.SLICE_NOT_TAKEN: 6 * 3600, Reason.CARVE_FAILED: 300}
-"""A failed carve is not the pod's fault, so it must not wait for hours after the repair."""
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-_UNSERVED = "its kubelet offers 0 slices, as when the agent is not running"
-
-
-def after_lapse(before: Lapses | None, reservation: Reservation, survey: Survey) -> Lapses:
-    if before and before.last_expiry == reservation.until:
-        return before  # The write that removes the reservation has not landed yet.
-    node = survey.node.name
-    count = before.count + 1 if before else 1
-    declined = before.declined_nodes if before else frozenset()
-    failed = before.failed_gpus if before else frozenset()
-    missing = [
-        s for s in reservation.slices if not survey.exists(s) or s.gpu in survey.gpu_problems
-    ]
-    if missing or survey.outage or survey.is_unserved:
-        gpus = {piece.gpu for piece in missing or reservation.slices}
-        causes = [survey.gpu_problems[gpu] for gpu in sorted(gpus) if gpu in survey.gpu_problems]
-        otherwise = _UNSERVED if survey.is_unserved else "its agent did not make it"
-        cause = survey.outage or "; ".join(causes) or otherwise
-        reason = Reason.CARVE_FAILED
-        message = f"Node {node} did not provide {devices_text(reservation.slices)}: {cause}."
-        failed |= {(node, gpu) for gpu in gpus}
-    else:
-        reason = Reason.SLICE_NOT_TAKEN
-        message = (
-            f"Node {node} offered {devices_text(reservation.slices)}, but the scheduler did not "
-            "place the pod there; its FailedScheduling Event says why."
-        )
-        declined |= {node}
-    message += (
-        f" That makes {counted(count, 'attempt')}; another follows after"
-        f" {_pause(count, reason)} s if there is a place to try."
-    )
-    return Lapses(count, reservation.until, reason, message, declined, failed)
+from reslice.model.constraints import Constraints
+from reslice.model.layouts import Layout
+from reslice.model.reasons import Reason
+from reslice.planning.spaces import NO_JAMS, Jams
 
 
-def retry_at(setback: Lapses) -> int:
-    return setback.last_expiry + _pause(setback.count, setback.reason)
+@dataclass(frozen=True, slots=True)
+class Lapses:
+    """A pod's lapsed reservations."""
+
+    count: int
+    last_expiry: int
+    reason: Reason
+    message: str
+    declined_nodes: frozenset[str]
+    failed_gpus: frozenset[tuple[str, int]]
 
 
-def _pause(count: int, reason: Reason) -> int:
-    """Grows fast, so that a pod that never takes a slice causes only a handful of carves."""
-    return min(FIRST_PAUSE_SECONDS << 2 * (count - 1), LONGEST_PAUSE_SECONDS[reason])
+@dataclass(frozen=True, slots=True)
+class Theft:
+    """Another pod took a slice that was reserved for this one."""
+
+    nominations: int
+    """How many it had had by then."""
+
+
+def theft_key(uid: str) -> str:
+    return f"theft/{uid}"
+
+
+class Attempt(NamedTuple):
+    """A spec that an agent is failing to carry out."""
+
+    target: Layout
+    left: Jams
+    """What is still to do."""
+    since: float
+    explained: bool
+    """The agent names an error."""
+    answer: str | None
+    """The plan that the agent had answered when this began."""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuFailures:
+    """What has been failing on one GPU. `jams.py` keeps it up to date."""
+
+    node: str
+    gpu: int
+    jams: Jams = NO_JAMS
+    until: float = 0
+    """When the jams are forgotten."""
+    attempt: Attempt | None = None
+    given_up: bool = False
+    """The attempt has failed for too long to wait for."""
+
+
+class Scout(NamedTuple):
+    """A pod that was released without a place, for an autoscaler to see."""
+
+    uid: str
+    sent: float
+
+
+@dataclass(frozen=True, slots=True)
+class Scouting:
+    nodes: int
+    """How many are managed."""
+    grown: float
+    """When their number last rose."""
+    scouts: Mapping[Constraints, Scout]
+
+
+SCOUTING_KEY = "scouting"
+
+
+@dataclass(frozen=True, slots=True)
+class Drained:
+    """The scheduler no longer counts the slices of a pod's victims."""
+
+    since: float
+
+
+Setback = Lapses | Theft | GpuFailures | Scouting | Drained

@@ -14,9 +14,10 @@ from reslice.model.shares import Rule, rule_for, shape_of
 from reslice.model.sharing import Sharing, SharingStatus
 from reslice.model.text import counted, listed
 from reslice.planning.allotment import Allotment, Refusal, allot
+from reslice.planning.decisions import Plan
 from reslice.planning.health import faults_in_words
 from reslice.planning.ownership import claimants
-from reslice.planning.snapshot import Plan, Snapshot
+from reslice.planning.snapshot import Snapshot
 
 
 @dataclass(slots=True)

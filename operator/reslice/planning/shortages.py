@@ -7,7 +7,8 @@ from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
 from reslice.model.profiles import is_slice, resource_of
-from reslice.model.text import counted, listed
+from reslice.model.reasons import Reason
+from reslice.model.text import counted, listed, time_of_day
 from reslice.planning.board import Request
 from reslice.planning.choices import Choice, choice_on
 from reslice.planning.findings import (
@@ -24,7 +25,6 @@ from reslice.planning.findings import (
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.seating import suited
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Reason, time_of_day
 from reslice.planning.spaces import NO_JAMS, Lock, Space, Spaces, space
 from reslice.planning.stock import Stock
 

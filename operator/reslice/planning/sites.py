@@ -6,15 +6,16 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
-from reslice.model.annotations import Management, Reservation, Spec
+from reslice.model.annotations import Management, Spec
 from reslice.model.layouts import WHOLE, Layout, Slice
 from reslice.model.pods import Pod
+from reslice.model.reservations import Reservation
 from reslice.planning.allotment import Allotment
+from reslice.planning.decisions import Change
 from reslice.planning.fitting import best_slice, fit, largest_first, taking
 from reslice.planning.modes import settling
 from reslice.planning.progress import in_flight, next_plan_id
 from reslice.planning.seating import suited
-from reslice.planning.snapshot import Change
 from reslice.planning.spaces import Lock, Space, Spaces, Traits
 from reslice.planning.survey import Survey
 

@@ -12,7 +12,7 @@ from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
-from reslice.model.text import counted
+from reslice.model.text import counted, time_of_day
 from reslice.planning.allotment import Allotment
 from reslice.planning.arithmetic import is_unserved, owed_to_bound_pods
 from reslice.planning.baseline import Baseline
@@ -23,7 +23,6 @@ from reslice.planning.ownership import UNMANAGED
 from reslice.planning.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
 from reslice.planning.reports import Rulebook
 from reslice.planning.seating import Seater, with_assignments
-from reslice.planning.snapshot import time_of_day
 from reslice.planning.spaces import Spaces
 from reslice.planning.stock import Claim, Picker
 

@@ -3,7 +3,8 @@
 import pytest
 
 from reslice.model.pods import parse_pod
-from reslice.planning.snapshot import Lapses, Reason
+from reslice.model.reasons import Reason
+from reslice.planning.setbacks import Lapses
 from tests.support.builders import START, node, pod, policy, running, told
 from tests.support.evicting import EvictingWorld, budget, movable, owned, urgent, victims
 from tests.support.gating import gated

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from reslice.agent.steering import ranking
-from reslice.model.annotations import Reservation, Spec, decode_layout
+from reslice.model.annotations import Spec, decode_layout
 from reslice.model.layouts import Instance, Slice
+from reslice.model.reservations import Reservation
 from reslice.model.traces import Job
 from reslice.planning.replay.fleet import fleet_of
 from reslice.planning.replay.machines import Machine, ReplayError

@@ -15,10 +15,10 @@ from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.reservations import Reservation
 from reslice.model.text import listed, quoted
+from reslice.planning.decisions import Change, Placement, Plan
 from reslice.planning.health import faults_in_words
 from reslice.planning.ownership import claimants
 from reslice.planning.plan import plan
-from reslice.planning.snapshot import Change, Placement, Plan
 
 DRAWN_GPUS = 32
 """With more, and no node named, a summary takes the pictures' place."""

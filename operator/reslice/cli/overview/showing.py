@@ -15,7 +15,7 @@ from reslice.model.annotations import State
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Grid, Slice, in_order
 from reslice.model.text import counted, listed
-from reslice.planning.snapshot import devices_text
+from reslice.planning.decisions import devices_text
 
 SHOWN_LINES = 8
 

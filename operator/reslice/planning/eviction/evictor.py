@@ -12,6 +12,7 @@ from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.reservations import Reservation
 from reslice.planning.choices import choice_on
+from reslice.planning.decisions import Eviction
 from reslice.planning.draft import Draft
 from reslice.planning.elsewhere import Elsewhere
 from reslice.planning.eviction.draining import Drain
@@ -21,8 +22,9 @@ from reslice.planning.eviction.underway import HOLD_SECONDS, Underway
 from reslice.planning.queues import Queue, rank
 from reslice.planning.regions import closing
 from reslice.planning.serving import commit
+from reslice.planning.setbacks import Drained
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Drained, Eviction, Snapshot
+from reslice.planning.snapshot import Snapshot
 
 DRAIN_SECONDS = 2
 """The agent lowers a node's counts first, and withdraws the slices once no bind is on its way."""

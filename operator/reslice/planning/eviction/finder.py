@@ -9,6 +9,7 @@ from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod, Tenure
 from reslice.model.policies import EvictionMode, MigMode
 from reslice.model.selectors import selects
+from reslice.planning.decisions import Eviction, Hold, Victim
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.clearing import Clearance, Clearer, Steps
 from reslice.planning.eviction.limits import Allowance
@@ -25,7 +26,7 @@ from reslice.planning.queues import rank
 from reslice.planning.regions import closing
 from reslice.planning.seating import suited
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import Eviction, Hold, Snapshot, Victim
+from reslice.planning.snapshot import Snapshot
 from reslice.planning.spaces import Memo, Space, Spaces
 
 STEPS = 30_000

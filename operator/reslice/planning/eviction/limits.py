@@ -7,10 +7,9 @@ from reslice.model.budgets import Budget
 from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
 from reslice.model.selectors import selects
-from reslice.model.text import counted
+from reslice.model.text import counted, time_of_day
 from reslice.planning.draft import Draft
 from reslice.planning.sites import Site
-from reslice.planning.snapshot import time_of_day
 
 WINDOW_SECONDS = 60
 SETS_PER_WINDOW = 5

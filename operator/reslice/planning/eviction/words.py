@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from reslice.model.pods import Pod
 from reslice.model.text import counted, listed
+from reslice.planning.decisions import Eviction, Victim, devices_text
 from reslice.planning.demand import request_text
-from reslice.planning.snapshot import Eviction, Victim, devices_text
 
 
 def to_waiting_pod(eviction: Eviction) -> str:

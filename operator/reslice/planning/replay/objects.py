@@ -18,7 +18,8 @@ from reslice.model.traces import Job
 from reslice.planning.replay.cluster import NAMESPACE, Cluster, Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import Machine
-from reslice.planning.snapshot import Setback, Snapshot
+from reslice.planning.setbacks import Setback
+from reslice.planning.snapshot import Snapshot
 
 _ROOM_FOR_PODS = {"pods": 10_000}
 

@@ -7,12 +7,14 @@ from functools import partial
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
 from reslice.model.traces import Job
+from reslice.planning.decisions import Plan
 from reslice.planning.plan import Memory, plan
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import ReplayError
 from reslice.planning.replay.objects import UNORDERED, Mode, Objects
-from reslice.planning.snapshot import Plan, Setback, Snapshot
+from reslice.planning.setbacks import Setback
+from reslice.planning.snapshot import Snapshot
 
 MAX_FRUITLESS_PLANS = 100
 """In a row, at one instant or on a cluster where nothing runs and nothing more will arrive."""

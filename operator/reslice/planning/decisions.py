@@ -1,0 +1,169 @@
+"""What `plan()` yields."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from reslice.model.annotations import Spec
+from reslice.model.assignments import Assignment
+from reslice.model.layouts import WHOLE, Layout, Slice, in_order
+from reslice.model.pods import Pod
+from reslice.model.reasons import Reason
+from reslice.model.text import counted, listed
+from reslice.planning.collector import collector_paused
+from reslice.planning.setbacks import Setback
+from reslice.planning.stock import Portion
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    pod: Pod
+    reason: Reason
+    message: str
+    is_ours: bool = True
+    """False if it may well be waiting for another device plugin, so that it gets no Event."""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    pod: Pod
+    node: str
+    slices: tuple[Slice, ...]
+    carving: bool
+    """Some of the slices do not exist yet."""
+    trouble: str | None = None
+    """Why they are late, if the agent says."""
+    shares: tuple[Portion, ...] = ()
+    """Where it gets only part of a device in `slices`, or gets it under another name."""
+    cleared: bool = False
+    """Pods were evicted for it, whose replacements want the same slices."""
+
+    @property
+    def devices(self) -> str:
+        return devices_text(self.slices, self.shares)
+
+
+def devices_text(slices: Iterable[Slice], portions: Iterable[Portion] = ()) -> str:
+    shares = {p.place: f"{counted(p.shares, 'share')} of " for p in portions if not p.spare}
+    return listed(
+        shares.get(piece, "") + (f"GPU {piece.gpu}" if piece.instance == WHOLE else str(piece))
+        for piece in slices
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    pod: Pod
+    node: str
+    slices: tuple[Slice, ...]
+    until: int
+
+
+class Victim(NamedTuple):
+    pod: Pod
+    slices: tuple[Slice, ...]
+    moved: bool
+    """Its replacement has a place. Otherwise it goes for its lower priority."""
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    """A set of pods that go, so that one pod gets these slices."""
+
+    pod: Pod
+    node: str
+    slices: tuple[Slice, ...]
+    victims: tuple[Victim, ...]
+    """Those that still exist, terminating or not."""
+    due: bool = False
+    """The hold is stored and the victims' slices drain, so the time to evict has come."""
+    holdup: str | None = None
+    """Why the set is not carried on with for now."""
+
+    @property
+    def remaining(self) -> list[Victim]:
+        return [victim for victim in self.victims if not victim.pod.terminating]
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    """Our gate is to be removed from a pod, or its assignment corrected."""
+
+    pod: Pod
+    cause: str
+    node: str | None = None
+    """Where it has a place."""
+    assignment: Assignment | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """Why one node has no place for a pod. Unlike an Event, it names pods of any namespace."""
+
+    node: str
+    reason: Reason
+    text: str
+    """Follows the node's name."""
+    blockers: tuple[tuple[Slice, str | None], ...]
+    """The fewest slices that are in the way, each with its pod."""
+    remedy: str
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    node: str
+    gpu: int
+    create: Layout
+    destroy: Layout
+
+    def __str__(self) -> str:
+        steps = [
+            f"{verb} {listed(in_order(layout))}"
+            for verb, layout in (("remove", self.destroy), ("create", self.create))
+            if layout
+        ]
+        text = "; ".join(steps).replace("remove whole", "turn MIG on")
+        text = text.replace("create whole", "turn MIG off")
+        return f"{self.node} GPU {self.gpu}: {text}"
+
+
+class Explanations(Protocol):
+    def waiting(self) -> Iterable[Waiting]: ...
+    def verdicts(self, pod: Pod) -> list[Verdict]: ...
+    def advice(self, pod: Pod) -> Eviction | None: ...
+
+
+@dataclass(frozen=True)
+class Plan:
+    placements: tuple[Placement, ...]
+    holds: tuple[Hold, ...]
+    evictions: tuple[Eviction, ...]
+    """Each has a hold."""
+    releases: tuple[Release, ...]
+    changes: tuple[Change, ...]
+    """How the wanted layouts differ from what exists."""
+    rehearsed: tuple[Change, ...]
+    """The same for nodes under `dryRun`, where nothing is written."""
+    specs: Mapping[str, Spec]
+    """What each node's spec annotations should say, where they should change."""
+    problems: Mapping[str, tuple[str, ...]]
+    """What is wrong on managed nodes."""
+    setbacks: Mapping[str, Setback]
+    review_at: float | None
+    """When the passing of time alone may change the plan."""
+    explainer: Explanations = field(compare=False, repr=False)
+
+    @cached_property
+    def waiting(self) -> tuple[Waiting, ...]:
+        """Worded on first use, so that carving need not wait for it."""
+        with collector_paused():
+            return tuple(self.explainer.waiting())
+
+    def verdicts(self, pod: Pod) -> list[Verdict]:
+        """One for each managed node, the nearest to serving a waiting pod first."""
+        return self.explainer.verdicts(pod)
+
+    def advice(self, pod: Pod) -> Eviction | None:
+        """The set that `eviction: Defragment` would choose for a pod that has none."""
+        return self.explainer.advice(pod)
