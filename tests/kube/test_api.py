@@ -73,6 +73,16 @@ def test_a_refusal_by_the_server_or_a_proxy_is_an_api_error(status, kind, text, 
     assert (caught.value.status, str(caught.value)) == expected
 
 
+@pytest.mark.parametrize(
+    ("header", "seconds"),
+    [("7", 7), ("86400", 30), ("-1", 0), ("Fri, 01 Jan 2027 00:00:00 GMT", 0), (None, 0)],
+)
+def test_the_pause_that_a_busy_server_asks_for_is_bounded(header, seconds):
+    with pytest.raises(ApiError) as caught:
+        ask(lambda api: api.get("/things"), status=429, headers=header and {"Retry-After": header})
+    assert caught.value.retry_after == seconds
+
+
 def test_deleting_what_is_gone_succeeds_but_a_refusal_does_not():
     ask(lambda api: api.delete("/things/a"), status=404)
     with pytest.raises(ApiError):

@@ -1,4 +1,4 @@
-"""The list-and-watch cache, on a real API server."""
+"""The list-and-watch cache: on a real API server, and on a troubled one in virtual time."""
 
 import asyncio
 import contextlib
@@ -6,11 +6,10 @@ import uuid
 
 import pytest
 
-from reslice.kube.api import ApiError, namespaced
+from reslice.kube.api import NODES, ApiError, namespaced
 from reslice.kube.mirror import Mirror
 from tests.kube.test_api import connected, running
-
-pytestmark = pytest.mark.cluster
+from tests.kube.virtual import Response, Server, in_virtual_time
 
 
 class Line:
@@ -89,6 +88,7 @@ def play(plane):
     plane.client.delete(namespaced(namespace, "configmaps"))
 
 
+@pytest.mark.cluster
 def test_a_list_of_several_pages_appears_whole(play):
     names = sorted(f"n{number}" for number in range(520))
 
@@ -99,6 +99,7 @@ def test_a_list_of_several_pages_appears_whole(play):
     play(scenario, *names)
 
 
+@pytest.mark.cluster
 def test_only_changes_to_what_is_kept_wake_the_owner(play):
     async def scenario(scene, until):
         await scene.edit("a", unparsed="noise")
@@ -120,6 +121,7 @@ def test_only_changes_to_what_is_kept_wake_the_owner(play):
     play(scenario, "a", "b", "irrelevant")
 
 
+@pytest.mark.cluster
 def test_an_unreadable_object_hides_no_other(play, caplog):
     async def scenario(scene, until):
         assert scene.values == ["a"]
@@ -128,6 +130,7 @@ def test_an_unreadable_object_hides_no_other(play, caplog):
     play(scenario, "a", "bad")
 
 
+@pytest.mark.cluster
 def test_an_object_that_is_far_larger_as_json_than_in_storage_is_watched(play):
     async def scenario(scene, until):
         await scene.add("large", page="<" * 1_000_000)  # The server escapes each in six bytes.
@@ -137,6 +140,7 @@ def test_an_object_that_is_far_larger_as_json_than_in_storage_is_watched(play):
     play(scenario)
 
 
+@pytest.mark.cluster
 def test_a_broken_watch_leaves_no_ghosts(play):
     async def scenario(scene, until):
         scene.line.passes = asyncio.Queue()
@@ -151,6 +155,7 @@ def test_a_broken_watch_leaves_no_ghosts(play):
     play(scenario, "deleted", "unselected", "kept")
 
 
+@pytest.mark.cluster
 def test_an_older_event_does_not_undo_our_own_write(play):
     async def scenario(scene, until):
         scene.line.passes = asyncio.Queue()
@@ -162,6 +167,7 @@ def test_an_older_event_does_not_undo_our_own_write(play):
     play(scenario, "a")
 
 
+@pytest.mark.cluster
 def test_the_late_answer_to_our_write_does_not_revive_a_deleted_object(play):
     async def scenario(scene, until):
         answer = await scene.edit("a", value="ours")
@@ -173,6 +179,7 @@ def test_the_late_answer_to_our_write_does_not_revive_a_deleted_object(play):
     play(scenario, "a")
 
 
+@pytest.mark.cluster
 def test_writing_to_an_object_that_has_left_the_selector_makes_no_ghost(play):
     async def scenario(scene, until):
         scene.line.passes = asyncio.Queue()
@@ -182,3 +189,34 @@ def test_writing_to_an_object_that_has_left_the_selector_makes_no_ghost(play):
         assert scene.values == []
 
     play(scenario, "a")
+
+
+async def watched_for(seconds, answer):
+    """Returns a mirror whose every watch gets `answer()`, and how often it has listed."""
+    server = Server()
+
+    def meddle(request):
+        assert len(server.requests) < 1000, "it spins"
+        return answer() if "watch" in request.query else None
+
+    server.meddle = meddle
+    mirror = Mirror(server.api("a"), NODES, str, lambda: None)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(mirror.run(), seconds)
+    return mirror, sum("limit" in request.query for request in server.requests)
+
+
+@in_virtual_time
+async def test_a_server_that_closes_every_watch_at_once_is_neither_flooded_nor_believed():
+    async def nothing():
+        for chunk in ():
+            yield chunk
+
+    mirror, lists = await watched_for(9.5, lambda: Response(200, chunks=nothing()))
+    assert (mirror.synced, lists) == (False, 10)
+
+
+@in_virtual_time
+async def test_a_busy_server_gets_the_pause_that_it_asks_for_before_the_next_list():
+    _, lists = await watched_for(25, lambda: Response(429, "busy", retry_after=10))
+    assert lists == 3

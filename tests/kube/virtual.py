@@ -58,8 +58,9 @@ class Request(NamedTuple):
 
 
 class Response(contextlib.nullcontext):
-    def __init__(self, status, body=None, chunks=None):
+    def __init__(self, status, body=None, chunks=None, retry_after=0):
         super().__init__(self)
+        self.headers = {"Retry-After": str(retry_after)} if retry_after else {}
         self.status, self.ok, self._text = status, status < 400, json.dumps(body)
         self.content = SimpleNamespace(iter_any=lambda: chunks)
 
@@ -74,7 +75,7 @@ class Server:
     def __init__(self):
         self.objects, self.requests, self.history = {}, [], []
         self.meddle = lambda request: None
-        """May return an error's status, or seconds of delay as a float."""
+        """May return an error's status, a whole Response, or seconds of delay as a float."""
         self.lag = lambda request: 0
         """For a watch, the seconds by which its events are late."""
         self._changed = asyncio.Event()
@@ -109,6 +110,8 @@ class Server:
         self.requests.append(request)
         if isinstance(meddling := self.meddle(request), int):
             return Response(meddling, {"message": "refused"})
+        if isinstance(meddling, Response):
+            return meddling
         await asyncio.sleep(meddling or 0.001)
         path = request.path.removesuffix("/status").replace("/namespaces/team/pods", "/pods")
         if "watch" in request.query:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import datetime
 from email.utils import parsedate_to_datetime
@@ -31,6 +32,7 @@ REQUEST_SECONDS = 15
 _WATCH_SECONDS = 20
 _WATCH_SILENCE_SECONDS = 30
 """The server ends each watch sooner, so only a frozen connection reaches it."""
+_LONGEST_RETRY_AFTER = 30
 
 
 def namespaced(namespace: str, plural: str) -> str:
@@ -46,9 +48,11 @@ def last_write(raw: Json) -> float | None:
 class ApiError(Exception):
     """A refusal, or, with status 0, no answer."""
 
-    def __init__(self, status: int, message: str) -> None:
+    def __init__(self, status: int, message: str, retry_after: int = 0) -> None:
         super().__init__(printable(message))
         self.status = status
+        self.retry_after = retry_after
+        """The seconds of peace that a busy server asks for."""
 
 
 class NoCredentialsError(Exception):
@@ -164,12 +168,16 @@ class Api:
             "timeoutSeconds": _WATCH_SECONDS,
         }
         limits = aiohttp.ClientTimeout(connect=REQUEST_SECONDS, sock_read=_WATCH_SILENCE_SECONDS)
+        began, event = time.monotonic(), None
         async with self._open("GET", path, None, query, lambda: limits) as response:
             async for line in _lines(response):
                 event = json.loads(line)
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"]["code"], event["object"]["message"])
                 yield event
+        # A server whose cache is not ready may do this to every watch, and the caller would spin.
+        if event is None and time.monotonic() - began < 1:
+            raise ApiError(0, f"GET {path}: the watch was closed at once")
 
     async def _call(
         self, method: str, path: str, body: Json | None, query: Mapping[str, object]
@@ -226,7 +234,8 @@ class Api:
                     response = await send()
             async with response:
                 if not response.ok:
-                    raise ApiError(response.status, _message(await response.text(errors="replace")))
+                    message = _message(await response.text(errors="replace"))
+                    raise ApiError(response.status, message, _retry_after(response))
                 yield response
         except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
             cause = str(error) or "timed out"
@@ -250,6 +259,14 @@ def _message(refusal: str) -> str:
         return str(json.loads(refusal)["message"])
     except (ValueError, KeyError, TypeError):
         return refusal
+
+
+def _retry_after(response: aiohttp.ClientResponse) -> int:
+    """The API server sends seconds. A proxy may send a date, or ask for hours."""
+    try:
+        return min(max(int(response.headers.get("Retry-After", "")), 0), _LONGEST_RETRY_AFTER)
+    except ValueError:
+        return 0
 
 
 @contextlib.contextmanager

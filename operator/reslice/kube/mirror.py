@@ -70,7 +70,7 @@ class Mirror(Generic[_T]):
                 self._watching = False
                 if error.status != HTTPStatus.GONE:
                     _log.warning("Cannot watch %s: %s", self._path, error)
-                await asyncio.sleep(1)
+                await asyncio.sleep(error.retry_after or 1)
 
     async def _list(self) -> str:
         entries, self._awaited = {}, 0

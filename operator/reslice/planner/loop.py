@@ -138,7 +138,7 @@ class Planner:
             await self._pods.catch_up(fieldSelector=f"spec.nodeName=,{UNFINISHED}")
         except ApiError as error:
             _log.warning("Cannot read what the last leader left: %s", error)
-            self._rest = RETRY_SECONDS
+            self._rest = error.retry_after or RETRY_SECONDS
             return False
         return True
 

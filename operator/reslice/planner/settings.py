@@ -92,7 +92,8 @@ async def watch_sharing(api: Api, on_change: Callable[[], None]) -> None:
                     if event["type"] != "BOOKMARK":
                         on_change()
         except ApiError as error:
-            await asyncio.sleep(LOOK_FOR_CRD_SECONDS if error.status == HTTPStatus.NOT_FOUND else 1)
+            is_missing = error.status == HTTPStatus.NOT_FOUND
+            await asyncio.sleep(LOOK_FOR_CRD_SECONDS if is_missing else error.retry_after or 1)
 
 
 def reloaded(before: Geometries, configmap: Json | None) -> Geometries:
