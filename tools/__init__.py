@@ -1,1 +1,5 @@
 """Development tools. Not shipped."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]

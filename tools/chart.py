@@ -11,6 +11,7 @@ import yaml
 
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.records import Json
+from tools import ROOT
 from tools.kustomizing import MANIFESTS, copy_of_manifests, kustomized
 from tools.weaving import Choice, woven
 
@@ -56,6 +57,7 @@ def chart_files(crds: str) -> dict[Path, str]:
 
 @cache
 def kustomized_choices(crds: str) -> dict[tuple[str, ...], list[Json]]:
+    """The objects for each valid set of options. `crds` replaces a copy that may be stale."""
     sizes = range(len(_OPTIONS) + 1)
     with copy_of_manifests() as folder:
         (folder / "base/crds.yaml").write_text(crds)
@@ -72,6 +74,7 @@ def kustomized_choices(crds: str) -> dict[tuple[str, ...], list[Json]]:
 
 
 def _template(kind: str, name: str, text: str) -> str:
+    """Adds the chart's values that are more than on or off."""
     if kind == "DaemonSet":
         for line, expression in _PATHS.items():
             key = line.partition(":")[0]
@@ -89,7 +92,7 @@ def _template(kind: str, name: str, text: str) -> str:
 
 
 def _description() -> str:
-    project = tomllib.loads((MANIFESTS.parent / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     chart = {
         "apiVersion": "v2",
         "name": project["name"],
@@ -102,7 +105,7 @@ def _description() -> str:
 
 
 def _names_first(value: Any) -> Any:
-    """An item's first line then tells it from its neighbours."""
+    """With `name` first, each list item starts with a line of its own for `woven` to match."""
     if isinstance(value, dict):
         keys = sorted(value, key=lambda key: key != "name")
         return {key: _names_first(value[key]) for key in keys}

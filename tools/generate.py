@@ -7,14 +7,13 @@ from pathlib import Path
 
 import yaml
 
-from reslice.model.families import families
+from reslice.model.buildable import complete_entry
+from reslice.model.families import Family, families
 from reslice.model.records import Json
-from tools.allowed import allowed_table
+from tools import ROOT
 from tools.chart import chart_files
 from tools.crd import partition_crd, sharing_crd
 from tools.reference import fields_page, flags_page
-
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def derived_files() -> dict[Path, str]:
@@ -31,7 +30,7 @@ def derived_files() -> dict[Path, str]:
         ROOT / "docs/flags.md": flags_page(),
         ROOT / "docs/fields.md": fields_page([partition_crd(), sharing_crd()]),
         **{
-            ROOT / f"geometries/allowed/{family.family.lower()}.yaml": allowed_table(family)
+            ROOT / f"geometries/allowed/{family.family.lower()}.yaml": _allowed_table(family)
             for family in families()
             if family.profiles
         },
@@ -42,6 +41,14 @@ def derived_files() -> dict[Path, str]:
 def _crd_file(module: str, crd: Json) -> str:
     header = f"# Generated from reslice.model.{module} by `make generate`.\n"
     return header + yaml.safe_dump(crd, sort_keys=False)
+
+
+def _allowed_table(family: Family) -> str:
+    return (
+        f"# Everything that the {family.family} can build. A layout must fit within one line.\n"
+        f"# Generated from geometries/{family.family.lower()}.yaml by `make generate`.\n"
+        + complete_entry(family.models, family.grid)
+    )
 
 
 def _grpc_stubs() -> dict[Path, str]:

@@ -12,12 +12,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from tools import ROOT
+
 # A command imports these only when it runs, so --help would miss a missing dependency.
 _PROCESSES = "reslice.planner.process", "reslice.agent.loop", "reslice.webhook.process"
 
 
-def copy_context(target: Path) -> None:
+def _copy_context(target: Path) -> None:
     """.dockerignore leaves out everything, and then names what is let in."""
     for name in re.findall(r"^!(.+)$", (ROOT / ".dockerignore").read_text(), re.MULTILINE):
         if (ROOT / name).is_dir():
@@ -35,7 +36,7 @@ def check(root: Path) -> None:
     (programs,) = re.findall(r"^ENV PATH=(.+):\$PATH$", dockerfile, re.MULTILINE)
     (entry_point,) = map(json.loads, re.findall(r"^ENTRYPOINT (.+)$", dockerfile, re.MULTILINE))
     (root / "source").mkdir()
-    copy_context(root / "source")
+    _copy_context(root / "source")
     # The rest of the environment stays, since it may tell pip where its index is.
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     subprocess.run(["sh", "-c", f'"$0" {install}', sys.executable], env=clean, check=True)

@@ -11,8 +11,9 @@ import yaml
 
 from reslice.model.records import Json
 from reslice.sandbox.binaries import kubernetes_binaries
+from tools import ROOT
 
-MANIFESTS = Path(__file__).resolve().parents[1] / "manifests"
+MANIFESTS = ROOT / "manifests"
 _SORTED_BY = {"env": "name", "volumes": "name", "volumeMounts": "mountPath"}
 
 
@@ -32,7 +33,7 @@ def kustomized(folder: Path, overlay: str, components: Sequence[str]) -> list[Js
 
 
 def in_order(objects: Iterable[Json]) -> list[Json]:
-    """A patch moves what it touches to the front of its list, where order means nothing."""
+    """Sorted for comparison: a kustomize patch moves what it touches to the front of its list."""
     ordered = sorted(filter(None, objects), key=lambda it: (it["kind"], it["metadata"]["name"]))
     for body in ordered:
         if pod := body.get("spec", {}).get("template", {}).get("spec"):

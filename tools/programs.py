@@ -11,6 +11,7 @@ from reslice.sandbox.binaries import building, cache_directory
 _PACKAGES = {
     "actionlint": ("actionlint", "1.7.12"),
     "helm": ("kubernetes-helm", "4.2.0"),
+    "prometheus": ("prometheus", "2.34"),
 }
 
 
@@ -19,7 +20,7 @@ def program(name: str) -> Path:
     prefix = cache_directory() / f"{package}-{version}"
     with building(prefix) as draft:
         if draft:
-            asyncio.run(_install(f"{package} =={version}", draft))
+            asyncio.run(_install(f"{package} {version}.*", draft))
     return prefix / "bin" / name
 
 

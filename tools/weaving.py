@@ -7,10 +7,11 @@ from itertools import combinations, groupby
 Choice = frozenset[str]
 """The template expressions that are true."""
 _Line = tuple[str, ...]
-"""A line, after those that it is nested in."""
+"""A line's parents, and then the line. Equal text under another key is another line."""
 
 
 def woven(versions: Mapping[Choice, str]) -> str:
+    """Lines that only some versions have go inside an `if`."""
     merged: list[tuple[_Line, frozenset[Choice]]] = []
     for text in dict.fromkeys(versions.values()):
         choices = frozenset(choice for choice in versions if versions[choice] == text)

@@ -30,7 +30,7 @@ jobs:
       - name: The chart is not stale, and the wheel runs
         run: |
           make .venv/.dev
-          .venv/bin/pytest tests/test_generated.py
+          .venv/bin/pytest tests/tools/test_generate.py
           make check-image
 
   publish:

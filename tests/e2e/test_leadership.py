@@ -6,12 +6,12 @@ import signal
 import pytest
 
 from reslice.kube.lease import LEASES
+from reslice.model.data import data_folder
 from reslice.model.names import NAMESPACE, PLANNER_LEASE
 from reslice.sandbox import deployment
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
 from tests.support.stage import CREATE, check_log, stage_on
-from tests.test_manifests import load
 
 pytestmark = pytest.mark.cluster
 
@@ -66,7 +66,7 @@ def test_planning_goes_on_after_a_kill_a_freeze_and_a_clean_stop(plane):
 
 @pytest.mark.usefixtures("planner")
 def test_the_deployment_can_replace_one_that_recreates_its_pod_and_be_rolled_back(plane):
-    (ours,) = load("planner.yaml")
+    (ours,) = deployment.objects_in(data_folder("manifests") / "base/planner.yaml")
     released = ours | {"spec": ours["spec"] | {"replicas": 1, "strategy": {"type": "Recreate"}}}
     try:
         applied = plane.client.apply([released, ours, released])

@@ -1,6 +1,5 @@
 """A real Prometheus from conda-forge, configured from the shipped monitoring component."""
 
-import asyncio
 import json
 import os
 import re
@@ -10,7 +9,6 @@ import urllib.request
 from contextlib import ExitStack
 
 import pytest
-import rattler
 import yaml
 
 from reslice.sandbox.binaries import building, cache_directory
@@ -19,8 +17,8 @@ from reslice.sandbox.deployment import objects_in
 from reslice.sandbox.processes import Process
 from tests.support import nodetools
 from tests.support.kubectl import ROOT
+from tools.programs import program
 
-VERSION = "2.34"
 COMPONENT = ROOT / "manifests" / "monitoring"
 _HAS_PROMTOOL = "?or(?exact-name(prometheus),?exact-name(promtool))"
 """Debian 13 has moved it to a package of its own."""
@@ -39,24 +37,6 @@ def promtool_program():
     except nodetools.NoRealNode as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
     return unpacked / "usr/bin/promtool"
-
-
-def _server_program():
-    prefix = cache_directory() / f"prometheus-{VERSION}"
-    with building(prefix) as draft:
-        if draft:
-            asyncio.run(_install(draft))
-    return prefix / "bin/prometheus"
-
-
-async def _install(prefix):
-    records = await rattler.solve(
-        ["conda-forge"],
-        [f"prometheus {VERSION}.*"],
-        gateway=rattler.Gateway(prefix.parent / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
-    await rattler.install(records, prefix, prefix.parent / "packages", show_progress=False)
 
 
 def rule_file():
@@ -106,7 +86,7 @@ class Prometheus(ExitStack):
         (folder / "prometheus.yaml").write_text(yaml.safe_dump(config))
         self._address = f"{HOST}:{reserve_port(self)}"
         command = [
-            _server_program(),
+            program("prometheus"),
             f"--config.file={folder / 'prometheus.yaml'}",
             f"--storage.tsdb.path={folder / 'data'}",
             f"--web.listen-address={self._address}",

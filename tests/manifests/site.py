@@ -11,7 +11,7 @@ from reslice.sandbox.controlplane import HOST, reserve_port
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
 from tests.cli.doctor.patient import paste
-from tests.install.editing import replace_in
+from tests.manifests.editing import replace_in
 from tests.support.kubectl import ROOT
 from tests.support.stage import Stage
 from tools.programs import program

@@ -9,7 +9,8 @@ from reslice.model.tables import parse_table
 from reslice.planning.conditions import geometry_condition
 from tests.planning import oracle
 from tests.support.builders import World, node
-from tools.generate import ROOT, derived_files
+from tools import ROOT
+from tools.generate import derived_files
 
 
 @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@ import pytest
 
 from reslice.model.names import GATE, NAMESPACE
 from reslice.sandbox.processes import wait_until
-from tests.install.site import documented
+from tests.manifests.site import documented
 from tests.support.helm import rendered
 from tests.support.stage import CONFIGMAP, POLICIES
 from tests.support.tinyplugin import TinyPlugin

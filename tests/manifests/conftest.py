@@ -1,19 +1,27 @@
-"""Installing and removing would pull the shared control plane from under other tests."""
-
 import shutil
 from contextlib import ExitStack
 
 import pytest
 
+from reslice.model.names import NAMESPACE
 from reslice.sandbox.controlplane import control_plane
+from reslice.sandbox.deployment import objects_in
 from reslice.sandbox.processes import Process
-from tests.install.site import Site
+from tests.manifests.site import Site
 from tests.support.kubectl import ROOT
+
+
+@pytest.fixture(scope="module")
+def accounts(plane):
+    """What a pod of reslice needs to be admitted to the shared control plane."""
+    for name in ("namespace", "rbac", "priorityclass"):
+        plane.client.apply(objects_in(ROOT / f"manifests/base/{name}.yaml"))
+    plane.create_namespace(NAMESPACE)
 
 
 @pytest.fixture(scope="package")
 def own_plane(binaries):
-    """It finishes the deletion of a namespace, and makes no pods for workloads."""
+    """Installing and removing would pull the shared one from under other tests."""
     with control_plane(binaries) as plane:
         command = [
             binaries / "kube-controller-manager",

@@ -1,3 +1,5 @@
+"""What kustomize renders, and whether a real API server takes it."""
+
 import shutil
 import tomllib
 from pathlib import Path
@@ -5,24 +7,20 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
-from reslice.sandbox.client import ApiError, Client
-from reslice.sandbox.processes import wait_until
+from reslice.model.names import NAMESPACE
+from reslice.sandbox.client import ApiError
+from reslice.sandbox.deployment import objects_in
 from tests.support.helm import EVERYTHING, rendered
 from tests.support.kubectl import ROOT, kubectl
+from tools.kustomizing import MANIFESTS
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("accounts")]
 
-MANIFESTS = ROOT / "manifests"
 KUSTOMIZATIONS = sorted(
     str(file.parent.relative_to(ROOT))
     for file in MANIFESTS.rglob("kustomization.yaml")
     if "kind: Component" not in file.read_text()
 )
-
-
-def load(name):
-    return list(yaml.safe_load_all((MANIFESTS / "base" / name).read_text()))
 
 
 def pod_of(objects, kind):
@@ -40,16 +38,6 @@ def render(plane):
     return lambda folder: list(yaml.safe_load_all(kubectl(plane, "kustomize", folder)))
 
 
-@pytest.fixture(scope="module")
-def account(plane, tmp_path_factory):
-    """Installs the namespace and the roles, and gives a client for each ServiceAccount."""
-    plane.client.apply(load("namespace.yaml") + load("rbac.yaml") + load("priorityclass.yaml"))
-    plane.create_namespace(NAMESPACE)
-    folder = tmp_path_factory.mktemp("accounts")
-    return lambda name: Client(plane.client.kubeconfig_for(NAMESPACE, name, folder / name))
-
-
-@pytest.mark.usefixtures("account")
 @pytest.mark.parametrize("folder", KUSTOMIZATIONS)
 def test_the_api_server_accepts_each_kustomization_and_its_pods(plane, render, folder):
     kubectl(plane, "apply", "--dry-run=server", "--validate=strict", "--kustomize", folder)
@@ -60,7 +48,6 @@ def test_the_api_server_accepts_each_kustomization_and_its_pods(plane, render, f
     try_pod(plane.client, NAMESPACE, pod_of(objects, "Deployment"))
 
 
-@pytest.mark.usefixtures("account")
 def test_the_spare_agent_is_the_first_one_with_a_port_of_its_own(plane, render, tmp_path):
     folder = shutil.copytree(MANIFESTS, tmp_path / "manifests")
     with (folder / "kustomization.yaml").open("a") as file:
@@ -76,7 +63,6 @@ def test_the_spare_agent_is_the_first_one_with_a_port_of_its_own(plane, render, 
     assert {spare[p]["httpGet"]["port"] for p in differing if "Probe" in p} == {port["name"]}
 
 
-@pytest.mark.usefixtures("account")
 def test_the_api_server_accepts_the_chart_with_every_option(plane):
     objects = rendered(EVERYTHING)
     foreign = ("cert-manager.io/v1", "monitoring.coreos.com/v1")  # Their CRDs are not here.
@@ -86,7 +72,7 @@ def test_the_api_server_accepts_the_chart_with_every_option(plane):
 
 
 def test_the_base_lists_every_file():
-    (kustomization,) = load("kustomization.yaml")
+    (kustomization,) = objects_in(MANIFESTS / "base/kustomization.yaml")
     files = {file.name for file in (MANIFESTS / "base").iterdir()}
     assert {*kustomization["resources"], "kustomization.yaml"} == files
 
@@ -144,64 +130,9 @@ def test_the_planner_has_a_read_only_root_and_nothing_of_the_host(render, folder
     }
 
 
-def test_the_planner_reads_no_configmap_but_the_geometries(account):
-    planner, path = account("reslice-planner"), f"/api/v1/namespaces/{NAMESPACE}/configmaps"
-    selector = f"metadata.name={GEOMETRY_CONFIGMAP}"
-    wait_until(lambda: planner.get(path, fieldSelector=selector), "the roles to take effect")
-    with pytest.raises(ApiError, match="403"):
-        planner.get(path)
-    with pytest.raises(ApiError, match="403"):
-        planner.get("/api/v1/namespaces/default/configmaps", fieldSelector=selector)
-
-
-def rights(client, namespace):
-    review = client.post(
-        "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", {"spec": {"namespace": namespace}}
-    )
-    return {
-        f"{verb} {resource}"
-        for rule in review["status"]["resourceRules"]
-        for verb in rule["verbs"]
-        for resource in rule["resources"]
-        if not resource.startswith("selfsubject")  # Everyone has these.
-    }
-
-
-@pytest.mark.parametrize(
-    ("name", "everywhere", "at_home"),
-    [
-        (
-            "reslice-planner",
-            "list pods, watch pods, patch pods/status, list nodes, watch nodes, patch nodes, "
-            "create events, patch events, list partitionpolicies, watch partitionpolicies, "
-            "patch partitionpolicies/status, list namespaces, watch namespaces, "
-            "list persistentvolumeclaims, watch persistentvolumeclaims, "
-            "list persistentvolumes, watch persistentvolumes, get events, "
-            "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status, "
-            "get pods, patch pods, create pods/eviction, "
-            "list poddisruptionbudgets, watch poddisruptionbudgets",
-            "list configmaps, watch configmaps, create leases, get leases, list leases, "
-            "watch leases, patch leases",
-        ),
-        (
-            "reslice-agent",
-            "get nodes, list nodes, watch nodes, patch nodes, patch nodes/status, "
-            "list pods, watch pods, create events, get events, patch events",
-            "create pods, delete pods",
-        ),
-    ],
-    ids=["planner", "agent"],
-)
-def test_each_account_has_exactly_its_rights(account, name, everywhere, at_home):
-    client, everywhere, at_home = account(name), everywhere.split(", "), at_home.split(", ")
-    wait_until(lambda: rights(client, NAMESPACE) >= {*everywhere, *at_home}, "all of its rights")
-    assert rights(client, NAMESPACE) == {*everywhere, *at_home}
-    assert rights(client, "default") == {*everywhere}
-
-
 def test_applying_again_keeps_a_users_table(plane):
     plane.create_namespace("manifests-tables")
-    (configmap,) = load("geometries.yaml")
+    (configmap,) = objects_in(MANIFESTS / "base/geometries.yaml")
     configmap["metadata"]["namespace"] = "manifests-tables"
     path, table = plane.client.path_of(configmap), {"mine.yaml": "[]"}
 

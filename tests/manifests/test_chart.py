@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from tests.install.editing import replace_in
+from tests.manifests.editing import replace_in
 from tests.support.helm import EVERYTHING, HelmError, helm, rendered
 from tools.chart import CHART, kustomized_choices
 from tools.kustomizing import MANIFESTS, copy_of_manifests, in_order, kustomized

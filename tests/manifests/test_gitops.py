@@ -6,7 +6,7 @@ import yaml
 from reslice.model.names import NAMESPACE
 from reslice.sandbox import deployment
 from tests.cli.doctor.patient import findings
-from tests.install.site import documented
+from tests.manifests.site import documented
 from tests.support.helm import rendered
 from tests.support.stage import CREATE
 

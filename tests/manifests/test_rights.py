@@ -1,0 +1,69 @@
+"""What each ServiceAccount may do, by the API server's own answer."""
+
+import pytest
+
+from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.sandbox.client import ApiError, Client
+from reslice.sandbox.processes import wait_until
+
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("accounts")]
+
+
+@pytest.fixture
+def client_of(plane, tmp_path):
+    return lambda name: Client(plane.client.kubeconfig_for(NAMESPACE, name, tmp_path / name))
+
+
+def test_the_planner_reads_no_configmap_but_the_geometries(client_of):
+    planner, path = client_of("reslice-planner"), f"/api/v1/namespaces/{NAMESPACE}/configmaps"
+    selector = f"metadata.name={GEOMETRY_CONFIGMAP}"
+    wait_until(lambda: planner.get(path, fieldSelector=selector), "the roles to take effect")
+    with pytest.raises(ApiError, match="403"):
+        planner.get(path)
+    with pytest.raises(ApiError, match="403"):
+        planner.get("/api/v1/namespaces/default/configmaps", fieldSelector=selector)
+
+
+def rights(client, namespace):
+    review = client.post(
+        "/apis/authorization.k8s.io/v1/selfsubjectrulesreviews", {"spec": {"namespace": namespace}}
+    )
+    return {
+        f"{verb} {resource}"
+        for rule in review["status"]["resourceRules"]
+        for verb in rule["verbs"]
+        for resource in rule["resources"]
+        if not resource.startswith("selfsubject")  # Everyone has these.
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "everywhere", "at_home"),
+    [
+        (
+            "reslice-planner",
+            "list pods, watch pods, patch pods/status, list nodes, watch nodes, patch nodes, "
+            "create events, patch events, list partitionpolicies, watch partitionpolicies, "
+            "patch partitionpolicies/status, list namespaces, watch namespaces, "
+            "list persistentvolumeclaims, watch persistentvolumeclaims, "
+            "list persistentvolumes, watch persistentvolumes, get events, "
+            "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status, "
+            "get pods, patch pods, create pods/eviction, "
+            "list poddisruptionbudgets, watch poddisruptionbudgets",
+            "list configmaps, watch configmaps, create leases, get leases, list leases, "
+            "watch leases, patch leases",
+        ),
+        (
+            "reslice-agent",
+            "get nodes, list nodes, watch nodes, patch nodes, patch nodes/status, "
+            "list pods, watch pods, create events, get events, patch events",
+            "create pods, delete pods",
+        ),
+    ],
+    ids=["planner", "agent"],
+)
+def test_each_account_has_exactly_its_rights(client_of, name, everywhere, at_home):
+    client, everywhere, at_home = client_of(name), everywhere.split(", "), at_home.split(", ")
+    wait_until(lambda: rights(client, NAMESPACE) >= {*everywhere, *at_home}, "all of its rights")
+    assert rights(client, NAMESPACE) == {*everywhere, *at_home}
+    assert rights(client, "default") == {*everywhere}
