@@ -1,8 +1,9 @@
 """Pods that a kubelet refused, as after a reboot, and that no controller will replace."""
 
 import asyncio
-import re
 import time
+from collections.abc import Set
+from typing import NamedTuple
 
 from reslice.kube.api import PODS, Api, last_write
 from reslice.kube.events import Announcer, Notice
@@ -14,41 +15,59 @@ from reslice.planner.notices import subject_of
 
 RECENT_SECONDS = 50 * 60
 """Less than an Event lives, so that a restart finds the Event still there, or says nothing."""
-_REFUSAL = re.compile("SharingPolicy|time slice")
 
 
-async def report_casualties(api: Api, writing: Api) -> None:
-    """Apart from planning, which therefore never waits for a long list of failed pods."""
-    announcer = Announcer(writing)
-    failed: Mirror[Notice] = Mirror(
-        api,
-        PODS,
-        lambda raw: casualty_notice(raw, time.time()),
-        lambda: announcer.announce(failed.values()),
-        fieldSelector="status.phase=Failed",
-    )
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(announcer.run())
-        await failed.run()
+class Casualty(NamedTuple):
+    notice: Notice
+    resources: frozenset[str]
 
 
-def casualty_notice(raw: Json, now: float) -> Notice | None:
-    metadata, reason = raw["metadata"], raw["status"].get("reason", "")
-    if not reason.startswith(("UnexpectedAdmissionError", "OutOf")) or any(
-        owner.get("controller") for owner in metadata.get("ownerReferences", ())
-    ):
+class Casualties:
+    """Has a watch of its own, so that no plan waits for a long list of failed pods."""
+
+    def __init__(self, reading: Api, writing: Api) -> None:
+        self._announcer = Announcer(writing)
+        self._shared: Set[str] = frozenset()
+        self._failed: Mirror[Casualty] = Mirror(
+            reading,
+            PODS,
+            lambda raw: casualty(raw, time.time()),
+            self._announce,
+            fieldSelector="status.phase=Failed",
+        )
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._announcer.run())
+            await self._failed.run()
+
+    def note_shared(self, resources: Set[str]) -> None:
+        """Shares go by any name, so only these tell them from another plugin's devices."""
+        if resources != self._shared:
+            self._shared = resources
+            self._announce()
+
+    def _announce(self) -> None:
+        self._announcer.announce(
+            notice
+            for notice, resources in self._failed.values()
+            if any(name.startswith("nvidia.com/") or name in self._shared for name in resources)
+        )
+
+
+def casualty(raw: Json, now: float) -> Casualty | None:
+    reason, owners = raw["status"].get("reason", ""), raw["metadata"].get("ownerReferences", ())
+    is_refused = reason.startswith(("UnexpectedAdmissionError", "OutOf"))
+    if not is_refused or any(owner.get("controller") for owner in owners):
         return None
     pod = parse_pod(raw)
-    # A refused pod's status does not say when it was refused.
-    if (last_write(raw) or pod.created) < now - RECENT_SECONDS:
-        return None
-    asks_for_gpus = any(name.startswith("nvidia.com/") for name in pod.requests)
-    # Shares go by any name, but a refusal by our agent names its policy or its devices.
-    is_ours = asks_for_gpus or _REFUSAL.search(raw["status"].get("message", ""))
-    if not is_ours or pod.placeholder or pod.terminating:
+    # Its status does not say when it was refused.
+    is_recent = (last_write(raw) or pod.created) >= now - RECENT_SECONDS
+    if not is_recent or pod.placeholder or pod.terminating:
         return None
     message = (
         f"Node {pod.node} refused this pod ({printable(reason)}), and it will never start."
         " It has no controller, so nothing will replace it: delete it and create it again."
     )
-    return Notice(subject_of(pod), "NotReplaced", message, once=True)
+    notice = Notice(subject_of(pod), "NotReplaced", message, once=True)
+    return Casualty(notice, frozenset(pod.requests))

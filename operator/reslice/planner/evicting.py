@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
 from http import HTTPStatus
 
@@ -12,7 +12,7 @@ from reslice.kube.events import Announcer, Notice
 from reslice.model.pods import Pod
 from reslice.planner.notices import subject_of
 from reslice.planner.writer import Write
-from reslice.planning.decisions import Eviction
+from reslice.planning.decisions import Eviction, Victim
 from reslice.planning.eviction.words import to_served_pod, to_victim
 
 AGAIN_SECONDS = 5
@@ -20,18 +20,22 @@ ACCEPTED_SECONDS = 60
 """For how long the watch may take to show an eviction."""
 REFUSED_SECONDS = 300
 """For how long new sets leave out a pod whose eviction was refused."""
+_UNANSWERED = (0, HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
 
 _log = logging.getLogger(__name__)
 
 
 class Evicting:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, on_evicted: Callable[[Victim], None]) -> None:
         self._api = api
+        self._on_evicted = on_evicted
         self.announcer = Announcer(api)
         self._evicted: dict[str, float] = {}
+        """Until when a pod counts as evicted, by its UID."""
         self._refused: dict[str, tuple[float, str]] = {}
+        """Until when a pod is spared, and why."""
         self._resting: dict[str, float] = {}
-        """Sets, by their pod's UID. Like the other two, with the time at which each entry ends."""
+        """When a set that failed may be tried again, by the UID of the pod that it serves."""
 
     def answers(self) -> tuple[Set[str], Mapping[str, str]]:
         """For a snapshot: the pods that count as evicted, and the refusals."""
@@ -66,10 +70,12 @@ class Evicting:
             for victim in victims:
                 if await self._evict(victim.pod, dry_run=False):
                     gone.append(victim)
+                    self._on_evicted(victim)
                     notice = Notice(subject_of(victim.pod), "Evicted", to_victim(eviction, victim))
                     self.announcer.announce((), [notice])
-        except ApiError:
-            self._resting[eviction.pod.uid] = time.monotonic() + AGAIN_SECONDS
+        except ApiError as error:
+            pause = max(AGAIN_SECONDS, error.retry_after)
+            self._resting[eviction.pod.uid] = time.monotonic() + pause
         if gone:
             message = to_served_pod(eviction, gone)
             notice = Notice(subject_of(eviction.pod), "RoomMade", message, warning=False)
@@ -98,13 +104,14 @@ class Evicting:
 
     def _note(self, pod: Pod, error: ApiError) -> None:
         """The server's own words go only to the log: they can name another namespace's objects."""
-        _log.warning("Cannot evict pod %s: %s", pod.key, error)
+        _log.warning("Cannot evict pod %s: %s", pod.key, error, extra={"pod": pod.key})
         now = time.monotonic()
-        if not error.status:
+        if error.status in _UNANSWERED:
             if pod.uid in self._evicted:  # It may have been carried out all the same.
                 self._evicted[pod.uid] = now + AGAIN_SECONDS
             return
         self._evicted.pop(pod.uid, None)
-        if error.status != HTTPStatus.CONFLICT:
+        # A closed budget and a busy server both answer 429, but only the server names a pause.
+        if error.status != HTTPStatus.CONFLICT and not error.retry_after:
             why = f"the API server has refused an eviction with status {error.status}"
             self._refused[pod.uid] = now + REFUSED_SECONDS, why

@@ -27,7 +27,6 @@ from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
 from reslice.model.sharing import may_wait_for_devices
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
-from reslice.planner.casualties import report_casualties
 from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.notices import Mishaps
 from reslice.planner.office import Office
@@ -144,19 +143,17 @@ class Planner:
 
     async def _lead(self, writing: Api) -> None:
         async with asyncio.TaskGroup() as tasks:
-            office = Office(writing, tasks, self.wake, self._nodes, self._pods)
-            helpers = (
-                tasks.create_task(office.announcer.run()),
-                tasks.create_task(office.evicting.announcer.run()),
-                tasks.create_task(report_casualties(self._api, writing)),
+            on_evicted = self._metrics.note_eviction
+            office = Office(
+                writing, self._api, tasks, self.wake, self._nodes, self._pods, on_evicted
             )
+            posting = tasks.create_task(office.post_events())
             while self._term() is writing:
                 self._begin_round()
                 if await self._refresh_settings() and all(m.synced for m in self._mirrors):
                     await self._pass(office)
                 await self._end_round()
-            for helper in helpers:
-                helper.cancel()
+            posting.cancel()
 
     async def _refresh_settings(self) -> bool:
         if time.monotonic() < self._relist_at:
@@ -217,7 +214,7 @@ class Planner:
         unwritten = await office.write_specs(snapshot, decided)
         await office.write_nominations(snapshot, decided, unwritten, self._nominate)
         await office.writer.write(office.releaser.writes(decided.releases, unwritten | unsettled))
-        await office.evict(decided.evictions, unwritten, self._metrics.note_eviction)
+        await office.writer.write(office.evicting.writes(decided.evictions, unwritten))
         # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
         urgent = mishaps or time.monotonic() >= self._tell_at or _has_news(decided)
         if urgent or not self._changed.is_set():

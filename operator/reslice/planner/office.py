@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from reslice.kube.api import Api
@@ -14,6 +14,7 @@ from reslice.model.pods import Nomination, Pod
 from reslice.model.policies import Condition, PolicyStatus
 from reslice.model.records import Json
 from reslice.model.sharing import SharingStatus
+from reslice.planner.casualties import Casualties
 from reslice.planner.evicting import Evicting
 from reslice.planner.notices import geometry_notice, mishap_notices, notices
 from reslice.planner.releasing import Releaser
@@ -21,7 +22,7 @@ from reslice.planner.settings import Settings
 from reslice.planner.writer import Write, Writer
 from reslice.planner.writes import write_nomination, write_policy_status, write_spec
 from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
-from reslice.planning.decisions import Eviction, Plan, Victim
+from reslice.planning.decisions import Plan, Victim
 from reslice.planning.nominations import nominations
 from reslice.planning.sharing_status import SharingReview
 from reslice.planning.snapshot import Snapshot
@@ -35,19 +36,29 @@ class Office:
     def __init__(
         self,
         api: Api,
+        reading: Api,
         tasks: asyncio.TaskGroup,
         wake: Callable[[], None],
         nodes: Mirror[Node],
         pods: Mirror[Pod],
+        on_evicted: Callable[[Victim], None],
     ) -> None:
+        """`api` ends with the term. `reading` does not, and is for watches."""
         self._api = api
         self._nodes = nodes
         self._pods = pods
         self._sharing_review = SharingReview()
+        self._announcer = Announcer(api)
+        self._casualties = Casualties(reading, api)
         self.writer = Writer(tasks, wake)
-        self.announcer = Announcer(api)
         self.releaser = Releaser(api, pods.update)
-        self.evicting = Evicting(api)
+        self.evicting = Evicting(api, on_evicted)
+
+    async def post_events(self) -> None:
+        """Until it is cancelled."""
+        async with asyncio.TaskGroup() as tasks:
+            for poster in self._announcer, self.evicting.announcer, self._casualties:
+                tasks.create_task(poster.run())
 
     async def tell(
         self,
@@ -63,7 +74,10 @@ class Office:
         about_table = (
             [geometry_notice(geometries.configmap, geometry)] if geometries.configmap else []
         )
-        self.announcer.announce(
+        self._casualties.note_shared(
+            {name for node in snapshot.nodes for name in node.spec.shared_resources}
+        )
+        self._announcer.announce(
             [*notices(snapshot, decided, unwritten), *about_table],
             mishap_notices(snapshot, decided, mishaps),
         )
@@ -98,25 +112,6 @@ class Office:
                 f"pod {pod.key}": partial(write, pod, nomination)
                 for pod, nomination in nominations(snapshot.pods, decided, nominate)
                 if nomination.node not in unwritten
-            }
-        )
-
-    async def evict(
-        self, evictions: Iterable[Eviction], unwritten: set[str], count: Callable[[Victim], None]
-    ) -> None:
-        async def counted(write: Write, victims: list[Victim]) -> None:
-            before, _ = self.evicting.answers()
-            await write()
-            evicted = self.evicting.answers()[0] - before
-            for victim in victims:
-                if victim.pod.uid in evicted:
-                    count(victim)
-
-        await self.writer.write(
-            {
-                what: partial(counted, write, eviction.remaining)
-                for eviction in evictions
-                for what, write in self.evicting.writes([eviction], unwritten).items()
             }
         )
 
