@@ -1,12 +1,13 @@
 """The agent's NVML code, through the real pynvml, on the simulated driver."""
 
 import asyncio
+import re
 import threading
 
 import pynvml
 import pytest
 
-from reslice.agent import lanes
+from reslice.agent import lanes, nvml
 from reslice.agent.driver import Driver, DriverError
 from reslice.agent.survey import Survey
 from reslice.agent.usage import Usage
@@ -63,6 +64,11 @@ def perform(driver, destroy="", create="", cancels=False):
     return driver.failures.pop()[1] if driver.failures else None
 
 
+def remove_symbols(pattern):
+    for symbol in list(filter(re.compile(pattern).fullmatch, vars(pynvml.nvmlLib))):
+        delattr(pynvml.nvmlLib, symbol)
+
+
 def shapes(grid):
     return {(p.name, p.size, p.starts, p.limit) for p in grid.profiles}
 
@@ -110,6 +116,24 @@ def test_an_unseen_product_on_an_old_driver_shows_its_profiles_after_the_switch(
     assert read(driver)[0].gpu.grid.profiles == ()
     assert perform(driver, destroy="whole") is None
     assert shapes(read(driver)[0].gpu.grid) == shapes(family_of(A100).grid)
+
+
+@pytest.mark.parametrize(("name", "limit"), [("NVIDIA A30", 4), ("NVIDIA Z900", 1)])
+def test_only_an_a30s_limits_are_not_taken_from_nvml(boot, driver, monkeypatch, name, limit):
+    def miscount(*arguments, query=pynvml.nvmlDeviceGetGpuInstanceProfileInfo):
+        info = query(*arguments)
+        info.instanceCount = 1
+        return info
+
+    boot(SimulatedGpu("A30", name=name))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetGpuInstanceProfileInfo", miscount)
+    assert read(driver)[0].gpu.grid.by_name["1g.6gb"].limit == limit
+
+
+def test_a_dgx_stations_display_adapter_is_left_out_and_no_index_shifts(boot, driver):
+    machine = boot(A100, SimulatedGpu.without_mig("NVIDIA DGX Display"), A100)
+    found = {index: reading.gpu.uuid for index, reading in read(driver).items()}
+    assert found == {0: machine.gpu_uuid(0), 2: machine.gpu_uuid(2)}
 
 
 def test_a_gpu_without_mig_is_one_whole_device(boot, driver):
@@ -162,16 +186,16 @@ def test_a_driver_without_gpus_is_reported(boot, driver):
     "symbol",
     [
         "nvmlDeviceGetMinorNumber",
-        "nvmlDeviceGetGraphicsRunningProcesses_v3",
-        "nvmlDeviceGetMPSComputeRunningProcesses_v3",
+        "nvmlDeviceGetGraphicsRunningProcesses",
+        "nvmlDeviceGetMPSComputeRunningProcesses",
     ],
 )
 def test_work_goes_on_without_a_query_that_is_not_essential(boot, driver, symbol, missing):
     machine = boot(HALVES)
     if missing:
-        delattr(pynvml.nvmlLib, symbol)
+        remove_symbols(f"{symbol}.*")
     else:
-        machine.fail(symbol.removesuffix("_v3"), UNSUPPORTED, None)
+        machine.fail(symbol, UNSUPPORTED, None)
     assert perform(driver, "3g.40gb@0", "4g.40gb@0") is None
     assert states(driver) == "4g.40gb@0=free,3g.40gb@4=free"
 
@@ -251,14 +275,33 @@ def test_nothing_is_destroyed_while_processes_cannot_be_listed(boot, driver, cal
 
 def test_a_driver_that_lacks_the_process_query_is_read_but_loses_no_instance(boot, driver):
     boot(HALVES)
-    del pynvml.nvmlLib.nvmlDeviceGetComputeRunningProcesses_v3
+    remove_symbols("nvmlDeviceGetComputeRunningProcesses.*")
     assert perform(driver, "3g.40gb@0").endswith("NVML cannot list its processes")
     assert states(driver) == "3g.40gb@0=free,3g.40gb@4=free"
 
 
-def test_a_compute_instance_whose_mig_device_is_hidden_is_not_taken_for_half_made(boot, driver):
+@pytest.mark.parametrize("kind", ["compute", "graphics", "mps"])
+def test_a_driver_with_only_version_2_of_the_process_queries_is_carved(boot, driver, kind):
     machine = boot(HALVES)
-    machine.fail("nvmlDeviceGetMigDeviceHandleByIndex", pynvml.NVML_ERROR_NOT_FOUND, None)
+    remove_symbols(".*RunningProcesses_v3")
+    machine.start_process(machine.instances(0)["3g.40gb@0"], kind)
+    assert perform(driver, "3g.40gb@4") is None
+    assert states(driver) == "3g.40gb@0=used"
+
+
+def test_an_empty_mig_index_may_be_called_an_invalid_argument(boot, driver, monkeypatch):
+    boot(HALVES)
+    # The simulated driver says so of the indices from 7 on.
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMaxMigDeviceCount", lambda _: 8)
+    assert states(driver) == "3g.40gb@0=free,3g.40gb@4=free"
+
+
+@pytest.mark.parametrize("code", [pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT])
+def test_a_compute_instance_whose_mig_device_is_hidden_is_not_taken_for_half_made(
+    boot, driver, code
+):
+    machine = boot(HALVES)
+    machine.fail("nvmlDeviceGetMigDeviceHandleByIndex", code, None)
     assert "no MIG device" in perform(driver, "3g.40gb@0")
     assert machine.changes() == []
     assert "no MIG device" in read(driver)[0].error
@@ -292,6 +335,14 @@ def test_mig_stays_on_under_an_instance_that_the_job_does_not_know(boot, driver)
     machine = boot(HALVES)
     assert perform(driver, "3g.40gb@0", "whole") == "cannot turn MIG off: it still has 3g.40gb@4"
     assert "nvmlDeviceSetMigMode" not in [change.call for change in machine.changes()]
+
+
+def test_mig_stays_on_under_an_instance_of_a_profile_that_pynvml_lacks(boot, driver, monkeypatch):
+    machine = boot(SimulatedGpu(H100, instances=["1g.20gb@0", "3g.40gb@4"]))
+    monkeypatch.delitem(nvml._PROFILE_ENUMS, pynvml.NVML_GPU_INSTANCE_PROFILE_1_SLICE_REV2)
+    assert states(driver) == "3g.40gb@4=free"
+    assert perform(driver, "3g.40gb@4", "whole").endswith("newer than nvidia-ml-py")
+    assert machine.changes() == []
 
 
 def test_a_mode_that_someone_else_has_just_set_is_not_set_again(boot, driver):

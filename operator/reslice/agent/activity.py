@@ -14,23 +14,29 @@ _SAMPLE_SECONDS = 5
 
 def processes_on(handles: list[Any]) -> tuple[ProcessMemory, ...] | None:
     """None if NVML would not tell."""
-    # Where a driver lacks them, the unversioned functions raise something other than NVMLError.
-    optional = (
-        pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
-        pynvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
-    )
     found = []
     try:
         for handle in handles:
-            found += pynvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
-            for query in optional:
-                found += unless(ABSENT, query, handle) or []
+            found += _running("Compute", handle)
+            for kind in ("Graphics", "MPSCompute"):
+                found += unless(ABSENT, _running, kind, handle) or []
     except pynvml.NVMLError:
         return None
     # A process that both computes and draws is in two lists, each with all of its memory.
     figures = sorted((p.usedGpuMemory, p.pid) for p in found if p.usedGpuMemory is not None)
     mib = {pid: size >> 20 for size, pid in figures}
     return tuple(ProcessMemory(pid, mib.get(pid)) for pid in sorted({p.pid for p in found}))
+
+
+def _running(kind: str, handle: Any) -> Any:
+    """Version 2 gives the same figures, and is all that 535.98 and drivers before 510 have.
+
+    Where a driver lacks version 3, pynvml's unversioned functions raise no NVMLError.
+    """
+    query = f"nvmlDeviceGet{kind}RunningProcesses"
+    missing = (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,)
+    found = unless(missing, getattr(pynvml, f"{query}_v3"), handle)
+    return getattr(pynvml, f"{query}_v2")(handle) if found is None else found
 
 
 def utilisation_of(gpu: Any) -> int | None:
@@ -47,8 +53,5 @@ def with_utilisation(gpu: Any, processes: tuple[ProcessMemory, ...]) -> tuple[Pr
     except pynvml.NVMLError:
         return processes
     newest = {s.pid: s.smUtil for s in sorted(samples, key=lambda sample: sample.timeStamp)}
-    return tuple(
-        process._replace(utilisation=percent if percent <= 100 else None)
-        for process in processes
-        for percent in [newest.get(process.pid, 0)]
-    )
+    percents = {pid: percent if percent <= 100 else None for pid, percent in newest.items()}
+    return tuple(p._replace(utilisation=percents.get(p.pid, 0)) for p in processes)

@@ -22,6 +22,8 @@ PATIENCE_SECONDS = 0.5
 FIRST_PATIENCE_SECONDS = 3
 """For how long serving is put off for a GPU that has not answered yet."""
 POLL_SECONDS = 0.5
+DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
+"""NVML counts the card that drives a DGX Station's monitor. NVIDIA's plugin does not offer it."""
 
 _log = logging.getLogger(__name__)
 
@@ -125,6 +127,7 @@ class Driver:
         return {
             index: replace(reading, gpu=replace(reading.gpu, links=row)) if reading.gpu else reading
             for index, (reading, row) in enumerate(zip(readings, rows, strict=True))
+            if not (reading.gpu and reading.gpu.model in DISPLAY_ADAPTERS)
         }
 
     def _report(self, xids: list[Xid]) -> None:

@@ -124,7 +124,7 @@ def _board(card: Card, gpu: Gpu, architecture: str) -> ListedBoard:
                 name=name,
                 size=profile.size,
                 starts=profile.starts,
-                limit=profile.limit,
+                limit=info.instanceCount,
                 enum=enum,
                 id=info.id,
                 memory_mib=info.memorySizeMB,

@@ -30,6 +30,10 @@ _PROFILE_ENUMS = {
 
 _BUFFER = 2 * MAX_SLOTS
 """Not `instanceCount`: some drivers report too few."""
+_MISCOUNTED_FAMILY = "A30"
+"""NVML can get its `instanceCount` wrong, so NVIDIA's mig-parted does not trust that either."""
+_NO_DEVICE_THERE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
+"""Only the first is documented for an empty index, but NVIDIA's go-nvlib allows for both."""
 
 
 class RefusedError(Exception):
@@ -61,7 +65,7 @@ class Card:
         return (self._mig_on, self._mig_on != self._switch_pending) if self._has_mig else None
 
     def describe(self) -> Gpu:
-        """Needs none of the rights that listing the instances does."""
+        """Without its instances, which only a privileged user may list."""
         model = pynvml.nvmlDeviceGetName(self._handle)
         uuid = pynvml.nvmlDeviceGetUUID(self._handle)
         return Gpu(self._index, uuid, model, self._memory_mib, self._grid(model))
@@ -115,10 +119,13 @@ class Card:
         if not self._mig_on:
             _require_idle([self._handle])
             return
-        mig_devices = self._mig_devices()
-        for instance, existing in self._instances().items():
+        mig_devices, instances = self._mig_devices(), self._instances()
+        for instance, existing in instances.items():
             handles = mig_devices.get(existing.id, [])
             _require_visible(instance, _compute_instances(existing.handle), handles)
+        # No reading shows such an instance, so a pod could hold it unnoticed.
+        if mig_devices.keys() - {existing.id for existing in instances.values()}:
+            raise RefusedError("it has an instance of a profile that is newer than nvidia-ml-py")
         _require_idle([handle for handles in mig_devices.values() for handle in handles])
 
     def set_mig(self, enabled: bool) -> None:
@@ -164,19 +171,22 @@ class Card:
     def _grid(self, model: str) -> Grid | None:
         if not self._has_mig:
             return None
+        family, limits = family_of(model), {}
+        if family and family.family == _MISCOUNTED_FAMILY:
+            limits = {profile.name: profile.limit for profile in family.profiles}
         profiles = [
             Profile(
                 name,
                 size=placements[0][1],
                 starts=tuple(start for start, _ in placements),
-                limit=info.instanceCount,
+                limit=limits.get(name, info.instanceCount),
                 memory_mib=info.memorySizeMB,
             )
             for name, info in self._profiles.items()
             if (placements := self._placements(info.id))
         ]
         # Older drivers list no profiles while MIG is off.
-        if not profiles and not self._mig_on and (family := family_of(model)):
+        if not profiles and not self._mig_on and family:
             return family.grid
         return Grid(tuple(profiles))
 
@@ -203,9 +213,9 @@ class Card:
     def _mig_devices(self) -> dict[int, list[Any]]:
         """Handles by GPU instance ID. Their indices shift as neighbours come and go."""
         devices: dict[int, list[Any]] = {}
-        query, gaps = pynvml.nvmlDeviceGetMigDeviceHandleByIndex, (pynvml.NVML_ERROR_NOT_FOUND,)
+        query = pynvml.nvmlDeviceGetMigDeviceHandleByIndex
         for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
-            if (handle := unless(gaps, query, self._handle, index)) is not None:
+            if (handle := unless(_NO_DEVICE_THERE, query, self._handle, index)) is not None:
                 devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(handle), []).append(handle)
         return devices
 

@@ -114,6 +114,7 @@ class Library:
         self.event_sets = EventSets(store)
 
         symbols = {name + _SYMBOL_SUFFIXES.get(name, ""): name for name in CALLS}
+        symbols |= {name + "_v2": name for name in CALLS if name.endswith("RunningProcesses")}
         if not store.read().old_driver:
             symbols |= {name + "V": name for name in _PROFILE_QUERIES}
         for symbol, name in symbols.items():
