@@ -76,6 +76,10 @@ class DeviceManager:
             del self.endpoints[resource]
             self.listed[resource] = dict.fromkeys(self.listed[resource], False)
 
+    def forget(self, resource):
+        """As when it takes an earlier plugin's end for this one's. The stream stays open."""
+        self.listed[resource] = dict.fromkeys(self.listed[resource], False)
+
     def interrupt(self):
         self.interrupted |= self.listed.keys()
         for resource, endpoint in list(self.endpoints.items()):

@@ -3,7 +3,7 @@
 import pynvml
 import pytest
 
-from tests.promises.world import LARGE, MEDIUM, SMALL, installed
+from tests.promises.world import LARGE, MEDIUM, SMALL, installed, resource
 
 LAYOUT = f"{SMALL}@0 {MEDIUM}@2"
 
@@ -50,6 +50,18 @@ def test_a_restarted_kubelet_is_served_at_once_also_without_the_api_server():
         world.until(lambda: node.offered(SMALL), within=3.5)
         node.kubelet.restart(2)
         world.until(lambda: node.offered(SMALL), within=2.2)
+
+
+def test_only_the_resource_that_the_kubelet_has_forgotten_is_registered_again():
+    with installed([LAYOUT]) as world:
+        manager = world.node.kubelet.manager
+        before = dict(manager.endpoints)
+        manager.forget(resource(SMALL))
+
+        world.until(lambda: world.node.offered(SMALL), within=11)
+
+        assert [r for r in before if manager.endpoints[r] is not before[r]] == [resource(SMALL)]
+        world.running(SMALL)
 
 
 def test_without_the_api_server_a_drained_slice_is_not_offered_again():

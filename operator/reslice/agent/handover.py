@@ -69,6 +69,9 @@ class Handover:
             if all(known.get(resource, set()) == ids for resource, ids in healthy.items()):
                 break
             if time.monotonic() > deadline:
+                # A kubelet that is late to notice our predecessor's end can take it for ours.
+                for resource in (r for r, ids in healthy.items() if ids and not known.get(r)):
+                    self._plugin.register_again(resource)
                 raise KubeletError(f"the kubelet has not taken our devices in {CONFIRM_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
         capacity = {r: sum(offer.shape.size for offer in offers) for r, offers in listed.items()}

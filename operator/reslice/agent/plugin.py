@@ -65,6 +65,9 @@ class Plugin:
         for endpoint in self._endpoints.values():
             endpoint.notify()
 
+    def register_again(self, resource: str) -> None:
+        self._endpoints[resource].is_forgotten = True
+
     @property
     def given(self) -> list[str]:
         """The IDs that a pod may still hold, the most recently allocated last."""
@@ -100,6 +103,8 @@ class Plugin:
 class _Endpoint(Allocator):
     def __init__(self, plugin: Plugin, resource: str) -> None:
         super().__init__(plugin, resource)
+        self.is_forgotten = False
+        """The kubelet has dropped our devices, although it keeps the stream open."""
         self._streams: set[asyncio.Event] = set()
         self._watched = asyncio.Event()
 
@@ -122,11 +127,14 @@ class _Endpoint(Allocator):
 
     async def _serve_once(self) -> None:
         self._watched.clear()
+        self.is_forgotten = False
         async with self._plugin.kubelet.serving(self._resource, self) as socket_exists:
             await sleep_until_set(self._watched, CALL_SECONDS)
             self._plugin.wake()
             # A starting kubelet deletes every plugin's socket.
-            while self._streams and socket_exists():  # noqa: ASYNC110 (no event for files)
+            while self._streams and socket_exists():
+                if self.is_forgotten:
+                    return
                 await asyncio.sleep(WATCH_SECONDS)
 
     async def GetDevicePluginOptions(self, _: object, __: Context) -> messages.DevicePluginOptions:
