@@ -25,6 +25,13 @@ LIST_PROCESSES = "nvmlDeviceGetComputeRunningProcesses"
 WHOLE = "nvidia.com/gpu"
 
 
+def resource(profile):
+    """A resource's name may have no plus sign."""
+    if "/" in profile:
+        return profile
+    return WHOLE if profile == "whole" else f"nvidia.com/mig-{profile.replace('+', '.')}"
+
+
 class Device(NamedTuple):
     """What a pod could use: a whole GPU, or an instance that one compute instance fills."""
 
@@ -116,8 +123,8 @@ class Hardware:
             for device in gpu.devices:
                 profile = device.parent.profile
                 if device.profile.slices == profile.slices:
-                    resource = f"nvidia.com/mig-{profile.name}"
-                    found[device.uuid] = Device(gpu.index, str(device.parent), resource)
+                    name = resource(profile.name)
+                    found[device.uuid] = Device(gpu.index, str(device.parent), name)
         return found
 
     def layout(self, gpu):

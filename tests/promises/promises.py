@@ -10,7 +10,7 @@ from collections import Counter
 
 from tests.promises.apiserver import name_of, requests_of
 from tests.promises.devicemanager import uuids_in
-from tests.promises.hardware import WHOLE
+from tests.promises.hardware import resource as own_name
 from tests.promises.scheduler import allowed_nodes
 
 QUIET_SECONDS = 70
@@ -207,10 +207,11 @@ def _fits(world, node, pod):
 
     def room(gpu, profile):
         replicas, size = _replicas(world, gpu.index, profile), _A30.get(profile, 4)
-        own = WHOLE if profile == "whole" else f"nvidia.com/mig-{profile}"
         enables = mode == "Enable" and not _replicas(world, gpu.index, "whole")
         in_mode = not (gpu.mig or enables) if profile == "whole" else gpu.mig or enables
-        if resource != (SHARED if replicas else own) or not (in_mode or mode == "Auto"):
+        if resource != (SHARED if replicas else own_name(profile)) or not (
+            in_mode or mode == "Auto"
+        ):
             return 0
         places = (range(start, start + size) for start in range(0, 4, size))
         return sum(all((gpu.index, slot) not in blocked for slot in place) for place in places)

@@ -8,9 +8,9 @@ import pytest
 from reslice.model.layouts import Instance, Slice
 from reslice.model.reservations import Reservation, encode_reservations
 from reslice.model.wishes import ANY_GPU, GpuFilter
-from tests.promises.hardware import WHOLE
+from tests.promises.hardware import WHOLE, resource
 from tests.promises.test_sharing import BOTH, environment, shared
-from tests.promises.world import SMALL, installed, resource
+from tests.promises.world import SMALL, installed
 from tests.support.assigning import SHARED, ask, notes, seat
 
 LIMIT = "CUDA_DEVICE_MEMORY_LIMIT_0"

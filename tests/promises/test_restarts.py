@@ -3,7 +3,8 @@
 import pynvml
 import pytest
 
-from tests.promises.world import LARGE, MEDIUM, SMALL, installed, resource
+from tests.promises.hardware import resource
+from tests.promises.world import LARGE, MEDIUM, SMALL, installed
 
 LAYOUT = f"{SMALL}@0 {MEDIUM}@2"
 

@@ -3,8 +3,8 @@
 import pynvml
 import pytest
 
-from tests.promises.hardware import READ, WHOLE
-from tests.promises.world import MEDIUM, SMALL, World, installed, resource
+from tests.promises.hardware import READ, WHOLE, resource
+from tests.promises.world import MEDIUM, SMALL, World, installed
 
 SHARED = "nvidia.com/gpu.shared"
 ONE = f"{SMALL}@0"

@@ -5,8 +5,8 @@ The world fails a test at any refused pod, and at anything advertised that does 
 
 import pytest
 
-from tests.promises.hardware import DESTROY, DESTROY_COMPUTE
-from tests.promises.world import LARGE, MEDIUM, SMALL, installed, resource
+from tests.promises.hardware import DESTROY, DESTROY_COMPUTE, resource
+from tests.promises.world import LARGE, MEDIUM, SMALL, installed
 
 ONE = f"{SMALL}@0"
 
@@ -214,3 +214,14 @@ def test_a_quota_for_one_pod_does_not_keep_the_placeholder():
         world.until(lambda: not world.placeholders(), within=5)
 
         assert not world.node.hardware.layout(0)
+
+
+def test_a_slice_with_media_engines_is_served_and_withdrawn_under_its_dotted_name():
+    with installed([""]) as world:
+        pod = world.running(f"{SMALL}+me")
+        assert len(world.node.offered("nvidia.com/mig-1g.6gb.me")) == 1
+        world.finish(pod)
+
+        world.running(LARGE)
+
+        assert not world.node.offered("nvidia.com/mig-1g.6gb.me")

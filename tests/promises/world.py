@@ -23,19 +23,13 @@ from tests.promises import promises
 from tests.promises.apiserver import EPOCH, ApiServer, connect, is_finished, is_placeholder
 from tests.promises.daemon import Daemon, wake_on_events
 from tests.promises.devicemanager import Connection
-from tests.promises.hardware import WHOLE, Hardware, Nvml
+from tests.promises.hardware import Hardware, Nvml, resource
 from tests.promises.kubelet import Kubelet
 from tests.promises.processes import CURRENT, Blocking, Loop
 from tests.promises.scheduler import Scheduler
 
 SMALL, MEDIUM, LARGE = "1g.6gb", "2g.12gb", "4g.24gb"
 TRACE_LINES = 400
-
-
-def resource(profile):
-    if "/" in profile:
-        return profile
-    return WHOLE if profile == "whole" else f"nvidia.com/mig-{profile}"
 
 
 class Node:
