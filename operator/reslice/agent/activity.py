@@ -6,6 +6,7 @@ from typing import Any
 import pynvml
 
 from reslice.agent.answers import ABSENT, if_answered, unless
+from reslice.agent.calls import nvml
 from reslice.agent.devices import ProcessMemory
 
 _SAMPLE_SECONDS = 5
@@ -35,19 +36,19 @@ def _running(kind: str, handle: Any) -> Any:
     """
     query = f"nvmlDeviceGet{kind}RunningProcesses"
     missing = (pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,)
-    found = unless(missing, getattr(pynvml, f"{query}_v3"), handle)
-    return getattr(pynvml, f"{query}_v2")(handle) if found is None else found
+    found = unless(missing, getattr(nvml, f"{query}_v3"), handle)
+    return getattr(nvml, f"{query}_v2")(handle) if found is None else found
 
 
 def utilisation_of(gpu: Any) -> int | None:
-    rates = if_answered(pynvml.nvmlDeviceGetUtilizationRates, gpu)
+    rates = if_answered(nvml.nvmlDeviceGetUtilizationRates, gpu)
     return int(rates.gpu) if rates and rates.gpu <= 100 else None
 
 
 def with_utilisation(gpu: Any, processes: tuple[ProcessMemory, ...]) -> tuple[ProcessMemory, ...]:
     """NVML has no sample of a process that has been idle."""
     since = max(0, int((time.time() - _SAMPLE_SECONDS) * 1e6))
-    query, all_idle = pynvml.nvmlDeviceGetProcessUtilization, (pynvml.NVML_ERROR_NOT_FOUND,)
+    query, all_idle = nvml.nvmlDeviceGetProcessUtilization, (pynvml.NVML_ERROR_NOT_FOUND,)
     try:
         samples = unless(all_idle, query, gpu, since) or []
     except pynvml.NVMLError:

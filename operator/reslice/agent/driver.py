@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pynvml
 
+from reslice.agent.calls import nvml
 from reslice.agent.devices import Reading
 from reslice.agent.driver_root import load_library
 from reslice.agent.lanes import HUNG_SECONDS, Errand, Lane, in_thread
@@ -142,7 +143,7 @@ class Driver:
         try:
             if self._error or not self._open or any(lane.suspects_nvml for lane in self._lanes):
                 await self._reopen()
-            self._count = await in_thread(pynvml.nvmlDeviceGetCount)
+            self._count = await in_thread(nvml.nvmlDeviceGetCount)
             self._error = None if self._count else "the NVIDIA driver finds no GPU"
         except (pynvml.NVMLError, OSError) as error:
             self._error = f"cannot use the NVIDIA driver: {error}"
@@ -169,10 +170,10 @@ class Driver:
         if self._open:
             self._open = False
             with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlShutdown()
+                nvml.nvmlShutdown()
         return xids
 
     def _initialize(self) -> None:
         load_library(self._root)
-        pynvml.nvmlInit()
+        nvml.nvmlInit()
         self._open = True

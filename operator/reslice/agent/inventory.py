@@ -12,6 +12,7 @@ import pynvml
 from pydantic import ConfigDict, Field
 
 from reslice.agent.answers import if_answered
+from reslice.agent.calls import nvml
 from reslice.agent.devices import Device
 from reslice.agent.driver_root import load_library
 from reslice.agent.nvml import Card, RefusedError
@@ -83,13 +84,13 @@ class Inventory(Record):
 def take_inventory(driver_root: Path | None) -> Inventory:
     """Raises NVMLError or OSError if the driver cannot be used at all."""
     load_library(driver_root)
-    pynvml.nvmlInit()
+    nvml.nvmlInit()
     try:
-        driver = if_answered(pynvml.nvmlSystemGetDriverVersion)
+        driver = if_answered(nvml.nvmlSystemGetDriverVersion)
         boards: list[ListedBoard] = []
-        gpus = tuple(_look_at(index, boards) for index in range(pynvml.nvmlDeviceGetCount()))
+        gpus = tuple(_look_at(index, boards) for index in range(nvml.nvmlDeviceGetCount()))
     finally:
-        if_answered(pynvml.nvmlShutdown)
+        if_answered(nvml.nvmlShutdown)
     release = version("reslice")
     return Inventory(inventory=1, reslice=release, driver=driver, boards=tuple(boards), gpus=gpus)
 
@@ -98,13 +99,13 @@ def _look_at(index: int, boards: list[ListedBoard]) -> ListedGpu:
     """Adds its board to `boards`, if that is new."""
     listed = ListedGpu(index=index)
     try:
-        card, handle = Card(index), pynvml.nvmlDeviceGetHandleByIndex(index)
-        architecture = if_answered(pynvml.nvmlDeviceGetArchitecture, handle)
+        card, handle = Card(index), nvml.nvmlDeviceGetHandleByIndex(index)
+        architecture = if_answered(nvml.nvmlDeviceGetArchitecture, handle)
         board = _board(card, card.describe(), ARCHITECTURES.get(architecture, "unknown"))
         if board not in boards:
             boards.append(board)
         mig, pending = card.mig_mode or (False, False)
-        vm = _VMS.get(if_answered(pynvml.nvmlDeviceGetVirtualizationMode, handle))
+        vm = _VMS.get(if_answered(nvml.nvmlDeviceGetVirtualizationMode, handle))
         listed = ListedGpu(
             index=index, board=boards.index(board), mig=mig, switch_pending=mig != pending, vm=vm
         )

@@ -15,6 +15,7 @@ from typing import Any
 import pynvml
 
 from reslice.agent.answers import ABSENT, UNSUPPORTED, unless
+from reslice.agent.calls import nvml
 from reslice.agent.devices import Reading
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
@@ -138,14 +139,14 @@ def _pair(a: Gpu | Wiring, b: Gpu | Wiring) -> frozenset[str]:
 
 
 def _looked_at(index: int, known: Wiring) -> Wiring:
-    handle = _insisting(pynvml.nvmlDeviceGetHandleByIndex, index)
+    handle = _insisting(nvml.nvmlDeviceGetHandleByIndex, index)
     if handle is None:
         return known
     queries = {
-        "address": lambda gpu: _address(pynvml.nvmlDeviceGetPciInfo_v3(gpu)),
+        "address": lambda gpu: _address(nvml.nvmlDeviceGetPciInfo_v3(gpu)),
         "numa_node": _numa_node,
-        "architecture": pynvml.nvmlDeviceGetArchitecture,
-        "virtualization": pynvml.nvmlDeviceGetVirtualizationMode,
+        "architecture": nvml.nvmlDeviceGetArchitecture,
+        "virtualization": nvml.nvmlDeviceGetVirtualizationMode,
     }
     answers = {
         name: _insisting(query, handle)
@@ -170,25 +171,25 @@ def _insisting(query: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _path_score(*indices: int) -> int:
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
-    level = unless(UNSUPPORTED, pynvml.nvmlDeviceGetTopologyCommonAncestor, *handles)
+    handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
+    level = unless(UNSUPPORTED, nvml.nvmlDeviceGetTopologyCommonAncestor, *handles)
     return PATH_SCORES.get(level, 0)
 
 
 def _numa_node(gpu: Any) -> int | None:
     """Not nvmlDeviceGetNumaNodeId: that names the node of the GPU's own memory, without CPUs."""
-    words = pynvml.nvmlDeviceGetMemoryAffinity(gpu, _NODE_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE)
+    words = nvml.nvmlDeviceGetMemoryAffinity(gpu, _NODE_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE)
     nodes: int = sum(word << 64 * place for place, word in enumerate(words))
     return nodes.bit_length() - 1 if nodes.bit_count() == 1 else None
 
 
 def _far_end(gpu: Any, link: int) -> str | None:
-    if not pynvml.nvmlDeviceGetNvLinkState(gpu, link):
+    if not nvml.nvmlDeviceGetNvLinkState(gpu, link):
         return None
-    kind = unless(ABSENT, pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link)
+    kind = unless(ABSENT, nvml.nvmlDeviceGetNvLinkRemoteDeviceType, gpu, link)
     if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
         return _SWITCH
-    address = _address(unless(ABSENT, pynvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, link))
+    address = _address(unless(ABSENT, nvml.nvmlDeviceGetNvLinkRemotePciInfo, gpu, link))
     # A virtual machine may not see the switches.
     nameless = kind in (None, pynvml.NVML_NVLINK_DEVICE_TYPE_UNKNOWN)
     return address or (_SWITCH if nameless else None)

@@ -24,7 +24,7 @@ from reslice.agent.health import broken_gpus, faults_from, is_early, standing, u
 from reslice.agent.kubelet import Kubelet, KubeletError
 from reslice.agent.ledger import Ledger, StateLock
 from reslice.agent.metering.meter import Meter
-from reslice.agent.metrics import DriverMetrics, count_nvml_calls
+from reslice.agent.metrics import DriverMetrics
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
 from reslice.agent.shapes import reported_shapes, sharing_flaw
@@ -67,8 +67,6 @@ class AgentOptions:
 async def run_agent(
     options: AgentOptions, probe_address: str | None, *, standby: bool = False
 ) -> None:
-    if options.metrics_address:
-        count_nvml_calls()
     async with hosted(probe_address) as host:
         kubelet = Kubelet(options.kubelet_dir)
         lock = StateLock(options.state_dir, kubelet.plugin_dir)

@@ -12,6 +12,7 @@ import pynvml
 
 from reslice.agent.activity import processes_on, utilisation_of, with_utilisation
 from reslice.agent.answers import ABSENT, UNSUPPORTED, if_answered, unless
+from reslice.agent.calls import nvml
 from reslice.agent.delivery import DeviceAddress
 from reslice.agent.devices import STILL_PENDING, Device, ProcessMemory, Reading
 from reslice.model.families import family_of
@@ -48,13 +49,13 @@ class _GpuInstance(NamedTuple):
 class Card:
     def __init__(self, index: int) -> None:
         self._index = index
-        self._handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-        mode = unless(UNSUPPORTED, pynvml.nvmlDeviceGetMigMode, self._handle)
+        self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
+        mode = unless(UNSUPPORTED, nvml.nvmlDeviceGetMigMode, self._handle)
         self._has_mig = mode is not None
         self._switch_pending = mode is not None and mode[0] != mode[1]
         # Only the names of profiles need it, and a GPU that shares the host's memory has none.
         tolerated = () if self._has_mig else UNSUPPORTED
-        memory = unless(tolerated, pynvml.nvmlDeviceGetMemoryInfo, self._handle)
+        memory = unless(tolerated, nvml.nvmlDeviceGetMemoryInfo, self._handle)
         self._memory_mib = memory.total >> 20 if memory else 0
         self._mig_on = mode is not None and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE
         self._profiles = {name: info for name, _, info in self.profiles()} if self._has_mig else {}
@@ -66,13 +67,13 @@ class Card:
 
     def describe(self) -> Gpu:
         """Without its instances, which only a privileged user may list."""
-        model = pynvml.nvmlDeviceGetName(self._handle)
-        uuid = pynvml.nvmlDeviceGetUUID(self._handle)
+        model = nvml.nvmlDeviceGetName(self._handle)
+        uuid = nvml.nvmlDeviceGetUUID(self._handle)
         return Gpu(self._index, uuid, model, self._memory_mib, self._grid(model))
 
     def read(self) -> Reading:
         gpu = self.describe()
-        minor = if_answered(pynvml.nvmlDeviceGetMinorNumber, self._handle)
+        minor = if_answered(nvml.nvmlDeviceGetMinorNumber, self._handle)
         if self._mig_on:
             return Reading(gpu, tuple(self._slices(minor)), switch_pending=self._switch_pending)
         if processes := processes_on([self._handle]):
@@ -92,16 +93,16 @@ class Card:
             profile_id = self._profiles[instance.profile].id
             placement = pynvml.c_nvmlGpuInstancePlacement_t()
             placement.start, placement.size = instance.start, self._placements(profile_id)[0][1]
-            handle = pynvml.nvmlDeviceCreateGpuInstanceWithPlacement(
+            handle = nvml.nvmlDeviceCreateGpuInstanceWithPlacement(
                 self._handle, profile_id, byref(placement)
             )
         if _compute_instances(handle):
             return
         try:
-            pynvml.nvmlGpuInstanceCreateComputeInstance(handle, _fullest_compute(handle, instance))
+            nvml.nvmlGpuInstanceCreateComputeInstance(handle, _fullest_compute(handle, instance))
         except (pynvml.NVMLError, RefusedError):
             with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlGpuInstanceDestroy(handle)
+                nvml.nvmlGpuInstanceDestroy(handle)
             raise
 
     def destroy(self, instance: Instance) -> None:
@@ -111,8 +112,8 @@ class Card:
             _require_visible(instance, computes, handles)
             _require_idle(handles)
             for handle, _ in computes:
-                pynvml.nvmlComputeInstanceDestroy(handle)
-            pynvml.nvmlGpuInstanceDestroy(existing.handle)
+                nvml.nvmlComputeInstanceDestroy(handle)
+            nvml.nvmlGpuInstanceDestroy(existing.handle)
 
     def require_idle(self) -> None:
         """All of the GPU."""
@@ -154,17 +155,15 @@ class Card:
         The driver may reset the GPU for this call, and its handle with it.
         """
         self.require_idle()
-        status = pynvml.nvmlDeviceSetMigMode(self._handle, int(enabled))
-        handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
-        current, pending = pynvml.nvmlDeviceGetMigMode(handle)
+        status = nvml.nvmlDeviceSetMigMode(self._handle, int(enabled))
+        handle = nvml.nvmlDeviceGetHandleByIndex(self._index)
+        current, pending = nvml.nvmlDeviceGetMigMode(handle)
         return status, current, pending
 
     def profiles(self) -> Iterator[tuple[str, int, Any]]:
         """Each one's name, its enum and the driver's answer."""
         for enum, suffix in _PROFILE_ENUMS.items():
-            if info := _profile_info(
-                pynvml.nvmlDeviceGetGpuInstanceProfileInfo, self._handle, enum
-            ):
+            if info := _profile_info(nvml.nvmlDeviceGetGpuInstanceProfileInfo, self._handle, enum):
                 name = profile_name(info.sliceCount, info.memorySizeMB, self._memory_mib, suffix)
                 yield name, enum, info
 
@@ -191,7 +190,7 @@ class Card:
         return Grid(tuple(profiles))
 
     def _placements(self, profile_id: int) -> list[tuple[int, int]]:
-        query, count = pynvml.nvmlDeviceGetGpuInstancePossiblePlacements, c_uint()
+        query, count = nvml.nvmlDeviceGetGpuInstancePossiblePlacements, c_uint()
         if unless(ABSENT, query, self._handle, profile_id, None, byref(count)) is None:
             return []
         found = (pynvml.c_nvmlGpuInstancePlacement_t * count.value)()
@@ -203,32 +202,30 @@ class Card:
         instances = {}
         for name, profile in self._profiles.items():
             kind = pynvml.c_nvmlGpuInstance_t
-            for handle in _handles(
-                pynvml.nvmlDeviceGetGpuInstances, kind, self._handle, profile.id
-            ):
-                info = pynvml.nvmlGpuInstanceGetInfo(handle)
+            for handle in _handles(nvml.nvmlDeviceGetGpuInstances, kind, self._handle, profile.id):
+                info = nvml.nvmlGpuInstanceGetInfo(handle)
                 instances[Instance(name, info.placement.start)] = _GpuInstance(handle, info.id)
         return instances
 
     def _mig_devices(self) -> dict[int, list[Any]]:
         """Handles by GPU instance ID. Their indices shift as neighbours come and go."""
         devices: dict[int, list[Any]] = {}
-        query = pynvml.nvmlDeviceGetMigDeviceHandleByIndex
-        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
+        query = nvml.nvmlDeviceGetMigDeviceHandleByIndex
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(self._handle)):
             if (handle := unless(_NO_DEVICE_THERE, query, self._handle, index)) is not None:
-                devices.setdefault(pynvml.nvmlDeviceGetGpuInstanceId(handle), []).append(handle)
+                devices.setdefault(nvml.nvmlDeviceGetGpuInstanceId(handle), []).append(handle)
         return devices
 
     def _slices(self, minor: int | None) -> Iterator[Device]:
         mig_devices = self._mig_devices()
         for instance, gpu_instance in self._instances().items():
             handles = mig_devices.get(gpu_instance.id, [])
-            uuids = tuple(pynvml.nvmlDeviceGetUUID(handle) for handle in handles)
+            uuids = tuple(nvml.nvmlDeviceGetUUID(handle) for handle in handles)
             sizes = [size for _, size in _compute_instances(gpu_instance.handle)]
             _require_visible(instance, sizes, handles)
             address = None
             if len(handles) == 1 and sizes == [compute_slices(instance.profile)]:
-                compute_id = pynvml.nvmlDeviceGetComputeInstanceId(handles[0])
+                compute_id = nvml.nvmlDeviceGetComputeInstanceId(handles[0])
                 address = DeviceAddress(uuids[0], minor, gpu_instance.id, compute_id)
             yield _device(Slice(self._index, instance), uuids, address, processes_on(handles))
 
@@ -238,7 +235,7 @@ def _cause(status: int) -> str:
 
 
 def _compute_profiles(gpu_instance: Any) -> list[Any]:
-    query = pynvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
+    query = nvml.nvmlGpuInstanceGetComputeInstanceProfileInfo
     shared = pynvml.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
     enums = range(pynvml.NVML_COMPUTE_INSTANCE_PROFILE_COUNT)
     return [info for enum in enums if (info := _profile_info(query, gpu_instance, enum, shared))]
@@ -255,7 +252,7 @@ def _fullest_compute(gpu_instance: Any, instance: Instance) -> int:
 
 def _compute_instances(gpu_instance: Any) -> list[tuple[Any, int]]:
     """Each one's handle and compute slices."""
-    query, kind = pynvml.nvmlGpuInstanceGetComputeInstances, pynvml.c_nvmlComputeInstance_t
+    query, kind = nvml.nvmlGpuInstanceGetComputeInstances, pynvml.c_nvmlComputeInstance_t
     sizes = {info.id: info.sliceCount for info in _compute_profiles(gpu_instance)}
     return [
         (handle, size)

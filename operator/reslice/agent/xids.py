@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from reslice.agent.answers import UNSUPPORTED
+from reslice.agent.calls import nvml
 
 _WHOLE_GPU = 0xFFFFFFFF
 _BATCH = 64
@@ -41,7 +42,7 @@ class XidWatch:
         if not self._supported:
             return
         try:
-            handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
+            handle = nvml.nvmlDeviceGetHandleByIndex(self._index)
         except pynvml.NVMLError:
             return  # The reading reports that.
         if self.is_open and _address(handle) in self._indices:
@@ -49,9 +50,9 @@ class XidWatch:
         self._free()
         self._indices[_address(handle)] = self._index
         try:
-            self._events = pynvml.nvmlEventSetCreate()
+            self._events = nvml.nvmlEventSetCreate()
             kind = pynvml.nvmlEventTypeXidCriticalError
-            pynvml.nvmlDeviceRegisterEvents(handle, kind, self._events)
+            nvml.nvmlDeviceRegisterEvents(handle, kind, self._events)
         except pynvml.NVMLError as error:
             self._free()
             if error.value in UNSUPPORTED:
@@ -62,7 +63,7 @@ class XidWatch:
         found: list[Xid] = []
         try:
             while self.is_open and len(found) < _BATCH:
-                event = pynvml.nvmlEventSetWait_v2(self._events, 0)
+                event = nvml.nvmlEventSetWait_v2(self._events, 0)
                 if event.eventType != pynvml.nvmlEventTypeXidCriticalError:
                     break
                 gpu = self._indices.get(_address(event.device), self._index)
@@ -83,7 +84,7 @@ class XidWatch:
         events, self._events = self._events, None
         if events is not None:
             with contextlib.suppress(pynvml.NVMLError):
-                pynvml.nvmlEventSetFree(events)
+                nvml.nvmlEventSetFree(events)
 
 
 def _address(handle: Any) -> int | None:

@@ -1,9 +1,14 @@
+import re
+from pathlib import Path
+
 import pynvml
 import pytest
 
+from reslice.agent import calls
+from reslice.agent.answers import if_answered
 from reslice.agent.devices import Reading
 from reslice.agent.driver import Driver
-from reslice.agent.metrics import DriverMetrics, counted
+from reslice.agent.metrics import DriverMetrics
 from reslice.model.faults import Fault
 
 
@@ -29,13 +34,25 @@ def metrics():
     ],
 )
 def test_a_refused_change_is_an_error_and_a_routine_no_is_not(
-    metrics, function, status, call, errors
+    metrics, monkeypatch, function, status, call, errors
 ):
+    def answer():
+        if status:
+            raise pynvml.NVMLError(status)
+        return "an answer"
+
+    monkeypatch.setattr(pynvml, function, answer)
     expected = [values(metrics, f"nvml_{name}_total") for name in ("calls", "errors")]
     expected[0][call] += 1
     expected[1][call] += errors
-    assert counted(function, lambda answer: answer)(status) == status
+    assert if_answered(getattr(calls.nvml, function)) == (None if status else "an answer")
     assert [values(metrics, f"nvml_{name}_total") for name in ("calls", "errors")] == expected
+
+
+def test_no_call_goes_past_the_count():
+    sources = (path.read_text() for path in Path(calls.__file__).parent.rglob("*.py"))
+    names = {name for source in sources for name in re.findall(r"pynvml[.](nvml\w+)", source)}
+    assert [name for name in names if callable(getattr(pynvml, name))] == []
 
 
 def test_a_gpu_is_unhealthy_while_it_is_unreadable_or_has_a_fault(metrics):
