@@ -5,11 +5,11 @@ import urllib.request
 
 import pytest
 
-from reslice.cli.overview.usage import parse_metrics
+from reslice.cli.status.usage import parse_metrics
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
+from tests.cli.importing.test_import import MIG, PARTED, PLUGIN, SHARED, SINGLE
 from tests.cli.saved import as_json
-from tests.cli.test_import import MIG, PARTED, PLUGIN, SHARED, SINGLE
 
 pytestmark = pytest.mark.cluster
 

@@ -1,1 +1,1 @@
-"""The command line: one file per command."""
+"""The command line. Each command has a file or a folder, and `main` lists them."""

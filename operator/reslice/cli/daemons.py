@@ -2,18 +2,12 @@
 
 import re
 from collections.abc import Coroutine
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
+from reslice.cli.errors import fail
 from reslice.cli.logs import LogFormat, set_up_logging
-from reslice.model.text import printable
-
-
-def fail(message: object, status: int = 1) -> NoReturn:
-    lines = (printable(line, 1000) for line in str(message).split("\n"))
-    typer.echo("reslice: " + "\n".join(lines), err=True)
-    raise typer.Exit(status)
 
 
 def checked_address(address: str | None) -> str | None:

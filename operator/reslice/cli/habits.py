@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperGroup
 
 from reslice.cli.completion import register_shells
-from reslice.cli.daemons import fail
+from reslice.cli.errors import ClusterError, InputError, fail, warn
 
 CLOSED_PIPE = 141
 """What a shell reports of a program that SIGPIPE has ended."""
@@ -32,6 +32,9 @@ class Commands(TyperGroup):
                 return super().invoke(ctx)
             finally:
                 sys.stdout.flush()  # At exit, a failure would be too late to handle.
+        except (InputError, ClusterError) as error:
+            warn(error)
+            raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
         except BrokenPipeError:
             _discard_output()
             raise typer.Exit(CLOSED_PIPE) from None

@@ -11,7 +11,7 @@ from reslice.cli import (
     doctor,
     explain,
     geometries,
-    import_,
+    importing,
     plan,
     planner,
     release,
@@ -35,7 +35,7 @@ app.command("status")(status.command)
 app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)
-app.command("import")(import_.command)
+app.command("import")(importing.command)
 app.command("simulate")(simulate.command)
 app.command("release")(release.command)
 app.command("completion")(completion.command)

@@ -1,17 +1,16 @@
 """`reslice release`."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from reslice.cli.daemons import fail
-from reslice.cli.sources import Context, Format, Kubeconfig, Output, reading_input
+from reslice.cli.errors import fail
+from reslice.cli.options import Context, Format, Kubeconfig, Output, namespace_option
 from reslice.model.names import GATE
-from reslice.model.text import counted, quoted
+from reslice.model.text import counted
 
 _SHOWN = 20
 _RIGHTS = "list and patch pods; -n names one namespace"
@@ -24,24 +23,8 @@ class _Outcome:
     error: str | None = None
 
 
-def _checked_namespace(name: str | None) -> str | None:
-    # An empty one, from an unset shell variable, must not come to mean all.
-    if name is not None and not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
-        raise typer.BadParameter(f"{quoted(name)} is not a namespace's name")
-    return name
-
-
 def command(
-    namespace: Annotated[
-        str | None,
-        typer.Option(
-            "--namespace",
-            "-n",
-            envvar="RESLICE_NAMESPACE",
-            callback=_checked_namespace,
-            help="Default: all namespaces.",
-        ),
-    ] = None,
+    namespace: Annotated[str | None, namespace_option("Default: all namespaces.")] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", envvar="RESLICE_DRY_RUN", help="Only list the pods.")
     ] = False,
@@ -52,8 +35,7 @@ def command(
     """Remove reslice's scheduling gate from every pod that has it. Other gates stay."""
     import asyncio
 
-    with reading_input():
-        outcome = asyncio.run(_release_all(kubeconfig, context, namespace, dry_run))
+    outcome = asyncio.run(_release_all(kubeconfig, context, namespace, dry_run))
     if output == Format.JSON:
         failed = [{"pod": pod, "message": text} for pod, text in outcome.failed.items()]
         print(json.dumps({"dryRun": dry_run, "released": outcome.released, "failed": failed}))
@@ -69,7 +51,7 @@ def command(
 async def _release_all(
     kubeconfig: Path | None, context: str | None, namespace: str | None, dry_run: bool
 ) -> _Outcome:
-    from reslice.cli.connection import connected, refusal
+    from reslice.cli.inputs.connection import connected, refusal
     from reslice.kube.api import Api, ApiError
     from reslice.webhook.release import gated_pods, key_of, release
 
@@ -91,7 +73,7 @@ async def _release_all(
 
 
 def _show(outcome: _Outcome, dry_run: bool) -> None:
-    from reslice.cli.screen import Screen
+    from reslice.cli.rendering.screen import Screen
 
     screen = Screen()
     if outcome.released:

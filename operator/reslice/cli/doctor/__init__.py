@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from reslice.cli.daemons import fail
-from reslice.cli.sources import Context, Format, Kubeconfig, Output
+from reslice.cli.errors import fail
+from reslice.cli.options import Context, Format, Kubeconfig, Output
 
 
 def command(
@@ -39,18 +39,14 @@ def command(
 def _cluster(kubeconfig: Path | None, context: str | None, as_json: bool) -> bool:
     import asyncio
 
-    from reslice.cli.connection import ClusterError
     from reslice.cli.doctor import report
     from reslice.cli.doctor.checks import examine
     from reslice.cli.doctor.findings import blocks
     from reslice.cli.doctor.reading import gather_facts
-    from reslice.cli.sources import reading_input
+    from reslice.planning.collector import collector_paused
 
-    try:
-        with reading_input():
-            facts = asyncio.run(gather_facts(kubeconfig, context))
-    except ClusterError as error:
-        fail(error)
+    with collector_paused():
+        facts = asyncio.run(gather_facts(kubeconfig, context))
     findings = examine(facts)
     # A pasted command must reach the cluster that was examined.
     target = {"--kubeconfig": kubeconfig and kubeconfig.absolute(), "--context": context}

@@ -5,8 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-import yaml
-
+from reslice.cli.rendering.objects import as_yaml
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
 
@@ -39,7 +38,7 @@ class Command:
         if self.document is None:
             return shlex.join(words)
         # No line of a mapping in YAML can be the bare end mark.
-        body = yaml.safe_dump(self.document, sort_keys=False)
+        body = as_yaml([self.document])
         return f"{shlex.join(words)} <<'{_END}'\n{body}{_END}"
 
 

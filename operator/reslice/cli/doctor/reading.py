@@ -8,10 +8,11 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
-from reslice.cli.connection import ClusterError, connected, refusal
 from reslice.cli.doctor.facts import Facts, Refusal, Right
 from reslice.cli.doctor.pods import PodCensus
 from reslice.cli.doctor.shipped import read_shipped
+from reslice.cli.errors import ClusterError
+from reslice.cli.inputs.connection import connected, refusal
 from reslice.kube.api import UNFINISHED, Api, ApiError
 from reslice.model import names
 from reslice.model.nodes import Node, parse_node

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity
-from reslice.cli.screen import Screen
+from reslice.cli.rendering.screen import Screen
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, printable

@@ -6,12 +6,12 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
+from reslice.cli.errors import InputError
 from reslice.cli.importing import parted, plugin, policies
 from reslice.cli.importing.allowing import Allowed
 from reslice.cli.importing.finding import Findings
 from reslice.cli.importing.policies import NOS_LABEL, STRATEGY_LABEL, Draft, Term
-from reslice.cli.importing.printing import yaml_text
-from reslice.cli.parsers import InputError
+from reslice.cli.rendering.objects import yaml_text
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, VERSION
 from reslice.model.policies import LabelValue, PolicySpec
 from reslice.model.records import Json, cause_of

@@ -4,10 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from reslice.cli.errors import InputError
 from reslice.cli.importing import parted, plugin
-from reslice.cli.importing.printing import yaml_text
-from reslice.cli.parsers import InputError, YamlParser
-from reslice.cli.shapes import checked
+from reslice.cli.inputs.parsers import YamlParser
+from reslice.cli.inputs.shapes import checked
+from reslice.cli.rendering.objects import yaml_text
 from reslice.model.records import Json, cause_of
 from reslice.model.tables import Table, files_of, parse_table
 from reslice.model.text import quoted

@@ -1,0 +1,81 @@
+"""`reslice demo`."""
+
+import shlex
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reslice.cli.errors import fail
+
+_CARVE_SECONDS = 0.2
+"""What researchers report for creating or destroying an instance on real GPUs."""
+
+
+def command(
+    keep: Annotated[
+        bool, typer.Option("--keep", envvar="RESLICE_KEEP", help="Keep running until Ctrl-C.")
+    ] = False,
+    binaries: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="RESLICE_BINARIES",
+            help="A folder with etcd, kube-apiserver and kube-scheduler. Default: download them.",
+        ),
+    ] = None,
+) -> None:
+    """Watch reslice carve and share simulated GPUs. Needs no root, Docker, cluster or GPU."""
+    from reslice.sandbox.binaries import SandboxError
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    try:
+        _run(binaries, keep)
+    except (SandboxError, OSError) as error:
+        fail(error)
+
+
+def _run(binaries: Path | None, keep: bool) -> None:
+    from rich.console import Console
+
+    from reslice.cli.demo.story import NODES, Story
+    from reslice.model.data import data_folder
+    from reslice.sandbox import deployment
+    from reslice.sandbox.binaries import kubernetes_binaries
+    from reslice.sandbox.controlplane import control_plane
+    from reslice.sandbox.driver import Machine
+    from reslice.sandbox.kubelet import stand_in_node
+    from reslice.sandbox.observer import Observer
+
+    console = Console(markup=False, highlight=False)
+    folder = kubernetes_binaries(binaries)
+    with ExitStack() as stack:
+        console.print("Starting a real API server and scheduler, with simulated GPUs and kubelets.")
+        plane = stack.enter_context(control_plane(folder))
+        deployment.install(plane)
+        stack.enter_context(deployment.planner(plane))
+        machines = {name: Machine.create(plane.root / name, gpus) for name, gpus in NODES.items()}
+        kubelets = {}
+        for name, machine in machines.items():
+            machine.slow("nvmlDeviceCreateGpuInstanceWithPlacement", _CARVE_SECONDS)
+            machine.slow("nvmlGpuInstanceDestroy", _CARVE_SECONDS)
+            kubelets[name] = stack.enter_context(stand_in_node(plane, name))
+            stack.enter_context(deployment.agent(plane, kubelets[name], machine))
+        Story(console, Observer(plane.client), machines, kubelets).tell()
+        if not keep:
+            console.print("\nThat is all. To try your own pods, run: reslice demo --keep")
+            return
+        lines = [
+            "\nThe cluster keeps running until Ctrl-C. In another terminal:\n",
+            f"export KUBECONFIG={shlex.quote(str(plane.kubeconfig))}",
+            f'export PATH="$PATH":{shlex.quote(str(folder))}',
+            f"kubectl apply -f {shlex.quote(str(data_folder('examples') / 'pod.yaml'))}",
+            "kubectl describe pod small-job",
+        ]
+        try:
+            console.print("\n".join(lines), soft_wrap=True)
+            signal.pause()
+        except KeyboardInterrupt:
+            console.print("Stopping.")

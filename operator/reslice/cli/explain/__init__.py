@@ -1,0 +1,49 @@
+"""`reslice explain`."""
+
+import json
+from typing import Annotated
+
+import typer
+
+from reslice.cli.options import (
+    AssumedMode,
+    Context,
+    Files,
+    Format,
+    Kubeconfig,
+    Mode,
+    Output,
+    namespace_option,
+)
+
+
+def command(
+    pod: Annotated[str, typer.Argument(metavar="POD", help="NAME or NAMESPACE/NAME.")],
+    namespace: Annotated[
+        str | None, namespace_option("Default: wherever a pod has that name.")
+    ] = None,
+    files: Files = None,
+    output: Output = Format.TEXT,
+    mig_mode: Mode = AssumedMode.KEEP,
+    kubeconfig: Kubeconfig = None,
+    context: Context = None,
+) -> None:
+    """Tell why a pod waits, node by node, and what would let it run."""
+    from reslice.cli.explain.answers import answer_for, answer_json, find_pod, show_answer
+    from reslice.cli.inputs.loading import load
+    from reslice.planning.collector import collector_paused
+    from reslice.planning.plan import plan
+
+    prefix, _, name = pod.rpartition("/")
+    # kubectl prints a pod's name as pod/NAME.
+    if prefix not in ("", "pod", "pods"):
+        namespace = prefix
+    with collector_paused():
+        cluster = load(files, kubeconfig, context, mig_mode, name)
+        subject = find_pod(cluster.snapshot.pods, namespace, name, "default" if files else None)
+        decided = plan(cluster.snapshot)
+    answer = answer_for(subject, cluster, decided)
+    if output == Format.JSON:
+        print(json.dumps(answer_json(answer, cluster, decided)))
+    else:
+        show_answer(answer, cluster, decided)

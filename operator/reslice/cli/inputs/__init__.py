@@ -1,0 +1,1 @@
+"""Objects from saved files or a live cluster, and the snapshot that they make."""

@@ -1,0 +1,144 @@
+"""The snapshot that the commands plan on, with what had to be assumed for it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from reslice.cli.inputs.admission import admission
+from reslice.cli.inputs.inventory import Inventory
+from reslice.model.budgets import BUDGET_KIND
+from reslice.model.names import POLICY_KIND, SHARING_KIND
+from reslice.model.nodes import Node
+from reslice.model.pods import Pod
+from reslice.model.policies import MigMode, Policy, PolicySpec
+from reslice.model.records import Json
+from reslice.model.sharing import Sharing, may_wait_for_devices
+from reslice.model.tables import Table
+from reslice.model.text import counted, listed
+from reslice.planning.estimates import estimate
+from reslice.planning.snapshot import Snapshot
+
+ASSUMED_POLICY = "(assumed)"
+
+_UNLIMITED = dict.fromkeys(("cpu", "memory", "ephemeral-storage", "pods"), 2**62)
+_BUILT_IN_PRIORITIES = {
+    "system-cluster-critical": 2_000_000_000,
+    "system-node-critical": 2_000_001_000,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Cluster:
+    snapshot: Snapshot
+    estimated: tuple[str, ...]
+    """The nodes whose layouts are a guess."""
+    warnings: tuple[str, ...]
+    knows_budgets: bool
+    """Otherwise there may be PodDisruptionBudgets that were not read."""
+    refusals: Mapping[str, str]
+    """By key, why the webhook would refuse a typed pod."""
+
+
+def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None) -> Cluster:
+    """`mig_mode` is that of the policy to assume. `now` defaults to the newest timestamp."""
+    now = inventory.newest_time() if now is None else now
+    warnings = list(inventory.warnings)
+    policies, sharing = (
+        tuple(replace(policy, created=policy.created or now) for policy in inventory.all(kind))
+        for kind in (POLICY_KIND, SHARING_KIND)
+    )
+    nodes, estimated = _nodes(inventory, sharing, warnings)
+    if not nodes:
+        warnings.append("No Node was found, so nothing can be placed.")
+    if workloads := +inventory.workloads:
+        kinds = listed(counted(count, kind) for kind, count in sorted(workloads.items()))
+        warnings.append(f"Skipped {kinds}: only objects of kind Pod are planned for.")
+    snapshot = Snapshot(
+        now=now,
+        nodes=nodes,
+        pods=(),
+        policies=policies or (Policy(ASSUMED_POLICY, 0, PolicySpec(mig_mode=mig_mode)),),
+        table=next(iter(inventory.all("ConfigMap")), Table()),
+        namespaces=inventory.all("Namespace"),
+        claims=inventory.all("PersistentVolumeClaim"),
+        volumes=inventory.all("PersistentVolume"),
+        sharing=sharing,
+        budgets=inventory.all(BUDGET_KIND),
+    )
+    admitted = admission(inventory.unadmitted, snapshot)
+    warnings += admitted.warnings
+    pods = _pods(inventory, inventory.values["Pod"] | admitted.pods, now, warnings)
+    knows_budgets = inventory.has_all_budgets or bool(snapshot.budgets)
+    return Cluster(
+        replace(snapshot, pods=pods), estimated, tuple(warnings), knows_budgets, admitted.refusals
+    )
+
+
+def _pods(
+    inventory: Inventory, pods: dict[str, Pod], now: float, warnings: list[str]
+) -> tuple[Pod, ...]:
+    """Waiting pods count as refused by the scheduler, and one with no date is created now."""
+    classes: dict[str, Json] = {
+        name: {"value": value} for name, value in _BUILT_IN_PRIORITIES.items()
+    }
+    classes |= inventory.values["PriorityClass"]
+    defaults = (raw for raw in classes.values() if raw.get("globalDefault"))
+    classes[""] = min(defaults, key=lambda raw: raw["value"], default={"value": 0})
+    missing = set()
+    for key, pod in pods.items():
+        if may_wait_for_devices(pod):
+            pod = pods[key] = replace(pod, refused=True, created=pod.created or now)
+        elif not pod.slices:
+            continue
+        if (name := inventory.class_names.get(key)) is None:
+            continue
+        if name not in classes:
+            missing.add(name)
+        elif classes[name] != {"value": 0}:
+            may_preempt = pod.may_preempt and classes[name].get("preemptionPolicy") != "Never"
+            pods[key] = replace(pod, priority=classes[name]["value"], may_preempt=may_preempt)
+    if missing:
+        names = listed(sorted(missing))
+        warnings.append(f"PriorityClass {names} was not found, and counts as priority 0.")
+    return tuple(pods.values())
+
+
+def _nodes(
+    inventory: Inventory, sharing: tuple[Sharing, ...], warnings: list[str]
+) -> tuple[tuple[Node, ...], tuple[str, ...]]:
+    """With the names of those whose layouts are a guess."""
+    bound = bound_pods(inventory.all("Pod"))
+    found = [
+        estimate(_with_room(node), bound.get(name, ()), sharing)
+        for name, node in sorted(inventory.values["Node"].items())
+    ]
+    warnings += node_warnings({s.node.name: [s.warning] for s in found if s.warning})
+    return tuple(s.node for s in found), tuple(s.node.name for s in found if s.estimated)
+
+
+def bound_pods(pods: Iterable[Pod]) -> dict[str, list[Pod]]:
+    """By node, those that may hold a device."""
+    bound: dict[str, list[Pod]] = {}
+    for pod in pods:
+        if pod.node and not pod.finished and not pod.placeholder:
+            bound.setdefault(pod.node, []).append(pod)
+    return bound
+
+
+def node_warnings(causes: Mapping[str, Iterable[str]]) -> list[str]:
+    """One line for each cause, however many nodes share it."""
+    nodes: dict[str, list[str]] = {}
+    for name, texts in causes.items():
+        for text in texts:
+            nodes.setdefault(text, []).append(name)
+    return [
+        f"{'Nodes' if len(names) > 1 else 'Node'} {listed(names, 3)}: {text.rstrip('.')}."
+        for text, names in nodes.items()
+    ]
+
+
+def _with_room(node: Node) -> Node:
+    """Whoever types a node and leaves out its CPU does not mean that it has none."""
+    stated = node.allocatable or node.capacity
+    if stated is node.allocatable and all(name in stated for name in _UNLIMITED):
+        return node
+    return replace(node, allocatable={**_UNLIMITED, **stated})

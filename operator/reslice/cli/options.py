@@ -1,0 +1,68 @@
+"""The flags that several commands share."""
+
+import re
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from reslice.model.text import quoted
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class AssumedMode(StrEnum):
+    KEEP = "Keep"
+    ENABLE = "Enable"
+    AUTO = "Auto"
+
+
+def files_option(text: str) -> Any:
+    names = "--filename", "--file", "-f"
+    return typer.Option(*names, envvar="RESLICE_FILENAME", metavar="PATH", help=text)
+
+
+def namespace_option(text: str) -> Any:
+    return typer.Option(
+        "--namespace", "-n", envvar="RESLICE_NAMESPACE", callback=_checked_namespace, help=text
+    )
+
+
+def output_option(text: str) -> Any:
+    return typer.Option("--output", "-o", envvar="RESLICE_OUTPUT", help=text)
+
+
+def _checked_namespace(name: str | None) -> str | None:
+    # An empty one, from an unset shell variable, must not come to mean all.
+    if name is not None and not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        raise typer.BadParameter(f"{quoted(name)} is not a namespace's name")
+    return name
+
+
+Files = Annotated[
+    list[Path] | None,
+    files_option(
+        "Saved objects: a file, a folder, or - for standard input. May be repeated. "
+        "Default: the live cluster."
+    ),
+]
+OnlyNamespace = Annotated[
+    str | None, namespace_option("List only this namespace's pods. All of them still count.")
+]
+Output = Annotated[Format, output_option("JSON leaves nothing out.")]
+Mode = Annotated[
+    AssumedMode,
+    typer.Option(
+        envvar="RESLICE_MIG_MODE",
+        case_sensitive=False,
+        help="The migMode to assume where no PartitionPolicy exists.",
+    ),
+]
+Kubeconfig = Annotated[
+    Path | None, typer.Option(envvar="RESLICE_KUBECONFIG", help="As for kubectl.")
+]
+Context = Annotated[str | None, typer.Option(envvar="RESLICE_CONTEXT", help="As for kubectl.")]

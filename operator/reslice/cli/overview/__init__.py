@@ -1,1 +1,0 @@
-"""What `reslice status` finds out, and how it shows that."""
