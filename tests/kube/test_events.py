@@ -154,9 +154,11 @@ def test_there_is_one_event_for_each_cause_also_across_restarts(plane, name):
     announce(plane, Notice(pod, "Full", "before"))
     announce(plane, Notice(pod, "Full", "after"))
     announce(plane, Notice(pod, "Carving", "at last", warning=False))
-    assert sorted((e["type"], e["reason"], e["message"]) for e in stored(plane, pod)) == [
-        ("Normal", "Carving", "at last"),
-        ("Warning", "Full", "after"),
+    assert sorted(
+        (e["type"], e["reason"], e["message"], e["count"]) for e in stored(plane, pod)
+    ) == [
+        ("Normal", "Carving", "at last", 1),
+        ("Warning", "Full", "after", 2),
     ]
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from reslice.kube.api import Api, ApiError, namespaced
 from reslice.kube.waking import sleep_until_set
+from reslice.model.records import Json
 from reslice.model.text import printable
 
 REFRESH_SECONDS = 30 * 60
@@ -46,8 +47,6 @@ class Told:
     at: float
     repeats: int
     """Attempts for this reason, after the first."""
-    count: int
-    """Attempts that worked."""
     failed: bool
 
 
@@ -128,33 +127,32 @@ class Announcer:
     async def _post(self, notice: Notice) -> None:
         """One attempt, so that an Event that keeps failing holds up no other."""
         subject, told = notice.subject, self._told.get(notice.subject)
-        repeats, count = 0, 0
-        if told and told.notice.reason == notice.reason:
-            repeats, count = told.repeats + 1, told.count
+        repeats = told.repeats + 1 if told and told.notice.reason == notice.reason else 0
         try:
-            await self._write(notice, count + 1)
+            await self._write(notice)
         except ApiError as error:
             _log.warning("Cannot post an Event on %s %s: %s", subject.kind, subject.name, error)
-            self._told[subject] = Told(notice, time.monotonic(), repeats, count, failed=True)
+            self._told[subject] = Told(notice, time.monotonic(), repeats, failed=True)
         else:
             words = subject.kind, subject.name, notice.reason, notice.message
             _log.info("%s %s: %s: %s", *words, extra=_log_fields(notice))
-            self._told[subject] = Told(notice, time.monotonic(), repeats, count + 1, failed=False)
+            self._told[subject] = Told(notice, time.monotonic(), repeats, failed=False)
 
-    async def _write(self, notice: Notice, count: int) -> None:
+    async def _write(self, notice: Notice) -> None:
         subject, now = notice.subject, timestamp()
         # One Event per subject and reason, also across restarts.
         digest = hashlib.sha256(f"{subject.uid} {notice.reason}".encode()).hexdigest()[:16]
         name = f"{subject.name[:200].rstrip('.-')}.{digest}"
         path = namespaced(subject.namespace or "default", "events")
-        update = {"message": printable(notice.message, 1000), "lastTimestamp": now, "count": count}
-        event = {
+        update: Json = {"message": printable(notice.message, 1000), "lastTimestamp": now}
+        event: Json = {
             "metadata": {"name": name},
             "involvedObject": {"apiVersion": "v1", **subject._asdict()},
             "type": "Warning" if notice.warning else "Normal",
             "reason": notice.reason,
             "source": self._source,
             "firstTimestamp": now,
+            "count": 1,
         }
         try:
             await self._api.create(path, event | update)
@@ -163,5 +161,6 @@ class Announcer:
                 raise
             if not notice.once:
                 stored = await self._api.get(f"{path}/{name}")
+                update["count"] = stored.get("count", 1) + 1
                 metadata = {"resourceVersion": stored["metadata"]["resourceVersion"]}
                 await self._api.patch(f"{path}/{name}", update | {"metadata": metadata})
