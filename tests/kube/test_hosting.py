@@ -27,7 +27,7 @@ ANSWERS = {
 
 class Cluster:
     def __init__(self, folder, monkeypatch):
-        self.good, self.seen = "old", []
+        self.good, self.seen, self.requests = "old", [], []
         self.expiries = asyncio.Queue()
         self._file = folder / "kubeconfig"
         monkeypatch.setenv("KUBECONFIG", str(self._file))
@@ -40,11 +40,12 @@ class Cluster:
             self.issue("old")
             yield
 
-    def issue(self, token, suffix=""):
+    def issue(self, token, suffix="", proxy=None):
+        through = {"proxy-url": proxy} if proxy else {}
         kubeconfig = {
             "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-            "clusters": [{"name": "c", "cluster": {"server": self.url + suffix}}],
+            "clusters": [{"name": "c", "cluster": {"server": self.url + suffix, **through}}],
             "users": [{"name": "c", "user": {"token": token}}],
         }
         self._file.write_text(json.dumps(kubeconfig))
@@ -52,6 +53,7 @@ class Cluster:
     async def _respond(self, request):
         token = request.headers["Authorization"].split()[-1]
         self.seen.append((request.path, token))
+        self.requests.append(request)
         if token != self.good:
             return web.json_response({"message": "Unauthorized"}, status=401)
         if "watch" in request.query:
@@ -183,7 +185,8 @@ def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address)
     asyncio.run(main())
 
 
-def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, monkeypatch):
+@pytest.fixture
+def watchable(monkeypatch):
     thing = {"metadata": {"name": "one", "uid": "1", "resourceVersion": "1"}}
     monkeypatch.setitem(ANSWERS["/api/v1/things"], "items", [thing])
     # kopf watches nothing until it has found these.
@@ -191,6 +194,8 @@ def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, monkeypatch):
     known = [*ANSWERS["/api/v1"]["resources"], namespaces]
     monkeypatch.setitem(ANSWERS["/api/v1"], "resources", known)
 
+
+def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, watchable):
     async def main():
         async with cluster.serving(), hosted(None) as host:
             woken, gap = asyncio.Event(), asyncio.Event()
@@ -202,6 +207,57 @@ def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, monkeypatch):
                 await asyncio.wait_for(gap.wait(), 30)
 
             assert await host.run(loop, woken.set, {("", "v1", "things"): ""}, on_gap=gap.set)
+
+    asyncio.run(main())
+
+
+def test_any_other_error_in_a_watch_ends_the_process_rather_than_leave_it_deaf(cluster, watchable):
+    async def main():
+        async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
+            cluster.expiries.put_nowait({"type": "ERROR", "object": {"code": 500}})
+            with pytest.raises(Exception, match="watch-stream"):
+                await host.run(asyncio.Event().wait, lambda: None, {("", "v1", "things"): ""})
+
+    asyncio.run(main())
+
+
+def test_kopf_goes_through_the_kubeconfigs_proxy_too(cluster, watchable):
+    async def main():
+        async with cluster.serving():
+            cluster.issue("old", proxy=cluster.url)
+            async with hosted(None) as host, asyncio.timeout(30):
+                woken = asyncio.Event()
+                await host.api.get("/api")
+                await host.run(woken.wait, woken.set, {("", "v1", "things"): ""})
+        # Only to a proxy does a request name the whole URL.
+        assert all(request.raw_path.startswith(cluster.url) for request in cluster.requests)
+
+    asyncio.run(main())
+
+
+def test_a_stop_while_kopf_is_still_looking_for_resources_is_a_clean_one(cluster, monkeypatch):
+    async def main():
+        asked = asyncio.Event()
+
+        async def overtaken(session, *arguments, **options):
+            """As aiohttp fails when a session closes while a request is being prepared."""
+            asked.set()
+            while not session.closed:  # noqa: ASYNC110 (a session tells nobody)
+                await asyncio.sleep(0.05)
+            raise AssertionError
+
+        monkeypatch.setattr(aiohttp.ClientSession, "_request", overtaken)
+        async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
+            assert await host.run(asked.wait, lambda: None, {})
+
+    asyncio.run(main())
+
+
+def test_the_api_server_is_told_who_writes(cluster):
+    async def main():
+        async with cluster.serving(), hosted(None) as host:
+            await host.api.patch("/api", {})
+        assert [request.headers["User-Agent"] for request in cluster.requests] == ["reslice"]
 
     asyncio.run(main())
 

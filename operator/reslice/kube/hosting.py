@@ -40,6 +40,9 @@ class Host:
         `watches` maps resources to field selectors. Their events only call `wake`: kopf misses
         deletions during a gap, so the loop lists again. `on_gap` is called when kopf itself
         lists again, as it does after a restart of the API server. `prepare` may add handlers.
+
+        kopf raises if a watched resource is removed, or if a watch sends an error other than 410,
+        as an API server without its watch cache does when etcd has no leader.
         """
         registry, stop = kopf.OperatorRegistry(), asyncio.Event()
         listed: set[str | None] = set()
@@ -67,7 +70,7 @@ class Host:
         kopf.on.probe(id="loop", registry=registry)(self._probe)
         settings = _settings(watches)
         prepare(registry, settings)
-        await kopf.operator(
+        await _operate(
             registry=registry,
             settings=settings,
             standalone=True,
@@ -97,6 +100,8 @@ class Host:
             token=header.split()[-1] if header else None,
             certificate_path=configuration.cert_file,
             private_key_path=configuration.key_file,
+            proxy_url=configuration.proxy,
+            trust_env=True,  # The client, too, follows HTTPS_PROXY.
         )
 
     async def _probe(self, **_: Any) -> str:
@@ -110,7 +115,24 @@ class Host:
 @contextlib.asynccontextmanager
 async def hosted(probe_address: str | None) -> AsyncIterator[Host]:
     async with client.ApiClient(await load_configuration()) as connection:
+        # The API server takes from this the name that managedFields and its audit log show.
+        connection.user_agent = "reslice"
         yield Host(connection, probe_address)
+
+
+async def _operate(**options: Any) -> None:
+    """`kopf.operator()`, but only a failure of kopf's main tasks is one.
+
+    If it is stopped while it looks for resources, those requests go on, and fail on its closed
+    session.
+    """
+    earlier = asyncio.all_tasks()
+    main_tasks = await kopf.spawn_tasks(**options)
+    with contextlib.suppress(Exception):
+        await kopf.run_tasks(main_tasks, ignored=earlier)
+    for task in main_tasks:
+        if not task.cancelled():
+            task.result()
 
 
 def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
