@@ -49,7 +49,7 @@ def chart_files(crds: str) -> dict[Path, str]:
             key = body["kind"], body["metadata"]["name"]
             text = yaml.dump(_names_first(body), Dumper=_Dumper, sort_keys=False, width=100)
             versions.setdefault(key, dict.fromkeys(rendered, ""))[choice] = f"---\n{text}"
-    files = defaultdict(lambda: "{{- /* " + _HEADER + " */}}\n")
+    files: dict[Path, str] = defaultdict(lambda: "{{- /* " + _HEADER + " */}}\n")
     for (kind, name), texts in sorted(versions.items()):
         files[CHART / f"templates/{kind.lower()}.yaml"] += _template(kind, name, woven(texts))
     return {CHART / "Chart.yaml": _description(), **files}

@@ -27,8 +27,7 @@ def kustomized(folder: Path, overlay: str, components: Sequence[str]) -> list[Js
     file = folder / "kustomization.yaml"
     chosen = {"resources": [f"overlays/{overlay}"], "components": list(components)}
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | chosen))
-    command = [kubernetes_binaries() / "kubectl", "kustomize", folder]
-    text = subprocess.check_output(command)
+    text = subprocess.check_output([kubernetes_binaries() / "kubectl", "kustomize", folder])
     return in_order(yaml.load_all(text, yaml.CSafeLoader))
 
 
