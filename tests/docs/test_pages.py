@@ -16,7 +16,7 @@ from reslice.model.policies import PolicySpec
 from reslice.model.sharing import SharingSpec
 from reslice.model.tables import parse_table
 from tests.cli import saved
-from tests.support.manual import PAGES, ROOT, arguments_in, blocks, commands
+from tests.docs.manual import PAGES, ROOT, arguments_in, blocks, commands
 
 COMMANDS = typer.main.get_command(app).commands
 SPECS = {"PartitionPolicy": PolicySpec, "SharingPolicy": SharingSpec}

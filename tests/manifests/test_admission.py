@@ -263,7 +263,7 @@ def test_harmless_variants_of_the_placeholder_are_admitted(agent, pod):
 
 
 def test_an_agent_of_the_first_release_creates_and_deletes_its_placeholder(agent):
-    (released,) = deployment.objects_in(Path(__file__).parent / "support/released-placeholder.yaml")
+    (released,) = deployment.objects_in(Path(__file__).parent / "released-placeholder.yaml")
 
     deleted = agent.delete(pod_path(agent.post(PODS, released)))
 
