@@ -1,6 +1,8 @@
 PYTHON ?= python3
 SEED ?= 1
 BIN := .venv/bin
+BENCHMARKS ?= node topology update takeover burst scale eviction saved commands live webhook traces \
+	prediction races
 
 .PHONY: demo test test-cluster test-rest lint chaos bench generate check-image
 
@@ -28,8 +30,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/pip install --quiet --editable ".[bench]"
-	for name in node topology update takeover burst scale eviction saved live webhook traces races; do \
-		$(BIN)/python -m benchmarks.$$name || exit; done
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites every derived file. docs/development.md lists them.
 generate: .venv/.dev
