@@ -185,6 +185,11 @@ CASES = {
         "blocker SingleStrategy",
     ),
     "single kept": (facts(node("n1", "", labels=ONLY_SINGLE), WHOLE_POD, KEPT), ""),
+    "time slices": (
+        facts(node("n1", "", labels={"nvidia.com/gpu.replicas": "4"}), operators_plugin("n1")),
+        "warning TimeSlicing, blocker OtherPlugin",
+    ),
+    "one replica": (facts(node("n1", "", labels={"nvidia.com/gpu.replicas": "1"})), ""),
     "single as a mere default": (
         facts(node("n1", "", labels={"nvidia.com/mig.strategy": "single"})),
         "",
@@ -274,6 +279,14 @@ def test_findings(case):
     ("labels", "profile", "resource", "replicas"),
     [
         ({"nvidia.com/gpu.product": "A30-MIG-1g.6gb.me"}, "1g.6gb+me", "gpu", 1),
+        ({"nvidia.com/gpu.product": "A30-MIG-1g.6gbme"}, "1g.6gb+me", "gpu", 1),
+        ({"nvidia.com/gpu.product": "T4-SHARED", "nvidia.com/gpu.replicas": "4"}, None, "gpu", 4),
+        ({"nvidia.com/gpu.product": "T4", "nvidia.com/gpu.replicas": "2"}, None, "gpu.shared", 2),
+        ({"cloud.google.com/gke-max-shared-clients-per-gpu": "3"}, None, "gpu", 3),
+        (
+            {"nvidia.com/gpu.replicas": "0", "nvidia.com/mig-1g.6gb.me.replicas": "2"},
+            *("1g.6gb+me", "mig-1g.6gb.me.shared", 2),
+        ),
         (
             {"nvidia.com/gpu.product": "A30-MIG-1g.6gb-SHARED", "nvidia.com/gpu.replicas": "4"},
             *("1g.6gb", "gpu", 4),
@@ -289,8 +302,10 @@ def test_the_sharing_policy_offers_what_the_node_offered(labels, profile, resour
     (finding,) = examine(facts(node("n1", "", labels=labels)))
 
     spec = finding.fix[1].document["spec"]
-    assert spec["devices"] == {"profiles": [profile]}
+    assert spec.get("devices") == (profile and {"profiles": [profile]})
     assert (spec["resourceName"], spec["replicas"]) == (f"nvidia.com/{resource}", replicas)
+    key, _, value = finding.fix[0].words[-1].partition("=")
+    assert examine(facts(node("n1", "", labels=labels | {key: value}), sharing(**spec))) == []
 
 
 def test_a_crd_with_fewer_values_is_outdated_and_one_with_more_is_not():

@@ -49,7 +49,10 @@ def _cluster(kubeconfig: Path | None, context: str | None, as_json: bool) -> boo
         facts = asyncio.run(gather_facts(kubeconfig, context))
     findings = examine(facts)
     # A pasted command must reach the cluster that was examined.
-    target = {"--kubeconfig": kubeconfig and kubeconfig.absolute(), "--context": context}
+    target = {
+        "--kubeconfig": kubeconfig and kubeconfig.expanduser().absolute(),
+        "--context": context,
+    }
     flags = [f"{flag}={value}" for flag, value in target.items() if value]
     (report.print_json if as_json else report.show)(facts, findings, flags)
     return blocks(findings)

@@ -1,6 +1,14 @@
 """All checks of a cluster, in the order in which their fixes are safe to run."""
 
-from reslice.cli.doctor import agents, autoscalers, delivery, installation, policies, rivals
+from reslice.cli.doctor import (
+    agents,
+    autoscalers,
+    delivery,
+    installation,
+    policies,
+    rivals,
+    sharing,
+)
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Finding
 from reslice.cli.doctor.selecting import with_selectors
@@ -18,7 +26,8 @@ _CHECKS = (
     agents.agents,
     # It undoes any carving, so it leaves before there is a policy.
     rivals.mig_managers,
-    policies.single_strategy,
+    sharing.single_strategy,
+    sharing.time_slices,
     policies.policies,
     policies.mig_capability,
     # Last: from then until the agent serves, the node offers no GPU.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from reslice.cli.rendering.objects import as_yaml
-from reslice.model.names import NAMESPACE
+from reslice.model.names import GROUP, NAMESPACE, VERSION
 from reslice.model.records import Json
 
 _END = "EOF"
@@ -69,6 +69,11 @@ def in_our_namespace(*words: str) -> Command:
 
 def applying(document: Json) -> Command:
     return Command(("kubectl", "apply", "-f", "-"), document=document)
+
+
+def applying_policy(kind: str, name: str, spec: Json) -> Command:
+    about = {"apiVersion": f"{GROUP}/{VERSION}", "kind": kind, "metadata": {"name": name}}
+    return applying(about | {"spec": spec})
 
 
 def labelling(nodes: Iterable[str], change: str) -> Command:

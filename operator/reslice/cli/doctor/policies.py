@@ -1,101 +1,27 @@
 """Checks of what the policies select, and of what the GPUs under them can do."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import (
-    Command,
     Finding,
     Severity,
-    applying,
+    applying_policy,
     in_our_namespace,
     kubectl,
-    labelling,
 )
 from reslice.model.families import family_of
 from reslice.model.layouts import WHOLE
-from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, POLICY_KIND, SHARING_KIND, VERSION
+from reslice.model.names import GEOMETRY_CONFIGMAP, POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode, Policy
-from reslice.model.profiles import MIG_PREFIX, PROFILE_PATTERN, WHOLE_GPU, profile_of, resource_of
-from reslice.model.records import Json
 from reslice.model.selectors import selects
 from reslice.model.sharing import Sharing
 from reslice.model.text import listed
 from reslice.planning.estimates import PRODUCT_LABEL, split_product
 
-_SINGLE = f"{GROUP}/single"
 _TOLD_ELSEWHERE = ("NoNodes", "NodeProblem", "InvalidSpec")
-
-
-class _Single(NamedTuple):
-    """How a node's slices were offered."""
-
-    profile: str
-    resource: str
-    replicas: int
-
-
-def single_strategy(facts: Facts) -> Iterator[Finding]:
-    groups: dict[tuple[Severity, _Single], list[str]] = defaultdict(list)
-    for node, severity in facts.concerned if facts.sharing is not None else ():
-        single = _single(node)
-        if single and not any(_keeps(policy, node, single) for policy in facts.sharing or ()):
-            # The labels outlast a move to the names of slices. Pods tell if the old one is in use.
-            is_used = facts.workloads is None or node.name in facts.workloads.holding_whole
-            groups[severity if is_used else Severity.WARNING, single].append(node.name)
-    for (severity, single), names in groups.items():
-        profile, resource, replicas = single
-        value = resource_of(profile).removeprefix(MIG_PREFIX)
-        value += f"-x{replicas}" if replicas > 1 else ""
-        value += ".shared" if resource != WHOLE_GPU else ""
-        # Not by NVIDIA's labels, which change as soon as a GPU has two kinds of slice.
-        spec = {
-            "nodeSelector": {"matchLabels": {_SINGLE: value}},
-            "devices": {"profiles": [profile]},
-            "resourceName": resource,
-            "replicas": replicas,
-        }
-        fix = (
-            labelling(names, f"{_SINGLE}={value}"),
-            _applied(SHARING_KIND, f"single-{value}", spec),
-        )
-        message = (
-            f"Pods get a {profile} slice by asking for {resource} (the `single` strategy), and the "
-            f"agent would offer it as {resource_of(profile)}. This SharingPolicy keeps them "
-            "schedulable. New nodes of the pool need the label too."
-        )
-        yield Finding(severity, "SingleStrategy", message, tuple(names), fix)
-
-
-def _single(node: Node) -> _Single | None:
-    product = node.labels.get(PRODUCT_LABEL, "")
-    size = split_product(product)[1] or node.labels.get("cloud.google.com/gke-gpu-partition-size")
-    profile = profile_of(f"{MIG_PREFIX}{size}") or ""
-    if not re.fullmatch(PROFILE_PATTERN, profile):
-        return None
-    sharers = node.labels.get("cloud.google.com/gke-max-shared-clients-per-gpu")
-    text = sharers or node.labels.get("nvidia.com/gpu.replicas", "")
-    replicas = int(text) if re.fullmatch("[1-9][0-9]{0,2}", text) else 1
-    # NVIDIA marks the product only where the shares keep the plain name.
-    is_renamed = replicas > 1 and not sharers and not product.endswith("-SHARED")
-    return _Single(profile, f"{WHOLE_GPU}.shared" if is_renamed else WHOLE_GPU, replicas)
-
-
-def _keeps(policy: Sharing, node: Node, single: _Single) -> bool:
-    return (
-        selects(policy.spec.node_selector.requirements, node.labels)
-        and single.profile in (policy.spec.devices.profiles or ())
-        and policy.spec.resource_name == single.resource
-    )
-
-
-def _applied(kind: str, name: str, spec: Json) -> Command:
-    about = {"apiVersion": f"{GROUP}/{VERSION}", "kind": kind, "metadata": {"name": name}}
-    return applying(about | {"spec": spec})
 
 
 def policies(facts: Facts) -> Iterator[Finding]:
@@ -106,7 +32,7 @@ def policies(facts: Facts) -> Iterator[Finding]:
     kinds = [raw["kind"] for raw in facts.stored_policies]
     if facts.gpu_nodes and facts.policies is not None and POLICY_KIND not in kinds:
         message = "No PartitionPolicy exists, so nothing is carved. This one selects all GPU nodes."
-        fix = (_applied(POLICY_KIND, "default", {}),)
+        fix = (applying_policy(POLICY_KIND, "default", {}),)
         yield Finding(Severity.NOTE, "NoPolicy", message, fix=fix)
     yield from _selecting_nothing(facts)
     yield from _not_ready(facts)
