@@ -1,3 +1,4 @@
+import base64
 import json
 import textwrap
 
@@ -249,6 +250,33 @@ def test_the_nodes_labels_outrank_the_strategy_in_the_values(file):
     assert spec["nodeSelector"] == {"matchLabels": {MIG: "small", **SINGLE}}
 
 
+def variables(**values):
+    return {"env": [{"name": name, "value": value} for name, value in values.items()]}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"config": {"name": "", "map": {}}, "migStrategy": None, "deviceListStrategy": None},
+        {"flags": {"failOnInitError": True, "plugin": {"deviceListStrategy": "envvar"}}},
+        {"devicePlugin": variables(DEVICE_ID_STRATEGY="uuid", NVIDIA_VISIBLE_DEVICES="all")},
+    ],
+)
+def test_a_plugin_with_the_usual_settings_needs_one_policy_and_no_note(file, config):
+    objects, notes = imported(file(config))
+
+    assert (specs(objects), notes) == ({"imported-as-they-are": {"migMode": "Keep"}}, "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_config_that_kubectl_has_filed_as_binary_is_read(file, encoding):
+    data = base64.b64encode(f"# Größe\n{PLUGIN}".encode(encoding)).decode()
+
+    objects, _ = imported(file(in_configmap() | {"binaryData": {"default": data}}))
+
+    assert [spec["replicas"] for spec in specs(objects, "SharingPolicy").values()] == [4, 2]
+
+
 def sharing_by(way, **fields):
     resource = {"name": "gpu", "replicas": 2} | fields.pop("resource", {})
     return {"version": "v1", "sharing": {way: {"resources": [resource], **fields}}}
@@ -273,6 +301,24 @@ def sharing_by(way, **fields):
             {"flags": {"plugin": {"deviceListStrategy": ["envvar", "cdi-cri"]}}},
             'RESLICE_DEVICE_LIST_STRATEGY="envvar,cdi-cri"',
         ),
+        ({"deviceListStrategy": "cdi-cri"}, 'RESLICE_DEVICE_LIST_STRATEGY="cdi-cri"'),
+        ({"migStrategy": None, "compatWithCPUManager": True}, 'RESLICE_PASS_DEVICE_SPECS="true"'),
+        ({"migStrategy": "mixed", "gdsEnabled": True}, "Not carried over: 'gdsEnabled'"),
+        (
+            {"devicePlugin": variables(DEVICE_LIST_STRATEGY="volume-mounts")},
+            'RESLICE_DEVICE_LIST_STRATEGY="volume-mounts"',
+        ),
+        (
+            {"containers": [{"image": "k8s-device-plugin:1", **variables(MIG_STRATEGY="single")}]},
+            "the single strategy, since",
+        ),
+        ({"devicePlugin": {"config": {"name": "ts"}}}, "time slices in the ConfigMap 'ts'"),
+        (
+            {"mig": {"strategy": "mixed"}, "migManager": {"config": {"name": "ours"}}},
+            "layouts in the ConfigMap 'ours'",
+        ),
+        (as_list(parted(), node("n", labels={MIG: "b"})), f"'b', which nodes' label {MIG} names"),
+        ([parted(f"c{gpu}", devices=[gpu]) for gpu in range(11)], "These are 13 policies"),
         (NOS.replace("A30", "A31"), "'A31' is none that reslice knows"),
         (NOS + "---\nkind: ElasticQuota\n", "nos's elastic quotas"),
     ],

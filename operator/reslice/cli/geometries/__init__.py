@@ -28,7 +28,7 @@ def command(
         ),
     ] = False,
 ) -> None:
-    """List the GPU families, show what a model can build, or validate a geometry table."""
+    """Show what GPUs can build, or validate a geometry table. By itself, list the families."""
     from reslice.cli.geometries import catalogue, tables
 
     found = {model: catalogue.find_family(model) for model in models or ()}

@@ -1,7 +1,6 @@
 """Validates geometry tables, and prints them as a ConfigMap."""
 
 import io
-import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -10,7 +9,7 @@ from pathlib import Path
 import typer
 
 from reslice.cli.errors import InputError, warn
-from reslice.cli.inputs.files import files_in, objects_in, opened
+from reslice.cli.inputs.files import files_in, objects_in, opened, texts_in
 from reslice.cli.inputs.shapes import checked
 from reslice.cli.rendering.objects import as_yaml
 from reslice.cli.rendering.screen import Screen
@@ -20,7 +19,7 @@ from reslice.model.families import Family, families, model_key
 from reslice.model.hardware import Gpu
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.nodes import parse_node
-from reslice.model.tables import Table, TableError, files_of, parse_table
+from reslice.model.tables import Table, TableError, parse_table
 from reslice.model.text import counted
 from reslice.planning.conditions import table_warnings
 from reslice.planning.snapshot import Snapshot
@@ -60,14 +59,7 @@ def _in_configmaps(text: str) -> dict[str, str]:
     ours = [raw for raw in found if raw["metadata"].get("name") == GEOMETRY_CONFIGMAP] or found
     if len(ours) != 1:
         raise InputError(f"expected a table or one ConfigMap {GEOMETRY_CONFIGMAP}")
-    return {
-        key: content if isinstance(content, str) else _decoded(content)
-        for key, content in files_of(ours[0]).items()
-    }
-
-
-def _decoded(content: bytes) -> str:
-    return content.decode(json.detect_encoding(content))
+    return texts_in(ours[0])
 
 
 def _parsed(tables: Mapping[str, str]) -> Table:

@@ -74,7 +74,7 @@ def command(
     ] = False,
     output: Annotated[Form, output_option("Text is YAML.")] = Form.YAML,
 ) -> None:
-    """Turn a nos, mig-parted or NVIDIA device plugin config into policies.
+    """Turn nos, mig-parted or device plugin configs into policies.
 
     It prints them, and changes nothing. What cannot be carried over is named on standard error.
     """

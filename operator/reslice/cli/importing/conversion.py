@@ -22,6 +22,7 @@ from reslice.model.text import listed, quoted
 from reslice.planning.estimates import PRODUCT_LABEL, split_product
 
 TABLE_KEY = "imported.yaml"
+MANY_POLICIES = 10
 
 _T = TypeVar("_T")
 _LABEL_VALUE: TypeAdapter[str] = TypeAdapter(LabelValue)
@@ -38,13 +39,13 @@ class Options:
 
 
 def convert(found: Findings, options: Options) -> tuple[list[Json], list[str]]:
-    from_nvidia = bool(found.layouts or found.plugins or found.strategy)
+    from_nvidia = bool(found.layouts or found.plugins or found.has_plugin or found.strategy)
     if not (from_nvidia or found.tables):
         raise InputError(
             "found no nos geometries (allowedGeometries), mig-parted config (mig-configs) or "
             "device plugin config (flags, sharing)"
         )
-    notes = list(found.notes)
+    notes = [*found.notes, *_missing_configmaps(found)]
     chosen = {name: _named(found.layouts, name, "--config") for name in options.configs}
     drafts = [policies.for_nos()] if found.tables else []
     if found.tables:
@@ -57,11 +58,25 @@ def convert(found: Findings, options: Options) -> tuple[list[Json], list[str]]:
         for draft in _for_nvidia(found, chosen, options, notes):
             drafts.append(draft._replace(terms=draft.terms + apart * (draft.kind == POLICY_KIND)))
     objects = _objects(drafts)
+    if len(objects) > MANY_POLICIES and not found.nodes:
+        notes.append(
+            f"These are {len(objects)} policies. To get only those that your nodes use, add a "
+            "file from: kubectl get nodes -o yaml"
+        )
     notes += _uncovered(found.nodes, objects)
     if not options.any_layout:
         # First, so that no policy is in force before its limits.
         objects[:0] = _configmap(found, chosen or found.layouts, notes)
     return objects, list(dict.fromkeys(notes))
+
+
+def _missing_configmaps(found: Findings) -> Iterator[str]:
+    for name, configs, lost in (
+        (found.layouts_configmap, found.layouts, "MIG modes and layouts"),
+        (found.plugins_configmap, found.plugins, "time slices"),
+    ):
+        if name and not configs:
+            yield f"Not carried over: the {lost} in the ConfigMap {quoted(name)}. Add it as a file."
 
 
 def _named(configs: Mapping[str, _T], name: str, where: str) -> _T:
@@ -86,6 +101,7 @@ def _for_nvidia(
     plugins |= {} if default is None else {default: found.plugins[default]}
     for name, config in plugins.items():
         notes += (f"{quoted(name)}: {note}" if name else note for note in config.notes)
+    notes += _unknown_configs(found)
     notes += _layout_notes(layouts, options.keep_ready)
     labelled = {labels.get(STRATEGY_LABEL) for labels in found.nodes.values()} - {None}
     # The labels tell what is in force, which may differ from node to node.
@@ -112,6 +128,15 @@ def _selectable(
     if nodes and (idle := [name for name in usable if name not in in_use]):
         notes.append(f"No policy for {listed(idle, 3)}: no node's label {label} has that value.")
     return {name: config for name, config in usable.items() if not nodes or name in in_use}
+
+
+def _unknown_configs(found: Findings) -> Iterator[str]:
+    for label, configs in ((parted.LABEL, found.layouts), (plugin.LABEL, found.plugins)):
+        in_use = {labels[label] for labels in found.nodes.values() if label in labels}
+        # The GPU Operator gives all-disabled to every node, whatever its config.
+        if unknown := sorted(in_use - {*configs, "all-disabled"}):
+            names = listed(map(quoted, unknown), 3)
+            yield f"Not carried over: {names}, which nodes' label {label} names and no file has."
 
 
 def _is_label_value(name: str) -> bool:

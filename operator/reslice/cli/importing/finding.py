@@ -6,18 +6,19 @@ from typing import Any
 
 from reslice.cli.errors import InputError
 from reslice.cli.importing import parted, plugin
+from reslice.cli.inputs.files import texts_in
 from reslice.cli.inputs.parsers import YamlParser
 from reslice.cli.inputs.shapes import checked
 from reslice.cli.rendering.objects import yaml_text
 from reslice.model.records import Json, cause_of
-from reslice.model.tables import Table, files_of, parse_table
+from reslice.model.tables import Table, parse_table
 from reslice.model.text import quoted
 
 MAX_WRAPPINGS = 3
 """Of YAML in a string: Argo CD holds Helm values that hold a config."""
 
 _HOLDS_YAML = re.compile(
-    r'\b(mig-configs|allowedGeometries|migStrategy|timeSlicing|mps|flags|strategy)"?:'
+    r'\b(mig-configs|allowedGeometries|migStrategy|timeSlicing|mps|flags|strategy|devicePlugin)"?:'
     r'|\bversion"?:\s*"?v1\b|^\s*- "?\dg\.\d+gb',
     re.MULTILINE,
 )
@@ -36,7 +37,12 @@ class Findings:
     layouts: dict[str, parted.Config] = field(default_factory=dict)
     plugins: dict[str, plugin.Config] = field(default_factory=dict)
     """By key. A bare file has the empty name."""
+    has_plugin: bool = False
+    """Its values, a ClusterPolicy or its DaemonSet were found, which need not hold a config."""
     default_plugin: str | None = None
+    layouts_configmap: str | None = None
+    plugins_configmap: str | None = None
+    """The two that the values or the ClusterPolicy refer to."""
     strategy: str | None = None
     """From Helm values or a ClusterPolicy, which outrank the plugin's config."""
     nodes: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -59,7 +65,7 @@ class Findings:
 
     def _extent(self) -> object:
         sizes = map(len, (self.tables, self.layouts, self.plugins, self.nodes, self.notes))
-        return *sizes, self.default_plugin, self.strategy
+        return *sizes, self.has_plugin, self.default_plugin, self.strategy
 
     def _text(self, text: str, key: str, depth: int) -> None:
         if depth > MAX_WRAPPINGS or (key, text) in self._seen:
@@ -113,21 +119,44 @@ class Findings:
         return True
 
     def _wrapper(self, value: Json, key: str, depth: int) -> None:
-        strategy = value.get("strategy") if key == "mig" else value.get("migStrategy")
-        if strategy in _STRATEGIES:
-            self.strategy = strategy
         if value.get("kind") == "ConfigMap":
-            files = files_of(checked("ConfigMap", value | {"metadata": {}}))
-            value = {k: v if isinstance(v, str) else v.decode("utf-16") for k, v in files.items()}
-        # The plugin's own chart, and then the GPU Operator.
-        config = value.get("config")
-        if isinstance(config, dict) and ("map" in config or key == "devicePlugin"):
-            default = config.get("default")
-            self.default_plugin = default if default and isinstance(default, str) else None
+            value = texts_in(checked("ConfigMap", value | {"metadata": {}}))
+        else:
+            self._settings(value, key)
         for name, inner in value.items():
             # kubectl keeps a copy of the whole object in an annotation.
             if name not in ("metadata", "status"):
                 self._value(inner, name, depth)
+
+    def _settings(self, value: Json, key: str) -> None:
+        """Of the GPU Operator, of the plugin's own chart, or of the plugin's container."""
+        config = value["config"] if isinstance(value.get("config"), dict) else {}
+        name, default = (_text_at(config, field) for field in ("name", "default"))
+        if key == "mig" and value.get("strategy") in _STRATEGIES:
+            self.strategy = value["strategy"]
+        if key == "migManager" and name:
+            self.layouts_configmap = name
+        is_chart = "map" in config or "migStrategy" in value or plugin.has_settings(value)
+        is_container = "k8s-device-plugin" in str(value.get("image")) and "env" in value
+        if not (is_chart or is_container or key == "devicePlugin"):
+            return
+        settings = value | _variables(value)
+        self.has_plugin = True
+        self.plugins_configmap = name or self.plugins_configmap
+        self.default_plugin = default or self.default_plugin
+        self.notes += plugin.setting_notes(settings)
+        if (strategy := settings.get("MIG_STRATEGY", value.get("migStrategy"))) in _STRATEGIES:
+            self.strategy = strategy
+
+
+def _text_at(value: Json, key: str) -> str | None:
+    found = value.get(key)
+    return found if found and isinstance(found, str) else None
+
+
+def _variables(value: Json) -> Json:
+    entries = value["env"] if isinstance(value.get("env"), list) else ()
+    return {str(e.get("name")): e.get("value") for e in entries if isinstance(e, dict)}
 
 
 def _documents(text: str, must_parse: bool) -> list[Any]:

@@ -1,7 +1,7 @@
 """A config of NVIDIA's device plugin."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -15,11 +15,23 @@ from reslice.model.text import quoted
 LABEL = "nvidia.com/device-plugin.config"
 
 _AGENT_VARIABLES = {
-    "flags.nvidiaDriverRoot": "RESLICE_HOST_DRIVER_ROOT",
-    "flags.plugin.deviceListStrategy": "RESLICE_DEVICE_LIST_STRATEGY",
-    "flags.plugin.passDeviceSpecs": "RESLICE_PASS_DEVICE_SPECS",
+    "nvidiadriverroot": "RESLICE_HOST_DRIVER_ROOT",
+    "deviceliststrategy": "RESLICE_DEVICE_LIST_STRATEGY",
+    "passdevicespecs": "RESLICE_PASS_DEVICE_SPECS",
+    "compatwithcpumanager": "RESLICE_PASS_DEVICE_SPECS",
 }
-_AS_THE_AGENT_DOES = {("flags.plugin.deviceIDStrategy", "uuid")}
+_USUAL = {
+    "nvidiadriverroot": (),
+    "nvidiadevroot": (),
+    "deviceliststrategy": ("envvar",),
+    "deviceidstrategy": ("uuid",),
+    "devicediscoverystrategy": ("auto", "nvml"),
+    "dpdisablehealthchecks": (),
+    "failoniniterror": ("true", "false"),
+    **dict.fromkeys(("passdevicespecs", "compatwithcpumanager"), ("false",)),
+    **dict.fromkeys(("gdsenabled", "gdrcopyenabled", "mofedenabled"), ("false",)),
+}
+"""The plugin's settings, each with the values that call for no change to the agent."""
 
 
 class _Lenient(Record):
@@ -86,7 +98,7 @@ def is_config(raw: Json) -> bool:
 
 def parse(raw: Json) -> Config:
     file = _File.model_validate(raw)
-    shared, notes = {}, list(_setting_notes(file))
+    shared, notes = {}, list(_notes_on(_unread(file, "")))
     by_mps = bool(file.sharing.mps.resources)
     way = file.sharing.mps if by_mps else file.sharing.time_slicing
     for resource in way.resources:
@@ -124,12 +136,28 @@ def _sharing_notes(way: _Replicated, by_mps: bool) -> Iterator[str]:
         )
 
 
-def _setting_notes(file: _File) -> Iterator[str]:
-    for path, value in _unread(file, ""):
+def has_settings(raw: Json) -> bool:
+    return any(_setting(name) in _USUAL for name in raw)
+
+
+def setting_notes(raw: Json) -> Iterator[str]:
+    """For the plugin's Helm values or variables. What else is among them is passed over."""
+    return _notes_on((k, v) for k, v in raw.items() if _setting(k) in _USUAL and v is not None)
+
+
+def _setting(path: str) -> str:
+    """The same for flags.plugin.passDeviceSpecs and PASS_DEVICE_SPECS."""
+    return path.rpartition(".")[2].replace("_", "").lower()
+
+
+def _notes_on(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
+    for path, value in settings:
         text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        if variable := _AGENT_VARIABLES.get(path):
+        if text.lower() in _USUAL.get(_setting(path), ()):
+            continue
+        if variable := _AGENT_VARIABLES.get(_setting(path)):
             yield f"In place of {path}, give the agent {variable}={json.dumps(text)}."
-        elif (path, text) not in _AS_THE_AGENT_DOES:
+        else:
             yield f"Not carried over: {quoted(path, 120)}."
 
 

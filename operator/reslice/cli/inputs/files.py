@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from reslice.cli.errors import InputError
 from reslice.cli.inputs.parsers import JsonParser, YamlParser, with_kind
 from reslice.model.records import Json
+from reslice.model.tables import files_of
 from reslice.model.text import listed, quoted
 
 _SUFFIXES = (".json", ".yaml", ".yml")
@@ -51,6 +52,14 @@ def opened(path: Path) -> Iterator[TextIO]:
     piped = str(path) == "-"
     with _blaming(path), open(0 if piped else path, "rb", closefd=not piped) as data:
         yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), errors="replace")
+
+
+def texts_in(configmap: Json) -> dict[str, str]:
+    """By key, also those that kubectl has filed as binary because they are not UTF-8."""
+    return {
+        key: it if isinstance(it, str) else it.decode(json.detect_encoding(it), "replace")
+        for key, it in files_of(configmap).items()
+    }
 
 
 def objects_in(text: TextIO) -> Iterator[Json]:
