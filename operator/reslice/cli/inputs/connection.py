@@ -1,14 +1,23 @@
 """A command's connection to the cluster, and what it says when that fails."""
 
+import asyncio
+import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from http import HTTPStatus
 from pathlib import Path
 
-from kubernetes.aio import client
+import aiohttp
+from kubernetes.aio import client, config
 
 from reslice.cli.errors import InputError
-from reslice.kube.api import ApiError, NoCredentialsError, load_configuration
+from reslice.cli.inputs.kubeconfig import candidates, chosen
+from reslice.kube.api import ApiError
+from reslice.model.records import Json
+from reslice.model.text import listed, quoted
+
+RENEWAL_SECONDS = 60
+"""How often to see whether a credential plugin's token is about to expire."""
 
 
 @asynccontextmanager
@@ -16,16 +25,45 @@ async def connected(
     kubeconfig: Path | None, context: str | None, otherwise: str = ""
 ) -> AsyncIterator[client.ApiClient]:
     """`otherwise` is what the command can do without a cluster."""
-    try:
-        configuration = await load_configuration(str(kubeconfig) if kubeconfig else None, context)
-        connection = client.ApiClient(configuration)
-    except NoCredentialsError as error:
-        raise InputError(f"{error}; or {otherwise}" if otherwise else str(error)) from None
-    except (OSError, ValueError, KeyError) as error:
-        # Not the error's text, which may quote a line with a token.
-        raise InputError(f"the kubeconfig cannot be read ({type(error).__name__})") from None
-    async with connection:
-        yield connection
+    configuration, wanted = client.Configuration(), candidates(kubeconfig)
+    is_named = bool(kubeconfig or context or os.environ.get("KUBECONFIG"))
+    async with AsyncExitStack() as stack:
+        try:
+            if paths := [path for path in wanted if path.exists()]:
+                await _log_in(configuration, *chosen(paths, context), stack)
+            elif "KUBERNETES_SERVICE_HOST" in os.environ and not is_named:
+                config.load_incluster_config(configuration)
+            else:
+                remedy = "set KUBECONFIG" + (otherwise and f", or {otherwise}")
+                raise InputError(f"cannot find a cluster: there is no {listed(wanted)}; {remedy}")
+            connection = client.ApiClient(configuration)
+        except (config.ConfigException, OSError, aiohttp.ClientError) as error:
+            raise InputError(f"the credentials cannot be used: {error}") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            # Not the error's text, which may quote a token.
+            raise InputError(f"the credentials are garbled ({type(error).__name__})") from None
+        yield await stack.enter_async_context(connection)
+
+
+async def _log_in(
+    configuration: client.Configuration, cluster: Json, user: Json, stack: AsyncExitStack
+) -> None:
+    only = {
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "clusters": [{"name": "it", "cluster": cluster}],
+        "users": [{"name": "it", "user": user}],
+    }
+    loader = await config.load_kube_config_from_dict(only, "it", configuration)
+    if "exec" not in user:
+        return
+    if configuration.api_key:
+        # `status --watch` outlives a token.
+        renewal = asyncio.create_task(config.refresh_token(loader, configuration, RENEWAL_SECONDS))
+        stack.callback(renewal.cancel)
+    elif not configuration.cert_file:
+        # The client only logs why, and would go on as the anonymous user.
+        command = quoted(str(user["exec"].get("command")), 200)
+        raise InputError(f"the kubeconfig's credential plugin {command} has failed")
 
 
 def refusal(error: ApiError, host: str, rights: str) -> str:

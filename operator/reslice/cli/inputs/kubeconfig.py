@@ -1,0 +1,88 @@
+"""Picks the cluster and the user as kubectl does.
+
+The client library differs: of several files, it takes the last one's current context.
+"""
+
+import os
+from difflib import get_close_matches
+from pathlib import Path
+
+import yaml
+from pydantic import Field
+
+from reslice.cli.errors import InputError
+from reslice.cli.inputs.files import opened
+from reslice.model.records import Json, Record, cause_of
+from reslice.model.text import listed, quoted
+
+_FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
+
+
+class _Context(Record):
+    cluster: str = ""
+    user: str = ""
+
+
+class _Entry(Record):
+    name: str
+    context: _Context = _Context()
+    cluster: Json | None = None
+    user: Json | None = None
+
+
+class _File(Record):
+    current_context: str | None = Field(default=None, alias="current-context")
+    contexts: list[_Entry] | None = None
+    clusters: list[_Entry] | None = None
+    users: list[_Entry] | None = None
+
+
+def candidates(kubeconfig: Path | None) -> list[Path]:
+    names = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
+    return [Path(name).expanduser() for name in names.split(os.pathsep) if name]
+
+
+def chosen(paths: list[Path], context: str | None) -> tuple[Json, Json]:
+    """The context's cluster and user. The first file that has a value or a name wins."""
+    contexts: dict[str, _Context] = {}
+    clusters: dict[str, Json] = {}
+    users: dict[str, Json] = {}
+    for path in paths:
+        file, folder = _read(path), path.absolute().parent
+        context = context or file.current_context
+        contexts = {e.name: e.context for e in file.contexts or ()} | contexts
+        clusters = {e.name: _rooted(e.cluster, folder) for e in file.clusters or ()} | clusters
+        users = {e.name: _rooted(e.user, folder) for e in file.users or ()} | users
+    where = listed(paths)
+    if not context:
+        raise InputError(f"{where}: there is no current context; name one with --context")
+    if context not in contexts:
+        known = listed(get_close_matches(context, contexts, 5, 0)) or "none"
+        raise InputError(f"{where}: there is no context {quoted(context)}; it has {known}")
+    cluster = clusters.get(contexts[context].cluster, {})
+    # Without one, the client would send the credentials to localhost.
+    if not cluster.get("server"):
+        raise InputError(f"{where}: the context {quoted(context)} has no cluster with a server")
+    return cluster, users.get(contexts[context].user, {})
+
+
+def _read(path: Path) -> _File:
+    """No message quotes the file, which holds secrets."""
+    with opened(path) as text:
+        try:
+            return _File.model_validate(yaml.load(text.read(), yaml.CSafeLoader) or {})
+        except yaml.YAMLError as error:
+            mark = getattr(error, "problem_mark", None)
+            line = f", line {mark.line + 1}" if mark else ""
+            raise InputError(f"this is no valid YAML{line}") from None
+        except ValueError as error:
+            raise InputError(f"this is no kubeconfig: {cause_of(error)}") from None
+
+
+def _rooted(fields: Json | None, folder: Path) -> Json:
+    """Paths count from the file's own folder. A command without a slash is looked up in PATH."""
+    fields = {key: value for key, value in (fields or {}).items() if value not in (None, "")}
+    fields |= {key: str(folder / str(fields[key])) for key in _FILE_FIELDS if key in fields}
+    if isinstance(plugin := fields.get("exec"), dict) and "/" in str(plugin.get("command")):
+        fields["exec"] = plugin | {"command": str(folder / str(plugin["command"]))}
+    return fields
