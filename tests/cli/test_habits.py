@@ -11,11 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.saved import as_json, complaint
+from tests.cli.saved import as_json, complaint, run
 
 ROOT = Path(__file__).parents[2]
 RESLICE = [sys.executable, "-m", "reslice"]
 CLUSTER = ["-f", str(ROOT / "examples/cluster")]
+PLAN = ["plan", *CLUSTER]
+SIMULATE = ["simulate", "--nodes=1", "--gpus-per-node=1", "--model=A30", "/dev/stdin"]
+TRACE = b"name,arrival_s,duration_s,profile\na,0,1,1g.6gb\n"
 
 
 @pytest.fixture(autouse=True)
@@ -40,6 +43,7 @@ def installed(tmp_path):
     ("words", "offered"),
     [
         ("reslice ex", "explain"),
+        ("reslice --context c ex", "explain"),
         ("reslice plan --kube", "--kubeconfig"),
         ("reslice plan -o j", "json"),
     ],
@@ -68,6 +72,37 @@ def test_kubectls_flags_may_come_before_the_command():
     assert "in namespace 'elsewhere'" in said
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["plan", "-n=serving", "-o=json", "=".join(CLUSTER)],
+        ["-n=serving", *PLAN, "-ojson"],
+        ["-nserving", *PLAN, "--output=json"],
+    ],
+)
+def test_a_flag_may_be_spelt_as_for_kubectl(words):
+    assert run(*words).stdout == run(*PLAN, "-n", "serving", "-o", "json").stdout != ""
+
+
+def test_an_alias_with_kubectls_flags_runs_every_command_but_misleads_no_daemon():
+    alias = "--context", "c", "-n", "ml"
+
+    assert run(*alias, "geometries").stdout.startswith("FAMILY")
+    assert "Commands:" in run(*alias, "--help").stdout
+    assert "cannot find a cluster" in complaint(*alias, "doctor")
+    assert "No such option: --context" in complaint(*alias, "planner")
+
+
+@pytest.mark.parametrize("command", [["plan"], ["status"], ["explain", "a"], ["release"]])
+@pytest.mark.parametrize("name", ["", "a,b"])
+def test_what_is_no_namespace_is_refused(command, name):
+    assert "is not a namespace's name" in complaint(*command, "-n", name)
+
+
+def test_help_cuts_no_summary_short():
+    assert "...\n" not in run("--help").stdout.partition("Commands:")[2]
+
+
 def test_a_namespace_narrows_the_pods_that_are_listed_and_not_the_plan():
     whole, narrow = as_json("plan", *CLUSTER), as_json("plan", *CLUSTER, "-n", "serving")
 
@@ -76,14 +111,13 @@ def test_a_namespace_narrows_the_pods_that_are_listed_and_not_the_plan():
     assert narrow["changes"] == whole["changes"]
 
 
-@pytest.mark.parametrize("form", ["text", "json"])
-def test_a_closed_pipe_ends_a_command_in_silence(form):
+@pytest.mark.parametrize("words", [PLAN, [*PLAN, "-o", "json"], SIMULATE])
+def test_a_closed_pipe_ends_a_command_in_silence(words):
     reader, writer = os.pipe()
     os.close(reader)
 
     with os.fdopen(writer) as pipe:
-        command = [*RESLICE, "plan", *CLUSTER, "-o", form]
-        done = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+        done = subprocess.run([*RESLICE, *words], input=TRACE, stdout=pipe, stderr=subprocess.PIPE)
 
     assert (done.returncode, done.stderr) == (141, b"")
 
@@ -112,12 +146,14 @@ def test_ctrl_c_ends_a_command_in_silence(tmp_path):
     assert (process.returncode, said) == (130, b"")
 
 
-def on_a_terminal(**env):
+def on_a_terminal(words=PLAN, **env):
     ours, theirs = pty.openpty()
     plain = {name: value for name, value in os.environ.items() if "COLOR" not in name}
     shown = b""
-    command = [*RESLICE, "plan", *CLUSTER]
-    with subprocess.Popen(command, stdout=theirs, env=plain | {"TERM": "xterm"} | env):
+    env = plain | {"TERM": "xterm"} | env
+    with subprocess.Popen([*RESLICE, *words], stdin=subprocess.PIPE, stdout=theirs, env=env) as it:
+        it.stdin.write(TRACE)
+        it.stdin.close()
         os.close(theirs)
         with suppress(OSError):
             while chunk := os.read(ours, 4096):
@@ -133,3 +169,10 @@ def test_only_a_terminal_gets_colours_and_no_color_turns_them_off():
     assert b"before" in plain
     assert b"\x1b" not in plain
     assert b"\x1b" not in subprocess.check_output([*RESLICE, "plan", *CLUSTER])
+
+
+def test_no_color_also_holds_for_tables():
+    shown = on_a_terminal(SIMULATE, NO_COLOR="1")
+
+    assert b"Mean wait" in shown
+    assert b"\x1b" not in shown

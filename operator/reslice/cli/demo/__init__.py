@@ -38,9 +38,8 @@ def command(
 
 
 def _run(binaries: Path | None, keep: bool) -> None:
-    from rich.console import Console
-
     from reslice.cli.demo.story import NODES, Story
+    from reslice.cli.rendering.screen import new_console
     from reslice.model.data import data_folder
     from reslice.sandbox import deployment
     from reslice.sandbox.binaries import kubernetes_binaries
@@ -49,7 +48,7 @@ def _run(binaries: Path | None, keep: bool) -> None:
     from reslice.sandbox.kubelet import stand_in_node
     from reslice.sandbox.observer import Observer
 
-    console = Console(markup=False, highlight=False)
+    console = new_console()
     folder = kubernetes_binaries(binaries)
     with ExitStack() as stack:
         console.print("Starting a real API server and scheduler, with simulated GPUs and kubelets.")

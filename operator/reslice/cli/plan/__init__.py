@@ -22,7 +22,7 @@ def command(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Show what would be carved or evicted, for the cluster or saved files. Changes nothing."""
+    """Show what would be carved or evicted. Reads the cluster or files, and changes nothing."""
     from reslice.cli.inputs.loading import load
     from reslice.cli.plan.report import plan_json, show_plan
     from reslice.cli.rendering.plans import narrowed

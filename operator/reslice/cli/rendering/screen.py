@@ -23,18 +23,23 @@ class _Console(Console):
         raise BrokenPipeError
 
 
+def new_console(soft_wrap: bool = False) -> Console:
+    """For all that goes to standard output."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A Windows code page has no box lines.
+    return _Console(
+        markup=False,
+        highlight=False,
+        emoji=False,
+        soft_wrap=soft_wrap,
+        # By itself, rich would keep bold and dim.
+        color_system=None if os.environ.get("NO_COLOR") else "auto",
+    )
+
+
 class Screen:
     def __init__(self) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(errors="replace")  # A Windows code page has no box lines.
-        self._console = _Console(
-            markup=False,
-            highlight=False,
-            emoji=False,
-            soft_wrap=True,
-            # By itself, rich would keep bold and dim.
-            color_system=None if os.environ.get("NO_COLOR") else "auto",
-        )
+        self._console = new_console(soft_wrap=True)
 
     def say(self, text: str, indent: int = 0, style: str = "") -> None:
         """Only a terminal gets wrapped lines, so that grep finds a whole sentence."""

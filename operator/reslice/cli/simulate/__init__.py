@@ -73,7 +73,7 @@ def command(
     ] = None,
     output: Output = Format.TEXT,
 ) -> None:
-    """Replay a trace through the planner, to see what reslice would gain. Needs no cluster."""
+    """Replay a trace, to see what reslice would gain. Runs the planner's code, with no cluster."""
     from reslice.cli.simulate import files
     from reslice.cli.simulate.report import compare, print_json, print_text
     from reslice.planning.replay.fleet import fleet_of, static_layouts

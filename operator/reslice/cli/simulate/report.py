@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from reslice.cli.rendering.screen import new_console
 from reslice.model.layouts import Layout
 from reslice.model.text import counted, listed, printable
 from reslice.model.traces import Job, Trace
@@ -118,7 +119,7 @@ def print_text(comparison: Comparison) -> None:
     table.add_row("Last pod ends after", *(span(s.makespan_s) for s in summaries))
     if any(s.unstarted for s in summaries):
         table.add_row("Pods that never ran", *(str(s.unstarted) for s in summaries), style="bold")
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = new_console()
     console.print(f"{comparison.heading}\n")
     console.print(table)
     if comparison.notes:

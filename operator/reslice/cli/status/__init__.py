@@ -1,5 +1,6 @@
 """`reslice status`."""
 
+import re
 from enum import StrEnum
 from typing import Annotated
 
@@ -59,7 +60,7 @@ def command(
     if watch and files:
         raise typer.BadParameter("saved files do not change; leave out -f", param_hint="--watch")
     # kubectl prints a node's name as node/NAME.
-    names = tuple(dict.fromkeys(name.removeprefix("node/") for name in nodes or ()))
+    names = tuple(dict.fromkeys(re.sub("^nodes?/", "", name) for name in nodes or ()))
     question = Question(names, namespace, output == Form.JSON, output == Form.WIDE, usage)
     if files:
         with collector_paused():
