@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from reslice.agent.delivery import Delivery, DeviceAddress, Strategy
+from reslice.agent.delivery import Delivery, Strategy
+from reslice.agent.devices import DeviceAddress
 from reslice.kube.protos.deviceplugin_pb2 import ContainerAllocateResponse, Mount
 from tests.support.fake_ctk import CONTROL_NODES, nodes_of
 from tests.support.staged_driver import StagedDriver, prepare

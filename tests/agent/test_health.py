@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from reslice.agent.delivery import DeviceAddress
-from reslice.agent.devices import Device, Reading
+from reslice.agent.devices import Device, DeviceAddress, Reading
 from reslice.agent.health import broken_gpus, faults_from, standing, uncleared
 from reslice.agent.offers import next_offers
 from reslice.agent.survey import Survey

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from reslice.agent.ledger import Ledger, StateLock
+from reslice.agent.ledger import Ledger
 from reslice.agent.usage import Allocation
 from reslice.model.faults import Fault
 
@@ -103,27 +103,3 @@ def test_a_folder_in_place_of_the_file_is_set_aside(tmp_path):
     (tmp_path / "state.json").mkdir()
     asyncio.run(Ledger(tmp_path).start_serving())
     assert Ledger(tmp_path).serving
-
-
-def test_a_waiting_agent_gets_the_lock_once_it_is_released(tmp_path):
-    async def hand_over():
-        waiting = asyncio.create_task(second.wait())
-        with pytest.raises(OSError, match="another agent is using"):
-            second.take()
-        first.release()
-        await waiting
-
-    first, second = StateLock(tmp_path), StateLock(tmp_path)
-    first.take()
-    asyncio.run(hand_over())
-    with pytest.raises(OSError, match="another agent is using"):
-        first.take()
-
-
-def test_deleting_the_state_directory_lets_no_second_agent_in(tmp_path):
-    state = tmp_path / "state"
-    StateLock(state, tmp_path).take()
-    state.rmdir()
-
-    with pytest.raises(OSError, match="another agent is using"):
-        StateLock(state, tmp_path).take()

@@ -2,7 +2,7 @@ import pytest
 from typer.testing import CliRunner
 
 from reslice.agent import loop
-from reslice.agent.delivery import DeviceAddress
+from reslice.agent.devices import DeviceAddress
 from reslice.agent.mounts import parse_mounts
 from reslice.cli import agent
 from reslice.cli.main import app

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from reslice.agent.delivery import DeviceAddress
-from reslice.agent.devices import Device, Reading
+from reslice.agent.devices import Device, DeviceAddress, Reading
 from reslice.agent.survey import Survey
 from reslice.agent.usage import Allocation, Holding, Usage, settle
 from reslice.model.layouts import Instance, Slice

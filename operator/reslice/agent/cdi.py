@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 # Kind and file name are those of NVIDIA's plugin. A device named in two files resolves in
 # neither, and containers that the plugin served still ask for this kind when they restart.
@@ -52,7 +52,7 @@ async def refresh(folder: Path, toolkit: Toolkit, devices: Mapping[str, Needs]) 
         # nvidia-ctk fails on a node with no devices.
         spec = await _generate(toolkit) if devices else {}
     except OSError as error:
-        logger.warning("Keeping the previous CDI spec: %s", error)
+        _log.warning("Keeping the previous CDI spec: %s", error)
         spec, failure = published, str(error)
 
     faults = _faults(spec, devices)
@@ -66,7 +66,7 @@ async def refresh(folder: Path, toolkit: Toolkit, devices: Mapping[str, Needs]) 
             _write(file, wanted)
     except OSError as error:
         failure = f"cannot write {file}: {error.strerror}"
-        logger.warning("Keeping the previous CDI spec: %s", failure)
+        _log.warning("Keeping the previous CDI spec: %s", failure)
         faults = _faults(published, devices)
     return {uuid: failure or fault for uuid, fault in faults.items()}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from reslice.agent import cdi
+from reslice.agent.devices import DeviceAddress
 from reslice.agent.driver_root import provide_capability_nodes
 from reslice.agent.mounts import DEVICES_FOLDER, HostMount
 from reslice.kube.protos import deviceplugin_pb2
@@ -26,20 +27,6 @@ class Strategy(StrEnum):
     VOLUME_MOUNTS = "volume-mounts"
     CDI_ANNOTATIONS = "cdi-annotations"
     CDI_CRI = "cdi-cri"
-
-
-@dataclass(frozen=True)
-class DeviceAddress:
-    """A whole GPU or a slice. A slice's `minor` is that of its GPU."""
-
-    uuid: str
-    minor: int | None
-    gpu_instance_id: int | None = None
-    compute_instance_id: int | None = None
-
-    @property
-    def is_slice(self) -> bool:
-        return self.gpu_instance_id is not None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from reslice.agent.delivery import DeviceAddress
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Layout, Slice
 
@@ -18,6 +17,20 @@ class ProcessMemory(NamedTuple):
     """None where NVML has no figure."""
     utilisation: int | None = None
     """Percent of the multiprocessors' time. NVML has none under MIG."""
+
+
+@dataclass(frozen=True)
+class DeviceAddress:
+    """A whole GPU or a slice. A slice's `minor` is that of its GPU."""
+
+    uuid: str
+    minor: int | None
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None
+
+    @property
+    def is_slice(self) -> bool:
+        return self.gpu_instance_id is not None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,8 @@ import pynvml
 from reslice.agent.calls import nvml
 from reslice.agent.devices import Reading
 from reslice.agent.driver_root import load_library
-from reslice.agent.lanes import HUNG_SECONDS, Errand, Lane, in_thread
+from reslice.agent.errands import Errand, in_thread
+from reslice.agent.lanes import HUNG_SECONDS, Lane
 from reslice.agent.links import Paths, link_scores
 from reslice.agent.work import Job
 from reslice.agent.xids import Xid, XidWatch

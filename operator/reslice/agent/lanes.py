@@ -1,26 +1,21 @@
 """One GPU's NVML calls, one after another and off the event loop. Any of them may hang."""
 
 import asyncio
-import contextlib
-import logging
 import math
-import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
 
 import pynvml
 
-from reslice.agent.devices import CANCELLING, Reading
+from reslice.agent.actuator import Actuator
+from reslice.agent.devices import Reading
+from reslice.agent.errands import Errand, in_thread
 from reslice.agent.links import WiringWatch
 from reslice.agent.nvml import Card, RefusedError
 from reslice.agent.work import Job
 from reslice.agent.xids import Xid, XidWatch
-from reslice.model.layouts import WHOLE, Instance, in_order
 
 HUNG_SECONDS = 10
 """Under load, a real driver can take as long. So a GPU that has been slow is given longer."""
@@ -28,58 +23,6 @@ PASSING_SECONDS = 30
 """A GPU that stays unreadable for longer counts as lost, whatever the error."""
 _UNANSWERED = "NVML has not answered yet"
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
-
-_log = logging.getLogger(__name__)
-_T = TypeVar("_T")
-
-
-async def in_thread(function: Callable[[], _T]) -> _T:
-    """Not in an executor, whose threads would keep the process from ending while one hangs."""
-    loop = asyncio.get_running_loop()
-    future: asyncio.Future[Callable[[], _T]] = loop.create_future()
-
-    def deliver(outcome: Callable[[], _T]) -> None:
-        if not future.cancelled():
-            future.set_result(outcome)
-
-    def run() -> None:
-        outcome: Future[_T] = Future()
-        try:
-            outcome.set_result(function())
-        except Exception as error:
-            outcome.set_exception(error)
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(deliver, outcome.result)
-
-    threading.Thread(target=run, daemon=True).start()
-    return (await future)()
-
-
-class Errand:
-    """Work that a pass waits for only briefly. It returns whether it has found any news.
-
-    Only late news wakes the loop, or slow readings would set each other off for ever.
-    """
-
-    def __init__(self, work: Callable[[], Awaitable[bool]], wake: Callable[[], None]) -> None:
-        async def run() -> None:
-            if await work() and not self._awaited:
-                wake()
-
-        self.task = asyncio.create_task(run())
-        self.moved_at = time.monotonic()
-        self._awaited = False
-
-    @property
-    def is_over(self) -> bool:
-        if self.task.done():
-            self.task.result()
-        return self.task.done()
-
-    async def wait(self, seconds: float) -> None:
-        self._awaited = True
-        await asyncio.wait([self.task], timeout=seconds)
-        self._awaited = False
 
 
 class Lane:
@@ -163,7 +106,7 @@ class Lane:
                 if sets_mode:
                     # An open event set may block the reset that the switch needs.
                     self._report(await in_thread(self.watch.close))
-                cause = await in_thread(partial(self._perform, job))
+                cause = await in_thread(Actuator(job, self._begin).run)
                 self._step = "read it"
             self.suspects_nvml |= bool(cause) or sets_mode
             if cause:
@@ -239,53 +182,6 @@ class Lane:
     def _read(self) -> Reading:
         self.watch.open()
         return self.wiring.complete(Card(self._index).read())
-
-    def _perform(self, job: Job) -> str | None:
-        """Returns why the job fell short, if it did. The next reading shows how far it got."""
-        try:
-            self._begin("open it")
-            card = Card(self._index)
-            switch = "turn MIG on" if job.switch else "turn MIG off"
-            if job.switch is False:
-                # No slice is given up for a switch that a process in another would stop.
-                self._begin(switch)
-                card.require_idle()
-            for instance in in_order(job.destroy - job.target - {WHOLE}):
-                self._begin(f"destroy {instance}")
-                card.destroy(instance)
-                self._tell("Destroyed", f"destroyed {instance}")
-            if job.switch is not None:
-                self._begin(switch)
-                card.set_mig(job.switch)
-                self._tell("ModeSwitched", "MIG is now on" if job.switch else "MIG is now off")
-                return None
-            uncancelled = self._cancel(card) if job.cancels else None
-            card = Card(self._index) if job.cancels else card  # A reset would end its handles.
-        except (pynvml.NVMLError, RefusedError) as error:
-            return f"cannot {self._step}: {error}"
-        # One placement that keeps failing must not keep the others' pods waiting.
-        causes = [self._create(card, instance) for instance in in_order(job.create)]
-        return next(filter(None, causes), uncancelled)
-
-    def _cancel(self, card: Card) -> str | None:
-        done = "cancelled the pending switch"
-        return self._attempt(CANCELLING, card.cancel_switch, "SwitchCancelled", done)
-
-    def _create(self, card: Card, instance: Instance) -> str | None:
-        create = partial(card.create, instance)
-        return self._attempt(f"create {instance}", create, "Created", f"created {instance}")
-
-    def _attempt(self, step: str, change: Callable[[], None], reason: str, done: str) -> str | None:
-        self._begin(step)
-        try:
-            change()
-        except (pynvml.NVMLError, RefusedError) as error:
-            return f"cannot {step}: {error}"
-        self._tell(reason, done)
-        return None
-
-    def _tell(self, reason: str, done: str) -> None:
-        _log.info("GPU %d: %s", self._index, done, extra={"gpu": self._index, "reason": reason})
 
     def _begin(self, step: str) -> None:
         self._step = step

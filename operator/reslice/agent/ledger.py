@@ -2,18 +2,15 @@
 
 import asyncio
 import contextlib
-import fcntl
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from functools import partial
 from operator import not_
 from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
-from reslice.agent.lanes import in_thread
 from reslice.agent.shapes import Former
 from reslice.agent.usage import Allocation
 from reslice.model.faults import Fault
@@ -31,35 +28,6 @@ class _Stored(Record):
     faults: tuple[Fault, ...] = ()
     sharing: tuple[Rule, ...] = Field(default=(), exclude_if=not_)
     shapes: dict[str, Former] = Field(default={}, exclude_if=not_)
-
-
-class StateLock:
-    """Keeps a second agent off the node. It ends with the process at the latest."""
-
-    def __init__(self, directory: Path, *others: Path) -> None:
-        """`others` keep the lock if someone deletes `directory`. Older agents lock only that."""
-        directory.mkdir(parents=True, exist_ok=True)
-        folders = dict.fromkeys(path.resolve() for path in (directory, *others) if path.is_dir())
-        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in folders}
-
-    def take(self) -> None:
-        for path, descriptor in self._descriptors.items():
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OSError(f"another agent is using {path}") from None
-
-    async def wait(self) -> None:
-        try:
-            self.take()
-        except OSError as error:
-            _log.info("Standing by: %s", error)
-            for descriptor in self._descriptors.values():
-                await in_thread(partial(fcntl.flock, descriptor, fcntl.LOCK_EX))
-
-    def release(self) -> None:
-        for descriptor in self._descriptors.values():
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 class Ledger:

@@ -22,14 +22,14 @@ from reslice.agent.driver import Driver, DriverError
 from reslice.agent.handover import Handover
 from reslice.agent.health import broken_gpus, faults_from, is_early, standing, uncleared
 from reslice.agent.kubelet import Kubelet, KubeletError
-from reslice.agent.ledger import Ledger, StateLock
+from reslice.agent.ledger import Ledger
 from reslice.agent.metering.meter import Meter
 from reslice.agent.metrics import DriverMetrics
 from reslice.agent.offering import Offering
 from reslice.agent.plugin import Plugin
 from reslice.agent.shapes import reported_shapes, sharing_flaw
 from reslice.agent.shortfalls import shortfalls
-from reslice.agent.standby import await_turn
+from reslice.agent.standby import StateLock, await_turn
 from reslice.agent.survey import Survey, devices_of, gpus_of
 from reslice.agent.usage import Allocation, Usage, recovered, settle
 from reslice.agent.withholding import withheld

@@ -13,8 +13,7 @@ import pynvml
 from reslice.agent.activity import processes_on, utilisation_of, with_utilisation
 from reslice.agent.answers import ABSENT, UNSUPPORTED, if_answered, unless
 from reslice.agent.calls import nvml
-from reslice.agent.delivery import DeviceAddress
-from reslice.agent.devices import STILL_PENDING, Device, ProcessMemory, Reading
+from reslice.agent.devices import STILL_PENDING, Device, DeviceAddress, ProcessMemory, Reading
 from reslice.model.families import family_of
 from reslice.model.hardware import MAX_SLOTS, Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice, in_order

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from reslice.agent.delivery import DeviceAddress
+from reslice.agent.devices import DeviceAddress
 from reslice.agent.health import faulty_places
 from reslice.agent.offers import Offers, OfferState, next_offers, with_state
 from reslice.agent.plugin import Plugin

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from reslice.agent.delivery import DeviceAddress
-from reslice.agent.devices import Device
+from reslice.agent.devices import Device, DeviceAddress
 from reslice.agent.usage import Holding
 from reslice.model.layouts import Slice
 from reslice.model.shares import Shape

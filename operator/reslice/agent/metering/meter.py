@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from reslice.agent.allowances import Allowance
 from reslice.agent.devices import Reading
-from reslice.agent.lanes import in_thread
+from reslice.agent.errands import in_thread
 from reslice.agent.metering.accounts import Books, Charge, books_of, gauged
 from reslice.agent.metering.containers import limits_of, running_in
 from reslice.agent.metering.enforcement import Excess, Excesses, Sent, excesses, signals_due
