@@ -7,9 +7,7 @@ import pytest
 
 from reslice.agent.devices import ProcessMemory
 from reslice.sandbox.driver import SimulatedGpu
-from tests.agent.test_nvml import HALVES, UNKNOWN, UNSUPPORTED, boot, driver, read
-
-__all__ = ["boot", "driver"]
+from tests.agent.test_nvml import HALVES, UNKNOWN, UNSUPPORTED, read
 
 WHOLE = SimulatedGpu.without_mig()
 

@@ -18,10 +18,8 @@ from reslice.model.hardware import MAX_GPUS, Gpu
 from reslice.model.limits import STATUS_BYTES, stored_bytes
 from reslice.sandbox.driver import SimulatedGpu, wired
 from reslice.sandbox.driver.library import Library
-from tests.agent.test_nvml import UNKNOWN, UNSUPPORTED, boot, driver, perform, read
+from tests.agent.test_nvml import UNKNOWN, UNSUPPORTED, perform, read
 from tests.sandbox.test_driver import A100, H100
-
-__all__ = ["boot", "driver"]
 
 RECORDED = json.loads((Path(__file__).parents[1] / "planning/topology-cases.json").read_text())
 WHOLE = SimulatedGpu("A30", mig=False)

@@ -17,24 +17,10 @@ from reslice.model.families import family_of
 from reslice.model.hardware import decode_hardware, encode_hardware
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.driver.library import Library
-from tests.sandbox.test_driver import A100, H100, SIMULATED, booting
+from tests.sandbox.test_driver import A100, H100, SIMULATED
 
 HALVES = SimulatedGpu(H100, instances=["3g.40gb@0", "3g.40gb@4"])
 UNKNOWN, UNSUPPORTED = pynvml.NVML_ERROR_UNKNOWN, pynvml.NVML_ERROR_NOT_SUPPORTED
-
-
-@pytest.fixture
-def boot(tmp_path):
-    for boot in booting(tmp_path):
-        yield lambda *gpus, boot=boot, **options: boot(*gpus, init=False, **options)
-
-
-@pytest.fixture
-def driver(monkeypatch):
-    # On a busy machine, a reading must not be given up on.
-    for patience in ("PATIENCE_SECONDS", "FIRST_PATIENCE_SECONDS"):
-        monkeypatch.setattr(f"reslice.agent.driver.{patience}", 60)
-    return Driver(None, lambda: None)
 
 
 async def until_idle(driver):

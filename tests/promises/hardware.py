@@ -11,7 +11,6 @@ import pynvml
 
 from reslice.sandbox.driver import Machine, SimulatedGpu
 from reslice.sandbox.driver.library import COMMANDS, Library, _gpu_concerned
-from reslice.sandbox.driver.wiring import ports
 from tests.promises.processes import CURRENT, Blocking
 
 COMMAND_SECONDS = 0.1
@@ -143,11 +142,6 @@ class Hardware:
         self.loop.note(f"{self.name} GPUs", text)
 
     # Before the agent starts
-
-    def wire(self, topology):
-        with self._store.edit() as state:
-            for gpu, port in zip(state.gpus, ports(topology, len(state.gpus)), strict=True):
-                gpu.port = port
 
     def pass_through(self):
         """To a virtual machine, which cannot reset them."""

@@ -1,1 +1,5 @@
-"""The node process: NVML, actuator and device plugin."""
+"""The node process. Start at loop.py.
+
+driver.py leads to the GPUs, plugin.py to the kubelet, and cluster.py to the API server.
+handover.py holds the order of steps in which a device leaves the offer.
+"""

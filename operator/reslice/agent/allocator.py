@@ -31,7 +31,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class Allocator:
-    """While it answers, every new pod on the node waits."""
+    """Serves one resource. The kubelet admits no other pod while it waits for an answer."""
 
     def __init__(self, plugin: "Plugin", resource: str) -> None:
         self._plugin = plugin
@@ -79,7 +79,7 @@ class Allocator:
         others = (claim for claim in scene.claims if claim.key != own)
         promised, taken = commitments(others, scene.grants, offers, guide.sizes)
         due = Commitments({*promised, *scene.reserved}, taken)
-        # To doubt an ended pod's slice would send a plain pod to one that is promised.
+        # An ended pod's slice counts as free, or a plain pod would be sent to a promised one.
         records = self._plugin.ledger.allocations
         given = [id_ for id_ in self._plugin.given if records[id_].pod not in scene.ended]
         return Seating(offers, guide, due, given)
@@ -103,7 +103,7 @@ class Allocator:
         return (room > request.size and with_room_for(room, *terms)) or sparing(*terms)
 
     async def _is_placeholder(self, ids: Collection[str]) -> bool:
-        """It takes all the time slices of a device, which no other pod may be given."""
+        """Only the placeholder may have several time slices of one device, since it needs all."""
         draining = (
             o for o in self._plugin.listed(self._resource) if o.state is OfferState.DRAINING
         )

@@ -22,7 +22,7 @@ from reslice.model.text import listed
 
 LOOK_SECONDS = 2
 PATIENCE_SECONDS = 10
-"""Every new pod on the node waits meanwhile."""
+"""For finding out whose call it is. Every new pod on the node waits meanwhile."""
 RETRY_SECONDS = 0.2
 EXPECTING_SECONDS = 60
 """A reservation can end before its pod shows, and such pods seldom come alone."""
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 class RefusalError(Exception):
-    """It fails the pod for good."""
+    """The kubelet is refused an allocation, which fails the pod for good."""
 
 
 class Scene(NamedTuple):
@@ -84,7 +84,7 @@ class Arrivals:
         self._served = {key for key in self._served if key[0] in live} | {(*claim.key, resource)}
 
     async def scene(self, resource: str, size: int, *, matters: bool) -> Scene:
-        """`matters`: even a pod that nothing has announced must not be taken for a plain one."""
+        """With `matters`, the API server is asked even if no request by memory is expected."""
         if not self.expects(resource) and (self._api_hangs or not matters):
             return self._scene(resource, is_fresh=False)
         deadline = time.monotonic() + PATIENCE_SECONDS

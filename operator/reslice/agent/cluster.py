@@ -17,7 +17,7 @@ from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
 
 ARRIVAL_SECONDS = 0.5
-"""Every new pod on the node waits meanwhile."""
+"""For listing the pods during an allocation. Every new pod on the node waits meanwhile."""
 
 _OUR_PODS = namespaced(NAMESPACE, "pods")
 _log = logging.getLogger(__name__)
@@ -66,9 +66,7 @@ class Cluster:
 
     async def view(self) -> View:
         node, raw_pods, placeholders = await asyncio.gather(
-            self._api.get(self._path),
-            self._api.list(PODS, fieldSelector=pods_selector(self._node)),
-            self.placeholders(),
+            self._api.get(self._path), self.pods(), self.placeholders()
         )
         self._node_uid = node["metadata"]["uid"]
         ours = list(map(parse_pod, placeholders))

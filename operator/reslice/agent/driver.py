@@ -151,7 +151,7 @@ class Driver:
         return (self._count, self._error) != before
 
     async def _reopen(self) -> None:
-        """Only while no call is under way, whose handles would become invalid."""
+        """Does nothing while a call is under way, whose handles would become invalid."""
         if not self.busy and (polls := [task for lane in self._lanes for task in lane.tasks]):
             await asyncio.wait(polls, timeout=PATIENCE_SECONDS)
         if self._is_tracing:

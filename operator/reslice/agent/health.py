@@ -11,7 +11,7 @@ from reslice.model.layouts import WHOLE, Slice
 
 
 def is_early(xid: Xid, readings: Mapping[int, Reading]) -> bool:
-    """Whether it must wait for a reading that tells what it has struck."""
+    """Whether the XID must wait for a reading that tells which GPU or instance it has struck."""
     if (reading := readings.get(xid.gpu)) is None:
         return False
     return reading.gpu is None or (reading.is_blank and xid.gpu_instance_id is not None)
@@ -56,7 +56,7 @@ def standing(faults: Iterable[Fault], readings: Mapping[int, Reading]) -> tuple[
 
 
 def uncleared(faults: Iterable[Fault], boot: str, annotations: Mapping[str, str]) -> list[Fault]:
-    """A fault ends with the boot in which it was first seen, or at the administrator's word."""
+    """A fault ends with a reboot, or with a new value of its GPU's `spec-clear-faults`."""
     kept, boot = [], _mark(boot)
     for fault in faults:
         clear = _mark(annotations.get(f"{PREFIX}spec-clear-faults-{fault.gpu}", ""))

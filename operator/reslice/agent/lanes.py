@@ -52,7 +52,7 @@ class Lane:
         self._working: Errand | None = None
         self._polling: asyncio.Task[None] | None = None
         self._job: Job | None = None
-        """From its start until the GPU has been read again."""
+        """Set from a job's start until the GPU has been read again."""
         self._step = "read it"
 
     @property
@@ -84,7 +84,7 @@ class Lane:
         return max(HUNG_SECONDS, min(slow, 3 * HUNG_SECONDS))
 
     def forget(self, before: float) -> None:
-        """Until then, another agent could change the GPU."""
+        """Drop readings that began `before`, when another agent could still change the GPU."""
         self._trusted_from = before
         if self._last.begun_at < before:
             # With `gpu`, the next reading counts as a change from outside, and NVML is reopened.
@@ -135,7 +135,7 @@ class Lane:
         if self._failing_since is None:
             self._failing_since = now if since is None else since
         # A passing fault must not pull devices from under the pods that are being bound.
-        # What a job may have destroyed, though, must never be offered again on hearsay.
+        # What a job may have destroyed, though, is not offered again from an old reading.
         gone = lost or now - self._failing_since >= PASSING_SECONDS
         doomed = self._job.destroy if self._job else frozenset()
         kept = (d for d in self._last.devices if not gone and d.place.instance not in doomed)

@@ -41,7 +41,7 @@ _GUESTS = (
 
 
 class _Backoff:
-    """Due ever less often."""
+    """A timer whose pause doubles each time."""
 
     def __init__(self) -> None:
         self._pause, self._next = FIRST_PAUSE_SECONDS, -math.inf
@@ -126,7 +126,7 @@ def link_scores(
     ends: list[Counter[str | None]] = [Counter(wiring.nvlinks.values()) for wiring in wirings]
     rows = [[0] * len(wirings) for _ in wirings]
     for (i, a), (j, b) in combinations(enumerate(wirings), 2):
-        # Either end's word: the other may have been read while MIG kept the link down.
+        # One end is enough: the other may have been read while MIG kept the link down.
         direct = max(ends[i][b.address], ends[j][a.address])
         switched = min(ends[i][_SWITCH], ends[j][_SWITCH])
         nvlinks = direct + switched if a.whole and b.whole else 0
@@ -160,7 +160,7 @@ def _looked_at(index: int, known: Wiring) -> Wiring:
 
 
 def _insisting(query: Callable[..., Any], *arguments: Any) -> Any:
-    """Twice, since a new agent has no earlier answer to fall back on. None without an answer."""
+    """Asks twice, since a new agent has no earlier answer to fall back on. None without one."""
     for _ in range(2):
         try:
             return query(*arguments)

@@ -16,7 +16,7 @@ ALLOCATING_SECONDS = 1
 RECORDING_SECONDS = 0.1
 """For the kubelet to take in the answer to `Allocate`."""
 ANSWER_SECONDS = 0.25
-"""Every new pod on the node waits meanwhile."""
+"""For a list that is already asked for. Every new pod on the node waits meanwhile."""
 
 
 class Listing:

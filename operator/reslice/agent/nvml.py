@@ -46,6 +46,8 @@ class _GpuInstance(NamedTuple):
 
 
 class Card:
+    """Made anew for each reading and job: it keeps the MIG mode and profiles that it found."""
+
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle = nvml.nvmlDeviceGetHandleByIndex(index)
@@ -83,7 +85,7 @@ class Card:
         return Reading(gpu, (whole,), switch_pending=self._switch_pending, utilisation=utilisation)
 
     def create(self, instance: Instance) -> None:
-        """Also completes a GPU instance that an interrupted attempt left without compute."""
+        """Also completes a GPU instance that an interrupted attempt left with no compute one."""
         if instance.profile not in self._profiles:
             raise RefusedError(f"the driver has no profile {instance.profile}")
         if existing := self._instances().get(instance):
@@ -115,7 +117,7 @@ class Card:
             nvml.nvmlGpuInstanceDestroy(existing.handle)
 
     def require_idle(self) -> None:
-        """All of the GPU."""
+        """Raises RefusedError unless no process uses any part of the GPU."""
         if not self._mig_on:
             _require_idle([self._handle])
             return
@@ -197,7 +199,7 @@ class Card:
         return sorted((placement.start, placement.size) for placement in found[: count.value])
 
     def _instances(self) -> dict[Instance, _GpuInstance]:
-        """From GPU instances, not MIG devices: one without compute has none, yet takes space."""
+        """A GPU instance with no compute instance has no MIG device, but takes space."""
         instances = {}
         for name, profile in self._profiles.items():
             kind = pynvml.c_nvmlGpuInstance_t

@@ -1,4 +1,4 @@
-"""Puts the devices that exist before the kubelet."""
+"""Turns each survey into the device plugin's offers."""
 
 from collections.abc import Iterable
 
@@ -65,7 +65,7 @@ class Offering:
         return {key for key, offer in offers.items() if offer.healthy} | self._awaited(offers)
 
     def _shapes_to_keep(self, survey: Survey, offered: set[tuple[str, str]]) -> dict[str, Former]:
-        """Also of devices that are out of sight, and may return with their pods."""
+        """Includes devices that NVML does not show now, and that may return with their pods."""
         needed = {uuid for _, uuid in offered}.union(map(uuid_of, survey.usage.allocations))
         needed.update(holding.uuid for holding in survey.usage.holdings)
         shapes = {uuid: old for uuid, old in self._plugin.ledger.shapes.items() if uuid in needed}
@@ -77,7 +77,7 @@ class Offering:
         return shapes
 
     def withdraw_faulty(self) -> None:
-        """At once: the rest of a pass can fail, for want of the kubelet's list."""
+        """Apart from `publish`, which a pass never reaches while the kubelet lists no pods."""
         offers = self._plugin.offers
         faulty = faulty_places(self._plugin.ledger.faults, (o.place for o in offers.values()))
         self._plugin.publish(with_state(offers, faulty, OfferState.WITHDRAWN))

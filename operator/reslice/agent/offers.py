@@ -1,4 +1,4 @@
-"""What the kubelet is told."""
+"""Offers: the devices that the kubelet is told of, and their states."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace

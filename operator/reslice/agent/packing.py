@@ -22,12 +22,12 @@ def rule_of(offer: Offer, rules: Iterable[Rule]) -> Rule | None:
 
 
 def _meaning(resource: str, rules: Iterable[Rule]) -> Rule | None:
-    """A node's rules of one name agree on its unit."""
+    """A rule that tells the resource's unit. Any will do: those of one name agree on it."""
     return next((rule for rule in rules if rule.resource_name == resource), None)
 
 
 def is_too_small(offer: Offer, rules: Sequence[Rule]) -> bool:
-    """It awaits a new shape, and one of its shares is less than a pod now means by one."""
+    """Whether the device keeps an old shape, with smaller shares than its name now promises."""
     shape, rule = offer.shape, rule_of(offer, rules)
     if not shape.mib:
         return False

@@ -1,4 +1,4 @@
-"""Withdraws idle devices whose shape is outdated. The next pass offers them in the new one."""
+"""Withdraws idle devices that a policy now shares otherwise. The next pass offers them anew."""
 
 import math
 import time

@@ -16,7 +16,7 @@ from reslice.model.text import counted, listed
 
 @dataclass(frozen=True, slots=True)
 class Seating:
-    """One resource, at one call."""
+    """The devices of one resource, as they stand at one call of the kubelet."""
 
     offers: Sequence[Offer]
     guide: Guide

@@ -18,7 +18,7 @@ from reslice.planning.topology import best_set
 
 @dataclass(frozen=True, slots=True)
 class Guide:
-    """What the last pass knew."""
+    """What the last pass knew, for the kubelet's calls, which must not wait for a new one."""
 
     order: Sequence[Slice] = ()
     shunned: Collection[Slice] = ()

@@ -16,6 +16,8 @@ QUICK_RETRIES = 3
 
 
 class Job(NamedTuple):
+    """What one GPU needs to match its spec. `WHOLE` in a layout stands for MIG being off."""
+
     gpu: int
     target: Layout
     destroy: Layout

@@ -27,7 +27,7 @@ class XidWatch:
     """One event set for each GPU, so that a hung GPU hides no other's errors."""
 
     def __init__(self, index: int, indices: dict[int | None, int]) -> None:
-        """`indices` is shared, and tells the GPU behind a handle: a lost GPU answers no query."""
+        """All watches share `indices`, each handle's GPU, since a lost GPU cannot be asked."""
         self._index = index
         self._indices = indices
         self._events: Any = None
@@ -38,7 +38,7 @@ class XidWatch:
         return self._events is not None
 
     def open(self) -> None:
-        """Also anew after a reset of the GPU, which its handle does not outlive."""
+        """Registers for XIDs, and again if a reset has given the GPU a new handle."""
         if not self._supported:
             return
         try:
