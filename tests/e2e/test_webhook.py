@@ -13,11 +13,11 @@ import pytest
 import yaml
 
 from reslice.kube.lease import LEASES
+from reslice.kube.pinning import pinned
 from reslice.model.assignments import Assignment
 from reslice.model.constraints import REQUIRED
 from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, NAMESPACE, PLANNER_LEASE
 from reslice.model.pods import parse_pod
-from reslice.planner.releasing import pinned
 from reslice.sandbox import deployment
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.controlplane import HOST, reserve_port

@@ -8,7 +8,8 @@ import pytest
 from aiohttp import test_utils, web
 from kubernetes.aio import client, config
 
-from reslice.kube.api import Api, ApiError, NoCredentialsError, load_configuration
+from reslice.kube.api import Api, ApiError
+from reslice.kube.credentials import NoCredentialsError, load_configuration
 
 
 @contextlib.asynccontextmanager

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
+from reslice.kube.pinning import pinned
 from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, WISH_ANNOTATION
 from reslice.model.pods import parse_pod
 from reslice.model.wishes import Ask, GpuFilter, Wish, encode_wish
-from reslice.planner.releasing import pinned
 from tests.support.builders import World, pod
 
 SHARED = "nvidia.com/gpu.shared"

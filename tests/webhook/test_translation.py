@@ -5,11 +5,11 @@ import json
 
 import pytest
 
+from reslice.kube.pinning import pinned
 from reslice.model.assignments import Assignment
 from reslice.model.constraints import REQUIRED
 from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, WISH_ANNOTATION
 from reslice.model.pods import parse_pod
-from reslice.planner.releasing import pinned
 from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.translation import NO_PLANNER, admit, readmit
 from tests.support.admitting import (

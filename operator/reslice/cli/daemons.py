@@ -36,7 +36,7 @@ def run_daemon(
 ) -> None:
     import asyncio
 
-    from reslice.kube.api import NoCredentialsError
+    from reslice.kube.credentials import NoCredentialsError
 
     set_up_logging(log_format, **log_fields)
     try:

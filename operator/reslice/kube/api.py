@@ -1,9 +1,8 @@
-"""The API server on raw JSON: the client's models cost four times the CPU."""
+"""Requests to the API server, in raw JSON: the client's models cost four times the CPU."""
 
 import asyncio
 import contextlib
 import json
-import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from datetime import datetime
@@ -11,10 +10,17 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
 import aiohttp
-import yaml
-from kubernetes.aio import client, config
+from kubernetes.aio import client
 
-from reslice.model.names import GROUP, POLICY_PLURAL, SHARING_PLURAL, VERSION
+from reslice.kube.credentials import Token
+from reslice.model.names import (
+    GEOMETRY_CONFIGMAP,
+    GROUP,
+    NAMESPACE,
+    POLICY_PLURAL,
+    SHARING_PLURAL,
+    VERSION,
+)
 from reslice.model.records import Json
 from reslice.model.text import printable
 
@@ -26,7 +32,11 @@ VOLUMES = "/api/v1/persistentvolumes"
 BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
 POLICIES = f"/apis/{GROUP}/{VERSION}/{POLICY_PLURAL}"
 SHARING_POLICIES = f"/apis/{GROUP}/{VERSION}/{SHARING_PLURAL}"
+OUR_CONFIGMAPS = f"{NAMESPACES}/{NAMESPACE}/configmaps"
+
+# Field selectors.
 UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+GEOMETRIES_ONLY = f"metadata.name={GEOMETRY_CONFIGMAP}"
 
 REQUEST_SECONDS = 15
 _WATCH_SECONDS = 20
@@ -37,6 +47,10 @@ _LONGEST_RETRY_AFTER = 30
 
 def namespaced(namespace: str, plural: str) -> str:
     return f"/api/v1/namespaces/{namespace}/{plural}"
+
+
+def pod_path(namespace: str, name: str) -> str:
+    return f"{namespaced(namespace, 'pods')}/{name}"
 
 
 def last_write(raw: Json) -> float | None:
@@ -55,58 +69,6 @@ class ApiError(Exception):
         """The seconds of peace that a busy server asks for."""
 
 
-class NoCredentialsError(Exception):
-    pass
-
-
-async def load_configuration(
-    kubeconfig: str | None = None, context: str | None = None
-) -> client.Configuration:
-    """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
-    configuration = client.Configuration()
-    kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")  # The client reads it only at import.
-    try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context):
-            config.load_incluster_config(configuration)
-        else:
-            await config.load_kube_config(kubeconfig, context, configuration)
-    # The client does not check a file's shape, and stumbles over an empty or malformed one.
-    except (config.ConfigException, OSError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise NoCredentialsError(
-            f"cannot find a cluster; set KUBECONFIG ({printable(str(error))})"
-        ) from None
-    return configuration
-
-
-class Token:
-    """The bearer token of a configuration that `load_configuration()` returned."""
-
-    def __init__(self, configuration: client.Configuration) -> None:
-        self._configuration = configuration
-        self._lock = asyncio.Lock()
-
-    async def header(self) -> str | None:
-        return await self._configuration.get_api_key_with_prefix("BearerToken")
-
-    async def reload(self, refused: str | None) -> bool:
-        """Returns whether there is another token to try now.
-
-        By itself the client reads a pod's token once a minute, and a kubeconfig never again.
-        """
-        async with self._lock:
-            if await self.header() == refused:
-                # The file may be half written.
-                with contextlib.suppress(NoCredentialsError, ValueError, KeyError):
-                    self._adopt(await load_configuration())
-            return await self.header() != refused
-
-    def _adopt(self, fresh: client.Configuration) -> None:
-        # After `kubectl config use-context`, the token is another cluster's secret.
-        if fresh.host == self._configuration.host:
-            self._configuration.api_key = fresh.api_key
-            self._configuration.refresh_api_key_hook = fresh.refresh_api_key_hook
-
-
 class Api:
     def __init__(
         self,
@@ -119,7 +81,7 @@ class Api:
         self._seconds_left = seconds_left
 
     def limited(self, seconds_left: Callable[[], float]) -> "Api":
-        """An Api whose requests, watches aside, end within that time. After it, none is sent."""
+        """An Api whose requests, watches aside, end in the time left, or are not sent at all."""
         return Api(self._connection, self._token, seconds_left)
 
     async def get(self, path: str, **query: object) -> Json:
@@ -243,7 +205,7 @@ class Api:
 
 
 async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    """aiohttp's own limits a line's length, and any user can make a pod that exceeds it."""
+    """aiohttp refuses a very long line, and any user can make a pod that large."""
     rest = b""
     async for chunk in response.content.iter_any():
         *lines, rest = (rest + chunk).split(b"\n")
@@ -271,6 +233,7 @@ def _retry_after(response: aiohttp.ClientResponse) -> int:
 
 @contextlib.contextmanager
 def ignoring(*statuses: HTTPStatus) -> Iterator[None]:
+    """`contextlib.suppress` for an ApiError with one of these."""
     try:
         yield
     except ApiError as error:

@@ -131,7 +131,8 @@ class Announcer:
         try:
             await self._write(notice)
         except ApiError as error:
-            _log.warning("Cannot post an Event on %s %s: %s", subject.kind, subject.name, error)
+            about = subject.kind, subject.name, error
+            _log.warning("Cannot post an Event on %s %s: %s", *about, extra=_log_fields(notice))
             self._told[subject] = Told(notice, time.monotonic(), repeats, failed=True)
         else:
             words = subject.kind, subject.name, notice.reason, notice.message

@@ -1,6 +1,6 @@
 """Lets a pod through our scheduling gate."""
 
-from reslice.kube.api import Api, namespaced
+from reslice.kube.api import Api, pod_path
 from reslice.model.names import GATE
 from reslice.model.records import Json
 
@@ -16,7 +16,7 @@ async def remove_gate(
     others = [gate for gate in raw["spec"].get("schedulingGates", ()) if gate["name"] != GATE]
     notes = {"annotations": annotations} if annotations else {}
     return await api.patch(
-        f"{namespaced(metadata['namespace'], 'pods')}/{metadata['name']}",
+        pod_path(metadata["namespace"], metadata["name"]),
         {
             "metadata": {"resourceVersion": metadata["resourceVersion"], **notes},
             "spec": {"schedulingGates": others or None, **(spec or {})},

@@ -9,7 +9,8 @@ from typing import Any
 import kopf
 from kubernetes.aio import client
 
-from reslice.kube.api import REQUEST_SECONDS, Api, Token, load_configuration
+from reslice.kube.api import REQUEST_SECONDS, Api
+from reslice.kube.credentials import Token, load_configuration
 from reslice.kube.waking import STALL_SECONDS, Pulse
 
 Resource = tuple[str, str, str]

@@ -59,6 +59,7 @@ class Lease:
         self._holder = ""
         self._version: str | None = None
         self._lapses = 0.0
+        """When another's hold ends, unless it is renewed."""
 
     def term(self) -> Api | None:
         """While we lead, an Api that refuses every request once this term is over."""

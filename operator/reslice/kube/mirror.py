@@ -1,4 +1,4 @@
-"""A cluster-wide list-and-watch cache.
+"""A list-and-watch cache.
 
 kopf's index takes quadratic time to fill, and keeps what was deleted during a gap in the watch.
 """
@@ -34,6 +34,7 @@ class Mirror(Generic[_T]):
         self._query = query
         self._entries: dict[str, tuple[int, _T]] = {}
         self._watching = False
+        # Resource versions. Within one kind of object, the API server's can be compared as numbers.
         self._reached = 0
         self._awaited = 0
 

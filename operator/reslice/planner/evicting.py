@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
 from http import HTTPStatus
 
-from reslice.kube.api import Api, ApiError, namespaced
+from reslice.kube.api import Api, ApiError, pod_path
 from reslice.kube.events import Announcer, Notice
 from reslice.model.pods import Pod
 from reslice.planner.notices import subject_of
@@ -93,7 +93,7 @@ class Evicting:
         if not dry_run:  # Its budget can show the eviction before the answer has come.
             self._evicted[pod.uid] = time.monotonic() + ACCEPTED_SECONDS
         try:
-            await self._api.create(f"{namespaced(pod.namespace, 'pods')}/{pod.name}/eviction", body)
+            await self._api.create(f"{pod_path(pod.namespace, pod.name)}/eviction", body)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return False

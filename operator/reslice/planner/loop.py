@@ -27,9 +27,9 @@ from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
 from reslice.model.sharing import may_wait_for_devices
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
+from reslice.planner.executor import Executor
 from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.notices import Mishaps
-from reslice.planner.office import Office
 from reslice.planner.settings import Settings, read_settings, watch_sharing
 from reslice.planner.writer import RETRY_SECONDS
 from reslice.planning.decisions import Plan
@@ -48,7 +48,7 @@ def _unusable(node: Node, cause: str) -> Node:
 
 
 def _has_news(decided: Plan) -> bool:
-    """A carve can be over by the next plan, and its pod would never get its Event."""
+    """Whether a carve begins. It can be over by the next plan, too late for its pod's Event."""
     return any(p.carving and p.node in decided.specs for p in decided.placements)
 
 
@@ -83,9 +83,12 @@ class Planner:
         self._mishaps = Mishaps()
         self._settings = Settings()
         self._relist_at = 0.0
+        """When the settings are read again."""
         self._tell_at = 0.0
+        """When Events and statuses are due, however busy the loop is."""
         self._setbacks: Mapping[str, Setback] = {}
         self._rest = 0.0
+        """The longest sleep after this round, in seconds."""
 
     def wake(self) -> None:
         self._changed.set()
@@ -144,14 +147,14 @@ class Planner:
     async def _lead(self, writing: Api) -> None:
         async with asyncio.TaskGroup() as tasks:
             on_evicted = self._metrics.note_eviction
-            office = Office(
+            executor = Executor(
                 writing, self._api, tasks, self.wake, self._nodes, self._pods, on_evicted
             )
-            posting = tasks.create_task(office.post_events())
+            posting = tasks.create_task(executor.post_events())
             while self._term() is writing:
                 self._begin_round()
                 if await self._refresh_settings() and all(m.synced for m in self._mirrors):
-                    await self._pass(office)
+                    await self._pass(executor)
                 await self._end_round()
             posting.cancel()
 
@@ -182,8 +185,8 @@ class Planner:
             return _unusable(node, cause)
         return node
 
-    def _snapshot(self, office: Office) -> Snapshot:
-        unwritable, (evicted, refusals) = office.writer.begin_pass(), office.evicting.answers()
+    def _snapshot(self, executor: Executor) -> Snapshot:
+        unwritable, (evicted, refusals) = executor.writer.begin_pass(), executor.evicting.answers()
 
         def usable(node: Node) -> Node:
             cause = unwritable.get(f"node {node.name}")
@@ -205,23 +208,26 @@ class Planner:
             refusals=refusals,
         )
 
-    async def _pass(self, office: Office) -> None:
-        snapshot, mishaps = self._snapshot(office), self._mishaps.take()
-        unsettled = office.releaser.unsettled
+    async def _pass(self, executor: Executor) -> None:
+        snapshot, mishaps = self._snapshot(executor), self._mishaps.take()
+        unsettled = executor.releaser.unsettled
         with self._metrics.planning():
             decided = await asyncio.to_thread(plan, snapshot, self._memory)
         self._setbacks = decided.setbacks
-        unwritten = await office.write_specs(snapshot, decided)
-        await office.write_nominations(snapshot, decided, unwritten, self._nominate)
-        await office.writer.write(office.releaser.writes(decided.releases, unwritten | unsettled))
-        await office.writer.write(office.evicting.writes(decided.evictions, unwritten))
-        # In a large cluster, the telling takes longer than the plan. A waiting change goes first.
+        unwritten = await executor.write_specs(snapshot, decided)
+        await executor.write_nominations(snapshot, decided, unwritten, self._nominate)
+        await executor.writer.write(
+            executor.releaser.writes(decided.releases, unwritten | unsettled)
+        )
+        await executor.writer.write(executor.evicting.writes(decided.evictions, unwritten))
+        # In a large cluster, Events and statuses take longer than the plan. So while changes keep
+        # coming, they are worked out only once a second.
         urgent = mishaps or time.monotonic() >= self._tell_at or _has_news(decided)
         if urgent or not self._changed.is_set():
-            if not await office.tell(self._settings, snapshot, decided, unwritten, mishaps):
+            if not await executor.tell(self._settings, snapshot, decided, unwritten, mishaps):
                 self._relist_at = 0
             self._metrics.note_plan(snapshot, decided)
             self._tell_at = time.monotonic() + RETRY_SECONDS
-        self._rest = min(self._rest, office.writer.rest, office.evicting.rest)
+        self._rest = min(self._rest, executor.writer.rest, executor.evicting.rest)
         if decided.review_at is not None:
             self._rest = min(self._rest, decided.review_at - time.time())

@@ -34,7 +34,7 @@ class _Scene(NamedTuple):
 
 @dataclass(slots=True)
 class _Term:
-    """What must not be shown once it is over."""
+    """The gauges of one stretch of leadership. A scrape after its end must not show them."""
 
     is_current: Callable[[], bool]
     planned_at: float
@@ -76,7 +76,7 @@ class PlannerMetrics(Collector):
         self._durations.observe(self._term.planned_at - began)
 
     def note_plan(self, snapshot: Snapshot, plan: Plan) -> None:
-        """Only for a plan that has been told: the wording of its reasons is not free."""
+        """Only for a plan whose Events are made: the first look at its reasons is costly."""
         self._term.scene = _Scene(snapshot.nodes, plan.waiting, plan.problems)
 
     def note_pod(self, pod: Pod, sharing: Iterable[Sharing], *, is_live: bool) -> None:
@@ -96,7 +96,7 @@ class PlannerMetrics(Collector):
         term = self._term
         leads = term.is_current()
         yield GaugeMetricFamily("reslice_leader", "1 if this planner leads.", leads)
-        # A standby's counts stand still. They stay, or a new leader's first ones had no rate.
+        # A standby shows its counters too, or its first counts as leader would have no rate.
         yield from (*self._waited.collect(), *self._durations.collect())
         text = "Pods evicted for their lower priority, or moved to undo fragmentation."
         yield labelled(CounterMetricFamily, "reslice_evictions", text, "cause", self._evictions)

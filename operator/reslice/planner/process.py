@@ -4,17 +4,16 @@ import asyncio
 import logging
 from http import HTTPStatus
 
-from reslice.kube.api import POLICIES, Api, ApiError
+from reslice.kube.api import GEOMETRIES_ONLY, POLICIES, Api, ApiError
 from reslice.kube.hosting import Host, hosted
 from reslice.kube.lease import Lease
 from reslice.kube.metrics import serve
 from reslice.model.names import GROUP, NAMESPACE, PLANNER_LEASE, POLICY_PLURAL, VERSION
 from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
-from reslice.planner.settings import CONFIGMAP_SELECTOR
 from reslice.planner.writer import RETRY_SECONDS
 
-_WATCHES = {(GROUP, VERSION, POLICY_PLURAL): "", ("", "v1", "configmaps"): CONFIGMAP_SELECTOR}
+_WATCHES = {(GROUP, VERSION, POLICY_PLURAL): "", ("", "v1", "configmaps"): GEOMETRIES_ONLY}
 
 _log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from reslice.kube.api import Api, namespaced
+from reslice.kube.api import Api, pod_path
 from reslice.kube.gates import remove_gate
-from reslice.model.constraints import REQUIRED
+from reslice.kube.pinning import pinned
 from reslice.model.names import ASSIGNMENT_ANNOTATION
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
@@ -40,7 +40,7 @@ class Releaser:
             self._assigning[pod.uid] = assignment.node
         try:
             # Our own nomination has changed its version, so the precondition is a new one.
-            raw = await self._api.get(f"{namespaced(pod.namespace, 'pods')}/{pod.name}")
+            raw = await self._api.get(pod_path(pod.namespace, pod.name))
             if _essence(parse_pod(raw)) == _essence(pod):
                 raw = await remove_gate(self._api, raw, *_changes(release, raw))
                 verb = "Released" if pod.queued else "Reassigned"
@@ -53,25 +53,13 @@ class Releaser:
 
 
 def _essence(pod: Pod) -> tuple[object, ...]:
+    """What the plan relied on."""
     return pod.uid, pod.node, pod.constraints, pod.queued, pod.terminating, pod.assignment
 
 
 def _changes(release: Release, raw: Json) -> tuple[Json | None, Json | None]:
+    """To the annotations, and to the spec."""
     if not (assignment := release.assignment):
         return None, None
     note = {ASSIGNMENT_ANNOTATION: assignment.model_dump_json()}
     return note, pinned(raw["spec"], assignment.node) if release.pod.queued else None
-
-
-def pinned(spec: Json, node: str) -> Json:
-    """The API server lets a gated pod's terms be narrowed, each at its end.
-
-    An empty term matches no node, so adding to it would be refused as a widening.
-    """
-    required = ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED) or {}
-    pin = {"key": "metadata.name", "operator": "In", "values": [node]}
-    terms = [
-        term | {"matchFields": [*term.get("matchFields", ()), pin]} if any(term.values()) else term
-        for term in required.get("nodeSelectorTerms") or ()
-    ] or [{"matchFields": [pin]}]
-    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
-from reslice.kube.api import POLICIES, SHARING_POLICIES, Api, ApiError, namespaced
+from reslice.kube.api import (
+    GEOMETRIES_ONLY,
+    OUR_CONFIGMAPS,
+    POLICIES,
+    SHARING_POLICIES,
+    Api,
+    ApiError,
+)
 from reslice.kube.events import Subject
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import Policy, parse_policy
@@ -15,7 +22,6 @@ from reslice.model.records import Json, cause_of
 from reslice.model.sharing import Sharing, parse_sharing
 from reslice.model.tables import Table, TableError, files_of, parse_table
 
-CONFIGMAP_SELECTOR = f"metadata.name={GEOMETRY_CONFIGMAP}"
 LOOK_FOR_CRD_SECONDS = 5
 
 _log = logging.getLogger(__name__)
@@ -52,7 +58,7 @@ class Settings:
 
 async def read_settings(api: Api, before: Settings) -> Settings:
     partitioning = _parsed(await api.list(POLICIES), parse_policy)
-    found = await api.list(namespaced(NAMESPACE, "configmaps"), fieldSelector=CONFIGMAP_SELECTOR)
+    found = await api.list(OUR_CONFIGMAPS, fieldSelector=GEOMETRIES_ONLY)
     geometries = reloaded(before.geometries, found[0] if found else None)
     return Settings(partitioning, await _read_sharing(api, before.sharing), geometries)
 

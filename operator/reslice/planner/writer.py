@@ -32,7 +32,7 @@ class _Failure:
 
     @property
     def shunned_until(self) -> float:
-        """A single failure is only tried again."""
+        """Plans avoid an object from its second failure in a row, for ever longer."""
         pause = (
             min(SLOW_SECONDS << min(self.count - 2, 8), LONGEST_SHUN_SECONDS)
             if self.count > 1

@@ -7,10 +7,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from reslice.kube.api import NODES, POLICIES, SHARING_POLICIES, Api, namespaced
+from reslice.kube.api import GEOMETRIES_ONLY, NODES, OUR_CONFIGMAPS, POLICIES, SHARING_POLICIES, Api
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import sleep_until_set
-from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
+from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.nodes import Node, parse_node
 from reslice.model.policies import parse_policy
 from reslice.model.records import Json
@@ -39,7 +39,11 @@ class Cluster:
         self.synced = asyncio.Event()
         """Set once. During an outage, what was last known is the best guess."""
         self._models = assumed_models
-        self._changed, self._urgent, self._settled = (asyncio.Event() for _ in range(3))
+        self._changed = asyncio.Event()
+        self._urgent = asyncio.Event()
+        """The settings have changed, so the next rebuild must not wait."""
+        self._settled = asyncio.Event()
+        """The catalogue reflects the latest settings."""
         self._catalogue = Catalogue((), Settings())
         self._listings: list[Listing] = []
         self._known: dict[str, tuple[Node, Listing | None]] = {}
@@ -49,10 +53,10 @@ class Cluster:
         self._sharing = Mirror(api, SHARING_POLICIES, parse_sharing, self._settings_changed)
         self._tables = Mirror(
             api,
-            namespaced(NAMESPACE, "configmaps"),
+            OUR_CONFIGMAPS,
             self._last_good_table,
             self._settings_changed,
-            fieldSelector=f"metadata.name={GEOMETRY_CONFIGMAP}",
+            fieldSelector=GEOMETRIES_ONLY,
         )
 
     async def catalogue(self) -> Catalogue:

@@ -38,7 +38,7 @@ class Heartbeat:
 
     @property
     def is_given_up(self) -> bool:
-        """After an outage of the API server or the whole cluster, a planner needs a moment."""
+        """Whether to remove gates. After an outage, a planner first gets a moment to come back."""
         return self.is_stale and (
             self._last_answer - self._in_touch_since >= self.stale_seconds / 10
             and self._last_answer - self._renewed >= self.stale_seconds

@@ -86,7 +86,7 @@ class Webhook:
             pkeyfile=self._identity.file,
             file_check_interval=math.inf,  # kopf would close the port to load a new certificate.
         ) as server:
-            async for config in server(_forgetting(fn)):
+            async for config in server(_without_uid(fn)):
                 _log.info("Listening on %s", self._options.address)
                 yield config
 
@@ -97,7 +97,7 @@ class Webhook:
         try:
             admitted = await self._admitted(pod, old and dict(old))
         except ImpossibleError as error:
-            _log.info("Refused pod %s: %s", _name_of(pod), error)
+            _log.info("Refused pod %s: %s", _name_of(pod), error, extra={"pod": _name_of(pod)})
             raise kopf.AdmissionError(str(error), code=422) from None
         except Exception:
             # kopf would refuse the pod.
@@ -114,8 +114,8 @@ class Webhook:
         return admit(pod, catalogue, not self._heartbeat.is_stale, self._options.memory_factor)
 
 
-def _forgetting(fn: kopf.WebhookFn) -> kopf.WebhookFn:
-    """kopf keeps a memo under the UID of each updated pod, until a deletion that it never sees."""
+def _without_uid(fn: kopf.WebhookFn) -> kopf.WebhookFn:
+    """kopf would keep a memo under each updated pod's UID for good: it sees no deletions."""
 
     async def review(request: Any, **details: Any) -> Any:
         request.get("request", {}).get("object", {}).get("metadata", {}).pop("uid", None)

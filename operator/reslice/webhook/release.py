@@ -66,6 +66,8 @@ async def _release_all(api: Api, heartbeat: Heartbeat) -> None:
         try:
             released += await release(api, pod)
         except ApiError as error:
-            _log.warning("Cannot release pod %s: %s", key_of(pod), error)
+            _log.warning(
+                "Cannot release pod %s: %s", key_of(pod), error, extra={"pod": key_of(pod)}
+            )
     if released:
         _log.warning("Released %s, because no planner leads", counted(released, "gated pod"))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
+from reslice.kube.pinning import required_nodes, unpin
 from reslice.model.assignments import decode_assignment
 from reslice.model.constraints import REQUIRED, parse_constraints
 from reslice.model.durations import parse_duration
@@ -68,8 +69,8 @@ def readmit(original: Json, stored: Json) -> Admitted:
     pod = _editable(original)
     notes, unpinned = stored["metadata"].get("annotations") or {}, copy.deepcopy(stored["spec"])
     _forget_assignment(unpinned, notes.get(ASSIGNMENT_ANNOTATION))
-    if _required(unpinned) and _required(pod["spec"]) == _required(unpinned):
-        pod["spec"]["affinity"]["nodeAffinity"][REQUIRED] = _required(stored["spec"])
+    if required_nodes(unpinned) and required_nodes(pod["spec"]) == required_nodes(unpinned):
+        pod["spec"]["affinity"]["nodeAffinity"][REQUIRED] = required_nodes(stored["spec"])
     written = _written(notes.get(WISH_ANNOTATION))
     before = {c["name"]: c for c in _containers(stored["spec"])}
     for container in _containers(pod["spec"]) if written else ():
@@ -179,21 +180,6 @@ def _defaulted(container: Json, note: str) -> list[str]:
     return [name for names in lists for name in names.split(", ") if is_translatable(name)]
 
 
-def _required(spec: Json) -> Json | None:
-    return ((spec.get("affinity") or {}).get("nodeAffinity") or {}).get(REQUIRED)
-
-
 def _forget_assignment(spec: Json, text: str | None) -> None:
-    """Remove the affinity with which the planner pinned the pod that this one is a copy of."""
-    assignment = decode_assignment(text)
-    terms = (_required(spec) or {}).get("nodeSelectorTerms")
-    if not assignment or not terms:
-        return
-    pin = {"key": "metadata.name", "operator": "In", "values": [assignment.node]}
-    for term in terms:
-        if (term.get("matchFields") or [None])[-1] == pin:
-            term["matchFields"].pop()
-            if not term["matchFields"]:
-                del term["matchFields"]
-            if not term:  # An empty term would match no node.
-                spec["affinity"]["nodeAffinity"].pop(REQUIRED, None)
+    if assignment := decode_assignment(text):
+        unpin(spec, assignment.node)

@@ -1,4 +1,4 @@
-"""The planner's writes, on a real API server and under the shipped account."""
+"""The planner's patches, on a real API server and under the shipped account."""
 
 import asyncio
 import uuid
@@ -11,8 +11,8 @@ from reslice.model.names import NAMESPACE
 from reslice.model.nodes import parse_node
 from reslice.model.pods import Nomination, parse_pod
 from reslice.model.policies import Condition, PolicyStatus
-from reslice.planner import writes
-from reslice.planner.writes import write_nomination, write_policy_status, write_spec
+from reslice.planner import patches
+from reslice.planner.patches import write_nomination, write_policy_status, write_spec
 from reslice.sandbox import deployment
 from tests.kube.test_api import connected
 
@@ -96,7 +96,7 @@ def test_a_policys_status_is_written_only_if_it_differs(write, policy):
 def test_a_conditions_time_moves_only_with_its_status(write, policy, monkeypatch):
     years = []
     for year, wanted in enumerate([("True", "a"), ("True", "b"), ("False", "b")], 2001):
-        monkeypatch.setattr(writes, "timestamp", lambda year=year: f"{year}-01-01T00:00:00Z")
+        monkeypatch.setattr(patches, "timestamp", lambda year=year: f"{year}-01-01T00:00:00Z")
         policy = write(write_policy_status, policy, status(*wanted))
         years.append(policy["status"]["conditions"][0]["lastTransitionTime"][:4])
     assert years == ["2001", "2001", "2003"]

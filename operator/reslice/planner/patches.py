@@ -1,6 +1,6 @@
-"""The planner's writes. Each carries a precondition, so none rests on an outdated view."""
+"""The planner's patches. Each carries a precondition, so none rests on an outdated view."""
 
-from reslice.kube.api import NODES, POLICIES, SHARING_POLICIES, Api, namespaced
+from reslice.kube.api import NODES, POLICIES, SHARING_POLICIES, Api, pod_path
 from reslice.kube.events import timestamp
 from reslice.model.annotations import Spec, spec_patch
 from reslice.model.names import NOMINATION_ANNOTATION
@@ -19,7 +19,7 @@ async def write_spec(api: Api, node: Node, spec: Spec) -> Json:
 async def write_nomination(api: Api, pod: Pod, nomination: Nomination) -> Json:
     note = {NOMINATION_ANNOTATION: nomination.model_dump_json()}
     return await api.patch(
-        f"{namespaced(pod.namespace, 'pods')}/{pod.name}/status",
+        f"{pod_path(pod.namespace, pod.name)}/status",
         {
             "metadata": {"resourceVersion": pod.version, "annotations": note},
             "status": {"nominatedNodeName": nomination.node},

@@ -17,10 +17,10 @@ from reslice.model.sharing import SharingStatus
 from reslice.planner.casualties import Casualties
 from reslice.planner.evicting import Evicting
 from reslice.planner.notices import geometry_notice, mishap_notices, notices
+from reslice.planner.patches import write_nomination, write_policy_status, write_spec
 from reslice.planner.releasing import Releaser
 from reslice.planner.settings import Settings
 from reslice.planner.writer import Write, Writer
-from reslice.planner.writes import write_nomination, write_policy_status, write_spec
 from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
 from reslice.planning.decisions import Plan, Victim
 from reslice.planning.nominations import nominations
@@ -30,7 +30,7 @@ from reslice.planning.snapshot import Snapshot
 _log = logging.getLogger(__name__)
 
 
-class Office:
+class Executor:
     """All that writes during one term. Nothing of it passes to the next."""
 
     def __init__(

@@ -1,0 +1,62 @@
+"""Which cluster to talk to, and the token for it."""
+
+import asyncio
+import contextlib
+import os
+
+import yaml
+from kubernetes.aio import client, config
+
+from reslice.model.text import printable
+
+
+class NoCredentialsError(Exception):
+    pass
+
+
+async def load_configuration(
+    kubeconfig: str | None = None, context: str | None = None
+) -> client.Configuration:
+    """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
+    configuration = client.Configuration()
+    kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")  # The client reads it only at import.
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context):
+            config.load_incluster_config(configuration)
+        else:
+            await config.load_kube_config(kubeconfig, context, configuration)
+    # The client does not check a file's shape, and stumbles over an empty or malformed one.
+    except (config.ConfigException, OSError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise NoCredentialsError(
+            f"cannot find a cluster; set KUBECONFIG ({printable(str(error))})"
+        ) from None
+    return configuration
+
+
+class Token:
+    """The bearer token of a configuration that `load_configuration()` returned."""
+
+    def __init__(self, configuration: client.Configuration) -> None:
+        self._configuration = configuration
+        self._lock = asyncio.Lock()
+
+    async def header(self) -> str | None:
+        return await self._configuration.get_api_key_with_prefix("BearerToken")
+
+    async def reload(self, refused: str | None) -> bool:
+        """Returns whether there is another token to try now.
+
+        By itself the client reads a pod's token once a minute, and a kubeconfig never again.
+        """
+        async with self._lock:
+            if await self.header() == refused:
+                # The file may be half written.
+                with contextlib.suppress(NoCredentialsError, ValueError, KeyError):
+                    self._adopt(await load_configuration())
+            return await self.header() != refused
+
+    def _adopt(self, fresh: client.Configuration) -> None:
+        # After `kubectl config use-context`, the token is another cluster's secret.
+        if fresh.host == self._configuration.host:
+            self._configuration.api_key = fresh.api_key
+            self._configuration.refresh_api_key_hook = fresh.refresh_api_key_hook
