@@ -1,6 +1,6 @@
 """Which SharingPolicies apply on a node, and to which of its GPUs."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from reslice.model.device_lists import overlong_list
@@ -25,6 +25,10 @@ class Allotment(NamedTuple):
     """For `Spec.shared_resources`."""
     refusals: Mapping[str, Refusal]
     """By policy. The node keeps the rule that it had from it, if any."""
+
+
+_NOTHING_SHARED = Allotment((), (), {})
+_MOST_KINDS = 1 << 13
 
 
 def allot(node: Node, policies: Iterable[Sharing]) -> Allotment:
@@ -114,3 +118,38 @@ def _resources(node: Node, rules: Iterable[Rule]) -> tuple[str, ...]:
     former = sorted(node.spec.shared_resources, key=lambda name: not node.capacity.get(name))
     names = dict.fromkeys([*(rule.resource_name for rule in rules), *former])
     return tuple(sorted(list(names)[:MAX_SHARED_RESOURCES]))
+
+
+class Allotments:
+    """Remembers `allot` for one set of policies. Most nodes are alike in all that it reads."""
+
+    def __init__(self, policies: tuple[Sharing, ...]) -> None:
+        self.policies = policies
+        self._by_kind: dict[Hashable, Allotment] = {}
+        self._by_node: dict[str, tuple[Node, Allotment]] = {}
+
+    def of(self, node: Node) -> Allotment:
+        if not (self.policies or node.spec.sharing or node.spec.shared_resources):
+            return _NOTHING_SHARED
+        known = self._by_node.get(node.name)
+        if not known or known[0] is not node:
+            if max(len(self._by_kind), len(self._by_node)) > _MOST_KINDS:
+                self._by_kind, self._by_node = {}, {}
+            if (kind := self._kind(node)) not in self._by_kind:
+                self._by_kind[kind] = allot(node, self.policies)
+            known = self._by_node[node.name] = node, self._by_kind[kind]
+        return known[1]
+
+    def _kind(self, node: Node) -> Hashable:
+        gpus = node.status.gpus
+        selected = tuple(
+            selects(spec.node_selector.requirements, node.labels)
+            and tuple(map(spec.devices.selects, gpus))
+            for spec in (policy.spec for policy in self.policies)
+        )
+        return (
+            selected,
+            tuple([(gpu.index, gpu.memory_mib, gpu.grid) for gpu in gpus]),
+            node.spec.sharing,
+            tuple([(name, not node.capacity.get(name)) for name in node.spec.shared_resources]),
+        )

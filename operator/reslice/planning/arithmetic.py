@@ -18,6 +18,24 @@ from reslice.planning.stock import Shelf
 
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
 
+Census = list[tuple[Pod, int]]
+"""One pod for each distinct request, with the number of pods that make it."""
+
+
+def census_of(bound: Sequence[Pod]) -> Census:
+    # `parse_pod` makes equal requests one object.
+    samples = {id(pod.requests): pod for pod in bound}
+    counts = Counter([id(pod.requests) for pod in bound])
+    return [(samples[request], count) for request, count in counts.items()]
+
+
+def spare_of(node: Node, census: Census) -> dict[str, int]:
+    spare = dict(node.allocatable)
+    for pod, count in census:
+        for resource, amount in pod.requests.items():
+            spare[resource] = spare.get(resource, 0) - amount * count
+    return spare
+
 
 def is_unserved(node: Node, spaces: Spaces) -> bool:
     """Whether it reports idle slices while the scheduler sees none at all.
@@ -38,10 +56,10 @@ def is_unserved(node: Node, spaces: Spaces) -> bool:
 def owed_to_bound_pods(
     node: Node,
     bound: Sequence[Pod],
-    census: Iterable[tuple[Pod, int]],
+    census: Census,
     spaces: Spaces,
     shelf: Shelf,
-    is_odd: bool,
+    is_impaired: bool,
 ) -> Mapping[str, int]:
     """The requests of bound pods that await admission, or whose device is not on offer.
 
@@ -51,14 +69,14 @@ def owed_to_bound_pods(
     for pod, pods in census:
         for profile, count in pod.slices.items():
             uncovered[profile] = uncovered.get(profile, 0) + count * pods
-    is_odd = is_odd or WHOLE.profile in uncovered or bool(shelf.kinds)
+    is_plain = not (is_impaired or WHOLE.profile in uncovered or shelf.kinds)
     nameless = -sum(map(len, node.status.holders.values()))
     for gpu in spaces.values():
         nameless += len(gpu.taken)
         for profile, _ in gpu.taken:
             uncovered[profile] = uncovered.get(profile, 0) - 1
-    # Counting will do where every slice in use is on offer.
-    if is_odd or nameless:
+    # That count is right only if each taken slice is on offer, and has a holder with a name.
+    if nameless or not is_plain:
         uncovered = _uncovered_requests(node, bound, spaces, shelf)
     owed = {profile: count for profile, count in uncovered.items() if count > 0}
     if new := [pod for pod in bound if pod.slices and not pod.admitted]:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from types import MappingProxyType
+from typing import NamedTuple
 
 from reslice.model.annotations import State
 from reslice.model.hardware import Gpu
@@ -27,32 +28,38 @@ from reslice.planning.topology import least_missed
 _NO_MIG = rules_for(Grid(), None)
 
 
+class Givens(NamedTuple):
+    """All that bears on one node."""
+
+    node: Node
+    policy: Policy
+    allotment: Allotment
+    rulebook: Rulebook
+    now: float
+    bound: Sequence[Pod]
+    failures: Failures
+
+
 class Baseline:
+    """The half of a `Survey` that is about GPUs: it makes a `Space` of each usable one."""
+
     # Most nodes keep these defaults. An object with over 30 attributes of its own is slower.
     shelf = NO_SHARES
     is_auto = False
-    following: frozenset[int] = frozenset()
+    auto_gpus: frozenset[int] = frozenset()
     """The GPUs whose mode follows demand."""
     rests: Mapping[int, Reservation] = MappingProxyType({})
-    """By GPU, what keeps it in its mode."""
+    """By GPU, the pause after a switch of its mode, or after a failed one."""
 
-    def __init__(
-        self,
-        node: Node,
-        policy: Policy,
-        allotment: Allotment,
-        rulebook: Rulebook,
-        now: float,
-        bound: Sequence[Pod],
-        failures: Failures,
-    ) -> None:
+    def __init__(self, givens: Givens) -> None:
+        node, policy, allotment, rulebook, now, bound, failures = givens
         self.node = node
         self.policy = policy
         self.allotment = allotment
         self.dry_run = policy.spec.dry_run
         self.has_table = rulebook.table is not None
         self.bound = bound
-        self.made = now
+        self.made_at = now
         self.failures = {} if self.dry_run else failures
         self.gpu_problems = dict(node.status.gpu_errors)
         self.faults = faults_in_words(node) if node.status.faults else {}
@@ -69,7 +76,7 @@ class Baseline:
         self._add_gpus(rulebook)
         if allotment.rules or node.status.shares:
             self.shelf = shelf_of(node, allotment.rules, self._spaces)
-        if self.shelf.fresh or self.following:
+        if self.shelf.fresh or self.auto_gpus:
             self._add_traits()
 
     def _add_gpus(self, rulebook: Rulebook) -> None:
@@ -77,7 +84,7 @@ class Baseline:
         is_sound = not self.gpu_problems and not self.failures
         is_plain = self.has_table and self.policy.spec.gpus is None and is_sound
         is_plain &= not self.is_auto
-        is_reviewed = self.dry_run
+        are_failures_current = self.dry_run
         model, rules, grid = "", _NO_MIG, None
         for gpu in status.gpus:
             index, states = gpu.index, status.states.get(gpu.index)
@@ -98,20 +105,24 @@ class Baseline:
             ):
                 self.reports[index], self._spaces[index] = report, report.at_rest
                 continue
-            if not is_reviewed:
-                self.failures, is_reviewed = failures_now(self.node, self.failures, self.made), True
+            if not are_failures_current:
+                self.failures, are_failures_current = (
+                    failures_now(self.node, self.failures, self.made_at),
+                    True,
+                )
             if index in self.failures and is_ignored(self.node, self.failures[index]):
                 self.gpu_problems[index] = IGNORED
             self._add(gpu, rules, report)
 
     def _add(self, gpu: Gpu, rules: Rules, report: Report | None) -> None:
+        """A GPU is left out, follows demand, is carved, is having MIG turned on, or stays whole."""
         index = gpu.index
         covered = self.policy.spec.covers(index)
         recorded = self._standing_spec(index, rules) if covered else None
         if report is None or report.flaw or index in gpus_out_of_use(self.node):
             cause = f"its status is garbled: {report.flaw}" if report else "its status is missing"
             self.gpu_problems.setdefault(index, cause)
-            self._leave(index, recorded)
+            self._keep_spec(index, recorded)
             return
         self.reports[index] = report
         carvable = covered and self.has_table
@@ -132,14 +143,14 @@ class Baseline:
         self._add_whole(index, rules)
         if covered:
             self.switched_off[index] = empty_space(rules)
-            self._leave(index, recorded)
+            self._keep_spec(index, recorded)
 
     def _follow_demand(self, gpu: Gpu, rules: Rules, spec: Layout | None) -> None:
         index, report = gpu.index, self.reports[gpu.index]
         is_switching, lock, rest = course_of(
-            self.node, gpu, report, spec, self.rests.get(index), self.made
+            self.node, gpu, report, spec, self.rests.get(index), self.made_at
         )
-        self.following |= {index}
+        self.auto_gpus |= {index}
         if rest or index in self.rests:
             self.rests = {gpu: r for gpu, r in {**self.rests, index: rest}.items() if r}
         if is_switching and spec is not None:
@@ -179,7 +190,7 @@ class Baseline:
     def _add_traits(self) -> None:
         links = {gpu.index: gpu.links for gpu in self.node.status.gpus}
         free = [index for index, gpu in self._spaces.items() if WHOLE in gpu.idle]
-        order = least_missed(links, free) if self.following and all(links.values()) else []
+        order = least_missed(links, free) if self.auto_gpus and all(links.values()) else []
         for index, gpu in self._spaces.items():
             shared = frozenset(self.shelf.fresh.get(index, ()))
             worth = order.index(index) if index in order else 0
@@ -188,7 +199,7 @@ class Baseline:
     def _is_shared_whole(self, index: int) -> bool:
         return rule_for(self.allotment.rules, Slice(index, WHOLE)) is not None
 
-    def _leave(self, gpu: int, recorded: Layout | None) -> None:
+    def _keep_spec(self, gpu: int, recorded: Layout | None) -> None:
         if recorded is not None:
             self.recorded[gpu] = recorded
 
@@ -219,7 +230,7 @@ class Baseline:
             awaited = any(
                 piece.gpu == gpu and piece.instance not in actual
                 for reservation in self.node.spec.reservations
-                if reservation.until > self.made and not reservation.held
+                if reservation.until > self.made_at and not reservation.held
                 for piece in reservation.slices
             )
             return spec if awaited else actual
@@ -255,4 +266,5 @@ class Baseline:
         }
 
     def is_given_up(self, gpu: int) -> bool:
+        """Whether its spec has been failing for too long to wait for."""
         return gpu in self.failures and self.failures[gpu].given_up

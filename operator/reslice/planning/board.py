@@ -1,6 +1,6 @@
 """All managed nodes during one plan, indexed so that a pod's best place takes no scan of them.
 
-A set of nodes is an integer, in which bit i stands for `sites[i]`.
+In a set of nodes, bit i stands for `sites[i]`.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,19 +8,25 @@ from itertools import islice
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
+from reslice.model.profiles import WHOLE_GPU
 from reslice.model.wishes import Wish
+from reslice.planning.bitsets import members, set_of
 from reslice.planning.choices import Choice, choice_on, well_connected
 from reslice.planning.filters import Filters
 from reslice.planning.fitting import best_slice, fit, largest_profile, taking
-from reslice.planning.sites import Site
-from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, TROUBLED, Memo, Spaces, least_cost
+from reslice.planning.memo import Memo
+from reslice.planning.sites import Site, nodes_of
+from reslice.planning.snapshot import Snapshot
+from reslice.planning.spaces import DESTROYED, IMPOSSIBLE, TROUBLED, Spaces, least_cost
 from reslice.planning.stock import Portion
+from reslice.planning.survey import Survey
 
 NODES_COMPARED = 4
-"""For a pod with several slices, among nodes that would each have to destroy idle ones."""
+"""For a pod with several slices, when each node so far would have to destroy idle ones."""
 
 
 Request = tuple[tuple[str, int], ...]
+"""`Pod.slices` in a form that can be hashed."""
 Demand = tuple[Request, Wish | None]
 
 
@@ -28,15 +34,19 @@ def demand_of(pod: Pod) -> Demand:
     return tuple(sorted(pod.slices.items())), pod.wish
 
 
-def members(nodes: int) -> Iterator[int]:
-    while nodes:
-        lowest = nodes & -nodes
-        yield lowest.bit_length() - 1
-        nodes ^= lowest
-
-
-def _set_of(included: Sequence[bool]) -> int:
-    return int("".join(["01"[flag] for flag in reversed(included)]) or "0", 2)
+def filters_of(
+    snapshot: Snapshot, surveys: Sequence[Survey], spare: Sequence[Mapping[str, int]]
+) -> Filters:
+    return Filters(
+        [survey.node for survey in surveys],
+        spare,
+        nodes=snapshot.nodes,
+        pods=snapshot.pods,
+        namespaces=snapshot.namespaces,
+        claims=snapshot.claims,
+        volumes=snapshot.volumes,
+        planned={WHOLE_GPU, *snapshot.shared_resources},
+    )
 
 
 class Ranking:
@@ -55,6 +65,7 @@ class Ranking:
         self.changed: list[Site] = []
 
     def adopt(self, sites: Sequence[Site]) -> "Ranking":
+        """Takes over the sites of a new plan. Only those that differ are judged again."""
         if len(sites) != len(self._judged):
             self._judged, self._costs = [None] * len(sites), [IMPOSSIBLE] * len(sites)
             self._nodes = {IMPOSSIBLE: (1 << len(sites)) - 1}
@@ -101,26 +112,33 @@ class Board:
         self.sites = sites
         self.filters = filters
         self.by_name = {site.name: site for site in sites}
-        available = _set_of([not site.survey.outage for site in sites])
-        self.rehearsals = available & _set_of([site.survey.dry_run for site in sites])
+        available = set_of([not site.survey.outage for site in sites])
+        self.rehearsals = available & set_of([site.survey.dry_run for site in sites])
+        """The nodes under a dry run."""
         self.live = available & ~self.rehearsals
-        self.ordered = self.live & _set_of([site.survey.policy.spec.ordered for site in sites])
-        self._indebted = _set_of([bool(site.debt) for site in sites])
-        self.delicate = self._indebted | _set_of([bool(site.survey.failures) for site in sites])
-        """The nodes that the search must leave alone."""
+        """The nodes where the plan is carried out."""
+        self.ordered = self.live & set_of([site.survey.policy.spec.ordered for site in sites])
+        self._indebted = set_of([bool(site.debt) for site in sites])
+        self.delicate = self._indebted | set_of([bool(site.survey.failures) for site in sites])
+        """The nodes with a debt or a failing GPU, which only plain best fit takes into account."""
         self._rankings = Memo[str | Demand, Ranking](lambda what: rankings(what).adopt(sites))
         self.shared_kinds = frozenset[str]().union(*{site.shelf.kinds for site in sites})
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}
         """By request, the nodes that have room for each of its slices but not for all."""
 
+    def live_nodes_for(self, pod: Pod) -> int:
+        """Where the scheduler's filters allow it, and the plan is carried out."""
+        return self.filters.allowed(pod) & self.live
+
     def is_only_slices(self, wanted: Mapping[str, int]) -> bool:
         return WHOLE.profile not in wanted and self.shared_kinds.isdisjoint(wanted)
 
-    def is_movable(self, pod: Pod) -> bool:
+    def is_repackable(self, pod: Pod) -> bool:
         """Whether any place with its slices will do, whatever the other waiting pods get."""
         return not pod.wish and self.is_only_slices(pod.slices) and self.filters.is_independent(pod)
 
     def best(self, pod: Pod, nodes: int) -> Choice | None:
+        """Its cheapest place on any of `nodes`."""
         wanted, wish = pod.slices, pod.wish
         if not wish and self.shared_kinds.isdisjoint(wanted):
             choice = self._best_unshared(wanted, nodes)
@@ -137,7 +155,7 @@ class Board:
             return self._best(wanted, nodes)
         sites = (self.sites[position] for position in members(nodes & self._indebted))
         indebted = [site for site in sites if not site.debt.keys().isdisjoint(wanted)]
-        choice = self._best(wanted, nodes & ~sum(1 << site.position for site in indebted))
+        choice = self._best(wanted, nodes & ~nodes_of(indebted))
         if choice and choice.fit.cost < TROUBLED:
             return choice
         with_spares = filter(None, (choice_on(site, wanted, site.spaces) for site in indebted))

@@ -136,7 +136,7 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     survey, until = site.survey, reservation.until
     # Behind our gate, a pod has had no chance to take what was there.
     if until <= draft.now and not (pod.queued and all(map(survey.exists, reservation.slices))):
-        draft.setbacks[pod.uid] = after_lapse(draft.setbacks.get(pod.uid), reservation, survey)
+        draft.lapses[pod.uid] = after_lapse(draft.lapses.get(pod.uid), reservation, survey)
     if until <= draft.now or survey.outage:
         return False
     if any(survey.is_given_up(s.gpu) and not survey.exists(s) for s in reservation.slices):
@@ -149,7 +149,7 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     slices = list(found)
     if not is_complete:
         return _resume_without_devices(draft, pod, site, reservation)
-    if not draft.board.filters.allowed(pod) >> site.position & 1:
+    if not site.is_in(draft.board.filters.allowed(pod)):
         return False
     draft.board.place(pod, site, slices, portions)
     if len(reservation.slices) > len(slices):
@@ -190,7 +190,7 @@ def _leave_to_scheduler(draft: Draft, pod: Pod) -> bool:
         return False
     board = draft.board
     draft.reviews.append(int(pod.created) + VERDICT_SECONDS)
-    if choice := board.best(pod, board.filters.allowed(pod) & board.live):
+    if choice := board.best(pod, board.live_nodes_for(pod)):
         site, (cost, slices), _ = choice
         if cost < CREATED and all(map(site.survey.exists, slices)):
             draft.expect(pod, choice)

@@ -22,12 +22,14 @@ class Draft:
         self.board = board
         self.now = now
         self.new_expiry = int(now) + RESERVATION_SECONDS
+        """Of a reservation made now. It also caps stored ones, in case the clock was set back."""
         self.search_steps = SEARCH_STEPS
         self.placements: list[Placement] = []
         self.holds: list[Hold] = []
         self.told: list[Waiting] = []
         """Pods that wait for a reason of their own, rather than for lack of a place."""
-        self.setbacks: dict[str, Lapses] = {}
+        self.lapses: dict[str, Lapses] = {}
+        """By pod UID."""
         self.thefts: dict[str, Theft] = {}
         self.failing: dict[str, tuple[Site, Reservation]] = {}
         """By pod UID, reservations whose carve keeps failing."""
@@ -35,6 +37,13 @@ class Draft:
         """By node, pods that seem to wait, although its agent counts their shares as used."""
         self.scouting: Scouting | None = None
         self.reviews: list[float] = []
+        """Times at which the plan may change with nothing else happening."""
+
+    def commit(self, pod: Pod, choice: Choice) -> None:
+        """Takes the place off the board, and reserves it for the pod."""
+        site, (_, slices), portions = choice
+        self.board.place(pod, site, slices, portions)
+        self.reserve(pod, site, slices, self.new_expiry, portions)
 
     def reserve(
         self,
@@ -69,6 +78,7 @@ class Draft:
         self.holds.append(Hold(pod, site.name, reservation.slices, reservation.until))
 
     def record(self, site: Site, reservation: Reservation) -> None:
+        """For the node's spec. A stored reservation ends unless each plan records it again."""
         site.reservations += (reservation,)
         self.reviews.append(reservation.until)
 

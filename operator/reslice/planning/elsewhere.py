@@ -3,8 +3,9 @@
 from collections import Counter
 
 from reslice.model.pods import Pod
-from reslice.planning.board import Board, members
-from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.bitsets import members, union
+from reslice.planning.board import Board
+from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.snapshot import Snapshot
 
 

@@ -11,9 +11,10 @@ from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.board import Request
 from reslice.planning.fitting import Amount, fit, needed, taking, unclaimed
+from reslice.planning.memo import Memo
 from reslice.planning.rules import Rules
 from reslice.planning.sites import Site
-from reslice.planning.spaces import Memo, Space, Spaces, empty_space, obstruction
+from reslice.planning.spaces import Space, Spaces, empty_space, obstruction
 
 _NO_GEOMETRY = f"no geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
 _ALLOW_IT = f"allow such a geometry in ConfigMap {GEOMETRY_CONFIGMAP}"
@@ -220,7 +221,7 @@ def _no_room_in_words(room: Room, wanted: Wanted, hardest: str, but: str | None)
     blockers = [Slice(gpu, i) for i in in_order(spaces[gpu].clearings[hardest][0].blockers)]
     survey = site.survey
     asides = [_mig_off(site)] if survey.switched_off else []
-    if survey.faults or survey.gpu_problems.keys() - survey.reports.keys():
+    if survey.faults or survey.lost_gpus:
         asides.append(out_of_use(site))
     remedy = f"end or move what uses {listed(blockers)}" if blockers else "end other pods there"
     return Words(

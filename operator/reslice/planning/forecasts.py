@@ -16,7 +16,9 @@ AGEING = 0.3
 OVERRUN_SECONDS = 300
 
 
-class Tenure(NamedTuple):
+class Run(NamedTuple):
+    """When a pod started, and for how long it says that it runs."""
+
     since: float | None = None
     duration: float | None = None
 
@@ -28,8 +30,8 @@ class Stay(NamedTuple):
     is_stated: bool
 
 
-def stay(tenure: Tenure, now: float) -> Stay:
-    since, duration = tenure
+def stay(run: Run, now: float) -> Stay:
+    since, duration = run
     age = now - since if since is not None and since < now else 0
     guess = TYPICAL_SECONDS + AGEING * age
     if duration is None:
@@ -47,10 +49,10 @@ def has_misled(pod: Pod, now: float) -> bool:
     return now > pod.started + 2 * pod.duration + OVERRUN_SECONDS
 
 
-_Tenures = dict[Instance, Tenure]
-_NEW = Tenure()
+_Runs = dict[Instance, Run]
+_NEW = Run()
 NAMELESS = Stay(86400, False)
-"""Of a foreign process, say. Nothing tells that it will ever end."""
+"""Of an instance with no known pod, such as a foreign process's. It may never end."""
 
 
 class Forecast:
@@ -59,47 +61,43 @@ class Forecast:
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
         self._seen = 0
-        self._planned: defaultdict[tuple[str, int], _Tenures] = defaultdict(dict)
+        self._planned: defaultdict[tuple[str, int], _Runs] = defaultdict(dict)
         self._stays: dict[tuple[int, int], tuple[object, Mapping[Instance, Stay]]] = {}
 
     def stays(self, site: Site, gpu: int) -> Mapping[Instance, Stay]:
         taken = site.spaces[gpu].taken
         known = self._stays.get((site.position, gpu))
         if known is None or known[0] != taken:
-            tenures, now = self._tenures(site, gpu), self._draft.now
+            runs, now = self._runs(site, gpu), self._draft.now
             stays = {
-                instance: stay(tenure, now) if (tenure := tenures.get(instance)) else NAMELESS
+                instance: stay(run, now) if (run := runs.get(instance)) else NAMELESS
                 for instance in taken
             }
             known = self._stays[site.position, gpu] = taken, stays
         return known[1]
 
-    def _tenures(self, site: Site, gpu: int) -> _Tenures:
-        placements, memo = self._draft.placements, site.survey.memo
+    def _runs(self, site: Site, gpu: int) -> _Runs:
+        placements = self._draft.placements
         while self._seen < len(placements):
             placement = placements[self._seen]
             for index, instance in placement.slices:
-                self._planned[placement.node, index][instance] = Tenure(
-                    None, placement.pod.duration
-                )
+                self._planned[placement.node, index][instance] = Run(None, placement.pod.duration)
             self._seen += 1
-        if "tenures" not in memo:
-            memo["tenures"] = _running(site)
-        running: _Tenures = memo["tenures"][gpu]
+        running = site.survey.recall("runs", _running, site)[gpu]
         planned = self._planned.get((site.name, gpu))
         return running | planned if planned else running
 
 
-def _running(site: Site) -> Mapping[int, _Tenures]:
-    survey, tenures = site.survey, defaultdict[int, _Tenures](dict)
+def _running(site: Site) -> Mapping[int, _Runs]:
+    survey, runs = site.survey, defaultdict[int, _Runs](dict)
     pods = {pod.key: pod for pod in survey.bound}
     for gpu, instance in survey.set_aside:
-        tenures[gpu][instance] = _NEW
+        runs[gpu][instance] = _NEW
     for gpu, holders in survey.node.status.holders.items():
         shared = survey.node.status.shares.get(gpu, ())
         for instance, key in holders.items():
             pod = pods.get(key)
-            tenure = Tenure(pod.started, pod.duration) if pod else _NEW
+            run = Run(pod.started, pod.duration) if pod else _NEW
             # Of the pods that share a device, only one is named.
-            tenures[gpu][instance] = Tenure(tenure.since) if instance in shared else tenure
-    return tenures
+            runs[gpu][instance] = Run(run.since) if instance in shared else run
+    return runs

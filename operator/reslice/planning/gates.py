@@ -10,17 +10,18 @@ from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
 from reslice.model.wishes import ANY_GPU
-from reslice.planning.board import Board, members
+from reslice.planning.bitsets import members
+from reslice.planning.board import Board
 from reslice.planning.decisions import Placement, Release
 from reslice.planning.draft import Draft
 from reslice.planning.elsewhere import Elsewhere
+from reslice.planning.memo import Memo
 from reslice.planning.queues import rank
 from reslice.planning.scouts import send_scouts
 from reslice.planning.seating import assigned_places, assignment_of
 from reslice.planning.shortages import could_ever_hold
-from reslice.planning.sites import Site
+from reslice.planning.sites import Site, nodes_of
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.spaces import Memo
 
 
 def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterator[Release]:
@@ -143,8 +144,7 @@ class _Keeper:
         return "the scheduler may preempt a pod for it" if nodes else None
 
     def _with_lower_priority(self, demand: tuple[str, int]) -> int:
-        sites = (site for site in self._board.sites if _could_preempt(site, *demand))
-        return sum(1 << site.position for site in sites)
+        return nodes_of(site for site in self._board.sites if _could_preempt(site, *demand))
 
     @cached_property
     def _elsewhere(self) -> Elsewhere:
@@ -158,10 +158,8 @@ class _Keeper:
 
 
 def _could_hold(site: Site, pod: Pod) -> bool:
-    key, memo = ("could hold", pod.wish, *pod.requests.items()), site.survey.memo
-    if key not in memo:
-        memo[key] = could_ever_hold(site, pod)
-    return bool(memo[key])
+    key = "could hold", pod.wish, *pod.requests.items()
+    return site.survey.recall(key, could_ever_hold, site, pod)
 
 
 def _could_preempt(site: Site, kind: str, priority: int) -> bool:

@@ -8,17 +8,23 @@ import math
 from collections.abc import Callable, Sequence, Set
 from functools import cached_property, partial
 from itertools import islice
+from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.model.reservations import Reservation
+from reslice.planning.choices import choice_on
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import compute_of, largest_profile
+from reslice.planning.memo import Memo
 from reslice.planning.queues import Queue, rank
-from reslice.planning.regions import best_region, closing
+from reslice.planning.regions import best_region, can_hold, closing
 from reslice.planning.sites import Site
-from reslice.planning.spaces import IMPOSSIBLE, Memo, obstruction
+from reslice.planning.spaces import (
+    IMPOSSIBLE,
+    obstruction,
+)
 
 AFTER_SECONDS = 300
 """For a large pod behind smaller ones, and for any pod behind lower priorities."""
@@ -35,6 +41,14 @@ FEW_BLOCKERS = 2
 _MOST_ATTEMPTS = 16
 _RIVALS_HEARD = 32
 _NODES_TRIED = 16
+
+
+class Held(NamedTuple):
+    """A hold as it is stored on its node."""
+
+    pod: Pod
+    site: Site
+    reservation: Reservation
 
 
 def expiry(pod: Pod, site: Site, now: float) -> int:
@@ -100,11 +114,11 @@ class Holder:
     def _find(self, pod: Pod, heads: Sequence[Pod]) -> tuple[Site, tuple[Slice, ...]] | None:
         if self._attempts >= _MOST_ATTEMPTS:
             return None
-        if not (nodes := self._board.filters.allowed(pod) & self._board.live):
+        if not (nodes := self._board.live_nodes_for(pod)):
             return None
         self._attempts += 1
         nearest = self._nearest[largest_profile(pod.slices)]
-        sites = list(islice((site for site in nearest if nodes >> site.position & 1), _NODES_TRIED))
+        sites = list(islice((site for site in nearest if site.is_in(nodes)), _NODES_TRIED))
         rivals = [(other, self._board.filters.allowed(other)) for other in heads[:_RIVALS_HEARD]]
         if not any(self._is_being_overtaken(pod, site, rivals) for site in sites):
             return None
@@ -120,7 +134,7 @@ class Holder:
         most = math.inf if is_first else FEW_BLOCKERS
         regions = []
         for site in sites:
-            spared = {profile for profile, wanted_on in needy if wanted_on >> site.position & 1}
+            spared = {profile for profile, wanted_on in needy if site.is_in(wanted_on)}
             outranks = self._is_starving(pod) or pod.priority > site.survey.lowest_priority
             below = math.inf if outranks else compute_of(pod.slices)
             kinds = site.survey.profiles | {WHOLE.profile}
@@ -139,7 +153,7 @@ class Holder:
         """It has happened, and lately or with more to come. Once, long ago, is no starvation."""
         ahead = [other for other in site.survey.contenders if self._overtakes(other, pod)]
         lately = pod.created + (self._now - pod.created) / 4
-        coming = (other for other, nodes in rivals if nodes >> site.position & 1)
+        coming = (other for other, nodes in rivals if site.is_in(nodes))
         return bool(ahead) and (
             any(other.created > lately for other in ahead)
             or any(self._overtakes(other, pod) for other in coming)
@@ -161,3 +175,46 @@ def nearest_first(sites: Sequence[Site], profile: str) -> list[Site]:
         return min(map(measure, site.spaces.values()), default=(IMPOSSIBLE, 0))
 
     return sorted(sites, key=lambda site: site.recall(key, fewest_blockers))
+
+
+def resume_holds(
+    draft: Draft, held: Sequence[Held], is_reconsidered: Callable[[Pod], bool]
+) -> tuple[list[Pod], list[Pod]]:
+    """Serve the pods that space is held for, if they fit by now.
+
+    Returns those that keep their hold, and those that are ordinary pods again.
+    """
+    board, standing, released = draft.board, [], []
+    for pod, site, reservation in held:
+        usable = site.is_in(board.live_nodes_for(pod))
+        in_force = reservation.until > draft.now and reservation.slices
+        if is_reconsidered(pod):
+            released.append(pod)
+        elif in_force and usable and can_hold(site, reservation.slices, pod.slices):
+            board.rearrange(site, closing(site.spaces, reservation.slices, True))
+            until = min(reservation.until, expiry(pod, site, draft.now))
+            standing.append((pod, site, reservation._replace(until=until)))
+        else:
+            released.append(pod)
+    holding = []
+    for pod, site, reservation in standing:
+        nodes = board.live_nodes_for(pod)
+        held_open = closing(site.spaces, reservation.slices, False)
+        if choice := choice_on(site, pod.slices, held_open, pod.wish) or board.best(pod, nodes):
+            board.rearrange(site, held_open)
+            draft.commit(pod, choice)
+        else:
+            draft.hold(pod, site, reservation)
+            holding.append(pod)
+    return holding, released
+
+
+def rest_after_holds(draft: Draft, held: Sequence[Held]) -> set[str]:
+    """An expired hold stays on record, without slices, for as long as its pod gets no other."""
+    served = {placement.pod.uid for placement in draft.placements} if held else set()
+    resting = set()
+    for pod, site, reservation in held:
+        if draft.now < (until := rest_until(reservation, draft.now)) and pod.uid not in served:
+            draft.record(site, Reservation(pod.key, pod.uid, (), until, held=True))
+            resting.add(pod.uid)
+    return resting

@@ -1,10 +1,18 @@
 """What follows when a reservation lapses and its pod still waits."""
 
+from collections.abc import Set
+
+from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.reservations import Reservation
 from reslice.model.text import counted
-from reslice.planning.decisions import devices_text
+from reslice.planning.choices import Choice, choice_on
+from reslice.planning.decisions import Waiting, devices_text
+from reslice.planning.draft import Draft
+from reslice.planning.rehearsals import rehearse
 from reslice.planning.setbacks import Lapses
+from reslice.planning.sites import Site, nodes_of
+from reslice.planning.spaces import CREATED, TROUBLED
 from reslice.planning.survey import Survey
 
 FIRST_PAUSE_SECONDS = 2
@@ -46,10 +54,66 @@ def after_lapse(before: Lapses | None, reservation: Reservation, survey: Survey)
     return Lapses(count, reservation.until, reason, message, declined, failed)
 
 
-def retry_at(setback: Lapses) -> int:
-    return setback.last_expiry + _pause(setback.count, setback.reason)
+def retry_at(lapses: Lapses) -> int:
+    return lapses.last_expiry + _pause(lapses.count, lapses.reason)
 
 
 def _pause(count: int, reason: Reason) -> int:
     """Grows fast, so that a pod that never takes a slice causes only a handful of carves."""
     return min(FIRST_PAUSE_SECONDS << 2 * (count - 1), LONGEST_PAUSE_SECONDS[reason])
+
+
+def serve_after_lapse(draft: Draft, pod: Pod) -> bool:
+    """Returns whether the pod has been dealt with."""
+    nodes = draft.board.live_nodes_for(pod)
+    if choice := second_try(draft, pod, draft.lapses[pod.uid], nodes):
+        draft.commit(pod, choice)
+    return bool(choice) or explain_lapse(draft, pod, nodes)
+
+
+def second_try(draft: Draft, pod: Pod, lapses: Lapses, nodes: int) -> Choice | None:
+    """After a pause, try new places first. Carve in an old one only if the slice is gone.
+
+    A failed carve is no reason to leave a sound place unused, even during the pause.
+    """
+    is_pausing = draft.now < retry_at(lapses)
+    if is_pausing and lapses.reason != Reason.CARVE_FAILED:
+        return None
+    board = draft.board
+    failed = _among(draft, {node for node, _ in lapses.failed_gpus} - lapses.declined_nodes, nodes)
+    known = nodes_of([*failed, *_among(draft, lapses.declined_nodes, nodes)])
+    choices = [board.best(pod, nodes & ~known)]
+    for site in failed:
+        sound = {g: s for g, s in site.spaces.items() if (site.name, g) not in lapses.failed_gpus}
+        choices.append(choice_on(site, pod.slices, sound, pod.wish))
+    untried = min(filter(None, choices), key=lambda choice: choice.fit.cost, default=None)
+    if is_pausing:
+        return untried if untried and untried.fit.cost < TROUBLED else None
+    return untried or board.best(pod, nodes & ~nodes_of(_stocked(draft, pod, nodes)))
+
+
+def explain_lapse(draft: Draft, pod: Pod, nodes: int) -> bool:
+    """Tells the pod and returns True if it waits for its lapses, and not for lack of room."""
+    lapses = draft.lapses[pod.uid]
+    if draft.now < retry_at(lapses):
+        draft.reviews.append(retry_at(lapses))
+    elif rehearse(draft, pod):
+        return True
+    elif not _stocked(draft, pod, nodes):
+        return False
+    draft.told.append(Waiting(pod, lapses.reason, lapses.message))
+    return True
+
+
+def _stocked(draft: Draft, pod: Pod, nodes: int) -> list[Site]:
+    """Nodes that the scheduler has declined for a pod although they have its slices."""
+    declined = _among(draft, draft.lapses[pod.uid].declined_nodes, nodes)
+    choices = filter(
+        None, (choice_on(site, pod.slices, site.spaces, pod.wish) for site in declined)
+    )
+    return [site for site, found, _ in choices if found.cost % TROUBLED < CREATED]
+
+
+def _among(draft: Draft, names: Set[str], nodes: int) -> list[Site]:
+    sites = (draft.board.by_name.get(name) for name in sorted(names))
+    return [site for site in sites if site and site.is_in(nodes)]

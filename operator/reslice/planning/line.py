@@ -16,20 +16,29 @@ from typing import NamedTuple
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
-from reslice.planning.board import members
+from reslice.planning.bitsets import members
 from reslice.planning.choices import choice_on
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.finder import may_clear
 from reslice.planning.fitting import fit
 from reslice.planning.forecasts import Forecast, has_misled
 from reslice.planning.grouping import Spot, best_spot
-from reslice.planning.holds import MOST_HOLDS, SHARE_OF_GPUS, STARVING_SECONDS, expiry, rest_until
+from reslice.planning.holds import (
+    MOST_HOLDS,
+    SHARE_OF_GPUS,
+    STARVING_SECONDS,
+    Held,
+    expiry,
+    rest_until,
+)
+from reslice.planning.lapses import serve_after_lapse
+from reslice.planning.memo import Memo
 from reslice.planning.prospects import Prospect, Prospector
 from reslice.planning.queues import Queue, rank_in_line
 from reslice.planning.regions import closing, slots_of
-from reslice.planning.serving import Held, Round, commit, rehearse_left_over, serve_after_setback
+from reslice.planning.rehearsals import rehearse_left_over
 from reslice.planning.sites import Site
-from reslice.planning.spaces import CREATED, SWITCHED, Memo, Spaces
+from reslice.planning.spaces import CREATED, SWITCHED, Spaces
 
 FIRM_SECONDS = 8 * 3600
 """After this wait a hold neither moves nor lets others in, so no wrong forecast starves a pod."""
@@ -42,6 +51,7 @@ NODES_COMPARED = 8
 MOST_GROUPED = 500
 """Pods in one plan. The rest of a larger burst get the plain best fit."""
 MOST_ATTEMPTS = 150
+"""Searches for space to wait for, in one plan."""
 MOST_BACKFILL_TRIES = 2000
 
 
@@ -68,33 +78,35 @@ class Line:
         self._awaited: Counter[int] = Counter()
         """By node, the pods that wait for space there."""
         self._own_holds: list[tuple[Site, tuple[Slice, ...]]] = []
+        """Those that are not firm yet."""
         self._windows: list[_Window] = []
         self._most_waiting = Memo(self._share_of_gpus)
 
-    def _concerns(self, pod: Pod) -> bool:
+    def concerns(self, pod: Pod) -> bool:
+        """Whether it may run under an ordered policy."""
         return bool(self._ordered and self._board.filters.suitable(pod) & self._ordered)
 
     def holds_for(self, pod: Pod) -> bool:
-        """A pod that the scheduler may bind to an unordered node gets an ordinary hold."""
+        """Whether the line holds space for it. Not if it may be bound to an unordered node."""
         board = self._board
-        if not self._concerns(pod) or not board.shared_kinds.isdisjoint(pod.slices):
+        if not self.concerns(pod) or not board.shared_kinds.isdisjoint(pod.slices):
             return False
         return pod.queued or not board.filters.suitable(pod) & board.live & ~self._ordered
 
     def reconsiders(self, pod: Pod) -> bool:
+        """Whether its hold is chosen anew in each plan."""
         return self.holds_for(pod) and not self._is_firm(pod)
 
     def serve(self, queues: Sequence[Queue]) -> None:
-        """All queues of one priority. No other may backfill their holds."""
-        Round(self._draft, [queue for queue in queues if not self._concerns(queue.pods[0])]).run()
-        queues, self._windows = [queue for queue in queues if self._concerns(queue.pods[0])], []
-        yielding = self._in_turn(queues, is_first_call=True)
+        """The queues of one priority. No lower one may backfill their holds."""
+        self._windows = []
+        yielding = self._in_turn(queues, is_first_pass=True)
         if self._windows:
             self._backfill(queues)
-        self._in_turn(yielding, is_first_call=False)
+        self._in_turn(yielding, is_first_pass=False)
         rehearse_left_over(self._draft, queues)
 
-    def spare_drains(self, left_over: Sequence[Queue]) -> None:
+    def skip_needless_drains(self, left_over: Sequence[Queue]) -> None:
         """Only a pod without a gate can take a freed slice before the planner hears of it."""
         if not self._own_holds:
             return
@@ -113,7 +125,7 @@ class Line:
                     and not space.rules.masks[instance] & space.closed & ~slots
                 }
 
-    def _in_turn(self, queues: Sequence[Queue], is_first_call: bool) -> list[Queue]:
+    def _in_turn(self, queues: Sequence[Queue], is_first_pass: bool) -> list[Queue]:
         """Returns the queues that have let others choose first."""
         heap = [(rank_in_line(q.head), at, q.served) for at, q in enumerate(queues) if q.head]
         heapq.heapify(heap)
@@ -122,18 +134,18 @@ class Line:
             _, at, turn = heapq.heappop(heap)
             queue = queues[at]
             pod = queue.pods[turn]
-            if pod.uid in self._draft.setbacks:
-                queue.served += serve_after_setback(self._draft, pod)
+            if pod.uid in self._draft.lapses:
+                queue.served += serve_after_lapse(self._draft, pod)
                 continue
             # Behind a pod that has found no place, none like it does.
             spot = self._spot(pod) if turn == queue.served else None
-            if spot and is_first_call and self._yields(pod, spot):
+            if spot and is_first_pass and self._yields(pod, spot):
                 yielding.append(queue)
                 continue
             if spot:
-                commit(self._draft, pod, spot.choice)
+                self._draft.commit(pod, spot.choice)
                 queue.served += 1
-            elif not (is_first_call and self._wait_for_space(pod, queue.compute)):
+            elif not (is_first_pass and self._wait_for_space(pod, queue.compute)):
                 continue
             if turn + 1 < len(queue.pods):
                 heapq.heappush(heap, (rank_in_line(queue.pods[turn + 1]), at, turn + 1))
@@ -143,15 +155,16 @@ class Line:
         return spot.strands_compute and self._now < pod.created + YIELDING_SECONDS
 
     def _spot(self, pod: Pod) -> Spot | None:
+        """Beside pods that end when it does if it wants one plain slice, or else the best fit."""
         board = self._board
-        nodes = board.filters.allowed(pod) & board.live
+        nodes = board.live_nodes_for(pod)
         if not (plain := board.best(pod, nodes)):
             return None
         site, (cost, slices), _ = plain
         profile, nodes = slices[0].instance.profile, nodes & self._ordered & ~board.delicate
         is_simple = len(slices) == 1 and cost < SWITCHED and board.is_only_slices(pod.slices)
         is_kept_ready = cost < CREATED and profile in site.survey.policy.spec.keep_ready
-        if is_simple and nodes >> site.position & 1 and self._groupings and not is_kept_ready:
+        if is_simple and site.is_in(nodes) and self._groupings and not is_kept_ready:
             self._groupings -= 1
             sites = islice(board.cheapest_first(profile, nodes), NODES_COMPARED)
             return best_spot(pod, sites, self._forecast) or Spot(plain, False)
@@ -174,15 +187,16 @@ class Line:
         if not (found := self._prospector.best(pod, nodes, most_idle, earlier)):
             self._draft.reviews.append(math.ceil(pod.created + STARVING_SECONDS))
             return False
-        self._prospector.await_(found[0], found[1].slices)
-        self._awaited[found[0].position] += 1
-        if not found[1].opens_at_once or self._may_be_jumped(pod, found[0], found[1].slices[0]):
-            is_same = earlier == (found[0], tuple(sorted(found[1].slices)))
-            self._hold(pod, *found, stored.until if stored and is_same else None)
+        site, prospect = found
+        self._prospector.mark_awaited(site, prospect.slices)
+        self._awaited[site.position] += 1
+        if not prospect.opens_at_once or self._may_be_jumped(pod, site, prospect.slices[0]):
+            is_same = earlier == (site, tuple(sorted(prospect.slices)))
+            self._hold(pod, site, prospect, stored.until if stored and is_same else None)
         return True
 
     def _may_be_jumped(self, pod: Pod, site: Site, piece: Slice) -> bool:
-        """By a pod without a gate, which would be handed the slice in the way once that is free."""
+        """Whether a pod without a gate would be handed the slice in the way, once that is free."""
         space, is_starving = site.spaces[piece.gpu], self._now >= pod.created + STARVING_SECONDS
         slots = slots_of(space, piece.instance)
         return any(
@@ -196,7 +210,7 @@ class Line:
 
     @cached_property
     def _last_ungated(self) -> dict[str, Pod]:
-        """By profile."""
+        """By profile, the pod without a gate that is furthest back in the line."""
         ungated = sorted((pod for pod in self._pods if not pod.queued), key=rank_in_line)
         return {profile: pod for pod in ungated for profile in pod.slices}
 
@@ -251,16 +265,16 @@ class Line:
                 if at in full or pod.namespace in self._distrusted:
                     continue
                 choice = choice_on(site, pod.slices, closing(site.spaces, slices, False), pod.wish)
-                is_allowed = board.filters.allowed(pod) >> site.position & 1
+                is_allowed = site.is_in(board.filters.allowed(pod))
                 if choice and is_allowed and choice.fit.cost < SWITCHED:
-                    commit(self._draft, pod, choice)
+                    self._draft.commit(pod, choice)
                     queues[at].serve(pod)
                 else:
                     full.add(at)
 
     def _might_fit(self, pod: Pod, site: Site, spaces: Spaces) -> bool:
         self._tries -= 1
-        is_plain = self._board.is_only_slices(pod.slices) and pod.uid not in self._draft.setbacks
+        is_plain = self._board.is_only_slices(pod.slices) and pod.uid not in self._draft.lapses
         return self._tries > 0 and is_plain and fit(spaces, pod.slices) is not None
 
     @cached_property

@@ -1,79 +1,88 @@
-"""`plan(snapshot)`: which pod gets which slices, and what must be carved for that."""
+"""`plan(snapshot)`: which pod gets which slices, and what must be carved for that.
 
-from collections.abc import Hashable, Mapping, Sequence, Set
+The package's `__init__.py` explains the words used here.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from reslice.model.annotations import Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
-from reslice.model.profiles import WHOLE_GPU
 from reslice.model.reservations import Reservation
-from reslice.planning.board import Board
+from reslice.planning.board import Board, filters_of
 from reslice.planning.collector import collector_paused
 from reslice.planning.commitments import honour
 from reslice.planning.decisions import Change, Plan, Release
 from reslice.planning.demand import with_shares
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.evictor import Evictor
-from reslice.planning.filters import Filters
 from reslice.planning.gates import releases
-from reslice.planning.holds import Holder
+from reslice.planning.holds import Held, Holder, rest_after_holds, resume_holds
 from reslice.planning.jams import lasting_from
 from reslice.planning.line import Line
 from reslice.planning.memory import Memory
 from reslice.planning.probes import probe
 from reslice.planning.queues import Queue, queues_of, rank
 from reslice.planning.reasons import Explainer, not_translated
-from reslice.planning.serving import Held, rest_after_holds, resume_holds
+from reslice.planning.serving import Round
 from reslice.planning.setbacks import SCOUTING_KEY, GpuFailures, Lapses, Setback, Theft, theft_key
-from reslice.planning.sites import Site, with_sharing
+from reslice.planning.sites import Site
 from reslice.planning.snapshot import Snapshot
+from reslice.planning.specs import spec_of, with_sharing
 
 __all__ = ["Memory", "plan"]
 
 _Stored = Mapping[str, tuple[Node, Reservation]]
-"""By pod UID."""
+"""The reservations in the nodes' specs, by pod UID."""
+
+
+class _Pods(NamedTuple):
+    bound: dict[str, list[Pod]]
+    """By node."""
+    waiting: list[Pod]
+    admitted: list[Pod]
+    """They seem to wait, but an agent names them as holders. They are in `bound` too."""
+    others: list[Pod]
+    """Pending, but for no device that reslice offers."""
 
 
 @collector_paused()
 def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
     """The same snapshot always gives the same plan. A `memory` of the last one only saves time."""
-    shared = {policy.spec.resource_name for policy in snapshot.sharing}
-    snapshot = replace(snapshot, pods=with_shares(snapshot.pods, shared))
-    stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
-    bound, waiting, admitted, others = _sort_pods(snapshot, stored)
+    # 1. Sort the pods, and survey the nodes.
     memory = memory or Memory()
-    draft = Draft(_board(snapshot, bound, shared, memory), snapshot.now)
+    snapshot = replace(snapshot, pods=with_shares(snapshot.pods, snapshot.shared_resources))
+    stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
+    pods = _sort_pods(snapshot, stored)
+    draft = Draft(_board(snapshot, pods.bound, memory), snapshot.now)
     if snapshot.setbacks:
-        _recall_setbacks(draft, snapshot.setbacks, [*waiting, *admitted])
-    reserved = _on_live_nodes(draft.board, stored)
-    for pod in admitted:
-        if pod.uid in reserved:
-            site, reservation = reserved[pod.uid]
-            draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
-    unpromised, held = _honour_commitments(draft, waiting, reserved)
-    evictor = Evictor(draft, snapshot, [entry for entry in held if entry[2].victims], waiting)
-    held = [entry for entry in held if not entry[2].victims]
+        _recall_setbacks(draft, snapshot.setbacks, [*pods.waiting, *pods.admitted])
+
+    # 2. Keep the promises of earlier plans and of the scheduler.
+    unpromised, held = _honour_commitments(draft, pods, _on_live_nodes(draft.board, stored))
+    evictor = Evictor(draft, snapshot, [h for h in held if h.reservation.victims], pods.waiting)
+    held = [h for h in held if not h.reservation.victims]
+
+    # 3. Place the other pods, one priority after another.
     left_over = _serve_by_priority(draft, evictor, unpromised, held, snapshot.may_hold)
+
+    # 4. For those left over, move running pods, or see what a GPU offers with MIG on.
     evictor.defragment(left_over)
-    evictor.conclude()
+    evictor.ongoing.conclude()
     probe(draft.board, left_over)
-    draft.told += not_translated(others, snapshot.nodes)
-    # Without its gate, a pod could have the scheduler preempt a second set.
-    pending = [pod for pod in (*waiting, *others) if pod.uid not in evictor.evictions]
+    draft.told += not_translated(pods.others, snapshot.nodes)
+
+    # 5. Open gates. Not that of a pod with a set: the scheduler could preempt a second one for it.
+    pending = [p for p in (*pods.waiting, *pods.others) if p.uid not in evictor.ongoing.evictions]
     released = tuple(releases(draft, snapshot, pending))
+
+    # 6. Turn the draft into specs.
     return _conclude(snapshot, draft, evictor, left_over, released, memory)
 
 
-def _sort_pods(
-    snapshot: Snapshot, stored: _Stored
-) -> tuple[dict[str, list[Pod]], list[Pod], list[Pod], list[Pod]]:
-    """Into bound pods by node, waiting pods, those that only seem to wait, and other pending ones.
-
-    The agent's word that a pod holds its slices can outrun the pod's own update. Its reservation
-    then stays, or the next plan would carve for it again. That also bounds the wait where the
-    holder is an earlier pod of the same name.
-    """
+def _sort_pods(snapshot: Snapshot, stored: _Stored) -> _Pods:
     bound: dict[str, list[Pod]] = {node.name: [] for node in snapshot.nodes}
     waiting, admitted, others = [], [], []
     for pod in snapshot.pods:
@@ -87,28 +96,21 @@ def _sort_pods(
             admitted.append(pod)
         else:
             waiting.append(pod)
-    return bound, waiting, admitted, others
+    return _Pods(bound, waiting, admitted, others)
 
 
 def _holds_already(pod: Pod, node: Node, reservation: Reservation, now: float) -> bool:
+    """The agent's word that a pod holds its slices can outrun the pod's own update.
+
+    It counts only while the reservation does, since the holder may be an earlier pod of that name.
+    """
     holding = any(pod.key in holders.values() for holders in node.status.holders.values())
     return holding and reservation.until > now and not (reservation.held or pod.queued)
 
 
-def _board(
-    snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], shared: Set[str], memory: Memory
-) -> Board:
+def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: Memory) -> Board:
     surveys = memory.surveys(snapshot, bound)
-    filters = Filters(
-        [survey.node for survey in surveys],
-        [survey.spare for survey in surveys],
-        nodes=snapshot.nodes,
-        pods=snapshot.pods,
-        namespaces=snapshot.namespaces,
-        claims=snapshot.claims,
-        volumes=snapshot.volumes,
-        planned={WHOLE_GPU, *shared},
-    )
+    filters = filters_of(snapshot, surveys, [survey.spare for survey in surveys])
     sites = [Site(position, survey) for position, survey in enumerate(surveys)]
     return Board(sites, filters, memory.ranking)
 
@@ -118,7 +120,7 @@ def _recall_setbacks(draft: Draft, known: Mapping[str, Setback], pods: Sequence[
         if isinstance(lapses := known.get(pod.uid), Lapses):
             # The clock may have been set back since.
             last_expiry = min(lapses.last_expiry, int(draft.now))
-            draft.setbacks[pod.uid] = replace(lapses, last_expiry=last_expiry)
+            draft.lapses[pod.uid] = replace(lapses, last_expiry=last_expiry)
         if isinstance(theft := known.get(theft_key(pod.uid)), Theft):
             draft.thefts[theft_key(pod.uid)] = theft
 
@@ -132,55 +134,63 @@ def _on_live_nodes(board: Board, stored: _Stored) -> dict[str, tuple[Site, Reser
 
 
 def _honour_commitments(
-    draft: Draft, pods: list[Pod], reserved: Mapping[str, tuple[Site, Reservation]]
+    draft: Draft, pods: _Pods, reserved: Mapping[str, tuple[Site, Reservation]]
 ) -> tuple[list[Pod], list[Held]]:
     """Returns the pods that still need a place: those without a hold, and those with one."""
-    plain: list[Pod] = []
-    special: list[Pod] = []
-    for pod in pods:
-        is_plain = (pod.refused or pod.queued) and not (
-            pod.nominated_node or pod.assignment or pod.uid in reserved
-        )
-        (plain if is_plain else special).append(pod)
-    carves = {uid: entry for uid, entry in reserved.items() if not entry[1].held}
+    for pod in pods.admitted:  # Without its reservation, the next plan would carve for it again.
+        if pod.uid in reserved:
+            site, reservation = reserved[pod.uid]
+            draft.record(site, reservation._replace(until=min(reservation.until, draft.new_expiry)))
+    unpromised: list[Pod] = []
+    to_check: list[Pod] = []
+    for pod in pods.waiting:
+        is_new = not (pod.refused or pod.queued)
+        has_promise = pod.nominated_node or pod.assignment or pod.uid in reserved
+        (to_check if is_new or has_promise else unpromised).append(pod)
+    carves = {uid: (site, r) for uid, (site, r) in reserved.items() if not r.held}
     held = []
-    for pod in honour(draft, sorted(special, key=rank), carves):
+    for pod in honour(draft, sorted(to_check, key=rank), carves):
         if pod.uid in reserved and pod.uid not in carves:
-            held.append((pod, *reserved[pod.uid]))
+            held.append(Held(pod, *reserved[pod.uid]))
         else:
-            plain.append(pod)
-    return plain, held
+            unpromised.append(pod)
+    return unpromised, held
 
 
 def _serve_by_priority(
     draft: Draft, evictor: Evictor, pods: list[Pod], held: list[Held], may_hold: bool
 ) -> list[Queue]:
-    """A hold counts only from its own priority on, so it keeps no higher one waiting."""
-
-    filters = draft.board.filters
+    """Returns the queues, of which only the pods without a place are left."""
+    filters, ongoing = draft.board.filters, evictor.ongoing
 
     def kind(pod: Pod) -> Hashable:
-        return pod.uid if pod.uid in draft.setbacks else filters.kind(pod)
+        return pod.uid if pod.uid in draft.lapses else filters.kind(pod)
 
-    classes: dict[int, list[Pod]] = {pod.priority: [] for pod, _, _ in held}
-    classes |= {priority: [] for priority in evictor.priorities}
+    priorities = {entry.pod.priority for entry in held} | ongoing.priorities
+    by_priority: dict[int, list[Pod]] = {priority: [] for priority in priorities}
     for pod in pods:
-        classes.setdefault(pod.priority, []).append(pod)
+        by_priority.setdefault(pod.priority, []).append(pod)
     line = Line(draft, pods, held, may_hold)
     holder, left_over = Holder(draft, line.holds_for), []
-    for priority in sorted(classes, reverse=True):
-        ours = [entry for entry in held if entry[0].priority == priority]
-        classes[priority] += evictor.close(priority)
-        holding, released = resume_holds(draft, ours, line.reconsiders)
-        holding += evictor.resume(priority)
-        queues = queues_of(classes[priority] + released, kind if draft.setbacks else filters.kind)
-        line.serve(queues)
-        resting = rest_after_holds(draft, ours)
-        left_over += (unserved := queues + [Queue([pod]) for pod in holding])
+    for priority in sorted(by_priority, reverse=True):
+        # Stored holds come into force only now, so that they keep no higher priority waiting.
+        its_holds = [entry for entry in held if entry.pod.priority == priority]
+        ordinary = by_priority[priority] + ongoing.enforce(priority)
+        holding, lifted = resume_holds(draft, its_holds, line.reconsiders)
+        holding += ongoing.resume(priority)
+
+        queues = queues_of(ordinary + lifted, kind if draft.lapses else filters.kind)
+        Round(draft, [queue for queue in queues if not line.concerns(queue.pods[0])]).run()
+        line.serve([queue for queue in queues if line.concerns(queue.pods[0])])
+
+        # Those that found no place may have others evicted, or else get space held.
+        resting = rest_after_holds(draft, its_holds)
+        unserved = queues + [Queue([pod]) for pod in holding]
         evictor.preempt(unserved)
         if may_hold:
-            holder.hold_for(queues, resting | draft.setbacks.keys() | evictor.served)
-    line.spare_drains(left_over)
+            holder.hold_for(queues, resting | draft.lapses.keys() | ongoing.served)
+        left_over += unserved
+    line.skip_needless_drains(left_over)
     return left_over
 
 
@@ -207,14 +217,14 @@ def _conclude(
     specs = {}
     wanted_whole = _wanted_whole(board, left_over)
     for site in board.sites:
-        its_changes, spec = site.conclude(draft.now, bool(wanted_whole >> site.position & 1))
+        its_changes, spec = spec_of(site, draft.now, site.is_in(wanted_whole))
         draft.reviews += site.survey.turning_points
         if its_changes:
             (rehearsed if site.survey.dry_run else changes).extend(its_changes)
         if spec is not None:
             specs[site.name] = spec
-    for node in snapshot.nodes if len(board.sites) < len(snapshot.nodes) else ():
-        if node.name not in board.by_name:
+    for node in snapshot.nodes:
+        if node.name not in board.by_name:  # No policy selects it any more.
             spec = with_sharing(Spec(node.spec.plan), memory.allotments.of(node))
             specs |= {} if spec == node.spec else {node.name: spec}
     draft.reviews += [site.survey.answer_due for site in board.sites if site.survey.answer_due]
@@ -228,13 +238,19 @@ def _conclude(
     return Plan(
         placements=tuple(draft.placements),
         holds=tuple(draft.holds),
-        evictions=tuple(evictor.evictions.values()),
+        evictions=tuple(evictor.ongoing.evictions.values()),
         releases=released,
         changes=tuple(changes),
         rehearsed=tuple(rehearsed),
         specs=specs,
         problems={site.name: site.survey.problems for site in board.sites},
-        setbacks={**draft.setbacks, **draft.thefts, **failures, **scouting, **evictor.drained},
+        setbacks={
+            **draft.lapses,
+            **draft.thefts,
+            **failures,
+            **scouting,
+            **evictor.ongoing.drained,
+        },
         review_at=min((at for at in draft.reviews if at > draft.now), default=None),
         explainer=Explainer(draft, evictor, left_over, snapshot),
     )

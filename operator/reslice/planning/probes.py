@@ -16,8 +16,8 @@ from reslice.planning.spaces import Lock
 
 def probe(board: Board, left_over: Sequence[Queue]) -> None:
     """One GPU at a time in the cluster, and none of a model that is known to lack the profiles."""
-    following = [site for site in board.sites if site.survey.following]
-    gpus = [(site, gpu) for site in following for gpu in site.survey.unlisted]
+    auto = [site for site in board.sites if site.survey.auto_gpus]
+    gpus = [(site, gpu) for site in auto for gpu in site.survey.unlisted]
     if not gpus or any(_is_being_probed(site, gpu) for site, gpu in gpus):
         return
     listed = (gpu for site in board.sites for gpu in site.survey.node.status.gpus)
@@ -25,10 +25,10 @@ def probe(board: Board, left_over: Sequence[Queue]) -> None:
     for queue in left_over:
         if not queue.head or not all(is_slice(p) and compute_slices(p) for p in queue.wanted):
             continue
-        nodes = board.filters.allowed(queue.head) & board.live
+        nodes = board.live_nodes_for(queue.head)
         for site, gpu in gpus:
             may_suit = gpu.model not in known or queue.wanted.keys() <= known[gpu.model].keys()
-            if nodes >> site.position & 1 and may_suit and _turn_on(board, site, gpu):
+            if site.is_in(nodes) and may_suit and _turn_on(board, site, gpu):
                 return
 
 
@@ -40,7 +40,7 @@ def _turn_on(board: Board, site: Site, gpu: Gpu) -> bool:
     """Not beside an empty GPU of its model: the pod waits for another reason then."""
     space, survey = site.spaces[gpu.index], site.survey
     alike = {other.index for other in survey.node.status.gpus if other.model == gpu.model}
-    is_needless = any(not site.spaces[index].layout for index in alike & survey.following)
+    is_needless = any(not site.spaces[index].layout for index in alike & survey.auto_gpus)
     if is_needless or space.taken or space.closed or space.traits.lock != Lock.NONE:
         return False
     board.rearrange(site, {**site.spaces, gpu.index: space.but(idle=frozenset())})

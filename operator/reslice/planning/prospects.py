@@ -12,10 +12,11 @@ from reslice.planning.draft import Draft
 from reslice.planning.fitting import largest_first, largest_profile
 from reslice.planning.forecasts import NAMELESS, Forecast
 from reslice.planning.holds import nearest_first
+from reslice.planning.memo import Memo
 from reslice.planning.regions import is_holdable, slots_of
 from reslice.planning.seating import suited
 from reslice.planning.sites import Site
-from reslice.planning.spaces import Memo, Space
+from reslice.planning.spaces import Space
 
 NODES_COMPARED = 24
 IDLE_WEIGHT = 0.1
@@ -64,7 +65,7 @@ class Prospector:
         """`earlier` is what is held for the pod so far."""
         profile = largest_profile(pod.slices)
         sites, best = self._nearby[profile, nodes], None
-        if earlier and nodes >> earlier[0].position & 1:
+        if earlier and earlier[0].is_in(nodes):
             site, slices = earlier
             sites = sites if site in sites else [*sites, site]
             if kept := self._on(site, pod, most_idle, slices):
@@ -78,14 +79,14 @@ class Prospector:
                 best = site, found
         return best
 
-    def await_(self, site: Site, slices: Sequence[Slice]) -> None:
+    def mark_awaited(self, site: Site, slices: Sequence[Slice]) -> None:
         for gpu, instance in slices:
             slots = slots_of(site.spaces[gpu], instance)
             self._awaited[site.position, gpu] = self._awaited.get((site.position, gpu), 0) | slots
 
     def _nearest_among(self, demand: tuple[str, int]) -> list[Site]:
         profile, nodes = demand
-        sites = (site for site in self._nearest[profile] if nodes >> site.position & 1)
+        sites = (site for site in self._nearest[profile] if site.is_in(nodes))
         return list(islice(sites, NODES_COMPARED))
 
     def _on(

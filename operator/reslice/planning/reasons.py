@@ -13,20 +13,21 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU, is_slice, resource_of
 from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
-from reslice.planning.board import Demand, demand_of, members
+from reslice.planning.bitsets import members
+from reslice.planning.board import Demand, demand_of
 from reslice.planning.decisions import Eviction, Hold, Verdict, Waiting, devices_text
 from reslice.planning.demand import request_text, untranslated
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.evictor import Evictor
 from reslice.planning.eviction.words import to_waiting_pod, victims_text
 from reslice.planning.findings import Finding, Room, lack_of_profile, lack_of_room
+from reslice.planning.memo import Memo
 from reslice.planning.misfits import misfit
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.queues import Queue
 from reslice.planning.shortages import lack_of_kind, shortage
-from reslice.planning.sites import Site
+from reslice.planning.sites import Site, nodes_of
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.spaces import Memo
 
 _NEAREST_FIRST = {
     Reason.MODE_SETTLING: "just switched",
@@ -63,7 +64,7 @@ class _Findings:
         def judge(site: Site) -> tuple[Finding, bool]:
             survey = site.survey
             # A short cut for nodes where neither modes nor shares can be the cause.
-            if only_slices and not (wish or survey.following or site.shelf.kinds):
+            if only_slices and not (wish or survey.auto_gpus or site.shelf.kinds):
                 lack = lack_of_profile(site, wanted)
                 return lack or lack_of_room(rooms[site], request), lack is None
             if lack := lack_of_kind(site, wanted):
@@ -103,14 +104,12 @@ class Explainer:
             if head := queue.head:
                 cause = self._told(head, *(self._rehearsal(head) or self._cause(head, offered)))
                 for pod in queue.waiting:
-                    if eviction := self._evictor.evictions.get(pod.uid):
+                    if eviction := self._evictor.ongoing.evictions.get(pod.uid):
                         yield Waiting(pod, Reason.EVICTING, to_waiting_pod(eviction))
                         continue
                     told = self._held(holds[pod.uid]) if pod.uid in holds else Waiting(pod, *cause)
-                    if told.reason in _CROWDED and (excuse := self._evictor.excuse(pod)):
-                        told = replace(
-                            told, message=f"{told.message} Nothing is evicted: {excuse}."
-                        )
+                    if told.reason in _CROWDED and (limit := self._evictor.why_not(pod)):
+                        told = replace(told, message=f"{told.message} Nothing is evicted: {limit}.")
                     yield told
 
     def advice(self, pod: Pod) -> Eviction | None:
@@ -157,7 +156,7 @@ class Explainer:
 
     @cached_property
     def _served(self) -> int:
-        return sum(1 << site.position for site in self._sites if site.survey.is_served)
+        return nodes_of(site for site in self._sites if site.survey.is_served)
 
     def _other_nodes_with(self, resource: str) -> int:
         ours = {self._sites[position].name for position in members(self._served)}

@@ -48,7 +48,7 @@ def is_holdable(site: Site, piece: Slice, beside: Sequence[Slice]) -> bool:
 def _can_clear(site: Site, piece: Slice) -> bool:
     """A faulty instance never goes. Nor does a freed one while it has to stand in for such."""
     survey, space = site.survey, site.spaces[piece.gpu]
-    if not (survey.faults or survey.gpu_problems):
+    if not survey.is_impaired:
         return True
     clearings = space.clearings[piece.instance.profile]
     blockers = next(blockers for blockers, place in clearings if place == piece.instance)

@@ -38,7 +38,7 @@ class Rules:
         counts = Counter(instance.profile for instance in layout)
         return self._geometries is None or any(g.covers(counts) for g in self._geometries)
 
-    def victims(self, kept: Layout, others: Layout, instance: Instance) -> Layout:
+    def displaced(self, kept: Layout, others: Layout, instance: Instance) -> Layout:
         """The fewest of `others` that must go: those in the way, then what a limit demands.
 
         `kept` and `instance` together must be allowed.

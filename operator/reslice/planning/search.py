@@ -16,8 +16,9 @@ from reslice.model.pods import Pod
 from reslice.planning.board import Board
 from reslice.planning.draft import Draft
 from reslice.planning.fitting import Fit, fit, taking
+from reslice.planning.memo import Memo
 from reslice.planning.queues import Queue
-from reslice.planning.spaces import IMPOSSIBLE, Memo, Space, Spaces, least_cost
+from reslice.planning.spaces import IMPOSSIBLE, Space, Spaces, least_cost
 
 FRUITLESS_STEPS = 250
 MOST_GPUS = 48
@@ -54,7 +55,7 @@ def repack(
     hopeful = [
         queue
         for queue in queues
-        if queue.head and board.is_movable(queue.head) and would_fit[tuple(queue.wanted.items())]
+        if queue.head and board.is_repackable(queue.head) and would_fit[tuple(queue.wanted.items())]
     ]
     if not hopeful:
         return picks

@@ -12,8 +12,9 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
 from reslice.model.shares import Rule, memory_of, rule_for, shape_of
 from reslice.model.wishes import ALL_CORES, ANY_GPU, Ask, Need, Wish
+from reslice.planning.memo import Memo
 from reslice.planning.occupancy import Device, Occupancy, occupancy
-from reslice.planning.spaces import Memo, Spaces
+from reslice.planning.spaces import Spaces
 from reslice.planning.stock import NO_LOAD, Claim, Picker, Portion, Shelf
 
 

@@ -18,6 +18,7 @@ from reslice.planning.decisions import Plan
 from reslice.planning.health import faults_in_words
 from reslice.planning.ownership import claimants
 from reslice.planning.snapshot import Snapshot
+from reslice.planning.survey import OTHER_PLUGIN
 
 
 @dataclass(slots=True)
@@ -179,7 +180,7 @@ def _problem(found: _Finding, plan: Plan) -> str | None:
     causes = (
         *plan.problems.get(node.name, ()),
         status.error,
-        status.other_plugin and f"another GPU device plugin serves it: {status.other_plugin}",
+        status.other_plugin and f"{OTHER_PLUGIN}: {status.other_plugin}",
         *(f"GPU {gpu}: {cause}" for gpu, cause in sorted(status.gpu_errors.items())),
         *(f"GPU {gpu}: {cause}" for gpu, cause in sorted(faults_in_words(node).items())),
     )

@@ -177,7 +177,7 @@ def _never(site: Site, wanted: Wanted, emptied: Spaces) -> Finding:
     if found := _mode_in_the_way(site, wanted, emptied, _ALL_LOCKS, if_empty=True):
         return found
     survey = site.survey
-    if survey.gpu_problems.keys() - survey.reports.keys():
+    if survey.lost_gpus:
         return plain_finding(Reason.NODE_UNAVAILABLE, out_of_use(site), "mend that GPU")
     if survey.policy is UNMANAGED and any(WHOLE not in gpu.layout for gpu in emptied.values()):
         text = "has no such slices, and no PartitionPolicy selects it to carve them"
@@ -273,5 +273,5 @@ def _debt(site: Site, kind: str) -> str:
 
 def _aside(site: Site) -> str:
     survey = site.survey
-    is_short = survey.faults or survey.gpu_problems.keys() - survey.reports.keys()
+    is_short = survey.faults or survey.lost_gpus
     return f"It also {out_of_use(site)}" if is_short else ""

@@ -37,3 +37,7 @@ class Snapshot:
     """The UIDs of pods whose eviction was accepted, although they may not show it yet."""
     refusals: Mapping[str, str] = field(default_factory=dict)
     """By UID, why the API server has lately refused to evict a pod."""
+
+    @property
+    def shared_resources(self) -> set[str]:
+        return {policy.spec.resource_name for policy in self.sharing}

@@ -7,38 +7,22 @@ its answers.
 from collections.abc import Callable, Mapping
 from enum import IntEnum, auto
 from functools import cached_property, lru_cache
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import WHOLE, Instance, Layout
 from reslice.model.profiles import compute_slices
+from reslice.planning.memo import Memo
 from reslice.planning.rules import Rules
 
-# A cost is one integer. Each term outranks all below it, also in the sum over a pod's slices.
+# A cost is one integer, with 12 bits for each term. Each term outranks all before it, also in the
+# sum over a pod's slices. So `cost % TROUBLED < CREATED` says that nothing has to be carved.
 LOST_PLACEMENT, MISSING_NEIGHBOUR, STRANDED_COMPUTE, OPENED_GPU = (1 << 12 * n for n in range(4))
 CREATED, DESTROYED, SWITCHED, TROUBLED = (1 << 12 * n for n in range(4, 8))
 JAMMED = TROUBLED << 8
 IMPOSSIBLE = TROUBLED << 12
 
-_K = TypeVar("_K")
-_V = TypeVar("_V")
-_KEPT = 1 << 15
 _NOTHING: Layout = frozenset()
-
-
-class Memo(dict[_K, _V]):
-    """Computes what is missing. A hit costs a plain dictionary look-up, a third of a call."""
-
-    __slots__ = ("_compute",)
-
-    def __init__(self, compute: Callable[[_K], _V]) -> None:
-        self._compute = compute
-
-    def __missing__(self, key: _K) -> _V:
-        if len(self) >= _KEPT:
-            self.clear()
-        value = self[key] = self._compute(key)
-        return value
 
 
 class Option(NamedTuple):
@@ -57,6 +41,7 @@ class Jams(NamedTuple):
     """What keeps failing on one GPU."""
 
     unmade: Layout
+    """Instances that could not be created."""
     stuck: Layout
     """Idle instances that could not be destroyed."""
 
@@ -69,7 +54,9 @@ class Lock(IntEnum):
 
     NONE = auto()
     SETTLING = auto()
+    """It has just been switched."""
     FAILED = auto()
+    """A switch has just failed."""
     POLICY = auto()
     REBOOT = auto()
 
@@ -79,14 +66,14 @@ class Traits(NamedTuple):
     shared: frozenset[str] = frozenset()
     """Profiles that it offers only in shares."""
     worth: int = 0
-    """How many of the node's whole GPUs would be missed less, by their links."""
+    """Its rank among the node's free whole GPUs, by their links. The lowest is carved first."""
 
 
 PLAIN = Traits()
 
 
 class Space:
-    """Never changed, and made only by `space`."""
+    """Never changed, and made only by `space`, so that equal states are one object."""
 
     def __init__(
         self,
@@ -103,6 +90,7 @@ class Space:
         self.taken = taken
         """In use, or claimed for a pod or for keepReady."""
         self.idle = idle
+        """Existing or on their way, and nobody's."""
         self.carvable = carvable
         self.troubled = troubled
         """It reports an error, so it is used only if no other GPU will do."""
@@ -120,6 +108,7 @@ class Space:
         self.options = Memo(self._options) if traits.shared else self.ways
         """The same, for a pod that asks for it unshared."""
         self.taking = Memo(self._taking)
+        """By instance, the GPU once that is taken too, less the idle ones in its way."""
 
     @cached_property
     def clearings(self) -> Mapping[str, list[Clearing]]:
@@ -130,16 +119,18 @@ class Space:
         self,
         *,
         rules: Rules | None = None,
+        taken: Layout | None = None,
         idle: Layout | None = None,
+        carvable: bool | None = None,
         troubled: bool | None = None,
         closed: int | None = None,
         traits: Traits | None = None,
     ) -> "Space":
         return space(
             rules or self.rules,
-            self.taken,
+            self.taken if taken is None else taken,
             self.idle if idle is None else idle,
-            self.carvable,
+            self.carvable if carvable is None else carvable,
             self.troubled if troubled is None else troubled,
             self.closed if closed is None else closed,
             self.jams,
@@ -154,20 +145,8 @@ class Space:
     @cached_property
     def unlocked(self) -> "Space":
         """As it would be if nothing kept it in its mode."""
-        carvable, traits = (
-            self.carvable or WHOLE in self.layout,
-            self.traits._replace(lock=Lock.NONE),
-        )
-        return space(
-            self.rules,
-            self.taken,
-            self.idle,
-            carvable,
-            self.troubled,
-            self.closed,
-            self.jams,
-            traits,
-        )
+        traits = self.traits._replace(lock=Lock.NONE)
+        return self.but(carvable=self.carvable or WHOLE in self.layout, traits=traits)
 
     def _options(self, profile: str) -> list[Option]:
         return [] if profile in self.traits.shared else self.ways[profile]
@@ -198,10 +177,10 @@ class Space:
             if instance not in self.idle:
                 if not (self.carvable and rules.allows(self.taken | {instance})):
                     continue
-                victims = self.idle and rules.victims(self.taken, self.idle, instance) - {WHOLE}
+                displaced = self.idle and rules.displaced(self.taken, self.idle, instance) - {WHOLE}
                 cost += is_whole * (SWITCHED + STRANDED_COMPUTE * self.traits.worth)
-                cost += CREATED + DESTROYED * len(victims) + TROUBLED * (len(unmade) + len(stuck))
-                is_jammed |= not stuck.isdisjoint(victims)
+                cost += CREATED + DESTROYED * len(displaced) + TROUBLED * (len(unmade) + len(stuck))
+                is_jammed |= not stuck.isdisjoint(displaced)
             lost_compute = rules.compute_left(before) - rules.compute_left(before | mask)
             lost_placements = rules.placements_left(before) - rules.placements_left(before | mask)
             cost += (
@@ -218,25 +197,15 @@ class Space:
     def _taking(self, instance: Instance) -> "Space":
         idle = self.idle - {instance}
         if instance not in self.idle and idle:
-            idle -= self.rules.victims(self.taken, idle, instance)
-        taken = self.taken | {instance}
-        return space(
-            self.rules,
-            taken,
-            idle,
-            self.carvable,
-            self.troubled,
-            self.closed,
-            self.jams,
-            self.traits,
-        )
+            idle -= self.rules.displaced(self.taken, idle, instance)
+        return self.but(taken=self.taken | {instance}, idle=idle)
 
     def _clearings(self, profile: str) -> list[Clearing]:
         rules, taken = self.rules, self.taken
         if profile == WHOLE.profile:
             return [Clearing(taken, WHOLE)]
         clearings = [
-            Clearing(taken & {place} | rules.victims(_NOTHING, taken - {place}, place), place)
+            Clearing(taken & {place} | rules.displaced(_NOTHING, taken - {place}, place), place)
             for place in rules.placements.get(profile, ())
             if rules.allows(frozenset({place}))
         ]
@@ -248,7 +217,7 @@ class Space:
         return len(clearing.blockers), sum([masks[b] for b in clearing.blockers]).bit_count()
 
 
-space = lru_cache(maxsize=_KEPT)(Space)
+space = lru_cache(maxsize=1 << 15)(Space)
 
 
 # A table per profile, rather than per GPU state, keeps a scan of all nodes in the CPU's cache.

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from reslice.model.annotations import State
 from reslice.model.hardware import Gpu
@@ -13,23 +13,24 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.text import counted, time_of_day
-from reslice.planning.allotment import Allotment
-from reslice.planning.arithmetic import is_unserved, owed_to_bound_pods
-from reslice.planning.baseline import Baseline
+from reslice.planning.arithmetic import census_of, is_unserved, owed_to_bound_pods, spare_of
+from reslice.planning.baseline import Baseline, Givens
 from reslice.planning.fitting import taking
-from reslice.planning.jams import Failures
 from reslice.planning.modes import turning_points
 from reslice.planning.ownership import UNMANAGED
 from reslice.planning.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
-from reslice.planning.reports import Rulebook
 from reslice.planning.seating import Seater, with_assignments
 from reslice.planning.spaces import Spaces
 from reslice.planning.stock import Claim, Picker
 
-_OTHER_PLUGIN = "another GPU device plugin serves it"
+OTHER_PLUGIN = "another GPU device plugin serves it"
+
+_T = TypeVar("_T")
 
 
 class Survey(Baseline):
+    """Adds to the GPUs what the agent owes an answer to, and what the bound pods take."""
+
     set_aside: Sequence[Slice] = ()
     """The idle slices that the scheduler counts against what is owed."""
     turning_points: Sequence[int] = ()
@@ -37,62 +38,63 @@ class Survey(Baseline):
     wishful: Sequence[Pod] = ()
     """The bound pods that asked by memory."""
 
-    def __init__(
-        self,
-        node: Node,
-        policy: Policy,
-        allotment: Allotment,
-        rulebook: Rulebook,
-        now: float,
-        bound: Sequence[Pod],
-        failures: Failures,
-    ) -> None:
-        super().__init__(node, policy, allotment, rulebook, now, bound, failures)
+    def __init__(self, givens: Givens) -> None:
+        super().__init__(givens)
+        node, now, bound = givens.node, givens.now, givens.bound
+
+        # Is the agent answering?
         asked = None if self.dry_run else asked_at(node, now)
         self.is_undated = asked is None and in_flight(node)
-        """Its plan needs a new ID, or would never expire."""
+        """Its unanswered plan has an ID without a date. It needs a new one, or never expires."""
         self.answer_due = asked and asked + ANSWER_SECONDS
-        late_at = asked + LATE_SECONDS if asked else math.inf
-        deadlines = (late_at, self.answer_due or 0, *(r.until for r in node.spec.reservations))
-        self.expires = min((at for at in deadlines if at > now), default=math.inf)
-        self.outage = _outage(node, policy, now >= (self.answer_due or math.inf))
+        self.outage = _outage(node, self.policy, now >= (self.answer_due or math.inf))
         """Why nothing can be planned here. Any pod may be told, so it names none."""
-        # Equal requests are one object, so a node's pods are counted by kind.
-        kinds = {id(pod.requests): pod for pod in bound}
-        counts = Counter([id(pod.requests) for pod in bound])
-        self._census = [(kinds[kind], count) for kind, count in counts.items()]
-        self.spare = dict(node.allocatable)
-        for pod, count in self._census:
-            for resource, amount in pod.requests.items():
-                self.spare[resource] = self.spare.get(resource, 0) - amount * count
+        self.is_unserved = not self.dry_run and is_unserved(node, self._spaces)
+        late_at = asked + LATE_SECONDS if asked else math.inf
+        if self.is_unserved or now >= late_at:
+            self._spaces = {index: gpu.but(troubled=True) for index, gpu in self._spaces.items()}
+
+        # For how long does this survey hold?
         if self.rests:
             self.turning_points = [
                 at
                 for gpu, rest in self.rests.items()
                 for at in turning_points(rest, gpu in self.gpu_problems)
             ]
-            is_stored = all(rest in node.spec.reservations for rest in self.rests.values())
-            coming = (at for at in (self.expires, *self.turning_points) if at > now)
-            self.expires = min(coming) if is_stored else now
-        if self.failures or self.is_undated:
-            self.expires = now
-        self.is_unserved = not self.dry_run and is_unserved(node, self._spaces)
-        if self.is_unserved or now >= late_at:
-            self._spaces = {index: gpu.but(troubled=True) for index, gpu in self._spaces.items()}
+        self.expires = self._expiry(late_at)
+
+        # What do the bound pods take?
+        census = census_of(bound)
+        self.spare = spare_of(node, census)
         if wishful := [pod for pod in bound if pod.wish]:
             seated = with_assignments(self.seater, wishful, Claim(self._spaces, self.shelf))
             self.wishful, self._spaces, self.shelf = wishful, dict(seated.spaces), seated.shelf
-        is_odd = bool(self.faults or self.gpu_problems)
-        self.owed = owed_to_bound_pods(node, bound, self._census, self._spaces, self.shelf, is_odd)
+        self.owed = owed_to_bound_pods(
+            node, bound, census, self._spaces, self.shelf, self.is_impaired
+        )
         self.spaces: Spaces = self._spaces
         self.debt = self.owed
-        """What is owed beyond those. A further pod of such a profile needs as many spares."""
+        """What no idle slice covers of that. A further pod of the kind needs as many spares."""
         if self.owed:
             self._set_aside()
-        self.memo: dict[Hashable, Any] = {}
-        """Conclusions that hold as long as a plan leaves this node untouched."""
+        self._memo: dict[Hashable, Any] = {}
+
+    def recall(self, key: Hashable, compute: Callable[..., _T], *arguments: object) -> _T:
+        """`compute(*arguments)`, once for each key in the life of this survey."""
+        if key not in self._memo:
+            self._memo[key] = compute(*arguments)
+        known: _T = self._memo[key]
+        return known
+
+    def _expiry(self, late_at: float) -> float:
+        stored, now = self.node.spec.reservations, self.made_at
+        if self.failures or self.is_undated or any(r not in stored for r in self.rests.values()):
+            return now
+        deadlines = late_at, self.answer_due or 0, *self.turning_points, *(r.until for r in stored)
+        return min((at for at in deadlines if at > now), default=math.inf)
 
     def _set_aside(self) -> None:
+        """Takes idle devices for what is owed, those reserved for the bound pods first."""
         ours = {pod.uid for pod in self.bound}
         meant = {piece: r.uid in ours for r in self.node.spec.reservations for piece in r.slices}
         busiest_first = dict(sorted(self._spaces.items(), key=lambda gpu: -len(gpu[1].taken)))
@@ -113,8 +115,8 @@ class Survey(Baseline):
     @cached_property
     def contenders(self) -> list[Pod]:
         """The bound pods whose devices could be carved otherwise."""
-        beside_the_point = set() if self.following else {WHOLE.profile}
-        return [pod for pod in self.bound if not pod.slices.keys() <= beside_the_point]
+        uncarvable = set() if self.auto_gpus else {WHOLE.profile}
+        return [pod for pod in self.bound if not pod.slices.keys() <= uncarvable]
 
     @cached_property
     def lowest_priority(self) -> float:
@@ -129,7 +131,7 @@ class Survey(Baseline):
     @cached_property
     def unlisted(self) -> list[Gpu]:
         """GPUs that follow demand, and whose profiles show only once MIG is on."""
-        gpus = (gpu for gpu in self.node.status.gpus if gpu.index in self.following)
+        gpus = (gpu for gpu in self.node.status.gpus if gpu.index in self.auto_gpus)
         return [gpu for gpu in gpus if gpu.grid and not gpu.grid.profiles]
 
     @cached_property
@@ -142,7 +144,7 @@ class Survey(Baseline):
             gpu: f"{rest.cause}. That makes {counted(rest.failures, 'attempt')}, and there is no "
             f"other before {time_of_day(rest.until)}"
             for gpu, rest in self.rests.items()
-            if rest.cause and self.made < rest.until
+            if rest.cause and self.made_at < rest.until
         }
 
     @cached_property
@@ -158,8 +160,8 @@ class Survey(Baseline):
 
     @cached_property
     def problems(self) -> tuple[str, ...]:
-        if self.outage == _OTHER_PLUGIN:
-            return (f"{_OTHER_PLUGIN}: {self.node.status.other_plugin}",)
+        if self.outage == OTHER_PLUGIN:
+            return (f"{OTHER_PLUGIN}: {self.node.status.other_plugin}",)
         if self.outage:
             return (self.outage,)
         if not (self.gpu_problems or self.faults or self.rests):
@@ -167,6 +169,15 @@ class Survey(Baseline):
         of_gpus = {**self.gpu_problems, **self.failed_switches}
         causes = dict.fromkeys([*of_gpus.items(), *self.faults.items()])
         return tuple(f"GPU {gpu}: {cause}" for gpu, cause in sorted(causes))
+
+    @property
+    def is_impaired(self) -> bool:
+        return bool(self.faults or self.gpu_problems)
+
+    @property
+    def lost_gpus(self) -> Set[int]:
+        """Those that are out of use, or whose status is missing or garbled."""
+        return self.gpu_problems.keys() - self.reports.keys()
 
     def is_faulty(self, piece: Slice) -> bool:
         return self.node.status.states.get(piece.gpu, {}).get(piece.instance) == State.FAULTY
@@ -206,7 +217,7 @@ def _outage(node: Node, policy: Policy, is_silent: bool) -> str | None:
     if policy.spec.dry_run and policy is not UNMANAGED:
         return None
     if node.status.other_plugin:
-        return _OTHER_PLUGIN
+        return OTHER_PLUGIN
     if is_silent:
         return f"its agent has not finished a plan within {ANSWER_SECONDS} s"
     return None

@@ -8,7 +8,7 @@ from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.pods import Pod, Tenure
 from reslice.planning.eviction.tenants import Cost, Tenants, cost_of
 from reslice.planning.fitting import compute_of, fit, largest_first
-from reslice.planning.spaces import TROUBLED, Space, Spaces, space
+from reslice.planning.spaces import TROUBLED, Space, Spaces
 
 STEPS_PER_NODE = 4000
 
@@ -30,10 +30,7 @@ class Clearance(NamedTuple):
 
 def vacated(gpu: Space, freed: Iterable[Instance]) -> Space:
     gone = gpu.taken.intersection(freed)
-    taken, idle = gpu.taken - gone, gpu.idle | gone
-    return space(
-        gpu.rules, taken, idle, gpu.carvable, gpu.troubled, gpu.closed, gpu.jams, gpu.traits
-    )
+    return gpu.but(taken=gpu.taken - gone, idle=gpu.idle | gone)
 
 
 def offers(gpu: Space, places: Iterable[Instance]) -> bool:

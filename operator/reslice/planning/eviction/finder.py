@@ -19,15 +19,17 @@ from reslice.planning.eviction.tenants import (
     Candidates,
     Tenants,
     cost_of,
+    highest_level_below,
     tenants_of,
 )
 from reslice.planning.fitting import compute_of, largest_profile
+from reslice.planning.memo import Memo
 from reslice.planning.queues import rank
 from reslice.planning.regions import closing
 from reslice.planning.seating import suited
 from reslice.planning.sites import Site
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.spaces import Memo, Space, Spaces
+from reslice.planning.spaces import Space, Spaces
 
 STEPS = 30_000
 """For a whole plan. Each pod may use half of what is left."""
@@ -127,7 +129,7 @@ class Finder:
         board = self._board
         if not (moves or pod.may_preempt) or not board.shared_kinds.isdisjoint(pod.slices):
             return None
-        key = largest_profile(pod.slices), 2 * pod.priority - (not moves), moves, nodes
+        key = largest_profile(pod.slices), highest_level_below(pod, moves), moves, nodes
         # Resources are judged set by set, since the victims free some.
         nodes &= board.filters.allowed(replace(pod, requests={}))
         if not nodes or (self.steps.left <= 0 and key not in self._rankings):
@@ -138,7 +140,7 @@ class Finder:
             for least, site in ranking:
                 if least >= search.cost or search.steps.left <= search.last_step:
                     break
-                if nodes >> site.position & 1:
+                if site.is_in(nodes):
                     search.try_on(site)
         self.steps.left -= share - search.steps.left
         return search.best
@@ -163,7 +165,7 @@ class Finder:
 
     def _cheapest_first(self, key: tuple[str, int, bool, int]) -> Candidates:
         profile, ceiling, moves, nodes = key
-        sites = [site for site in self._board.sites if nodes >> site.position & 1]
+        sites = [site for site in self._board.sites if site.is_in(nodes)]
         self.steps.left -= len(sites) // _NODES_PER_STEP
         return Candidates(sites, profile, ceiling, moves)
 
@@ -172,7 +174,7 @@ class Finder:
         survey, spaces = site.survey, site.spaces
         for hold in self.outranked_holds(pod, site):
             spaces = closing(spaces, hold.slices, False)
-        lapses = self.draft.setbacks.get(pod.uid)
+        lapses = self.draft.lapses.get(pod.uid)
         failed = lapses.failed_gpus if lapses else ()
         enables = survey.policy.spec.mig_mode == MigMode.ENABLE
         return {
@@ -216,7 +218,7 @@ class _Search:
     def _candidates(self, site: Site) -> Tenants:
         """A freed slice that has to stand in for a faulty one never goes."""
         survey, tenants = site.survey, tenants_of(site.survey)
-        needed: Mapping[str, int] = survey.owed if survey.faults or survey.gpu_problems else {}
+        needed: Mapping[str, int] = survey.owed if survey.is_impaired else {}
         self.steps.left -= sum(map(len, tenants.values())) // 4
         return {
             gpu: {i: pod for i, pod in known.items() if i.profile not in needed and self._may(pod)}

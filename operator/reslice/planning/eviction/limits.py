@@ -1,7 +1,7 @@
 """What bounds evictions: disruption budgets, and the rate."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Sequence
 
 from reslice.model.budgets import Budget
 from reslice.model.pods import Pod
@@ -68,10 +68,6 @@ class Allowance:
         return self._by_pod[pod.uid]
 
 
-def is_receipt(reservation: Reservation) -> bool:
-    return not reservation.pod and reservation.uid.startswith(_PREFIX)
-
-
 class Pace:
     """Each set leaves a receipt among its node's reservations, so the rate outlasts the planner.
 
@@ -79,9 +75,14 @@ class Pace:
     against its pod, and stays while that waits.
     """
 
-    def __init__(
-        self, draft: Draft, stored: Iterable[tuple[Site, Reservation]], waiting: Set[str]
-    ) -> None:
+    def __init__(self, draft: Draft, waiting: Iterable[Pod]) -> None:
+        stored = [
+            (site, reservation)
+            for site in draft.board.sites
+            for reservation in site.survey.node.spec.reservations
+            if not reservation.pod and reservation.uid.startswith(_PREFIX)
+        ]
+        uids = {pod.uid for pod in waiting} if stored else set()
         self._draft, self._now = draft, draft.now
         self._expiry = int(draft.now) + WINDOW_SECONDS
         self._most = max(SETS_PER_WINDOW, len(draft.board.sites) // NODES_PER_SET)
@@ -89,7 +90,7 @@ class Pace:
         """By pod UID."""
         for site, receipt in stored:
             uid = receipt.uid.removeprefix(_PREFIX)
-            if receipt.until > draft.now or (receipt.failures and uid in waiting):
+            if receipt.until > draft.now or (receipt.failures and uid in uids):
                 # The clock may have been set back since.
                 current = receipt._replace(until=min(receipt.until, self._expiry))
                 self._receipts.setdefault(uid, []).append((site, current))
@@ -114,7 +115,7 @@ class Pace:
         self._receipts.setdefault(pod.uid, []).append((site, receipt))
         self._recent += 1
 
-    def excuse(self, pod: Pod) -> None:
+    def refund(self, pod: Pod) -> None:
         """Its latest set has ended with nobody evicted."""
         own = self._receipts.get(pod.uid, [])
         if charged := [entry for entry in own if entry[1].failures]:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from itertools import islice, permutations
 
 from reslice.model.pods import Pod
-from reslice.model.profiles import WHOLE_GPU
 from reslice.model.selectors import NodeTerm, Requirement
-from reslice.planning.board import Board
+from reslice.planning.board import Board, filters_of
 from reslice.planning.demand import wanted_by
 from reslice.planning.draft import Draft
 from reslice.planning.eviction.clearing import Steps
@@ -27,7 +26,7 @@ class Mover:
     def __init__(self, draft: Draft, snapshot: Snapshot, nodes: int) -> None:
         """Replacements may go to `nodes`."""
         self._draft, self._snapshot, self._nodes = draft, snapshot, nodes
-        self._shared = {policy.spec.resource_name for policy in snapshot.sharing}
+        self._shared = snapshot.shared_resources
 
     def has_room(self, victim: Pod) -> bool:
         """A first check, of one pod and of the GPUs alone."""
@@ -82,16 +81,8 @@ class Mover:
         for victim in victims:
             freed.update(victim.requests)
         spare[site.position] = freed
-        filters = Filters(
-            [other.survey.node for other in sites],
-            spare,
-            nodes=snapshot.nodes,
-            pods=[*(other for other in snapshot.pods if other.uid not in gone), *replacements],
-            namespaces=snapshot.namespaces,
-            claims=snapshot.claims,
-            volumes=snapshot.volumes,
-            planned={WHOLE_GPU, *self._shared},
-        )
+        pods = (*(other for other in snapshot.pods if other.uid not in gone), *replacements)
+        filters = filters_of(replace(snapshot, pods=pods), [s.survey for s in sites], spare)
         filters.assume(pod, site.position)
         for placement in draft.placements:
             filters.assume(placement.pod, draft.board.by_name[placement.node].position)

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import NamedTuple
 
 from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Instance
@@ -30,8 +31,13 @@ def cost_of(victims: Iterable[Pod]) -> Cost:
     return max(priorities, default=-math.inf), len(priorities)
 
 
-def level_of(pod: Pod) -> float:
-    """Twice its priority, and one more unless it is movable: one number to compare."""
+def highest_level_below(pod: Pod, moves: bool) -> int:
+    """A pod of its own priority goes only by being moved."""
+    return 2 * pod.priority - (not moves)
+
+
+def _level_of(pod: Pod) -> float:
+    """Priority and then movability, in one number: twice the first, and 1 more unless movable."""
     if pod.terminating:
         return -math.inf
     if pod.tenure is Tenure.FIXED:
@@ -41,10 +47,7 @@ def level_of(pod: Pod) -> float:
 
 def tenants_of(survey: Survey) -> Tenants:
     """Only of unshared devices that would be free without their pod."""
-    if "tenants" not in survey.memo:
-        survey.memo["tenants"] = _match(survey)
-    tenants: Tenants = survey.memo["tenants"]
-    return tenants
+    return survey.recall("tenants", _match, survey)
 
 
 def _match(survey: Survey) -> Tenants:
@@ -80,7 +83,7 @@ class Candidates:
         self._ranked: list[tuple[Cost, Site]] = []
         self._heap: list[tuple[Cost, bool, int, Site]] = []
         for site in sites:
-            guess, evictable, moving = _first_look(site.survey)
+            guess, evictable, moving = site.survey.recall("first look", _first_look, site.survey)
             if 2 * (moving if movable else evictable) <= ceiling:
                 self._heap.append((guess, True, site.position, site))
         heapq.heapify(self._heap)
@@ -92,32 +95,34 @@ class Candidates:
             if not is_guess:
                 self._ranked.append((cost, site))
                 yield cost, site
-            elif (cost := _least_cost_on(site.survey, self._profile, self._ceiling)) != HOPELESS:
+            elif (cost := self._least_cost_on(site.survey)) != HOPELESS:
                 heapq.heappush(self._heap, (cost, False, position, site))
 
-
-def _first_look(survey: Survey) -> tuple[Cost, float, float]:
-    """What any set costs at least, and the lowest priority of all its pods and the movable ones."""
-    if "first look" not in survey.memo:
-        pods = [pod for pod in survey.bound if pod.tenure]
-        lowest = min([pod.priority for pod in pods], default=math.inf)
-        moving = min([p.priority for p in pods if p.tenure is Tenure.MOVABLE], default=math.inf)
-        guess = FREE if any(pod.terminating for pod in survey.bound) else (lowest, 1)
-        survey.memo["first look"] = guess, lowest, moving
-    known: tuple[Cost, float, float] = survey.memo["first look"]
-    return known
+    def _least_cost_on(self, survey: Survey) -> Cost:
+        demand = self._profile, self._ceiling
+        return survey.recall(("closer look", *demand), _closer_look, survey, *demand)
 
 
-def _least_cost_on(survey: Survey, profile: str, ceiling: int) -> Cost:
+class _FirstLook(NamedTuple):
+    least: Cost
+    """What any set on the node costs at least."""
+    lowest_priority: float
+    lowest_movable_priority: float
+
+
+def _first_look(survey: Survey) -> _FirstLook:
+    pods = [pod for pod in survey.bound if pod.tenure is not Tenure.FIXED]
+    lowest = min([pod.priority for pod in pods], default=math.inf)
+    moving = min([p.priority for p in pods if p.tenure is Tenure.MOVABLE], default=math.inf)
+    least = FREE if any(pod.terminating for pod in survey.bound) else (lowest, 1)
+    return _FirstLook(least, lowest, moving)
+
+
+def _closer_look(survey: Survey, profile: str, ceiling: int) -> Cost:
     """No set of pods up to that level clears a place for less. Only overlaps are counted."""
-    memo, key = survey.memo, ("least eviction", profile, ceiling)
-    if key not in memo:
-        if "outlines" not in memo:
-            memo["outlines"] = _outlines(survey)
-        costs = [_least_cost(outline, profile, ceiling) for outline in memo["outlines"]]
-        memo[key] = max(min(costs, default=HOPELESS), _first_look(survey)[0])
-    cost: Cost = memo[key]
-    return cost
+    outlines = survey.recall("outlines", _outlines, survey)
+    least = min([_least_cost(outline, profile, ceiling) for outline in outlines], default=HOPELESS)
+    return max(least, survey.recall("first look", _first_look, survey).least)
 
 
 def _outlines(survey: Survey) -> set[_Outline]:
@@ -128,7 +133,7 @@ def _outlines(survey: Survey) -> set[_Outline]:
         for instance in space.taken:
             if pod := known.get(instance):
                 number = numbers.setdefault(pod.uid, len(numbers))
-                groups.append((masks[instance], level_of(pod), number))
+                groups.append((masks[instance], _level_of(pod), number))
             else:
                 groups.append((masks[instance], math.inf, -1))
         outlines.add((space.rules, tuple(groups)))

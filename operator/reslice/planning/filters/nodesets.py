@@ -1,10 +1,11 @@
-"""Sets of nodes as bitmasks, and the filters that look at nothing but the node."""
+"""Nodes indexed by label and taint, and the filters that look at nothing but the node."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from reslice.model.constraints import Constraints
 from reslice.model.nodes import Node
 from reslice.model.selectors import NodeTerm, Requirement, Selector, Taint, Toleration
+from reslice.planning.bitsets import union
 from reslice.planning.filters.objections import Objection, saying
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
@@ -119,10 +120,3 @@ class NodeSets:
             Objection("taint", tainted, describe),
         ]
         return found
-
-
-def union(sets: Iterable[int]) -> int:
-    nodes = 0
-    for more in sets:
-        nodes |= more
-    return nodes

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from reslice.model.constraints import ANY_ADDRESS, HostPort
 from reslice.model.pods import Pod
-from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.bitsets import union
+from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.filters.objections import Objection, saying
 
 

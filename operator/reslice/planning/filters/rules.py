@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from reslice.model.constraints import Spread
 from reslice.model.text import counted
-from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.bitsets import union
+from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.filters.topology import Headcount, Presence
 
 

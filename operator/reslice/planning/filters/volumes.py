@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Selector
 from reslice.model.storage import ZONE_LABELS, Claim, Volume
-from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.bitsets import union
+from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.filters.objections import Objection, saying
 
 # No claim is named, so that the replicas of a StatefulSet can share one verdict.

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from reslice.model.constraints import Constraints
 from reslice.model.wishes import GpuFilter, Wish
-from reslice.planning.filters.nodesets import NodeSets, union
+from reslice.planning.bitsets import union
+from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.sizing.assumptions import assumed
 from reslice.planning.sizing.menus import Listing, Menu, Settings
 from reslice.planning.sizing.packing import Devices, cheapest
