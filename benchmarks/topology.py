@@ -6,7 +6,7 @@ import sys
 import time
 from itertools import combinations
 
-from reslice.planning import topology
+from reslice.planning.gpus import topology
 
 LIMITS_MS = {8: 10, 16: 250, 32: None, 64: None}
 

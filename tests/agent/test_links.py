@@ -21,7 +21,7 @@ from reslice.sandbox.driver.library import Library
 from tests.agent.test_nvml import UNKNOWN, UNSUPPORTED, perform, read
 from tests.sandbox.test_driver import A100, H100
 
-RECORDED = json.loads((Path(__file__).parents[1] / "planning/topology-cases.json").read_text())
+RECORDED = json.loads((Path(__file__).parents[1] / "planning/gpus/topology-cases.json").read_text())
 WHOLE = SimulatedGpu("A30", mig=False)
 PATH = "nvmlDeviceGetTopologyCommonAncestor"
 QUERIES = [

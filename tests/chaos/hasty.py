@@ -10,5 +10,5 @@ from reslice.cli.main import app
 SETTLING_SECONDS = 8
 
 if __name__ == "__main__":
-    with patch("reslice.planning.modes.SETTLING_SECONDS", SETTLING_SECONDS):
+    with patch("reslice.planning.nodes.modes.SETTLING_SECONDS", SETTLING_SECONDS):
         app(prog_name="reslice")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.shares import shape_of
-from reslice.planning.modes import SETTLING_SECONDS
+from reslice.planning.nodes.modes import SETTLING_SECONDS
 from reslice.planning.plan import Memory, plan
 from tests.planning import oracle
 from tests.planning.test_properties import seeded

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from reslice.planning.modes import FIRST_PAUSE_SECONDS, SETTLING_SECONDS
+from reslice.planning.nodes.modes import FIRST_PAUSE_SECONDS, SETTLING_SECONDS
 from tests.promises.hardware import CREATE, SET_MODE
 from tests.promises.world import LARGE, MEDIUM, SMALL, World, installed
 
@@ -96,7 +96,7 @@ def test_after_a_reboot_that_turns_mig_off_each_gpu_gets_its_mode_back():
 
 
 def test_a_whole_gpu_is_drained_for_a_slice_that_has_starved(monkeypatch):
-    monkeypatch.setattr("reslice.planning.holds.STARVING_SECONDS", 20)
+    monkeypatch.setattr("reslice.planning.placing.holds.STARVING_SECONDS", 20)
     with installed(["whole"], mig_mode="Auto") as world:
         first = world.running("whole")
         starving = world.submit(SMALL)

@@ -16,7 +16,7 @@ from reslice.model.profiles import resource_of
 from reslice.model.shares import Tally, shape_of
 from reslice.model.sharing import parse_sharing
 from reslice.model.tables import parse_table
-from reslice.planning.nominations import nominations
+from reslice.planning.placing.nominations import nominations
 from reslice.planning.plan import plan
 from reslice.planning.snapshot import Snapshot
 

@@ -13,7 +13,7 @@ from reslice.model.annotations import Spec
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.shares import Rule, uuid_of
-from reslice.planning.topology import best_set
+from reslice.planning.gpus.topology import best_set
 
 
 @dataclass(frozen=True, slots=True)

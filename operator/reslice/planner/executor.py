@@ -21,10 +21,10 @@ from reslice.planner.patches import write_nomination, write_policy_status, write
 from reslice.planner.releasing import Releaser
 from reslice.planner.settings import Settings
 from reslice.planner.writer import Write, Writer
-from reslice.planning.conditions import geometry_condition, policy_statuses, unreadable
 from reslice.planning.decisions import Plan, Victim
-from reslice.planning.nominations import nominations
-from reslice.planning.sharing_status import SharingReview
+from reslice.planning.explaining.conditions import geometry_condition, policy_statuses, unreadable
+from reslice.planning.explaining.sharing_status import SharingReview
+from reslice.planning.placing.nominations import nominations
 from reslice.planning.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)

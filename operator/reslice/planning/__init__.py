@@ -1,5 +1,18 @@
 """Pure decisions: a snapshot goes in, a plan comes out. Start at `plan.py`.
 
+It reads a `snapshot.py` and yields `decisions.py`. Each folder imports only from those below it:
+
+    replay      `reslice simulate`: many plans, in virtual time
+    ordering    pods behind our gate: whose turn it is, and when they go
+    explaining  why a pod waits, and the status of each policy
+    eviction    whom to evict for a pod that fits nowhere
+    placing     a pod's best place among all nodes, or space held for it
+    sizing      for the webhook: which resource a request by memory becomes
+    filters     which nodes the scheduler would allow
+    nodes       one node, from its status and pods to its next spec
+    sharing     shared devices, and which shares a pod gets
+    gpus        what may be carved on a GPU, and what a slice costs there
+
 docs/concepts.md has the users' words, and docs/planning.md the rules. A plan works on these:
 
     Draft       the plan so far: placements, holds, and what pods are told

@@ -13,7 +13,7 @@ from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.collector import collector_paused
 from reslice.planning.setbacks import Setback
-from reslice.planning.stock import Portion
+from reslice.planning.sharing.stock import Portion
 
 
 @dataclass(frozen=True, slots=True)

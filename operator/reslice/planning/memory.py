@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
-from reslice.planning.allotment import Allotments
-from reslice.planning.baseline import Givens
-from reslice.planning.board import Ranking
-from reslice.planning.jams import by_node
-from reslice.planning.ownership import UNMANAGED, claimants
-from reslice.planning.reports import Rulebook
+from reslice.planning.gpus.reports import Rulebook
+from reslice.planning.nodes.baseline import Givens
+from reslice.planning.nodes.jams import by_node
+from reslice.planning.nodes.ownership import UNMANAGED, claimants
+from reslice.planning.nodes.survey import Survey
+from reslice.planning.placing.board import Ranking
+from reslice.planning.sharing.allotment import Allotments
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.survey import Survey
 
 
 class Memory:

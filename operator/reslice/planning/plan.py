@@ -11,26 +11,26 @@ from reslice.model.annotations import Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
-from reslice.planning.board import Board, filters_of
 from reslice.planning.collector import collector_paused
-from reslice.planning.commitments import honour
 from reslice.planning.decisions import Change, Plan, Release
-from reslice.planning.demand import with_shares
-from reslice.planning.draft import Draft
 from reslice.planning.eviction.evictor import Evictor
-from reslice.planning.gates import releases
-from reslice.planning.holds import Held, Holder, rest_after_holds, resume_holds
-from reslice.planning.jams import lasting_from
-from reslice.planning.line import Line
+from reslice.planning.explaining.reasons import Explainer, not_translated
 from reslice.planning.memory import Memory
-from reslice.planning.probes import probe
-from reslice.planning.queues import Queue, queues_of, rank
-from reslice.planning.reasons import Explainer, not_translated
-from reslice.planning.serving import Round
+from reslice.planning.nodes.jams import lasting_from
+from reslice.planning.nodes.sites import Site
+from reslice.planning.nodes.specs import spec_of, with_sharing
+from reslice.planning.ordering.gates import releases
+from reslice.planning.ordering.line import Line
+from reslice.planning.placing.board import Board, filters_of
+from reslice.planning.placing.commitments import honour
+from reslice.planning.placing.draft import Draft
+from reslice.planning.placing.holds import Held, Holder, rest_after_holds, resume_holds
+from reslice.planning.placing.probes import probe
+from reslice.planning.placing.queues import Queue, queues_of, rank
+from reslice.planning.placing.serving import Round
 from reslice.planning.setbacks import SCOUTING_KEY, GpuFailures, Lapses, Setback, Theft, theft_key
-from reslice.planning.sites import Site
+from reslice.planning.sharing.demand import with_shares
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.specs import spec_of, with_sharing
 
 __all__ = ["Memory", "plan"]
 

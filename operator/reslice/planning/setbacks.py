@@ -10,7 +10,7 @@ from typing import NamedTuple
 from reslice.model.constraints import Constraints
 from reslice.model.layouts import Layout
 from reslice.model.reasons import Reason
-from reslice.planning.spaces import NO_JAMS, Jams
+from reslice.planning.gpus.spaces import NO_JAMS, Jams
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class Attempt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class GpuFailures:
-    """What has been failing on one GPU. `jams.py` keeps it up to date."""
+    """What has been failing on one GPU. `nodes/jams.py` keeps it up to date."""
 
     node: str
     gpu: int

@@ -17,8 +17,8 @@ from reslice.model.annotations import is_tampered
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 from reslice.model.selectors import node_terms, selector_from, selects
-from reslice.planning.health import faults_in_words
-from reslice.planning.progress import ANSWER_SECONDS, asked_at
+from reslice.planning.nodes.health import faults_in_words
+from reslice.planning.nodes.progress import ANSWER_SECONDS, asked_at
 
 _PRESENT = "nvidia.com/gpu.present"
 

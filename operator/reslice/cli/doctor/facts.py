@@ -12,7 +12,7 @@ from reslice.model.policies import Policy
 from reslice.model.records import Json
 from reslice.model.selectors import selects
 from reslice.model.sharing import Sharing
-from reslice.planning.ownership import claimants
+from reslice.planning.nodes.ownership import claimants
 
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

@@ -19,7 +19,7 @@ from reslice.model.policies import MigMode, Policy
 from reslice.model.selectors import selects
 from reslice.model.sharing import Sharing
 from reslice.model.text import listed
-from reslice.planning.estimates import PRODUCT_LABEL, split_product
+from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 _TOLD_ELSEWHERE = ("NoNodes", "NodeProblem", "InvalidSpec")
 

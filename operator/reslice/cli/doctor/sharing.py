@@ -11,7 +11,7 @@ from reslice.model.names import GROUP, SHARING_KIND
 from reslice.model.nodes import Node
 from reslice.model.profiles import MIG_PREFIX, PROFILE_PATTERN, WHOLE_GPU, profile_of, resource_of
 from reslice.model.selectors import selects
-from reslice.planning.estimates import PRODUCT_LABEL, split_product
+from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 _NEW_NODES = "New nodes of the pool need the label too."
 

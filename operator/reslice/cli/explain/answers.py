@@ -24,8 +24,8 @@ from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.decisions import Eviction, Placement, Plan, Verdict, devices_text
-from reslice.planning.demand import wanted_by
-from reslice.planning.stock import Portion
+from reslice.planning.sharing.demand import wanted_by
+from reslice.planning.sharing.stock import Portion
 
 SHOWN_PER_REASON = 5
 

@@ -12,7 +12,7 @@ from reslice.model.families import Family, families, family_of, model_key
 from reslice.model.layouts import Grid, Layout
 from reslice.model.profiles import resource_of, variant
 from reslice.model.text import listed, quoted
-from reslice.planning.estimates import split_product
+from reslice.planning.nodes.estimates import split_product
 
 
 def find_family(name: str) -> Family:

@@ -7,7 +7,7 @@ from reslice.model.families import Family, family_of, model_key
 from reslice.model.records import Json
 from reslice.model.tables import Geometry, Table
 from reslice.model.text import listed, quoted
-from reslice.planning.rules import Rules
+from reslice.planning.gpus.rules import Rules
 
 
 class Allowed:

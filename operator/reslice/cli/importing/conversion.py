@@ -19,7 +19,7 @@ from reslice.model.selectors import selects
 from reslice.model.sharing import SharingSpec
 from reslice.model.tables import parse_table
 from reslice.model.text import listed, quoted
-from reslice.planning.estimates import PRODUCT_LABEL, split_product
+from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 TABLE_KEY = "imported.yaml"
 MANY_POLICIES = 10

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
 from reslice.model.text import listed
-from reslice.planning.demand import untranslated
+from reslice.planning.sharing.demand import untranslated
 from reslice.planning.sizing import Catalogue
 from reslice.planning.sizing.menus import Settings, listing, outline
 from reslice.planning.sizing.refusals import ImpossibleError

@@ -14,7 +14,7 @@ from reslice.model.records import Json
 from reslice.model.sharing import Sharing, may_wait_for_devices
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed
-from reslice.planning.estimates import estimate
+from reslice.planning.nodes.estimates import estimate
 from reslice.planning.snapshot import Snapshot
 
 ASSUMED_POLICY = "(assumed)"

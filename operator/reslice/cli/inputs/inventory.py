@@ -21,7 +21,7 @@ from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.model.tables import files_of, parse_table
 from reslice.model.text import listed
 from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX
-from reslice.planning.demand import untranslated
+from reslice.planning.sharing.demand import untranslated
 
 _UNDATED = "1970-01-01T00:00:00+00:00"
 _SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}

@@ -14,7 +14,6 @@ from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import listed
-from reslice.planning.conditions import table_warnings
 from reslice.planning.decisions import (
     Change,
     Eviction,
@@ -24,10 +23,11 @@ from reslice.planning.decisions import (
     Waiting,
     devices_text,
 )
-from reslice.planning.estimates import PRODUCT_LABEL, split_product
-from reslice.planning.sharing_status import SharingReview
+from reslice.planning.explaining.conditions import table_warnings
+from reslice.planning.explaining.sharing_status import SharingReview
+from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
+from reslice.planning.sharing.stock import Portion
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.stock import Portion
 
 SHOWN_CAUSES = 12
 NO_BUDGETS = "No PodDisruptionBudget was read. One may protect the pods that would be evicted."

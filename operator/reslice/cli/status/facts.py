@@ -16,8 +16,8 @@ from reslice.model.policies import Policy
 from reslice.model.reservations import Reservation
 from reslice.model.text import listed, quoted
 from reslice.planning.decisions import Change, Placement, Plan
-from reslice.planning.health import faults_in_words
-from reslice.planning.ownership import claimants
+from reslice.planning.nodes.health import faults_in_words
+from reslice.planning.nodes.ownership import claimants
 from reslice.planning.plan import plan
 
 DRAWN_GPUS = 32

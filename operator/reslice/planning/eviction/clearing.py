@@ -7,8 +7,8 @@ from typing import NamedTuple
 from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.pods import Pod, Tenure
 from reslice.planning.eviction.tenants import Cost, Tenants, cost_of
-from reslice.planning.fitting import compute_of, fit, largest_first
-from reslice.planning.spaces import TROUBLED, Space, Spaces
+from reslice.planning.gpus.fitting import compute_of, fit, largest_first
+from reslice.planning.gpus.spaces import TROUBLED, Space, Spaces
 
 STEPS_PER_NODE = 4000
 

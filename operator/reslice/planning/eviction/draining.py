@@ -9,8 +9,8 @@ from enum import Enum, auto
 from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.nodes import Node
-from reslice.planning.progress import in_flight
-from reslice.planning.sites import Site
+from reslice.planning.nodes.progress import in_flight
+from reslice.planning.nodes.sites import Site
 
 
 class Drain(Enum):

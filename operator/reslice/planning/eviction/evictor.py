@@ -10,14 +10,14 @@ from functools import cached_property
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.planning.decisions import Eviction
-from reslice.planning.draft import Draft
-from reslice.planning.elsewhere import Elsewhere
 from reslice.planning.eviction.finder import Finder, described
 from reslice.planning.eviction.limits import Allowance, Pace
 from reslice.planning.eviction.ongoing import UNKNOWN_BUDGETS, Ongoing
-from reslice.planning.holds import Held
-from reslice.planning.queues import Queue, rank
-from reslice.planning.sites import nodes_of
+from reslice.planning.nodes.sites import nodes_of
+from reslice.planning.placing.draft import Draft
+from reslice.planning.placing.elsewhere import Elsewhere
+from reslice.planning.placing.holds import Held
+from reslice.planning.placing.queues import Queue, rank
 from reslice.planning.snapshot import Snapshot
 
 GUARDED = "a disruption budget protects pods in its way"

@@ -10,7 +10,6 @@ from reslice.model.pods import Pod, Tenure
 from reslice.model.policies import EvictionMode, MigMode
 from reslice.model.selectors import selects
 from reslice.planning.decisions import Eviction, Hold, Victim
-from reslice.planning.draft import Draft
 from reslice.planning.eviction.clearing import Clearance, Clearer, Steps
 from reslice.planning.eviction.limits import Allowance
 from reslice.planning.eviction.moves import Mover
@@ -22,14 +21,15 @@ from reslice.planning.eviction.tenants import (
     highest_level_below,
     tenants_of,
 )
-from reslice.planning.fitting import compute_of, largest_profile
+from reslice.planning.gpus.fitting import compute_of, largest_profile
+from reslice.planning.gpus.spaces import Space, Spaces
 from reslice.planning.memo import Memo
-from reslice.planning.queues import rank
-from reslice.planning.regions import closing
-from reslice.planning.seating import suited
-from reslice.planning.sites import Site
+from reslice.planning.nodes.sites import Site
+from reslice.planning.placing.draft import Draft
+from reslice.planning.placing.queues import rank
+from reslice.planning.placing.regions import closing
+from reslice.planning.sharing.seating import suited
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.spaces import Space, Spaces
 
 STEPS = 30_000
 """For a whole plan. Each pod may use half of what is left."""

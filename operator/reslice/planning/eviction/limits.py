@@ -8,8 +8,8 @@ from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
 from reslice.model.selectors import selects
 from reslice.model.text import counted, time_of_day
-from reslice.planning.draft import Draft
-from reslice.planning.sites import Site
+from reslice.planning.nodes.sites import Site
+from reslice.planning.placing.draft import Draft
 
 WINDOW_SECONDS = 60
 SETS_PER_WINDOW = 5

@@ -7,15 +7,15 @@ from itertools import islice, permutations
 
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Requirement
-from reslice.planning.board import Board, filters_of
-from reslice.planning.demand import wanted_by
-from reslice.planning.draft import Draft
 from reslice.planning.eviction.clearing import Steps
 from reslice.planning.filters import Filters
-from reslice.planning.fitting import compute_of, taking
-from reslice.planning.sites import Site
+from reslice.planning.gpus.fitting import compute_of, taking
+from reslice.planning.gpus.spaces import TROUBLED, Spaces
+from reslice.planning.nodes.sites import Site
+from reslice.planning.placing.board import Board, filters_of
+from reslice.planning.placing.draft import Draft
+from reslice.planning.sharing.demand import wanted_by
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.spaces import TROUBLED, Spaces
 
 ORDERS_TRIED = 6
 

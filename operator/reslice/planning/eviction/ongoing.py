@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
-from reslice.planning.choices import choice_on
 from reslice.planning.decisions import Eviction
-from reslice.planning.draft import Draft
 from reslice.planning.eviction.draining import Drain
 from reslice.planning.eviction.finder import Finder, Found, described, moved_among
 from reslice.planning.eviction.limits import Pace
 from reslice.planning.eviction.underway import HOLD_SECONDS, Underway
-from reslice.planning.holds import Held
-from reslice.planning.queues import rank
-from reslice.planning.regions import closing
+from reslice.planning.placing.choices import choice_on
+from reslice.planning.placing.draft import Draft
+from reslice.planning.placing.holds import Held
+from reslice.planning.placing.queues import rank
+from reslice.planning.placing.regions import closing
 from reslice.planning.setbacks import Drained
 from reslice.planning.snapshot import Snapshot
 

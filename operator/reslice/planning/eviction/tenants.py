@@ -9,9 +9,9 @@ from typing import NamedTuple
 from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Instance
 from reslice.model.pods import Pod, Tenure
-from reslice.planning.rules import Rules
-from reslice.planning.sites import Site
-from reslice.planning.survey import Survey
+from reslice.planning.gpus.rules import Rules
+from reslice.planning.nodes.sites import Site
+from reslice.planning.nodes.survey import Survey
 
 Cost = tuple[float, int]
 """The highest priority among the victims, and their number."""

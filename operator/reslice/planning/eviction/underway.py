@@ -19,10 +19,10 @@ from reslice.planning.eviction.finder import (
     slices_of,
 )
 from reslice.planning.eviction.tenants import tenants_of
-from reslice.planning.fitting import largest_first
-from reslice.planning.sites import Site
+from reslice.planning.gpus.fitting import largest_first
+from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.nodes.sites import Site
 from reslice.planning.snapshot import Snapshot
-from reslice.planning.spaces import Spaces
 
 HOLD_SECONDS = 60
 """For the evictions to be accepted. The hold then lasts while a victim's grace period does."""

@@ -11,7 +11,7 @@ from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
 from reslice.model.selectors import Selector
-from reslice.planning.estimates import PRODUCT_LABEL
+from reslice.planning.nodes.estimates import PRODUCT_LABEL
 from reslice.planning.sizing.menus import Listing, Settings, listing
 
 ASSUMED_GPUS = 8

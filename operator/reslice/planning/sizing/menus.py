@@ -15,10 +15,10 @@ from reslice.model.profiles import variant
 from reslice.model.shares import Rule, memory_of
 from reslice.model.sharing import Sharing
 from reslice.model.tables import Geometry, Table
-from reslice.planning.allotment import allot
-from reslice.planning.estimates import estimate
-from reslice.planning.ownership import UNMANAGED, claimants
-from reslice.planning.rules import Rules, rules_for
+from reslice.planning.gpus.rules import Rules, rules_for
+from reslice.planning.nodes.estimates import estimate
+from reslice.planning.nodes.ownership import UNMANAGED, claimants
+from reslice.planning.sharing.allotment import allot
 
 _PASSING_TAINTS = (
     "node.kubernetes.io/",

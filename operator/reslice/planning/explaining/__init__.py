@@ -1,0 +1,1 @@
+"""What users read: why a pod waits (`reasons.py`), and the status of each policy."""

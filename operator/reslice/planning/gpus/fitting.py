@@ -1,0 +1,143 @@
+"""Finds the cheapest way to give one pod all of its slices on one node."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from reslice.model.layouts import WHOLE, Slice
+from reslice.model.profiles import compute_slices
+from reslice.planning.gpus.mixing import share_out
+from reslice.planning.gpus.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces, least_cost
+
+SEARCH_STEPS = 200
+"""Per pod and node, beyond one for each slice. Steps, not time, so that plans repeat."""
+
+
+class Fit(NamedTuple):
+    cost: int
+    slices: tuple[Slice, ...]
+
+
+def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+    """Best fit, largest slice first, backtracking where that fails or destroys needlessly."""
+    if sum(wanted.values()) == 1:
+        return best_slice(spaces, *wanted)
+    if WHOLE.profile in wanted:
+        return _with_whole_gpus(spaces, wanted)
+    if not all(best_slice(spaces, p) for p in wanted) or not has_capacity(spaces.values(), wanted):
+        return None
+    return _fit_several(tuple(spaces.items()), tuple(largest_first(spaces.values(), wanted)))
+
+
+def _with_whole_gpus(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+    rest = dict(wanted)
+    count, cost_of = rest.pop(WHOLE.profile), least_cost(WHOLE.profile)
+    cheapest = sorted((cost_of(gpu), index) for index, gpu in spaces.items())[:count]
+    if len(cheapest) < count or cheapest[-1][0] == IMPOSSIBLE:
+        return None
+    gpus = tuple(Slice(index, WHOLE) for _, index in cheapest)
+    slices = fit(taking(spaces, gpus), rest) if rest else Fit(0, ())
+    return slices and Fit(slices.cost + sum(cost for cost, _ in cheapest), gpus + slices.slices)
+
+
+def best_slice(spaces: Spaces, profile: str) -> Fit | None:
+    costs = map(least_cost(profile), spaces.values())
+    least, chosen = min(zip(costs, spaces, strict=True), default=(IMPOSSIBLE, 0))
+    if least == IMPOSSIBLE:
+        return None
+    return Fit(least, (Slice(chosen, spaces[chosen].options[profile][0].instance),))
+
+
+def taking(spaces: Spaces, slices: Iterable[Slice]) -> Spaces:
+    after = dict(spaces)
+    for gpu, instance in slices:
+        after[gpu] = after[gpu].taking[instance]
+    return after
+
+
+def largest_first(spaces: Collection[Space], wanted: Mapping[str, int]) -> list[str]:
+    order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(spaces, p), p))
+    return [profile for profile in order for _ in range(wanted[profile])]
+
+
+def largest_profile(wanted: Iterable[str]) -> str:
+    return max(sorted(wanted), key=compute_slices)
+
+
+@lru_cache(maxsize=1 << 12)
+def _fit_several(gpus: tuple[tuple[int, Space], ...], profiles: tuple[str, ...]) -> Fit | None:
+    best: Fit | None = None
+    seen: set[frozenset[Slice]] = set()
+    stack = [Fit(0, ())]
+    while stack and len(seen) < SEARCH_STEPS + len(profiles):
+        partial = stack.pop()
+        if best and partial.cost // DESTROYED >= best.cost // DESTROYED:
+            continue
+        if frozenset(partial.slices) in seen:
+            continue
+        seen.add(frozenset(partial.slices))
+        if len(partial.slices) == len(profiles):
+            best = partial
+        else:
+            stack += reversed(_extensions(dict(gpus), partial, profiles[len(partial.slices)]))
+    return _mixed(dict(gpus), Counter(profiles)) if best is None and stack else best
+
+
+def _extensions(spaces: Spaces, partial: Fit, profile: str) -> list[Fit]:
+    # GPUs in the same state are interchangeable, so only the first of them is tried.
+    firsts = {space: gpu for gpu, space in reversed(list(taking(spaces, partial.slices).items()))}
+    return sorted(
+        Fit(partial.cost + cost, (*partial.slices, Slice(gpu, instance)))
+        for space, gpu in firsts.items()
+        for cost, instance in space.options[profile]
+    )
+
+
+def _mixed(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+    slices = share_out(spaces, wanted, {p: _size(spaces.values(), p) for p in wanted})
+    if slices is None:
+        return None
+    # Idle slices first, or a limit on counts could cost one of them its place.
+    ordered = sorted(slices, key=lambda piece: piece.instance not in spaces[piece.gpu].idle)
+    cost = 0
+    for piece in ordered:
+        options = spaces[piece.gpu].options[piece.instance.profile]
+        cost += next(price for price, instance in options if instance == piece.instance)
+        spaces = taking(spaces, [piece])
+    return Fit(cost, tuple(ordered))
+
+
+class Amount(NamedTuple):
+    compute: int
+    slots: int
+
+
+def needed(spaces: Collection[Space], wanted: Mapping[str, int]) -> Amount:
+    return Amount(
+        compute_of(wanted), sum(_size(spaces, profile) * count for profile, count in wanted.items())
+    )
+
+
+def compute_of(wanted: Mapping[str, int]) -> int:
+    total = 0
+    for profile, count in wanted.items():
+        total += compute_slices(profile) * count
+    return total
+
+
+def unclaimed(spaces: Collection[Space]) -> Amount:
+    return Amount(sum([s.free_compute for s in spaces]), sum([s.free_slots for s in spaces]))
+
+
+def has_capacity(spaces: Collection[Space], wanted: Mapping[str, int]) -> bool:
+    """Whether the totals suffice, whatever the shapes."""
+    have = unclaimed(spaces)
+    if compute_of(wanted) > have.compute or not all(_size(spaces, p) for p in wanted):
+        return False
+    return needed(spaces, wanted).slots <= have.slots
+
+
+def _size(spaces: Collection[Space], profile: str) -> int:
+    known = (rules.grid.by_name.get(profile) for rules in {space.rules for space in spaces})
+    return min((p.size for p in known if p), default=0)

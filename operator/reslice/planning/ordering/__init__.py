@@ -1,0 +1,1 @@
+"""Pods behind our gate: whose turn it is (`line.py`), and when they go (`gates.py`)."""

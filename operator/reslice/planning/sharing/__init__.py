@@ -1,0 +1,1 @@
+"""Shared devices: which policy applies, and which shares a pod gets. Start at `stock.py`."""
