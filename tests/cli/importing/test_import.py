@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import yaml
 
-from reslice.cli.importing.parted import PCI_DEVICES
+from reslice.cli.importing.boards import PCI_DEVICES
 from reslice.model.families import families
 from reslice.model.tables import parse_table
 from reslice.sandbox import deployment
@@ -111,6 +111,7 @@ def argo(values):
         (NOS, {"gpuPartitioner": {"knownMigGeometries": yaml.safe_load(NOS)}}),
         (NOS, json.dumps(yaml.safe_load(NOS), indent="\t")),
         (NOS, {e["models"][0]: e["allowedGeometries"] for e in yaml.safe_load(NOS)}),
+        (PARTED, PARTED.replace(" ", "\xa0")),
         (PARTED, as_list(in_configmap(config=PARTED), in_configmap(script="echo flags: ["))),
         (PARTED, {"migManager": {"config": {"data": {"config.yaml": PARTED}}}}),
         (PARTED, argo({"migManager": {"config": {"data": {"config.yaml": PARTED}}}})),
@@ -171,6 +172,24 @@ def test_no_mode_is_switched_where_the_board_decides(file):
 
     assert list(specs(objects).values()) == [{"migMode": "Keep"}]
     assert "the MIG modes of 'a', which differ by device-filter" in notes
+
+
+def test_the_files_that_the_mig_manager_writes_for_each_node_are_joined(file):
+    def of_a_node(board, small, balanced):
+        uniform = parted("all-1g.10gb", mig_devices={"1g.10gb": small})
+        mixed = parted("all-balanced", device_filter=[board], mig_devices=balanced)
+        return in_configmap(a=yaml.safe_dump(uniform), b=yaml.safe_dump(mixed))
+
+    forty = of_a_node("0x20B010DE", 4, {"1g.5gb": 2, "3g.20gb": 1})
+    eighty = of_a_node("0x20B210DE", 7, {"1g.10gb": 2, "3g.40gb": 1})
+
+    objects, notes = imported(file(as_list(forty, eighty, forty)), "--mig-strategy=single")
+
+    assert allowed(objects, "A100-SXM4-40GB") == [{"1g.10gb": 4}, {"1g.5gb": 2, "3g.20gb": 1}]
+    assert allowed(objects, "A100-SXM4-80GB")[1:] == [{"1g.10gb": 7}, {"1g.10gb": 2, "3g.40gb": 1}]
+    (single,) = specs(objects, "SharingPolicy").values()
+    assert single["devices"] == {"profiles": ["1g.10gb"]}
+    assert "Not carried over" not in notes
 
 
 def test_every_family_has_its_pci_devices():
@@ -312,6 +331,19 @@ def sharing_by(way, **fields):
             {"containers": [{"image": "k8s-device-plugin:1", **variables(MIG_STRATEGY="single")}]},
             "the single strategy, since",
         ),
+        (
+            {"name": "c", "image": "k8s-device-plugin:1", "args": ["--mig-strategy", "single"]},
+            "the single strategy, since",
+        ),
+        (
+            {"devicePlugin": {"args": ["--pass-device-specs", "--fail-on-init-error=false"]}},
+            'In place of --pass-device-specs, give the agent RESLICE_PASS_DEVICE_SPECS="true"',
+        ),
+        (
+            {"containers": {"main": variables(DEVICE_LIST_STRATEGY="cdi-cri")}},
+            'RESLICE_DEVICE_LIST_STRATEGY="cdi-cri"',
+        ),
+        ({"cdi": {"enabled": True}, "devicePlugin": {}}, "With CDI on"),
         ({"devicePlugin": {"config": {"name": "ts"}}}, "time slices in the ConfigMap 'ts'"),
         (
             {"mig": {"strategy": "mixed"}, "migManager": {"config": {"name": "ours"}}},
@@ -339,6 +371,8 @@ def test_what_is_not_carried_over_is_named(file, config, note):
         (parted(devices="some"), "mig-configs.a.0.devices: expected all, or a list"),
         (parted(mig_enabled=False), "mig-devices although mig-enabled is false"),
         (parted(device_filter="A100"), "'A100' is not a PCI ID"),
+        ({"mig": {"strategy": "Single"}}, "mig.strategy should be none, single or mixed"),
+        ({"devicePlugin": variables(MIG_STRATEGY="all")}, "MIG_STRATEGY should be none, single"),
         (parted(mig_device={}), "mig-device: Extra inputs"),
         (sharing_by("mps", resource={"replicas": 0}), "replicas: Input should be greater"),
         ([parted(), parted(devices=[0])], "two different configs are named 'a'"),

@@ -26,7 +26,6 @@ _HOLDS_CONFIG = re.compile(
     r"^[- ]*(mig-configs|allowedGeometries|migStrategy|timeSlicing|mps):", re.MULTILINE
 )
 """Other text that is no valid YAML may be a script or a template, and is passed over."""
-_STRATEGIES = ("none", "single", "mixed")
 _QUOTAS = ("ElasticQuota", "CompositeElasticQuota")
 
 
@@ -53,7 +52,8 @@ class Findings:
     def read(self, text: str, source: str) -> None:
         before = self._extent()
         try:
-            self._text(text, "", 0)
+            # Copied from a web page, its spaces may be no-break ones.
+            self._text(text.replace("\xa0", " "), "", 0)
         except ValueError as error:
             raise InputError(cause_of(error)) from None
         if "7g.79gb" in text and self.tables:
@@ -64,8 +64,8 @@ class Findings:
             self.notes.append(f"{source} holds nothing to import, or nothing new.")
 
     def _extent(self) -> object:
-        sizes = map(len, (self.tables, self.layouts, self.plugins, self.nodes, self.notes))
-        return *sizes, self.has_plugin, self.default_plugin, self.strategy
+        sizes = map(len, (self.tables, self.plugins, self.nodes, self.notes))
+        return *sizes, dict(self.layouts), self.has_plugin, self.default_plugin, self.strategy
 
     def _text(self, text: str, key: str, depth: int) -> None:
         if depth > MAX_WRAPPINGS or (key, text) in self._seen:
@@ -104,9 +104,9 @@ class Findings:
     def _config(self, value: Json, key: str) -> bool:
         if "mig-configs" in value:
             for name, config in parted.parse(value).items():
-                _add(self.layouts, name, config)
+                self._layout(name, config)
         elif plugin.is_config(value):
-            _add(self.plugins, key, plugin.parse(value))
+            self._plugin(key, plugin.parse(value))
         elif _is_early_table(value):
             self._table([{"models": [m], "allowedGeometries": g} for m, g in value.items()])
         elif value.get("kind") == "Node":
@@ -117,6 +117,17 @@ class Findings:
         else:
             return False
         return True
+
+    def _layout(self, name: str, config: parted.Config) -> None:
+        known = self.layouts.get(name, config)
+        if known.mig_gpus != config.mig_gpus:
+            raise ValueError(f"two different configs are named {quoted(name)}")
+        self.layouts[name] = known.joined(config)
+
+    def _plugin(self, name: str, config: plugin.Config) -> None:
+        if self.plugins.setdefault(name, config) != config:
+            which = f"are named {quoted(name)}" if name else "have no name; put them in a ConfigMap"
+            raise ValueError(f"two different configs {which}")
 
     def _wrapper(self, value: Json, key: str, depth: int) -> None:
         if value.get("kind") == "ConfigMap":
@@ -132,21 +143,27 @@ class Findings:
         """Of the GPU Operator, of the plugin's own chart, or of the plugin's container."""
         config = value["config"] if isinstance(value.get("config"), dict) else {}
         name, default = (_text_at(config, field) for field in ("name", "default"))
-        if key == "mig" and value.get("strategy") in _STRATEGIES:
-            self.strategy = value["strategy"]
+        if key == "mig":
+            self.strategy = (
+                plugin.strategy_of("mig.strategy", value.get("strategy")) or self.strategy
+            )
         if key == "migManager" and name:
             self.layouts_configmap = name
-        is_chart = "map" in config or "migStrategy" in value or plugin.has_settings(value)
-        is_container = "k8s-device-plugin" in str(value.get("image")) and "env" in value
-        if not (is_chart or is_container or key == "devicePlugin"):
+        if key == "cdi" and str(value.get("enabled")).lower() == "true":
+            self.notes.append(
+                "With CDI on, the GPU Operator chooses the plugin's DEVICE_LIST_STRATEGY. Add the "
+                "plugin's DaemonSet as a file, or let `reslice doctor` compare it with the agent's."
+            )
+        settings = value | _variables(value) | _flags(value)
+        is_chart = "map" in config or "migStrategy" in value or key == "devicePlugin"
+        is_container = "k8s-device-plugin:" in str(value.get("image"))
+        if not (is_chart or is_container or plugin.has_settings(settings)):
             return
-        settings = value | _variables(value)
         self.has_plugin = True
         self.plugins_configmap = name or self.plugins_configmap
         self.default_plugin = default or self.default_plugin
         self.notes += plugin.setting_notes(settings)
-        if (strategy := settings.get("MIG_STRATEGY", value.get("migStrategy"))) in _STRATEGIES:
-            self.strategy = strategy
+        self.strategy = plugin.strategy_in(settings) or self.strategy
 
 
 def _text_at(value: Json, key: str) -> str | None:
@@ -159,6 +176,12 @@ def _variables(value: Json) -> Json:
     return {str(e.get("name")): e.get("value") for e in entries if isinstance(e, dict)}
 
 
+def _flags(value: Json) -> Json:
+    words = value["args"] if isinstance(value.get("args"), list) else ()
+    found = re.findall(r"(--[-\w]+)(?:[= ]([^-\s]\S*))?", " ".join(map(str, words)))
+    return {flag: text or "true" for flag, text in found}
+
+
 def _documents(text: str, must_parse: bool) -> list[Any]:
     try:
         return [document for document in YamlParser(text) if document is not None]
@@ -166,12 +189,6 @@ def _documents(text: str, must_parse: bool) -> list[Any]:
         if must_parse:
             raise
         return []
-
-
-def _add(known: dict[str, Any], name: str, config: object) -> None:
-    if known.setdefault(name, config) != config:
-        which = f"are named {quoted(name)}" if name else "have no name; put them in a ConfigMap"
-        raise ValueError(f"two different configs {which}")
 
 
 def _is_table(value: Any) -> bool:

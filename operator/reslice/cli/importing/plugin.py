@@ -137,17 +137,30 @@ def _sharing_notes(way: _Replicated, by_mps: bool) -> Iterator[str]:
 
 
 def has_settings(raw: Json) -> bool:
-    return any(_setting(name) in _USUAL for name in raw)
+    """Not the driver's root, which the GPU Operator's other parts have too."""
+    return any(name in _USUAL and not name.endswith("root") for name in map(_setting, raw))
 
 
 def setting_notes(raw: Json) -> Iterator[str]:
-    """For the plugin's Helm values or variables. What else is among them is passed over."""
+    """For the plugin's Helm values, variables or flags. What else is among them is passed over."""
     return _notes_on((k, v) for k, v in raw.items() if _setting(k) in _USUAL and v is not None)
 
 
+def strategy_in(raw: Json) -> str | None:
+    """The last one stated."""
+    found = [strategy_of(k, v) for k, v in raw.items() if _setting(k) == "migstrategy" and v]
+    return found[-1] if found else None
+
+
+def strategy_of(path: str, value: Any) -> str | None:
+    if value and value not in ("none", "single", "mixed"):
+        raise ValueError(f"{path} should be none, single or mixed, not {quoted(str(value))}")
+    return value or None
+
+
 def _setting(path: str) -> str:
-    """The same for flags.plugin.passDeviceSpecs and PASS_DEVICE_SPECS."""
-    return path.rpartition(".")[2].replace("_", "").lower()
+    """The same for flags.plugin.passDeviceSpecs, PASS_DEVICE_SPECS and --pass-device-specs."""
+    return path.rpartition(".")[2].replace("_", "").replace("-", "").lower()
 
 
 def _notes_on(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
