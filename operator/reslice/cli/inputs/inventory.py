@@ -1,36 +1,26 @@
-"""Checks and collects a cluster's objects, one at a time."""
+"""A cluster's objects, as the small values that decisions read."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from reslice.cli.errors import InputError
-from reslice.cli.inputs.shapes import checked
-from reslice.cli.inputs.spelling import unknown_fields
 from reslice.model.budgets import BUDGET_KIND, parse_budget
-from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
+from reslice.model.names import GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
-from reslice.model.policies import PolicySpec, parse_policy
-from reslice.model.records import Json, Record, cause_of
-from reslice.model.sharing import SharingSpec, parse_sharing
+from reslice.model.policies import parse_policy
+from reslice.model.records import Json
+from reslice.model.sharing import parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.model.tables import files_of, parse_table
-from reslice.model.text import listed
-from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX
-from reslice.planning.sharing.demand import untranslated
 
-_UNDATED = "1970-01-01T00:00:00+00:00"
-_SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}
-_GPU_PREFIXES = ("nvidia.com/", OWN_PREFIX, VOLCANO_PREFIX)
-_WORKLOADS = ("CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet")
+UNDATED = "1970-01-01T00:00:00+00:00"
 
 
 @dataclass(frozen=True, slots=True)
-class _Kind:
+class Kind:
     name: str
     parse: Callable[[Json], Any]
     group: str = ""
@@ -38,25 +28,22 @@ class _Kind:
     """The default, for a kind that has namespaces."""
 
 
-_KINDS = {
+KINDS = {
     kind.name.lower(): kind
     for kind in (
-        _Kind("Node", parse_node),
-        _Kind("Pod", parse_pod, namespace="default"),
-        _Kind(POLICY_KIND, parse_policy, GROUP),
-        _Kind(SHARING_KIND, parse_sharing, GROUP),
-        _Kind("ConfigMap", lambda raw: parse_table(files_of(raw)), namespace=NAMESPACE),
-        _Kind("PriorityClass", dict, "scheduling.k8s.io"),
-        _Kind("Namespace", parse_namespace),
-        _Kind("PersistentVolumeClaim", parse_claim, namespace="default"),
-        _Kind("PersistentVolume", parse_volume),
-        _Kind(BUDGET_KIND, parse_budget, "policy", "default"),
+        Kind("Node", parse_node),
+        Kind("Pod", parse_pod, namespace="default"),
+        Kind(POLICY_KIND, parse_policy, GROUP),
+        Kind(SHARING_KIND, parse_sharing, GROUP),
+        Kind("ConfigMap", lambda raw: parse_table(files_of(raw)), namespace=NAMESPACE),
+        Kind("PriorityClass", dict, "scheduling.k8s.io"),
+        Kind("Namespace", parse_namespace),
+        Kind("PersistentVolumeClaim", parse_claim, namespace="default"),
+        Kind("PersistentVolume", parse_volume),
+        Kind(BUDGET_KIND, parse_budget, "policy", "default"),
     )
 }
-
-
-def parser_of(kind: str) -> Callable[[Json], Any]:
-    return _KINDS[kind.lower()].parse
+"""By name, in lower case."""
 
 
 class Inventory:
@@ -65,7 +52,7 @@ class Inventory:
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self.has_all_budgets = False
-        self.values: dict[str, dict[str, Any]] = {kind.name: {} for kind in _KINDS.values()}
+        self.values: dict[str, dict[str, Any]] = {kind.name: {} for kind in KINDS.values()}
         """By kind and key."""
         self.class_names: dict[str, str] = {}
         """The PriorityClass of each pod that states no priority."""
@@ -73,24 +60,10 @@ class Inventory:
         """By kind, the typed Jobs and the like that ask for GPUs, and were skipped."""
         self.unadmitted: dict[str, Json] = {}
         """The typed pods that the webhook would translate."""
-        self._sources: dict[str, dict[str, str]] = {kind: {} for kind in self.values}
-        self._times = {_UNDATED}
-        self._uids: set[str] = set()
-
-    def add(self, raw: Json, source: str) -> None:
-        kind = _KINDS.get(raw["kind"].lower())
-        # Longhorn and Calico also have a kind named Node.
-        group = str(raw.get("apiVersion")).rpartition("/")[0]
-        if kind is None or group not in ("", kind.group):
-            self._skip(raw)
-        elif kind.name != "ConfigMap" or self._is_table(raw):
-            try:
-                self._take(kind, checked(kind.name, raw), source)
-            except ValueError as error:
-                raise InputError(f"{kind.name} {_name_in(raw)}: {cause_of(error)}") from None
+        self.times = {UNDATED}
 
     def adopt(self, kind: str, values: Iterable[Any]) -> None:
-        """All of a kind, as `parser_of(kind)` has made them of the API server's objects."""
+        """All of a kind, as its `parse` has made them of the API server's objects."""
         self.values[kind] = {
             value.name if kind == "Node" else str(number): value
             for number, value in enumerate(values)
@@ -100,91 +73,7 @@ class Inventory:
         return tuple(self.values[kind].values())
 
     def newest_time(self) -> float:
-        return max(datetime.fromisoformat(time).timestamp() for time in self._times)
+        return max(datetime.fromisoformat(time).timestamp() for time in self.times)
 
     def note_forbidden(self, path: str) -> None:
         self.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
-
-    def _skip(self, raw: Json) -> None:
-        if raw["kind"] in _WORKLOADS and any(p in str(raw.get("spec")) for p in _GPU_PREFIXES):
-            self.workloads[raw["kind"]] += not raw.get("status")
-        with suppress(ValueError):
-            self._note_times("Event", checked("Event", raw))
-
-    def _is_table(self, raw: Json) -> bool:
-        name = _name_in(raw)
-        if name in (GEOMETRY_CONFIGMAP, f"{NAMESPACE}/{GEOMETRY_CONFIGMAP}"):
-            return True
-        if name.endswith(f"/{GEOMETRY_CONFIGMAP}"):
-            self.warnings.append(f"ConfigMap {name} is ignored: it belongs in {NAMESPACE}.")
-        return False
-
-    def _take(self, kind: _Kind, raw: Json, source: str) -> None:
-        key = self._identify(kind, raw["metadata"])
-        if key in self._sources[kind.name]:
-            raise ValueError(f"it appears twice, first in {self._sources[kind.name][key]}")
-        self._note_times(kind.name, raw)
-        if kind.name == "Pod":
-            self._complete_pod(key, raw)
-        value = self._parse_policy(kind, key, raw) if kind.name in _SPECS else kind.parse(raw)
-        self.values[kind.name][key] = value
-        self._sources[kind.name][key] = source
-        # A pod with a UID of its own has been stored, and the webhook will not see it again.
-        is_typed = kind.name == "Pod" and raw["metadata"]["uid"] == key
-        if is_typed and untranslated(value) and not value.has_own_scheduler:
-            self.unadmitted[key] = raw
-
-    def _parse_policy(self, kind: _Kind, key: str, raw: Json) -> Any:
-        """A field that is misspelt is often why another seems to be missing."""
-        fields = listed(unknown_fields(_SPECS[kind.name], raw.get("spec", {})))
-        remark = fields and f"this release does not know {fields}"
-        try:
-            policy = kind.parse(raw)
-        except ValueError as error:
-            raise ValueError("; ".join(filter(None, (cause_of(error), remark)))) from None
-        if remark:
-            self.warnings.append(f"Policy {key}: {remark}.")
-        return policy
-
-    def _identify(self, kind: _Kind, metadata: Json) -> str:
-        """Fill in what the API server would have, and return the object's key."""
-        if "name" not in metadata:
-            if "generateName" not in metadata:
-                raise ValueError("metadata.name is missing")
-            metadata["name"] = f"{metadata['generateName']}{len(self.values[kind.name]) + 1}"
-        key: str = metadata["name"]
-        if kind.namespace:
-            metadata["namespace"] = metadata.get("namespace") or kind.namespace
-            key = f"{metadata['namespace']}/{key}"
-        # A pod that was copied and renamed in an editor still has the original's UID.
-        if not metadata.get("uid") or metadata["uid"] in self._uids:
-            metadata["uid"] = key
-        self._uids.add(metadata["uid"])
-        metadata.setdefault("creationTimestamp", _UNDATED)
-        return key
-
-    def _note_times(self, kind: str, raw: Json) -> None:
-        """Not `deletionTimestamp`, which lies in the future."""
-        note, status = self._times.add, raw.get("status")
-        note(raw["metadata"].get("creationTimestamp", _UNDATED))
-        if kind == "Event":
-            note(raw.get("lastTimestamp", _UNDATED))
-        elif status and kind in ("Node", "Pod"):
-            note(status.get("startTime", _UNDATED) if kind == "Pod" else _UNDATED)
-            for condition in status.get("conditions", ()):
-                note(condition.get("lastHeartbeatTime", _UNDATED))
-                note(condition.get("lastTransitionTime", _UNDATED))
-
-    def _complete_pod(self, key: str, raw: Json) -> None:
-        spec, status = raw["spec"], raw.setdefault("status", {})
-        # Only a pod that says it is Pending may still be waiting for the kubelet.
-        if spec.get("nodeName") and status.get("phase") != "Pending":
-            status.setdefault("startTime", raw["metadata"]["creationTimestamp"])
-        if "priority" not in spec:
-            self.class_names[key] = spec.get("priorityClassName", "")
-
-
-def _name_in(raw: Json) -> str:
-    metadata = raw.get("metadata")
-    parts = map(metadata.get, ("namespace", "name")) if isinstance(metadata, dict) else ()
-    return "/".join(part[:253] for part in parts if part and isinstance(part, str)) or "(unnamed)"

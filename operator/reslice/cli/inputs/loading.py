@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reslice.cli.inputs.cluster import Cluster, cluster_of
 from reslice.cli.inputs.files import files_in, name_of, objects_in, opened
+from reslice.cli.inputs.intake import Intake
 from reslice.cli.inputs.inventory import Inventory
 from reslice.model.policies import MigMode
 from reslice.planning.collector import collector_paused
@@ -28,13 +29,13 @@ def load(
 
 
 def _saved(files: Sequence[Path]) -> Inventory:
-    inventory = Inventory()
+    intake = Intake()
     for path in files_in(files):
         with opened(path) as text:
             source = name_of(path)
             for raw in objects_in(text):
-                inventory.add(raw, source)
-    return inventory
+                intake.add(raw, source)
+    return intake.inventory
 
 
 def _live(kubeconfig: Path | None, context: str | None, pod_name: str | None) -> Inventory:

@@ -12,7 +12,7 @@ from kubernetes.aio import client
 from reslice.cli.errors import ClusterError
 from reslice.cli.inputs.cluster import Cluster, cluster_of
 from reslice.cli.inputs.connection import refusal
-from reslice.cli.inputs.inventory import Inventory, parser_of
+from reslice.cli.inputs.inventory import KINDS, Inventory
 from reslice.cli.inputs.live import OPTIONAL, RIGHTS
 from reslice.kube.api import BUDGETS, NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.kube.mirror import Mirror
@@ -109,7 +109,7 @@ class Mirrors:
 
 def _lenient(kind: str) -> Callable[[Json], Any]:
     """A broken object becomes the warning about it."""
-    parse = parser_of(kind)
+    parse = KINDS[kind.lower()].parse
 
     def value_or_warning(raw: Json) -> Any:
         try:
