@@ -92,6 +92,8 @@ def test_a_context_needs_no_user(tmp_path):
         (config("prod"), "prd", "there is no context 'prd'; it has prod"),
         (config("a", clusters=[{"name": "a", "cluster": {}}]), None, "no cluster with a server"),
         ("a: b\ntoken: [secret", None, "no valid YAML, line"),
+        ("a:\xa0secret\nb: c", None, "line 1: found a no-break space"),
+        (config("a", {"as": "b", "as-groups": ["c", "d"]}), None, "several as-groups"),
         ("secret", None, "this is no kubeconfig"),
         (config("a", {"client-key": "gone"}), None, "cannot be used: .*gone"),
         (config("a", {"client-key-data": "secret!"}), None, "garbled"),

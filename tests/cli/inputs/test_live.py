@@ -4,6 +4,7 @@ import json
 import socket
 
 import pytest
+import yaml
 
 from reslice.cli.inputs.loading import load
 from reslice.sandbox import deployment
@@ -58,6 +59,10 @@ def test_a_live_cluster_is_planned_with_the_callers_rights(binaries):
         refused = run("plan", "--kubeconfig", stranger)
         assert refused.exit_code == 1
         assert "pods is forbidden" in refused.stderr
+        lesser = yaml.safe_load(plane.kubeconfig.read_text())
+        lesser["users"][0]["user"] |= {"as": "guest", "as-groups": ["guests"]}
+        stranger.write_text(json.dumps(lesser))
+        assert 'User "guest" cannot list' in run("plan", "--kubeconfig", stranger).stderr
 
         deployment.install(plane)
         plane.client.apply([policy(dryRun=True) | {"apiVersion": "reslice.dev/v1alpha1"}])

@@ -11,7 +11,7 @@ import aiohttp
 from kubernetes.aio import client, config
 
 from reslice.cli.errors import InputError
-from reslice.cli.inputs.kubeconfig import candidates, chosen
+from reslice.cli.inputs.kubeconfig import candidates, chosen, impersonation
 from reslice.kube.api import ApiError
 from reslice.model.records import Json
 from reslice.model.text import listed, quoted
@@ -27,10 +27,13 @@ async def connected(
     """`otherwise` is what the command can do without a cluster."""
     configuration, wanted = client.Configuration(), candidates(kubeconfig)
     is_named = bool(kubeconfig or context or os.environ.get("KUBECONFIG"))
+    headers: dict[str, str] = {}
     async with AsyncExitStack() as stack:
         try:
             if paths := [path for path in wanted if path.exists()]:
-                await _log_in(configuration, *chosen(paths, context), stack)
+                cluster, user = chosen(paths, context)
+                headers = impersonation(user)
+                await _log_in(configuration, cluster, user, stack)
             elif "KUBERNETES_SERVICE_HOST" in os.environ and not is_named:
                 config.load_incluster_config(configuration)
             else:
@@ -42,6 +45,7 @@ async def connected(
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             # Not the error's text, which may quote a token.
             raise InputError(f"the credentials are garbled ({type(error).__name__})") from None
+        connection.default_headers |= headers
         yield await stack.enter_async_context(connection)
 
 

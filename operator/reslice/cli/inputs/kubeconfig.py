@@ -12,6 +12,7 @@ from pydantic import Field
 
 from reslice.cli.errors import InputError
 from reslice.cli.inputs.files import opened
+from reslice.cli.inputs.parsers import pasted_flaw
 from reslice.model.records import Json, Record, cause_of
 from reslice.model.text import listed, quoted
 
@@ -66,15 +67,25 @@ def chosen(paths: list[Path], context: str | None) -> tuple[Json, Json]:
     return cluster, users.get(contexts[context].user, {})
 
 
+def impersonation(user: Json) -> dict[str, str]:
+    """The headers for `as`. The client ignores it, and would act with the user's own rights."""
+    groups = user.get("as-groups") or []
+    if len(groups) > 1 or user.get("as-user-extra"):
+        raise InputError("the kubeconfig has several as-groups or as-user-extra; use one without")
+    wanted = {"User": user.get("as"), "Uid": user.get("as-uid"), "Group": groups and groups[0]}
+    return {f"Impersonate-{name}": str(value) for name, value in wanted.items() if value}
+
+
 def _read(path: Path) -> _File:
     """No message quotes the file, which holds secrets."""
-    with opened(path) as text:
+    with opened(path) as stream:
+        text = stream.read()
         try:
-            return _File.model_validate(yaml.load(text.read(), yaml.CSafeLoader) or {})
+            return _File.model_validate(yaml.load(text, yaml.CSafeLoader) or {})
         except yaml.YAMLError as error:
-            mark = getattr(error, "problem_mark", None)
-            line = f", line {mark.line + 1}" if mark else ""
-            raise InputError(f"this is no valid YAML{line}") from None
+            line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
+            where = pasted_flaw(text, line) or f"line {line}"
+            raise InputError(f"this is no valid YAML, {where}") from None
         except ValueError as error:
             raise InputError(f"this is no kubeconfig: {cause_of(error)}") from None
 

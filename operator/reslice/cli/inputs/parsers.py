@@ -29,6 +29,12 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, 
 _SPACE = re.compile(r"\s*")
 _SEPARATORS = re.compile(r"(?:\s|---|\ufeff)*+")
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_NO_BREAK = "found a no-break space, as from a web page, where YAML needs a plain one"
+_PASTED = {
+    r"\s*```": "found a Markdown fence; remove it",
+    r"\s*//": "found a comment with //, which neither JSON nor YAML has",
+    r" *(-|[^#:]*:)?\xa0": _NO_BREAK,
+}
 
 
 def with_kind(item: Any, document: Json) -> bool:
@@ -147,7 +153,8 @@ class YamlParser:
                     yield from self._structure(event)
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise InputError(f"YAML, line {line}: {_plainer(error)}") from None
+            cause = pasted_flaw(self._text, line) or f"line {line}: {_plainer(error)}"
+            raise InputError(f"YAML, {cause}") from None
         except yaml.YAMLError:
             raise InputError("this is not text; expected YAML or JSON") from None
         except ValueError as error:
@@ -199,6 +206,8 @@ class YamlParser:
             parent.key = None
         elif isinstance(value, dict | list):
             raise ValueError("a key is not text; is this a template that is yet to be filled in?")
+        elif value and value[0] == "\xa0":
+            raise ValueError(_NO_BREAK)
         elif value in parent.value:
             hint = "; is a '---' missing?" if len(self._open) == 2 else ""
             raise ValueError(f"the key {quoted(value)} appears twice{hint}")
@@ -215,6 +224,16 @@ def _merged(value: Any) -> Any:
                 raise ValueError("'<<' merges only mappings")
             value = source | value
     return value
+
+
+def pasted_flaw(text: str, line: int) -> str | None:
+    """What copying has left near a syntax error. The parser often stumbles a little later."""
+    lines = text.split("\n", line)[:line]
+    for number in range(max(line - 3, 0), len(lines)):
+        for pattern, flaw in _PASTED.items():
+            if re.match(pattern, lines[number]):
+                return f"line {number + 1}: {flaw}"
+    return None
 
 
 def _plainer(error: yaml.MarkedYAMLError) -> str:
