@@ -161,7 +161,7 @@ def _serve_by_priority(
     draft: Draft, evictor: Evictor, pods: list[Pod], held: list[Held], may_hold: bool
 ) -> list[Queue]:
     """Returns the queues, of which only the pods without a place are left."""
-    filters, ongoing = draft.board.filters, evictor.ongoing
+    board, filters, ongoing = draft.board, draft.board.filters, evictor.ongoing
 
     def kind(pod: Pod) -> Hashable:
         return pod.uid if pod.uid in draft.lapses else filters.kind(pod)
@@ -180,8 +180,8 @@ def _serve_by_priority(
         holding += ongoing.resume(priority)
 
         queues = queues_of(ordinary + lifted, kind if draft.lapses else filters.kind)
-        Round(draft, [queue for queue in queues if not line.concerns(queue.pods[0])]).run()
-        line.serve([queue for queue in queues if line.concerns(queue.pods[0])])
+        Round(draft, [queue for queue in queues if not board.is_in_line(queue.pods[0])]).run()
+        line.serve([queue for queue in queues if board.is_in_line(queue.pods[0])])
 
         # Those that found no place may have others evicted, or else get space held.
         resting = rest_after_holds(draft, its_holds)

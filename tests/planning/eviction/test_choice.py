@@ -182,6 +182,29 @@ def test_a_gated_pod_keeps_its_gate_until_its_slice_is_there():
     assert world.where("p") == "n1"
 
 
+@pytest.mark.parametrize(
+    ("ordered", "minutes", "first"),
+    [(False, 110, "large"), (False, 130, "small"), (True, 170, "large"), (True, 190, "small")],
+)
+def test_the_only_victim_goes_for_the_pod_that_would_be_served_first(ordered, minutes, first):
+    waiting = gated if ordered else pod
+    objects = (
+        policy(eviction="Preempt", ordered=ordered),
+        node("n1", f"{FULL}@0=team/a"),
+        waiting("small", SMALL, priority=9, age=60 * minutes),
+        waiting("large", FULL, priority=9, age=0),
+    )
+
+    assert chosen(*objects) == {first: ["a"]}
+
+
+def test_a_young_pod_does_not_share_the_turn_of_an_old_one_like_it():
+    gpus = node("n1", f"{FULL}@0=team/a", f"{FULL}@0=team/b")
+    replicas = urgent("old", FULL, age=90), urgent("young", FULL, age=10)
+
+    assert chosen(PREEMPT, gpus, *replicas, urgent("other/p", FULL, age=50)).keys() == {"old", "p"}
+
+
 def test_a_whole_set_is_counted_against_each_budget():
     gpus = node("n1", f"{SMALL}@0=team/a,{SMALL}@1=team/b", f"{HALF}@4=other/c")
     objects = PREEMPT, gpus, running("other/c", "n1", HALF, priority=1), urgent("p", FULL)

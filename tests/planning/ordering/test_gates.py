@@ -163,3 +163,14 @@ def test_volcanos_own_pods_are_left_alone():
     world.add(pod("a", requests=requests))
     world.nodes["n1"]["status"]["allocatable"] |= requests
     assert world.plan().waiting == ()
+
+
+@pytest.mark.parametrize(("minutes", "first"), [(170, "large"), (190, "small")])
+def test_an_autoscaler_is_shown_the_first_in_line(minutes, first):
+    world = ordered(
+        node("n1", FULL),
+        gated("small", "1g.10gb", age=60 + 60 * minutes),
+        gated("large", "7g.80gb", age=60),
+    )
+
+    assert [release.pod.name for release in world.plan().releases] == [first]

@@ -4,7 +4,8 @@ Preemption has its turn with the pod's priority, before lower ones fill the spac
 because replacements may count only on what every waiting pod has left.
 """
 
-from collections.abc import Hashable, Iterable, Sequence
+import heapq
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from reslice.model.pods import Pod
@@ -17,10 +18,13 @@ from reslice.planning.nodes.sites import nodes_of
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.elsewhere import Elsewhere
 from reslice.planning.placing.holds import Held
-from reslice.planning.placing.queues import Queue, rank
+from reslice.planning.placing.queues import Queue
 from reslice.planning.snapshot import Snapshot
 
 GUARDED = "a disruption budget protects pods in its way"
+
+_Failed = dict[Hashable, bool]
+"""The rights with which no set was found for a queue, and whether a budget was in the way."""
 
 
 class Evictor:
@@ -65,26 +69,28 @@ class Evictor:
     def _choose_for(self, queues: Sequence[Queue], nodes: int, moves: bool) -> None:
         if not nodes:
             return
-        heads = sorted((rank(q.head), at) for at, q in enumerate(queues) if q.head)
-        for _, at in heads:
-            failed: dict[Hashable, bool] = {}  # By rights, whether a budget was in the way.
-            for pod in queues[at].waiting:
-                # The pods of one queue fit alike, but may differ in their right to evict.
-                if (rights := (pod.may_preempt, pod.tenure, pod.has_own_scheduler)) in failed:
-                    if failed[rights]:
-                        self._guarded.add(pod.uid)
-                    continue
-                if self._objection(moves):
-                    return
-                if pod.uid in self.ongoing.served or self._pace.objection_to(pod):
-                    continue
-                refusals = self._allowance.refusals
-                if found := self._may_evict_for(pod) and self._finder.find(pod, nodes, moves):
-                    self.ongoing.begin(pod, found)
-                else:
-                    failed[rights] = self._allowance.refusals > refusals
-                    if failed[rights]:
-                        self._guarded.add(pod.uid)
+        turns = (self._hopeful(queue) for queue in queues)
+        for pod, failed in heapq.merge(*turns, key=lambda turn: self._board.turn_of(turn[0])):
+            if self._objection(moves):
+                return
+            if pod.uid in self.ongoing.served or self._pace.objection_to(pod):
+                continue
+            refusals = self._allowance.refusals
+            if found := self._may_evict_for(pod) and self._finder.find(pod, nodes, moves):
+                self.ongoing.begin(pod, found)
+                continue
+            failed[_rights_of(pod)] = met_a_budget = self._allowance.refusals > refusals
+            if met_a_budget:
+                self._guarded.add(pod.uid)
+
+    def _hopeful(self, queue: Queue) -> Iterator[tuple[Pod, _Failed]]:
+        """Skips each pod for whose like the caller has noted a failure by then."""
+        failed: _Failed = {}
+        for pod in queue.waiting:
+            if (rights := _rights_of(pod)) not in failed:
+                yield pod, failed
+            elif failed[rights]:
+                self._guarded.add(pod.uid)
 
     def _objection(self, moves: bool) -> str | None:
         if self._snapshot.budgets is None:
@@ -127,3 +133,8 @@ class Evictor:
         names = {p.name for p in self._snapshot.policies if p.spec.eviction in modes}
         sites = self._board.sites if names else ()
         return nodes_of(site for site in sites if site.survey.policy.name in names)
+
+
+def _rights_of(pod: Pod) -> Hashable:
+    """The pods of one queue fit alike, but may differ in their right to evict."""
+    return pod.may_preempt, pod.tenure, pod.has_own_scheduler

@@ -26,7 +26,6 @@ from reslice.planning.gpus.spaces import Space, Spaces
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.draft import Draft
-from reslice.planning.placing.queues import rank
 from reslice.planning.placing.regions import closing
 from reslice.planning.sharing.seating import suited
 from reslice.planning.snapshot import Snapshot
@@ -161,7 +160,8 @@ class Finder:
         """Those of pods behind it that merely wait for others to end."""
         ordinary = {r.uid for r in site.reservations if r.held and not r.victims}
         holds = (hold for hold in self.draft.holds if hold.pod.uid in ordinary) if ordinary else ()
-        return [hold for hold in holds if rank(hold.pod) > rank(pod)]
+        turn_of = self._board.turn_of
+        return [hold for hold in holds if turn_of(hold.pod) > turn_of(pod)]
 
     def _cheapest_first(self, key: tuple[str, int, bool, int]) -> Candidates:
         profile, ceiling, moves, nodes = key

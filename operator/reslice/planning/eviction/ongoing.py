@@ -13,7 +13,6 @@ from reslice.planning.eviction.underway import HOLD_SECONDS, Underway
 from reslice.planning.placing.choices import choice_on
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.holds import Held
-from reslice.planning.placing.queues import rank
 from reslice.planning.placing.regions import closing
 from reslice.planning.setbacks import Drained
 from reslice.planning.snapshot import Snapshot
@@ -42,7 +41,8 @@ class Ongoing:
         """By the waiting pod's UID, once `conclude` has run."""
         self.drained: dict[str, Drained] = {}
         # Whatever their priority, sets that are under way keep their victims and their budget.
-        for underway in sorted(self._stored, key=lambda u: (not u.has_begun, rank(u.pod))):
+        turn_of = self._board.turn_of
+        for underway in sorted(self._stored, key=lambda u: (not u.has_begun, turn_of(u.pod))):
             if not self._allowance.covers(underway.remaining):
                 self._holdups[underway.pod.uid] = "a disruption budget no longer allows the set"
             self._claim(underway)

@@ -19,7 +19,6 @@ from reslice.planning.ordering.scouts import send_scouts
 from reslice.planning.placing.board import Board
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.elsewhere import Elsewhere
-from reslice.planning.placing.queues import rank
 from reslice.planning.sharing.seating import assigned_places, assignment_of
 from reslice.planning.snapshot import Snapshot
 
@@ -36,7 +35,8 @@ def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterat
     placed = {placement.pod.uid for placement in draft.placements}
     unplaced = [pod for pod in pending if pod.uid not in placed]
     keeper, kept = _Keeper(board, snapshot), []
-    for pod in sorted((p for p in unplaced if p.queued and _may_go_unassigned(p, board)), key=rank):
+    gated = (pod for pod in unplaced if pod.queued and _may_go_unassigned(pod, board))
+    for pod in sorted(gated, key=board.turn_of):
         if cause := keeper.cause_to_release(pod):
             yield Release(pod, cause)
         else:

@@ -82,14 +82,10 @@ class Line:
         self._windows: list[_Window] = []
         self._most_waiting = Memo(self._share_of_gpus)
 
-    def concerns(self, pod: Pod) -> bool:
-        """Whether it may run under an ordered policy."""
-        return bool(self._ordered and self._board.filters.suitable(pod) & self._ordered)
-
     def holds_for(self, pod: Pod) -> bool:
         """Whether the line holds space for it. Not if it may be bound to an unordered node."""
         board = self._board
-        if not self.concerns(pod) or not board.shared_kinds.isdisjoint(pod.slices):
+        if not board.is_in_line(pod) or not board.shared_kinds.isdisjoint(pod.slices):
             return False
         return pod.queued or not board.filters.suitable(pod) & board.live & ~self._ordered
 

@@ -18,6 +18,7 @@ from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site, nodes_of
 from reslice.planning.nodes.survey import Survey
 from reslice.planning.placing.choices import Choice, choice_on, well_connected
+from reslice.planning.placing.queues import Rank, rank, rank_in_line
 from reslice.planning.sharing.stock import Portion
 from reslice.planning.snapshot import Snapshot
 
@@ -129,6 +130,14 @@ class Board:
     def live_nodes_for(self, pod: Pod) -> int:
         """Where the scheduler's filters allow it, and the plan is carried out."""
         return self.filters.allowed(pod) & self.live
+
+    def is_in_line(self, pod: Pod) -> bool:
+        """Whether it may run under an ordered policy."""
+        return bool(self.ordered and self.filters.suitable(pod) & self.ordered)
+
+    def turn_of(self, pod: Pod) -> Rank:
+        """Its rank among the pods that it is served with."""
+        return rank_in_line(pod) if self.is_in_line(pod) else rank(pod)
 
     def is_only_slices(self, wanted: Mapping[str, int]) -> bool:
         return WHOLE.profile not in wanted and self.shared_kinds.isdisjoint(wanted)
