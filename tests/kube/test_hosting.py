@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import json
+import os
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
@@ -127,8 +130,20 @@ def test_a_pods_own_token_is_read_again_at_once(cluster, tmp_path, monkeypatch):
     asyncio.run(main())
 
 
+class BusyThread(ThreadPoolExecutor):
+    """Of two requests that each need a thread, one is answered before the other is sent."""
+
+    def __init__(self):
+        super().__init__(1)
+
+    def submit(self, *job):
+        super().submit(time.sleep, 0.1)
+        return super().submit(*job)
+
+
 def test_kopf_outlives_a_token_that_is_replaced_only_some_time_after_it_was_refused(cluster):
     async def main():
+        asyncio.get_running_loop().set_default_executor(BusyThread())
         async with cluster.serving(), hosted(None) as host:
             cluster.good, done = "new", asyncio.Event()
             async with running(
@@ -221,34 +236,46 @@ def test_any_other_error_in_a_watch_ends_the_process_rather_than_leave_it_deaf(c
     asyncio.run(main())
 
 
-def test_kopf_goes_through_the_kubeconfigs_proxy_too(cluster, watchable):
+@pytest.mark.parametrize(
+    ("in_kubeconfig", "variables", "is_proxied"),
+    [
+        (True, {}, True),
+        (False, {"http_proxy": "{url}"}, True),
+        (False, {"http_proxy": "{url}", "no_proxy": "example.com,127.0.0.1"}, False),
+        (False, {"https_proxy": "{url}"}, False),
+    ],
+)
+def test_kopf_takes_the_same_proxy_as_the_client(
+    cluster, watchable, monkeypatch, in_kubeconfig, variables, is_proxied
+):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
     async def main():
         async with cluster.serving():
-            cluster.issue("old", proxy=cluster.url)
+            cluster.issue("old", proxy=in_kubeconfig and cluster.url)
+            for name, value in variables.items():
+                monkeypatch.setenv(name, value.format(url=cluster.url))
             async with hosted(None) as host, asyncio.timeout(30):
                 woken = asyncio.Event()
                 await host.api.get("/api")
                 await host.run(woken.wait, woken.set, {("", "v1", "things"): ""})
         # Only to a proxy does a request name the whole URL.
-        assert all(request.raw_path.startswith(cluster.url) for request in cluster.requests)
+        assert {r.raw_path.startswith(cluster.url) for r in cluster.requests} == {is_proxied}
 
     asyncio.run(main())
 
 
-def test_a_stop_while_kopf_is_still_looking_for_resources_is_a_clean_one(cluster, monkeypatch):
+@pytest.mark.parametrize("requests", [1, 2, 3])
+def test_a_stop_while_kopf_is_still_looking_for_resources_is_a_clean_one(cluster, requests):
+    async def loop():
+        while len(cluster.requests) < requests:  # noqa: ASYNC110 (to stop at that very moment)
+            await asyncio.sleep(0)
+
     async def main():
-        asked = asyncio.Event()
-
-        async def overtaken(session, *arguments, **options):
-            """As aiohttp fails when a session closes while a request is being prepared."""
-            asked.set()
-            while not session.closed:  # noqa: ASYNC110 (a session tells nobody)
-                await asyncio.sleep(0.05)
-            raise AssertionError
-
-        monkeypatch.setattr(aiohttp.ClientSession, "_request", overtaken)
+        asyncio.get_running_loop().set_default_executor(BusyThread())
         async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
-            assert await host.run(asked.wait, lambda: None, {})
+            assert await host.run(loop, lambda: None, {})
 
     asyncio.run(main())
 

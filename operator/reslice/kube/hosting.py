@@ -5,6 +5,8 @@ import contextlib
 import itertools
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import kopf
 from kubernetes.aio import client
@@ -71,7 +73,7 @@ class Host:
         kopf.on.probe(id="loop", registry=registry)(self._probe)
         settings = _settings(watches)
         prepare(registry, settings)
-        await _operate(
+        await kopf.operator(
             registry=registry,
             settings=settings,
             standalone=True,
@@ -101,8 +103,7 @@ class Host:
             token=header.split()[-1] if header else None,
             certificate_path=configuration.cert_file,
             private_key_path=configuration.key_file,
-            proxy_url=configuration.proxy,
-            trust_env=True,  # The client, too, follows HTTPS_PROXY.
+            proxy_url=configuration.proxy or _proxy_in_environment(configuration.host),
         )
 
     async def _probe(self, **_: Any) -> str:
@@ -121,19 +122,14 @@ async def hosted(probe_address: str | None) -> AsyncIterator[Host]:
         yield Host(connection, probe_address)
 
 
-async def _operate(**options: Any) -> None:
-    """`kopf.operator()`, but only a failure of kopf's main tasks is one.
+def _proxy_in_environment(server: str) -> str | None:
+    """The one that the client takes.
 
-    If it is stopped while it looks for resources, those requests go on, and fail on its closed
-    session.
+    With `trust_env`, aiohttp would look in a thread for each request. If kopf closes the session
+    meanwhile, as it does when a token is refused, the request fails in a way that ends kopf.
     """
-    earlier = asyncio.all_tasks()
-    main_tasks = await kopf.spawn_tasks(**options)
-    with contextlib.suppress(Exception):
-        await kopf.run_tasks(main_tasks, ignored=earlier)
-    for task in main_tasks:
-        if not task.cancelled():
-            task.result()
+    url = urlsplit(server)
+    return None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)
 
 
 def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
