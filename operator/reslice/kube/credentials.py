@@ -14,17 +14,15 @@ class NoCredentialsError(Exception):
     pass
 
 
-async def load_configuration(
-    kubeconfig: str | None = None, context: str | None = None
-) -> client.Configuration:
+async def load_configuration() -> client.Configuration:
     """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
     configuration = client.Configuration()
-    kubeconfig = kubeconfig or os.environ.get("KUBECONFIG")  # The client reads it only at import.
+    kubeconfig = os.environ.get("KUBECONFIG")  # The client reads it only at import.
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or context):
+        if "KUBERNETES_SERVICE_HOST" in os.environ and not kubeconfig:
             config.load_incluster_config(configuration)
         else:
-            await config.load_kube_config(kubeconfig, context, configuration)
+            await config.load_kube_config(kubeconfig, client_configuration=configuration)
     # The client does not check a file's shape, and stumbles over an empty or malformed one.
     except (config.ConfigException, OSError, TypeError, AttributeError, yaml.YAMLError) as error:
         raise NoCredentialsError(
