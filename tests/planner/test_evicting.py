@@ -1,13 +1,17 @@
 """What the planner makes of each answer of the Eviction API."""
 
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 
-from reslice.kube.api import ApiError
+from reslice.kube.api import ApiError, namespaced
 from reslice.model.pods import parse_pod
 from reslice.planner.evicting import AGAIN_SECONDS, Evicting
 from reslice.planning.decisions import Eviction, Victim
+from reslice.sandbox import client
+from reslice.sandbox.processes import wait_until
+from tests.kube.test_api import connected
 from tests.kube.virtual import in_virtual_time
 from tests.support.builders import pod
 
@@ -22,8 +26,8 @@ class Answering:
         self._errors, self.counted = list(errors), []
         self.evicting = Evicting(self, self.counted.append)
 
-    async def create(self, _, body):
-        if "dryRun" not in body["deleteOptions"] and self._errors:
+    async def create(self, _, body, **query):
+        if "dryRun" not in query and self._errors:
             raise self._errors.pop(0)
 
     async def after(self, seconds):
@@ -71,3 +75,55 @@ async def test_an_eviction_that_is_sent_again_for_want_of_an_answer_counts_once(
 async def test_a_set_rests_for_as_long_as_the_server_asks():
     server = Answering(ApiError(429, "the budget is still being processed", retry_after=10))
     assert [(await server.after(seconds))[0] for seconds in (0, 9, 1)] == [False, False, True]
+
+
+@pytest.fixture
+def guarded(plane):
+    """A pod of which admission lets only dry runs of an eviction pass."""
+    path, admission = namespaced("default", "pods"), "/apis/admissionregistration.k8s.io/v1"
+    rule = {
+        "apiGroups": [""],
+        "apiVersions": ["v1"],
+        "operations": ["CREATE"],
+        "resources": ["pods/eviction"],
+        "resourceNames": ["guarded"],
+    }
+    specs = {
+        path: {"schedulerName": "nobody", "containers": [{"name": "c", "image": "none"}]},
+        f"{admission}/validatingadmissionpolicies": {
+            "matchConstraints": {"resourceRules": [rule]},
+            "validations": [{"expression": "request.dryRun"}],
+        },
+        f"{admission}/validatingadmissionpolicybindings": {
+            "policyName": "guarded",
+            "validationActions": ["Deny"],
+        },
+    }
+
+    def is_in_force():
+        body = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": "guarded"}}
+        try:
+            plane.client.post(
+                f"{path}/guarded/eviction", body | {"deleteOptions": {"dryRun": ["All"]}}
+            )
+        except client.ApiError as error:
+            return "request.dryRun" in str(error)
+
+    with ExitStack() as stack:
+        for kind, spec in specs.items():
+            plane.client.post(kind, {"metadata": {"name": "guarded"}, "spec": spec})
+            stack.callback(plane.client.delete, f"{kind}/guarded")
+        wait_until(is_in_force, "admission to take a dry run in the body for the real thing")
+        yield parse_pod(plane.client.get(f"{path}/guarded"))
+
+
+@pytest.mark.cluster
+def test_admission_is_told_that_a_dry_run_is_one(plane, guarded):
+    async def main():
+        async with connected(plane.kubeconfig) as api:
+            evicting = Evicting(api, lambda _: None)
+            assert await evicting._evict(guarded, dry_run=True)
+            with pytest.raises(ApiError, match="dryRun"):
+                await evicting._evict(guarded, dry_run=False)
+
+    asyncio.run(main())

@@ -100,8 +100,8 @@ class Api:
         async with self._open("GET", path, None, {}, aiohttp.ClientTimeout) as response:
             return await response.text(errors="replace")
 
-    async def create(self, path: str, body: Json) -> Json:
-        return await self._call("POST", path, body, {})
+    async def create(self, path: str, body: Json, **query: object) -> Json:
+        return await self._call("POST", path, body, query)
 
     async def patch(self, path: str, body: Json) -> Json:
         return await self._call("PATCH", path, body, {})

@@ -84,6 +84,8 @@ class Evicting:
     async def _evict(self, pod: Pod, dry_run: bool) -> bool:
         """Returns False if the pod had gone already."""
         options = {"preconditions": {"uid": pod.uid}} | ({"dryRun": ["All"]} if dry_run else {})
+        # Only the query tells admission of a dry run, and some webhooks act on an eviction.
+        query = {"dryRun": "All"} if dry_run else {}
         body = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
@@ -93,7 +95,7 @@ class Evicting:
         if not dry_run:  # Its budget can show the eviction before the answer has come.
             self._evicted[pod.uid] = time.monotonic() + ACCEPTED_SECONDS
         try:
-            await self._api.create(f"{pod_path(pod.namespace, pod.name)}/eviction", body)
+            await self._api.create(f"{pod_path(pod.namespace, pod.name)}/eviction", body, **query)
         except ApiError as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 return False
@@ -111,7 +113,7 @@ class Evicting:
                 self._evicted[pod.uid] = now + AGAIN_SECONDS
             return
         self._evicted.pop(pod.uid, None)
-        # A closed budget and a busy server both answer 429, but only the server names a pause.
+        # A busy server and a budget that is being recounted name a pause. A closed one does not.
         if error.status != HTTPStatus.CONFLICT and not error.retry_after:
             why = f"the API server has refused an eviction with status {error.status}"
             self._refused[pod.uid] = now + REFUSED_SECONDS, why
