@@ -8,13 +8,14 @@ from functools import partial
 from reslice.kube.api import Api
 from reslice.kube.events import Announcer
 from reslice.kube.mirror import Mirror
-from reslice.model.annotations import Spec, encode_layout
+from reslice.model.annotations import Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Nomination, Pod
 from reslice.model.policies import Condition, PolicyStatus
 from reslice.model.records import Json
 from reslice.model.sharing import SharingStatus
 from reslice.planner.casualties import Casualties
+from reslice.planner.changes import spec_changes
 from reslice.planner.evicting import Evicting
 from reslice.planner.notices import geometry_notice, mishap_notices, notices
 from reslice.planner.patches import write_nomination, write_policy_status, write_spec
@@ -88,11 +89,9 @@ class Executor:
 
         async def write(node: Node, spec: Spec) -> None:
             self._nodes.update(await write_spec(self._api, node, spec))
-            for gpu, layout in spec.layouts.items():
-                if layout != node.spec.layouts.get(gpu):
-                    fields = {"node": node.name, "gpu": gpu, "reason": "Planned"}
-                    words = spec.plan, node.name, gpu, encode_layout(layout)
-                    _log.info("Plan %s, %s GPU %d: [%s]", *words, extra=fields)
+            for fields, change in spec_changes(node.spec, spec):
+                extra = {"node": node.name, **fields}
+                _log.info("Plan %s, %s %s", spec.plan, node.name, change, extra=extra)
 
         writes: dict[str, Write] = {
             f"node {node.name}": partial(write, node, decided.specs[node.name])

@@ -110,6 +110,8 @@ class Writer:
             self._retry_at, now + (CONFLICT_SECONDS if outdated else RETRY_SECONDS)
         )
         if not outdated:
-            _log.warning("Cannot write %s: %s", what, error)
+            kind, _, name = what.partition(" ")
+            fields = {kind: name} if kind in ("node", "pod") else {}
+            _log.warning("Cannot write %s: %s", what, error, extra=fields)
             count = self._failures[what].count if what in self._failures else 0
             self._failures[what] = _Failure(str(error), count + 1, now)

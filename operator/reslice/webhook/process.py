@@ -94,18 +94,23 @@ class Webhook:
         self, body: kopf.Body, patch: kopf.Patch, warnings: list[str], **cause: Any
     ) -> None:
         pod, old = dict(body), cause.get("old")
+        name = _name_of(pod)
         try:
             admitted = await self._admitted(pod, old and dict(old))
+            decisions = "; ".join(admitted.decisions)
         except ImpossibleError as error:
-            _log.info("Refused pod %s: %s", _name_of(pod), error, extra={"pod": _name_of(pod)})
+            _log.info("Refused pod %s: %s", name, error, extra={"pod": name, "reason": "Refused"})
             raise kopf.AdmissionError(str(error), code=422) from None
         except Exception:
             # kopf would refuse the pod.
-            _log.exception("Admitting pod %s unchanged", _name_of(pod))
+            _log.exception("Admitting pod %s unchanged", name, extra={"pod": name})
             return
         warnings += admitted.warnings
         if admitted.pod != pod:
             patch.fns.append(lambda stored: stored.update(admitted.pod))  # type: ignore[typeddict-item]
+            if decisions and not old and not cause.get("dryrun"):
+                fields = {"pod": name, "reason": "Admitted"}
+                _log.info("Admitted pod %s: %s", name, decisions, extra=fields)
 
     async def _admitted(self, pod: Json, stored: Json | None) -> Admitted:
         if stored:

@@ -9,7 +9,6 @@ from reslice.kube.api import PODS, Api, ApiError, ignoring, namespaced
 from reslice.kube.gates import remove_gate
 from reslice.model.names import GATE
 from reslice.model.records import Json
-from reslice.model.text import counted
 from reslice.webhook.heartbeat import Heartbeat
 
 _ATTEMPTS = 5
@@ -59,15 +58,13 @@ async def release_while_given_up(api: Api, heartbeat: Heartbeat) -> None:
 
 
 async def _release_all(api: Api, heartbeat: Heartbeat) -> None:
-    released = 0
     async for pod in gated_pods(api):
         if not heartbeat.is_given_up:
             break
+        key = key_of(pod)
         try:
-            released += await release(api, pod)
+            if await release(api, pod):
+                fields = {"pod": key, "reason": "Released"}
+                _log.warning("Released pod %s, because no planner leads", key, extra=fields)
         except ApiError as error:
-            _log.warning(
-                "Cannot release pod %s: %s", key_of(pod), error, extra={"pod": key_of(pod)}
-            )
-    if released:
-        _log.warning("Released %s, because no planner leads", counted(released, "gated pod"))
+            _log.warning("Cannot release pod %s: %s", key, error, extra={"pod": key})

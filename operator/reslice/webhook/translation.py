@@ -34,6 +34,15 @@ class Admitted(NamedTuple):
     pod: Json
     warnings: list[str]
 
+    @property
+    def decisions(self) -> list[str]:
+        """For the log."""
+        wish = decode_wish((self.pod["metadata"].get("annotations") or {}).get(WISH_ANNOTATION))
+        asks = wish.asks if wish else ()
+        sizes = [f"{ask.container} gets {ask.count * ask.shares} {ask.resource}" for ask in asks]
+        is_gated = {"name": GATE} in (self.pod["spec"].get("schedulingGates") or ())
+        return [*sizes, "gated"] if is_gated else sizes
+
 
 def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: int = 1) -> Admitted:
     """A new pod. One that was translated before is translated afresh. Raises ImpossibleError."""
