@@ -1,0 +1,115 @@
+"""The annotations that the planner writes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from reslice.model import limits
+from reslice.model.annotations.instances import decode_layout, encode_layout
+from reslice.model.annotations.keys import (
+    PREFIX,
+    keys_of,
+    one_line,
+    patch,
+    prefixed,
+    read,
+    read_per_gpu,
+)
+from reslice.model.layouts import Layout
+from reslice.model.records import Record
+from reslice.model.reservations import (
+    Reservation,
+    decode_reservations,
+    encode_reservations,
+    storable,
+)
+from reslice.model.shares import RULES, Rule
+from reslice.model.text import printable
+
+_SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations|sharing|shared-resources)")
+
+
+class Management(Record):
+    """The policy under which a node is served."""
+
+    name: str
+    mig_mode: str
+
+
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """What the planner wants of a node."""
+
+    plan: str | None = None
+    layouts: Mapping[int, Layout] = field(default_factory=dict)
+    management: Management | None = None
+    reservations: tuple[Reservation, ...] = ()
+    garbled: Mapping[int, str] = field(default_factory=dict)
+    """Why a GPU's layout could not be read."""
+    drains: Mapping[int, Layout] = field(default_factory=dict)
+    """Instances to stop offering although pods hold them, so that they are not handed on."""
+    untidy: bool = False
+    """Some annotation says nothing that could be read, so it should be rewritten or removed."""
+    sharing: tuple[Rule, ...] = ()
+    """The first that covers a device applies to it."""
+    shared_resources: tuple[str, ...] = ()
+    """The names under which the agent may offer shares. Its admission policy reads them."""
+    sharing_garbled: str | None = None
+
+    def __post_init__(self) -> None:
+        # Not on encoding: a spec that differs from its stored form would be written for ever.
+        if self.reservations:
+            object.__setattr__(self, "reservations", storable(self.reservations))
+
+
+def encode_spec(spec: Spec) -> dict[str, str]:
+    reservations = encode_reservations(spec.reservations) if spec.reservations else None
+    sharing = RULES.dump_json(spec.sharing, exclude_defaults=True) if spec.sharing else b""
+    return prefixed(
+        {
+            "spec-plan": spec.plan,
+            "spec-policy": spec.management.model_dump_json() if spec.management else None,
+            "spec-reservations": reservations,
+            "spec-sharing": sharing.decode() or None,
+            "spec-shared-resources": ",".join(spec.shared_resources) or None,
+            **{f"spec-gpu-{gpu}": encode_layout(layout) for gpu, layout in spec.layouts.items()},
+            **{f"spec-drain-{gpu}": encode_layout(layout) for gpu, layout in spec.drains.items()},
+        }
+    )
+
+
+def decode_spec(annotations: Mapping[str, str]) -> Spec:
+    layouts, garbled = read_per_gpu(annotations, "spec-gpu", decode_layout, limits.MAX_LAYOUT)
+    # Safety rests on none of these, and the planner writes them again.
+    management, _ = read(
+        annotations, "spec-policy", Management.model_validate_json, limits.MAX_POLICY
+    )
+    reservations, _ = read(annotations, "spec-reservations", decode_reservations)
+    drains, _ = read_per_gpu(annotations, "spec-drain", decode_layout, limits.MAX_LAYOUT)
+    plan = one_line(annotations.get(PREFIX + "spec-plan"), limits.MAX_PLAN_ID)
+    plan_is_clean = plan is not None and plan == annotations[PREFIX + "spec-plan"]
+    understood = len(layouts) + len(drains) + plan_is_clean + bool(management) + bool(reservations)
+    sharing, cause = read(annotations, "spec-sharing", RULES.validate_json, limits.MAX_SHARING)
+    names, _ = read(annotations, "spec-shared-resources", _names, limits.MAX_SHARING)
+    untidy = understood + bool(sharing) + bool(names) < len(keys_of(annotations, _SPEC_KEY))
+    return Spec(
+        plan,
+        layouts,
+        management,
+        reservations or (),
+        garbled,
+        drains,
+        untidy,
+        sharing or (),
+        names or (),
+        cause,
+    )
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(printable(name) for name in text.split(",") if name)
+
+
+def spec_patch(current: Mapping[str, str], spec: Spec) -> dict[str, str | None]:
+    """The merge patch that makes a Node's annotations say `spec`. Empty if they do."""
+    return patch(current, encode_spec(spec), _SPEC_KEY)
