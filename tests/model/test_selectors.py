@@ -43,3 +43,24 @@ def test_an_empty_selector_matches_every_node():
 )
 def test_tolerations_mean_what_they_do_to_the_scheduler(toleration, tolerates):
     assert Toleration(*toleration).tolerates(Taint("gpu", "yes", "NoSchedule")) == tolerates
+
+
+@pytest.mark.parametrize(
+    ("operator", "value", "tolerated"),
+    [
+        ("Gt", "5", {"10"}),
+        ("Lt", "5", {"0"}),
+        ("Gt", "-1", {"0", "5", "10"}),
+        ("Gt", "05", set()),
+        ("Near", "5", set()),
+    ],
+)
+def test_a_toleration_compares_numbers_only_in_their_plain_form(operator, value, tolerated):
+    toleration = Toleration("sla", operator, value, "")
+    taints = [Taint("sla", text, "NoSchedule") for text in ("", "0", "5", "10", "010", "high")]
+    assert {taint.value for taint in taints if toleration.tolerates(taint)} == tolerated
+
+
+@pytest.mark.parametrize(("value", "holds"), [(2**63 - 1, True), (2**63, False), ("007", True)])
+def test_a_label_is_compared_as_an_integer_of_64_bits(value, holds):
+    assert Requirement("k", "Gt", ("5",)).holds({"k": str(value)}) == holds

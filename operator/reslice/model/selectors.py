@@ -6,7 +6,16 @@ from typing import NamedTuple
 
 from reslice.model.records import Json
 
-_INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
+_INTEGER = re.compile(r"[+-]?[0-9]{1,63}")
+_PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
+"""A toleration takes no leading zero and no plus, unlike a label requirement."""
+
+
+def _compares(left: str, operator: str, right: str, form: re.Pattern[str]) -> bool:
+    """`Gt` or `Lt`. Neither holds unless both are integers of 64 bits."""
+    if not all(form.fullmatch(text) and -(2**63) <= int(text) < 2**63 for text in (left, right)):
+        return False
+    return int(left) > int(right) if operator == "Gt" else int(left) < int(right)
 
 
 class Requirement(NamedTuple):
@@ -26,10 +35,7 @@ class Requirement(NamedTuple):
             case "DoesNotExist":
                 return value is None
             case "Gt" | "Lt" if value is not None and len(self.values) == 1:
-                if not (_INTEGER.fullmatch(value) and _INTEGER.fullmatch(self.values[0])):
-                    return False
-                difference = int(value) - int(self.values[0])
-                return difference > 0 if self.operator == "Gt" else difference < 0
+                return _compares(value, self.operator, self.values[0], _INTEGER)
         return False
 
 
@@ -112,8 +118,11 @@ class Toleration(NamedTuple):
     effect: str
 
     def tolerates(self, taint: Taint) -> bool:
-        return (
-            self.effect in ("", taint.effect)
-            and self.key in ("", taint.key)
-            and (self.operator == "Exists" or self.value == taint.value)
-        )
+        if self.effect not in ("", taint.effect) or self.key not in ("", taint.key):
+            return False
+        match self.operator:
+            case "" | "Equal":
+                return self.value == taint.value
+            case "Gt" | "Lt":
+                return _compares(taint.value, self.operator, self.value, _PLAIN_INTEGER)
+        return self.operator == "Exists"
