@@ -15,7 +15,7 @@ from reslice.sandbox import deployment
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.observer import slice_pod
 from reslice.sandbox.processes import wait_until
-from tests.kube.test_hosting import probe
+from tests.kube.real import probe
 
 pytestmark = pytest.mark.cluster
 

@@ -1,44 +1,15 @@
 """The API client against answers that a healthy API server does not give."""
 
 import asyncio
-import contextlib
 import json
+import time
 
 import pytest
 from aiohttp import test_utils, web
-from kubernetes.aio import client, config
+from kubernetes.aio import client
 
-from reslice.kube.api import Api, ApiError
-from reslice.kube.credentials import NoCredentialsError, load_configuration
-
-
-@contextlib.asynccontextmanager
-async def connected(kubeconfig):
-    """An Api on a real control plane. The other API tests share these helpers."""
-    configuration = client.Configuration()
-    await config.load_kube_config(str(kubeconfig), client_configuration=configuration)
-    async with client.ApiClient(configuration) as connection:
-        yield Api(connection)
-
-
-@contextlib.asynccontextmanager
-async def running(work):
-    """Yield `until(condition)`, which raises whatever ends the background work."""
-    task = asyncio.create_task(work())
-
-    async def until(condition):
-        async with asyncio.timeout(30):
-            while not (result := condition()):
-                assert not task.done(), task.result()
-                await asyncio.sleep(0.01)
-        return result
-
-    try:
-        yield until
-    finally:
-        task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
+from reslice.kube.api import NODES, Api, ApiError
+from reslice.kube.hosting import hosted
 
 
 def ask(question, **answer):
@@ -103,10 +74,55 @@ def test_a_watch_that_breaks_off_within_an_event_counts_as_no_answer():
     assert caught.value.status == 0
 
 
-def test_a_kubeconfig_that_is_missing_is_explained(tmp_path, monkeypatch):
-    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
-    monkeypatch.setattr(
-        config.kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "absent")
-    )
-    with pytest.raises(NoCredentialsError, match="set KUBECONFIG"):
-        asyncio.run(load_configuration())
+def against_a_silent_server(scenario):
+    async def main():
+        asked = asyncio.Event()
+
+        async def listen(reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            asked.set()
+            await reader.read()
+            writer.close()
+
+        async with await asyncio.start_server(listen, "127.0.0.1", 0) as server:
+            host = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            async with client.ApiClient(client.Configuration(host)) as connection:
+                await scenario(Api(connection), asked)
+
+    asyncio.run(main())
+
+
+def test_a_request_ends_with_its_time():
+    async def scenario(api, _):
+        with pytest.raises(ApiError, match="timed out"):
+            await api.limited(lambda: 0.05).get(NODES)
+
+    against_a_silent_server(scenario)
+
+
+def test_a_task_that_is_cancelled_just_as_its_request_times_out_is_cancelled():
+    """A planner that thaws after its term does both at once, and would never lead again."""
+
+    async def scenario(api, asked):
+        request = asyncio.create_task(api.limited(lambda: 2).get(NODES))
+        await asked.wait()
+        asyncio.get_running_loop().call_later(2, request.cancel)
+        time.sleep(2)  # noqa: ASYNC251 (the freeze)
+
+        await asyncio.wait([request])
+
+        assert request.cancelled()
+
+    against_a_silent_server(scenario)
+
+
+def test_a_frozen_watch_is_given_up(cluster, monkeypatch):
+    monkeypatch.setattr("reslice.kube.api._WATCH_SILENCE_SECONDS", 0.05)
+
+    async def main():
+        async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
+            with pytest.raises(ApiError) as caught:
+                await anext(host.api.watch("/api/v1/things", "1"))
+            assert caught.value.status == 0
+
+    asyncio.run(main())

@@ -11,7 +11,7 @@ import pytest
 from reslice.kube import events
 from reslice.kube.api import NODES, ApiError, namespaced
 from reslice.kube.events import Announcer, Notice, Subject
-from tests.kube.test_api import connected, running
+from tests.kube.real import connected, running
 
 HOUR = 3600
 POD = Subject("Pod", "default", "a", "uid-a")

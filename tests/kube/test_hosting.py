@@ -1,133 +1,16 @@
-"""Probes and credentials under the real kopf, against a small server on loopback."""
+"""Probes, logins and watches under the real kopf, against a small server on loopback."""
 
 import asyncio
-import contextlib
-import json
 import os
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import aiohttp
 import pytest
-from aiohttp import test_utils, web
-from kubernetes.aio import config
 
-from reslice.kube import api, waking
-from reslice.kube.api import ApiError
+from reslice.kube import waking
 from reslice.kube.hosting import hosted
-from reslice.planner.process import run_planner
-from tests.kube.test_api import running
-
-THINGS = {"name": "things", "singularName": "thing", "kind": "Thing", "namespaced": False}
-ANSWERS = {
-    "/api": {"versions": ["v1"]},
-    "/apis": {"groups": []},
-    "/api/v1": {"resources": [THINGS | {"verbs": ["list", "watch"]}]},
-    "/api/v1/things": {"metadata": {"resourceVersion": "1"}, "items": []},
-}
-
-
-class Cluster:
-    def __init__(self, folder, monkeypatch):
-        self.good, self.seen, self.requests = "old", [], []
-        self.expiries = asyncio.Queue()
-        self._file = folder / "kubeconfig"
-        monkeypatch.setenv("KUBECONFIG", str(self._file))
-        monkeypatch.setattr(config.kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(self._file))
-
-    @contextlib.asynccontextmanager
-    async def serving(self):
-        async with test_utils.RawTestServer(self._respond) as server:
-            self.url = f"http://127.0.0.1:{server.port}"
-            self.issue("old")
-            yield
-
-    def issue(self, token, suffix="", proxy=None):
-        through = {"proxy-url": proxy} if proxy else {}
-        kubeconfig = {
-            "current-context": "c",
-            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "c"}}],
-            "clusters": [{"name": "c", "cluster": {"server": self.url + suffix, **through}}],
-            "users": [{"name": "c", "user": {"token": token}}],
-        }
-        self._file.write_text(json.dumps(kubeconfig))
-
-    async def _respond(self, request):
-        token = request.headers["Authorization"].split()[-1]
-        self.seen.append((request.path, token))
-        self.requests.append(request)
-        if token != self.good:
-            return web.json_response({"message": "Unauthorized"}, status=401)
-        if "watch" in request.query:
-            await (stream := web.StreamResponse()).prepare(request)
-            await stream.write(json.dumps(await self.expiries.get()).encode() + b"\n")
-            return stream
-        found = request.path in ANSWERS
-        response = web.json_response(ANSWERS.get(request.path, {}), status=200 if found else 404)
-        response.force_close()  # At its end, kopf would wait for the connection's task.
-        return response
-
-
-@pytest.fixture
-def cluster(tmp_path, monkeypatch):
-    return Cluster(tmp_path, monkeypatch)
-
-
-@pytest.fixture
-def address():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return f"127.0.0.1:{free.getsockname()[1]}"
-
-
-async def probe(address):
-    async with aiohttp.ClientSession() as session, asyncio.timeout(30):
-        while True:
-            with contextlib.suppress(aiohttp.ClientConnectionError):
-                async with session.get(f"http://{address}/healthz") as response:
-                    return response.status
-            await asyncio.sleep(0.02)
-
-
-def test_a_refused_token_is_read_again_but_never_taken_from_another_cluster(cluster):
-    async def main():
-        async with cluster.serving(), hosted(None) as host:
-            cluster.good = "new"
-            cluster.issue("new", suffix="/another")
-            with pytest.raises(ApiError, match="Unauthorized"):
-                await host.api.get("/api")
-            cluster.issue("new")
-            await host.api.get("/api")
-            assert [token for _, token in cluster.seen] == ["old", "old", "new"]
-
-    asyncio.run(main())
-
-
-def test_a_pods_own_token_is_read_again_at_once(cluster, tmp_path, monkeypatch):
-    token = tmp_path / "token"
-    token.write_text("old")
-    load = config.incluster_config.InClusterConfigLoader._load_config
-
-    def without_tls(loader):
-        load(loader)
-        loader.host, loader.ssl_ca_cert = cluster.url, None
-
-    monkeypatch.setattr(config.incluster_config.InClusterConfigLoader, "_load_config", without_tls)
-    monkeypatch.setattr(config.incluster_config, "SERVICE_TOKEN_FILENAME", str(token))
-    monkeypatch.setattr(config.incluster_config, "SERVICE_CERT_FILENAME", str(token))
-    monkeypatch.delenv("KUBECONFIG")
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", "unused")
-
-    async def main():
-        async with cluster.serving(), hosted(None) as host:
-            cluster.good = "new"
-            token.write_text("new")
-            for _ in range(2):
-                await host.api.get("/api")
-            assert [token for _, token in cluster.seen] == ["old", "new", "new"]
-
-    asyncio.run(main())
+from tests.kube.loopback import ANSWERS, THINGS, free_address
+from tests.kube.real import probe, running
 
 
 class BusyThread(ThreadPoolExecutor):
@@ -156,16 +39,9 @@ def test_kopf_outlives_a_token_that_is_replaced_only_some_time_after_it_was_refu
     asyncio.run(main())
 
 
-def test_a_frozen_watch_is_given_up(cluster, monkeypatch):
-    monkeypatch.setattr(api, "_WATCH_SILENCE_SECONDS", 0.05)
-
-    async def main():
-        async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
-            with pytest.raises(ApiError) as caught:
-                await anext(host.api.watch("/api/v1/things", "1"))
-            assert caught.value.status == 0
-
-    asyncio.run(main())
+@pytest.fixture
+def address():
+    return free_address()
 
 
 def test_the_probe_fails_when_the_loop_makes_no_pass(cluster, address, monkeypatch):
@@ -285,23 +161,5 @@ def test_the_api_server_is_told_who_writes(cluster):
         async with cluster.serving(), hosted(None) as host:
             await host.api.patch("/api", {})
         assert [request.headers["User-Agent"] for request in cluster.requests] == ["reslice"]
-
-    asyncio.run(main())
-
-
-def test_a_planner_without_its_crd_is_healthy_and_goes_on_once_it_has_it(
-    cluster, address, monkeypatch
-):
-    async def main():
-        async with (
-            cluster.serving(),
-            running(
-                lambda: run_planner(identity="a", nominate=True, probe_address=address)
-            ) as until,
-        ):
-            assert await probe(address) == 200
-            monkeypatch.setitem(ANSWERS, api.POLICIES, ANSWERS["/api/v1/things"])
-            await until(lambda: (api.NODES, "old") in cluster.seen)
-            assert await probe(address) == 200
 
     asyncio.run(main())

@@ -8,7 +8,7 @@ import pytest
 
 from reslice.kube.api import NODES, ApiError, namespaced
 from reslice.kube.mirror import Mirror
-from tests.kube.test_api import connected, running
+from tests.kube.real import connected, running
 from tests.kube.virtual import Response, Server, in_virtual_time
 
 

@@ -5,7 +5,7 @@ import time
 
 from reslice.kube.api import PODS, SHARING_POLICIES
 from tests.kube.virtual import in_virtual_time
-from tests.planner.test_loop import LARGE, Cluster
+from tests.planner.cluster import LARGE, Cluster
 from tests.support.builders import pod, sharing
 
 

@@ -11,7 +11,7 @@ from reslice.planner.evicting import AGAIN_SECONDS, Evicting
 from reslice.planning.decisions import Eviction, Victim
 from reslice.sandbox import client
 from reslice.sandbox.processes import wait_until
-from tests.kube.test_api import connected
+from tests.kube.real import connected
 from tests.kube.virtual import in_virtual_time
 from tests.support.builders import pod
 

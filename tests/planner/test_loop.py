@@ -6,64 +6,16 @@ import time
 import pytest
 
 from reslice.kube import lease
-from reslice.kube.api import NODES, PODS, POLICIES
-from reslice.kube.lease import LEASES, Lease
-from reslice.kube.waking import STALL_SECONDS, Pulse
+from reslice.kube.api import NODES, PODS
+from reslice.kube.lease import LEASES
+from reslice.kube.waking import STALL_SECONDS
 from reslice.model.faults import FAULTS, Fault
-from reslice.model.nodes import parse_node
 from reslice.planner import loop
-from reslice.planner.loop import Planner
 from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
 from reslice.planning.plan import plan
-from tests.kube.virtual import Server, in_virtual_time
-from tests.support.builders import node, pod, policy
-
-LARGE = "7g.80gb"
-
-
-class Replica:
-    def __init__(self, server, name):
-        api, self.pulse = server.api(name), Pulse()
-        self.lease = Lease(api, "lease", name, self.pulse)
-        planner = Planner(api, self.pulse, True, self.lease.term)
-        self._tasks = [
-            asyncio.create_task(self.lease.run(planner.wake)),
-            asyncio.create_task(planner.run()),
-        ]
-
-    def kill(self):
-        for task in self._tasks:
-            assert task.cancel(), task.result()
-
-
-class Cluster(Server):
-    def __init__(self, *names):
-        super().__init__()
-        self.put(POLICIES, policy())
-        for name in names:
-            self.put(NODES, node(name, "", labels={"name": name}))
-
-    async def start(self, name="a"):
-        replica = Replica(self, name)
-        await asyncio.sleep(1)
-        for path in [path for path in self.objects if path.startswith(NODES)]:
-            self.report(path.rpartition("/")[2], plan=parse_node(self.objects[path]).spec.plan)
-        await asyncio.sleep(1)
-        return replica
-
-    def report(self, name, **status):
-        notes = {f"reslice.dev/status-{key.replace('_', '-')}": v for key, v in status.items()}
-        self.edit(f"{NODES}/{name}", {"metadata": {"annotations": notes}})
-
-    def reserved(self, name):
-        nodes = (parse_node(raw) for _, kind, raw in self.history if kind == NODES)
-        return sorted(
-            {n.name for n in nodes for r in n.spec.reservations if r.pod == f"team/{name}"}
-        )
-
-    def events(self, reason):
-        events = (raw for _, kind, raw in self.history if kind.endswith("/events"))
-        return [event["message"] for event in events if event["reason"] == reason]
+from tests.kube.virtual import in_virtual_time
+from tests.planner.cluster import LARGE, Cluster, Replica
+from tests.support.builders import pod
 
 
 @in_virtual_time
@@ -238,3 +190,18 @@ async def test_each_new_error_of_a_troubled_node_is_told_without_a_pause():
         cluster.report("n1", error_0=f"error {number}")
         await asyncio.sleep(0.1)
     assert cluster.events("NodeProblem") == [f"GPU 0: error {number}" for number in range(8)]
+
+
+@in_virtual_time
+async def test_the_planner_knows_every_waiting_pod_that_a_policy_could_come_to_serve(monkeypatch):
+    cluster, snapshots = Cluster("n1"), []
+    monkeypatch.setattr(loop, "plan", lambda s, memory: snapshots.append(s) or plan(s, memory))
+    for raw in (
+        pod("whole", requests={"nvidia.com/gpu": 1}),
+        pod("any", requests={"example.com/gpu": 1}),
+        pod("gated", requests={"example.com/gpu": 1}, schedulingGates=[{"name": "a"}]),
+        pod("plain", requests={"cpu": 1}),
+    ):
+        cluster.put(PODS, raw)
+    await cluster.start()
+    assert [seen.name for seen in snapshots[-1].pods] == ["whole", "any"]

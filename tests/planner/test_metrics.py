@@ -8,13 +8,11 @@ from prometheus_client.parser import text_string_to_metric_families
 from reslice.kube.api import NODES, PODS
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
-from reslice.model.pods import parse_pod
 from reslice.model.reasons import Reason
 from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
-from reslice.planner.waits import Waits
 from tests.kube.virtual import in_virtual_time
-from tests.planner.test_loop import LARGE, Cluster
+from tests.planner.cluster import LARGE, Cluster
 from tests.support.builders import asking, pod
 
 OF_A_LEADER = {"plan_age_seconds", "slices", "mig_compute_slices", "waiting_pods", "managed_nodes"}
@@ -104,13 +102,3 @@ async def test_a_wait_runs_from_creation_or_the_last_foreign_gate_to_the_binding
     assert seen["pod_wait_seconds_count"] == {"": 2}
     assert seen["pod_wait_seconds_sum"][""] == pytest.approx(1100 + 3, abs=1.5)
     assert (await standby.after(0))["pod_wait_seconds_count"] == {"": 0}
-
-
-def test_a_pod_that_was_deleted_or_bound_unseen_has_no_wait():
-    waits = Waits()
-    deleted, unseen, kept = (parse_pod(pod(name, LARGE)) for name in "abc")
-    for waiting in deleted, unseen, kept:
-        waits.note(waiting, is_live=True)
-    waits.tidy(lambda: [unseen, kept])
-    ended = [waits.note(parse_pod(pod(n, LARGE, nodeName="n")), is_live=n != "b") for n in "abc"]
-    assert [wait is None for wait in ended] == [True, True, False]

@@ -14,7 +14,7 @@ from reslice.model.policies import Condition, PolicyStatus
 from reslice.planner import patches
 from reslice.planner.patches import write_nomination, write_policy_status, write_spec
 from reslice.sandbox import deployment
-from tests.kube.test_api import connected
+from tests.kube.real import connected
 
 pytestmark = pytest.mark.cluster
 

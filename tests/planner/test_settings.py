@@ -3,9 +3,20 @@
 import asyncio
 import base64
 
-from reslice.kube.api import POLICIES, SHARING_POLICIES
+from reslice.kube.api import NODES, PODS, POLICIES, SHARING_POLICIES
+from reslice.kube.lease import LEASES
+from reslice.model.nodes import parse_node
 from reslice.model.tables import Table
-from reslice.planner.settings import Geometries, Settings, read_settings, reloaded
+from reslice.planner.settings import (
+    LOOK_FOR_CRD_SECONDS,
+    Geometries,
+    Settings,
+    read_settings,
+    reloaded,
+)
+from tests.kube.virtual import in_virtual_time
+from tests.planner.cluster import LARGE, Cluster
+from tests.support.builders import pod, sharing
 
 GOOD = "- models: [A30]\n  allowedGeometries: [{1g.6gb: 4}]\n"
 BROKEN = GOOD.replace("4", "four")
@@ -72,3 +83,64 @@ def test_the_last_good_table_is_carried_from_one_reading_to_the_next():
     good = asyncio.run(read_settings(Listing([configmap(1, GOOD)]), Settings()))
     broken = asyncio.run(read_settings(Listing([configmap(2, BROKEN)]), good))
     assert allowed(broken.geometries) == ["{1g.6gb: 4}"]
+
+
+def replicas(cluster):
+    return [rule.replicas for rule in parse_node(cluster.objects[f"{NODES}/n1"]).spec.sharing]
+
+
+def answering(status):
+    return lambda request: status if request.path == SHARING_POLICIES else None
+
+
+@in_virtual_time
+async def test_a_policy_and_its_edit_reach_the_node_at_once_and_then_nothing_is_written():
+    cluster = Cluster("n1")
+    await cluster.start()
+    for count in (2, 4):
+        cluster.put(SHARING_POLICIES, sharing(replicas=count))
+        await asyncio.sleep(0.1)
+        assert replicas(cluster) == [count]
+        assert cluster.objects[f"{SHARING_POLICIES}/shared"]["status"]["nodes"] == 1
+    before = len(cluster.writes())
+    await asyncio.sleep(600)
+    assert {write.path for write in cluster.writes()[before:]} == {f"{LEASES}/lease"}
+
+
+@in_virtual_time
+async def test_without_the_crd_the_planner_carves_says_so_once_and_finds_it_later(caplog):
+    cluster = Cluster("n1")
+    cluster.meddle = answering(404)
+    await cluster.start()
+    await asyncio.sleep(300)
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(1)
+    assert cluster.reserved("train") == ["n1"]
+    assert [r.message for r in caplog.records if r.levelname == "WARNING"] == [
+        "The SharingPolicy CRD is missing, so nothing is shared; apply crds/"
+    ]
+
+    cluster.meddle = lambda _: None
+    cluster.put(SHARING_POLICIES, sharing(replicas=2))
+    await asyncio.sleep(LOOK_FOR_CRD_SECONDS + 0.1)
+    assert replicas(cluster) == [2]
+
+
+@in_virtual_time
+async def test_policies_that_cannot_be_listed_are_not_taken_for_deleted():
+    cluster = Cluster("n1")
+    cluster.put(SHARING_POLICIES, sharing(replicas=2))
+    await cluster.start()
+    cluster.meddle = answering(403)
+    await asyncio.sleep(100)
+    assert replicas(cluster) == [2]
+
+
+@in_virtual_time
+async def test_a_policy_of_another_release_is_told_that_it_is_ignored():
+    cluster = Cluster("n1")
+    cluster.put(SHARING_POLICIES, sharing(replicas=2, placement="Anyhow"))
+    await cluster.start()
+    (ready,) = cluster.objects[f"{SHARING_POLICIES}/shared"]["status"]["conditions"]
+    assert (ready["reason"], replicas(cluster)) == ("InvalidSpec", [])
+    assert "placement" in ready["message"]

@@ -1,12 +1,8 @@
-"""Rotation, over years of virtual time, and the switch from one certificate to the next."""
+"""Rotation, over years of virtual time."""
 
-import ssl
 from datetime import UTC, datetime, timedelta
 
-import pytest
-
 from reslice.webhook.certificates import issued, kept, served
-from reslice.webhook.tls import Identity
 
 HOST = "reslice-webhook.reslice-system.svc"
 NOW = datetime.now(UTC)
@@ -47,29 +43,3 @@ def test_what_is_garbled_expired_or_for_another_host_is_replaced():
 
     assert kept(stored | {"good": good.pem}, [HOST], NOW, YEAR) == {"good": good}
     assert len(kept(stored, [HOST], NOW, YEAR).keys() - stored.keys()) == 1
-
-
-def handshake(identity, issue):
-    context = ssl.create_default_context(cadata=issue.authority.decode())
-    context.verify_flags |= ssl.VERIFY_X509_STRICT
-    there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
-    client = context.wrap_bio(back, there, server_hostname=HOST)
-    server = identity.context.wrap_bio(there, back, server_side=True)
-    for side in (client, server):
-        with pytest.raises(ssl.SSLWantReadError):
-            side.do_handshake()
-    client.do_handshake()
-
-
-def test_a_new_certificate_is_served_at_once_and_a_broken_one_never(tmp_path):
-    identity, (first, second) = Identity(tmp_path), (issued([HOST], NOW, YEAR) for _ in range(2))
-    identity.use(first.pem)
-    with pytest.raises(ssl.SSLError):
-        identity.use(second.pem[:300])
-    handshake(identity, first)
-
-    identity.use(second.pem)
-
-    handshake(identity, second)
-    with pytest.raises(ssl.SSLCertVerificationError):
-        handshake(identity, first)

@@ -1,4 +1,4 @@
-"""The handler's guards, the release loop, and the flags."""
+"""The admission handler's guard and its log."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,7 @@ from unittest.mock import AsyncMock
 import kopf
 import pytest
 
-from reslice.kube.api import ApiError
-from reslice.model.names import GATE
 from reslice.webhook.process import Options, Webhook
-from reslice.webhook.release import release
-from tests.cli.saved import complaint
 from tests.support.admitting import MEMORY, catalogue, new_pod
 from tests.support.builders import node, policy
 
@@ -50,49 +46,3 @@ def test_each_decision_is_one_line(monkeypatch, caplog, limits, is_dry_run, reas
 
     assert [(r.pod, r.reason) for r in caplog.records] == [("team/job", r) for r in reasons]
     assert words in caplog.text
-
-
-class ChangingPod:
-    """An API server whose one pod has changed since it was listed."""
-
-    def __init__(self, *gates):
-        self.pod = self.at("2", *gates)
-
-    @staticmethod
-    def at(version, *gates):
-        gates = [{"name": name} for name in gates]
-        return new_pod(schedulingGates=gates) | {
-            "metadata": {"namespace": "team", "name": "job", "resourceVersion": version}
-        }
-
-    async def pages(self, path, **query):
-        yield {"items": [self.pod]}
-
-    async def patch(self, path, body):
-        if body["metadata"]["resourceVersion"] != "2":
-            raise ApiError(409, "the object has been modified")
-        self.pod["spec"] |= body["spec"]
-
-
-@pytest.mark.parametrize(("now", "is_released"), [([GATE, "b"], True), (["b"], False)])
-def test_a_pod_that_changed_meanwhile_is_read_again(now, is_released):
-    api = ChangingPod(*now)
-
-    assert asyncio.run(release(api, api.at("1", "a", GATE, "b"))) == is_released
-    assert api.pod["spec"]["schedulingGates"] == [{"name": "b"}]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "saying"),
-    [
-        (["webhook"], "--address"),
-        (["webhook", "--address=9443"], "HOST:PORT"),
-        (["webhook", "--address=127.0.0.1:0"], "HOST:PORT"),
-        (["webhook", "--address=127.0.0.1:1", "--stale-after=300"], "--stale-after"),
-        (["webhook", "--address=127.0.0.1:1", "--assume-model=A30,H1000"], "'H1000'"),
-        (["release", "-n", ""], "namespace"),
-        (["release"], "cannot find a cluster"),
-    ],
-)
-def test_a_mistaken_flag_is_named(arguments, saying):
-    assert saying in complaint(*arguments)

@@ -12,7 +12,7 @@ from reslice.agent.metering.exporter import Exporter
 from reslice.kube import metrics
 from tests.agent.metering.host import cgroup, id_of, raw_pod, uid_of
 from tests.agent.metering.node import REPORT, SHARED, series
-from tests.kube.test_api import running
+from tests.kube.real import running
 
 ALLOWANCE = "container_gpu_memory_allowance_bytes"
 UNATTRIBUTED = "gpu_unattributed_memory_bytes"

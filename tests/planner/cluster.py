@@ -1,0 +1,58 @@
+"""Planners with their Lease on the virtual API server. No agent or scheduler runs."""
+
+import asyncio
+
+from reslice.kube.api import NODES, POLICIES
+from reslice.kube.lease import Lease
+from reslice.kube.waking import Pulse
+from reslice.model.nodes import parse_node
+from reslice.planner.loop import Planner
+from tests.kube.virtual import Server
+from tests.support.builders import node, policy
+
+LARGE = "7g.80gb"
+
+
+class Replica:
+    def __init__(self, server, name):
+        api, self.pulse = server.api(name), Pulse()
+        self.lease = Lease(api, "lease", name, self.pulse)
+        planner = Planner(api, self.pulse, True, self.lease.term)
+        self._tasks = [
+            asyncio.create_task(self.lease.run(planner.wake)),
+            asyncio.create_task(planner.run()),
+        ]
+
+    def kill(self):
+        for task in self._tasks:
+            assert task.cancel(), task.result()
+
+
+class Cluster(Server):
+    def __init__(self, *names):
+        super().__init__()
+        self.put(POLICIES, policy())
+        for name in names:
+            self.put(NODES, node(name, "", labels={"name": name}))
+
+    async def start(self, name="a"):
+        replica = Replica(self, name)
+        await asyncio.sleep(1)
+        for path in [path for path in self.objects if path.startswith(NODES)]:
+            self.report(path.rpartition("/")[2], plan=parse_node(self.objects[path]).spec.plan)
+        await asyncio.sleep(1)
+        return replica
+
+    def report(self, name, **status):
+        notes = {f"reslice.dev/status-{key.replace('_', '-')}": v for key, v in status.items()}
+        self.edit(f"{NODES}/{name}", {"metadata": {"annotations": notes}})
+
+    def reserved(self, name):
+        nodes = (parse_node(raw) for _, kind, raw in self.history if kind == NODES)
+        return sorted(
+            {n.name for n in nodes for r in n.spec.reservations if r.pod == f"team/{name}"}
+        )
+
+    def events(self, reason):
+        events = (raw for _, kind, raw in self.history if kind.endswith("/events"))
+        return [event["message"] for event in events if event["reason"] == reason]
