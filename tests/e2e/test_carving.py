@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reslice.agent.cdi import SPEC_FILE
+from reslice.agent.runtime.cdi import SPEC_FILE
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
 from tests.support.fake_ctk import write_fake_ctk

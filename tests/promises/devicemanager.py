@@ -6,9 +6,9 @@ import json
 from collections import defaultdict
 from typing import NamedTuple
 
-from reslice.agent.claims import Listed
-from reslice.agent.kubelet import Kubelet, KubeletError
-from reslice.agent.usage import Holding
+from reslice.agent.choosing.claims import Listed
+from reslice.agent.kubelet.client import Kubelet, KubeletError
+from reslice.agent.state.usage import Holding
 from reslice.kube.protos import deviceplugin_pb2 as messages
 
 RPC_SECONDS = 0.002

@@ -5,7 +5,7 @@ import asyncio
 import pynvml
 import pytest
 
-from reslice.agent.ledger import Ledger
+from reslice.agent.state.ledger import Ledger
 from reslice.kube.api import PODS, ApiError
 from tests.promises.hardware import DESTROY, LIST_PROCESSES
 from tests.promises.world import MEDIUM, SMALL, World, installed

@@ -12,8 +12,8 @@ from unittest import mock
 import pynvml
 
 from reslice.agent.cluster import pods_selector
-from reslice.agent.delivery import Delivery
 from reslice.agent.loop import Agent, AgentOptions
+from reslice.agent.runtime.delivery import Delivery
 from reslice.kube.api import NODES, PODS, POLICIES
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
@@ -152,8 +152,8 @@ class World(contextlib.ExitStack):
         for patch in (
             mock.patch.object(pynvml, "nvmlLib", Nvml()),
             mock.patch.dict(pynvml._nvmlGetFunctionPointer_cache, clear=True),
-            mock.patch("reslice.agent.lanes.in_thread", Blocking.call),
-            mock.patch("reslice.agent.driver.in_thread", Blocking.call),
+            mock.patch("reslice.agent.gpus.lanes.in_thread", Blocking.call),
+            mock.patch("reslice.agent.gpus.driver.in_thread", Blocking.call),
             mock.patch("os.fsync", fsync),
             mock.patch.multiple(logging.getLogger("reslice"), handlers=[handler], propagate=False),
         ):
@@ -313,8 +313,8 @@ class World(contextlib.ExitStack):
         self.run(min(quiet, 5))
         # No kubelet restarts and no XID comes any more, and polling for them is most of the cost.
         with (
-            mock.patch("reslice.agent.plugin.WATCH_SECONDS", 5),
-            mock.patch("reslice.agent.driver.POLL_SECONDS", 5),
+            mock.patch("reslice.agent.kubelet.plugin.WATCH_SECONDS", 5),
+            mock.patch("reslice.agent.gpus.driver.POLL_SECONDS", 5),
         ):
             promises.check_recovery(self, broken, quiet)
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pynvml
 import yaml
 
-from reslice.agent.devices import DeviceAddress
+from reslice.agent.gpus.devices import DeviceAddress
 from reslice.sandbox.driver import Machine
 
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")

@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 
-from reslice.agent.handover import BINDING_SECONDS
+from reslice.agent.changing.handover import BINDING_SECONDS
 from reslice.agent.placeholders import placeholder_selector
 from reslice.sandbox.kubelet.nodestatus import new_node
 from reslice.sandbox.observer import slice_pod

@@ -4,7 +4,7 @@ import asyncio
 import os
 from dataclasses import replace
 
-from reslice.agent.delivery import Delivery
+from reslice.agent.runtime.delivery import Delivery
 from reslice.sandbox.driver import Machine, SimulatedGpu
 from tests.support.fake_ctk import CONTROL_NODES, capability_minors, devices_of, write_fake_ctk
 

@@ -1,5 +1,5 @@
 """The node process. Start at loop.py.
 
-driver.py leads to the GPUs, plugin.py to the kubelet, and cluster.py to the API server.
-handover.py holds the order of steps in which a device leaves the offer.
+Each pass reads `gpus`, works out their `state`, tells the `kubelet`, and leaves the rest to
+`changing`. The kubelet's calls are answered from `choosing` and `runtime`.
 """

@@ -12,28 +12,28 @@ from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
 
-from reslice.agent.allowances import Allowance, allowances
-from reslice.agent.arrivals import Arrivals
-from reslice.agent.changes import Changes
+from reslice.agent.changing.agenda import Agenda
+from reslice.agent.changing.changes import Changes
+from reslice.agent.changing.handover import Handover
+from reslice.agent.changing.withholding import withheld
 from reslice.agent.cluster import Cluster, View, pods_selector
-from reslice.agent.delivery import Delivery
-from reslice.agent.devices import Reading
-from reslice.agent.driver import Driver, DriverError
-from reslice.agent.handover import Handover
-from reslice.agent.health import broken_gpus, faults_from, is_early, standing, uncleared
-from reslice.agent.kubelet import Kubelet, KubeletError
-from reslice.agent.ledger import Ledger
+from reslice.agent.gpus.devices import Reading
+from reslice.agent.gpus.driver import Driver, DriverError
+from reslice.agent.gpus.metrics import DriverMetrics
+from reslice.agent.kubelet.arrivals import Arrivals
+from reslice.agent.kubelet.client import Kubelet, KubeletError
+from reslice.agent.kubelet.offering import Offering
+from reslice.agent.kubelet.plugin import Plugin
+from reslice.agent.kubelet.shortfalls import shortfalls
+from reslice.agent.metering.allowances import Allowance, allowances
 from reslice.agent.metering.meter import Meter
-from reslice.agent.metrics import DriverMetrics
-from reslice.agent.offering import Offering
-from reslice.agent.plugin import Plugin
-from reslice.agent.shapes import reported_shapes, sharing_flaw
-from reslice.agent.shortfalls import shortfalls
+from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.standby import StateLock, await_turn
-from reslice.agent.survey import Survey, devices_of, gpus_of
-from reslice.agent.usage import Allocation, Usage, recovered, settle
-from reslice.agent.withholding import withheld
-from reslice.agent.work import Agenda
+from reslice.agent.state.health import broken_gpus, faults_from, is_early, standing, uncleared
+from reslice.agent.state.ledger import Ledger
+from reslice.agent.state.shapes import reported_shapes, sharing_flaw
+from reslice.agent.state.survey import Survey, devices_of, gpus_of
+from reslice.agent.state.usage import Allocation, Usage, recovered, settle
 from reslice.kube.api import Api, ApiError
 from reslice.kube.events import Announcer
 from reslice.kube.hosting import hosted

@@ -7,7 +7,7 @@ Only the scheduler knows what it has promised, so it is made to promise the devi
 import hashlib
 from collections.abc import Mapping
 
-from reslice.agent.usage import PLACEHOLDER_PREFIX
+from reslice.agent.state.usage import PLACEHOLDER_PREFIX
 from reslice.model.names import NAMESPACE, PLACEHOLDER_LABEL, PLACEHOLDER_PRIORITY_CLASS
 from reslice.model.profiles import MIG_PREFIX
 from reslice.model.records import Json

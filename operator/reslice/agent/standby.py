@@ -8,9 +8,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from reslice.agent.driver import Driver, DriverError
 from reslice.agent.errands import in_thread
-from reslice.agent.ledger import Ledger
+from reslice.agent.gpus.driver import Driver, DriverError
+from reslice.agent.state.ledger import Ledger
 from reslice.kube.waking import Pulse
 
 ROUND_SECONDS = 5

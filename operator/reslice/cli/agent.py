@@ -92,9 +92,9 @@ def command(
 ) -> None:
     """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
     ignored = _xids(ignore_xids)
-    from reslice.agent.delivery import Delivery, Strategy
     from reslice.agent.loop import AgentOptions, run_agent
-    from reslice.agent.mounts import parse_mounts
+    from reslice.agent.runtime.delivery import Delivery, Strategy
+    from reslice.agent.runtime.mounts import parse_mounts
 
     try:
         strategies = frozenset(Strategy(name.strip()) for name in device_list_strategy.split(","))

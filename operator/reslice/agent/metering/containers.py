@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reslice.agent.allowances import Allowance
+from reslice.agent.metering.allowances import Allowance
 from reslice.agent.metering.cgroups import Origin
 from reslice.kube.events import Subject
 from reslice.model.names import MEMORY_LIMIT_ANNOTATION

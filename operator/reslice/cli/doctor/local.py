@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from reslice.agent.devices import STILL_PENDING
-from reslice.agent.inventory import Inventory, ListedBoard, ListedGpu
+from reslice.agent.gpus.devices import STILL_PENDING
+from reslice.agent.gpus.inventory import Inventory, ListedBoard, ListedGpu
 from reslice.cli.doctor import report
 from reslice.cli.doctor.findings import Command, Finding, Severity
 from reslice.model.families import Family, family_of

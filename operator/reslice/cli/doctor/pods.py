@@ -1,6 +1,6 @@
 """Boils a cluster's pods down, page by page: there may be 100,000."""
 
-from reslice.agent.rivals import looks_like_gpu_plugin
+from reslice.agent.kubelet.rivals import looks_like_gpu_plugin
 from reslice.cli.doctor.facts import Daemon, Workloads
 from reslice.model.names import GATE, NAMESPACE, PLACEHOLDER_LABEL
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU

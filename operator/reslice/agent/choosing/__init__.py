@@ -1,0 +1,1 @@
+"""Which devices a container gets. Pure decisions. Start at steering.py."""

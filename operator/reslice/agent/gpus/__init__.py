@@ -1,0 +1,1 @@
+"""Reads and changes the GPUs through NVML. Start at driver.py."""

@@ -1,0 +1,55 @@
+"""Every call of NVML goes through `nvml`, which counts it for the metrics."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pynvml
+
+from reslice.agent.gpus.answers import ABSENT
+
+_CHANGES = {
+    "nvmlDeviceSetMigMode": "set_mig_mode",
+    "nvmlDeviceCreateGpuInstanceWithPlacement": "create_instance",
+    "nvmlGpuInstanceDestroy": "destroy_instance",
+    "nvmlGpuInstanceCreateComputeInstance": "create_compute_instance",
+    "nvmlComputeInstanceDestroy": "destroy_compute_instance",
+}
+_QUERY = "query"
+"""One label for some forty functions: each would be a series on every node."""
+_ROUTINE_ANSWERS = (
+    *ABSENT,
+    pynvml.NVML_ERROR_NOT_FOUND,
+    pynvml.NVML_ERROR_INSUFFICIENT_SIZE,
+    pynvml.NVML_ERROR_TIMEOUT,
+)
+"""How a sound driver says no such thing, bring a larger buffer, or no event yet."""
+
+
+class CountedNvml:
+    """Has pynvml's functions, under their own names."""
+
+    def __init__(self) -> None:
+        self.calls = dict.fromkeys([_QUERY, *_CHANGES.values()], 0)
+        self.errors = dict(self.calls)
+        self._counting = threading.Lock()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, _CHANGES.get(name, _QUERY), getattr(pynvml, name))
+
+    def _call(self, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        failed = False
+        try:
+            return function(*arguments)
+        except pynvml.NVMLError as error:
+            failed = label != _QUERY or error.value not in _ROUTINE_ANSWERS
+            raise
+        finally:
+            with self._counting:
+                self.calls[label] += 1
+                self.errors[label] += failed
+
+
+nvml = CountedNvml()
+"""NVML is one per process, and so are its counts."""

@@ -1,0 +1,180 @@
+"""The node's GPUs for the event loop: each in its own lane, so that none waits for another."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pynvml
+
+from reslice.agent.errands import Errand, in_thread
+from reslice.agent.gpus.calls import nvml
+from reslice.agent.gpus.devices import Reading
+from reslice.agent.gpus.driver_root import load_library
+from reslice.agent.gpus.jobs import Job
+from reslice.agent.gpus.lanes import HUNG_SECONDS, Lane
+from reslice.agent.gpus.links import Paths, link_scores
+from reslice.agent.gpus.xids import Xid, XidWatch
+
+PATIENCE_SECONDS = 0.5
+"""For how long a pass waits for a GPU, before it goes on with the last reading."""
+FIRST_PATIENCE_SECONDS = 3
+"""For how long serving is put off for a GPU that has not answered yet."""
+POLL_SECONDS = 0.5
+DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
+"""NVML counts the card that drives a DGX Station's monitor. NVIDIA's plugin does not offer it."""
+
+_log = logging.getLogger(__name__)
+
+
+class DriverError(Exception):
+    pass
+
+
+class Driver:
+    def __init__(self, driver_root: Path | None, wake: Callable[[], None]) -> None:
+        self.xids: list[Xid] = []
+        self.failures: list[tuple[Job, str]] = []
+        """Both grow until their reader empties them."""
+        self._root = driver_root
+        self._wake = wake
+        self._lanes: list[Lane] = []
+        self._indices: dict[int | None, int] = {}
+        self._counting: Errand | None = None
+        self._paths = Paths()
+        self._tracing: Errand | None = None
+        self._count = 0
+        self._error: str | None = None
+        self._open = False
+
+    @property
+    def busy(self) -> bool:
+        return any(lane.busy for lane in self._lanes)
+
+    @property
+    def working(self) -> bool:
+        return any(lane.working for lane in self._lanes)
+
+    @property
+    def longest_wait(self) -> float:
+        return max((lane.waited for lane in self._lanes), default=0)
+
+    def forget(self, before: float) -> None:
+        for lane in self._lanes:
+            lane.forget(before)
+
+    async def run(self) -> None:
+        """Watch for XIDs."""
+        try:
+            while True:
+                await asyncio.sleep(POLL_SECONDS)
+                for lane in self._lanes:
+                    lane.poll()
+        finally:
+            for task in (task for lane in self._lanes for task in lane.tasks):
+                task.cancel()
+            for errand in filter(None, (self._counting, self._tracing)):
+                errand.task.cancel()
+
+    async def read(self, *, thorough: bool = False) -> dict[int, Reading]:
+        """Raises DriverError only until the GPUs have been seen. After that, each has an error.
+
+        `thorough` waits longer for a GPU's first reading, so that no status goes without it.
+        """
+        known = len(self._lanes)
+        if self._counting is None or self._counting.is_over:
+            self._counting = Errand(self._recount, self._wake)
+            await self._counting.wait(PATIENCE_SECONDS if known else HUNG_SECONDS)
+        if not known and (self._error or not self._count):
+            raise DriverError(self._error or f"NVML has not answered in {HUNG_SECONDS} s")
+        if self._error:
+            return self._linked([lane.unreadable(self._error) for lane in self._lanes])
+        for index in range(known, self._count):
+            watch = XidWatch(index, self._indices)
+            self._lanes.append(Lane(index, watch, self._wake, self._report))
+        lanes = self._lanes[: self._count]
+        first = HUNG_SECONDS if thorough else FIRST_PATIENCE_SECONDS
+        # Slow readings would overlap for ever, and leave no moment to reopen NVML.
+        paused = any(lane.suspects_nvml for lane in lanes) and any(
+            lane.busy and not lane.working and not lane.hung for lane in lanes
+        )
+        reads = (lane.read(PATIENCE_SECONDS, first, paused=paused) for lane in lanes)
+        readings = await asyncio.gather(*reads)
+        await self._trace_paths(readings)
+        return self._linked(readings)
+
+    def start(self, job: Job) -> None:
+        """Its end wakes the loop. Until the GPU has been read back, readings show it as running."""
+        self._lanes[job.gpu].start(job, lambda cause: self.failures.append((job, cause)))
+
+    @property
+    def _is_tracing(self) -> bool:
+        return self._tracing is not None and not self._tracing.is_over
+
+    async def _trace_paths(self, readings: list[Reading]) -> None:
+        if self._is_tracing or any(lane.reopening for lane in self._lanes):
+            return
+        sound = [r.gpu for r in readings if r.gpu and not r.error and r.doomed is None]
+        if pairs := self._paths.due(sound):
+            trace = partial(self._paths.trace, pairs)
+            self._tracing = Errand(lambda: in_thread(trace), self._wake)
+            await self._tracing.wait(PATIENCE_SECONDS)
+
+    def _linked(self, readings: list[Reading]) -> dict[int, Reading]:
+        wirings = [lane.wiring.known for lane in self._lanes[: len(readings)]]
+        rows = link_scores(wirings, self._paths.scores)
+        return {
+            index: replace(reading, gpu=replace(reading.gpu, links=row)) if reading.gpu else reading
+            for index, (reading, row) in enumerate(zip(readings, rows, strict=True))
+            if not (reading.gpu and reading.gpu.model in DISPLAY_ADAPTERS)
+        }
+
+    def _report(self, xids: list[Xid]) -> None:
+        for xid in xids:
+            fields = {"gpu": xid.gpu, "reason": "Xid"}
+            _log.warning("GPU %d reports XID %d", xid.gpu, xid.number, extra=fields)
+            self.xids.append(xid)
+            self._wake()
+
+    async def _recount(self) -> bool:
+        before = self._count, self._error
+        try:
+            if self._error or not self._open or any(lane.suspects_nvml for lane in self._lanes):
+                await self._reopen()
+            self._count = await in_thread(nvml.nvmlDeviceGetCount)
+            self._error = None if self._count else "the NVIDIA driver finds no GPU"
+        except (pynvml.NVMLError, OSError) as error:
+            self._error = f"cannot use the NVIDIA driver: {error}"
+        return (self._count, self._error) != before
+
+    async def _reopen(self) -> None:
+        """Does nothing while a call is under way, whose handles would become invalid."""
+        if not self.busy and (polls := [task for lane in self._lanes for task in lane.tasks]):
+            await asyncio.wait(polls, timeout=PATIENCE_SECONDS)
+        if self._is_tracing:
+            return
+        if any(lane.tasks for lane in self._lanes):
+            return
+        async with contextlib.AsyncExitStack() as turns:
+            for lane in self._lanes:
+                await turns.enter_async_context(lane.turn)
+                lane.suspects_nvml, lane.reopening = False, True
+                turns.callback(setattr, lane, "reopening", False)
+            self._report(await in_thread(self._close))
+            await in_thread(self._initialize)
+
+    def _close(self) -> list[Xid]:
+        xids = [xid for lane in self._lanes for xid in lane.watch.close()]
+        if self._open:
+            self._open = False
+            with contextlib.suppress(pynvml.NVMLError):
+                nvml.nvmlShutdown()
+        return xids
+
+    def _initialize(self) -> None:
+        load_library(self._root)
+        nvml.nvmlInit()
+        self._open = True

@@ -1,0 +1,202 @@
+"""The kubelet's calls for a container: which devices, how it gets them, and when it may start."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from reslice.agent.choosing.claims import Claim
+from reslice.agent.choosing.needs import Commitments, commitments
+from reslice.agent.choosing.packing import flaw
+from reslice.agent.choosing.seating import Seating
+from reslice.agent.choosing.steering import Request, for_placeholder, sparing, with_room_for
+from reslice.agent.kubelet.arrivals import RefusalError, Scene
+from reslice.agent.runtime.limits import ALLOWANCE_VARIABLE, limit_variables
+from reslice.agent.state.offers import OfferState
+from reslice.kube.protos import deviceplugin_pb2 as messages
+from reslice.kube.waking import sleep_until_set
+from reslice.model.shares import uuid_of
+
+if TYPE_CHECKING:
+    from reslice.agent.kubelet.plugin import Plugin
+
+VACATING_SECONDS = 0.5
+PRE_START_SECONDS = 25
+"""Below the kubelet's deadline, so that the pod is told the cause."""
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Allocator:
+    """Serves one resource. The kubelet admits no other pod while it waits for an answer."""
+
+    def __init__(self, plugin: "Plugin", resource: str) -> None:
+        self._plugin = plugin
+        self._resource = resource
+        self._advised: dict[frozenset[str], Scene] = {}
+        """For the `Allocate` that follows, in which it is too late to ask the kubelet safely."""
+
+    async def GetPreferredAllocation(
+        self, request: messages.PreferredAllocationRequest, context: Context
+    ) -> messages.PreferredAllocationResponse:
+        self._advised = {}
+        response = messages.PreferredAllocationResponse()
+        async with self._refusing(context):
+            for container in request.container_requests:
+                available, required = (
+                    container.available_deviceIDs,
+                    container.must_include_deviceIDs,
+                )
+                asked = Request(set(available), list(required), container.allocation_size)
+                scene = await self._scene(asked.size)
+                await self._plugin.listing.begin_allocation()
+                ids = await self._choose(asked, scene)
+                self._advised[frozenset(ids)] = scene
+                response.container_responses.add(deviceIDs=ids)
+        return response
+
+    @contextlib.asynccontextmanager
+    async def _refusing(self, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except RefusalError as error:
+            self._plugin.listing.end_allocation()
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+
+    async def _scene(self, size: int) -> Scene:
+        offers, gpus = self._plugin.listed(self._resource), self._plugin.guide.gpus
+        models = {gpus[o.place.gpu].model for o in offers if o.place.gpu in gpus}
+        are_alike = len(models) <= 1 and len({o.place.instance.profile for o in offers}) <= 1
+        matters = not are_alike or any(offer.shape.size > 1 for offer in offers)
+        return await self._plugin.arrivals.scene(self._resource, size, matters=matters)
+
+    def _seating(self, scene: Scene) -> Seating:
+        offers, guide = self._plugin.listed(self._resource), self._plugin.guide
+        own = scene.caller.key if scene.caller else None
+        others = (claim for claim in scene.claims if claim.key != own)
+        promised, taken = commitments(others, scene.grants, offers, guide.sizes)
+        due = Commitments({*promised, *scene.reserved}, taken)
+        # An ended pod's slice counts as free, or a plain pod would be sent to a promised one.
+        records = self._plugin.ledger.allocations
+        given = [id_ for id_ in self._plugin.given if records[id_].pod not in scene.ended]
+        return Seating(offers, guide, due, given)
+
+    async def _choose(self, request: Request, scene: Scene) -> list[str]:
+        plugin, seating = self._plugin, self._seating(scene)
+        if caller := scene.caller:
+            ids = seating.choose(caller, request)
+            if len(ids) == request.size:
+                return ids
+            if caller.want:
+                raise _refusal(caller, seating.shortage(caller.want, request.available))
+        ids = for_placeholder(plugin.listed(self._resource), request, plugin.given)
+        if ids and (not self._flaw(ids) or await self._is_placeholder(ids)):
+            return ids
+        room = request.size
+        if not request.required and any(o.shape.by_memory for o in plugin.listed(self._resource)):
+            # An init container's shares are handed on, so they decide the device for its pod.
+            room = scene.arriving[0] if len(scene.arriving) == 1 else room
+        terms = seating.spared, plugin.listed(self._resource), request, plugin.guide, seating.given
+        return (room > request.size and with_room_for(room, *terms)) or sparing(*terms)
+
+    async def _is_placeholder(self, ids: Collection[str]) -> bool:
+        """Only the placeholder may have several time slices of one device, since it needs all."""
+        draining = (
+            o for o in self._plugin.listed(self._resource) if o.state is OfferState.DRAINING
+        )
+        if set(ids) != {id_ for offer in draining for id_ in offer.ids}:
+            return False
+        requests = await self._plugin.arrivals.cluster.arriving(self._resource)
+        return requests is not None and all(count < len(ids) for count in requests)
+
+    def _flaw(self, ids: Collection[str]) -> str | None:
+        offers = {offer.address.uuid: offer for offer in self._plugin.listed(self._resource)}
+        return flaw(ids, offers, self._plugin.guide.rules)
+
+    async def Allocate(
+        self, request: messages.AllocateRequest, context: Context
+    ) -> messages.AllocateResponse:
+        wanted = [list(container.devices_ids) for container in request.container_requests]
+        ids = [id_ for container in wanted for id_ in container]
+        advised, self._advised = self._advised, {}
+        async with self._refusing(context):
+            callers = [
+                await self._check(each, advised.get(frozenset(each)), context) for each in wanted
+            ]
+        await self._require_offered(ids, context)
+        self._plugin.note_allocation(self._resource, ids)
+        self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
+        await self._plugin.ledger.allocate(self._resource, ids)
+        # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
+        await self._require_offered(ids, context)
+        self._plugin.listing.end_allocation()
+        for caller in filter(None, callers):
+            self._plugin.arrivals.note_served(caller, self._resource)
+        try:
+            responses = map(self._response, wanted, callers)
+            return messages.AllocateResponse(container_responses=responses)
+        except OSError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+
+    async def _check(
+        self, ids: Sequence[str], scene: Scene | None, context: Context
+    ) -> Claim | None:
+        """Returns the container that they are for, unless it is a plain one.
+
+        The kubelet asks for no advice if an init container's devices, or a NUMA node's, just do.
+        """
+        scene = scene or await self._scene(len(ids))
+        await self._require_offered(ids, context)
+        if (caller := scene.caller) and caller.want:
+            if cause := self._seating(scene).flaw(caller.want, ids):
+                raise _refusal(caller, cause)
+        elif (cause := self._flaw(ids)) and not await self._is_placeholder(ids):
+            raise RefusalError(cause)
+        return caller
+
+    def _response(
+        self, ids: Sequence[str], caller: Claim | None
+    ) -> messages.ContainerAllocateResponse:
+        counts = Counter(map(uuid_of, ids))
+        offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
+        if any(offer.shape.shares for offer in offers):
+            offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
+        response = self._plugin.delivery.response([offer.address for offer in offers])
+        want, sizes = caller.want if caller else None, self._plugin.guide.sizes
+        needs = [sizes.need(want.ask, o) if want and o.shape.shares else None for o in offers]
+        response.envs.update(limit_variables(needs))
+        if all(offer.shape.mib for offer in offers):
+            parts = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)
+            mebibytes = ((n and n.mib) or part for n, part in zip(needs, parts, strict=True))
+            response.envs[ALLOWANCE_VARIABLE] = ",".join(map(str, mebibytes))
+        return response
+
+    async def PreStartContainer(
+        self, request: messages.PreStartContainerRequest, context: Context
+    ) -> messages.PreStartContainerResponse:
+        """The kubelet hands a force-deleted pod's device on while its process still runs.
+
+        Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
+        """
+        deadline = time.monotonic() + PRE_START_SECONDS
+        while waiting := self._plugin.vacancy.awaited(map(uuid_of, request.devices_ids)):
+            if time.monotonic() > deadline:
+                message = f"an earlier process may still run in {', '.join(waiting)}"
+                await context.abort(grpc.StatusCode.UNAVAILABLE, message)
+            await sleep_until_set(self._plugin.vacancy.changed, VACATING_SECONDS)
+            self._plugin.wake()
+        return messages.PreStartContainerResponse()
+
+    async def _require_offered(self, ids: Sequence[str], context: Context) -> None:
+        offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}
+        for id_ in ids:
+            if id_ not in offered:
+                message = f"{id_} is not on offer as {self._resource}"
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def _refusal(caller: Claim, cause: str) -> RefusalError:
+    return RefusalError(f"container {caller.container} of {caller.pod.key}: {cause}")

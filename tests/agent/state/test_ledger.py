@@ -1,0 +1,105 @@
+"""What the agent remembers on disk."""
+
+import asyncio
+import json
+import shutil
+
+import pytest
+
+from reslice.agent.state.ledger import Ledger
+from reslice.agent.state.usage import Allocation
+from reslice.model.faults import Fault
+
+SMALL = "nvidia.com/mig-1g.10gb"
+VERSION_1 = """{"version": 1, "serving": true, "allocations": {
+    "MIG-a": {"resource": "nvidia.com/mig-1g.10gb", "pod": null, "shared": false},
+    "GPU-w": {"resource": "nvidia.com/gpu", "pod": "ns/notebook", "shared": true}}}"""
+"""Nodes have this on disk, so every later release must read it."""
+ALLOCATIONS = {
+    "MIG-a": Allocation(resource=SMALL),
+    "GPU-w": Allocation(resource="nvidia.com/gpu", pod="ns/notebook", shared=True),
+}
+
+
+def test_the_file_is_written_in_the_pinned_format(tmp_path):
+    ledger = Ledger(tmp_path)
+    asyncio.run(ledger.start_serving())
+    asyncio.run(ledger.revise({}, ALLOCATIONS))
+    asyncio.run(ledger.note_offers([(SMALL, "MIG-a")]))
+    asyncio.run(ledger.note_faults((Fault(gpu=1, uuid="GPU-w", xid=79, boot="b"),)))
+    assert json.loads((tmp_path / "state.json").read_text()) == json.loads(VERSION_1) | {
+        "offered": [[SMALL, "MIG-a"]],
+        "faults": [
+            {"gpu": 1, "uuid": "GPU-w", "instance": None, "xid": 79, "boot": "b", "lastClear": ""}
+        ],
+    }
+
+
+@pytest.mark.parametrize("text", [VERSION_1, VERSION_1.replace('"pod"', '"added": 1, "pod"')])
+def test_the_pinned_format_is_read_also_with_a_later_releases_fields(tmp_path, text):
+    (tmp_path / "state.json").write_text(text)
+    ledger = Ledger(tmp_path)
+    assert (ledger.serving, ledger.allocations) == (True, ALLOCATIONS)
+
+
+def test_an_allocation_is_on_disk_when_allocate_returns(tmp_path):
+    asyncio.run(Ledger(tmp_path / "new").allocate(SMALL, ["MIG-a"]))
+    restarted = Ledger(tmp_path / "new")
+    assert restarted.allocations == {"MIG-a": Allocation(resource=SMALL)}
+    assert not restarted.serving
+
+
+def test_nothing_is_written_while_nothing_changes(tmp_path):
+    (tmp_path / "state.json").write_text(VERSION_1)
+    ledger = Ledger(tmp_path)
+    asyncio.run(ledger.start_serving())
+    asyncio.run(ledger.revise(ledger.allocations, ALLOCATIONS))
+    assert (tmp_path / "state.json").read_text() == VERSION_1
+
+
+@pytest.mark.parametrize(
+    "content", [b"", b"\xff\x00", VERSION_1[:60].encode(), b"[]", b'{"version": 2}']
+)
+def test_an_unreadable_file_is_set_aside(tmp_path, caplog, content):
+    (tmp_path / "state.json").write_bytes(content)
+    ledger = Ledger(tmp_path)
+    assert (ledger.serving, ledger.allocations) == (False, {})
+    assert (tmp_path / "state.unreadable").read_bytes() == content
+    assert "state.unreadable" in caplog.text
+
+
+@pytest.mark.parametrize("uuid", ["MIG-a", "MIG-b"], ids=["the same device", "another"])
+@pytest.mark.parametrize("allocate_first", [True, False])
+def test_an_allocation_during_a_pass_outlives_that_passes_verdict(tmp_path, uuid, allocate_first):
+    async def race():
+        await ledger.allocate(SMALL, ["MIG-a"])
+        calls = [ledger.revise(ledger.allocations, {}), ledger.allocate(SMALL, [uuid])]
+        await asyncio.gather(*(reversed(calls) if allocate_first else calls))
+
+    ledger = Ledger(tmp_path)
+    asyncio.run(race())
+    assert list(ledger.allocations) == list(Ledger(tmp_path).allocations) == [uuid]
+
+
+def test_a_failing_disk_fails_no_pod_and_is_written_once_it_works(tmp_path, caplog):
+    ledger = Ledger(tmp_path)
+    (tmp_path / "state.new").mkdir()
+    asyncio.run(ledger.allocate(SMALL, ["MIG-a"]))
+    assert "Cannot save" in caplog.text
+    (tmp_path / "state.new").rmdir()
+    asyncio.run(ledger.revise(ledger.allocations, ledger.allocations))
+    assert list(Ledger(tmp_path).allocations) == ["MIG-a"]
+
+
+def test_a_directory_that_is_lost_under_a_running_agent_is_written_again(tmp_path):
+    ledger = Ledger(tmp_path / "state")
+    asyncio.run(ledger.allocate(SMALL, ["MIG-a"]))
+    shutil.rmtree(tmp_path / "state")
+    asyncio.run(ledger.revise(ledger.allocations, ledger.allocations))
+    assert list(Ledger(tmp_path / "state").allocations) == ["MIG-a"]
+
+
+def test_a_folder_in_place_of_the_file_is_set_aside(tmp_path):
+    (tmp_path / "state.json").mkdir()
+    asyncio.run(Ledger(tmp_path).start_serving())
+    assert Ledger(tmp_path).serving
