@@ -66,7 +66,9 @@ class Cluster:
 
     async def view(self) -> View:
         node, raw_pods, placeholders = await asyncio.gather(
-            self._api.get(self._path), self.pods(), self.placeholders()
+            self._api.get(self._path),
+            self._api.list(PODS, fieldSelector=pods_selector(self._node)),
+            self.placeholders(),
         )
         self._node_uid = node["metadata"]["uid"]
         ours = list(map(parse_pod, placeholders))
