@@ -11,6 +11,7 @@ import pynvml
 import pytest
 
 from reslice.agent.gpus import links
+from reslice.agent.gpus.calls import nvml
 from reslice.agent.gpus.driver import Driver
 from reslice.model.annotations import Status, decode_status, encode_status
 from reslice.model.families import family_of
@@ -18,7 +19,7 @@ from reslice.model.hardware import MAX_GPUS, Gpu
 from reslice.model.limits import STATUS_BYTES, stored_bytes
 from reslice.sandbox.driver import SimulatedGpu, wired
 from reslice.sandbox.driver.library import Library
-from tests.agent.gpus.test_nvml import UNKNOWN, UNSUPPORTED, perform, read
+from tests.agent.gpus.test_nvml import UNKNOWN, UNSUPPORTED, perform, read, until_idle
 from tests.sandbox.test_driver import A100, H100
 
 RECORDED = json.loads((Path(__file__).parents[2] / "planning/gpus/topology-cases.json").read_text())
@@ -137,10 +138,14 @@ def test_a_path_query_that_hangs_holds_up_no_reading_and_nvml_stays_open(boot, m
 
     async def scenario(driver):
         await until(driver, lambda _: machine.is_held(PATH))
+        errors = nvml.errors["query"]
         machine.fail("nvmlDeviceGetName", UNKNOWN, gpu=3)  # A reason to reopen NVML.
-        await until(driver, lambda readings: readings[3].error)
+        # No reading need show it: a late failure is replaced by the next answer.
+        await until(driver, lambda _: nvml.errors["query"] > errors)
         machine.start_process(machine.gpu_uuid(3))
         await until(driver, lambda r: not r[3].error and r[3].devices[0].processes)
+        await until_idle(driver)
+        await driver.read()
         assert not shutdowns
         machine.release(PATH)
         await until(driver, lambda r: shutdowns and [r[i].gpu.links for i in r] == BRIDGED)
