@@ -56,8 +56,8 @@ def start_seconds(stage, node, name, layout):
 def measure_delay(plane):
     with stage_on(plane) as stage:
         node = stage.add_node(SimulatedGpu(MODEL), real=True)
-        node.machine.slow(CREATE, CARVE_SECONDS)
-        node.machine.slow(DESTROY, CARVE_SECONDS)
+        node.machine.trouble.slow(CREATE, CARVE_SECONDS)
+        node.machine.trouble.slow(DESTROY, CARVE_SECONDS)
         times = {case: [] for case in CASES}
         for run in range(RUNS):
             for number, (case, layout) in enumerate(CASES.items()):

@@ -71,9 +71,9 @@ class Node:
         self.heal()
 
     def heal(self) -> None:
-        self.machine.heal()
+        self.machine.trouble.heal()
         for call in (CREATE, DESTROY):
-            self.machine.slow(call, CHANGE_SECONDS)
+            self.machine.trouble.slow(call, CHANGE_SECONDS)
 
     def start_agent(self, *flags: str) -> None:
         self._agents.append(
@@ -95,10 +95,10 @@ class Node:
     def start_successor(self) -> None:
         """Return once a second agent stands by, which it does with NVML open."""
         if len(self._agents) == 1:
-            self.machine.hold("nvmlInit")
+            self.machine.trouble.hold("nvmlInit")
             self.start_agent("--standby")
-            wait_until(lambda: self.machine.is_held("nvmlInit"), "a new agent to start")
-            self.machine.release("nvmlInit")
+            wait_until(lambda: self.machine.trouble.is_held("nvmlInit"), "a new agent to start")
+            self.machine.trouble.release("nvmlInit")
 
     def processes(self) -> list[Process]:
         return [self.kubelet.process, *self._agents]

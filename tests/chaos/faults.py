@@ -89,12 +89,12 @@ def _ambush(strike: Strike, condition: Callable):
 @contextmanager
 def _caught_in(strike: Strike, call: str, gpu: int | None = None) -> Iterator[None]:
     node = strike.node
-    node.machine.hold(call, gpu)
+    node.machine.trouble.hold(call, gpu)
     try:
-        _ambush(strike, lambda: node.machine.is_held(call))
+        _ambush(strike, lambda: node.machine.trouble.is_held(call))
         yield
     finally:
-        node.machine.release(call)
+        node.machine.trouble.release(call)
 
 
 @contextmanager
@@ -195,7 +195,7 @@ def fail_nvml(strike: Strike) -> None:
     call, machine = strike.dice.choice(CHANGES), strike.node.machine
     with _caught_in(strike, call):
         strike.begin(call=call)
-        machine.fail(call, strike.dice.choice(ERRORS), times=strike.dice.randint(1, 3))
+        machine.trouble.fail(call, strike.dice.choice(ERRORS), times=strike.dice.randint(1, 3))
     strike.last(3, 6)
     strike.node.heal()
 

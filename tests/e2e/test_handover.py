@@ -32,17 +32,19 @@ def test_a_slice_is_out_of_the_schedulers_hands_before_it_is_destroyed(stage):
     node = stage.add_node(ONE_IDLE, real=True, status_seconds=0.5)
     stage.policy()
     node.await_allocatable({"mig-1g.10gb": 1})
-    node.machine.hold("nvmlComputeInstanceDestroy")
+    node.machine.trouble.hold("nvmlComputeInstanceDestroy")
 
     stage.submit("large", "7g.80gb")
-    wait_until(lambda: node.machine.is_held("nvmlComputeInstanceDestroy"), "the destroy to begin")
+    wait_until(
+        lambda: node.machine.trouble.is_held("nvmlComputeInstanceDestroy"), "the destroy to begin"
+    )
 
     (placeholder,) = stage.placeholders()
     assert placeholder["spec"]["nodeName"] == node.name
     assert placeholder["status"]["phase"] == "Pending"
     assert node.allocatable() == {}
     stage.submit("late", "1g.10gb")
-    node.machine.heal()
+    node.machine.trouble.heal()
     stage.await_running("large")
     stage.await_event("late", "Full", "7g.80gb@0 on GPU 0 (pod large)")
     wait_until(lambda: not stage.placeholders(), "the placeholder to go")
@@ -174,7 +176,7 @@ def test_a_busy_node_is_taken_over_from_a_plugin_with_the_single_strategy(stage)
 
 def test_a_failed_compute_instance_is_tried_again(stage):
     node = stage.add_node(SimulatedGpu("H100-80GB-SXM"))
-    node.machine.fail(CREATE_COMPUTE, pynvml.NVML_ERROR_UNKNOWN)
+    node.machine.trouble.fail(CREATE_COMPUTE, pynvml.NVML_ERROR_UNKNOWN)
     stage.policy()
 
     stage.run("api", "2g.20gb")
@@ -185,7 +187,7 @@ def test_a_failed_compute_instance_is_tried_again(stage):
 
 def test_a_pod_goes_to_another_gpu_when_one_keeps_failing(stage):
     node = stage.add_node(*[SimulatedGpu("H100-80GB-SXM")] * 2)
-    node.machine.fail(CREATE, pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES, times=None, gpu=0)
+    node.machine.trouble.fail(CREATE, pynvml.NVML_ERROR_INSUFFICIENT_RESOURCES, times=None, gpu=0)
     stage.policy()
 
     stage.submit("api", "2g.20gb")
@@ -199,12 +201,12 @@ def test_a_pod_goes_to_another_gpu_when_one_keeps_failing(stage):
 def test_the_next_agent_finishes_what_a_killed_one_began(stage, call):
     node = stage.add_node(ONE_IDLE)
     stage.policy()
-    node.machine.hold(call)
+    node.machine.trouble.hold(call)
     stage.submit("large", "7g.80gb")
-    wait_until(lambda: node.machine.is_held(call), f"the agent to call {call}")
+    wait_until(lambda: node.machine.trouble.is_held(call), f"the agent to call {call}")
 
     node.stop_agent()
-    node.machine.heal()
+    node.machine.trouble.heal()
     node.start_agent()
 
     stage.await_running("large")

@@ -36,14 +36,14 @@ def test_planning_goes_on_after_a_kill_a_freeze_and_a_clean_stop(plane):
         await_line(killed, "Leading as")
         frozen = start("frozen")
         stage.policy()
-        node.machine.hold(CREATE)
+        node.machine.trouble.hold(CREATE)
         stage.submit("first", "7g.80gb")
         stage.await_event("first", "Carving")
         await_line(frozen, "Standing by")
         killed.stop()
         stage.client.patch(PATH, {"spec": {"leaseDurationSeconds": 1}})  # The freeze waits in full.
         wait_until(lambda: stage.pod("first")["status"].get("nominatedNodeName"), "a nomination")
-        node.machine.heal()
+        node.machine.trouble.heal()
         stage.await_running("first")
 
         os.kill(frozen.pid, signal.SIGSTOP)

@@ -84,7 +84,7 @@ def test_prometheus_follows_a_repartition_and_a_change_of_leader(watched):
     prometheus.await_values("reslice_leader", "instance", {first: 1, second: 0})
     assert watched.metered_slices() == set(node.machine.instances(0).values())
 
-    node.machine.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN)
+    node.machine.trouble.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN)
     for name in "abc":
         stage.submit(name, "1g.5gb")
     users |= {f"{name} {watched.use_gpu(name)}": 1 << 30 for name in "abc"}

@@ -107,18 +107,18 @@ def test_a_restarted_kubelet_that_lists_no_pods_yet_costs_no_pod_its_slice(stage
 def test_a_half_made_instance_is_offered_neither_by_its_maker_nor_by_the_next_agent(stage):
     node = stage.add_node(SimulatedGpu(H100), status_seconds=0.2)
     stage.policy()
-    node.machine.fail(CREATE_COMPUTE, pynvml.NVML_ERROR_UNKNOWN)
-    node.machine.hold(CREATE_COMPUTE)
+    node.machine.trouble.fail(CREATE_COMPUTE, pynvml.NVML_ERROR_UNKNOWN)
+    node.machine.trouble.hold(CREATE_COMPUTE)
     stage.submit("api", "2g.20gb")
 
     for _ in range(2):
-        wait_until(lambda: node.machine.is_held(CREATE_COMPUTE), "a half-made instance")
+        wait_until(lambda: node.machine.trouble.is_held(CREATE_COMPUTE), "a half-made instance")
         node.await_passes(2)
         assert (node.offered(), node.allocatable()) == (set(), {})
         node.stop_agent()
         node.start_agent()
 
-    node.machine.release(CREATE_COMPUTE)
+    node.machine.trouble.release(CREATE_COMPUTE)
     stage.await_running("api")
     assert list(node.machine.instances(0).values()) == node.devices("api")
     assert [c.call for c in node.machine.changes() if c.status] == [CREATE_COMPUTE]
@@ -129,14 +129,14 @@ def test_a_slice_removed_by_hand_is_rebuilt_and_one_split_by_hand_is_left_alone(
     stage.policy()
     node.await_done()
     node.await_allocatable({"mig-1g.10gb": 1, "mig-2g.20gb": 1})
-    node.machine.hold(CREATE)
+    node.machine.trouble.hold(CREATE)
 
     node.machine.remove_instance(0, "2g.20gb@2")
     node.wake_agent()
 
-    wait_until(lambda: node.machine.is_held(CREATE), "the agent to rebuild the slice")
+    wait_until(lambda: node.machine.trouble.is_held(CREATE), "the agent to rebuild the slice")
     assert (node.offered(), node.allocatable()) == (existing(node), {"mig-1g.10gb": 1})
-    node.machine.heal()
+    node.machine.trouble.heal()
     node.await_allocatable({"mig-1g.10gb": 1, "mig-2g.20gb": 1})
     sound = existing(node)
 
@@ -171,13 +171,13 @@ def test_after_a_reboot_the_layout_is_rebuilt_and_only_what_exists_is_offered(st
         node.start_agent()
         old_pods, old_uuids = fill(node, "old"), existing(node)
         node.await_done()
-        node.machine.hold(CREATE)
+        node.machine.trouble.hold(CREATE)
 
         node.reboot(new_uuids)
 
-        wait_until(lambda: node.machine.is_held(CREATE), "the agent to rebuild the layout")
+        wait_until(lambda: node.machine.trouble.is_held(CREATE), "the agent to rebuild the layout")
         assert (node.offered(), node.allocatable()) == (set(), {})
-        node.machine.heal()
+        node.machine.trouble.heal()
         given = {uuid for name in fill(node, "new") for uuid in node.devices(name)}
         assert [list(node.machine.instances(gpu)) for gpu in (0, 1)] == list(layouts.values())
         assert given == node.offered() == existing(node)

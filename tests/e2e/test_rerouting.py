@@ -13,13 +13,15 @@ pytestmark = pytest.mark.cluster
 def test_pods_get_round_a_hung_gpu_and_a_placement_that_keeps_failing(stage):
     node = stage.add_node(*[SimulatedGpu("H100-80GB-SXM")] * 3)
     stage.policy()
-    node.machine.hold(CREATE, gpu=0)
-    node.machine.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN, times=None, gpu=2, instance="3g.40gb@4")
+    node.machine.trouble.hold(CREATE, gpu=0)
+    node.machine.trouble.fail(
+        CREATE, pynvml.NVML_ERROR_UNKNOWN, times=None, gpu=2, instance="3g.40gb@4"
+    )
     stage.submit("unlucky", "3g.40gb")
-    wait_until(lambda: node.machine.is_held(CREATE), "the create to hang")
+    wait_until(lambda: node.machine.trouble.is_held(CREATE), "the create to hang")
 
     stage.run("bystander", "7g.80gb")
 
     node.await_annotation("status-holders-2", f"3g.40gb@0={stage.namespace}/unlucky")
-    assert node.machine.is_held(CREATE)
-    node.machine.heal()
+    assert node.machine.trouble.is_held(CREATE)
+    node.machine.trouble.heal()

@@ -103,7 +103,7 @@ def test_a_gpu_without_mig_is_named_to_the_pod_and_the_policy(stage):
 def test_a_restarted_planner_finishes_the_carve_in_flight_without_a_second(stage, planner):
     nodes = stage.add_node(H100), stage.add_node(H100)
     stage.policy()
-    nodes[0].machine.hold(CREATE)
+    nodes[0].machine.trouble.hold(CREATE)
     stage.submit("train", "3g.40gb")
     wait_until(lambda: stage.pod("train")["status"].get("nominatedNodeName"), "a nomination")
 
@@ -111,7 +111,7 @@ def test_a_restarted_planner_finishes_the_carve_in_flight_without_a_second(stage
     planner.start()
     stage.submit("typo", "3g.41gb")
     stage.await_event("typo", "UnknownProfile")
-    nodes[0].machine.heal()
+    nodes[0].machine.trouble.heal()
 
     stage.await_running("train")
     assert [node.done(CREATE) for node in nodes] == [["3g.40gb@4"], []]

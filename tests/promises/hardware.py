@@ -213,7 +213,7 @@ class Hardware:
     def fail(self, call, gpu, status, times=None, **details):
         self._note(f"{call} on GPU {gpu} will fail with {status}, {times=} {details}")
         if call in COMMANDS:
-            self.machine.fail(call, status, times, gpu, **details)
+            self.machine.trouble.fail(call, status, times, gpu, **details)
         else:
             self.troubles.append(Trouble(call, gpu, self.loop.now, status, times))
 
@@ -224,7 +224,7 @@ class Hardware:
 
     def heal(self):
         self._note("NVML is healed")
-        self.machine.heal()
+        self.machine.trouble.heal()
         self.delays.clear()
         while self.troubles:
             self.troubles.pop().over.set()

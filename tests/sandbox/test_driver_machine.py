@@ -72,7 +72,7 @@ def threads(machine):
         try:
             yield pool
         finally:
-            machine.heal()  # Or a failed test would wait for its held threads.
+            machine.trouble.heal()  # Or a failed test would wait for its held threads.
 
 
 def test_an_edit_from_outside_shows_in_the_very_next_call(boot):
@@ -95,12 +95,12 @@ def test_reads_of_an_unchanged_machine_open_no_file(boot, monkeypatch):
 
 def test_a_process_killed_between_two_calls_leaves_half_an_instance(boot):
     machine = boot(A100)
-    machine.hold(CREATE_CI)
-    assert not machine.is_held(CREATE_CI)
+    machine.trouble.hold(CREATE_CI)
+    assert not machine.trouble.is_held(CREATE_CI)
     with carver(machine, 0):
-        until(lambda: machine.is_held(CREATE_CI))
-    assert not machine.is_held(CREATE_CI)
-    machine.release(CREATE_CI)
+        until(lambda: machine.trouble.is_held(CREATE_CI))
+    assert not machine.trouble.is_held(CREATE_CI)
+    machine.trouble.release(CREATE_CI)
     assert inventory() == {"3g.40gb@4": None}
     assert [change.call for change in machine.changes()] == [CREATE_GI]
 
@@ -139,27 +139,29 @@ def test_threads_that_carve_at_once_lose_no_change(boot):
 
 def test_a_held_call_blocks_no_other_and_takes_effect_on_release(boot):
     machine = boot(A100, A100)
-    machine.hold(CREATE_GI, gpu=0)
+    machine.trouble.hold(CREATE_GI, gpu=0)
     with threads(machine) as pool:
         held = pool.submit(create, "3g.40gb@4")
-        until(lambda: machine.is_held(CREATE_GI))
+        until(lambda: machine.trouble.is_held(CREATE_GI))
         create("3g.40gb@4", index=1)
         assert inventory() == {}
-        machine.release(CREATE_GI)
-        assert not machine.is_held(CREATE_GI)
-        machine.hold(CREATE_GI, gpu=0)  # For the next call: it must not catch the released one.
+        machine.trouble.release(CREATE_GI)
+        assert not machine.trouble.is_held(CREATE_GI)
+        machine.trouble.hold(
+            CREATE_GI, gpu=0
+        )  # For the next call: it must not catch the released one.
         held.result(timeout=60)
     assert inventory() == {"3g.40gb@4": None}
 
 
 def test_a_failure_arranged_during_a_hold_strikes_the_held_call(boot):
     machine = boot(A100)
-    machine.hold("nvmlDeviceGetName")
+    machine.trouble.hold("nvmlDeviceGetName")
     with threads(machine) as pool:
         held = pool.submit(nvml.nvmlDeviceGetName, gpu())
-        until(lambda: machine.is_held("nvmlDeviceGetName"))
-        machine.fail("nvmlDeviceGetName", LOST)
-        machine.release("nvmlDeviceGetName")
+        until(lambda: machine.trouble.is_held("nvmlDeviceGetName"))
+        machine.trouble.fail("nvmlDeviceGetName", LOST)
+        machine.trouble.release("nvmlDeviceGetName")
         with refused("GPU_IS_LOST"):
             held.result(timeout=60)
 
@@ -173,8 +175,8 @@ def test_a_slow_call_sleeps_first_and_blocks_no_other(boot, monkeypatch):
         awake.wait(60)
 
     monkeypatch.setattr(library, "time", SimpleNamespace(sleep=sleep, time=time.time))
-    machine.slow(CREATE_CI, 9)
-    machine.slow(CREATE_CI, 0.2)
+    machine.trouble.slow(CREATE_CI, 9)
+    machine.trouble.slow(CREATE_CI, 0.2)
     with threads(machine) as pool:
         slowed = pool.submit(fill, create("3g.40gb@4"))
         until(lambda: naps)
@@ -189,7 +191,7 @@ def test_a_slow_call_sleeps_first_and_blocks_no_other(boot, monkeypatch):
 
 def test_a_failure_strikes_as_often_as_arranged_and_only_its_gpu(boot):
     machine = boot(A100, A100)
-    machine.fail(CREATE_GI, nvml.NVML_ERROR_NO_PERMISSION, times=2, gpu=1)
+    machine.trouble.fail(CREATE_GI, nvml.NVML_ERROR_NO_PERMISSION, times=2, gpu=1)
     create("1g.10gb@0", index=0)
     for _ in range(2):
         with refused("NO_PERMISSION"):
@@ -215,11 +217,11 @@ def test_a_lasting_failure_ends_with_healing(boot, call):
         nvml.nvmlInit()
         return inventory(), nvml.nvmlDeviceGetComputeRunningProcesses(gpu())
 
-    machine.fail(call, LOST, times=None)
+    machine.trouble.fail(call, LOST, times=None)
     for _ in range(3):
         with refused("GPU_IS_LOST"):
             look()
-    machine.heal()
+    machine.trouble.heal()
     assert look() == (machine.instances(0), [])
 
 
@@ -232,7 +234,7 @@ def test_the_log_has_every_attempt_and_nothing_else(boot):
     uuid, gi = inventory()["3g.40gb@4"], gpu_instances()["3g.40gb@4"]
     with refused("INSUFFICIENT_RESOURCES"):
         create("2g.20gb@4")
-    machine.fail("nvmlGpuInstanceDestroy", LOST)
+    machine.trouble.fail("nvmlGpuInstanceDestroy", LOST)
     with refused("GPU_IS_LOST"):
         remove(gi)
     machine.remove_instance(0, "3g.40gb@4")
@@ -255,13 +257,13 @@ def test_the_log_has_every_attempt_and_nothing_else(boot):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda m: m.fail("nvmlDeviceGetCount_v2", LOST), "not a call"),
-        (lambda m: m.is_held("nvmlCreate"), "not a call"),
-        (lambda m: m.fail(CREATE_GI, 0), "needs an error code"),
-        (lambda m: m.fail(CREATE_GI, LOST, times=0), "at least once"),
-        (lambda m: m.fail("nvmlInit", LOST, gpu=0), "no single GPU"),
-        (lambda m: m.hold(CREATE_GI, gpu=1), "no GPU 1 among 1 GPU"),
-        (lambda m: m.slow(CREATE_GI, -1), "cannot take -1 s"),
+        (lambda m: m.trouble.fail("nvmlDeviceGetCount_v2", LOST), "not a call"),
+        (lambda m: m.trouble.is_held("nvmlCreate"), "not a call"),
+        (lambda m: m.trouble.fail(CREATE_GI, 0), "needs an error code"),
+        (lambda m: m.trouble.fail(CREATE_GI, LOST, times=0), "at least once"),
+        (lambda m: m.trouble.fail("nvmlInit", LOST, gpu=0), "no single GPU"),
+        (lambda m: m.trouble.hold(CREATE_GI, gpu=1), "no GPU 1 among 1 GPU"),
+        (lambda m: m.trouble.slow(CREATE_GI, -1), "cannot take -1 s"),
         (lambda m: m.instances(-1), "no GPU -1"),
         (lambda m: m.remove_instance(0, "1g.10gb@0"), "has no instance"),
         (lambda m: m.add_instance(0, "1g.10gb@0", compute="partial"), "no 'partial' compute"),

@@ -177,11 +177,11 @@ def holder_is_force_deleted(track, dice):
     track.await_refusal(pod)
     track.node.await_annotation("status-gpu-0", f"{SLICE}=used")
     machine = track.node.machine
-    machine.hold(PASS_BEGINS)
+    machine.trouble.hold(PASS_BEGINS)
     track.drain()
-    wait_until(lambda: machine.is_held(PASS_BEGINS), "the agent to read its order")
+    wait_until(lambda: machine.trouble.is_held(PASS_BEGINS), "the agent to read its order")
     end = partial(track.client.delete, holder, gracePeriodSeconds=0)
-    _staggered(end, machine.heal, dice.uniform(-0.1, 0.01))
+    _staggered(end, machine.trouble.heal, dice.uniform(-0.1, 0.01))
     return pod
 
 

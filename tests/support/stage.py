@@ -114,10 +114,10 @@ class GpuNode:
     def await_passes(self, count):
         """Let the agent start `count` more passes. Each begins by counting the GPUs."""
         for _ in range(count):
-            self.machine.hold(PASS_BEGINS)
+            self.machine.trouble.hold(PASS_BEGINS)
             self.wake_agent()
-            wait_until(lambda: self.machine.is_held(PASS_BEGINS), "the agent's next pass")
-            self.machine.release(PASS_BEGINS)
+            wait_until(lambda: self.machine.trouble.is_held(PASS_BEGINS), "the agent's next pass")
+            self.machine.trouble.release(PASS_BEGINS)
 
     def done(self, call):
         """The instances for which `call` succeeded, in order."""

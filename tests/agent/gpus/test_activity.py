@@ -51,8 +51,8 @@ def test_figures_that_change_are_read_but_are_no_news(boot, driver):
 def test_a_reading_does_without_utilisation(boot, driver, code):
     machine = boot(WHOLE)
     pid = machine.start_process(machine.gpu_uuid(0))
-    machine.fail("nvmlDeviceGetUtilizationRates", code)
-    machine.fail("nvmlDeviceGetProcessUtilization", code)
+    machine.trouble.fail("nvmlDeviceGetUtilizationRates", code)
+    machine.trouble.fail("nvmlDeviceGetProcessUtilization", code)
     reading = read(driver)[0]
     assert (reading.error, reading.utilisation) == (None, None)
     assert reading.devices[0].memory == (ProcessMemory(pid, 512, None),)
@@ -63,5 +63,5 @@ def test_no_old_figure_outlives_an_error(boot, driver, call):
     machine = boot(WHOLE)
     machine.start_process(machine.gpu_uuid(0))
     assert read(driver)[0].devices[0].memory
-    machine.fail(call, UNKNOWN)
+    machine.trouble.fail(call, UNKNOWN)
     assert read(driver)[0].devices[0].memory == ()

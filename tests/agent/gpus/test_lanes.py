@@ -52,7 +52,7 @@ def running(machine, scenario):
             await driver.read()
             await scenario(driver)
         finally:
-            machine.heal()
+            machine.trouble.heal()
             await until(lambda: not driver.busy)
             watching.cancel()
 
@@ -70,10 +70,10 @@ def running(machine, scenario):
 )
 def test_a_hung_gpu_is_reported_and_holds_up_no_other(boot, monkeypatch, call, work, step, left):
     async def scenario(driver):
-        machine.hold(call, gpu=0)
+        machine.trouble.hold(call, gpu=0)
         if work:
             driver.start(work)
-        await read_until(driver, lambda _: machine.is_held(call))
+        await read_until(driver, lambda _: machine.trouble.is_held(call))
         driver.start(job(1, "3g.40gb@4", "2g.20gb@4"))
         wanted = decode_layout("3g.40gb@0,2g.20gb@4")
         readings = await read_until(driver, lambda readings: readings[1].layout == wanted)
@@ -87,7 +87,7 @@ def test_a_hung_gpu_is_reported_and_holds_up_no_other(boot, monkeypatch, call, w
             patch.setattr(lanes, "PASSING_SECONDS", 0)
             assert (await driver.read())[0].devices == ()
 
-        machine.heal()
+        machine.trouble.heal()
         healed = (await read_until(driver, lambda readings: not readings[0].error))[0]
         assert set(map(str, healed.layout)) == machine.instances(0).keys()
         assert healed.doomed is None
@@ -98,14 +98,14 @@ def test_a_hung_gpu_is_reported_and_holds_up_no_other(boot, monkeypatch, call, w
 
 def test_nvml_is_not_reopened_under_a_call(boot):
     async def scenario(driver):
-        machine.hold("nvmlGpuInstanceCreateComputeInstance", gpu=0)
-        machine.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN, gpu=1)
+        machine.trouble.hold("nvmlGpuInstanceCreateComputeInstance", gpu=0)
+        machine.trouble.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN, gpu=1)
         driver.start(job(0, create="2g.20gb@0"))
-        await until(lambda: machine.is_held("nvmlGpuInstanceCreateComputeInstance"))
+        await until(lambda: machine.trouble.is_held("nvmlGpuInstanceCreateComputeInstance"))
         driver.start(job(1, create="2g.20gb@0"))
         await read_until(driver, lambda readings: readings[1].doomed is None)
         await driver.read()
-        machine.heal()
+        machine.trouble.heal()
         await until(lambda: not driver.working)
         assert [failed.gpu for failed, _ in driver.failures] == [1]
 
@@ -115,7 +115,7 @@ def test_nvml_is_not_reopened_under_a_call(boot):
 
 def test_a_placement_that_fails_does_not_stop_the_others_of_its_job(boot):
     async def scenario(driver):
-        machine.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN, None, instance="2g.20gb@0")
+        machine.trouble.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN, None, instance="2g.20gb@0")
         driver.start(job(0, create="2g.20gb@0,3g.40gb@4"))
         await until(lambda: driver.failures)
         assert driver.failures[0][1] == "cannot create 2g.20gb@0: Unknown Error"
@@ -130,20 +130,20 @@ def test_a_driver_that_hangs_from_the_start_is_reported(boot, monkeypatch):
         driver = Driver(None, lambda: None)
         with pytest.raises(DriverError, match="NVML has not answered"):
             await driver.read()
-        machine.heal()
+        machine.trouble.heal()
         await until(lambda: driver._count)
         assert len((await driver.read())[0].devices) == 2
 
     monkeypatch.setattr(driver_module, "HUNG_SECONDS", 0.01)
     machine = boot(HALVES)
-    machine.hold("nvmlInit")
+    machine.trouble.hold("nvmlInit")
     asyncio.run(scenario())
 
 
 def test_xids_are_heard_from_a_lost_gpu_and_beside_a_hung_one(boot):
     async def scenario(driver):
-        machine.hold("nvmlDeviceGetName", gpu=0)
-        readings = await read_until(driver, lambda _: machine.is_held("nvmlDeviceGetName"))
+        machine.trouble.hold("nvmlDeviceGetName", gpu=0)
+        readings = await read_until(driver, lambda _: machine.trouble.is_held("nvmlDeviceGetName"))
         machine.raise_xid(1, 94, "3g.40gb@4")
         await until(lambda: driver.xids)
         machine.raise_xid(2, 79)
@@ -163,7 +163,7 @@ def test_xids_are_still_heard_after_nvml_has_started_over(boot, upheaval):
             machine.reboot()
         else:
             if upheaval == "failure":
-                machine.fail("nvmlDeviceSetMigMode", pynvml.NVML_ERROR_UNKNOWN)
+                machine.trouble.fail("nvmlDeviceSetMigMode", pynvml.NVML_ERROR_UNKNOWN)
             driver.start(job(0, "whole"))
             await until(lambda: not driver.working)
         await read_until(driver, lambda _: not driver.busy and machine.is_watched(0))
@@ -189,15 +189,15 @@ def test_a_driver_without_events_is_served_all_the_same(boot, caplog, symbol):
 
 def test_nvml_starts_over_after_another_process_has_changed_a_gpu(boot):
     async def scenario(driver):
-        machine.hold("nvmlShutdown")
+        machine.trouble.hold("nvmlShutdown")
         driver.start(job(0, "3g.40gb@0"))
         await read_until(driver, lambda readings: len(readings[0].layout) == 1)
         await driver.read()
-        assert not machine.is_held("nvmlShutdown")
+        assert not machine.trouble.is_held("nvmlShutdown")
 
         machine.remove_instance(0, "3g.40gb@4")
 
-        await read_until(driver, lambda _: machine.is_held("nvmlShutdown"))
+        await read_until(driver, lambda _: machine.trouble.is_held("nvmlShutdown"))
 
     machine = boot(HALVES)
     running(machine, scenario)

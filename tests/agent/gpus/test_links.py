@@ -64,7 +64,7 @@ def test_links_equal_go_gpuallocators_scores(boot, driver, topology, recorded):
 def test_links_to_an_nvswitch_connect_every_pair(boot, driver, hidden):
     machine = boot(*wired("nvswitch", [replace(WHOLE, vm="passthrough" if hidden else None)] * 4))
     if hidden:
-        machine.fail("nvmlDeviceGetNvLinkRemoteDeviceType", UNSUPPORTED, None)
+        machine.trouble.fail("nvmlDeviceGetNvLinkRemoteDeviceType", UNSUPPORTED, None)
     assert rows(driver)[0] == (0, 1250, 1210, 1210)
 
 
@@ -83,14 +83,14 @@ def test_readings_do_without_each_query(boot, driver, symbol):
 @pytest.mark.parametrize("call", [symbol.partition("_")[0] for symbol in QUERIES])
 def test_errors_take_nothing_away_and_what_they_hid_is_asked_again(boot, driver, eager, call):
     machine = boot(*wired("bridges", [replace(WHOLE, vm="passthrough", name="Z900")] * 4))
-    machine.fail(call, UNKNOWN)
+    machine.trouble.fail(call, UNKNOWN)
     right = gpus(driver)
     assert [gpu.links for gpu in right] == BRIDGED
-    machine.fail(call, UNKNOWN, None)
+    machine.trouble.fail(call, UNKNOWN, None)
     assert gpus(driver) == right
     successor = Driver(None, lambda: None)
     assert gpus(successor) != right
-    machine.heal()
+    machine.trouble.heal()
     assert gpus(successor) == right
 
 
@@ -126,7 +126,7 @@ def test_a_lost_gpu_keeps_its_links_and_hides_nobody_elses(boot, driver, eager):
 
 def test_a_path_query_that_hangs_holds_up_no_reading_and_nvml_stays_open(boot, monkeypatch):
     machine = boot(*wired("bridges", [WHOLE] * 4))
-    machine.hold(PATH)
+    machine.trouble.hold(PATH)
     shutdowns, shut_down = [], pynvml.nvmlShutdown
     monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: shutdowns.append(shut_down()))
     monkeypatch.setattr("reslice.agent.gpus.driver.PATIENCE_SECONDS", 0.05)
@@ -137,9 +137,9 @@ def test_a_path_query_that_hangs_holds_up_no_reading_and_nvml_stays_open(boot, m
             assert time.monotonic() < deadline
 
     async def scenario(driver):
-        await until(driver, lambda _: machine.is_held(PATH))
+        await until(driver, lambda _: machine.trouble.is_held(PATH))
         errors = nvml.errors["query"]
-        machine.fail("nvmlDeviceGetName", UNKNOWN, gpu=3)  # A reason to reopen NVML.
+        machine.trouble.fail("nvmlDeviceGetName", UNKNOWN, gpu=3)  # A reason to reopen NVML.
         # No reading need show it: a late failure is replaced by the next answer.
         await until(driver, lambda _: nvml.errors["query"] > errors)
         machine.start_process(machine.gpu_uuid(3))
@@ -147,13 +147,13 @@ def test_a_path_query_that_hangs_holds_up_no_reading_and_nvml_stays_open(boot, m
         await until_idle(driver)
         await driver.read()
         assert not shutdowns
-        machine.release(PATH)
+        machine.trouble.release(PATH)
         await until(driver, lambda r: shutdowns and [r[i].gpu.links for i in r] == BRIDGED)
 
     try:
         asyncio.run(scenario(Driver(None, lambda: None)))
     finally:
-        machine.heal()
+        machine.trouble.heal()
 
 
 @pytest.mark.parametrize(
@@ -172,7 +172,7 @@ def test_a_switch_needs_a_reboot_on_an_ampere_in_a_virtual_machine(boot, driver,
 
 def test_without_the_architecture_a_known_model_stands_in(boot, driver):
     machine = boot(SimulatedGpu(A100, vm="passthrough"), SimulatedGpu(H100, vm="passthrough"))
-    machine.fail("nvmlDeviceGetArchitecture", UNSUPPORTED, None)
+    machine.trouble.fail("nvmlDeviceGetArchitecture", UNSUPPORTED, None)
     assert [gpu.switch_needs_reboot for gpu in gpus(driver)] == [True, False]
 
 

@@ -132,18 +132,18 @@ def test_a_gpu_without_mig_is_one_whole_device(boot, driver):
 
 
 def test_a_gpu_without_mig_need_not_report_its_memory(boot, driver):
-    boot(SimulatedGpu.without_mig()).fail("nvmlDeviceGetMemoryInfo", UNSUPPORTED, None)
+    boot(SimulatedGpu.without_mig()).trouble.fail("nvmlDeviceGetMemoryInfo", UNSUPPORTED, None)
     assert read(driver)[0].error is None
     assert states(driver) == "whole=free"
 
 
 def test_a_gpu_with_mig_must_report_the_memory_that_names_its_profiles(boot, driver):
-    boot(HALVES).fail("nvmlDeviceGetMemoryInfo", UNSUPPORTED, None)
+    boot(HALVES).trouble.fail("nvmlDeviceGetMemoryInfo", UNSUPPORTED, None)
     assert read(driver)[0].error == "NVML cannot read it: Not Supported"
 
 
 def test_a_failed_mode_query_does_not_pass_a_partitioned_gpu_off_as_whole(boot, driver):
-    boot(HALVES).fail("nvmlDeviceGetMigMode", pynvml.NVML_ERROR_INVALID_ARGUMENT)
+    boot(HALVES).trouble.fail("nvmlDeviceGetMigMode", pynvml.NVML_ERROR_INVALID_ARGUMENT)
     reading = read(driver)[0]
     assert (reading.devices, reading.error) == ((), "NVML cannot read it: Invalid Argument")
 
@@ -181,13 +181,13 @@ def test_work_goes_on_without_a_query_that_is_not_essential(boot, driver, symbol
     if missing:
         remove_symbols(f"{symbol}.*")
     else:
-        machine.fail(symbol, UNSUPPORTED, None)
+        machine.trouble.fail(symbol, UNSUPPORTED, None)
     assert perform(driver, "3g.40gb@0", "4g.40gb@0") is None
     assert states(driver) == "4g.40gb@0=free,3g.40gb@4=free"
 
 
 def test_existing_slices_are_served_although_their_placements_cannot_be_listed(boot, driver):
-    boot(HALVES).fail("nvmlDeviceGetGpuInstancePossiblePlacements", UNSUPPORTED, None)
+    boot(HALVES).trouble.fail("nvmlDeviceGetGpuInstancePossiblePlacements", UNSUPPORTED, None)
     assert "nvidia.com/mig-3g.40gb" in Survey(read(driver), Usage((), {})).resources
 
 
@@ -209,15 +209,15 @@ def test_hoppers_1g_20gb_gets_the_compute_profile_with_all_its_multiprocessors(b
 
 def test_an_instance_whose_compute_instance_fails_is_rolled_back(boot, driver):
     machine = boot(H100)
-    machine.fail("nvmlGpuInstanceCreateComputeInstance", UNKNOWN)
+    machine.trouble.fail("nvmlGpuInstanceCreateComputeInstance", UNKNOWN)
     assert perform(driver, create="2g.20gb@0") == "cannot create 2g.20gb@0: Unknown Error"
     assert machine.instances(0) == {}
 
 
 def test_a_half_made_instance_is_completed_in_place(boot, driver):
     machine = boot(H100)
-    machine.fail("nvmlGpuInstanceCreateComputeInstance", UNKNOWN)
-    machine.fail("nvmlGpuInstanceDestroy", pynvml.NVML_ERROR_IN_USE)
+    machine.trouble.fail("nvmlGpuInstanceCreateComputeInstance", UNKNOWN)
+    machine.trouble.fail("nvmlGpuInstanceDestroy", pynvml.NVML_ERROR_IN_USE)
     assert perform(driver, create="2g.20gb@0") == "cannot create 2g.20gb@0: Unknown Error"
     assert states(driver) == "2g.20gb@0=incomplete"
     before = len(machine.changes())
@@ -227,7 +227,7 @@ def test_a_half_made_instance_is_completed_in_place(boot, driver):
 
 
 def test_a_half_destroyed_instance_is_finished_off(boot, driver):
-    boot(HALVES).fail("nvmlGpuInstanceDestroy", pynvml.NVML_ERROR_IN_USE)
+    boot(HALVES).trouble.fail("nvmlGpuInstanceDestroy", pynvml.NVML_ERROR_IN_USE)
     assert perform(driver, "3g.40gb@0") == "cannot destroy 3g.40gb@0: In use by another client"
     assert states(driver) == "3g.40gb@0=incomplete,3g.40gb@4=free"
     assert perform(driver, "3g.40gb@0") is None
@@ -254,7 +254,7 @@ def test_a_process_protects_its_own_instance_only(boot, driver, kind):
 )
 def test_nothing_is_destroyed_while_processes_cannot_be_listed(boot, driver, call, code):
     machine = boot(HALVES)
-    machine.fail(call, code, None)
+    machine.trouble.fail(call, code, None)
     assert perform(driver, "3g.40gb@0").endswith("NVML cannot list its processes")
     assert machine.changes() == []
 
@@ -287,7 +287,7 @@ def test_a_compute_instance_whose_mig_device_is_hidden_is_not_taken_for_half_mad
     boot, driver, code
 ):
     machine = boot(HALVES)
-    machine.fail("nvmlDeviceGetMigDeviceHandleByIndex", code, None)
+    machine.trouble.fail("nvmlDeviceGetMigDeviceHandleByIndex", code, None)
     assert "no MIG device" in perform(driver, "3g.40gb@0")
     assert machine.changes() == []
     assert "no MIG device" in read(driver)[0].error
@@ -375,7 +375,7 @@ def test_a_blocked_reset_is_reported_as_a_pending_switch(boot, driver):
 def test_a_lost_gpu_loses_its_devices_and_its_neighbour_does_not(boot, driver, code):
     machine = boot(HALVES, HALVES)
     before = read(driver)
-    machine.fail("nvmlDeviceGetHandleByIndex", code, None, gpu=0)
+    machine.trouble.fail("nvmlDeviceGetHandleByIndex", code, None, gpu=0)
     after = read(driver)
     assert (after[0].gpu, after[0].devices) == (before[0].gpu, ())
     assert after[0].error == f"NVML cannot read it: {pynvml.NVMLError(code)}"
@@ -385,7 +385,7 @@ def test_a_lost_gpu_loses_its_devices_and_its_neighbour_does_not(boot, driver, c
 def test_a_passing_read_error_keeps_the_devices(boot, driver):
     machine = boot(HALVES)
     before = read(driver)[0]
-    machine.fail("nvmlDeviceGetGpuInstances", UNKNOWN)
+    machine.trouble.fail("nvmlDeviceGetGpuInstances", UNKNOWN)
     during = read(driver)[0]
     assert (during.devices, during.error) == (before.devices, "NVML cannot read it: Unknown Error")
     assert read(driver)[0] == before
@@ -394,18 +394,18 @@ def test_a_passing_read_error_keeps_the_devices(boot, driver):
 def test_a_read_error_that_lasts_counts_as_a_lost_gpu(boot, driver, monkeypatch):
     machine = boot(HALVES)
     before = read(driver)[0]
-    machine.fail("nvmlDeviceGetHandleByIndex", UNKNOWN, None)
+    machine.trouble.fail("nvmlDeviceGetHandleByIndex", UNKNOWN, None)
     assert read(driver)[0].devices == before.devices
     monkeypatch.setattr(lanes, "PASSING_SECONDS", 0)
     assert read(driver)[0].devices == ()
-    machine.heal()
+    machine.trouble.heal()
     assert read(driver)[0] == before
 
 
 def test_a_driver_that_goes_away_takes_its_devices_with_it(boot, driver, monkeypatch):
     machine = boot(HALVES)
     before = read(driver)[0]
-    machine.fail("nvmlDeviceGetCount", pynvml.NVML_ERROR_DRIVER_NOT_LOADED, None)
+    machine.trouble.fail("nvmlDeviceGetCount", pynvml.NVML_ERROR_DRIVER_NOT_LOADED, None)
     during = read(driver)[0]
     assert (during.devices, "Driver Not Loaded" in during.error) == (before.devices, True)
     monkeypatch.setattr(lanes, "PASSING_SECONDS", 0)
@@ -415,7 +415,7 @@ def test_a_driver_that_goes_away_takes_its_devices_with_it(boot, driver, monkeyp
 def test_a_read_error_does_not_bring_back_what_was_just_destroyed(boot, driver):
     machine = boot(HALVES)
     assert perform(driver, "3g.40gb@0") is None
-    machine.fail("nvmlDeviceGetGpuInstances", UNKNOWN)
+    machine.trouble.fail("nvmlDeviceGetGpuInstances", UNKNOWN)
     assert read(driver)[0].layout == decode_layout("3g.40gb@4")
 
 

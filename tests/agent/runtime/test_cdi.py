@@ -150,7 +150,7 @@ def test_after_a_failure_only_new_devices_are_unresolved(driver, delivery, file)
     before = file.read_text()
     driver.machine.add_instance(0, "1g.10gb@1")
     devices, new = driver.devices(), driver.machine.instances(0)["1g.10gb@1"]
-    driver.machine.fail("nvmlDeviceGetHandleByIndex", pynvml.NVML_ERROR_GPU_IS_LOST)
+    driver.machine.trouble.fail("nvmlDeviceGetHandleByIndex", pynvml.NVML_ERROR_GPU_IS_LOST)
 
     assert prepare(delivery, devices) == {
         new: f"{delivery.nvidia_ctk} exited with status 1: failed to generate CDI spec: GPU is lost"

@@ -109,7 +109,7 @@ def test_an_unknown_model_and_every_odd_state_survive_the_round_trip(tmp_path, f
     machine.add_instance(3, "3g.40gb@4", "partial")
     machine.add_instance(3, "1g.10gb@0", "none")
     machine.lose_gpu(4)
-    machine.fail("nvmlDeviceGetGpuInstances", pynvml.NVML_ERROR_NO_PERMISSION, None, gpu=5)
+    machine.trouble.fail("nvmlDeviceGetGpuInstances", pynvml.NVML_ERROR_NO_PERMISSION, None, gpu=5)
 
     result = local(machine, *flags)
 

@@ -58,8 +58,8 @@ def _run(binaries: Path | None, keep: bool) -> None:
         machines = {name: Machine.create(plane.root / name, gpus) for name, gpus in NODES.items()}
         kubelets = {}
         for name, machine in machines.items():
-            machine.slow("nvmlDeviceCreateGpuInstanceWithPlacement", _CARVE_SECONDS)
-            machine.slow("nvmlGpuInstanceDestroy", _CARVE_SECONDS)
+            machine.trouble.slow("nvmlDeviceCreateGpuInstanceWithPlacement", _CARVE_SECONDS)
+            machine.trouble.slow("nvmlGpuInstanceDestroy", _CARVE_SECONDS)
             kubelets[name] = stack.enter_context(stand_in_node(plane, name))
             stack.enter_context(deployment.agent(plane, kubelets[name], machine))
         Story(console, Observer(plane.client), machines, kubelets).tell()

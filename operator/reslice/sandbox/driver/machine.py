@@ -10,11 +10,12 @@ from typing import Any, Literal
 import pynvml
 
 from reslice.model.layouts import Instance
-from reslice.model.text import counted, quoted
+from reslice.model.text import quoted
 from reslice.sandbox.driver.boards import SimulatedGpu, board_of
 from reslice.sandbox.driver.gpus import NO_ID, Gpu, GpuInstance, Process, ProcessKind
-from reslice.sandbox.driver.library import CALLS, CALLS_WITHOUT_GPU, COMMANDS, Library
-from reslice.sandbox.driver.store import Change, Edit, State, Store, Trouble, Xid
+from reslice.sandbox.driver.library import Library
+from reslice.sandbox.driver.store import Change, Edit, State, Store, Xid
+from reslice.sandbox.driver.troubles import Troublemaker
 
 Compute = Literal["full", "none", "partial"]
 
@@ -28,6 +29,7 @@ class Machine:
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
         self._store = Store(self.directory)
+        self.trouble = Troublemaker(self._store)
         self._displaced: list[Any] = []
 
     @classmethod
@@ -73,21 +75,21 @@ class Machine:
         return len(self._store.read().gpus)
 
     def gpu_uuid(self, gpu: int) -> str:
-        return _gpu(self._store.read(), gpu).uuid
+        return self._store.read().gpu(gpu).uuid
 
     def minor_number(self, gpu: int) -> int:
-        return _gpu(self._store.read(), gpu).minor
+        return self._store.read().gpu(gpu).minor
 
     def mig_enabled(self, gpu: int) -> bool:
-        return _gpu(self._store.read(), gpu).mig
+        return self._store.read().gpu(gpu).mig
 
     def mig_pending(self, gpu: int) -> bool:
         """The mode that a reset would bring."""
-        return _gpu(self._store.read(), gpu).pending_mig
+        return self._store.read().gpu(gpu).pending_mig
 
     def instances(self, gpu: int) -> dict[str, str | None]:
         """Each instance, left to right, with the UUID of its first MIG device if it has one."""
-        found = _gpu(self._store.read(), gpu)
+        found = self._store.read().gpu(gpu)
         return {
             str(instance): _first_uuid(found, instance)
             for instance in sorted(found.instances, key=lambda instance: instance.start)
@@ -103,13 +105,13 @@ class Machine:
 
     def is_watched(self, gpu: int) -> bool:
         """Whether a live process would hear of an XID on this GPU."""
-        return self._store.is_present(_gpu(self._store.read(), gpu).watch_mark)
+        return self._store.is_present(self._store.read().gpu(gpu).watch_mark)
 
     # Handling the hardware
 
     def add_instance(self, gpu: int, instance: str, compute: Compute = "full") -> None:
         with self._store.edit() as state:
-            found = _gpu(state, gpu)
+            found = state.gpu(gpu)
             _add_instance(found, instance, compute)
             made = _first_uuid(found, found.instances[-1])
             self._store.log_edit(
@@ -118,7 +120,7 @@ class Machine:
 
     def remove_instance(self, gpu: int, instance: str) -> None:
         with self._store.edit() as state:
-            found = _gpu(state, gpu)
+            found = state.gpu(gpu)
             doomed = _instance(found, instance)
             gone = _first_uuid(found, doomed)
             for device in found.devices_of(doomed):
@@ -191,13 +193,13 @@ class Machine:
     def lose_gpu(self, gpu: int) -> None:
         """Until a reboot, every call on it returns GPU_IS_LOST. This raises no XID."""
         with self._store.edit() as state:
-            _gpu(state, gpu).lost = True
+            state.gpu(gpu).lost = True
             self._store.log_edit(state, Edit("lose_gpu", gpu, None, None, None, time.time()))
 
     def raise_xid(self, gpu: int, xid: int, instance: str | None = None) -> None:
         """Report a fault of one instance or of the whole GPU, to those who watch it right now."""
         with self._store.edit() as state:
-            found = _gpu(state, gpu)
+            found = state.gpu(gpu)
             instance_id, compute_id, hit = NO_ID, NO_ID, None
             if instance:
                 faulty = _instance(found, instance)
@@ -206,98 +208,15 @@ class Machine:
             state.xids.append(Xid(gpu, found.resets, xid, instance_id, compute_id))
             self._store.log_edit(state, Edit("raise_xid", gpu, instance, hit, xid, time.time()))
 
-    # Making trouble. `call` is pynvml's function name, without a version suffix.
-
-    def slow(self, call: str, seconds: float, gpu: int | None = None) -> None:
-        """Delay each call before it takes effect, in place of any earlier such delay."""
-        if seconds < 0:
-            raise ValueError(f"a call cannot take {seconds} s")
-        with self._troubling(call, gpu) as state:
-            state.troubles = [
-                t for t in state.troubles if not (t.seconds and (t.call, t.gpu) == (call, gpu))
-            ]
-            if seconds:
-                state.troubles.append(Trouble(call, gpu, seconds=seconds))
-
-    def fail(
-        self,
-        call: str,
-        code: int,
-        times: int | None = 1,
-        gpu: int | None = None,
-        instance: str | None = None,
-        after_effect: bool = False,
-    ) -> None:
-        """Make the next calls (None: all) return `code`, or only those that change `instance`.
-
-        They have no effect, unless `after_effect`: then the caller is misled, and the log is not.
-        """
-        if (instance or after_effect) and call not in COMMANDS:
-            raise ValueError(f"{call} changes nothing")
-        if instance and call == "nvmlDeviceSetMigMode":
-            raise ValueError(f"{call} concerns no instance")
-        place = str(Instance.parse(instance)) if instance else None
-        if code == pynvml.NVML_SUCCESS or (times is not None and times < 1):
-            raise ValueError("a failure needs an error code, and happens at least once")
-        with self._troubling(call, gpu) as state:
-            state.troubles.append(
-                Trouble(
-                    call, gpu, status=code, times=times, instance=place, after_effect=after_effect
-                )
-            )
-
-    def hold(self, call: str, gpu: int | None = None) -> None:
-        """Block callers before the call takes effect, until `release`."""
-        with self._troubling(call, gpu) as state:
-            state.last_hold += 1
-            state.troubles.append(Trouble(call, gpu, hold=state.last_hold))
-
-    def release(self, call: str) -> None:
-        with self._troubling(call) as state:
-            state.troubles = [t for t in state.troubles if not (t.hold and t.call == call)]
-
-    def is_held(self, call: str) -> bool:
-        """Whether a live caller is blocked in the call right now."""
-        _check_call(call)
-        holds = [t.hold for t in self._store.read().troubles if t.hold and t.call == call]
-        return any(self._store.is_present(f"hold-{hold}") for hold in holds)
-
-    def heal(self) -> None:
-        """End every delay, failure and hold."""
-        with self._store.edit() as state:
-            state.troubles = []
-
     @contextmanager
     def _editing(self, gpu: int) -> Iterator[Gpu]:
         with self._store.edit() as state:
-            yield _gpu(state, gpu)
-
-    @contextmanager
-    def _troubling(self, call: str, gpu: int | None = None) -> Iterator[State]:
-        """Refuse trouble that could never strike, since a test would then pass untested."""
-        _check_call(call)
-        with self._store.edit() as state:
-            if gpu is not None:
-                if call in CALLS_WITHOUT_GPU:
-                    raise ValueError(f"{call} concerns no single GPU")
-                _gpu(state, gpu)
-            yield state
+            yield state.gpu(gpu)
 
 
 def _put_under_pynvml(library: Any) -> None:
     pynvml.nvmlLib = library
     pynvml._nvmlGetFunctionPointer_cache.clear()
-
-
-def _check_call(call: str) -> None:
-    if call not in CALLS:
-        raise ValueError(f"{quoted(call)} is not a call of the simulated driver")
-
-
-def _gpu(state: State, index: int) -> Gpu:
-    if not 0 <= index < len(state.gpus):
-        raise ValueError(f"there is no GPU {index} among {counted(len(state.gpus), 'GPU')}")
-    return state.gpus[index]
 
 
 def _change_process(state: State, pid: int, **figures: Any) -> None:

@@ -49,7 +49,7 @@ def replica_of(inventory: Inventory, directory: Path) -> Machine:
         elif gpu.error:
             # Only the listing of instances or processes can fail once the board has been read.
             call = "nvmlDeviceGetGpuInstances"
-            machine.fail(call, _code_of(gpu.error), times=None, gpu=gpu.index)
+            machine.trouble.fail(call, _code_of(gpu.error), times=None, gpu=gpu.index)
     return machine
 
 

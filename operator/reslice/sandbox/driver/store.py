@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from pynvml import NVML_ERROR_GPU_IS_LOST
 
+from reslice.model.text import counted
 from reslice.sandbox.driver.gpus import Gpu
 
 _VERSION_BYTES = 8
@@ -104,6 +105,11 @@ class State:
                     fault.times -= 1
                 return fault
         return None
+
+    def gpu(self, index: int) -> Gpu:
+        if not 0 <= index < len(self.gpus):
+            raise ValueError(f"there is no GPU {index} among {counted(len(self.gpus), 'GPU')}")
+        return self.gpus[index]
 
 
 class Store:
