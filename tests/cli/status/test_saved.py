@@ -166,7 +166,8 @@ def test_many_nodes_get_a_summary_and_named_ones_a_picture(tmp_path):
 
     assert summary.startswith("60 nodes with 270 GPUs")
     assert "... and 22 more" in summary
-    assert len(summary.splitlines()) < 80
+    assert len(summary.splitlines()) < 50
+    assert summary.count(": Fragmented\n") == named.count(": Fragmented\n") == 1
     assert [text.count("  GPU ") for text in (summary, named)] == [0, 8]
     assert run("status", "-f", path, "-o", "wide").stdout.count("  GPU ") == 270
 

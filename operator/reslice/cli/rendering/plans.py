@@ -163,16 +163,19 @@ def show_notes(screen: Screen, cluster: Cluster, plan: Plan, of_nodes: bool = Tr
         screen.say(note, 2, "yellow")
 
 
-def show_waiting(screen: Screen, waiting: Iterable[Waiting]) -> None:
+def show_waiting(screen: Screen, waiting: Iterable[Waiting], briefly: bool = False) -> None:
     groups: dict[Reason, dict[str, list[str]]] = {}
     for one in waiting:
         groups.setdefault(one.reason, {}).setdefault(one.message, []).append(one.pod.key)
     tally = Counter({reason: sum(map(len, group.values())) for reason, group in groups.items()})
     screen.heading(f"Waiting: {', '.join(f'{n} {reason}' for reason, n in tally.most_common())}")
     # Each reason gets its share of the lines, so that a rare one is not buried.
-    share = max(SHOWN_CAUSES // len(groups), 2)
+    share = 1 if briefly else max(SHOWN_CAUSES // len(groups), 2)
     for reason, _ in tally.most_common():
-        for message, pods in screen.first(list(groups[reason].items()), share):
+        causes = list(groups[reason].items())
+        if briefly:
+            causes.sort(key=lambda cause: -len(cause[1]))
+        for message, pods in screen.first(causes, share):
             screen.say(f"{listed(pods, 3)}: {reason}", 2, "yellow")
             screen.say(message, 4)
     screen.say("`reslice explain POD` tells more, node by node.", 2, "dim")

@@ -38,25 +38,26 @@ def new_console(soft_wrap: bool = False) -> Console:
 
 
 class Screen:
-    def __init__(self) -> None:
+    def __init__(self, write: Callable[[str], object] | None = None) -> None:
         self._console = new_console(soft_wrap=True)
+        self._write = write or sys.stdout.write
+        self._is_terminal = self._console.is_terminal
 
     def say(self, text: str, indent: int = 0, style: str = "") -> None:
         """Only a terminal gets wrapped lines, so that grep finds a whole sentence."""
         line = " " * indent + printable(text, 2000)
-        if self._console.is_terminal:
+        if self._is_terminal:
             hanging = " " * (indent + 2)
             width = max(self._console.width, 40)
             line = textwrap.fill(line, width, subsequent_indent=hanging, break_on_hyphens=False)
-        self._console.print(Text(line, style))
+        self.draw([Text(line, style)])
 
     @classmethod
     def rendered(cls, draw: Callable[["Screen"], None]) -> str:
-        """What `draw` would show. A screen that has frames would mix the last one in."""
-        screen = cls()
-        with screen._console.capture() as capture:
-            draw(screen)
-        return capture.get()
+        """What `draw` would show."""
+        lines: list[str] = []
+        draw(cls(lines.append))
+        return "".join(lines)
 
     @contextmanager
     def frames(self, in_place: bool) -> Iterator[Callable[[str], None]]:
@@ -68,12 +69,18 @@ class Screen:
             yield lambda frame: live.update(Text.from_ansi(frame.rstrip("\n")), refresh=True)
 
     def heading(self, text: str) -> None:
-        self._console.print()
+        self._write("\n")
         self.say(text, style="bold")
 
     def draw(self, lines: Iterable[Text]) -> None:
         for line in lines:
+            # rich's layout takes seconds for a thousand nodes, so plain text goes around it.
+            self._write(self._styled(line) if self._console.color_system else f"{line.plain}\n")
+
+    def _styled(self, line: Text) -> str:
+        with self._console.capture() as capture:
             self._console.print(line)
+        return capture.get()
 
     def table(self, rows: Sequence[Sequence[str]], indent: int = 2) -> None:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

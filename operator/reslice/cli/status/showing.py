@@ -18,6 +18,8 @@ from reslice.model.text import counted, listed
 from reslice.planning.decisions import devices_text
 
 SHOWN_LINES = 8
+MANY_WAITING = 20
+"""With more, each reason shows only its commonest cause."""
 
 
 def show(overview: Overview, readings: Mapping[str, Reading]) -> None:
@@ -37,9 +39,11 @@ def draw(screen: Screen, overview: Overview, readings: Mapping[str, Reading]) ->
         _summarise(screen, overview)
     placed = [f"{p.pod.key}: {p.devices} of {p.node}" for p in overview.placed]
     _section(screen, "Placed, and not bound yet", placed)
-    if overview.plan.waiting:
-        show_waiting(screen, overview.plan.waiting)
+    if waiting := overview.plan.waiting:
+        show_waiting(screen, waiting, briefly=len(waiting) > MANY_WAITING)
     show_notes(screen, overview.cluster, overview.plan, of_nodes=False)
+    if not overview.is_detailed:
+        screen.heading("`reslice status NODE` draws a node, and -o wide all of them.")
 
 
 def _headline(overview: Overview) -> str:
@@ -158,7 +162,6 @@ def _summarise(screen: Screen, overview: Overview) -> None:
     _section(screen, "Problems", problems, "red")
     changing = [f"{facts.node.name}: {line}" for facts in nodes for line in _in_flight(facts)]
     _section(screen, "In flight", changing, "cyan")
-    screen.heading("`reslice status NODE` draws a node, and -o wide all of them.")
 
 
 def _models(nodes: Sequence[NodeFacts]) -> list[tuple[object, ...]]:
