@@ -1,7 +1,5 @@
 """`reslice planner`."""
 
-import secrets
-import socket
 from typing import Annotated
 
 import typer
@@ -31,6 +29,9 @@ def command(
     log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
     """Run the planner. It decides the layouts. Of several, one leads and the others stand by."""
+    import secrets
+    import socket
+
     from reslice.planner.process import run_planner
 
     identity = identity or f"{socket.gethostname()}_{secrets.token_hex(4)}"

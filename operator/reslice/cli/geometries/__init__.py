@@ -11,9 +11,7 @@ from reslice.cli.options import files_option
 def command(
     models: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[MODEL]...", help="A family, NVML's name or the gpu.product label."
-        ),
+        typer.Argument(metavar="MODEL", help="A family, NVML's name or the gpu.product label."),
     ] = None,
     files: Annotated[
         list[Path] | None,

@@ -26,7 +26,7 @@ def command(
     paths: Annotated[
         list[Path] | None,
         typer.Argument(
-            metavar="[FILE]...",
+            metavar="FILE",
             help="A config, or a ConfigMap or Helm values that hold one. With saved Nodes among "
             "them, only the configs in use get policies. - is standard input.",
         ),

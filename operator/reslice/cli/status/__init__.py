@@ -24,7 +24,7 @@ class Form(StrEnum):
 
 def command(
     nodes: Annotated[
-        list[str] | None, typer.Argument(metavar="[NODE]...", help="Default: every GPU node.")
+        list[str] | None, typer.Argument(metavar="NODE", help="Default: every GPU node.")
     ] = None,
     watch: Annotated[
         bool, typer.Option("--watch", "-w", envvar="RESLICE_WATCH", help="Show every change.")
