@@ -149,4 +149,6 @@ async def _channel(socket: Path) -> AsyncIterator[grpc.aio.Channel]:
         async with grpc.aio.insecure_channel(f"unix://{socket}", options) as channel:
             yield channel
     except grpc.aio.AioRpcError as error:
+        if error.code() == grpc.StatusCode.UNKNOWN:  # Its own errors have no other code.
+            raise KubeletError(f"the kubelet at {socket} refuses: {error.details()}") from None
         raise KubeletError(f"cannot reach the kubelet at {socket}: {error.code().name}") from None
