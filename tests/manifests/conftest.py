@@ -6,8 +6,7 @@ import pytest
 from reslice.model.names import NAMESPACE
 from reslice.sandbox.controlplane import control_plane
 from reslice.sandbox.deployment import objects_in
-from reslice.sandbox.processes import Process
-from tests.manifests.site import Site
+from tests.manifests.site import Site, controllers
 from tests.support.kubectl import ROOT
 
 
@@ -22,21 +21,15 @@ def accounts(plane):
 @pytest.fixture(scope="package")
 def own_plane(binaries):
     """Installing and removing would pull the shared one from under other tests."""
-    with control_plane(binaries) as plane:
-        command = [
-            binaries / "kube-controller-manager",
-            f"--kubeconfig={plane.kubeconfig}",
-            "--leader-elect=false",
-            "--secure-port=0",
-            "--controllers=namespace",
-        ]
-        with Process(command, plane.root / "kube-controller-manager.log"):
-            yield plane
+    with control_plane(binaries) as plane, controllers(plane, "namespace"):
+        yield plane
 
 
 @pytest.fixture
 def site(own_plane, tmp_path):
-    for name in ("crds", "manifests"):
+    for name in ("crds", "examples", "manifests"):
         shutil.copytree(ROOT / name, tmp_path / name)
     with ExitStack() as stack:
-        yield Site(own_plane, tmp_path, stack)
+        site = Site(own_plane, tmp_path, stack)
+        yield site
+        site.stop()

@@ -1,6 +1,7 @@
 """The chart, rendered offline, against what kustomize renders."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -39,6 +40,12 @@ def test_every_component_and_overlay_is_an_option():
     }
     others = {".", "base", "host-driver", "kubelet-dir"}
     assert {folder.removeprefix("overlays/") for folder in folders} == ON.keys() | others
+
+
+def test_the_kustomization_offers_every_component_in_an_order_that_works():
+    with copy_of_manifests() as folder:
+        offered = re.findall(r"^# +- (\S+)", (folder / "kustomization.yaml").read_text(), re.M)
+        assert kustomized(folder, "gpu-operator", offered) == in_order(rendered(EVERYTHING))
 
 
 def test_the_defaults_agree():

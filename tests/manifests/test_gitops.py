@@ -5,8 +5,8 @@ import yaml
 
 from reslice.model.names import NAMESPACE
 from reslice.sandbox import deployment
-from tests.cli.doctor.patient import findings
-from tests.manifests.site import documented
+from reslice.sandbox.processes import wait_until
+from tests.manifests.site import INSTALL, REMOVAL, documented
 from tests.support.helm import rendered
 from tests.support.stage import CREATE
 
@@ -15,6 +15,12 @@ pytestmark = pytest.mark.cluster
 RETIRED = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "retired"}}
 RETIRED["metadata"]["namespace"] = NAMESPACE
 TABLE = "- {models: [A30], allowedGeometries: [{1g.6gb: 4}]}\n"
+
+
+@pytest.fixture(autouse=True)
+def _namespace_and_removal(site):
+    site.plane.create_namespace(NAMESPACE)
+    site.stage.stack.callback(site.shell, REMOVAL.kubectl.replace("-k manifests/", "-f all.yaml"))
 
 
 def sync(site, objects):
@@ -32,13 +38,9 @@ def versions(site, objects):
 def test_an_upgrade_prunes_only_what_is_retired_and_repartitions_cause_no_drift(site):
     stage, chart = site.stage, site.clone / "manifests/chart"
     values = {"webhook": {"enabled": True}, "geometries": {"a30.yaml": "- broken"}}
-    site.plane.create_namespace(NAMESPACE)
-    stage.stack.callback(
-        site.shell, documented("Removal")[1].replace("-k manifests/", "-f all.yaml")
-    )
-    stage.stack.callback(site.stop)
     sync(site, [*rendered(values, chart), RETIRED])
-    node = site.start()
+    node = site.add_node()
+    site.start(webhook=True)
     stage.policy()
     assert stage.await_condition("Ready", "GeometryInvalid")["status"] == "False"
 
@@ -57,6 +59,26 @@ def test_an_upgrade_prunes_only_what_is_retired_and_repartitions_cause_no_drift(
     assert deployment.webhook_answers(site.plane)
     stage.check_promises()
 
-    assert "PriorityClassMissing" not in findings(site.plane.kubeconfig)
-    sync(site, [it for it in upgrade if it["kind"] != "PriorityClass"])
-    assert findings(site.plane.kubeconfig)["PriorityClassMissing"]["severity"] == "blocker"
+
+def test_the_documented_check_fails_while_any_configuration_is_missing(site):
+    (check,) = documented(INSTALL, "GitOps")
+
+    def failing():
+        lines = check.splitlines()
+        script = [f"{line} >&2 || echo {number}" for number, line in enumerate(lines, 1)]
+        return site.shell("\n".join(script)).split()
+
+    objects = rendered(chart=site.clone / "manifests/chart")
+    sync(site, objects)
+    site.run_daemon_sets()
+    node = site.add_node()
+    node.patch({"metadata": {"labels": {"nvidia.com/gpu.present": "true"}}})
+    site.start()
+    wait_until(lambda: site.daemons_on(node), "the agent's pod")
+    assert failing() == ["1"]
+    site.stage.policy()
+    assert failing() == []
+
+    for kind, command in {"ConfigMap": "2", "PriorityClass": "3"}.items():
+        sync(site, [it for it in objects if it["kind"] != kind])
+        assert failing() == [command]

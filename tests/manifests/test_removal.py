@@ -1,10 +1,14 @@
 """The commands of docs/install.md, from installing to NVIDIA's plugin serving again."""
 
+import json
+
 import pytest
 
 from reslice.model.names import GATE, NAMESPACE
 from reslice.sandbox.processes import wait_until
-from tests.manifests.site import documented
+from tests.cli.doctor import neighbours
+from tests.manifests.gpu_operator import daemon_set
+from tests.manifests.site import INSTALL, REMOVAL, documented
 from tests.support.helm import rendered
 from tests.support.stage import CONFIGMAP, POLICIES
 from tests.support.tinyplugin import TinyPlugin
@@ -30,11 +34,12 @@ def test_removal_leaves_pods_running_and_the_idle_slice_to_nvidias_plugin(site, 
     stage, client = site.stage, site.client
     with (site.clone / "manifests/kustomization.yaml").open("a") as file:
         file.write("components: [webhook]\n")
-    install = documented({"kubectl": "4. Apply", "helm": "With Helm"}[tool])[0]
-    first, *ways, rest, last = documented("Removal")
-    (uninstall,) = (way for way in ways if way.startswith(tool))
+    (install,) = documented(INSTALL, {"kubectl": "3. Apply", "helm": "With Helm"}[tool])
+    if tool == "helm":
+        install = f"{install.strip()} --set webhook.enabled=true"
     site.shell(install)
-    node = site.start("2g.20gb@0", "2g.20gb@2", "2g.20gb@4")
+    node = site.add_node("2g.20gb@0", "2g.20gb@2", "2g.20gb@4")
+    site.start(webhook=True)
     node.patch({"metadata": {"labels": {PLUGIN_LABEL: "false"}}})
     stage.policy(ordered=True)
     stage.table(TABLE)
@@ -50,17 +55,17 @@ def test_removal_leaves_pods_running_and_the_idle_slice_to_nvidias_plugin(site, 
     # Without another gate, the planner would clear the idle slice away for these.
     stage.submit("early", "7g.80gb", schedulingGates=[KUEUES])
     assert gates(stage) == {"early": [KUEUES, OURS]}
-    release, _, others = first.partition("\n")
+    release, _, others = REMOVAL.release.partition("\n")
     assert release == "reslice release"
     site.shell(release)
     stage.submit("late", "7g.80gb", schedulingGates=[KUEUES])
     assert gates(stage) == {"early": [KUEUES], "late": [KUEUES, OURS]}
     site.shell(others)
-    site.shell(uninstall)
+    site.shell(getattr(REMOVAL, tool))
     site.stop()
     if tool == "helm":
         assert settings(client) == before
-    site.shell(rest)
+    site.shell(REMOVAL.settings + REMOVAL.nodes + REMOVAL.operators_plugin)
 
     assert gates(stage) == {"early": [KUEUES], "late": [KUEUES]}
     assert [it for it in rendered({"webhook": {"enabled": True}}) if site.live(it)] == []
@@ -73,7 +78,7 @@ def test_removal_leaves_pods_running_and_the_idle_slice_to_nvidias_plugin(site, 
     plugin.register()
     plugin.send(node.machine.instances(0).values())
     wait_until(lambda: len(node.offered()) == 3, "the plugin's slices")
-    site.shell(last)
+    site.shell(REMOVAL.uncordon)
     stage.submit("cpu")
 
     stage.await_running("one", "two", "after", "cpu")
@@ -86,3 +91,37 @@ def test_removal_leaves_pods_running_and_the_idle_slice_to_nvidias_plugin(site, 
     assert [key for key in left["metadata"].get("annotations", ()) if "reslice" in key] == []
     for body in (left, *client.get(stage.pods_path)["items"]):
         assert "finalizers" not in body["metadata"]
+
+
+def test_removal_undoes_the_labels_that_the_doctors_fixes_set(site):
+    stage, gke_key = site.stage, "gke-no-default-nvidia-gpu-device-plugin"
+    own = neighbours.daemon("own", "", image=neighbours.PLUGIN_IMAGE, volumes=neighbours.SOCKETS)
+    on_gke = [
+        {"key": "cloud.google.com/gke-accelerator", "operator": "Exists"},
+        {"key": gke_key, "operator": "DoesNotExist"},
+    ]
+    required = {"nodeSelectorTerms": [{"matchExpressions": on_gke}]}
+    affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
+    site.run_daemon_sets(
+        daemon_set(own, nodeSelector={"nvidia.com/gpu.present": "true"}),
+        daemon_set(neighbours.gkes_plugin(""), affinity=affinity),
+    )
+    single, gke = nodes = site.add_node(), site.add_node()
+    kept = ("nvidia.com/gpu.present", "nvidia.com/gpu.product")
+    single.patch({"metadata": {"labels": {key: neighbours.SINGLE[key] for key in kept}}})
+    gke.patch({"metadata": {"labels": neighbours.GKE_L4}})
+    wait_until(lambda: all(map(site.daemons_on, nodes)), "the plugins")
+    before = [stage.node(node.name).labels for node in nodes]
+    site.shell("kubectl apply -f crds/ && kubectl wait --for=condition=Established -f crds/")
+    report = json.loads(site.shell("reslice doctor -o json || true"))
+    for finding in report["findings"]:
+        if finding["code"] in ("OtherPlugin", "SingleStrategy"):
+            site.shell("\n".join(finding["fix"]))
+    wait_until(lambda: not any(map(site.daemons_on, nodes)), "the plugins to leave")
+    assert "reslice.dev/single" in stage.node(single.name).labels
+
+    site.shell(REMOVAL.settings + REMOVAL.nodes)
+    site.shell(REMOVAL.gkes_plugin, [gke])
+
+    assert [stage.node(node.name).labels for node in nodes] == before
+    wait_until(lambda: all(map(site.daemons_on, nodes)), "the plugins to return")
