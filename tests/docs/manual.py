@@ -4,7 +4,7 @@ import re
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 @dataclass(frozen=True)
 class Block:
     place: str
+    section: str
     language: str
     text: str
 
@@ -25,7 +26,7 @@ class Command:
     arguments: tuple[str, ...]
     status: int = 0
     shown: str | None = None
-    """The output in a `console` block, where a line `...` stands for any lines."""
+    """The output in a `console` block."""
 
 
 class Page:
@@ -57,8 +58,14 @@ class Page:
 
     @property
     def blocks(self):
-        fences = (token for token in self._tokens if token.type == "fence")
-        return [Block(f"{self.name}:{it.map[0] + 1}", it.info, it.content) for it in fences]
+        found, section = [], ""
+        for token, following in pairwise([*self._tokens, None]):
+            if token.type == "heading_open":
+                section = following.content
+            elif token.type == "fence":
+                place = f"{self.name}:{token.map[0] + 1}"
+                found.append(Block(place, section, token.info, token.content))
+        return found
 
 
 PAGES = {path: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -66,6 +73,12 @@ PAGES = {path: Page(path) for path in [ROOT / "README.md", *sorted(ROOT.glob("do
 
 def blocks(*languages):
     return [it for page in PAGES.values() for it in page.blocks if it.language in languages]
+
+
+def documented(page, section="", language="sh"):
+    """The text of the code blocks whose heading starts with `section`."""
+    below = (it for it in PAGES[ROOT / page].blocks if it.section.startswith(section))
+    return [it.text for it in below if it.language == language]
 
 
 def commands():
@@ -82,6 +95,12 @@ def commands():
                 yield Command(
                     block.place, arguments_in(call), int(status[1]) if status else 0, shown
                 )
+
+
+def pattern_of(shown):
+    """A line `...` stands for any lines."""
+    lines = shown.splitlines()
+    return "".join(r"(.*\n)*" if it.strip() == "..." else re.escape(it) + r" *\n" for it in lines)
 
 
 def arguments_in(call):

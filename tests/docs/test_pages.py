@@ -16,7 +16,7 @@ from reslice.model.policies import PolicySpec
 from reslice.model.sharing import SharingSpec
 from reslice.model.tables import parse_table
 from tests.cli import saved
-from tests.docs.manual import PAGES, ROOT, arguments_in, blocks, commands
+from tests.docs.manual import PAGES, ROOT, arguments_in, blocks, commands, pattern_of
 
 COMMANDS = typer.main.get_command(app).commands
 SPECS = {"PartitionPolicy": PolicySpec, "SharingPolicy": SharingSpec}
@@ -134,11 +134,6 @@ def readers_folder(tmp_path, monkeypatch):
     for name, content in files.items():
         (tmp_path / name).write_text(json.dumps(content))
     monkeypatch.chdir(tmp_path)
-
-
-def pattern_of(shown):
-    lines = (r"(.*\n)*" if it == "..." else re.escape(it) + r" *\n" for it in shown.splitlines())
-    return "".join(lines)
 
 
 @each_command(needs_no_cluster)

@@ -12,20 +12,14 @@ from reslice.sandbox.controlplane import HOST, reserve_port
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import Process, wait_until
 from tests.cli.doctor.patient import paste
+from tests.docs.manual import documented
 from tests.manifests.editing import replace_in
-from tests.support.kubectl import ROOT
 from tests.support.stage import Stage
 from tools.programs import program
 
 
-def documented(page, section, language="sh"):
-    """The code blocks below the heading that starts with `section`."""
-    text = (ROOT / page).read_text().split(f"\n## {section}")[1].split("\n## ")[0]
-    return re.findall(rf"```{language}\n(.*?)```", text, re.S)
-
-
 class Removal(NamedTuple):
-    """The blocks of commands in that section."""
+    """The blocks of commands in docs/removal.md."""
 
     release: str
     kubectl: str
@@ -39,7 +33,7 @@ class Removal(NamedTuple):
 
 
 INSTALL = "docs/install.md"
-REMOVAL = Removal(*documented(INSTALL, "Removal"))
+REMOVAL = Removal(*documented("docs/removal.md"))
 
 
 def controllers(plane, names):

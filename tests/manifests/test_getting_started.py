@@ -7,8 +7,9 @@ import yaml
 
 from reslice.sandbox.processes import wait_until
 from tests.cli.doctor.patient import findings
+from tests.docs.manual import documented
 from tests.manifests.gpu_operator import MIG_MANAGER, PLUGIN, GpuOperator
-from tests.manifests.site import INSTALL, REMOVAL, documented
+from tests.manifests.site import INSTALL, REMOVAL
 
 GUIDE = "docs/getting-started.md"
 LAYOUT = "2g.20gb@0", "2g.20gb@2", "3g.40gb@4"

@@ -6,7 +6,8 @@ import yaml
 from reslice.model.names import NAMESPACE
 from reslice.sandbox import deployment
 from reslice.sandbox.processes import wait_until
-from tests.manifests.site import INSTALL, REMOVAL, documented
+from tests.docs.manual import documented
+from tests.manifests.site import INSTALL, REMOVAL
 from tests.support.helm import rendered
 from tests.support.stage import CREATE
 

@@ -1,4 +1,4 @@
-"""The commands of docs/install.md, from installing to NVIDIA's plugin serving again."""
+"""The commands of the manual, from installing to NVIDIA's plugin serving again."""
 
 import json
 
@@ -7,8 +7,9 @@ import pytest
 from reslice.model.names import GATE, NAMESPACE
 from reslice.sandbox.processes import wait_until
 from tests.cli.doctor import neighbours
+from tests.docs.manual import documented
 from tests.manifests.gpu_operator import daemon_set
-from tests.manifests.site import INSTALL, REMOVAL, documented
+from tests.manifests.site import INSTALL, REMOVAL
 from tests.support.helm import rendered
 from tests.support.stage import CONFIGMAP, POLICIES
 from tests.support.tinyplugin import TinyPlugin
