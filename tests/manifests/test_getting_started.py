@@ -60,6 +60,8 @@ def test_one_node_is_tried_handed_over_and_handed_back(site):
     assert all(name in shown for name in ("small-job", "old"))
     assert {it["severity"] for it in findings(site.plane.kubeconfig).values()} == {"note"}
     carved = node.machine.instances(0)
+    stage.check_promises()  # Now, since the agents outlive the rights that a removal deletes.
+    logs = [it.agent.log for it in stage.nodes]
 
     site.shell(REMOVAL.release + REMOVAL.kubectl, [node])
     site.stop()
@@ -76,7 +78,8 @@ def test_one_node_is_tried_handed_over_and_handed_back(site):
     assert [stage.node(it.name).labels for it in stage.nodes] == labels
     for it in stage.nodes:
         assert [key for key in stage.node(it.name).annotations if "reslice" in key] == []
-    stage.check_promises()
+    assert stage.failed_pods() == []
+    assert not any("Traceback" in log.read_text() for log in logs)
 
 
 @pytest.mark.cluster

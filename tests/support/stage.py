@@ -277,10 +277,13 @@ class Stage(Observer):
         lines = re.findall(pattern, self.client.get("/metrics"), re.MULTILINE)
         return sum(int(count) for _, verb, count in lines if verb not in ("GET", "LIST", "WATCH"))
 
-    def check_promises(self):
+    def failed_pods(self):
         pods = self.client.get(self.pods_path)["items"]
         failed = [p["metadata"] for p in pods if p["status"]["phase"] == "Failed"]
-        assert [pod["name"] for pod in failed if pod["uid"] not in self.excused] == []
+        return [pod["name"] for pod in failed if pod["uid"] not in self.excused]
+
+    def check_promises(self):
+        assert self.failed_pods() == []
         for node in self.nodes:
             assert node.agent is None or node.agent.returncode is None
             check_log(self.plane.root / f"agent-{node.name}.log")
