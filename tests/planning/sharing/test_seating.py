@@ -223,10 +223,15 @@ def test_a_slice_is_carved_only_on_a_gpu_where_it_holds_the_request():
     assert world.where("p00") == "b"
 
 
-def choosy(*others):
-    """It accepts only GPU 0, whose slice is free."""
-    wanted = wishing("a", ask(LARGE, memory_mib=75000), gpus={"uuids": ["GPU-n1-0"]})
-    return GatedWorld(node("n1", "7g.80gb@0", "7g.80gb@0"), wanted, *others)
+def naming(name, gpu):
+    return wishing(name, ask(LARGE, memory_mib=75000), gpus={"uuids": [f"GPU-n1-{gpu}"]})
+
+
+def choosy(*others, gpu=0):
+    """Pod `a` accepts only one of two GPUs, whose slices are free."""
+    world = GatedWorld(node("n1", "7g.80gb@0", "7g.80gb@0"), naming("a", gpu), *others)
+    world.nodes["n1"]["status"]["allocatable"][LARGE] = "2"
+    return world
 
 
 @pytest.mark.parametrize(
@@ -250,6 +255,41 @@ def test_a_pod_that_names_its_gpu_is_not_released_into_a_race_for_its_profile(ot
     assert world.is_gated("a")
     world.pods.pop(other["metadata"]["name"])
     world.settle()
+    assert not world.is_gated("a")
+
+
+@pytest.mark.parametrize("admitted", [False, True])
+@pytest.mark.parametrize("gpu", [0, 1])
+def test_a_bound_pods_slice_is_promised_to_no_other_before_the_agent_names_it(gpu, admitted):
+    world = choosy(gpu=gpu)
+    world.write()
+    world.bind("a", "n1", admitted=admitted)
+    world.add(naming("second", gpu))
+    for _ in range(2):  # The second plan no longer has the first pod's reservation to go by.
+        assert world.write().placements == ()
+    assert world.is_gated("second")
+
+
+def beside_an_unreported_holder():
+    """The plain pod has one of the two slices, and the planner guesses that it is GPU 0's."""
+    world = choosy(pod("plain", "7g.80gb"), gpu=1)
+    world.bind("plain", "n1", admitted=True)
+    world.write()
+    assert world.is_gated("a")
+    return world
+
+
+@pytest.mark.parametrize(("taken", "is_gated"), [(0, False), (1, True)])
+def test_a_pod_that_names_its_gpu_waits_to_hear_which_slice_a_new_pod_took(taken, is_gated):
+    world = beside_an_unreported_holder()
+    world.hold("n1", taken, "7g.80gb@0", "team/plain")
+    world.write()
+    assert world.is_gated("a") == is_gated
+
+
+def test_it_does_not_wait_for_ever_for_a_pod_whose_slice_has_vanished():
+    world = beside_an_unreported_holder()
+    world.run(60)
     assert not world.is_gated("a")
 
 

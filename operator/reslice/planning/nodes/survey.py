@@ -20,7 +20,7 @@ from reslice.planning.nodes.baseline import Baseline, Givens
 from reslice.planning.nodes.modes import turning_points
 from reslice.planning.nodes.ownership import UNMANAGED
 from reslice.planning.nodes.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
-from reslice.planning.sharing.seating import Seater, with_assignments
+from reslice.planning.sharing.seating import Seater, assigned_places, with_assignments
 from reslice.planning.sharing.stock import Claim, Picker
 
 OTHER_PLUGIN = "another GPU device plugin serves it"
@@ -94,9 +94,12 @@ class Survey(Baseline):
         return min((at for at in deadlines if at > now), default=math.inf)
 
     def _set_aside(self) -> None:
-        """Takes idle devices for what is owed, those reserved for the bound pods first."""
+        """Takes idle devices for what is owed, those meant for the bound pods first."""
         ours = {pod.uid for pod in self.bound}
         meant = {piece: r.uid in ours for r in self.node.spec.reservations for piece in r.slices}
+        # A reservation ends with the bind, which is before the agent names the holder.
+        unnamed = (pod for pod in self.wishful if pod.key not in self.holders.values())
+        meant |= {piece: True for pod in unnamed for _, piece in assigned_places(pod, self.node)}
         busiest_first = dict(sorted(self._spaces.items(), key=lambda gpu: -len(gpu[1].taken)))
         debt = Counter({kind: n for kind, n in self.owed.items() if kind not in self.shelf.kinds})
         slices = self.idle_slices(busiest_first, debt, meant)

@@ -22,6 +22,9 @@ from reslice.planning.placing.elsewhere import Elsewhere
 from reslice.planning.sharing.seating import assigned_places, assignment_of
 from reslice.planning.snapshot import Snapshot
 
+REPORT_SECONDS = 30
+"""How long a pod's slices may go unnamed before they count as lost, or as an init container's."""
+
 
 def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterator[Release]:
     """`pending` are all pods that wait, for devices or only at our gate."""
@@ -69,7 +72,7 @@ def _is_contested(placement: Placement, draft: Draft, snapshot: Snapshot) -> boo
     if not kinds or not site.is_choosy(pod):
         return False
     arriving = [
-        *(other for other in survey.bound if not other.admitted),
+        *(other for other in survey.bound if _is_settling(other, site, draft.now)),
         *(other for other in snapshot.pods if other.placeholder and other.node == site.name),
         *(p.pod for p in draft.placements if p.node == site.name and not p.pod.queued),
     ]
@@ -79,6 +82,13 @@ def _is_contested(placement: Placement, draft: Draft, snapshot: Snapshot) -> boo
         or any(instance.profile in kinds for layout in doomed for instance in layout)
         or any(survey.spare.get(resource_of(k), math.inf) < pod.slices[k] for k in kinds)
     )
+
+
+def _is_settling(pod: Pod, site: Site, now: float) -> bool:
+    """Until the agent says which slices a bound pod got, any that seems free may be among them."""
+    named = Counter(s.instance.profile for s, key in site.survey.holders.items() if key == pod.key)
+    is_new = pod.started is not None and now < pod.started + REPORT_SECONDS
+    return not pod.admitted or (is_new and bool(Counter(pod.slices) - named))
 
 
 def _is_on_offer(site: Site, place: Slice) -> bool:
