@@ -275,6 +275,7 @@ def beside_an_unreported_holder():
     world = choosy(pod("plain", "7g.80gb"), gpu=1)
     world.bind("plain", "n1", admitted=True)
     world.write()
+    world.comply()
     assert world.is_gated("a")
     return world
 
@@ -291,6 +292,42 @@ def test_it_does_not_wait_for_ever_for_a_pod_whose_slice_has_vanished():
     world = beside_an_unreported_holder()
     world.run(60)
     assert not world.is_gated("a")
+
+
+def placeholder(resource, node_name="n1"):
+    metadata = {"labels": {PLACEHOLDER_LABEL: ""}}
+    return asking("reslice-system/p", resource, 10, nodeName=node_name, metadata=metadata)
+
+
+def test_no_pod_is_released_to_shares_that_a_placeholder_may_still_hold():
+    """As when a SharingPolicy is deleted and comes back: the shares keep their IDs."""
+    world = world_of(shared_node(gpus=2))
+    world.add(placeholder(SHARED))
+    assert arrive(world, ask(memory_mib=1000)) == [None]
+    del world.pods["p"]
+    world.settle()
+    assert world.where("p01") == "n1"
+
+
+@pytest.mark.parametrize("other", [placeholder(LARGE), placeholder(SHARED, "n2")])
+def test_a_placeholder_for_other_devices_keeps_no_pod_from_its_shares(other):
+    world = world_of()
+    world.add(other)
+    assert arrive(world, ask(memory_mib=1000)) == ["n1 0:whole"]
+
+
+def test_a_pod_gets_shares_of_a_doomed_slice_only_once_the_agent_has_spared_it():
+    world = world_of(node("n1", "7g.80gb@0"), carved=True, devices={"profiles": ["7g.80gb"]})
+    world.add(pod("small", "1g.10gb"))
+    world.write()
+    assert "7g.80gb" not in world.note("n1", "spec-gpu-0")
+    world.delete("small")
+    world.add(wishing("a", ask(memory_mib=1000)))
+    for _ in range(2):
+        world.write()
+        assert (world.note("n1", "spec-gpu-0"), world.is_gated("a")) == ("7g.80gb@0", True)
+    world.settle()
+    assert (world.where("a"), world.destroyed) == ("n1", [])
 
 
 def test_a_gated_pod_is_not_blamed_for_a_slice_that_the_scheduler_could_not_see():

@@ -1,6 +1,5 @@
 """When a pod is let through our scheduling gate, and which devices are recorded on it."""
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
@@ -15,6 +14,7 @@ from reslice.planning.decisions import Placement, Release
 from reslice.planning.explaining.shortages import could_ever_hold
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site, nodes_of
+from reslice.planning.ordering.races import Races
 from reslice.planning.ordering.scouts import send_scouts
 from reslice.planning.placing.board import Board
 from reslice.planning.placing.draft import Draft
@@ -22,16 +22,13 @@ from reslice.planning.placing.elsewhere import Elsewhere
 from reslice.planning.sharing.seating import assigned_places, assignment_of
 from reslice.planning.snapshot import Snapshot
 
-REPORT_SECONDS = 30
-"""How long a pod's slices may go unnamed before they count as lost, or as an init container's."""
-
 
 def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterator[Release]:
     """`pending` are all pods that wait, for devices or only at our gate."""
-    board = draft.board
+    board, races = draft.board, Races(draft, snapshot)
     for placement in draft.placements:
         pod = placement.pod
-        if pod.queued and pod.wish and _is_contested(placement, draft, snapshot):
+        if pod.queued and pod.wish and races.could_lose(placement):
             continue
         if (pod.queued or pod.wish) and (release := _to_place(placement, board)):
             yield release
@@ -60,35 +57,6 @@ def _to_place(placement: Placement, board: Board) -> Release | None:
     if is_ready if pod.queued else assignment != pod.assignment:
         return Release(pod, f"it gets {placement.devices}", site.name, assignment or None)
     return None
-
-
-def _is_contested(placement: Placement, draft: Draft, snapshot: Snapshot) -> bool:
-    """Whether the scheduler might not bind it at once, or another pod get its slice first.
-
-    With its gate gone, it would be bound for any like slice of the node, and then be refused.
-    """
-    pod, site = placement.pod, draft.board.by_name[placement.node]
-    kinds, survey = pod.slices.keys() - site.shelf.kinds, site.survey
-    if not kinds or not site.is_choosy(pod):
-        return False
-    arriving = [
-        *(other for other in survey.bound if _is_settling(other, site, draft.now)),
-        *(other for other in snapshot.pods if other.placeholder and other.node == site.name),
-        *(p.pod for p in draft.placements if p.node == site.name and not p.pod.queued),
-    ]
-    doomed = (survey.reports[gpu].layout - space.layout for gpu, space in site.spaces.items())
-    return (
-        any(not kinds.isdisjoint(other.slices) for other in arriving)
-        or any(instance.profile in kinds for layout in doomed for instance in layout)
-        or any(survey.spare.get(resource_of(k), math.inf) < pod.slices[k] for k in kinds)
-    )
-
-
-def _is_settling(pod: Pod, site: Site, now: float) -> bool:
-    """Until the agent says which slices a bound pod got, any that seems free may be among them."""
-    named = Counter(s.instance.profile for s, key in site.survey.holders.items() if key == pod.key)
-    is_new = pod.started is not None and now < pod.started + REPORT_SECONDS
-    return not pod.admitted or (is_new and bool(Counter(pod.slices) - named))
 
 
 def _is_on_offer(site: Site, place: Slice) -> bool:
