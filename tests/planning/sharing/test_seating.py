@@ -1,6 +1,7 @@
 """Which GPU a request by memory and cores gets."""
 
 import random
+from copy import deepcopy
 
 import pytest
 
@@ -249,8 +250,9 @@ def choosy(*others, gpu=0):
     ],
     ids=["bound", "placed", "placeholder", "withdrawal"],
 )
-def test_a_pod_that_names_its_gpu_is_not_released_into_a_race_for_its_profile(other):
-    world = choosy(other)
+@pytest.mark.parametrize("gpu", [0, 1])
+def test_a_pod_that_names_its_gpu_is_not_released_into_a_race_for_its_profile(gpu, other):
+    world = choosy(deepcopy(other), gpu=gpu)
     world.write()
     assert world.is_gated("a")
     world.pods.pop(other["metadata"]["name"])
