@@ -82,7 +82,7 @@ class Pod:
     duration: float | None = None
     """For how many seconds it expects to run."""
     started: float | None = None
-    """Read only where it has slices."""
+    """Read only where it asks for devices."""
     has_own_scheduler: bool = False
     tenure: Tenure = Tenure.FIXED
     may_preempt: bool = True
@@ -116,6 +116,7 @@ def parse_pod(raw: Json) -> Pod:
     wish = wish if wish and wish.is_true_to(requests) else None
     duration = _duration(notes, spec) if slices else None
     deleted = metadata.get("deletionTimestamp")
+    has_devices = bool(slices) or any("/" in resource for resource in requests)
     return Pod(
         namespace=namespace,
         name=name,
@@ -142,7 +143,7 @@ def parse_pod(raw: Json) -> Pod:
         wish=wish,
         assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
         duration=duration,
-        started=(_seconds(status.get("startTime")) or None) if slices else None,
+        started=(_seconds(status.get("startTime")) or None) if has_devices else None,
         has_own_scheduler=(spec.get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER,
         tenure=_tenure(metadata, notes, spec) if slices else Tenure.FIXED,
         may_preempt=spec.get("preemptionPolicy") != "Never",

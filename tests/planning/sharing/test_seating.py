@@ -296,6 +296,46 @@ def test_it_does_not_wait_for_ever_for_a_pod_whose_slice_has_vanished():
     assert not world.is_gated("a")
 
 
+def beside_a_new_sharer(*gpus, replicas=2, admitted=True):
+    """Old pods hold shares of these GPUs, and the agent has not said which one `plain` got."""
+    world = world_of(shared_node(gpus=2), replicas=replicas)
+    for number, gpu in enumerate(gpus):
+        world.add(asking(f"old-{number}", SHARED))
+        world.bind(f"old-{number}", "n1", admitted=True)
+        world.share(f"team/old-{number}", "n1", Slice(gpu, WHOLE))
+    world.run(60)
+    world.add(asking("plain", SHARED), wishing("a", ask(memory_mib=1000)))
+    world.bind("plain", "n1", admitted=admitted)
+    return world
+
+
+@pytest.mark.parametrize("admitted", [False, True])
+@pytest.mark.parametrize("taken", [0, 1])
+def test_a_last_share_is_assigned_only_once_it_is_known_what_a_new_pod_took(taken, admitted):
+    world = beside_a_new_sharer(0, 1, admitted=admitted)
+    world.run(10)
+    assert world.is_gated("a")
+
+    world.bind("plain", "n1", admitted=True)
+    world.share("team/plain", "n1", Slice(taken, WHOLE))
+    world.run(3)
+    assert world.devices("a") == f"n1 {1 - taken}:whole"
+
+
+def test_a_new_pod_delays_no_share_of_a_device_that_has_room_for_both():
+    world = beside_a_new_sharer(0, 1, replicas=4)
+    world.write()
+    assert not world.is_gated("a")
+
+
+def test_an_ended_pod_in_the_count_does_not_pass_for_a_new_one():
+    world = beside_a_new_sharer(0, 0, 1)
+    del world.pods["old-0"]
+    decided = world.write()
+    assert (len(decided.placements), world.is_gated("a")) == (1, True)
+    assert decided.review_at <= world.now + 3
+
+
 def placeholder(resource, node_name="n1"):
     metadata = {"labels": {PLACEHOLDER_LABEL: ""}}
     return asking("reslice-system/p", resource, 10, nodeName=node_name, metadata=metadata)
