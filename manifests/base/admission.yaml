@@ -25,18 +25,21 @@ spec:
       expression: "[dyn(object.status), dyn(oldObject.status)]"
     - name: annotations
       expression: variables.metadata.map(m, m.?annotations.orValue({}))
+    - name: labels
+      expression: variables.metadata.map(m, m.?labels.orValue({}))
     - name: counts
       expression: >-
         ['capacity', 'allocatable'].map(field, variables.status.map(s, s[?field].orValue({})))
     # For each of those, the keys that are added, changed or removed.
     - name: changed
       expression: >-
-        ([variables.metadata, variables.status, variables.annotations] + variables.counts).map(pair,
+        ([variables.metadata, variables.status, variables.annotations] + variables.counts
+          + [variables.labels]).map(pair,
           pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key])
           + pair[1].filter(key, !(key in pair[0])))
     - name: foreignFields
       expression: >-
-        variables.changed[0].filter(key, !(key in ['annotations', 'managedFields']))
+        variables.changed[0].filter(key, !(key in ['annotations', 'labels', 'managedFields']))
           .map(key, 'metadata.' + key)
         + variables.changed[1].filter(key, !(key in ['capacity', 'allocatable']))
           .map(key, 'status.' + key)
@@ -45,6 +48,14 @@ spec:
       expression: >-
         variables.changed[2].filter(key,
           key != 'reslice.dev/hardware' && !key.startsWith('reslice.dev/status-'))
+    # The agent pauses the GPU Operator's clients of a GPU around a reset. It cannot start one that
+    # an administrator, or the Operator itself, has turned off.
+    - name: foreignLabels
+      expression: >-
+        variables.changed[5].filter(key,
+          !(key in ['dcgm-exporter', 'dcgm', 'gpu-feature-discovery', 'nvsm']
+              .map(client, 'nvidia.com/gpu.deploy.' + client))
+          || !variables.labels.all(labels, key in labels && labels[key] in ['true', 'paused-by-reslice']))
     # The planner writes this annotation, and the agent may not.
     - name: sharedResources
       expression: >-
@@ -67,6 +78,9 @@ spec:
     - expression: size(variables.foreignAnnotations) == 0
       reason: Forbidden
       messageExpression: "'the agent may not change the annotation ' + variables.foreignAnnotations[0]"
+    - expression: size(variables.foreignLabels) == 0
+      reason: Forbidden
+      messageExpression: "'the agent may not make this change to the label ' + variables.foreignLabels[0]"
     - expression: size(variables.foreignResources) == 0
       reason: Forbidden
       messageExpression: "'the agent may not change the resource ' + variables.foreignResources[0]"

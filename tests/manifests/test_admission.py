@@ -116,6 +116,54 @@ def test_an_agent_counts_only_the_shared_resources_that_the_planner_named(plane,
             agent.patch(f"{path}/status", counts(name))
 
 
+DEPLOY, PAUSED = "nvidia.com/gpu.deploy.", "paused-by-reslice"
+CLIENTS = [DEPLOY + name for name in ("dcgm-exporter", "dcgm", "gpu-feature-discovery", "nvsm")]
+
+
+def labelled(keys, value):
+    return {"metadata": {"labels": dict.fromkeys(keys, value)}}
+
+
+def test_an_agent_pauses_and_restores_the_operators_clients_on_its_own_node(plane, agent, undo):
+    for name in (HOME, OTHER):
+        plane.client.patch(f"{NODES}/{name}", labelled(CLIENTS, "true"))
+        undo(plane.client.patch, f"{NODES}/{name}", labelled(CLIENTS, None))
+
+    for value in (PAUSED, "true"):
+        node = agent.patch(f"{NODES}/{HOME}", labelled(CLIENTS, value))
+        assert node["metadata"]["labels"] == dict.fromkeys(CLIENTS, value) | {"pool": "a"}
+    with refused("only its own Node"):
+        agent.patch(f"{NODES}/{OTHER}", labelled(CLIENTS, PAUSED))
+
+
+@pytest.mark.parametrize("door", ["", "/status"])
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("dcgm", "true", "false"),
+        ("dcgm", "true", None),
+        ("dcgm", PAUSED, None),
+        ("dcgm", None, "true"),
+        ("dcgm", None, PAUSED),
+        ("dcgm", "false", "true"),
+        ("dcgm", "false", PAUSED),
+        ("dcgm", "paused-for-driver-upgrade", "true"),
+        ("dcgm-other", "true", PAUSED),
+        ("driver", "true", PAUSED),
+        ("device-plugin", PAUSED, "true"),
+    ],
+)
+def test_an_agent_makes_no_other_change_to_the_operators_labels(
+    plane, agent, undo, door, name, before, after
+):
+    path, keys = f"{NODES}/{HOME}", [DEPLOY + name]
+    plane.client.patch(path, labelled(keys, before))
+    undo(plane.client.patch, path, labelled(keys, None))
+
+    with refused(f"label {DEPLOY}{name}"):
+        agent.patch(path + door, labelled(keys, after))
+
+
 def test_an_agent_writes_only_events_about_pods_in_its_own_name(plane, agent, undo):
     agent.post(EVENTS, event("ours"))
     plane.client.post(EVENTS, event("theirs", host=OTHER))
@@ -142,8 +190,8 @@ FOREIGN_METADATA = [
     ({"annotations": {"x.reslice.dev/status-a": ""}}, "annotation x.reslice.dev/status-a"),
     ({"annotations": {"theirs": None}}, "annotation theirs"),
     ({"annotations": None}, "may not change the annotation"),
-    ({"labels": {"pool": "b"}}, "metadata.labels"),
-    ({"labels": None}, "metadata.labels"),
+    ({"labels": {"pool": "b"}}, "label pool"),
+    ({"labels": None}, "label pool"),
     ({"finalizers": ["example.com/stay"]}, "metadata.finalizers"),
     ({"ownerReferences": [OWNER]}, "metadata.ownerReferences"),
 ]
@@ -191,9 +239,12 @@ def test_a_huge_node_that_others_keep_changing_stays_within_the_cost_limit(plane
         return {"metadata": {"labels": many, "annotations": many}, "status": status}
 
     plane.client.patch(f"{path}/status", filled_with("v"))
+    plane.client.patch(path, labelled(CLIENTS, "true"))
+    undo(plane.client.patch, path, labelled(CLIENTS, None))
     undo(plane.client.patch, f"{path}/status", filled_with(None))
 
     agent.patch(path, annotated({"reslice.dev/status-plan": "7"}))
+    agent.patch(path, labelled(CLIENTS, PAUSED))
     plane.client.patch(f"{path}/status", {"status": {"nodeInfo": {"bootID": "rebooted"}}})
     node = agent.patch(f"{path}/status", {"status": {"allocatable": {SLICE: "3"}}})
 

@@ -69,6 +69,9 @@ spec:
   - expression: size(variables.foreignAnnotations) == 0
     messageExpression: '''the agent may not change the annotation '' + variables.foreignAnnotations[0]'
     reason: Forbidden
+  - expression: size(variables.foreignLabels) == 0
+    messageExpression: '''the agent may not make this change to the label '' + variables.foreignLabels[0]'
+    reason: Forbidden
   - expression: size(variables.foreignResources) == 0
     messageExpression: '''the agent may not change the resource '' + variables.foreignResources[0]'
     reason: Forbidden
@@ -81,17 +84,20 @@ spec:
     expression: '[dyn(object.status), dyn(oldObject.status)]'
   - name: annotations
     expression: variables.metadata.map(m, m.?annotations.orValue({}))
+  - name: labels
+    expression: variables.metadata.map(m, m.?labels.orValue({}))
   - name: counts
     expression: '[''capacity'', ''allocatable''].map(field, variables.status.map(s, s[?field].orValue({})))'
   - name: changed
     expression: |-
-      ([variables.metadata, variables.status, variables.annotations] + variables.counts).map(pair,
+      ([variables.metadata, variables.status, variables.annotations] + variables.counts
 
+        + [variables.labels]).map(pair,
         pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key])
         + pair[1].filter(key, !(key in pair[0])))
   - name: foreignFields
     expression: |-
-      variables.changed[0].filter(key, !(key in ['annotations', 'managedFields']))
+      variables.changed[0].filter(key, !(key in ['annotations', 'labels', 'managedFields']))
 
         .map(key, 'metadata.' + key)
       + variables.changed[1].filter(key, !(key in ['capacity', 'allocatable']))
@@ -103,6 +109,13 @@ spec:
       variables.changed[2].filter(key,
 
         key != 'reslice.dev/hardware' && !key.startsWith('reslice.dev/status-'))
+  - name: foreignLabels
+    expression: |-
+      variables.changed[5].filter(key,
+
+        !(key in ['dcgm-exporter', 'dcgm', 'gpu-feature-discovery', 'nvsm']
+            .map(client, 'nvidia.com/gpu.deploy.' + client))
+        || !variables.labels.all(labels, key in labels && labels[key] in ['true', 'paused-by-reslice']))
   - name: sharedResources
     expression: variables.annotations[1][?'reslice.dev/spec-shared-resources'].orValue('').split(',')
   - name: foreignResources
