@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from reslice.agent.changing.withholding import withheld
 from reslice.agent.cluster import Cluster, View, pods_selector
 from reslice.agent.gpus.devices import Reading
 from reslice.agent.gpus.driver import Driver, DriverError
+from reslice.agent.gpus.driver_root import load_library
 from reslice.agent.gpus.metrics import DriverMetrics
 from reslice.agent.kubelet.arrivals import Arrivals
 from reslice.agent.kubelet.client import Kubelet, KubeletError
@@ -86,7 +88,7 @@ class Agent:
         self._pulse = pulse
         self._ignored_xids = options.ignored_xids
         self._cluster = Cluster(api, options.node, options.placeholder_image)
-        self._driver = Driver(options.delivery.driver_root, self.woken.set)
+        self._driver = Driver(partial(load_library, options.delivery.driver_root), self.woken.set)
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
         arrivals = Arrivals(self._cluster, kubelet, options.node)

@@ -15,4 +15,4 @@ def driver(monkeypatch):
     # On a busy machine, a reading must not be given up on.
     for patience in ("PATIENCE_SECONDS", "FIRST_PATIENCE_SECONDS"):
         monkeypatch.setattr(f"reslice.agent.gpus.driver.{patience}", 60)
-    return Driver(None, lambda: None)
+    return Driver(lambda: None, lambda: None)

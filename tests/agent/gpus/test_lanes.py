@@ -46,7 +46,7 @@ async def read_until(driver, condition):
 
 def running(machine, scenario):
     async def run():
-        driver = Driver(None, lambda: None)
+        driver = Driver(lambda: None, lambda: None)
         watching = asyncio.create_task(driver.run())
         try:
             await driver.read()
@@ -127,7 +127,7 @@ def test_a_placement_that_fails_does_not_stop_the_others_of_its_job(boot):
 
 def test_a_driver_that_hangs_from_the_start_is_reported(boot, monkeypatch):
     async def scenario():
-        driver = Driver(None, lambda: None)
+        driver = Driver(lambda: None, lambda: None)
         with pytest.raises(DriverError, match="NVML has not answered"):
             await driver.read()
         machine.trouble.heal()

@@ -88,7 +88,7 @@ def test_errors_take_nothing_away_and_what_they_hid_is_asked_again(boot, driver,
     assert [gpu.links for gpu in right] == BRIDGED
     machine.trouble.fail(call, UNKNOWN, None)
     assert gpus(driver) == right
-    successor = Driver(None, lambda: None)
+    successor = Driver(lambda: None, lambda: None)
     assert gpus(successor) != right
     machine.trouble.heal()
     assert gpus(successor) == right
@@ -120,7 +120,7 @@ def test_a_lost_gpu_keeps_its_links_and_hides_nobody_elses(boot, driver, eager):
     read(driver)
     machine.lose_gpu(0)
     assert rows(driver) == BRIDGED
-    _, *others = gpus(Driver(None, lambda: None))
+    _, *others = gpus(Driver(lambda: None, lambda: None))
     assert [gpu.links[1:] for gpu in others] == [row[1:] for row in BRIDGED[1:]]
 
 
@@ -151,7 +151,7 @@ def test_a_path_query_that_hangs_holds_up_no_reading_and_nvml_stays_open(boot, m
         await until(driver, lambda r: shutdowns and [r[i].gpu.links for i in r] == BRIDGED)
 
     try:
-        asyncio.run(scenario(Driver(None, lambda: None)))
+        asyncio.run(scenario(Driver(lambda: None, lambda: None)))
     finally:
         machine.trouble.heal()
 

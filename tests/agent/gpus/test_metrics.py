@@ -19,7 +19,7 @@ def values(metrics, name):
 
 @pytest.fixture
 def metrics():
-    return DriverMetrics(Driver(None, lambda: None))
+    return DriverMetrics(Driver(lambda: None, lambda: None))
 
 
 @pytest.mark.parametrize(

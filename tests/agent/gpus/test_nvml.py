@@ -9,6 +9,7 @@ import pytest
 
 from reslice.agent.gpus import lanes, nvml
 from reslice.agent.gpus.driver import Driver, DriverError
+from reslice.agent.gpus.driver_root import load_library
 from reslice.agent.gpus.jobs import Job
 from reslice.agent.state.survey import Survey
 from reslice.agent.state.usage import Usage
@@ -158,7 +159,24 @@ def test_a_missing_driver_is_reported_and_used_once_it_appears(boot, driver):
 
 def test_a_driver_root_without_the_library_is_reported(tmp_path):
     with pytest.raises(DriverError, match="--driver-root"):
-        read(Driver(tmp_path, lambda: None))
+        read(Driver(lambda: load_library(tmp_path), lambda: None))
+
+
+def test_the_drivers_version_is_read_at_each_open(boot, driver):
+    machine = boot(HALVES, version="580.65.06")
+    machine.trouble.fail("nvmlSystemGetDriverVersion", UNKNOWN)
+    assert (read(driver)[0].error, driver.version) == (None, None)
+    machine.remove_instance(0, "3g.40gb@0")  # A reason to reopen NVML.
+    read(driver)
+    read(driver)
+    assert driver.version == "580.65.06"
+
+
+def test_each_device_has_its_gpus_pci_bus_id_if_nvml_tells(boot, driver):
+    machine = boot(HALVES, SimulatedGpu(H100, mig=False), HALVES)
+    machine.trouble.fail("nvmlDeviceGetPciInfo", UNSUPPORTED, None, gpu=2)
+    found = [{d.address.pci_bus_id for d in r.devices} for r in read(driver).values()]
+    assert found == [{"00000000:07:00.0"}, {"00000000:09:00.0"}, {None}]
 
 
 def test_a_driver_without_gpus_is_reported(boot, driver):

@@ -21,12 +21,14 @@ class ProcessMemory(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceAddress:
-    """A whole GPU or a slice. A slice's `minor` is that of its GPU."""
+    """A whole GPU or a slice. A slice's `minor` and `pci_bus_id` are those of its GPU."""
 
     uuid: str
     minor: int | None
     gpu_instance_id: int | None = None
     compute_instance_id: int | None = None
+    pci_bus_id: str | None = None
+    """As NVML spells it, such as 00000000:0B:00.0."""
 
     @property
     def is_slice(self) -> bool:

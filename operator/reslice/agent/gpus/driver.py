@@ -6,14 +6,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import pynvml
 
 from reslice.agent.errands import Errand, in_thread
+from reslice.agent.gpus.answers import if_answered
 from reslice.agent.gpus.calls import nvml
 from reslice.agent.gpus.devices import Reading
-from reslice.agent.gpus.driver_root import load_library
 from reslice.agent.gpus.jobs import Job
 from reslice.agent.gpus.lanes import HUNG_SECONDS, Lane
 from reslice.agent.gpus.links import Paths, link_scores
@@ -35,11 +34,14 @@ class DriverError(Exception):
 
 
 class Driver:
-    def __init__(self, driver_root: Path | None, wake: Callable[[], None]) -> None:
+    def __init__(self, load: Callable[[], None], wake: Callable[[], None]) -> None:
+        """`load` is called before each nvmlInit, off the event loop. It may raise OSError."""
+        self.version: str | None = None
+        """The driver's, as of the last nvmlInit that succeeded. None if NVML would not tell."""
         self.xids: list[Xid] = []
         self.failures: list[tuple[Job, str]] = []
         """Both grow until their reader empties them."""
-        self._root = driver_root
+        self._load = load
         self._wake = wake
         self._lanes: list[Lane] = []
         self._indices: dict[int | None, int] = {}
@@ -175,6 +177,7 @@ class Driver:
         return xids
 
     def _initialize(self) -> None:
-        load_library(self._root)
+        self._load()
         nvml.nvmlInit()
         self._open = True
+        self.version = if_answered(nvml.nvmlSystemGetDriverVersion)

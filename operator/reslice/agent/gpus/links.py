@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
 from reslice.agent.gpus.answers import ABSENT, UNSUPPORTED, unless
 from reslice.agent.gpus.calls import nvml
-from reslice.agent.gpus.devices import Reading
+from reslice.agent.gpus.devices import Device, Reading
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
@@ -55,18 +55,32 @@ class _Backoff:
         self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
 
+class _Pci(NamedTuple):
+    address: str
+    bus_id: str
+
+
 @dataclass(frozen=True, slots=True)
 class Wiring:
     """One GPU's own answers."""
 
     uuid: str = ""
     whole: bool = False
-    address: str | None = None
+    pci: _Pci | None = None
     numa_node: int | None = None
     architecture: int | None = None
     virtualization: int | None = None
     nvlinks: Mapping[int, str] = field(default_factory=dict)
     """By link that has been seen up: the PCI address at its other end, or a switch."""
+
+    @property
+    def address(self) -> str | None:
+        return self.pci.address if self.pci else None
+
+    def with_bus_id(self, device: Device) -> Device:
+        if device.address is None or self.pci is None:
+            return device
+        return replace(device, address=replace(device.address, pci_bus_id=self.pci.bus_id or None))
 
     def applied_to(self, gpu: Gpu) -> Gpu:
         resets = self.architecture == pynvml.NVML_DEVICE_ARCH_AMPERE
@@ -93,7 +107,8 @@ class WiringWatch:
         if self._backoff.is_due:
             self.known = _looked_at(reading.gpu.index, replace(known, whole=whole))
             self._backoff.postpone()
-        return replace(reading, gpu=self.known.applied_to(reading.gpu))
+        devices = tuple(map(self.known.with_bus_id, reading.devices))
+        return replace(reading, gpu=self.known.applied_to(reading.gpu), devices=devices)
 
 
 class Paths:
@@ -143,7 +158,7 @@ def _looked_at(index: int, known: Wiring) -> Wiring:
     if handle is None:
         return known
     queries = {
-        "address": lambda gpu: _address(nvml.nvmlDeviceGetPciInfo_v3(gpu)),
+        "pci": _pci,
         "numa_node": _numa_node,
         "architecture": nvml.nvmlDeviceGetArchitecture,
         "virtualization": nvml.nvmlDeviceGetVirtualizationMode,
@@ -174,6 +189,12 @@ def _path_score(*indices: int) -> int:
     handles = [nvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
     level = unless(UNSUPPORTED, nvml.nvmlDeviceGetTopologyCommonAncestor, *handles)
     return PATH_SCORES.get(level, 0)
+
+
+def _pci(gpu: Any) -> _Pci | None:
+    info = nvml.nvmlDeviceGetPciInfo_v3(gpu)
+    address = _address(info)
+    return _Pci(address, info.busId) if address else None
 
 
 def _numa_node(gpu: Any) -> int | None:
