@@ -33,7 +33,7 @@ spec:
           image: reslice:0.1.0
           args: [planner]
           env:
-            - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
+            - {name: RESLICE_PROBE_ADDRESS, value: ":8080"}
             - name: RESLICE_IDENTITY
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
           ports:

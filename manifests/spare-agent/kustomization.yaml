@@ -7,7 +7,7 @@ patches:
     patch: |
       - {op: copy, from: /spec/template/spec/containers/0, path: /spec/template/spec/containers/1}
       - {op: replace, path: /spec/template/spec/containers/1/name, value: spare}
-      - {op: add, path: /spec/template/spec/containers/1/args/-, value: "--probe-address=0.0.0.0:8081"}
+      - {op: add, path: /spec/template/spec/containers/1/args/-, value: "--probe-address=:8081"}
       - {op: replace, path: /spec/template/spec/containers/1/ports, value: [{name: spare, containerPort: 8081}]}
       - {op: replace, path: /spec/template/spec/containers/1/startupProbe/httpGet/port, value: spare}
       - {op: replace, path: /spec/template/spec/containers/1/livenessProbe/httpGet/port, value: spare}

@@ -31,8 +31,8 @@ spec:
           image: reslice:0.1.0
           args: [webhook]
           env:
-            - {name: RESLICE_ADDRESS, value: "0.0.0.0:9443"}
-            - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
+            - {name: RESLICE_ADDRESS, value: ":9443"}
+            - {name: RESLICE_PROBE_ADDRESS, value: ":8080"}
           ports:
             - {name: https, containerPort: 9443}
             - {name: probe, containerPort: 8080}

@@ -26,9 +26,9 @@ class Cluster:
         monkeypatch.setattr(config.kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(self._file))
 
     @contextlib.asynccontextmanager
-    async def serving(self):
-        async with test_utils.RawTestServer(self._respond) as server:
-            self.url = f"http://127.0.0.1:{server.port}"
+    async def serving(self, host="127.0.0.1"):
+        async with test_utils.RawTestServer(self._respond, host=host.strip("[]")) as server:
+            self.url = f"http://{host}:{server.port}"
             self.issue("old")
             yield
 

@@ -1,6 +1,7 @@
 """Probes, logins and watches under the real kopf, against a small server on loopback."""
 
 import asyncio
+import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -72,6 +73,46 @@ def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address)
 
             assert await host.run(loop, lambda: None, {})
             assert statuses == [500, 200]
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(("obstacle", "level"), [("no driver", "INFO"), (None, "ERROR")])
+def test_a_probe_that_keeps_failing_logs_one_line(
+    cluster, address, caplog, monkeypatch, obstacle, level
+):
+    monkeypatch.setattr(waking, "STALL_SECONDS", 0)
+    caplog.set_level(logging.INFO, "reslice")
+
+    async def main():
+        async with cluster.serving(), hosted(address) as host:
+
+            async def loop():
+                host.pulse.obstacle = obstacle
+                assert [await probe(address) for _ in range(5)] == [500] * 5
+
+            assert await host.run(loop, lambda: None, {})
+
+    asyncio.run(main())
+    (line,) = caplog.records
+    assert (line.levelname, line.exc_info) == (level, None)
+    assert (obstacle or "no pass") in line.message
+
+
+def test_a_probe_address_that_is_taken_ends_the_process_and_its_loop(cluster):
+    async def main():
+        async with cluster.serving(), hosted(cluster.url.removeprefix("http://")) as host:
+            ended = asyncio.Event()
+
+            async def loop():
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    ended.set()
+
+            with pytest.raises(OSError, match="address already in use"):
+                await host.run(loop, lambda: None, {})
+            assert ended.is_set()
 
     asyncio.run(main())
 

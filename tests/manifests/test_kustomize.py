@@ -59,7 +59,7 @@ def test_the_spare_agent_is_the_first_one_with_a_port_of_its_own(plane, render, 
     differing = {key for key in first | spare if first[key] != spare[key]}
     assert differing == {"name", "args", "ports", "startupProbe", "livenessProbe"}
     (port,) = spare["ports"]
-    assert spare["args"] == ["agent", f"--probe-address=0.0.0.0:{port['containerPort']}"]
+    assert spare["args"] == ["agent", f"--probe-address=:{port['containerPort']}"]
     assert {spare[p]["httpGet"]["port"] for p in differing if "Probe" in p} == {port["name"]}
 
 

@@ -49,7 +49,7 @@ def test_the_configuration_leads_through_the_service_to_the_port_that_is_opened(
 
     assert (target["namespace"], target.get("port", 443)) == (NAMESPACE, port["port"])
     assert service["spec"]["selector"] == labels
-    assert {"name": "RESLICE_ADDRESS", "value": f"0.0.0.0:{number}"} in container["env"]
+    assert {"name": "RESLICE_ADDRESS", "value": f":{number}"} in container["env"]
     assert f"image: {container['image']}\n" in kubectl(plane, "kustomize", "manifests")
     alone = yaml.safe_load_all(kubectl(plane, "kustomize", "manifests/webhook"))
     assert {(o["kind"], o["metadata"]["name"]) for o in alone} == objects.keys()  # For removal.

@@ -161,7 +161,7 @@ spec:
       - name: spare
         args:
         - agent
-        - --probe-address=0.0.0.0:8081
+        - --probe-address=:8081
         env:
 {{- end }}
 {{- if (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare) }}

@@ -47,7 +47,7 @@ spec:
           value: 0.0.0.0:8082
 {{- end }}
         - name: RESLICE_PROBE_ADDRESS
-          value: 0.0.0.0:8080
+          value: :8080
         image: reslice:0.1.0
         livenessProbe:
           httpGet:
@@ -132,7 +132,7 @@ spec:
         - webhook
         env:
         - name: RESLICE_ADDRESS
-          value: 0.0.0.0:9443
+          value: :9443
 {{- end }}
 {{- if .Values.webhook.certManager }}
         - name: RESLICE_CERTIFICATE_DIR
@@ -140,7 +140,7 @@ spec:
 {{- end }}
 {{- if (or .Values.webhook.certManager .Values.webhook.enabled) }}
         - name: RESLICE_PROBE_ADDRESS
-          value: 0.0.0.0:8080
+          value: :8080
         image: reslice:0.1.0
         lifecycle:
           preStop:

@@ -12,9 +12,9 @@ from reslice.cli.logs import LogFormat, set_up_logging
 
 def checked_address(address: str | None) -> str | None:
     if address and not (
-        re.fullmatch(r".+:\d{1,5}", address) and int(address.split(":")[-1]) < 2**16
+        re.fullmatch(r".*:\d{1,5}", address) and int(address.split(":")[-1]) < 2**16
     ):
-        raise typer.BadParameter("expected HOST:PORT, such as 127.0.0.1:8080")
+        raise typer.BadParameter("expected HOST:PORT, such as 127.0.0.1:8080, or :8080")
     return address or None
 
 
@@ -23,7 +23,8 @@ def _address(name: str, path: str) -> Any:
         envvar=f"RESLICE_{name}_ADDRESS",
         metavar="HOST:PORT",
         callback=checked_address,
-        help=f"Serve {path} here. By default no port is opened.",
+        help=f"Serve {path} here; with no HOST, on every IPv4 and IPv6 address. By default no port "
+        "is opened.",
     )
 
 

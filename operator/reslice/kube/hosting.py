@@ -1,22 +1,28 @@
-"""Runs a loop under kopf, which supplies signals, probes and watches on a few objects."""
+"""Runs a loop under kopf, which supplies signals and a few watches, and answers its probes."""
 
 import asyncio
 import contextlib
 import itertools
+import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import kopf
+from aiohttp import web
 from kubernetes.aio import client
 
 from reslice.kube.api import REQUEST_SECONDS, Api
 from reslice.kube.credentials import Token, load_configuration
+from reslice.kube.listening import listening
 from reslice.kube.waking import STALL_SECONDS, Pulse
 
 Resource = tuple[str, str, str]
 """Group, version and plural."""
+
+_log = logging.getLogger(__name__)
 
 
 class Host:
@@ -26,6 +32,7 @@ class Host:
         self.pulse = Pulse()
         self._configuration = connection.configuration
         self._probe_address = probe_address
+        self._probe_failure: str | None = None
         self._logins = 0
         self._header: str | None = None
 
@@ -70,18 +77,24 @@ class Host:
             kopf.on.event(*resource, registry=registry)(on_event)
         kopf.on.cleanup(registry=registry)(on_cleanup)
         kopf.on.login(registry=registry)(self._login)
-        kopf.on.probe(id="loop", registry=registry)(self._probe)
         settings = _settings(watches)
         prepare(registry, settings)
-        await kopf.operator(
-            registry=registry,
-            settings=settings,
-            standalone=True,
-            clusterwide=namespace is None,
-            namespaces=[namespace] if namespace else [],
-            liveness_endpoint=self._probe_address and f"http://{self._probe_address}/healthz",
-            stop_flag=stop,
-        )
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(on_cleanup)  # Also if kopf never starts.
+            # After the loop's first step, in which it may name an obstacle. kopf's own probe
+            # listens on one IP family only, and logs two tracebacks for each failure.
+            if self._probe_address:
+                await stack.enter_async_context(
+                    listening(self._probe_address, "/healthz", self._probe)
+                )
+            await kopf.operator(
+                registry=registry,
+                settings=settings,
+                standalone=True,
+                clusterwide=namespace is None,
+                namespaces=[namespace] if namespace else [],
+                stop_flag=stop,
+            )
         if task.done() and not task.cancelled():
             task.result()
             return True
@@ -106,12 +119,15 @@ class Host:
             proxy_url=configuration.proxy or _proxy_in_environment(configuration.host),
         )
 
-    async def _probe(self, **_: Any) -> str:
-        if self.pulse.obstacle:
-            raise kopf.PermanentError(self.pulse.obstacle)
-        if self.pulse.stalled:
-            raise kopf.PermanentError(f"the loop has made no pass in {STALL_SECONDS} s")
-        return "running"
+    async def _probe(self, _: web.Request) -> web.Response:
+        cause, level = self.pulse.obstacle, logging.INFO  # An ordinary start has one too.
+        if not cause and self.pulse.stalled:
+            cause, level = f"the loop has made no pass in {STALL_SECONDS} s", logging.ERROR
+        if cause and cause != self._probe_failure:
+            _log.log(level, "The probe fails: %s", cause)
+        self._probe_failure = cause
+        status = HTTPStatus.INTERNAL_SERVER_ERROR if cause else HTTPStatus.OK
+        return web.json_response({"loop": cause or "running"}, status=status)
 
 
 @contextlib.asynccontextmanager

@@ -8,6 +8,8 @@ from typing import TypeVar
 from aiohttp import web
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from reslice.kube.listening import listening
+
 RETRY_SECONDS = 2
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -35,27 +37,13 @@ async def serve(address: str, render: Callable[[], Awaitable[bytes]]) -> None:
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=await render(), headers={"Content-Type": _TEXT_FORMAT})
 
-    application = web.Application()
-    application.router.add_get("/metrics", metrics)
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
-    await runner.setup()
-    try:
-        await _listen(runner, address)
-        _log.info("Serving metrics on %s", address)
-        await asyncio.Event().wait()
-    finally:
-        await runner.cleanup()
-
-
-async def _listen(runner: web.AppRunner, address: str) -> None:
-    host, _, port = address.rpartition(":")
     told = False
     while True:
-        site = web.TCPSite(runner, host.strip("[]"), int(port))
         try:
-            return await site.start()
-        except (OSError, UnicodeError) as error:
-            await site.stop()
+            async with listening(address, "/metrics", metrics):
+                _log.info("Serving metrics on %s", address)
+                await asyncio.Event().wait()
+        except OSError as error:
             if not told:
                 _log.warning("Cannot serve metrics on %s, and will keep trying: %s", address, error)
             told = True

@@ -14,6 +14,7 @@ from typing import Any
 import kopf
 
 from reslice.kube.hosting import Host, hosted
+from reslice.kube.listening import host_and_port
 from reslice.model.records import Json
 from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.cluster import Cluster
@@ -77,10 +78,10 @@ class Webhook:
         for ready in (self._cluster.synced, self._identity.loaded, self._has_read_lease):
             await ready.wait()
         gc.freeze()  # A full collection of all that was read would stall a request.
-        host, _, port = self._options.address.rpartition(":")
+        host, port = host_and_port(self._options.address)
         async with kopf.WebhookServer(
-            addr=host.strip("[]"),
-            port=int(port),
+            addr=host,
+            port=port,
             context=self._identity.context,
             certfile=self._identity.file,
             pkeyfile=self._identity.file,
