@@ -1,11 +1,12 @@
 # Pods ask for GPU memory in GiB, and find their allowance in RESLICE_GPU_MEMORY_MIB.
 # A container that exceeds it for a minute has its processes ended.
+# The name starts with nvidia.com/gpu, so that the GPU Operator evicts the pods for a driver upgrade.
 apiVersion: reslice.dev/v1alpha1
 kind: SharingPolicy
 metadata:
   name: memory-shares
 spec:
-  resourceName: example.com/gpu-gib
+  resourceName: nvidia.com/gpu-gib
   shareMiB: 1024
   reservedMiB: 1024
   placement: Pack
@@ -24,4 +25,4 @@ spec:
       command: [sleep, "600"]
       resources:
         limits:
-          example.com/gpu-gib: 10
+          nvidia.com/gpu-gib: 10

@@ -25,5 +25,5 @@ metadata:
 spec:
   devices:
     gpus: [3]
-  resourceName: example.com/gpu-gib
+  resourceName: nvidia.com/gpu-gib
   shareMiB: 1024

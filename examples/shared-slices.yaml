@@ -14,7 +14,7 @@ metadata:
 spec:
   devices:
     profiles: [1g.10gb]
-  resourceName: example.com/small-gpu
+  resourceName: nvidia.com/gpu-small
   replicas: 3
 ---
 apiVersion: v1
@@ -29,4 +29,4 @@ spec:
       command: [sleep, "600"]
       resources:
         limits:
-          example.com/small-gpu: 1
+          nvidia.com/gpu-small: 1

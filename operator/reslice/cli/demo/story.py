@@ -25,7 +25,7 @@ _STRICT_TABLE = """\
   allowedGeometries:
     - {3g.40gb: 1, 2g.20gb: 1, 1g.10gb: 2}
 """
-_GIB = "example.com/gpu-gib"
+_GIB = "nvidia.com/gpu-gib"
 _SHARING = {
     "apiVersion": f"{GROUP}/{VERSION}",
     "kind": SHARING_KIND,
