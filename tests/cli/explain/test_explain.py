@@ -63,7 +63,8 @@ def test_nodes_with_the_same_verdict_share_a_line(saved):
         (["blocker"], "Bound", "holds 1g.10gb@5 on GPU 0 of node split"),
         (["gated"], "Gated", "scheduling gates"),
         (["fpga"], "NoSlices", "only for a.io/fpga"),
-        (["done", "-n", "team"], "Finished", "has finished"),
+        (["done", "-n", "team"], "Finished", "has failed"),
+        (["done", "-n", "other"], "Finished", "has finished"),
     ],
 )
 def test_a_pod_that_does_not_wait_is_told_what_it_does(saved, name, state, words):
@@ -81,3 +82,61 @@ def test_a_pod_that_does_not_wait_is_told_what_it_does(saved, name, state, words
 )
 def test_a_name_that_is_not_one_pod_is_bad_input(saved, name, words):
     assert words in complaint("explain", name, "-f", saved)
+
+
+HOOK = {"exitCode": 128, "reason": "StartError", "message": "fork/exec nvidia-cdi-hook: no file"}
+KILLED = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
+
+
+def containers(phase, state, key="containerStatuses", **more):
+    done = {"name": "first", "state": {"terminated": {"exitCode": 0}}}
+    return {"phase": phase, key: [done, {"name": "main", "state": state, **more}]}
+
+
+@pytest.mark.parametrize(
+    ("status", "words"),
+    [
+        (
+            containers("Failed", {"terminated": HOOK}),
+            "again: container main ended with exit code 128 (StartError: fork/exec nvidia-cdi-hook",
+        ),
+        (containers("Failed", KILLED, "initContainerStatuses"), "exit code 137 (OOMKilled)."),
+        (
+            containers("Failed", KILLED)
+            | {"reason": "UnexpectedAdmissionError", "message": "/dev/nvidia0 is missing"},
+            "again: UnexpectedAdmissionError: /dev/nvidia0 is missing.",
+        ),
+        (
+            containers("Failed", KILLED)
+            | {"conditions": [{"type": "DisruptionTarget", "status": "True", "reason": "Evict"}]},
+            "again: Evict.",
+        ),
+        ({"phase": "Failed", "containerStatuses": "many"}, "its status does not say why"),
+        ({"phase": "Failed", "message": "a\x1b[2Jb"}, "again: a [2Jb."),
+        (
+            containers(
+                "Pending", {"waiting": {"reason": "CreateContainerError", "message": "CDI"}}
+            ),
+            "But container main cannot start: CreateContainerError: CDI.",
+        ),
+        (
+            containers(
+                "Running",
+                {"waiting": {"reason": "CrashLoopBackOff"}},
+                lastState={"terminated": HOOK},
+            ),
+            "is in CrashLoopBackOff, and last ended with exit code 128 (StartError",
+        ),
+    ],
+)
+def test_a_pod_that_failed_or_cannot_start_is_told_why(tmp_path, status, words):
+    saved = save(tmp_path, node("n1", ""), pod("p", "1g.10gb", nodeName="n1", status=status))
+
+    assert words in as_json("explain", "p", "-f", saved)["message"]
+
+
+def test_a_container_that_is_being_created_is_no_trouble(tmp_path):
+    status = containers("Pending", {"waiting": {"reason": "ContainerCreating"}})
+    saved = save(tmp_path, node("n1", ""), pod("p", "1g.10gb", nodeName="n1", status=status))
+
+    assert "But" not in as_json("explain", "p", "-f", saved)["message"]

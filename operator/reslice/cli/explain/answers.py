@@ -66,7 +66,7 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
     if refusal := cluster.refusals.get(pod.key):
         return Answer(pod, "Refused", f"The webhook would refuse it: {refusal}.")
     if pod.finished:
-        return Answer(pod, "Finished", "It has finished, and needs no slice.", pod.node)
+        return Answer(pod, "Finished", _ending(pod, cluster), pod.node)
     if pod.terminating:
         return Answer(pod, "Terminating", "It is being deleted.", pod.node)
     if pod.placeholder:
@@ -98,6 +98,13 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
     )
 
 
+def _ending(pod: Pod, cluster: Cluster) -> str:
+    if pod.key not in cluster.failed:
+        return "It has finished, and needs no slice."
+    cause = cluster.troubles.get(pod.key, "its status does not say why")
+    return f"It has failed, and will not be started again: {cause}."
+
+
 def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
     slices = [
         Slice(gpu, instance)
@@ -113,6 +120,8 @@ def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
         message = f"It does not wait: it is on node {name}."
     else:
         message = f"It is bound to node {name}, whose kubelet has yet to admit it."
+    if trouble := cluster.troubles.get(pod.key):
+        message += f" But {trouble}."
     return Answer(pod, "Bound", message, name, slices)
 
 

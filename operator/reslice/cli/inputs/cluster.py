@@ -1,6 +1,6 @@
 """The snapshot that the commands plan on, with what had to be assumed for it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 
 from reslice.cli.inputs.admission import admission
@@ -36,6 +36,9 @@ class Cluster:
     """Otherwise there may be PodDisruptionBudgets that were not read."""
     refusals: Mapping[str, str]
     """By key, why the webhook would refuse a typed pod."""
+    failed: Set[str]
+    troubles: Mapping[str, str]
+    """By key, why a pod has failed, or why a bound one with devices does not run."""
 
 
 def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None) -> Cluster:
@@ -69,7 +72,13 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
     pods = _pods(inventory, inventory.values["Pod"] | admitted.pods, now, warnings)
     knows_budgets = inventory.has_all_budgets or bool(snapshot.budgets)
     return Cluster(
-        replace(snapshot, pods=pods), estimated, tuple(warnings), knows_budgets, admitted.refusals
+        replace(snapshot, pods=pods),
+        estimated,
+        tuple(warnings),
+        knows_budgets,
+        admitted.refusals,
+        inventory.failed,
+        inventory.troubles,
     )
 
 

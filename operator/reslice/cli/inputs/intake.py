@@ -7,7 +7,9 @@ from reslice.cli.errors import InputError
 from reslice.cli.inputs.inventory import KINDS, UNDATED, Inventory, Kind
 from reslice.cli.inputs.shapes import checked
 from reslice.cli.inputs.spelling import unknown_fields
+from reslice.cli.inputs.troubles import trouble_of
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND, SHARING_KIND
+from reslice.model.pods import Pod
 from reslice.model.policies import PolicySpec
 from reslice.model.records import Json, Record, cause_of
 from reslice.model.sharing import SharingSpec
@@ -64,10 +66,20 @@ class Intake:
         value = self._parse_policy(kind, key, raw) if kind.name in _SPECS else kind.parse(raw)
         self.inventory.values[kind.name][key] = value
         self._sources[kind.name][key] = source
+        if kind.name == "Pod":
+            self._note_trouble(value, raw["status"])
         # A pod with a UID of its own has been stored, and the webhook will not see it again.
         is_typed = kind.name == "Pod" and raw["metadata"]["uid"] == key
         if is_typed and untranslated(value) and not value.has_own_scheduler:
             self.inventory.unadmitted[key] = raw
+
+    def _note_trouble(self, pod: Pod, status: Json) -> None:
+        has_failed = status.get("phase") == "Failed"
+        if has_failed:
+            self.inventory.failed.add(pod.key)
+        has_devices = pod.node and any("/" in resource for resource in pod.requests)
+        if (has_failed or has_devices) and (trouble := trouble_of(status)):
+            self.inventory.troubles[pod.key] = trouble
 
     def _parse_policy(self, kind: Kind, key: str, raw: Json) -> Any:
         """A field that is misspelt is often why another seems to be missing."""

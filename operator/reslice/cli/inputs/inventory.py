@@ -60,6 +60,9 @@ class Inventory:
         """By kind, the typed Jobs and the like that ask for GPUs, and were skipped."""
         self.unadmitted: dict[str, Json] = {}
         """The typed pods that the webhook would translate."""
+        self.failed: set[str] = set()
+        self.troubles: dict[str, str] = {}
+        """By key, why a pod has failed, or why a bound one with devices does not run."""
         self.times = {UNDATED}
 
     def adopt(self, kind: str, values: Iterable[Any]) -> None:
