@@ -10,10 +10,13 @@ from itertools import count
 from typing import Any, Literal, NamedTuple
 
 from pynvml import (
+    NVML_COMPUTEMODE_DEFAULT,
     NVML_ERROR_IN_USE,
     NVML_ERROR_INSUFFICIENT_RESOURCES,
     NVML_ERROR_INVALID_ARGUMENT,
     NVML_ERROR_NOT_SUPPORTED,
+    NVML_GPU_FABRIC_STATE_IN_PROGRESS,
+    NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
 )
 
 from reslice.sandbox.driver.boards import Board, ComputeProfile, GpuProfile, Vm
@@ -77,6 +80,9 @@ class Gpu:
     uuid_epoch: int = 0
     lost: bool = False
     utilisation: int = 0
+    compute_mode: int = NVML_COMPUTEMODE_DEFAULT
+    fabric_state: int = NVML_GPU_FABRIC_STATE_NOT_SUPPORTED
+    fabric_status: int = 0
     client: Literal["monitor", "profiler"] | None = None
     instances: list[GpuInstance] = field(default_factory=list)
     devices: list[ComputeInstance] = field(default_factory=list)
@@ -187,7 +193,9 @@ class Gpu:
     def reboot(self, new_uuids: bool) -> None:
         self.mig = self.pending_mig = self.pending_mig and self.board.mode_survives_reboot
         self.instances, self.devices, self.processes, self.client = [], [], [], None
-        self.lost, self.utilisation = False, 0
+        self.lost, self.utilisation, self.compute_mode = False, 0, NVML_COMPUTEMODE_DEFAULT
+        if self.fabric_state != NVML_GPU_FABRIC_STATE_NOT_SUPPORTED:
+            self.fabric_state, self.fabric_status = NVML_GPU_FABRIC_STATE_IN_PROGRESS, 0
         self.uuid_epoch += new_uuids
         self.resets += 1
 

@@ -26,6 +26,7 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetUUID": queries.uuid,
     "nvmlDeviceGetMinorNumber": queries.minor_number,
     "nvmlDeviceGetMemoryInfo": queries.memory_info,
+    "nvmlDeviceGetComputeMode": queries.compute_mode,
     "nvmlDeviceGetMigMode": queries.mig_mode,
     "nvmlDeviceGetGpuInstanceProfileInfo": queries.gpu_profile_info,
     "nvmlDeviceGetGpuInstancePossiblePlacements": queries.placements,
@@ -48,6 +49,7 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetPciInfo": surroundings.pci_info,
     "nvmlDeviceGetMemoryAffinity": surroundings.memory_affinity,
     "nvmlDeviceGetTopologyCommonAncestor": surroundings.common_ancestor,
+    "nvmlDeviceGetGpuFabricInfo": surroundings.fabric_info,
     "nvmlDeviceGetNvLinkState": surroundings.nvlink_state,
     "nvmlDeviceGetNvLinkRemoteDeviceType": surroundings.nvlink_remote_type,
     "nvmlDeviceGetNvLinkRemotePciInfo": surroundings.nvlink_remote_pci_info,
@@ -89,7 +91,8 @@ _SYMBOL_SUFFIXES = {
     "nvmlDeviceGetGraphicsRunningProcesses": "_v3",
     "nvmlDeviceGetMPSComputeRunningProcesses": "_v3",
 }
-_PROFILE_QUERIES = (
+_VERSIONED_QUERIES = (
+    "nvmlDeviceGetGpuFabricInfo",
     "nvmlDeviceGetGpuInstanceProfileInfo",
     "nvmlGpuInstanceGetComputeInstanceProfileInfo",
 )
@@ -116,7 +119,7 @@ class Library:
         symbols = {name + _SYMBOL_SUFFIXES.get(name, ""): name for name in CALLS}
         symbols |= {name + "_v2": name for name in CALLS if name.endswith("RunningProcesses")}
         if not store.read().old_driver:
-            symbols |= {name + "V": name for name in _PROFILE_QUERIES}
+            symbols |= {name + "V": name for name in _VERSIONED_QUERIES}
         for symbol, name in symbols.items():
             setattr(self, symbol, partial(self._call, name))
         # Not a method, since pynvml sets `restype` on it.

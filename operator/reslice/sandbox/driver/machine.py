@@ -164,6 +164,16 @@ class Machine:
         with self._editing(gpu) as found:
             found.utilisation = percent
 
+    def set_compute_mode(self, gpu: int, mode: int) -> None:
+        """One of NVML_COMPUTEMODE_*, until a reboot. The GPU's MIG devices report it too."""
+        with self._editing(gpu) as found:
+            found.compute_mode = mode
+
+    def set_fabric(self, gpu: int, state: int, status: int = pynvml.NVML_SUCCESS) -> None:
+        """One of NVML_GPU_FABRIC_STATE_*. After a reboot, the registration is in progress."""
+        with self._editing(gpu) as found:
+            found.fabric_state, found.fabric_status = state, status
+
     def end_process(self, pid: int) -> None:
         """Harmless if it has ended already, as after a reboot."""
         with self._store.edit() as state:

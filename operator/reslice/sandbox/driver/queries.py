@@ -81,6 +81,10 @@ def memory_info(call: Call, handle: Any, out: Any) -> None:
     info.free = info.total - info.used
 
 
+def compute_mode(call: Call, handle: Any, out: Any) -> None:
+    target(out).value = call.device(handle)[0].compute_mode
+
+
 def mig_mode(call: Call, handle: Any, current: Any, pending: Any) -> None:
     gpu = call.gpu(handle)
     gpu.require_mig_support()

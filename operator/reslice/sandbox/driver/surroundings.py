@@ -10,6 +10,7 @@ from reslice.sandbox.driver.gpus import Gpu, Refusal
 from reslice.sandbox.driver.wiring import NVSWITCH, Port
 
 _SWITCH_BUS = 0xC4
+_BEFORE_HOPPER = ("kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada")
 _MODES = {
     None: pynvml.NVML_GPU_VIRTUALIZATION_MODE_NONE,
     "passthrough": pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
@@ -68,6 +69,13 @@ def nvlink_remote_pci_info(call: Call, handle: Any, link: Any, out: Any) -> None
     if peer == NVSWITCH and call.gpu(handle).vm:
         raise Refusal(NVML_ERROR_NOT_SUPPORTED, "a guest does not see the switches")
     _describe_pci(target(out), peer)
+
+
+def fabric_info(call: Call, handle: Any, out: Any) -> None:
+    gpu, info = call.gpu(handle), target(out)
+    if gpu.board.architecture in _BEFORE_HOPPER and not gpu.fabric_state:
+        raise Refusal(NVML_ERROR_NOT_SUPPORTED, "only Hopper and later register with a fabric")
+    info.state, info.status = gpu.fabric_state, gpu.fabric_status
 
 
 def _port(gpu: Gpu) -> Port:
