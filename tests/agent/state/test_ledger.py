@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from reslice.agent.state.ledger import Ledger
+from reslice.agent.state.ledger import BOOT_ID, Ledger
 from reslice.agent.state.usage import Allocation
 from reslice.model.faults import Fault
 
@@ -29,6 +29,7 @@ def test_the_file_is_written_in_the_pinned_format(tmp_path):
     asyncio.run(ledger.note_faults((Fault(gpu=1, uuid="GPU-w", xid=79, boot="b"),)))
     assert json.loads((tmp_path / "state.json").read_text()) == json.loads(VERSION_1) | {
         "offered": [[SMALL, "MIG-a"]],
+        "boot": BOOT_ID.read_text().strip(),
         "faults": [
             {"gpu": 1, "uuid": "GPU-w", "instance": None, "xid": 79, "boot": "b", "lastClear": ""}
         ],
@@ -103,3 +104,15 @@ def test_a_folder_in_place_of_the_file_is_set_aside(tmp_path):
     (tmp_path / "state.json").mkdir()
     asyncio.run(Ledger(tmp_path).start_serving())
     assert Ledger(tmp_path).serving
+
+
+def test_only_offers_of_this_boot_or_of_an_unknown_one_count_as_recent(tmp_path, monkeypatch):
+    boot, offered = tmp_path / "boot_id", ((SMALL, "MIG-a"),)
+    monkeypatch.setattr("reslice.agent.state.ledger.BOOT_ID", boot)
+    asyncio.run(Ledger(tmp_path).note_offers(offered))
+    boot.write_text("first\n")
+    assert Ledger(tmp_path).offered_since_boot == offered
+    asyncio.run(Ledger(tmp_path).note_offers(offered))
+    assert Ledger(tmp_path).offered_since_boot == offered
+    boot.write_text("second\n")
+    assert (Ledger(tmp_path).offered, Ledger(tmp_path).offered_since_boot) == (offered, ())

@@ -48,6 +48,8 @@ class Device:
     """None if NVML would not tell."""
     memory: tuple[ProcessMemory, ...] = field(default=(), compare=False)
     """Each process once. Empty after any error. Figures that change are no news."""
+    compute_mode: int | None = None
+    """One of NVML_COMPUTEMODE_*. None if NVML would not tell."""
 
     @property
     def resource(self) -> str:
@@ -69,6 +71,12 @@ class Reading:
     """When the last good reading began."""
     utilisation: int | None = field(default=None, compare=False)
     """Percent of the time in which a kernel ran. None under MIG, and after any error."""
+    fabric_wait: str | None = None
+    """Why CUDA cannot start on the GPU yet. None again once the wait has lasted too long."""
+    mps_runs: bool | None = None
+    """Looked for only under an exclusive compute mode. None if the host's processes are unseen."""
+    hidden: bool = False
+    """The GPU is not for Kubernetes, and was not read."""
 
     @property
     def is_blank(self) -> bool:

@@ -16,7 +16,10 @@ from reslice.agent.gpus.devices import Reading
 from reslice.agent.gpus.jobs import Job
 from reslice.agent.gpus.lanes import HUNG_SECONDS, Lane
 from reslice.agent.gpus.links import Paths, link_scores
+from reslice.agent.gpus.selection import EVERY_GPU, Selection
+from reslice.agent.gpus.upgrades import LibraryReplacedError, Opener
 from reslice.agent.gpus.xids import Xid, XidWatch
+from reslice.model.text import listed
 
 PATIENCE_SECONDS = 0.5
 """For how long a pass waits for a GPU, before it goes on with the last reading."""
@@ -34,14 +37,22 @@ class DriverError(Exception):
 
 
 class Driver:
-    def __init__(self, load: Callable[[], None], wake: Callable[[], None]) -> None:
+    def __init__(
+        self, load: Callable[[], None], wake: Callable[[], None], selection: Selection = EVERY_GPU
+    ) -> None:
         """`load` is called before each nvmlInit, off the event loop. It may raise OSError."""
         self.version: str | None = None
         """The driver's, as of the last nvmlInit that succeeded. None if NVML would not tell."""
         self.xids: list[Xid] = []
         self.failures: list[tuple[Job, str]] = []
         """Both grow until their reader empties them."""
+        self.hidden: frozenset[int] = frozenset()
+        """The GPUs that `selection` leaves out. They have no reading, and keep their indices."""
+        self._selection = selection
+        self._unmatched: list[str] = []
         self._load = load
+        self._opener = Opener()
+        self._replaced: LibraryReplacedError | None = None
         self._wake = wake
         self._lanes: list[Lane] = []
         self._indices: dict[int | None, int] = {}
@@ -85,18 +96,21 @@ class Driver:
         """Raises DriverError only until the GPUs have been seen. After that, each has an error.
 
         `thorough` waits longer for a GPU's first reading, so that no status goes without it.
+        LibraryReplacedError means that the process must end, so that the next loads NVML anew.
         """
         known = len(self._lanes)
         if self._counting is None or self._counting.is_over:
             self._counting = Errand(self._recount, self._wake)
             await self._counting.wait(PATIENCE_SECONDS if known else HUNG_SECONDS)
+        if self._replaced:
+            raise LibraryReplacedError(f"ending, to load the new NVIDIA driver: {self._replaced}")
         if not known and (self._error or not self._count):
             raise DriverError(self._error or f"NVML has not answered in {HUNG_SECONDS} s")
         if self._error:
             return self._linked([lane.unreadable(self._error) for lane in self._lanes])
         for index in range(known, self._count):
             watch = XidWatch(index, self._indices)
-            self._lanes.append(Lane(index, watch, self._wake, self._report))
+            self._lanes.append(Lane(index, self._selection, watch, self._wake, self._report))
         lanes = self._lanes[: self._count]
         first = HUNG_SECONDS if thorough else FIRST_PATIENCE_SECONDS
         # Slow readings would overlap for ever, and leave no moment to reopen NVML.
@@ -105,6 +119,7 @@ class Driver:
         )
         reads = (lane.read(PATIENCE_SECONDS, first, paused=paused) for lane in lanes)
         readings = await asyncio.gather(*reads)
+        self._note_unmatched(readings)
         await self._trace_paths(readings)
         return self._linked(readings)
 
@@ -128,11 +143,21 @@ class Driver:
     def _linked(self, readings: list[Reading]) -> dict[int, Reading]:
         wirings = [lane.wiring.known for lane in self._lanes[: len(readings)]]
         rows = link_scores(wirings, self._paths.scores)
+        self.hidden = self._selection.hidden(dict(enumerate(readings)))
         return {
             index: replace(reading, gpu=replace(reading.gpu, links=row)) if reading.gpu else reading
             for index, (reading, row) in enumerate(zip(readings, rows, strict=True))
-            if not (reading.gpu and reading.gpu.model in DISPLAY_ADAPTERS)
+            if index not in self.hidden
+            and not (reading.gpu and reading.gpu.model in DISPLAY_ADAPTERS)
         }
+
+    def _note_unmatched(self, readings: list[Reading]) -> None:
+        """No error: one list may serve nodes that differ."""
+        if all(reading.gpu or reading.hidden for reading in readings):
+            unmatched = self._selection.unmatched(dict(enumerate(readings)))
+            if unmatched and unmatched != self._unmatched:
+                _log.warning("--gpus names %s, which this node does not have", listed(unmatched, 8))
+            self._unmatched = unmatched
 
     def _report(self, xids: list[Xid]) -> None:
         for xid in xids:
@@ -148,6 +173,9 @@ class Driver:
                 await self._reopen()
             self._count = await in_thread(nvml.nvmlDeviceGetCount)
             self._error = None if self._count else "the NVIDIA driver finds no GPU"
+        except LibraryReplacedError as error:
+            self._replaced = error
+            return True
         except (pynvml.NVMLError, OSError) as error:
             self._error = f"cannot use the NVIDIA driver: {error}"
         return (self._count, self._error) != before
@@ -163,7 +191,7 @@ class Driver:
         async with contextlib.AsyncExitStack() as turns:
             for lane in self._lanes:
                 await turns.enter_async_context(lane.turn)
-                lane.suspects_nvml, lane.reopening = False, True
+                lane.suspects_nvml, lane.reopening, lane.is_selected = False, True, None
                 turns.callback(setattr, lane, "reopening", False)
             self._report(await in_thread(self._close))
             await in_thread(self._initialize)
@@ -178,6 +206,6 @@ class Driver:
 
     def _initialize(self) -> None:
         self._load()
-        nvml.nvmlInit()
+        self._opener.open()
         self._open = True
         self.version = if_answered(nvml.nvmlSystemGetDriverVersion)

@@ -11,10 +11,14 @@ import pynvml
 
 from reslice.agent.errands import Errand, in_thread
 from reslice.agent.gpus.actuator import Actuator
+from reslice.agent.gpus.calls import nvml
+from reslice.agent.gpus.compute_modes import ComputeModeWatch
 from reslice.agent.gpus.devices import Reading
+from reslice.agent.gpus.fabric import FabricWatch
 from reslice.agent.gpus.jobs import Job
 from reslice.agent.gpus.links import WiringWatch
 from reslice.agent.gpus.nvml import Card, RefusedError
+from reslice.agent.gpus.selection import Selection
 from reslice.agent.gpus.xids import Xid, XidWatch
 
 HUNG_SECONDS = 10
@@ -29,6 +33,7 @@ class Lane:
     def __init__(
         self,
         index: int,
+        selection: Selection,
         watch: XidWatch,
         wake: Callable[[], None],
         report: Callable[[list[Xid]], None],
@@ -40,7 +45,11 @@ class Lane:
         """After a mode switch, an error or another process's change, NVML can go on describing
         the GPUs as they were."""
         self.reopening = False
+        self.is_selected: bool | None = None
+        """None until it is known. When NVML is reopened, the index may come to mean another GPU."""
         self._index = index
+        self._selection = selection
+        self._fabric, self._compute_modes = FabricWatch(index), ComputeModeWatch()
         self._wake = wake
         self._report = report
         self._last = Reading(error=_UNANSWERED)
@@ -88,7 +97,7 @@ class Lane:
         self._trusted_from = before
         if self._last.begun_at < before:
             # With `gpu`, the next reading counts as a change from outside, and NVML is reopened.
-            self._last = Reading(gpu=self._last.gpu, error=_UNANSWERED)
+            self._last = Reading(gpu=self._last.gpu, error=_UNANSWERED, hidden=self._last.hidden)
 
     def poll(self) -> None:
         async def drain() -> None:
@@ -180,8 +189,20 @@ class Lane:
         self.unreadable(f"NVML cannot read it: {error}", lost=lost)
 
     def _read(self) -> Reading:
+        if self.is_selected is None:
+            self.is_selected = self._selection.has_index(self._index) or self._has_listed_uuid()
+        if not self.is_selected:
+            self.wiring = WiringWatch()
+            return Reading(hidden=True)
         self.watch.open()
-        return self.wiring.complete(Card(self._index).read())
+        reading = self.wiring.complete(Card(self._index).read())
+        return self._compute_modes.complete(self._fabric.complete(reading))
+
+    def _has_listed_uuid(self) -> bool:
+        if not self._selection.uuids:
+            return False
+        handle = nvml.nvmlDeviceGetHandleByIndex(self._index)
+        return self._selection.has_uuid(nvml.nvmlDeviceGetUUID(handle))
 
     def _begin(self, step: str) -> None:
         self._step = step

@@ -80,7 +80,7 @@ class Card:
         if processes := processes_on([self._handle]):
             processes = with_utilisation(self._handle, processes)
         address = DeviceAddress(gpu.uuid, minor)
-        whole = _device(Slice(self._index, WHOLE), (gpu.uuid,), address, processes)
+        whole = _device(Slice(self._index, WHOLE), (gpu.uuid,), address, processes, self._handle)
         utilisation = utilisation_of(self._handle)
         return Reading(gpu, (whole,), switch_pending=self._switch_pending, utilisation=utilisation)
 
@@ -228,7 +228,8 @@ class Card:
             if len(handles) == 1 and sizes == [compute_slices(instance.profile)]:
                 compute_id = nvml.nvmlDeviceGetComputeInstanceId(handles[0])
                 address = DeviceAddress(uuids[0], minor, gpu_instance.id, compute_id)
-            yield _device(Slice(self._index, instance), uuids, address, processes_on(handles))
+            place, handle = Slice(self._index, instance), handles[0] if address else None
+            yield _device(place, uuids, address, processes_on(handles), handle)
 
 
 def _cause(status: int) -> str:
@@ -273,9 +274,12 @@ def _device(
     uuids: tuple[str, ...],
     address: DeviceAddress | None,
     processes: tuple[ProcessMemory, ...] | None,
+    handle: Any,
 ) -> Device:
+    """`handle` is None for an instance that no pod can get."""
     count = None if processes is None else len(processes)
-    return Device(place, uuids, address, count, processes or ())
+    mode = None if handle is None else if_answered(nvml.nvmlDeviceGetComputeMode, handle)
+    return Device(place, uuids, address, count, processes or (), mode)
 
 
 def _require_idle(handles: list[Any]) -> None:

@@ -39,14 +39,16 @@ def faults_from(
     return faults
 
 
-def standing(faults: Iterable[Fault], readings: Mapping[int, Reading]) -> tuple[Fault, ...]:
+def standing(
+    faults: Iterable[Fault], readings: Mapping[int, Reading], hidden: Container[int] = ()
+) -> tuple[Fault, ...]:
     """The first fault of each GPU and instance that may still exist, under today's index."""
     indices = {reading.gpu.uuid: index for index, reading in readings.items() if reading.gpu}
     kept: dict[tuple[str, str | None], Fault] = {}
     for fault in faults:
         index = indices.get(fault.uuid, fault.gpu)
         reading = readings.get(index)
-        if reading and reading.gpu and reading.gpu.uuid != fault.uuid:
+        if index in hidden or (reading and reading.gpu and reading.gpu.uuid != fault.uuid):
             continue
         settled = reading and not reading.error and reading.doomed is None
         if reading and settled and fault.instance not in (None, *map(str, reading.layout)):

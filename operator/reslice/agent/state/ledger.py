@@ -17,6 +17,8 @@ from reslice.model.faults import Fault
 from reslice.model.records import Record, cause_of
 from reslice.model.shares import Rule
 
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
 _log = logging.getLogger(__name__)
 
 
@@ -25,6 +27,8 @@ class _Stored(Record):
     serving: bool = False
     allocations: dict[str, Allocation] = {}  # noqa: RUF012 (pydantic copies defaults)
     offered: tuple[tuple[str, str], ...] = ()
+    boot: str = Field(default="", exclude_if=not_)
+    """The kernel's ID of the boot in which this was written."""
     faults: tuple[Fault, ...] = ()
     sharing: tuple[Rule, ...] = Field(default=(), exclude_if=not_)
     shapes: dict[str, Former] = Field(default={}, exclude_if=not_)
@@ -35,6 +39,7 @@ class Ledger:
         self._path = directory / "state.json"
         self._writing = asyncio.Lock()
         self._complaint = ""
+        self._boot = _boot_id()
         self.reload()
 
     def reload(self) -> None:
@@ -43,10 +48,16 @@ class Ledger:
         self.allocations = dict(self._stored.allocations)
         self.offered = self._stored.offered
         """Resource and UUID. With no API server to ask, only these are served."""
+        self._has_rebooted = self._stored.boot not in ("", self._boot)
         self.faults = self._stored.faults
         self.sharing = self._stored.sharing
         self.shapes: Mapping[str, Former] = self._stored.shapes
         """By UUID, of the devices that are not listed once under their own name."""
+
+    @property
+    def offered_since_boot(self) -> tuple[tuple[str, str], ...]:
+        """Empty for the first agent after a reboot: no pod is on its way to an older offer."""
+        return () if self._has_rebooted else self.offered
 
     async def note_offers(
         self, offered: Iterable[tuple[str, str]], shapes: Mapping[str, Former] | None = None
@@ -94,6 +105,7 @@ class Ledger:
                 serving=self.serving,
                 allocations=self.allocations,
                 offered=self.offered,
+                boot=self._boot if self.offered else "",
                 faults=self.faults,
                 sharing=self.sharing,
                 shapes=dict(self.shapes),
@@ -120,3 +132,10 @@ class Ledger:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(self._path)
+
+
+def _boot_id() -> str:
+    try:
+        return BOOT_ID.read_text().strip()
+    except OSError:
+        return ""
