@@ -49,8 +49,8 @@ spec:
             - {name: RESLICE_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: RESLICE_STATE_DIR, value: /var/lib/reslice}
             - {name: RESLICE_STANDBY, value: "true"}
-            - {name: RESLICE_PROBE_ADDRESS, value: "0.0.0.0:8080"}
-            - {name: RESLICE_METRICS_ADDRESS, value: "0.0.0.0:8082"}
+            - {name: RESLICE_PROBE_ADDRESS, value: ":8080"}
+            - {name: RESLICE_METRICS_ADDRESS, value: ":8082"}
           ports:
             - {name: probe, containerPort: 8080}
             # Served by the agent that is in charge, which may be the spare.

@@ -10,6 +10,6 @@ spec:
       containers:
         - name: planner
           env:
-            - {name: RESLICE_METRICS_ADDRESS, value: "0.0.0.0:8082"}
+            - {name: RESLICE_METRICS_ADDRESS, value: ":8082"}
           ports:
             - {name: metrics, containerPort: 8082}

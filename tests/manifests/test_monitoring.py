@@ -117,7 +117,7 @@ def test_each_pod_monitor_finds_the_port_that_its_process_serves(plane, tmp_path
         assert monitor["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
         (endpoint,), containers = monitor["podMetricsEndpoints"], pod["spec"]["containers"]
         (port,) = (p for c in containers for p in c["ports"] if p["name"] == endpoint["port"])
-        address = {"name": "RESLICE_METRICS_ADDRESS", "value": f"0.0.0.0:{port['containerPort']}"}
+        address = {"name": "RESLICE_METRICS_ADDRESS", "value": f":{port['containerPort']}"}
         assert all(address in container["env"] for container in containers)
     dashboard = objects["ConfigMap", "reslice-dashboard"]["data"]
     assert dashboard == {"reslice.json": (COMPONENT / "dashboard.json").read_text()}

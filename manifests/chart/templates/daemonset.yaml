@@ -86,7 +86,7 @@ spec:
         - name: RESLICE_KUBELET_DIR
           value: /var/lib/kubelet
         - name: RESLICE_METRICS_ADDRESS
-          value: 0.0.0.0:8082
+          value: :8082
         - name: RESLICE_NODE
           valueFrom:
             fieldRef:
@@ -94,7 +94,7 @@ spec:
         - name: RESLICE_PASS_DEVICE_SPECS
           value: 'true'
         - name: RESLICE_PROBE_ADDRESS
-          value: 0.0.0.0:8080
+          value: :8080
         - name: RESLICE_STANDBY
           value: 'true'
         - name: RESLICE_STATE_DIR
@@ -198,7 +198,7 @@ spec:
         - name: RESLICE_KUBELET_DIR
           value: /var/lib/kubelet
         - name: RESLICE_METRICS_ADDRESS
-          value: 0.0.0.0:8082
+          value: :8082
         - name: RESLICE_NODE
           valueFrom:
             fieldRef:
@@ -206,7 +206,7 @@ spec:
         - name: RESLICE_PASS_DEVICE_SPECS
           value: 'true'
         - name: RESLICE_PROBE_ADDRESS
-          value: 0.0.0.0:8080
+          value: :8080
         - name: RESLICE_STANDBY
           value: 'true'
         - name: RESLICE_STATE_DIR

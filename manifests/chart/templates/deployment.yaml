@@ -44,7 +44,7 @@ spec:
               fieldPath: metadata.name
 {{- if .Values.monitoring.enabled }}
         - name: RESLICE_METRICS_ADDRESS
-          value: 0.0.0.0:8082
+          value: :8082
 {{- end }}
         - name: RESLICE_PROBE_ADDRESS
           value: :8080
