@@ -266,7 +266,71 @@ def test_the_nodes_labels_outrank_the_strategy_in_the_values(file):
     objects, _ = imported(file(PARTED), file(nodes), file({"migStrategy": "mixed"}))
 
     (spec,) = specs(objects, "SharingPolicy").values()
-    assert spec["nodeSelector"] == {"matchLabels": {MIG: "small", **SINGLE}}
+    assert spec["nodeSelector"] == {"matchLabels": {MIG: "small"}}
+    assert spec["resourceName"] == "nvidia.com/gpu"
+
+
+MIXED = {"nvidia.com/mig.strategy": "mixed"}
+
+
+def test_saved_nodes_keep_the_strategys_label_out_of_the_selectors(tmp_path, file):
+    nodes = [
+        node("a", count=7, product="H100-PCIe-MIG-INVALID", labels={MIG: "small", **SINGLE}),
+        node("b", count=2, labels={MIG: "halves", **MIXED}),
+    ]
+    nodes[0]["metadata"]["labels"]["nvidia.com/gpu.sharing-strategy"] = ""
+
+    objects, notes = imported(file(PARTED), file(as_list(*nodes)))
+
+    (spec,) = specs(objects, "SharingPolicy").values()
+    assert spec["nodeSelector"] == {"matchLabels": {MIG: "small"}}
+    assert "are shared" not in notes
+    later = node("a", "", labels={MIG: "small", **MIXED})
+    saved = save(tmp_path, *objects, later, pod("p", limits={"nvidia.com/gpu": 1}))
+    assert as_json("plan", "-f", saved)["placements"][0]["slices"][0]["profile"] == "1g.10gb"
+
+
+def test_nodes_that_only_their_strategy_tells_apart_get_a_label_that_lasts(file):
+    nodes = as_list(
+        node("a", count=7, product="H100-PCIe-MIG-1g.10gb", labels={MIG: "small", **SINGLE}),
+        node("b", count=1, labels={MIG: "small", **MIXED}),
+    )
+
+    objects, notes = imported(file(PARTED), file(PLUGIN), file(nodes))
+
+    terms = {
+        name: spec["nodeSelector"]["matchExpressions"]
+        for name, spec in specs(objects, "SharingPolicy").items()
+        if "devices" in spec
+    }
+    assert terms == {
+        "imported-time-slices-1g-10gb": [{"key": "reslice.dev/single", "operator": "DoesNotExist"}],
+        "imported-single-1g-10gb": [{"key": "reslice.dev/single", "operator": "Exists"}],
+    }
+    assert "label nodes -l nvidia.com/mig.strategy=single reslice.dev/single=true" in notes
+    assert "no policy here keeps that" not in notes
+
+
+@pytest.mark.parametrize("key", ["default", "any"])
+def test_under_the_gpu_operator_a_config_that_is_not_named_the_default_is_none(file, key):
+    operator = {"devicePlugin": {"config": {"name": "theirs"}}}
+
+    objects, _ = imported(file(operator), file(in_configmap(**{key: PLUGIN})))
+
+    assert specs(objects, "SharingPolicy")[f"imported-{key}"]["nodeSelector"] == {
+        "matchLabels": {CONFIG: key}
+    }
+
+
+def test_a_model_whose_profiles_go_by_several_names_is_not_limited_to_some(file):
+    usual = parted("a", mig_devices={"3g.93gb": 2}), parted("b")
+    assert allowed(imported(file(list(usual)))[0], "NVIDIA GB200") == [{"3g.93gb": 2}]
+
+    objects, notes = imported(file([*usual, parted("c", mig_devices={"3g.95gb": 2})]))
+
+    assert allowed(objects, "NVIDIA GB200") is None
+    assert allowed(objects, "H100 PCIe") == [{"1g.10gb": 7}]
+    assert "The NVIDIA GB200 may take any layout" in notes
 
 
 def variables(**values):
@@ -274,17 +338,24 @@ def variables(**values):
 
 
 @pytest.mark.parametrize(
-    "config",
+    ("config", "names"),
     [
-        {"config": {"name": "", "map": {}}, "migStrategy": None, "deviceListStrategy": None},
-        {"flags": {"failOnInitError": True, "plugin": {"deviceListStrategy": "envvar"}}},
-        {"devicePlugin": variables(DEVICE_ID_STRATEGY="uuid", NVIDIA_VISIBLE_DEVICES="all")},
+        ({"config": {"name": "", "map": {}}, "migStrategy": None, "deviceListStrategy": None}, ""),
+        (
+            {"flags": {"failOnInitError": True, "plugin": {"deviceListStrategy": "envvar"}}},
+            "flags.failOnInitError, flags.plugin.deviceListStrategy",
+        ),
+        (
+            {"devicePlugin": variables(DEVICE_ID_STRATEGY="uuid", NVIDIA_VISIBLE_DEVICES="all")},
+            "DEVICE_ID_STRATEGY, NVIDIA_VISIBLE_DEVICES",
+        ),
     ],
 )
-def test_a_plugin_with_the_usual_settings_needs_one_policy_and_no_note(file, config):
+def test_a_plugin_with_the_usual_settings_needs_one_policy_and_no_variable(file, config, names):
     objects, notes = imported(file(config))
 
-    assert (specs(objects), notes) == ({"imported-as-they-are": {"migMode": "Keep"}}, "")
+    assert specs(objects) == {"imported-as-they-are": {"migMode": "Keep"}}
+    assert notes == (names and f"reslice: The agent needs nothing in place of {names}.\n")
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
@@ -314,7 +385,7 @@ def sharing_by(way, **fields):
         (sharing_by("timeSlicing", resource={"devices": [0]}), "rename and devices"),
         (sharing_by("timeSlicing", resource={"name": "tpu"}), "'nvidia.com/tpu' is neither"),
         (sharing_by("timeSlicing", renameByDefalt=True), "'sharing.timeSlicing.renameByDefalt'"),
-        ({"version": "v1", "flags": {"gdsEnabled": True}}, "'flags.gdsEnabled'"),
+        ({"version": "v1", "flags": {"gdsEnabled": True}}, "flags.gdsEnabled, give the agent"),
         ({"version": "v1", "flags": {"migStrategy": "single"}}, "the single strategy, since"),
         (
             {"flags": {"plugin": {"deviceListStrategy": ["envvar", "cdi-cri"]}}},
@@ -322,7 +393,7 @@ def sharing_by(way, **fields):
         ),
         ({"deviceListStrategy": "cdi-cri"}, 'RESLICE_DEVICE_LIST_STRATEGY="cdi-cri"'),
         ({"migStrategy": None, "compatWithCPUManager": True}, 'RESLICE_PASS_DEVICE_SPECS="true"'),
-        ({"migStrategy": "mixed", "gdsEnabled": True}, "Not carried over: 'gdsEnabled'"),
+        ({"migStrategy": "mixed", "gdsEnabled": True}, 'RESLICE_GDS_ENABLED="true"'),
         (
             {"devicePlugin": variables(DEVICE_LIST_STRATEGY="volume-mounts")},
             'RESLICE_DEVICE_LIST_STRATEGY="volume-mounts"',
@@ -343,7 +414,7 @@ def sharing_by(way, **fields):
             {"containers": {"main": variables(DEVICE_LIST_STRATEGY="cdi-cri")}},
             'RESLICE_DEVICE_LIST_STRATEGY="cdi-cri"',
         ),
-        ({"cdi": {"enabled": True}, "devicePlugin": {}}, "With CDI on"),
+        (parted(), "The files do not tell the MIG strategy"),
         ({"devicePlugin": {"config": {"name": "ts"}}}, "time slices in the ConfigMap 'ts'"),
         (
             {"mig": {"strategy": "mixed"}, "migManager": {"config": {"name": "ours"}}},

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from reslice.cli.importing import parted
+from reslice.cli.importing.boards import OTHER_PROFILES
 from reslice.model.families import Family, family_of, model_key
 from reslice.model.records import Json
 from reslice.model.tables import Geometry, Table
@@ -15,6 +16,7 @@ class Allowed:
         self.notes: list[str] = []
         self._geometries: dict[str, dict[Geometry, None]] = {}
         self._spellings: dict[str, str] = {}
+        self._unlimited: set[str] = set()
 
     def add_table(self, table: Table) -> None:
         for model in table.models:
@@ -57,7 +59,14 @@ class Allowed:
         known = [family for family in config.families_of(outcome) if family.profiles]
         flaws = {family.family: _flaws(family, (geometry,)).get(geometry) for family in known}
         for family in known:
-            if not flaws[family.family]:
+            if OTHER_PROFILES.get(family.family, set()) & dict(geometry.counts).keys():
+                flaws[family.family] = None
+                self._unlimited.update(map(model_key, family.models))
+                self.notes.append(
+                    f"The {family.models[0]} may take any layout: the names of its profiles vary "
+                    "by board, and an entry would fit only some."
+                )
+            elif not flaws[family.family]:
                 self._allow(family.models, [geometry])
         if not all(flaws.values()):
             return None
@@ -75,7 +84,8 @@ class Allowed:
         """Models that are allowed the same share an entry."""
         groups: dict[tuple[Geometry, ...], list[str]] = {}
         for model, geometries in self._geometries.items():
-            groups.setdefault(tuple(geometries), []).append(model)
+            if model_key(model) not in self._unlimited:
+                groups.setdefault(tuple(geometries), []).append(model)
         return [
             {"models": models, "allowedGeometries": [dict(g.counts) for g in geometries]}
             for geometries, models in groups.items()

@@ -26,6 +26,9 @@ PCI_DEVICES = {
     "RTX-PRO-4500-Blackwell": "2C31",
 }
 
+OTHER_PROFILES = {"GB200-186GB": {"1g.24gb", "3g.95gb", "4g.95gb", "7g.189gb"}}
+"""Some boards of these families have more memory, and so other profiles, under the same model."""
+
 _FAMILY_NAMES = {f"0x{i}10DE": name for name, ids in PCI_DEVICES.items() for i in ids.split()}
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypeVar
 
 from pydantic import TypeAdapter
@@ -10,7 +11,7 @@ from reslice.cli.errors import InputError
 from reslice.cli.importing import parted, plugin, policies
 from reslice.cli.importing.allowing import Allowed
 from reslice.cli.importing.finding import Findings
-from reslice.cli.importing.policies import NOS_LABEL, STRATEGY_LABEL, Draft, Term
+from reslice.cli.importing.policies import NOS_LABEL, SINGLE_LABEL, STRATEGY_LABEL, Draft, Term
 from reslice.cli.rendering.objects import yaml_text
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, VERSION
 from reslice.model.policies import LabelValue, PolicySpec
@@ -58,6 +59,7 @@ def convert(found: Findings, options: Options) -> tuple[list[Json], list[str]]:
         for draft in _for_nvidia(found, chosen, options, notes):
             drafts.append(draft._replace(terms=draft.terms + apart * (draft.kind == POLICY_KIND)))
     objects = _objects(drafts)
+    notes += _selector_notes(drafts)
     if len(objects) > MANY_POLICIES and not found.nodes:
         notes.append(
             f"These are {len(objects)} policies. To get only those that your nodes use, add a "
@@ -103,18 +105,18 @@ def _for_nvidia(
         notes += (f"{quoted(name)}: {note}" if name else note for note in config.notes)
     notes += _unknown_configs(found)
     notes += _layout_notes(layouts, options.keep_ready)
-    labelled = {labels.get(STRATEGY_LABEL) for labels in found.nodes.values()} - {None}
+    labelled = [labels for labels in found.nodes.values() if STRATEGY_LABEL in labels]
+    in_force = {labels[STRATEGY_LABEL] for labels in labelled}
     # The labels tell what is in force, which may differ from node to node.
-    strategy = options.strategy or (found.strategy if labelled <= {found.strategy} else None)
-    is_single = strategy == "single" if strategy else None
-    if is_single is None and labelled and "single" not in labelled:
-        is_single = False
+    strategy = options.strategy or (found.strategy if in_force <= {found.strategy} else None)
+    singles = {name == "single" for name in ([strategy] if strategy else in_force)}
+    strategies = policies.Strategies(singles.pop() if len(singles) == 1 else None, labelled)
     stated = {strategy} if strategy else {config.strategy for config in plugins.values()}
-    notes += _strategy_notes(layouts, is_single, "single" in stated)
+    notes += _strategy_notes(layouts, "single" in stated)
     yield from policies.partitioning(layouts, options.keep_ready, bool(chosen))
     for scope in policies.scopes(plugins, default):
-        yield from policies.sharing(scope, is_single)
-        yield from policies.single(layouts, scope, is_single)
+        yield from policies.sharing(scope, strategies)
+        yield from policies.single(layouts, scope, strategies)
 
 
 def _selectable(
@@ -153,8 +155,10 @@ def _default_plugin(found: Findings, options: Options, notes: list[str]) -> str 
     if (stated := found.default_plugin) and stated not in found.plugins:
         notes.append(f"The plugin's default config {quoted(stated)} is not among the files.")
         return None
-    names = [name for name in (stated, "", "default") if name in found.plugins]
-    if not names and len(found.plugins) == 1:
+    fallbacks = set(takewhile(lambda name: name != "empty", found.fallbacks))
+    wanted = stated, "", "default" if "named" in fallbacks else None
+    names = [name for name in wanted if name in found.plugins]
+    if not names and len(found.plugins) == 1 and "single" in fallbacks:
         names = list(found.plugins)
         notes.append(f"{quoted(names[0])} is the plugin's only config, so it applies to all nodes.")
     if not names and found.plugins:
@@ -178,16 +182,23 @@ def _layout_notes(configs: Mapping[str, parted.Config], keep_ready: bool) -> Ite
         )
 
 
-def _strategy_notes(
-    configs: Mapping[str, parted.Config], is_single: bool | None, is_stated: bool
-) -> Iterator[str]:
-    has_uniform = any(list(config.uniform()) for config in configs.values())
-    if has_uniform and is_single is None:
+def _selector_notes(drafts: Iterable[Draft]) -> Iterator[str]:
+    keys = {term.key for draft in drafts for term in draft.terms}
+    if STRATEGY_LABEL in keys:
         yield (
-            f"Slices keep the name nvidia.com/gpu on nodes labelled {STRATEGY_LABEL}=single. If "
-            "your nodes have no such label, or none uses that strategy, set --mig-strategy."
+            f"The files do not tell the MIG strategy, so the policies follow the label "
+            f"{STRATEGY_LABEL}, and stop matching if you change the strategy. To avoid that, set "
+            "--mig-strategy, or add the nodes as a file."
         )
-    elif is_stated and not has_uniform:
+    if SINGLE_LABEL in keys:
+        yield (
+            "Only some nodes have the single strategy. Mark them before you apply the policies: "
+            f"kubectl label nodes -l {STRATEGY_LABEL}=single {SINGLE_LABEL}=true"
+        )
+
+
+def _strategy_notes(configs: Mapping[str, parted.Config], is_stated: bool) -> Iterator[str]:
+    if is_stated and not any(list(config.uniform()) for config in configs.values()):
         yield (
             "Not carried over: the single strategy, since the files do not tell the profile. Add "
             "the mig-parted config, or pods that ask for nvidia.com/gpu get no slice."
@@ -215,13 +226,17 @@ def _uncovered(nodes: _Nodes, objects: list[Json]) -> Iterator[str]:
     specs = [SharingSpec.model_validate(o["spec"]) for o in objects if o["kind"] != POLICY_KIND]
     unnamed, unshared = [], []
     for name, labels in nodes.items():
-        ours = [spec for spec in specs if selects(spec.node_selector.requirements, labels)]
+        marked = (
+            {**labels, SINGLE_LABEL: "true"} if labels.get(STRATEGY_LABEL) == "single" else labels
+        )
+        ours = [spec for spec in specs if selects(spec.node_selector.requirements, marked)]
         product = labels.get(PRODUCT_LABEL, "")
         profile = split_product(product)[1]
         kept = (name for spec in ours for name in spec.devices.profiles or ())
         if parted.is_profile(profile) and profile not in kept:
             unnamed.append(name)
-        is_shared = labels.get("nvidia.com/gpu.sharing-strategy", "none") != "none"
+        # It is empty beside a product that ends in -MIG-INVALID.
+        is_shared = labels.get("nvidia.com/gpu.sharing-strategy", "") not in ("", "none")
         if (is_shared or product.endswith("-SHARED")) and all(s.replicas == 1 for s in ours):
             unshared.append(name)
     if unnamed:

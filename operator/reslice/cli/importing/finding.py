@@ -5,20 +5,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reslice.cli.errors import InputError
-from reslice.cli.importing import parted, plugin
+from reslice.cli.importing import parted, places, plugin
+from reslice.cli.importing.settings import Setting, in_force, is_the_plugins, notes_on
 from reslice.cli.inputs.files import texts_in
 from reslice.cli.inputs.parsers import YamlParser
 from reslice.cli.inputs.shapes import checked
 from reslice.cli.rendering.objects import yaml_text
 from reslice.model.records import Json, cause_of
 from reslice.model.tables import Table, parse_table
-from reslice.model.text import quoted
+from reslice.model.text import listed, quoted
 
 MAX_WRAPPINGS = 3
 """Of YAML in a string: Argo CD holds Helm values that hold a config."""
 
 _HOLDS_YAML = re.compile(
     r'\b(mig-configs|allowedGeometries|migStrategy|timeSlicing|mps|flags|strategy|devicePlugin)"?:'
+    r'|\b(device(List|ID)Strategy|compatWithCPUManager|(gds|mofed|gdrcopy)Enabled)"?:'
     r'|\bversion"?:\s*"?v1\b|^\s*- "?\dg\.\d+gb',
     re.MULTILINE,
 )
@@ -27,6 +29,8 @@ _HOLDS_CONFIG = re.compile(
 )
 """Other text that is no valid YAML may be a script or a template, and is passed over."""
 _QUOTAS = ("ElasticQuota", "CompositeElasticQuota")
+_FEATURES = {"gds": ("GDS_ENABLED", "MOFED_ENABLED"), "gdrcopy": ("GDRCOPY_ENABLED",)}
+"""The variables that the GPU Operator gives the plugin for each."""
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Findings:
     has_plugin: bool = False
     """Its values, a ClusterPolicy or its DaemonSet were found, which need not hold a config."""
     default_plugin: str | None = None
+    fallbacks: tuple[str, ...] = ("named", "single")
+    """How the plugin picks a config where there is no default, as in its own chart."""
     layouts_configmap: str | None = None
     plugins_configmap: str | None = None
     """The two that the values or the ClusterPolicy refer to."""
@@ -140,46 +146,88 @@ class Findings:
                 self._value(inner, name, depth)
 
     def _settings(self, value: Json, key: str) -> None:
-        """Of the GPU Operator, of the plugin's own chart, or of the plugin's container."""
-        config = value["config"] if isinstance(value.get("config"), dict) else {}
-        name, default = (_text_at(config, field) for field in ("name", "default"))
+        """Of the GPU Operator, of the plugin's own chart, or of the plugin's pod."""
+        self._of_the_operator(value, key)
+        program, stated = places.program_of(value), places.of_container(value)
+        if key == "devicePlugin" or places.are_values(value):
+            config = value["config"] if isinstance(value.get("config"), dict) else {}
+            self.plugins_configmap = _text_at(config, "name") or self.plugins_configmap
+            self.default_plugin = _text_at(config, "default") or self.default_plugin
+            if key == "devicePlugin" and _text_at(config, "name"):
+                self.fallbacks = ("empty",)  # The GPU Operator's choice.
+            self._placement(value)
+            self._of_the_plugin([*places.of_values(value), *stated], value)
+        elif program == "config-manager":
+            self._of_the_config_manager(stated)
+        elif program == "nvidia-device-plugin" or (
+            not program and any(map(is_the_plugins, stated))
+        ):
+            self._of_the_plugin(stated, value)
+        elif _runs_the_plugin(value):
+            self._placement(value)
+            self.plugins_configmap = _configs_volume(value) or self.plugins_configmap
+
+    def _of_the_operator(self, value: Json, key: str) -> None:
         if key == "mig":
-            self.strategy = (
-                plugin.strategy_of("mig.strategy", value.get("strategy")) or self.strategy
-            )
-        if key == "migManager" and name:
-            self.layouts_configmap = name
-        if key == "cdi" and str(value.get("enabled")).lower() == "true":
-            self.notes.append(
-                "With CDI on, the GPU Operator chooses the plugin's DEVICE_LIST_STRATEGY. Add the "
-                "plugin's DaemonSet as a file, or let `reslice doctor` compare it with the agent's."
-            )
-        settings = value | _variables(value) | _flags(value)
-        is_chart = "map" in config or "migStrategy" in value or key == "devicePlugin"
-        is_container = "k8s-device-plugin:" in str(value.get("image"))
-        if not (is_chart or is_container or plugin.has_settings(settings)):
-            return
+            strategy = plugin.strategy_of("mig.strategy", value.get("strategy"))
+            self.strategy = strategy or self.strategy
+        elif key == "migManager" and isinstance(value.get("config"), dict):
+            self.layouts_configmap = _text_at(value["config"], "name") or self.layouts_configmap
+        elif key in _FEATURES and str(value.get("enabled")).lower() == "true":
+            self.notes += notes_on(Setting(name, "true") for name in _FEATURES[key])
+
+    def _of_the_plugin(self, settings: list[Setting], value: Json) -> None:
         self.has_plugin = True
-        self.plugins_configmap = name or self.plugins_configmap
-        self.default_plugin = default or self.default_plugin
-        self.notes += plugin.setting_notes(settings)
+        self._take(settings)
+        if value.get("envFrom"):
+            self.notes.append("Not carried over: the plugin's variables from envFrom.")
+
+    def _of_the_config_manager(self, settings: list[Setting]) -> None:
+        """It picks each node's config. Its other settings say how it hands that to the plugin."""
+        keys = "defaultconfig", "nodelabel", "fallbackstrategies"
+        self._take([setting for setting in settings if setting.key in keys])
+
+    def _take(self, settings: list[Setting]) -> None:
+        self.notes += notes_on(settings)
         self.strategy = plugin.strategy_in(settings) or self.strategy
+        values = {key: setting.value for key, setting in in_force(settings).items()}
+        self.default_plugin = values.get("defaultconfig") or self.default_plugin
+        if fallbacks := values.get("fallbackstrategies"):
+            self.fallbacks = tuple(word.strip() for word in fallbacks.split(","))
+
+    def _placement(self, spec: Json) -> None:
+        if labels := places.narrowing_labels(spec):
+            self.notes.append(
+                f"Not carried over: the plugin runs only on some nodes, by "
+                f"{listed(map(quoted, labels), 3)}. Narrow the policies' nodeSelector likewise, "
+                "or the agent offers the other nodes' GPUs too."
+            )
+
+
+def _entries(value: Json, key: str) -> list[Json]:
+    found = value.get(key)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def _runs_the_plugin(spec: Json) -> bool:
+    return "nvidia-device-plugin" in map(places.program_of, _entries(spec, "containers"))
+
+
+def _configs_volume(spec: Json) -> str | None:
+    """The ConfigMap from which the config manager picks."""
+    mounts = (m for c in _entries(spec, "containers") for m in _entries(c, "volumeMounts"))
+    names = [
+        mount.get("name") for mount in mounts if mount.get("mountPath") == "/available-configs"
+    ]
+    for volume in _entries(spec, "volumes"):
+        if volume.get("name") in names and isinstance(volume.get("configMap"), dict):
+            return _text_at(volume["configMap"], "name")
+    return None
 
 
 def _text_at(value: Json, key: str) -> str | None:
     found = value.get(key)
     return found if found and isinstance(found, str) else None
-
-
-def _variables(value: Json) -> Json:
-    entries = value["env"] if isinstance(value.get("env"), list) else ()
-    return {str(e.get("name")): e.get("value") for e in entries if isinstance(e, dict)}
-
-
-def _flags(value: Json) -> Json:
-    words = value["args"] if isinstance(value.get("args"), list) else ()
-    found = re.findall(r"(--[-\w]+)(?:[= ]([^-\s]\S*))?", " ".join(map(str, words)))
-    return {flag: text or "true" for flag, text in found}
 
 
 def _documents(text: str, must_parse: bool) -> list[Any]:

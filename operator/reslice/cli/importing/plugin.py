@@ -1,6 +1,5 @@
 """A config of NVIDIA's device plugin."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -8,30 +7,15 @@ from typing import Any, Literal, NamedTuple
 from pydantic import ConfigDict, Field, model_validator
 
 from reslice.cli.importing.parted import is_profile
+from reslice.cli.importing.places import leaves
+from reslice.cli.importing.settings import Setting, notes_on
 from reslice.model.profiles import WHOLE_GPU, profile_of
 from reslice.model.records import Json, Record
 from reslice.model.text import quoted
 
 LABEL = "nvidia.com/device-plugin.config"
 
-_AGENT_VARIABLES = {
-    "nvidiadriverroot": "RESLICE_HOST_DRIVER_ROOT",
-    "deviceliststrategy": "RESLICE_DEVICE_LIST_STRATEGY",
-    "passdevicespecs": "RESLICE_PASS_DEVICE_SPECS",
-    "compatwithcpumanager": "RESLICE_PASS_DEVICE_SPECS",
-}
-_USUAL = {
-    "nvidiadriverroot": (),
-    "nvidiadevroot": (),
-    "deviceliststrategy": ("envvar",),
-    "deviceidstrategy": ("uuid",),
-    "devicediscoverystrategy": ("auto", "nvml"),
-    "dpdisablehealthchecks": (),
-    "failoniniterror": ("true", "false"),
-    **dict.fromkeys(("passdevicespecs", "compatwithcpumanager"), ("false",)),
-    **dict.fromkeys(("gdsenabled", "gdrcopyenabled", "mofedenabled"), ("false",)),
-}
-"""The plugin's settings, each with the values that call for no change to the agent."""
+_SECTIONS = {"flags", "sharing", "imex", "resources"}
 
 
 class _Lenient(Record):
@@ -93,12 +77,12 @@ def is_config(raw: Json) -> bool:
         return True
     if isinstance(flags, dict) and flags.keys() & {"migStrategy", "plugin"}:
         return True
-    return raw.get("version") == "v1" and (len(raw) == 1 or bool(raw.keys() & {"flags", "sharing"}))
+    return raw.get("version") == "v1" and (len(raw) == 1 or bool(raw.keys() & _SECTIONS))
 
 
 def parse(raw: Json) -> Config:
     file = _File.model_validate(raw)
-    shared, notes = {}, list(_notes_on(_unread(file, "")))
+    shared, notes = {}, list(notes_on(_unread(file, "")))
     by_mps = bool(file.sharing.mps.resources)
     way = file.sharing.mps if by_mps else file.sharing.time_slicing
     for resource in way.resources:
@@ -136,19 +120,9 @@ def _sharing_notes(way: _Replicated, by_mps: bool) -> Iterator[str]:
         )
 
 
-def has_settings(raw: Json) -> bool:
-    """Not the driver's root, which the GPU Operator's other parts have too."""
-    return any(name in _USUAL and not name.endswith("root") for name in map(_setting, raw))
-
-
-def setting_notes(raw: Json) -> Iterator[str]:
-    """For the plugin's Helm values, variables or flags. What else is among them is passed over."""
-    return _notes_on((k, v) for k, v in raw.items() if _setting(k) in _USUAL and v is not None)
-
-
-def strategy_in(raw: Json) -> str | None:
+def strategy_in(settings: Iterable[Setting]) -> str | None:
     """The last one stated."""
-    found = [strategy_of(k, v) for k, v in raw.items() if _setting(k) == "migstrategy" and v]
+    found = [strategy_of(*it) for it in settings if it.key == "migstrategy" and it.value]
     return found[-1] if found else None
 
 
@@ -158,32 +132,10 @@ def strategy_of(path: str, value: Any) -> str | None:
     return value or None
 
 
-def _setting(path: str) -> str:
-    """The same for flags.plugin.passDeviceSpecs, PASS_DEVICE_SPECS and --pass-device-specs."""
-    return path.rpartition(".")[2].replace("_", "").replace("-", "").lower()
-
-
-def _notes_on(settings: Iterable[tuple[str, Any]]) -> Iterator[str]:
-    for path, value in settings:
-        text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-        if text.lower() in _USUAL.get(_setting(path), ()):
-            continue
-        if variable := _AGENT_VARIABLES.get(_setting(path)):
-            yield f"In place of {path}, give the agent {variable}={json.dumps(text)}."
-        else:
-            yield f"Not carried over: {quoted(path, 120)}."
-
-
-def _unread(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, _Lenient):
-        for name, field in type(value).model_fields.items():
-            inner = getattr(value, name)
-            for part in inner if isinstance(inner, tuple) else (inner,):
-                if isinstance(part, _Lenient):
-                    yield from _unread(part, f"{path}{field.alias}.")
-        value = value.model_extra
-    for key, inner in value.items():
-        if isinstance(inner, dict):
-            yield from _unread(inner, f"{path}{key}.")
-        elif inner is not None:
-            yield path + key, inner
+def _unread(record: _Lenient, path: str) -> Iterator[Setting]:
+    for name, field in type(record).model_fields.items():
+        inner = getattr(record, name)
+        for part in inner if isinstance(inner, tuple) else (inner,):
+            if isinstance(part, _Lenient):
+                yield from _unread(part, f"{path}{field.alias}.")
+    yield from leaves(record.model_extra or {}, path)

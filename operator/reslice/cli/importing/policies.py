@@ -1,15 +1,17 @@
 """The policies under which nodes go on offering what they did, by the same names."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from reslice.cli.importing import parted, plugin
-from reslice.model.names import POLICY_KIND, SHARING_KIND
+from reslice.model.names import GROUP, POLICY_KIND, SHARING_KIND
 from reslice.model.profiles import WHOLE_GPU, profile_of
 from reslice.model.records import Json
+from reslice.model.selectors import Requirement, selects
 
 STRATEGY_LABEL = "nvidia.com/mig.strategy"
+SINGLE_LABEL = f"{GROUP}/single"
 NOS_LABEL = "nos.nebuly.com/gpu-partitioning"
 
 
@@ -34,6 +36,31 @@ class Scope(NamedTuple):
     name: str
     terms: tuple[Term, ...]
     shared: Mapping[str, plugin.Replicas]
+
+
+class Strategies(NamedTuple):
+    """Which nodes offer their slices as nvidia.com/gpu.
+
+    The label nvidia.com/mig.strategy tells, but changes once GPU Feature Discovery is set to
+    `mixed`. So the policies select by it only where nothing else is known.
+    """
+
+    is_single: bool | None
+    """None if it differs from node to node, or is unknown."""
+    nodes: Sequence[Mapping[str, str]] = ()
+    """The labels of those that have that one."""
+
+    def narrowed(self, terms: tuple[Term, ...], to_single: bool) -> tuple[Term, ...] | None:
+        """Selects those of the terms' nodes that are under `single`, or else the others."""
+        if self.is_single is not None:
+            return terms if self.is_single == to_single else None
+        if not self.nodes:
+            return *terms, Term(STRATEGY_LABEL, "In" if to_single else "NotIn", ("single",))
+        among = tuple(Requirement(*term) for term in terms)
+        found = {it[STRATEGY_LABEL] == "single" for it in self.nodes if selects(among, it)}
+        if len(found) == 1:
+            return terms if found == {to_single} else None
+        return *terms, Term(SINGLE_LABEL, "Exists" if to_single else "DoesNotExist", ())
 
 
 def for_nos() -> Draft:
@@ -73,39 +100,41 @@ def scopes(configs: Mapping[str, plugin.Config], default: str | None) -> list[Sc
     return [*found, Scope((default or "") if rest else "", terms, rest)]
 
 
-def sharing(scope: Scope, is_single: bool | None) -> Iterator[Draft]:
-    """`is_single` is None where each node's label tells."""
+def sharing(scope: Scope, strategies: Strategies) -> Iterator[Draft]:
     for resource, replicas in scope.shared.items():
         spec: Json = {"resourceName": replicas.resource, "replicas": replicas.per_device}
         name = scope.name or "time-slices"
         if not (profile := profile_of(resource)):
             yield Draft(SHARING_KIND, name, scope.terms, spec)
-        elif not is_single:
-            mixed = (Term(STRATEGY_LABEL, "NotIn", ("single",)),) if is_single is None else ()
+        elif (terms := strategies.narrowed(scope.terms, to_single=False)) is not None:
             spec = {"devices": {"profiles": [profile]}, **spec}
-            yield Draft(SHARING_KIND, f"{name}-{profile}", (*scope.terms, *mixed), spec)
+            yield Draft(SHARING_KIND, f"{name}-{profile}", terms, spec)
 
 
 def single(
-    configs: Mapping[str, parted.Config], scope: Scope, is_single: bool | None
+    configs: Mapping[str, parted.Config], scope: Scope, strategies: Strategies
 ) -> Iterator[Draft]:
     """Under the `single` strategy, slices have the name of whole GPUs, and are shared as those."""
-    groups: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for name, config in configs.items() if is_single is not False else ():
-        for devices in config.uniform():
-            groups.setdefault(devices, []).append(name)
+    groups: dict[tuple[str, tuple[str, ...], tuple[Term, ...]], list[str]] = {}
+    for name, config in configs.items():
+        terms = strategies.narrowed((Term(parted.LABEL, "In", (name,)), *scope.terms), True)
+        for devices in config.uniform() if terms else ():
+            groups.setdefault((*devices, (terms or ())[1:]), []).append(name)
     resource, count = scope.shared.get(WHOLE_GPU, (WHOLE_GPU, 1))
-    labelled = () if is_single else (Term(STRATEGY_LABEL, "In", ("single",)),)
-    for (profile, models), names in groups.items():
+    for (profile, models, others), names in groups.items():
         selected = {"profiles": [profile]} | ({"models": list(models)} if models else {})
-        terms = (Term(parted.LABEL, "In", tuple(names)), *labelled, *scope.terms)
+        terms = (Term(parted.LABEL, "In", tuple(names)), *others)
         spec = {"devices": selected, "resourceName": resource, "replicas": count}
         yield Draft(SHARING_KIND, f"single-{profile}-{scope.name}", terms, spec)
 
 
 def selector(terms: tuple[Term, ...]) -> Json:
     labels = {t.key: t.values[0] for t in terms if t.operator == "In" and len(t.values) == 1}
-    others = [{**t._asdict(), "values": list(t.values)} for t in terms if t.key not in labels]
+    others = [
+        {"key": key, "operator": operator} | ({"values": list(values)} if values else {})
+        for key, operator, values in terms
+        if key not in labels
+    ]
     return {k: v for k, v in (("matchLabels", labels), ("matchExpressions", others)) if v}
 
 
