@@ -179,6 +179,23 @@ def test_each_device_has_its_gpus_pci_bus_id_if_nvml_tells(boot, driver):
     assert found == [{"00000000:07:00.0"}, {"00000000:09:00.0"}, {None}]
 
 
+def test_a_closed_driver_holds_no_gpu_until_the_next_reading(boot, driver):
+    machine = boot(HALVES)
+    asyncio.run(driver.close())
+    read(driver)
+    asyncio.run(driver.close())
+    assert not machine.is_watched(0)
+    with pytest.raises(pynvml.NVMLError_Uninitialized):
+        pynvml.nvmlDeviceGetCount()
+    assert (read(driver)[0].error, machine.is_watched(0)) == (None, True)
+
+
+def test_a_switch_that_is_refused_as_in_use_names_the_monitoring_clients(boot, driver):
+    machine = boot(SimulatedGpu(A100, mig=False))
+    machine.trouble.fail("nvmlDeviceSetMigMode", pynvml.NVML_ERROR_IN_USE)
+    assert perform(driver, "whole").endswith("client such as DCGM may hold the GPU")
+
+
 def test_a_driver_without_gpus_is_reported(boot, driver):
     boot()
     with pytest.raises(DriverError, match="finds no GPU"):

@@ -8,6 +8,7 @@ from reslice.model.hardware import Gpu
 from reslice.model.layouts import Layout, Slice
 
 STILL_PENDING = "the switch is pending until the GPU is reset or the node rebooted"
+HELD_BY_CLIENT = "a monitoring client such as DCGM may hold the GPU"
 CANCELLING = "cancel the pending switch of its MIG mode"
 
 

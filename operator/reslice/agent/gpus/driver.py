@@ -123,6 +123,12 @@ class Driver:
         await self._trace_paths(readings)
         return self._linked(readings)
 
+    async def close(self) -> None:
+        """Lets go of the GPUs until the next `read`. Does nothing while a call is under way."""
+        if self._open and (self._counting is None or self._counting.is_over):
+            self._counting = Errand(self._let_go, self._wake)
+            await self._counting.wait(FIRST_PATIENCE_SECONDS)
+
     def start(self, job: Job) -> None:
         """Its end wakes the loop. Until the GPU has been read back, readings show it as running."""
         self._lanes[job.gpu].start(job, lambda cause: self.failures.append((job, cause)))
@@ -180,7 +186,11 @@ class Driver:
             self._error = f"cannot use the NVIDIA driver: {error}"
         return (self._count, self._error) != before
 
-    async def _reopen(self) -> None:
+    async def _let_go(self) -> bool:
+        await self._reopen(only_close=True)
+        return False
+
+    async def _reopen(self, *, only_close: bool = False) -> None:
         """Does nothing while a call is under way, whose handles would become invalid."""
         if not self.busy and (polls := [task for lane in self._lanes for task in lane.tasks]):
             await asyncio.wait(polls, timeout=PATIENCE_SECONDS)
@@ -194,7 +204,8 @@ class Driver:
                 lane.suspects_nvml, lane.reopening, lane.is_selected = False, True, None
                 turns.callback(setattr, lane, "reopening", False)
             self._report(await in_thread(self._close))
-            await in_thread(self._initialize)
+            if not only_close:
+                await in_thread(self._initialize)
 
     def _close(self) -> list[Xid]:
         xids = [xid for lane in self._lanes for xid in lane.watch.close()]

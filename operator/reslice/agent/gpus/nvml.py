@@ -13,7 +13,14 @@ import pynvml
 from reslice.agent.gpus.activity import processes_on, utilisation_of, with_utilisation
 from reslice.agent.gpus.answers import ABSENT, UNSUPPORTED, if_answered, unless
 from reslice.agent.gpus.calls import nvml
-from reslice.agent.gpus.devices import STILL_PENDING, Device, DeviceAddress, ProcessMemory, Reading
+from reslice.agent.gpus.devices import (
+    HELD_BY_CLIENT,
+    STILL_PENDING,
+    Device,
+    DeviceAddress,
+    ProcessMemory,
+    Reading,
+)
 from reslice.model.families import family_of
 from reslice.model.hardware import MAX_SLOTS, Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice, in_order
@@ -135,13 +142,18 @@ class Card:
             return
         if self._mig_on and (left := self._instances()):
             raise RefusedError(f"it still has {listed(in_order(left))}")
-        status, current, pending = self._ask_for_mode(enabled)
+        try:
+            status, current, pending = self._ask_for_mode(enabled)
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_IN_USE:
+                raise
+            raise RefusedError(f"{error}; {HELD_BY_CLIENT}") from error
         if current != enabled:
             cause = _cause(status)
             if pending == enabled:
                 cause += f"; {STILL_PENDING}"
             if status == pynvml.NVML_ERROR_IN_USE:
-                cause += "; a monitoring client such as DCGM may hold the GPU"
+                cause += f"; {HELD_BY_CLIENT}"
             raise RefusedError(cause)
 
     def cancel_switch(self) -> None:
