@@ -8,8 +8,16 @@ RUN go install -ldflags "-s -w -extldflags=-Wl,-z,lazy" \
     "github.com/NVIDIA/nvidia-container-toolkit/cmd/nvidia-ctk@${TOOLKIT_VERSION}"
 
 FROM python:3.11-slim-trixie AS build
+ENV PIP_NO_CACHE_DIR=1
+# Only what the lock names by its hash is downloaded, the build backend too.
+COPY requirements /source/requirements
+RUN python -m venv /opt/reslice \
+    && /opt/reslice/bin/pip install --require-hashes -r /source/requirements/runtime.txt
+RUN python -m venv /opt/build \
+    && /opt/build/bin/pip install --require-hashes -r /source/requirements/build.txt
 COPY . /source
-RUN python -m venv /opt/reslice && /opt/reslice/bin/pip install --no-cache-dir /source
+RUN /opt/build/bin/pip wheel --no-deps --no-build-isolation --wheel-dir /opt/build /source \
+    && /opt/reslice/bin/pip install --no-index /opt/build/reslice-*.whl
 
 FROM python:3.11-slim-trixie
 COPY --from=toolkit /go/bin/nvidia-ctk /usr/local/bin/

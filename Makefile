@@ -1,10 +1,13 @@
 PYTHON ?= python3
 SEED ?= 1
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --require-hashes --requirement
+LINK := $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+LOCK := pyproject.toml $(wildcard requirements/*.txt)
 BENCHMARKS ?= node topology update takeover burst scale eviction saved commands live webhook traces \
 	prediction races
 
-.PHONY: demo test test-cluster test-rest lint chaos bench generate check-image
+.PHONY: demo test test-cluster test-rest lint chaos bench generate lock check-image
 
 demo: .venv/.demo
 	$(BIN)/reslice demo
@@ -29,12 +32,16 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 bench: .venv/.dev
-	$(BIN)/pip install --quiet --editable ".[bench]"
+	$(INSTALL) requirements/bench.txt
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 # Rewrites every derived file. docs/development.md lists them.
 generate: .venv/.dev
 	$(BIN)/python -m tools.generate
+
+# Makes requirements/ agree with pyproject.toml. UPGRADE=all, or package names, also renews those.
+lock: .venv/.dev
+	$(BIN)/python -m tools.lock $(UPGRADE)
 
 # Installs as the Dockerfile does, and runs the result. Needs no Docker.
 check-image:
@@ -43,10 +50,12 @@ check-image:
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[sandbox]"
+.venv/.demo: $(LOCK) | $(BIN)/pip
+	$(INSTALL) requirements/sandbox.txt
+	$(LINK)
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[sandbox,dev]"
+.venv/.dev: $(LOCK) | $(BIN)/pip
+	$(INSTALL) requirements/dev.txt
+	$(LINK)
 	touch $@ .venv/.demo

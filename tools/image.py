@@ -13,9 +13,12 @@ import tempfile
 from pathlib import Path
 
 from tools import ROOT
+from tools.lock import LOCK
 
 # A command imports these only when it runs, so --help would miss a missing dependency.
 _PROCESSES = "reslice.planner.process", "reslice.agent.loop", "reslice.webhook.process"
+_MACHINES = "x86_64", "aarch64"
+_GLIBC_MINOR = 41  # Of Debian 13, the image's base.
 
 
 def _copy_context(target: Path) -> None:
@@ -29,17 +32,31 @@ def _copy_context(target: Path) -> None:
             shutil.copy(ROOT / name, target)
 
 
+def _check_wheels(pip: Path, folder: Path) -> None:
+    """Download the locked wheels for each architecture, since the image has no compiler."""
+    files = [f"--requirement={LOCK / name}.txt" for name in ("runtime", "build")]
+    for machine in _MACHINES:
+        print("Downloading the wheels for", machine, flush=True)
+        tags = [f"manylinux_2_{minor}" for minor in range(17, _GLIBC_MINOR + 1)]
+        platforms = [f"--platform={tag}_{machine}" for tag in (*tags, "manylinux2014")]
+        flags = "--quiet", "--require-hashes", "--only-binary=:all:", f"--dest={folder}"
+        subprocess.run([pip, "download", *flags, *platforms, *files], check=True)
+
+
 def check(root: Path) -> None:
     dockerfile = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
     dockerfile = re.sub(r"(?<=[ =])/(opt|source)\b", rf"{root}/\1", dockerfile)
-    (install,) = re.findall(r"^RUN python (.+)$", dockerfile, re.MULTILINE)
+    (build_stage,) = re.findall(r"^FROM \S+ AS build$(.+?)^FROM ", dockerfile, re.M | re.DOTALL)
     (programs,) = re.findall(r"^ENV PATH=(.+):\$PATH$", dockerfile, re.MULTILINE)
     (entry_point,) = map(json.loads, re.findall(r"^ENTRYPOINT (.+)$", dockerfile, re.MULTILINE))
     (root / "source").mkdir()
     _copy_context(root / "source")
     # The rest of the environment stays, since it may tell pip where its index is.
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run(["sh", "-c", f'"$0" {install}', sys.executable], env=clean, check=True)
+    for step in re.findall(r"^RUN (.+)$", build_stage, re.MULTILINE):
+        script = re.sub(r"^python ", '"$0" ', step)
+        subprocess.run(["sh", "-c", script, sys.executable], env=clean, check=True)
+    _check_wheels(Path(programs, "pip"), root / "wheels")
     shutil.rmtree(root / "source")  # The last stage has none.
     for command in (
         [*entry_point, "--help"],

@@ -1,6 +1,7 @@
 """Installs the programs that checks need from conda-forge, into the user's cache."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 import rattler
@@ -20,15 +21,19 @@ def program(name: str) -> Path:
     prefix = cache_directory() / f"{package}-{version}"
     with building(prefix) as draft:
         if draft:
-            asyncio.run(_install(f"{package} {version}.*", draft))
+            asyncio.run(install([f"{package} {version}.*"], draft))
     return prefix / "bin" / name
 
 
-async def _install(package: str, prefix: Path) -> None:
+async def install(packages: Sequence[str], prefix: Path, home: str | None = None) -> None:
+    """Fill `prefix`, a folder from `building`. `home` is where its programs will be run from."""
     records = await rattler.solve(
         ["conda-forge"],
-        [package],
+        packages,
         gateway=rattler.Gateway(prefix.parent / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    await rattler.install(records, prefix, prefix.parent / "packages", show_progress=False)
+    cache = prefix.parent / "packages"
+    await rattler.install(
+        records, prefix, cache, show_progress=False, alternative_target_prefix=home
+    )
