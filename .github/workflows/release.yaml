@@ -27,10 +27,10 @@ jobs:
             echo "The tag is $GITHUB_REF_NAME, but pyproject.toml says $version." >&2
             exit 1
           fi
-      - name: The chart is not stale, and the wheel runs
+      - name: The chart and the lock are not stale, and the wheel runs
         run: |
           make .venv/.dev
-          .venv/bin/pytest tests/tools/test_generate.py
+          .venv/bin/pytest tests/tools
           make check-image
 
   publish:
@@ -46,20 +46,29 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - uses: docker/setup-qemu-action@v3
+        with:
+          platforms: arm64
       - name: Build
         run: |
           # A registry takes only lower-case names.
           image="ghcr.io/${GITHUB_REPOSITORY,,}:${GITHUB_REF_NAME#v}"
           echo "IMAGE=$image" >> "$GITHUB_ENV"
-          python -m pip wheel --no-deps --wheel-dir dist .
+          python -m pip install --require-hashes --requirement requirements/build.txt
+          python -m pip wheel --no-deps --no-build-isolation --wheel-dir dist .
           helm package manifests/chart --destination dist
-          docker build --tag "$image" \
-            --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
-          docker run --rm --read-only "$image" geometries
+          # GH200 and GB200 nodes are arm64.
+          for arch in amd64 arm64; do
+            docker build --tag "$image-$arch" --platform "linux/$arch" --pull --provenance=false \
+              --label "org.opencontainers.image.source=$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" .
+            docker run --rm --read-only --platform "linux/$arch" "$image-$arch" geometries
+          done
       - name: Publish
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
           docker login ghcr.io --username "$GITHUB_ACTOR" --password-stdin <<< "$GH_TOKEN"
-          docker push "$IMAGE"
+          docker push "$IMAGE-amd64"
+          docker push "$IMAGE-arm64"
+          docker buildx imagetools create --tag "$IMAGE" "$IMAGE-amd64" "$IMAGE-arm64"
           gh release create "$GITHUB_REF_NAME" dist/* --verify-tag --notes "Image: \`$IMAGE\`"

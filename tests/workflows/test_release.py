@@ -45,5 +45,21 @@ def test_the_image_is_named_after_the_repository_with_the_manifests_tag(tmp_path
 
     done = run_step("Build", tmp_path, GITHUB_REF_NAME=f"v{VERSION}", **variables)
 
-    assert f"build --tag ghcr.io/owner/fork:{VERSION} " in done.stdout
+    for arch in ("amd64", "arm64"):
+        image = f"ghcr.io/owner/fork:{VERSION}-{arch}"
+        assert f"build --tag {image} --platform linux/{arch} " in done.stdout
+        assert f"--platform linux/{arch} {image} geometries" in done.stdout
     assert (tmp_path / "env").read_text() == f"IMAGE=ghcr.io/owner/fork:{VERSION}\n"
+
+
+def test_one_name_is_published_for_both_architectures(tmp_path):
+    for name in ("docker", "gh"):
+        (tmp_path / name).symlink_to("/bin/echo")
+
+    done = run_step("Publish", tmp_path, IMAGE="fork:1")
+
+    assert done.stdout.splitlines()[1:4] == [
+        "push fork:1-amd64",
+        "push fork:1-arm64",
+        "buildx imagetools create --tag fork:1 fork:1-amd64 fork:1-arm64",
+    ]
