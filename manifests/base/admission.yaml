@@ -156,12 +156,31 @@ spec:
     # What your own webhooks add to pods, as the refusal names it: 'label team', 'container.env'.
     - name: alsoAllowed
       expression: "['annotation kubernetes.io/limit-ranger']"
+    # What OpenShift's restricted SCCs and YuniKorn's admission controller add to every pod.
+    - name: addedByPlatforms
+      expression: >-
+        ['annotation openshift.io/scc', 'annotation security.openshift.io/validated-scc-subject-type',
+          'annotation seccomp.security.alpha.kubernetes.io/pod',
+          'spec.securityContext.fsGroup', 'spec.securityContext.supplementalGroups',
+          'spec.securityContext.seLinuxOptions.level', 'container.securityContext.runAsUser',
+          'label yunikorn.apache.org/app-id', 'label applicationId',
+          'label queue', 'label disableStateAware',
+          'annotation yunikorn.apache.org/user.info', 'annotation yunikorn.apache.org/allow-preemption']
     - name: metadata
       expression: dyn(object.metadata)
     - name: spec
       expression: dyn(object.spec)
     - name: container
       expression: variables.spec.containers[0]
+    - name: podContext
+      expression: variables.spec.?securityContext.orValue({})
+    - name: context
+      expression: variables.container.?securityContext.orValue({})
+    - name: fixedContext
+      expression: >-
+        {'allowPrivilegeEscalation': dyn(false), 'capabilities': dyn({'drop': ['ALL']}),
+          'readOnlyRootFilesystem': dyn(true), 'runAsNonRoot': dyn(true),
+          'seccompProfile': dyn({'type': 'RuntimeDefault'})}
     - name: resources
       expression: >-
         ['limits', 'requests'].map(field,
@@ -187,7 +206,12 @@ spec:
             'dnsPolicy', 'schedulerName', 'securityContext', 'serviceAccount', 'serviceAccountName',
             'priority', 'preemptionPolicy', 'nodeSelector', 'runtimeClassName', 'overhead'
           ])).map(key, 'spec.' + key)
-        + variables.spec.?securityContext.orValue({}).map(key, 'spec.securityContext.' + key)
+        + variables.podContext.filter(key, !(key in ['seLinuxOptions', 'seccompProfile']))
+          .map(key, 'spec.securityContext.' + key)
+        + variables.podContext.?seLinuxOptions.orValue({})
+          .map(key, 'spec.securityContext.seLinuxOptions.' + key)
+        + variables.context.filter(key, !(key in variables.fixedContext))
+          .map(key, 'container.securityContext.' + key)
         + variables.spec.?imagePullSecrets.orValue([]).map(secret, secret.?name.orValue(''))
           .filter(name, name != 'reslice_cannot_exist').map(name, 'pull secret ' + name)
         + variables.container.filter(key, !(key in [
@@ -197,8 +221,15 @@ spec:
         + (variables.resources[0] + variables.resources[1]).filter(name,
             !(name in ['cpu', 'memory', 'ephemeral-storage'])
             && !(name in variables.devices)).map(name, 'resource ' + name)
-        ).filter(extra, !(extra in variables.alsoAllowed))
+        ).filter(extra, !(extra in variables.alsoAllowed) && !(extra in variables.addedByPlatforms))
   validations:
+    - expression: >-
+        variables.fixedContext.all(key,
+          key in variables.context && variables.context[key] == variables.fixedContext[key])
+        && variables.context.?runAsUser.orValue(1) != 0
+        && variables.podContext.?seccompProfile.?type.orValue('RuntimeDefault') == 'RuntimeDefault'
+      reason: Forbidden
+      message: a placeholder has the fixed, unprivileged securityContext
     - expression: size(variables.extras) == 0
       reason: Forbidden
       messageExpression: "'a placeholder may not have ' + variables.extras[0]"
@@ -219,13 +250,6 @@ spec:
         && variables.container.?volumeMounts.orValue([]) == [{'name': 'absent', 'mountPath': '/absent'}]
       reason: Forbidden
       message: a placeholder mounts only the missing ConfigMap reslice-never-create-this, so that it cannot start
-    - expression: >-
-        variables.container.?securityContext.orValue({}) == {
-          'allowPrivilegeEscalation': dyn(false), 'capabilities': dyn({'drop': ['ALL']}),
-          'readOnlyRootFilesystem': dyn(true), 'runAsNonRoot': dyn(true),
-          'seccompProfile': dyn({'type': 'RuntimeDefault'})}
-      reason: Forbidden
-      message: a placeholder has the fixed, unprivileged securityContext
     - expression: >-
         variables.spec.?priorityClassName.orValue('') == 'reslice-placeholder'
         && variables.spec.?preemptionPolicy.orValue('') == 'Never'

@@ -16,6 +16,13 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, patch]
+  # OpenShift checks a patched pod again, against the SCCs of its ServiceAccount and of whoever
+  # patches. Without this, a pod that an administrator created would keep its gate for ever.
+  # The planner can create no pod.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
   # Decide where a pod may run: namespace labels for pod affinity, and the zones of volumes.
   - apiGroups: [""]
     resources: [namespaces, persistentvolumeclaims, persistentvolumes]
@@ -77,6 +84,11 @@ rules:
     resources: [leases]
     resourceNames: [reslice-planner]
     verbs: [get, list, watch, patch]
+  # OpenShift's default SCC forbids a fixed user. Elsewhere, rules on SCCs mean nothing.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [nonroot-v2]
+    verbs: [use]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -142,6 +154,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [create, delete]
+  # For the agent's own pod on OpenShift. admission.yaml keeps its placeholders unprivileged.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

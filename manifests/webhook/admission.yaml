@@ -46,12 +46,16 @@ spec:
     # Each pair is a map as it would be, and as it is.
     - name: changed
       expression: >-
-        [[dyn(object.metadata), dyn(oldObject.metadata)], [dyn(object.spec), dyn(oldObject.spec)]]
+        [[dyn(object.metadata), dyn(oldObject.metadata)], [dyn(object.spec), dyn(oldObject.spec)],
+          [dyn(object.metadata), dyn(oldObject.metadata)].map(m, m.?annotations.orValue({}))]
           .map(pair, pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key])
             + pair[1].filter(key, !(key in pair[0])))
   validations:
+    # OpenShift writes its two annotations anew whenever a pod's spec changes.
     - expression: >-
-        variables.changed[0].all(key, key in ['managedFields', 'generation'])
+        variables.changed[0].all(key, key in ['managedFields', 'generation', 'annotations'])
+        && variables.changed[2].all(key,
+          key in ['openshift.io/scc', 'security.openshift.io/validated-scc-subject-type'])
         && variables.changed[1].all(key, key == 'schedulingGates')
         && object.spec.?schedulingGates.orValue([]).map(gate, gate.name)
           == oldObject.spec.?schedulingGates.orValue([]).map(gate, gate.name)

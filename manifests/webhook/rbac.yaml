@@ -19,6 +19,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, patch]
+  # OpenShift checks a patched pod again, as for the planner. The webhook can create no pod.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -42,6 +47,11 @@ rules:
     resources: [leases]
     resourceNames: [reslice-planner]
     verbs: [get]
+  # OpenShift's default SCC forbids a fixed user.
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [nonroot-v2]
+    verbs: [use]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

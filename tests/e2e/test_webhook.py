@@ -244,7 +244,11 @@ class TestOneRunningWebhook:
         assert is_refused(path, {"spec": {"schedulingGates": None}})
         assert is_refused(path, released | {"metadata": {"labels": {"a": "b"}}})
         assert is_refused(path, {"spec": released["spec"] | {"nodeSelector": {"a": "b"}}})
-        webhook.patch(path, released)
+        assert is_refused(path, released | {"metadata": {"annotations": {"a": "b"}}})
+        # As OpenShift's admission makes of that patch.
+        webhook.patch(
+            path, released | {"metadata": {"annotations": {"openshift.io/scc": "anyuid"}}}
+        )
         with pytest.raises(ApiError, match="403"):
             webhook.get(SECRETS)
 

@@ -313,6 +313,52 @@ def test_harmless_variants_of_the_placeholder_are_admitted(agent, pod):
     assert agent.post(PODS, pod, dryRun="All")["spec"]["preemptionPolicy"] == "Never"
 
 
+def as_openshift_admits(pod, **more):
+    """Under restricted-v2. It is the most restrictive SCC that fits, so it wins over privileged."""
+    pod["metadata"]["annotations"] = {
+        "openshift.io/scc": "restricted-v2",
+        "security.openshift.io/validated-scc-subject-type": "serviceaccount",
+        "seccomp.security.alpha.kubernetes.io/pod": "runtime/default",
+    }
+    pod["spec"]["securityContext"] = {
+        "fsGroup": 1000680000,
+        "seLinuxOptions": {"level": "s0:c26,c15"},
+        "seccompProfile": {"type": "RuntimeDefault"},
+        **more,
+    }
+    pod["spec"]["containers"][0]["securityContext"]["runAsUser"] = 1000680000
+    return pod
+
+
+def as_yunikorn_admits(pod, **labels):
+    application = f"yunikorn-{NAMESPACE}-autogen"
+    labels |= dict.fromkeys(["applicationId", "yunikorn.apache.org/app-id"], application)
+    pod["metadata"]["labels"] |= labels
+    pod["metadata"].setdefault("annotations", {}).update(
+        {"yunikorn.apache.org/user.info": "{}", "yunikorn.apache.org/allow-preemption": "true"}
+    )
+    pod["spec"]["schedulerName"] = "yunikorn"
+    return pod
+
+
+ON_PLATFORMS = {
+    "OpenShift": as_openshift_admits(placeholder()),
+    "an SCC with groups": as_openshift_admits(placeholder(), supplementalGroups=[1000680000]),
+    "YuniKorn": as_yunikorn_admits(placeholder()),
+    "YuniKorn 1.5": as_yunikorn_admits(
+        placeholder(), queue="root.default", disableStateAware="true"
+    ),
+    "both": as_yunikorn_admits(as_openshift_admits(placeholder())),
+}
+
+
+@pytest.mark.parametrize("platform", ON_PLATFORMS)
+def test_a_placeholder_is_admitted_with_what_a_platform_adds(agent, platform):
+    created = agent.post(PODS, ON_PLATFORMS[platform])
+
+    assert agent.delete(pod_path(created))["metadata"]["deletionTimestamp"]
+
+
 def test_an_agent_of_the_first_release_creates_and_deletes_its_placeholder(agent):
     (released,) = deployment.objects_in(Path(__file__).parent / "released-placeholder.yaml")
 
@@ -387,6 +433,13 @@ FORBIDDEN_PODS = [
     (placeholder(container={"ports": [{"containerPort": 1, "hostPort": 1}]}), "container.ports"),
     (placeholder(container={"securityContext": CONTEXT | ROOT}), "unprivileged"),
     (placeholder(container={"securityContext": None}), "unprivileged"),
+    (placeholder(container={"securityContext": CONTEXT | {"runAsUser": 0}}), "unprivileged"),
+    (placeholder(securityContext={"seccompProfile": {"type": "Unconfined"}}), "unprivileged"),
+    (placeholder(securityContext={"seLinuxOptions": {"type": "spc_t"}}), "seLinuxOptions.type"),
+    (
+        placeholder(container={"securityContext": CONTEXT | {"runAsGroup": 0}}),
+        "container.securityContext.runAsGroup",
+    ),
     (placeholder(container={"resources": {}}), "asks for GPUs, slices or shares"),
     (placeholder(container={"resources": {"limits": {"cpu": 8}}}), "asks for GPUs"),
     (

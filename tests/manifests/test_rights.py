@@ -4,7 +4,9 @@ import pytest
 
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.sandbox.client import ApiError, Client
+from reslice.sandbox.deployment import objects_in
 from reslice.sandbox.processes import wait_until
+from tests.support.kubectl import ROOT
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("accounts")]
 
@@ -49,7 +51,8 @@ def rights(client, namespace):
             "list persistentvolumes, watch persistentvolumes, get events, "
             "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status, "
             "get pods, patch pods, create pods/eviction, "
-            "list poddisruptionbudgets, watch poddisruptionbudgets",
+            "list poddisruptionbudgets, watch poddisruptionbudgets, "
+            "use securitycontextconstraints",
             "list configmaps, watch configmaps, create leases, get leases, list leases, "
             "watch leases, patch leases",
         ),
@@ -57,7 +60,7 @@ def rights(client, namespace):
             "reslice-agent",
             "get nodes, list nodes, watch nodes, patch nodes, patch nodes/status, "
             "list pods, watch pods, create events, get events, patch events",
-            "create pods, delete pods",
+            "create pods, delete pods, use securitycontextconstraints",
         ),
     ],
     ids=["planner", "agent"],
@@ -67,3 +70,32 @@ def test_each_account_has_exactly_its_rights(client_of, name, everywhere, at_hom
     wait_until(lambda: rights(client, NAMESPACE) >= {*everywhere, *at_home}, "all of its rights")
     assert rights(client, NAMESPACE) == {*everywhere, *at_home}
     assert rights(client, "default") == {*everywhere}
+
+
+@pytest.mark.parametrize(
+    ("name", "at_home", "everywhere"),
+    [
+        ("reslice-agent", {"privileged"}, set()),
+        ("reslice-planner", {"nonroot-v2", "privileged"}, {"privileged"}),
+        ("reslice-webhook", {"nonroot-v2", "privileged"}, {"privileged"}),
+        ("default", set(), set()),
+    ],
+)
+def test_each_account_may_use_the_sccs_that_openshift_asks_for(plane, name, at_home, everywhere):
+    """The question is that of OpenShift's admission. Whoever removes gates patches any pod."""
+    plane.client.apply(objects_in(ROOT / "manifests/webhook/rbac.yaml"))
+
+    def may_use(scc, namespace):
+        what = {"group": "security.openshift.io", "resource": "securitycontextconstraints"}
+        spec = {
+            "user": f"system:serviceaccount:{NAMESPACE}:{name}",
+            "resourceAttributes": what | {"verb": "use", "name": scc, "namespace": namespace},
+        }
+        path = "/apis/authorization.k8s.io/v1/subjectaccessreviews"
+        return plane.client.post(path, {"spec": spec})["status"]["allowed"]
+
+    def usable(namespace):
+        return {scc for scc in ("anyuid", "nonroot-v2", "privileged") if may_use(scc, namespace)}
+
+    wait_until(lambda: usable(NAMESPACE) == at_home, "the roles to take effect")
+    assert usable("default") == everywhere

@@ -56,6 +56,14 @@ rules:
   - get
   - patch
 - apiGroups:
+  - security.openshift.io
+  resourceNames:
+  - privileged
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
+- apiGroups:
   - ''
   resources:
   - namespaces
@@ -143,6 +151,14 @@ rules:
   verbs:
   - list
   - patch
+- apiGroups:
+  - security.openshift.io
+  resourceNames:
+  - privileged
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
 {{- end }}
 {{- if (and .Values.webhook.enabled (not .Values.webhook.certManager)) }}
 ---

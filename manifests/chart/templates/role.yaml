@@ -13,6 +13,14 @@ rules:
   verbs:
   - create
   - delete
+- apiGroups:
+  - security.openshift.io
+  resourceNames:
+  - privileged
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -46,6 +54,14 @@ rules:
   - list
   - watch
   - patch
+- apiGroups:
+  - security.openshift.io
+  resourceNames:
+  - nonroot-v2
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
 {{- if (or .Values.webhook.certManager .Values.webhook.enabled) }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -71,6 +87,14 @@ rules:
   - leases
   verbs:
   - get
+- apiGroups:
+  - security.openshift.io
+  resourceNames:
+  - nonroot-v2
+  resources:
+  - securitycontextconstraints
+  verbs:
+  - use
 {{- end }}
 {{- if (and .Values.webhook.enabled (not .Values.webhook.certManager)) }}
 ---

@@ -191,6 +191,13 @@ spec:
       resources:
       - pods
   validations:
+  - expression: |-
+      variables.fixedContext.all(key,
+
+        key in variables.context && variables.context[key] == variables.fixedContext[key])
+      && variables.context.?runAsUser.orValue(1) != 0 && variables.podContext.?seccompProfile.?type.orValue('RuntimeDefault') == 'RuntimeDefault'
+    message: a placeholder has the fixed, unprivileged securityContext
+    reason: Forbidden
   - expression: size(variables.extras) == 0
     messageExpression: '''a placeholder may not have '' + variables.extras[0]'
     reason: Forbidden
@@ -211,14 +218,6 @@ spec:
     message: a placeholder mounts only the missing ConfigMap reslice-never-create-this, so that it cannot
       start
     reason: Forbidden
-  - expression: |-
-      variables.container.?securityContext.orValue({}) == {
-
-        'allowPrivilegeEscalation': dyn(false), 'capabilities': dyn({'drop': ['ALL']}),
-        'readOnlyRootFilesystem': dyn(true), 'runAsNonRoot': dyn(true),
-        'seccompProfile': dyn({'type': 'RuntimeDefault'})}
-    message: a placeholder has the fixed, unprivileged securityContext
-    reason: Forbidden
   - expression: variables.spec.?priorityClassName.orValue('') == 'reslice-placeholder' && variables.spec.?preemptionPolicy.orValue('')
       == 'Never'
     message: a placeholder has the PriorityClass reslice-placeholder, and preempts no pod
@@ -230,12 +229,32 @@ spec:
   variables:
   - name: alsoAllowed
     expression: '[''annotation kubernetes.io/limit-ranger'']'
+  - name: addedByPlatforms
+    expression: |-
+      ['annotation openshift.io/scc', 'annotation security.openshift.io/validated-scc-subject-type',
+
+        'annotation seccomp.security.alpha.kubernetes.io/pod',
+        'spec.securityContext.fsGroup', 'spec.securityContext.supplementalGroups',
+        'spec.securityContext.seLinuxOptions.level', 'container.securityContext.runAsUser',
+        'label yunikorn.apache.org/app-id', 'label applicationId',
+        'label queue', 'label disableStateAware',
+        'annotation yunikorn.apache.org/user.info', 'annotation yunikorn.apache.org/allow-preemption']
   - name: metadata
     expression: dyn(object.metadata)
   - name: spec
     expression: dyn(object.spec)
   - name: container
     expression: variables.spec.containers[0]
+  - name: podContext
+    expression: variables.spec.?securityContext.orValue({})
+  - name: context
+    expression: variables.container.?securityContext.orValue({})
+  - name: fixedContext
+    expression: |-
+      {'allowPrivilegeEscalation': dyn(false), 'capabilities': dyn({'drop': ['ALL']}),
+
+        'readOnlyRootFilesystem': dyn(true), 'runAsNonRoot': dyn(true),
+        'seccompProfile': dyn({'type': 'RuntimeDefault'})}
   - name: resources
     expression: |-
       ['limits', 'requests'].map(field,
@@ -261,7 +280,16 @@ spec:
           'dnsPolicy', 'schedulerName', 'securityContext', 'serviceAccount', 'serviceAccountName',
           'priority', 'preemptionPolicy', 'nodeSelector', 'runtimeClassName', 'overhead'
         ])).map(key, 'spec.' + key)
-      + variables.spec.?securityContext.orValue({}).map(key, 'spec.securityContext.' + key) + variables.spec.?imagePullSecrets.orValue([]).map(secret, secret.?name.orValue(''))
+      + variables.podContext.filter(key, !(key in ['seLinuxOptions', 'seccompProfile']))
+
+        .map(key, 'spec.securityContext.' + key)
+      + variables.podContext.?seLinuxOptions.orValue({})
+
+        .map(key, 'spec.securityContext.seLinuxOptions.' + key)
+      + variables.context.filter(key, !(key in variables.fixedContext))
+
+        .map(key, 'container.securityContext.' + key)
+      + variables.spec.?imagePullSecrets.orValue([]).map(secret, secret.?name.orValue(''))
 
         .filter(name, name != 'reslice_cannot_exist').map(name, 'pull secret ' + name)
       + variables.container.filter(key, !(key in [
@@ -273,7 +301,7 @@ spec:
 
           !(name in ['cpu', 'memory', 'ephemeral-storage'])
           && !(name in variables.devices)).map(name, 'resource ' + name)
-      ).filter(extra, !(extra in variables.alsoAllowed))
+      ).filter(extra, !(extra in variables.alsoAllowed) && !(extra in variables.addedByPlatforms))
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -436,7 +464,10 @@ spec:
       - pods
   validations:
   - expression: |-
-      variables.changed[0].all(key, key in ['managedFields', 'generation']) && variables.changed[1].all(key, key == 'schedulingGates') && object.spec.?schedulingGates.orValue([]).map(gate, gate.name)
+      variables.changed[0].all(key, key in ['managedFields', 'generation', 'annotations']) && variables.changed[2].all(key,
+
+        key in ['openshift.io/scc', 'security.openshift.io/validated-scc-subject-type'])
+      && variables.changed[1].all(key, key == 'schedulingGates') && object.spec.?schedulingGates.orValue([]).map(gate, gate.name)
 
         == oldObject.spec.?schedulingGates.orValue([]).map(gate, gate.name)
           .filter(name, name != 'reslice.dev/placement')
@@ -445,8 +476,9 @@ spec:
   variables:
   - name: changed
     expression: |-
-      [[dyn(object.metadata), dyn(oldObject.metadata)], [dyn(object.spec), dyn(oldObject.spec)]]
+      [[dyn(object.metadata), dyn(oldObject.metadata)], [dyn(object.spec), dyn(oldObject.spec)],
 
+        [dyn(object.metadata), dyn(oldObject.metadata)].map(m, m.?annotations.orValue({}))]
         .map(pair, pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key])
           + pair[1].filter(key, !(key in pair[0])))
 {{- end }}

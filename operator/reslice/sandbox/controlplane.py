@@ -4,11 +4,12 @@ import random
 import secrets
 import socket
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
 from reslice.sandbox.binaries import SandboxError
@@ -69,7 +70,7 @@ class ControlPlane:
 
 
 @contextmanager
-def control_plane(binaries: Path) -> Iterator[ControlPlane]:
+def control_plane(binaries: Path, api_server_flags: Sequence[str] = ()) -> Iterator[ControlPlane]:
     """Yield a cluster with no nodes, ready for pods in the namespace `default`.
 
     There is no controller manager: Deployments and Jobs make no pods, nothing is
@@ -129,6 +130,7 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
             "--allow-privileged",
             # Only the controller manager would lift the not-ready taint that this adds.
             "--disable-admission-plugins=TaintNodesByCondition",
+            *api_server_flags,
         )
         api_server = ApiServer(launch, client)
         api_server.start()
@@ -142,7 +144,7 @@ def control_plane(binaries: Path) -> Iterator[ControlPlane]:
         )
         client.create_namespace("default")
         probe = Client(kubeconfig_at(scheduler_port, "scheduler-probe"))
-        scheduler.wait_until(lambda: probe.get("/readyz"), "the scheduler to be ready")
+        scheduler.wait_until(lambda: _is_ready(probe), "the scheduler to be ready")
         yield ControlPlane(binaries, root, kubeconfig, client, scheduler, api_server)
 
 
@@ -155,6 +157,15 @@ def reserve_port(stack: ExitStack) -> int:
             lock.bind((HOST, port))
             return port
     raise SandboxError(f"No port from {PORTS[0]} to {PORTS[-1]} is free on {HOST}.")
+
+
+def _is_ready(scheduler: Client) -> bool:
+    try:
+        return bool(scheduler.get("/readyz"))
+    except ApiError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        return bool(scheduler.get("/healthz"))  # Before 1.31, a scheduler has no other probe.
 
 
 def _listens(port: int) -> bool:
