@@ -61,6 +61,7 @@ STATUS = Status(
     gpu_errors={2: "in use"},
     error="no kubelet",
     other_plugin="socket nvidia-gpu.sock",
+    placeholder_refusal="exceeded quota",
 )
 STORED_STATUS = prefixed(
     {
@@ -73,6 +74,7 @@ STORED_STATUS = prefixed(
         "status-error-2": "in use",
         "status-error": "no kubelet",
         "status-other-plugin": "socket nvidia-gpu.sock",
+        "status-placeholder": "exceeded quota",
         "hardware": '{"version":1,"gpus":['
         '{"index":0,"uuid":"GPU-a","model":"H","memoryMib":81559,"grid":0},'
         '{"index":1,"uuid":"GPU-b","model":"L4","memoryMib":23034,"grid":null}],'

@@ -29,6 +29,7 @@ def fullest_status(count, letter="e"):
         gpu_errors={gpu.index: error for gpu in gpus},
         error=error,
         other_plugin=error,
+        placeholder_refusal=error,
         faults=tuple(
             Fault(gpu=gpu.index, uuid=gpu.uuid, instance=at, xid=119, boot=UID, last_clear="c" * 64)
             for gpu in gpus

@@ -18,7 +18,7 @@ from reslice.model.text import printable
 
 _SEAL = f"{PREFIX}status-seal"
 _STATUS_KEY = re.compile(
-    r"hardware|status-((gpu|holders|shares|error)-.*|plan|error|faults|other-plugin|seal)"
+    r"hardware|status-((gpu|holders|shares|error)-.*|plan|error|faults|other-plugin|placeholder|seal)"
 )
 
 
@@ -48,6 +48,8 @@ class Status:
     faults: tuple[Fault, ...] = ()
     shares: Mapping[int, Mapping[Instance, Tally]] = field(default_factory=dict)
     """A device that is absent here is offered whole, under its own name."""
+    placeholder_refusal: str | None = None
+    """Why the API server would refuse a placeholder. Devices are still created and offered."""
 
 
 def encode_status(status: Status) -> dict[str, str]:
@@ -78,6 +80,7 @@ def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
             "status-plan": status.plan,
             "status-error": one_line(status.error, message_limit),
             "status-other-plugin": one_line(status.other_plugin, message_limit),
+            "status-placeholder": one_line(status.placeholder_refusal, message_limit),
             "status-faults": faults if status.faults else None,
             **{f"status-gpu-{gpu}": encode_labelled(s) for gpu, s in status.states.items()},
             **{f"status-holders-{g}": encode_labelled(h) for g, h in status.holders.items() if h},
@@ -116,6 +119,7 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
         gpu_errors=errors | oversized | garbled,
         error=one_line(annotations.get(PREFIX + "status-error")) or bad_hardware,
         other_plugin=one_line(annotations.get(PREFIX + "status-other-plugin")),
+        placeholder_refusal=one_line(annotations.get(PREFIX + "status-placeholder")),
         faults=read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
         shares=read_per_gpu(annotations, "status-shares", _decode_tallies, limits.MAX_HOLDERS)[0],
     )

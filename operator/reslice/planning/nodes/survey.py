@@ -24,6 +24,7 @@ from reslice.planning.sharing.seating import Seater, assigned_places, with_assig
 from reslice.planning.sharing.stock import Claim, Picker
 
 OTHER_PLUGIN = "another GPU device plugin serves it"
+NO_PLACEHOLDER = "no idle device can be withdrawn, since a placeholder pod would be refused"
 
 _T = TypeVar("_T")
 
@@ -167,11 +168,13 @@ class Survey(Baseline):
             return (f"{OTHER_PLUGIN}: {self.node.status.other_plugin}",)
         if self.outage:
             return (self.outage,)
-        if not (self.gpu_problems or self.faults or self.rests):
+        refusal = self.node.status.placeholder_refusal
+        if not (self.gpu_problems or self.faults or self.rests or refusal):
             return ()
         of_gpus = {**self.gpu_problems, **self.failed_switches}
         causes = dict.fromkeys([*of_gpus.items(), *self.faults.items()])
-        return tuple(f"GPU {gpu}: {cause}" for gpu, cause in sorted(causes))
+        of_node = [f"{NO_PLACEHOLDER}: {refusal}"] if refusal else []
+        return (*(f"GPU {gpu}: {cause}" for gpu, cause in sorted(causes)), *of_node)
 
     @property
     def is_impaired(self) -> bool:
