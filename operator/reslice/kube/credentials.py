@@ -14,12 +14,16 @@ class NoCredentialsError(Exception):
     pass
 
 
-async def load_configuration() -> client.Configuration:
+def uses_pod_account() -> bool:
     """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("KUBECONFIG")
+
+
+async def load_configuration() -> client.Configuration:
     configuration = client.Configuration()
     kubeconfig = os.environ.get("KUBECONFIG")  # The client reads it only at import.
     try:
-        if "KUBERNETES_SERVICE_HOST" in os.environ and not kubeconfig:
+        if uses_pod_account():
             config.load_incluster_config(configuration)
         else:
             await config.load_kube_config(kubeconfig, client_configuration=configuration)

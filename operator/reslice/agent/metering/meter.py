@@ -14,11 +14,13 @@ from reslice.agent.gpus.devices import Reading
 from reslice.agent.metering.accounts import Books, Charge, books_of, gauged
 from reslice.agent.metering.allowances import Allowance
 from reslice.agent.metering.containers import limits_of, running_in
+from reslice.agent.metering.dcgm import Reloader
 from reslice.agent.metering.enforcement import Excess, Excesses, Sent, excesses, signals_due
 from reslice.agent.metering.exporter import Exporter
 from reslice.agent.metering.notices import EXCEEDED, KILLED, Bulletin
 from reslice.agent.metering.processes import ForeignNamespaceError, Sighting, pin, send, sight
 from reslice.kube.api import Api
+from reslice.kube.credentials import uses_pod_account
 from reslice.kube.events import Announcer
 from reslice.model.records import Json
 
@@ -32,9 +34,13 @@ class Sample(NamedTuple):
 
 
 class Meter:
-    def __init__(self, api: Api, node: str, address: str | None = None) -> None:
+    def __init__(
+        self, api: Api, node: str, address: str | None = None, *, reloads_dcgm: bool = True
+    ) -> None:
         self.exporter = Exporter()
         self._address = address
+        # Outside a pod, the agent may not even run on the node whose pods it reads.
+        self._reloader = Reloader() if reloads_dcgm and uses_pod_account() else None
         self._sample = Sample({}, (), ())
         self._sampled = asyncio.Event()
         self._excesses: Excesses = {}
@@ -56,9 +62,13 @@ class Meter:
             self._sample = Sample(dict(readings), pods, ())
             self._complain("Cannot determine the allowances", error)
         self._sampled.set()
+        if self._reloader:
+            self._reloader.note(readings, pods)
 
     async def run(self) -> None:
         tasks = [asyncio.create_task(announcer.run()) for announcer in self._announcers.values()]
+        if self._reloader:
+            tasks.append(asyncio.create_task(self._reloader.run()))
         if self._address:
             tasks.append(asyncio.create_task(self.exporter.serve(self._address)))
         try:

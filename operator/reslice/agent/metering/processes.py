@@ -4,7 +4,7 @@ import io
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +31,11 @@ class Sighting(NamedTuple):
     process: Process
     started_by: float
     """On the monotonic clock, and rounded up."""
-    is_mps_server: bool = False
+    name: bytes = b""
+
+    @property
+    def is_mps_server(self) -> bool:
+        return self.name == _MPS_SERVER
 
 
 class ForeignNamespaceError(Exception):
@@ -48,6 +52,13 @@ def sight(pids: Iterable[int]) -> dict[int, Sighting]:
     if namespace != HOST_PID_NAMESPACE:
         raise ForeignNamespaceError("the agent is not in the host's PID namespace")
     return {pid: sighting for pid in pids if (sighting := _sight(pid))}
+
+
+def named(name: str, origins: Collection[Origin]) -> list[Sighting]:
+    """The processes of that name in these containers, as far as our PID namespace shows them."""
+    pids = (int(entry.name) for entry in PROC.iterdir() if entry.name.isdigit())
+    sightings = filter(None, map(_sight, pids))
+    return [s for s in sightings if s.name == name.encode() and s.process.origin in origins]
 
 
 def pin(process: Process) -> io.FileIO:
@@ -81,4 +92,4 @@ def _sight(pid: int) -> Sighting | None:
     # The monotonic clock last, so that a delay between the two makes the process seem younger.
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - (ticks + 1) / os.sysconf("SC_CLK_TCK")
     name = head.partition(b"(")[2]
-    return Sighting(Process(pid, ticks, origin), time.monotonic() - age, name == _MPS_SERVER)
+    return Sighting(Process(pid, ticks, origin), time.monotonic() - age, name)
