@@ -159,11 +159,19 @@ class Handover:
                     await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
         await self._plugin.stop()
 
-    async def _let_last_pods_in(self, nothing: Mapping[str, int]) -> None:
+    async def let_last_pods_in(self, places: Collection[Slice]) -> None:
+        """Tell the scheduler first of devices that must leave the offer without a placeholder."""
+        if counts := self._on_offer(places):
+            lowered = {name: self._healthy(name) - count for name, count in counts.items()}
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(CONFIRM_SECONDS):
+                    await self._let_last_pods_in(lowered)
+
+    async def _let_last_pods_in(self, lowered: Mapping[str, int]) -> None:
         while True:
-            await self._cluster.set_counts({}, nothing)
+            await self._cluster.set_counts({}, lowered)
             await asyncio.sleep(BINDING_SECONDS)
-            if (await self._cluster.view()).is_calm_at(nothing):
+            if (await self._cluster.view()).is_calm_at(lowered):
                 return
 
     async def withdraw(
