@@ -89,9 +89,8 @@ def test_after_a_switch_off_has_failed_the_slices_come_back_with_nothing_pending
 
 def test_a_pending_switch_is_cancelled_only_once_the_pod_has_gone():
     with serving("whole") as world:
-        block_a_switch(world, CARVED)
-        pod = world.submit("whole")
-        world.until(lambda: world.runs(pod), within=30)
+        pod = world.running("whole")
+        world.node.hardware.leave_pending(0)
         tried = len(switches(world))
         world.node.order("whole")
         world.run(20)
@@ -119,15 +118,44 @@ def test_idle_slices_are_withdrawn_for_a_cancellation_and_outlast_it():
         assert (hardware.devices(), len(hardware.attempts)) == (devices, 1)
 
 
-def test_a_cancellation_that_keeps_failing_is_reported_and_keeps_no_pod_waiting():
+def test_a_cancellation_that_keeps_failing_is_reported_and_no_pod_gets_the_gpu_meanwhile():
     with serving("") as world:
         world.node.hardware.fail(SET_MODE, 0, pynvml.NVML_ERROR_UNKNOWN)
         world.node.hardware.leave_pending(0)
         world.node.order(CARVED)
         world.until(lambda: "cannot cancel the pending switch" in error(world))
         pod = world.submit(SMALL)
-        world.until(lambda: world.runs(pod), within=30)
-        world.until(lambda: "pending" in error(world))
+        assert not world.run(60, until=lambda: world.runs(pod))
+        assert "pending" in error(world)
+
+        world.node.hardware.heal()
+
+        world.until(lambda: world.runs(pod), within=70)
+        assert not is_pending(world)
+
+
+@pytest.mark.parametrize("vm", [True, False], ids=["in a VM", "under a client"])
+def test_a_gpu_that_awaits_a_reset_stays_withheld_until_it_gets_one(vm):
+    with serving("whole", mode="Enable", vm=vm) as world:
+        block_a_switch(world, CARVED)
+        world.submit("whole")
+
+        def is_offered():
+            return world.node.offered("whole") or world.node.allocatable("whole")
+
+        assert not world.run(100, until=is_offered)
+        assert len(switches(world)) > 5
+        world.node.agent.kill()
+        assert not world.run(30, until=is_offered)
+        world.node.annotate("spec-policy", json.dumps({"name": "default", "migMode": "Keep"}))
+        world.node.order("whole")
+        assert not world.run(30, until=is_offered)
+        assert "pending until the GPU is reset" in error(world)
+
+        world.node.order(CARVED)
+        world.node.reboot()
+
+        world.until(lambda: is_on_offer(world, CARVED) and not error(world), within=30)
 
 
 def test_another_error_does_not_hide_a_pending_switch():

@@ -22,6 +22,8 @@ def withheld(node: Node, survey: Survey, imminent: Collection[Job], offers: Offe
         # Offering a drained slice between its pod's end and its own would hand it on after all.
         | (doomed & withdrawn)
         | _unannounced_switches(node, survey, doomed)
+        # CUDA may fail on a GPU that awaits a reset, and a pod on it would put the switch off.
+        | {place for place in survey.shapes if survey.readings[place.gpu].switch_pending}
         # While a leaving placeholder has part of the memory, a large pod would be refused.
         | {place for place in survey.parked if survey.shapes[place].by_memory}
     )
