@@ -303,5 +303,6 @@ def _gist(kind, body):
         return requests_of(body)
     notes = body.get("metadata", {}).get("annotations", {})
     shown = {k: v for k, v in notes.items() if not k.endswith(("/hardware", "/status-seal"))}
+    shown |= body.get("metadata", {}).get("labels", {})
     shown |= body.get("status", {}).get("allocatable", {})
     return " ".join(f"{key.rpartition('/')[2]}=[{value}]" for key, value in shown.items())

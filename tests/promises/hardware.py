@@ -96,6 +96,7 @@ class Hardware:
         self.holders_of = lambda uuid: []
         self.on_vanish = lambda uuids: None
         self.attempts = []
+        self._libraries = {}
         self.work = {}
         self.troubles = []
         self.delays = {}
@@ -232,7 +233,7 @@ class Hardware:
     # From the agent
 
     def connect(self, process):
-        library = Library(self._store)
+        library = self._libraries[process] = Library(self._store)
         process.nvml = partial(self._call, process, library)
         process.on_death.append(library.event_sets.free_all)
 
@@ -246,7 +247,20 @@ class Hardware:
         if name not in COMMANDS:
             return call()
         Blocking.current().pause(partial(asyncio.sleep, COMMAND_SECONDS))
+        if name == SET_MODE and (gpu := _gpu_concerned(name, arguments)) is not None:
+            call = partial(self._beside_other_agents, process, gpu, call)
         return process.effect(name, partial(self._command, call))
+
+    def _beside_other_agents(self, process, gpu, call):
+        """One that has NVML open blocks a reset, like any client."""
+        others = (lib for p, lib in self._libraries.items() if p.alive and p is not process)
+        if self.gpus[gpu].client or not any(library._init_count for library in others):
+            return call()
+        self.machine.attach_client(gpu)
+        try:
+            return call()
+        finally:
+            self.machine.detach_client(gpu)
 
     def _delayed(self, name, gpu, call):
         Blocking.current().commit()

@@ -97,7 +97,7 @@ def test_specs_for_a_gpu_without_mig_and_for_a_missing_one_are_explained(agenda)
     assert review(agenda, spec("", ""), "whole=free", gpu=l4) == []
     assert agenda.errors == {
         0: "its spec cannot be built: the L4 has no MIG",
-        1: "its spec names GPU 1, but the node has 1",
+        1: "its spec names GPU 1, which the node lacks or --gpus hides",
     }
 
 

@@ -1,9 +1,9 @@
 """What must be done to make each GPU match its spec, and when to try again."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from reslice.agent.gpus.devices import Reading
+from reslice.agent.gpus.devices import HELD_BY_CLIENT, Reading
 from reslice.agent.gpus.jobs import Job
 from reslice.model.annotations import Spec, State, Status
 from reslice.model.layouts import WHOLE, Instance, Layout
@@ -21,6 +21,7 @@ class Failure:
     switch: bool | None
     message: str
     count: int
+    at: float
     retry_at: float
 
 
@@ -81,7 +82,7 @@ class Agenda:
         self.errors, self.jobs, self._running = dict(spec.garbled), [], set()
         for gpu, target in spec.layouts.items():
             if gpu not in readings:
-                self.errors[gpu] = f"its spec names GPU {gpu}, but the node has {len(readings)}"
+                self.errors[gpu] = f"its spec names GPU {gpu}, which the node lacks or --gpus hides"
             elif readings[gpu].error or gpu in broken:
                 continue
             elif readings[gpu].doomed is not None:
@@ -131,6 +132,19 @@ class Agenda:
         return [job for job in self.jobs if job.gpu not in self.errors or job.gpu in patient]
 
     @property
+    def blocked(self) -> dict[int, Failure]:
+        """The switches whose last attempt found another client on the GPU."""
+        failures = self._failures.items()
+        return {g: f for g, f in failures if f.switch is not None and HELD_BY_CLIENT in f.message}
+
+    def retry_soon(self, gpus: Iterable[int], now: float) -> None:
+        """Starts their back-off anew, since the cause is about to end."""
+        for gpu in gpus:
+            failure = self._failures[gpu]
+            retry_at = min(failure.retry_at, now + FIRST_RETRY_SECONDS * 2)
+            self._failures[gpu] = replace(failure, count=1, retry_at=retry_at)
+
+    @property
     def next_retry(self) -> float | None:
         return min((failure.retry_at for failure in self._failures.values()), default=None)
 
@@ -151,4 +165,4 @@ class Agenda:
     def failed(self, job: Job, message: str, now: float) -> None:
         count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
         pause = min(FIRST_RETRY_SECONDS * 2 ** min(count - 1, 16), LONGEST_RETRY_SECONDS)
-        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now + pause)
+        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now, now + pause)

@@ -8,13 +8,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from reslice.agent.gpus.compute_modes import HOST_PID_NAMESPACE, MPS_NAME
 from reslice.agent.metering.cgroups import Origin, origin_of
 
 PROC = Path("/proc")
-HOST_PID_NAMESPACE = "pid:[4026531836]"
-"""The kernel gives the first namespace this number on every machine."""
-_MPS_SERVER = b"nvidia-cuda-mps"
-"""The kernel keeps 15 characters of a name."""
 _START_TIME = 19
 """Among the fields of /proc/PID/stat that follow the name."""
 
@@ -35,7 +32,7 @@ class Sighting(NamedTuple):
 
     @property
     def is_mps_server(self) -> bool:
-        return self.name == _MPS_SERVER
+        return self.name == MPS_NAME
 
 
 class ForeignNamespaceError(Exception):

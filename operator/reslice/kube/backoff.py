@@ -1,0 +1,23 @@
+"""Pauses that grow with each failure in a row."""
+
+import itertools
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Backoff:
+    first: float
+    cap: float
+    factor: float = 2
+    jitter: float = 0
+    """Each pause is longer by up to this fraction, so that clients that failed together part."""
+
+    def delay(self, failures: int) -> float:
+        seconds = min(self.first * self.factor ** min(failures - 1, 32), self.cap)
+        return seconds * (1 + self.jitter * random.random())
+
+    def __iter__(self) -> Iterator[float]:
+        """Begins anew each time, and never ends."""
+        return map(self.delay, itertools.count(1))
