@@ -15,6 +15,7 @@ from reslice.cli import (
     plan,
     planner,
     release,
+    selftest,
     simulate,
     status,
     webhook,
@@ -31,6 +32,7 @@ app = typer.Typer(
 )
 app.command("demo")(demo.command)
 app.command("doctor")(doctor.command)
+app.command("selftest")(selftest.command)
 app.command("status")(status.command)
 app.command("plan")(plan.command)
 app.command("explain")(explain.command)

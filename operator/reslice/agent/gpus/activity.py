@@ -18,9 +18,9 @@ def processes_on(handles: list[Any]) -> tuple[ProcessMemory, ...] | None:
     found = []
     try:
         for handle in handles:
-            found += _running("Compute", handle)
+            found += running("Compute", handle)
             for kind in ("Graphics", "MPSCompute"):
-                found += unless(ABSENT, _running, kind, handle) or []
+                found += unless(ABSENT, running, kind, handle) or []
     except pynvml.NVMLError:
         return None
     # A process that both computes and draws is in two lists, each with all of its memory.
@@ -29,7 +29,7 @@ def processes_on(handles: list[Any]) -> tuple[ProcessMemory, ...] | None:
     return tuple(ProcessMemory(pid, mib.get(pid)) for pid in sorted({p.pid for p in found}))
 
 
-def _running(kind: str, handle: Any) -> Any:
+def running(kind: str, handle: Any) -> Any:
     """Version 2 gives the same figures, and is all that 535.98 and drivers before 510 have.
 
     Where a driver lacks version 3, pynvml's unversioned functions raise no NVMLError.

@@ -1,7 +1,8 @@
 """Every call of NVML goes through `nvml`, which counts it for the metrics."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,22 +34,28 @@ class CountedNvml:
     def __init__(self) -> None:
         self.calls = dict.fromkeys([_QUERY, *_CHANGES.values()], 0)
         self.errors = dict(self.calls)
+        self.observer: Callable[[str, Sequence[Any], Any, float], None] | None = None
+        """Hears of each call: its name, its arguments, its result or error, and its seconds."""
         self._counting = threading.Lock()
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, _CHANGES.get(name, _QUERY), getattr(pynvml, name))
+        return partial(self._call, name, getattr(pynvml, name))
 
-    def _call(self, label: str, function: Callable[..., Any], *arguments: Any) -> Any:
-        failed = False
+    def _call(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        label, failed, began = _CHANGES.get(name, _QUERY), False, time.monotonic()
+        outcome: Any = None
         try:
-            return function(*arguments)
+            return (outcome := function(*arguments))
         except pynvml.NVMLError as error:
+            outcome = error
             failed = label != _QUERY or error.value not in _ROUTINE_ANSWERS
             raise
         finally:
             with self._counting:
                 self.calls[label] += 1
                 self.errors[label] += failed
+            if observer := self.observer:
+                observer(name, arguments, outcome, time.monotonic() - began)
 
 
 nvml = CountedNvml()

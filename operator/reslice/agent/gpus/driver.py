@@ -64,6 +64,10 @@ class Driver:
         self._open = False
 
     @property
+    def is_open(self) -> bool:
+        return self._open
+
+    @property
     def busy(self) -> bool:
         return any(lane.busy for lane in self._lanes)
 

@@ -41,7 +41,7 @@ class Opener:
             if error.value != pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
                 self._first = self._first or (False, set())
                 raise
-            now = True, _mapped_files()
+            now = True, loaded_files()
             self._first = self._first or now
             if now != self._first:
                 raise LibraryReplacedError("the loaded NVML no longer fits its module") from error
@@ -49,8 +49,8 @@ class Opener:
         self._first = False, set()
 
 
-def _mapped_files() -> set[str]:
-    """The kernel adds "(deleted)" to the name of a file that has been replaced."""
+def loaded_files() -> set[str]:
+    """The paths of this process's NVML. The kernel adds "(deleted)" to one that was replaced."""
     try:
         lines = _MAPS.read_text(errors="replace").splitlines()
     except OSError:

@@ -27,6 +27,7 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetMinorNumber": queries.minor_number,
     "nvmlDeviceGetMemoryInfo": queries.memory_info,
     "nvmlDeviceGetComputeMode": queries.compute_mode,
+    "nvmlDeviceGetFieldValues": queries.field_values,
     "nvmlDeviceGetMigMode": queries.mig_mode,
     "nvmlDeviceGetGpuInstanceProfileInfo": queries.gpu_profile_info,
     "nvmlDeviceGetGpuInstancePossiblePlacements": queries.placements,

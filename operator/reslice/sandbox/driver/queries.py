@@ -85,6 +85,18 @@ def compute_mode(call: Call, handle: Any, out: Any) -> None:
     target(out).value = call.device(handle)[0].compute_mode
 
 
+def field_values(call: Call, handle: Any, count: Any, array: Any) -> None:
+    """Knows only the recovery action, and no simulated GPU needs one."""
+    call.gpu(handle)
+    for field in target(array)[: number(count)]:
+        known = field.fieldId == pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+        if known and not call.state.old_driver:
+            field.valueType = pynvml.NVML_VALUE_TYPE_UNSIGNED_INT
+            field.value.uiVal = pynvml.NVML_GPU_RECOVERY_ACTION_NONE
+        else:
+            field.nvmlReturn = NVML_ERROR_NOT_SUPPORTED
+
+
 def mig_mode(call: Call, handle: Any, current: Any, pending: Any) -> None:
     gpu = call.gpu(handle)
     gpu.require_mig_support()
