@@ -54,7 +54,7 @@ def locked(name: str) -> list[str]:
 
 def _resolve(requirements: list[str], *flags: str) -> str:
     """Pin them for every platform and every Python that pyproject.toml allows."""
-    command = [Path(sys.executable).with_name("uv"), "pip", "compile", "-", "--universal"]
+    command = [sys.executable, "-m", "uv", "pip", "compile", "-", "--universal"]
     command += ["--python-version=3.11", "--no-header", "--no-annotate", *flags]
     return subprocess.check_output(command, input="\n".join(requirements), text=True)
 
