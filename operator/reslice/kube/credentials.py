@@ -7,6 +7,7 @@ import os
 import yaml
 from kubernetes.aio import client, config
 
+from reslice.kube.exec_plugins import let_plugins_prompt
 from reslice.model.text import printable
 
 
@@ -26,6 +27,7 @@ async def load_configuration() -> client.Configuration:
         if uses_pod_account():
             config.load_incluster_config(configuration)
         else:
+            let_plugins_prompt()
             await config.load_kube_config(kubeconfig, client_configuration=configuration)
     # The client does not check a file's shape, and stumbles over an empty or malformed one.
     except (config.ConfigException, OSError, TypeError, AttributeError, yaml.YAMLError) as error:

@@ -13,6 +13,7 @@ from kubernetes.aio import client, config
 from reslice.cli.errors import InputError
 from reslice.cli.inputs.kubeconfig import candidates, chosen, impersonation
 from reslice.kube.api import ApiError
+from reslice.kube.exec_plugins import let_plugins_prompt
 from reslice.model.records import Json
 from reslice.model.text import listed, quoted
 
@@ -57,6 +58,7 @@ async def _log_in(
         "clusters": [{"name": "it", "cluster": cluster}],
         "users": [{"name": "it", "user": user}],
     }
+    let_plugins_prompt()
     loader = await config.load_kube_config_from_dict(only, "it", configuration)
     if "exec" not in user:
         return
