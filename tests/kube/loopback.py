@@ -21,6 +21,7 @@ class Cluster:
     def __init__(self, folder, monkeypatch):
         self.good, self.seen, self.requests = "old", [], []
         self.expiries = asyncio.Queue()
+        self.refuse_watch = lambda: None
         self._file = folder / "kubeconfig"
         monkeypatch.setenv("KUBECONFIG", str(self._file))
         monkeypatch.setattr(config.kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(self._file))
@@ -49,6 +50,8 @@ class Cluster:
         if token != self.good:
             return web.json_response({"message": "Unauthorized"}, status=401)
         if "watch" in request.query:
+            if (refusal := self.refuse_watch()) is not None:
+                return refusal
             await (stream := web.StreamResponse()).prepare(request)
             await stream.write(json.dumps(await self.expiries.get()).encode() + b"\n")
             return stream

@@ -1,12 +1,14 @@
 """Probes, logins and watches under the real kopf, against a small server on loopback."""
 
 import asyncio
+import itertools
 import logging
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from aiohttp import web
 
 from reslice.kube import waking
 from reslice.kube.hosting import hosted
@@ -139,6 +141,27 @@ def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, watchable):
                 await asyncio.wait_for(gap.wait(), 30)
 
             assert await host.run(loop, woken.set, {("", "v1", "things"): ""}, on_gap=gap.set)
+
+    asyncio.run(main())
+
+
+def test_kopf_retries_a_refused_watch_ever_later_and_lists_no_more(cluster, watchable):
+    async def main():
+        times, done = [], asyncio.Event()
+
+        def refuse():
+            times.append(time.monotonic())
+            if len(times) == 4:
+                done.set()
+            return web.json_response({}, status=429 if len(times) % 2 else 503)
+
+        cluster.refuse_watch = refuse
+        async with cluster.serving(), hosted(None) as host, asyncio.timeout(60):
+            await host.run(done.wait, lambda: None, {("", "v1", "things"): ""})
+        pauses = [b - a for a, b in itertools.pairwise(times)]
+        assert all(pause >= least for pause, least in zip(pauses, (1, 2, 4), strict=True))
+        things = [request for request in cluster.requests if request.path.endswith("things")]
+        assert sum("watch" not in request.query for request in things) == 1
 
     asyncio.run(main())
 

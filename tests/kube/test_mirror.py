@@ -2,8 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
+import json
 import uuid
 
+import aiohttp
 import pytest
 
 from reslice.kube.api import NODES, ApiError, namespaced
@@ -149,8 +152,9 @@ def test_a_broken_watch_leaves_no_ghosts(play):
         scene.line.cut = True
         scene.line.passes.put_nowait(None)
         await until(lambda: not scene.mirror.synced)
+        scene.line.passes = None
         await until(lambda: scene.mirror.synced)
-        assert scene.changes[1:] == [["kept"]]
+        assert scene.values == scene.changes[-1] == ["kept"]
 
     play(scenario, "deleted", "unselected", "kept")
 
@@ -191,32 +195,124 @@ def test_writing_to_an_object_that_has_left_the_selector_makes_no_ghost(play):
     play(scenario, "a")
 
 
-async def watched_for(seconds, answer):
-    """Returns a mirror whose every watch gets `answer()`, and how often it has listed."""
-    server = Server()
+class Troubled:
+    """A mirror of Nodes whose watches get `answer()` for as long as that is set."""
 
-    def meddle(request):
-        assert len(server.requests) < 1000, "it spins"
-        return answer() if "watch" in request.query else None
+    def __init__(self, answer):
+        self.answer, self.server, self.changes = answer, Server(), []
+        self.server.meddle = self._meddle
+        self.mirror = Mirror(self.server.api("a"), NODES, name_of, self._note)
+        self._task = asyncio.create_task(self.mirror.run())
 
-    server.meddle = meddle
-    mirror = Mirror(server.api("a"), NODES, str, lambda: None)
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(mirror.run(), seconds)
-    return mirror, sum("limit" in request.query for request in server.requests)
+    def _note(self):
+        self.changes.append((self.mirror.synced, self.mirror.values()))
+
+    def _meddle(self, request):
+        assert len(self.server.requests) < 1000, "it spins"
+        return self.answer() if self.answer and "watch" in request.query else None
+
+    async def run(self, seconds):
+        await asyncio.sleep(seconds)
+        assert not self._task.done(), self._task.result()
+
+    @property
+    def lists(self):
+        return sum("limit" in request.query for request in self.server.requests)
+
+    @property
+    def pauses(self):
+        times = [request.at for request in self.server.requests if "watch" in request.query]
+        return [b - a for a, b in itertools.pairwise(times)]
+
+
+def name_of(raw):
+    return raw["metadata"]["name"]
+
+
+def stream(*statuses, lasting=0):
+    async def chunks():
+        await asyncio.sleep(lasting)
+        for status in statuses:
+            yield json.dumps({"type": "ERROR", "object": {"message": "no"} | status}).encode()
+
+    return Response(200, chunks=chunks())
+
+
+def refuse_connection():
+    raise aiohttp.ClientConnectionError("connection refused")
+
+
+PASSING = {
+    "429": lambda: 429,
+    "503": lambda: 503,
+    "refused": refuse_connection,
+    "closed at once": stream,
+    "500 in the stream": lambda: stream({"code": 500}),
+}
+
+
+@pytest.mark.parametrize("trouble", PASSING)
+@in_virtual_time
+async def test_a_watch_is_resumed_ever_later_and_with_no_further_list(trouble):
+    scene = Troubled(PASSING[trouble])
+    await scene.run(5)
+    scene.server.put(NODES, {"metadata": {"name": "missed"}})
+    await scene.run(200)
+    assert scene.changes == [(True, ())]
+    assert not scene.mirror.synced
+    for pause, least in zip(scene.pauses, [1, 2, 4, 8, 16, 16, 16, 16], strict=False):
+        assert least <= pause <= 1.5 * least + 0.01
+    assert len({round(pause, 3) for pause in scene.pauses[4:]}) > 2
+
+    scene.answer = None
+    await scene.run(26)
+
+    # What was missed comes before the mirror is believed again.
+    assert scene.changes[1:] == [(False, ("missed",)), (True, ("missed",))]
+    assert scene.lists == 1
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        lambda: Response(429, "busy", retry_after=10),
+        lambda: stream({"code": 429, "details": {"retryAfterSeconds": 10}}),
+    ],
+    ids=["header", "in the stream"],
+)
+@in_virtual_time
+async def test_a_busy_server_gets_the_pause_that_it_asks_for(answer):
+    scene = Troubled(answer)
+    await scene.run(60)
+    assert (min(scene.pauses) >= 10, scene.lists) == (True, 1)
+
+
+@pytest.mark.parametrize(
+    "status",
+    [{"code": 410}, {"code": 504, "message": "Timeout: Too large resource version: 9, current: 1"}],
+    ids=["expired", "restored"],
+)
+@in_virtual_time
+async def test_a_version_that_the_server_lacks_needs_a_list_but_causes_no_flood(status):
+    scene = Troubled(lambda: stream(status))
+    await scene.run(30)
+    assert 4 <= scene.lists <= 5
 
 
 @in_virtual_time
-async def test_a_server_that_closes_every_watch_at_once_is_neither_flooded_nor_believed():
-    async def nothing():
-        for chunk in ():
-            yield chunk
-
-    mirror, lists = await watched_for(9.5, lambda: Response(200, chunks=nothing()))
-    assert (mirror.synced, lists) == (False, 10)
+async def test_a_version_that_has_expired_in_a_long_outage_is_replaced_at_once():
+    scene = Troubled(refuse_connection)
+    await scene.run(400)
+    answers = iter([stream({"code": 410})])
+    scene.answer = lambda: next(answers, None)
+    await scene.run(30)
+    assert (scene.mirror.synced, scene.lists, scene.pauses[-1] < 2) == (True, 2, True)
 
 
 @in_virtual_time
-async def test_a_busy_server_gets_the_pause_that_it_asks_for_before_the_next_list():
-    _, lists = await watched_for(25, lambda: Response(429, "busy", retry_after=10))
-    assert lists == 3
+async def test_the_pauses_start_small_again_after_a_watch_that_has_lasted():
+    scene = Troubled(refuse_connection)
+    await scene.run(100)
+    scene.answer = lambda: stream({"code": 500}, lasting=16)
+    await scene.run(100)
+    assert 17 <= scene.pauses[-1] < 18

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import json
 import logging
+import random
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -155,6 +156,7 @@ class World(contextlib.ExitStack):
             mock.patch("reslice.agent.gpus.lanes.in_thread", Blocking.call),
             mock.patch("reslice.agent.gpus.driver.in_thread", Blocking.call),
             mock.patch("os.fsync", fsync),
+            mock.patch("reslice.kube.backoff.random", random.Random(0)),
             mock.patch.multiple(logging.getLogger("reslice"), handlers=[handler], propagate=False),
         ):
             self.enter_context(patch)

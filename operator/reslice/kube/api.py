@@ -121,7 +121,14 @@ class Api:
     async def list(self, path: str, **query: object) -> list[Json]:
         return [item async for page in self.pages(path, **query) for item in page["items"]]
 
-    async def watch(self, path: str, version: str, **query: object) -> AsyncIterator[Json]:
+    async def watch(
+        self,
+        path: str,
+        version: str,
+        on_open: Callable[[], object] = lambda: None,
+        /,
+        **query: object,
+    ) -> AsyncIterator[Json]:
         """Yield events until the server ends the watch, which it does a few times a minute."""
         query |= {
             "watch": "true",
@@ -132,10 +139,13 @@ class Api:
         limits = aiohttp.ClientTimeout(connect=REQUEST_SECONDS, sock_read=_WATCH_SILENCE_SECONDS)
         began, event = time.monotonic(), None
         async with self._open("GET", path, None, query, lambda: limits) as response:
+            on_open()
             async for line in _lines(response):
                 event = json.loads(line)
                 if event["type"] == "ERROR":
-                    raise ApiError(event["object"]["code"], event["object"]["message"])
+                    status = event["object"]
+                    pause = _seconds((status.get("details") or {}).get("retryAfterSeconds", 0))
+                    raise ApiError(status["code"], status["message"], pause)
                 yield event
         # A server whose cache is not ready may do this to every watch, and the caller would spin.
         if event is None and time.monotonic() - began < 1:
@@ -197,7 +207,8 @@ class Api:
             async with response:
                 if not response.ok:
                     message = _message(await response.text(errors="replace"))
-                    raise ApiError(response.status, message, _retry_after(response))
+                    pause = _seconds(response.headers.get("Retry-After", ""))
+                    raise ApiError(response.status, message, pause)
                 yield response
         except (aiohttp.ClientError, TimeoutError, json.JSONDecodeError) as error:
             cause = str(error) or "timed out"
@@ -223,10 +234,10 @@ def _message(refusal: str) -> str:
         return refusal
 
 
-def _retry_after(response: aiohttp.ClientResponse) -> int:
+def _seconds(retry_after: str | int) -> int:
     """The API server sends seconds. A proxy may send a date, or ask for hours."""
     try:
-        return min(max(int(response.headers.get("Retry-After", "")), 0), _LONGEST_RETRY_AFTER)
+        return min(max(int(retry_after), 0), _LONGEST_RETRY_AFTER)
     except ValueError:
         return 0
 

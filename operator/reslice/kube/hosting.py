@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
 from http import HTTPStatus
@@ -15,6 +14,7 @@ from aiohttp import web
 from kubernetes.aio import client
 
 from reslice.kube.api import REQUEST_SECONDS, Api
+from reslice.kube.backoff import RECONNECTING
 from reslice.kube.credentials import Token, load_configuration
 from reslice.kube.listening import listening
 from reslice.kube.waking import STALL_SECONDS, Pulse
@@ -156,7 +156,7 @@ def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
     settings.queueing.idle_timeout = 0.1
     settings.networking.request_timeout = REQUEST_SECONDS
     # By default kopf ends the process during a long outage, and the device plugin with it.
-    settings.networking.error_backoffs = itertools.repeat(2)
+    settings.networking.error_backoffs = RECONNECTING
     for resource, selector in watches.items():
         if selector:
             settings.watching.field_selectors[resource] = selector

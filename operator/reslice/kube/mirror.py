@@ -5,12 +5,19 @@ kopf's index takes quadratic time to fill, and keeps what was deleted during a g
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from reslice.kube.api import Api, ApiError
+from reslice.kube.backoff import RECONNECTING
 from reslice.model.records import Json
+
+BACKLOG_SECONDS = 1
+"""For a resumed watch to bring what it has missed. The server does not mark the end of that."""
+STEADY_SECONDS = 15
+"""After a watch that has lasted so long, the pauses start small again."""
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -34,6 +41,7 @@ class Mirror(Generic[_T]):
         self._query = query
         self._entries: dict[str, tuple[int, _T]] = {}
         self._watching = False
+        self._opened_at: float | None = None
         # Resource versions. Within one kind of object, the API server's can be compared as numbers.
         self._reached = 0
         self._awaited = 0
@@ -62,18 +70,30 @@ class Mirror(Generic[_T]):
             self._apply("MODIFIED", raw)
 
     async def run(self) -> None:
+        """Lists only when the watch cannot be resumed: a list is what costs the server most."""
+        must_list, failures, expiries = True, 0, 0
         while True:
+            self._opened_at = None
             try:
-                version = await self._list()
-                while True:
-                    version = await self._watch(version)
+                if must_list:
+                    await self._list()
+                    must_list = False
+                await self._watch()
+                failures = expiries = 0
             except ApiError as error:
                 self._watching = False
-                if error.status != HTTPStatus.GONE:
+                must_list |= not _is_passing(error)
+                if self._opened_at and time.monotonic() - self._opened_at >= STEADY_SECONDS:
+                    failures = expiries = 0
+                if error.status == HTTPStatus.GONE:
+                    # The server answers again, so the pauses of an outage before this are over.
+                    failures = expiries = expiries + 1
+                else:
+                    failures += 1
                     _log.warning("Cannot watch %s: %s", self._path, error)
-                await asyncio.sleep(error.retry_after or 1)
+                await asyncio.sleep(RECONNECTING.delay(failures, error.retry_after))
 
-    async def _list(self) -> str:
+    async def _list(self) -> None:
         entries, self._awaited = {}, 0
         async for page in self._api.pages(self._path, **self._query):
             version: str = page["metadata"]["resourceVersion"]
@@ -82,17 +102,31 @@ class Mirror(Generic[_T]):
                     entries[raw["metadata"]["uid"]] = int(raw["metadata"]["resourceVersion"]), value
         self._entries, self._watching, self._reached = entries, True, int(version)
         self._on_change()
-        return version
 
-    async def _watch(self, version: str) -> str:
-        async for event in self._api.watch(self._path, version, **self._query):
-            version = event["object"]["metadata"]["resourceVersion"]
-            if event["type"] != "BOOKMARK":
-                self._apply(event["type"], event["object"])
-            was_synced, self._reached = self.synced, int(version)
-            if self.synced and not was_synced:
-                self._on_change()
-        return version
+    async def _watch(self) -> None:
+        timers: list[asyncio.TimerHandle] = []
+
+        def on_open() -> None:
+            self._opened_at = time.monotonic()
+            if not self._watching:
+                timers.append(asyncio.get_running_loop().call_later(BACKLOG_SECONDS, self._resumed))
+
+        try:
+            events = self._api.watch(self._path, str(self._reached), on_open, **self._query)
+            async for event in events:
+                if event["type"] != "BOOKMARK":
+                    self._apply(event["type"], event["object"])
+                was_synced = self.synced
+                self._reached = int(event["object"]["metadata"]["resourceVersion"])
+                if self.synced and not was_synced:
+                    self._on_change()
+        finally:
+            for timer in timers:
+                timer.cancel()
+
+    def _resumed(self) -> None:
+        self._watching = True
+        self._on_change()
 
     def _apply(self, kind: str, raw: Json) -> None:
         uid, version = raw["metadata"]["uid"], int(raw["metadata"]["resourceVersion"])
@@ -114,3 +148,12 @@ class Mirror(Generic[_T]):
         except ValueError as error:
             _log.warning("Ignoring %s in %s: %s", raw["metadata"]["name"], self._path, error)
             return None
+
+
+def _is_passing(error: ApiError) -> bool:
+    """Whether the same watch may work later."""
+    if "Too large resource version" in str(error):  # etcd was restored from a backup.
+        return False
+    return error.status in (0, HTTPStatus.TOO_MANY_REQUESTS) or (
+        error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+    )

@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from reslice.kube.api import Api, ApiError, ignoring, namespaced
+from reslice.kube.backoff import RECONNECTING
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import sleep_until_set
 from reslice.model.names import NAMESPACE
@@ -80,14 +81,18 @@ async def issue_own(identity: Identity, api: Api, lifetime: timedelta) -> None:
             selector = f"metadata.name={name}"
             mirror = Mirror(api, path, _version, changed.set, fieldSelector=selector)
             tasks.create_task(mirror.run())
+        failures = 0
         while True:
             changed.clear()
             rest: float = _RETRY_SECONDS
             try:
                 with ignoring(HTTPStatus.CONFLICT):  # The other replica was quicker.
                     rest = min(await _renew(identity, api, lifetime), _LONGEST_REST)
+                failures = 0
             except (ApiError, OSError) as error:
                 _log.warning("Cannot keep the certificate up to date: %s", error)
+                failures += 1
+                rest = RECONNECTING.delay(failures, getattr(error, "retry_after", 0))
             await sleep_until_set(changed, rest)
 
 

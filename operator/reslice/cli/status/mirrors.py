@@ -36,7 +36,7 @@ class _RefusedError(Exception):
 
 
 class _Impatient(Api):
-    """A Mirror would answer any refusal by listing everything again, once a second."""
+    """A Mirror would answer any refusal by trying again for ever."""
 
     has_answered = False
 
@@ -44,8 +44,15 @@ class _Impatient(Api):
         async for page in self._unless_refused(super().pages(path, **query)):
             yield page
 
-    async def watch(self, path: str, version: str, **query: object) -> AsyncIterator[Json]:
-        async for event in self._unless_refused(super().watch(path, version, **query)):
+    async def watch(
+        self,
+        path: str,
+        version: str,
+        on_open: Callable[[], object] = lambda: None,
+        /,
+        **query: object,
+    ) -> AsyncIterator[Json]:
+        async for event in self._unless_refused(super().watch(path, version, on_open, **query)):
             yield event
 
     async def _unless_refused(self, answers: AsyncIterator[Json]) -> AsyncIterator[Json]:
