@@ -64,6 +64,12 @@ def test_a_prompt_shows_before_it_is_answered_also_when_the_output_is_piped(log_
         assert process.communicate() == ("Bearer 1234\n", "")
 
 
+def test_a_plugin_gets_its_variables(log_in):
+    variables = [{"name": "PROFILE", "value": "team"}]
+    process = log_in(f"""printf '{ANSWER}' "$PROFILE" """, subprocess.DEVNULL, env=variables)
+    assert process.communicate() == ("Bearer team\n", "")
+
+
 def test_a_plugin_that_is_never_interactive_takes_none_of_the_input(log_in):
     process = log_in(PROMPTING, subprocess.PIPE, interactiveMode="Never")
     output, errors = process.communicate("meant for another\n")
