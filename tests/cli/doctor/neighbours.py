@@ -1,5 +1,9 @@
 """What other projects put into a cluster, under their real names."""
 
+from datetime import UTC, datetime
+
+from tests.support.builders import START
+
 OPERATOR = {
     "nvidia.com/gpu.present": "true",
     "nvidia.com/gpu.deploy.device-plugin": "true",
@@ -60,6 +64,14 @@ def gkes_plugin(node):
     return daemon(labels["k8s-app"], node, "kube-system", image, labels=labels, volumes=SOCKETS)
 
 
-def ours(component, node, image="reslice:0.1.0", ready=True):
+def ago(seconds):
+    return datetime.fromtimestamp(START - seconds, UTC).isoformat()
+
+
+def ours(component, node, image="reslice:0.1.0", ready=True, age=5, **container):
+    """`container` is the status of its container."""
     labels = {"app.kubernetes.io/name": "reslice", "app.kubernetes.io/component": component}
-    return daemon(f"reslice-{component}", node, "reslice-system", image, ready, labels)
+    pod = daemon(f"reslice-{component}", node, "reslice-system", image, ready, labels)
+    pod["metadata"]["creationTimestamp"] = ago(age)
+    pod["status"]["containerStatuses"] = [{"name": component, **container}]
+    return pod

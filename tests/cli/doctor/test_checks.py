@@ -191,8 +191,8 @@ CASES = {
     ),
     "one replica": (facts(node("n1", "", labels={"nvidia.com/gpu.replicas": "1"})), ""),
     "single as a mere default": (
-        facts(node("n1", "", labels={"nvidia.com/mig.strategy": "single"})),
-        "",
+        facts(node("n1", "whole", labels={"nvidia.com/mig.strategy": "single"})),
+        "note MigOff",
     ),
     "single, invalid": (
         facts(node("n1", "", labels={"nvidia.com/gpu.product": "A30-MIG-INVALID"})),

@@ -218,6 +218,32 @@ def test_the_printed_fixes_repair_an_installation(patient, before_installing):
         wait_until(lambda: "PlannerDown" not in patient.findings(), "the planner's Lease")
 
 
+@pytest.mark.cluster
+def test_a_halted_rollout_and_a_left_pause_are_read_from_the_api(patient, before_installing):
+    client, paused = patient.client, {"nvidia.com/gpu.deploy.dcgm": "paused-by-reslice"}
+    client.patch("/api/v1/nodes/single-1", {"metadata": {"labels": paused}})
+    ended = {"terminated": {"exitCode": 1, "reason": "Error"}}
+    old = neighbours.ours("agent", "single-0")
+    new = neighbours.ours("agent", "single-0", ready=False, restartCount=1, lastState=ended)
+    new["metadata"]["name"] = "new"
+    for pod in old, new:
+        pod["metadata"]["labels"]["app"] = pod["spec"]["containers"][0]["name"] = "agent"
+        patient.add_pod(pod)
+        client.patch(f"{pod_path(pod)}/status", {"status": pod["status"]})
+    about = {"kind": "Pod", "namespace": "reslice-system", "name": "new"}
+    event = {"type": "Warning", "reason": "Unhealthy", "message": "Startup probe failed: 500"}
+    event |= {"metadata": {"name": "new.1"}, "involvedObject": about}
+    client.post("/api/v1/namespaces/reslice-system/events", event)
+
+    halted = patient.cure("LeftPaused")["RolloutHalted"]
+
+    assert (halted["severity"], halted["nodes"]) == ("blocker", ["single-0"])
+    assert "restarted 1 time, last after exit code 1 (Error)" in halted["message"]
+    assert "An Event of pod new says: Startup probe failed: 500." in halted["message"]
+    for pod in old, new:
+        client.delete(pod_path(pod), gracePeriodSeconds=0)
+
+
 def test_a_cluster_that_cannot_be_found_or_reached_is_one_line(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

@@ -7,6 +7,7 @@ import pytest
 from tests.cli.saved import run, save
 
 IMAGE = "nvcr.io/nvidia/k8s-device-plugin:v0.20.0"
+UUID = "GPU-0a1b2c3d-0000-1111-2222-333344445555"
 VARIABLES = {
     "MIG_STRATEGY": ("mixed", "The policies take the place of"),
     "FAIL_ON_INIT_ERROR": ("false", "needs nothing"),
@@ -114,7 +115,7 @@ ON_A_POOL = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTer
 @pytest.mark.parametrize(
     ("stated", "words"),
     [
-        (container(NVIDIA_VISIBLE_DEVICES="GPU-1a, nvidia.com/gpu=2"), 'RESLICE_GPUS="GPU-1a,2"'),
+        (container(NVIDIA_VISIBLE_DEVICES=f"{UUID}, nvidia.com/gpu=2"), f'RESLICE_GPUS="{UUID},2"'),
         (container(NVIDIA_VISIBLE_DEVICES=0), 'RESLICE_GPUS="0"'),
         (container(NVIDIA_VISIBLE_DEVICES="0:1"), "Not carried over: NVIDIA_VISIBLE_DEVICES='0:1'"),
         (container() | {"env": {"NVIDIA_VISIBLE_DEVICES": "3"}}, 'RESLICE_GPUS="3"'),

@@ -1,6 +1,5 @@
 """Checks that each node's agent runs, reports and keeps up. Nodes with one cause are grouped."""
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
@@ -13,10 +12,13 @@ from reslice.cli.doctor.findings import (
     kubectl,
     labelling,
 )
+from reslice.cli.doctor.rollouts import looks_at
+from reslice.cli.doctor.symptoms import symptoms_of, without_numbers
 from reslice.model.annotations import is_tampered
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 from reslice.model.selectors import node_terms, selector_from, selects
+from reslice.model.text import listed
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.progress import ANSWER_SECONDS, asked_at
 
@@ -26,7 +28,8 @@ _PRESENT = "nvidia.com/gpu.present"
 class _Trouble(NamedTuple):
     code: str
     message: str
-    blocks: bool = True
+    severity: Severity | None = None
+    """None: it blocks once a policy selects the node."""
 
 
 def agents(facts: Facts) -> Iterator[Finding]:
@@ -34,12 +37,20 @@ def agents(facts: Facts) -> Iterator[Finding]:
         return
     pods = facts.daemons("agent")
     groups: dict[tuple[str, str, Severity], tuple[str, list[Node]]] = {}
-    for node, severity in facts.concerned:
-        for code, message, blocks in _troubles(node, pods.get(node.name), facts):
-            # The same cause on another GPU, or with another count, is no new cause.
-            cause = re.sub(r"(?<!XID )(?<!\d)\d+", "", message)
-            key = code, cause, severity if blocks else Severity.WARNING
-            groups.setdefault(key, (message, []))[1].append(node)
+    troubles = [
+        (node, trouble._replace(severity=trouble.severity or severity))
+        for node, severity in facts.concerned
+        for trouble in _troubles(node, pods.get(node.name), facts)
+    ]
+    # Wherever it is, an agent that fails holds up the next update of all.
+    concerned = {node.name for node, _ in facts.concerned}
+    for node in (node for node in facts.nodes or () if node.name not in concerned and node.ready):
+        pod = pods.get(node.name)
+        if pod and not pod.leaving and (trouble := _of_the_pod(node, pod, facts)):
+            troubles.append((node, trouble))
+    for node, (code, message, weight) in troubles:
+        key = code, without_numbers(message), weight or Severity.WARNING
+        groups.setdefault(key, (message, []))[1].append(node)
     for (code, _, severity), (message, nodes) in sorted(
         groups.items(), key=lambda group: -len(group[1][1])
     ):
@@ -49,7 +60,8 @@ def agents(facts: Facts) -> Iterator[Finding]:
             yield Finding(severity, code, message, names, fix=fix)
         else:
             look = _looks(code, nodes[0], pods.get(names[0]))
-            yield Finding(severity, code, message, names, look=look)
+            said = symptoms_of([pods[name] for name in names if name in pods], facts)
+            yield Finding(severity, code, message + said, names, look=look)
 
 
 def _troubles(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Trouble]:
@@ -62,31 +74,56 @@ def _troubles(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Trouble
     if is_tampered(node.annotations):
         yield _Trouble("AgentError", "The agent's annotations were edited, and not restored.")
     for gpu, error in node.status.gpu_errors.items():
-        yield _Trouble("GpuError", f"GPU {gpu}: {error}.", blocks=False)
+        severity = Severity.BLOCKER if "not offered" in error else Severity.WARNING
+        yield _Trouble("GpuError", f"GPU {gpu}: {error}.", severity)
     for gpu, words in faults_in_words(node).items():
-        yield _Trouble("GpuFault", f"GPU {gpu}: {words}.", blocks=False)
+        yield _Trouble("GpuFault", f"GPU {gpu}: {words}.", Severity.WARNING)
     if pod and (template := facts.agent_template):
         wanted = template["containers"][0]["image"]
         if pod.image != wanted:
             message = f"The agent still runs {pod.image}, and its DaemonSet has {wanted}."
-            yield _Trouble("AgentOutdated", message, blocks=False)
+            yield _Trouble("AgentOutdated", message, Severity.WARNING)
 
 
 def _outage(node: Node, pod: Daemon | None, facts: Facts) -> _Trouble | None:
     template = facts.agent_template
     if not node.ready:
-        return _Trouble("NodeNotReady", "The node is not ready.", blocks=False)
-    if pod and not pod.ready and not node.status.error:
-        return _Trouble("AgentDown", f"The agent's pod is not ready: {pod.trouble}.")
+        return _Trouble("NodeNotReady", "The node is not ready.", Severity.WARNING)
+    if pod and (trouble := _of_the_pod(node, pod, facts)):
+        return trouble
     if template and not pod and not _admits(template, node.labels):
-        return _Trouble("AgentNotScheduled", "The agent's DaemonSet does not select the node.")
+        message = f"The agent's DaemonSet does not select the node.{_unmet(template, node.labels)}"
+        return _Trouble("AgentNotScheduled", message)
     if template and facts.workloads and not pod:
-        return _Trouble("AgentMissing", "The agent's DaemonSet has no pod there.")
+        cause = f" It reports: {facts.agent_refusal}." if facts.agent_refusal else ""
+        severity = Severity.BLOCKER if cause else None
+        return _Trouble("AgentMissing", f"The agent's DaemonSet has no pod there.{cause}", severity)
     if node.status.error:
-        return _Trouble("AgentError", f"The agent reports: {node.status.error}.")
+        return _Trouble("AgentError", f"The agent reports: {node.status.error}.", Severity.BLOCKER)
     if not node.status.gpus:
         return _Trouble("AgentSilent", "No agent has reported the GPUs.")
     return None
+
+
+def _of_the_pod(node: Node, pod: Daemon, facts: Facts) -> _Trouble | None:
+    if not pod.ready:
+        code, message = "AgentDown", f"The agent's pod is not ready: {pod.trouble}."
+    elif pod.crashes(facts.now):
+        code, message = "AgentDown", f"The agent keeps ending: {pod.restarts}."
+    else:
+        return None
+    if node.status.error:
+        code, message = "AgentError", f"{message} It last reported: {node.status.error}."
+    return _Trouble(code, message, Severity.BLOCKER)
+
+
+def _unmet(template: Json, labels: Mapping[str, str]) -> str:
+    """What the nearest of the alternatives wants."""
+    terms = node_terms(template.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED))
+    always = selector_from(template.get("nodeSelector"))
+    selectors = [(*always, *term.labels) for term in terms or ()] or [always]
+    unmet = min(([r for r in wanted if not r.holds(labels)] for wanted in selectors), key=len)
+    return f" It wants: {listed(' '.join((r.key, r.operator, *r.values[:3])) for r in unmet)}."
 
 
 def _admits(template: Json, labels: Mapping[str, str]) -> bool:
@@ -107,8 +144,8 @@ def _looks(code: str, node: Node, pod: Daemon | None) -> tuple[Command, ...]:
         return (kubectl("describe", "node", node.name),)
     if pod is None or code == "AgentOutdated":
         return (in_our_namespace("describe", "daemonset", "reslice-agent"),)
-    logs = in_our_namespace("logs", pod.name, "-c", "agent", "--tail=50")
-    if code == "AgentDown":
-        return in_our_namespace("describe", "pod", pod.name), logs
+    describing, logs = looks_at(pod)
+    if code == "AgentDown" or not pod.ready:
+        return describing, logs
     inventory = "reslice", "doctor", "--local"
     return logs, in_our_namespace("exec", pod.name, "-c", "agent", "--", *inventory)

@@ -4,9 +4,13 @@ from reslice.cli.doctor import (
     agents,
     autoscalers,
     delivery,
+    handover,
     installation,
+    labels,
     policies,
+    resources,
     rivals,
+    rollouts,
     sharing,
 )
 from reslice.cli.doctor.facts import Facts
@@ -24,14 +28,23 @@ _CHECKS = (
     installation.webhook,
     delivery.device_lists,
     agents.agents,
+    rollouts.agent_rollout,
+    labels.left_paused,
     # It undoes any carving, so it leaves before there is a policy.
     rivals.mig_managers,
     sharing.single_strategy,
     sharing.time_slices,
     policies.policies,
     policies.mig_capability,
+    labels.unstable_selectors,
+    resources.driver_upgrades,
+    resources.gpu_taint,
+    handover.obstacles,
+    handover.index_names,
     # Last: from then until the agent serves, the node offers no GPU.
     rivals.plugins,
+    handover.mps_daemons,
+    labels.single_strategy,
     autoscalers.cluster_autoscaler,
     autoscalers.karpenter,
 )

@@ -6,16 +6,26 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reslice.cli.doctor.findings import Severity
-from reslice.model.names import NAMESPACE
+from reslice.model.names import GROUP, NAMESPACE
 from reslice.model.nodes import Node
 from reslice.model.policies import Policy
 from reslice.model.records import Json
-from reslice.model.selectors import selects
+from reslice.model.selectors import Toleration, selects
 from reslice.model.sharing import Sharing
 from reslice.planning.nodes.ownership import claimants
 
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+MPS_CAPABLE = "nvidia.com/mps.capable"
+OPERATORS_PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
+OUR_ROLES = ("agent", "planner", "webhook")
+OPT_OUTS = {
+    f"{GROUP}/agent": ("false",),
+    "nvidia.com/gpu.workload.config": ("vm-passthrough", "vm-vgpu"),
+}
+"""The labels that keep the agent off a node."""
+SETTLED_SECONDS = 300
+"""A container that has run this long is past its startup probe, and no longer crash-looping."""
 _GPU_LABELS = (
     GKE_ACCELERATOR,
     "k8s.amazonaws.com/accelerator",
@@ -56,11 +66,32 @@ class Daemon:
     node: str
     ready: bool
     trouble: str
-    """Why it is not ready, in a word."""
+    """Why it is not ready."""
     image: str
     env: Mapping[str, str]
     node_selector: Mapping[str, str]
     daemon_set: str | None
+    created: float
+    leaving: bool
+    restarts: str | None
+    """How often a container was restarted, and how it last ended."""
+    retried_at: float | None
+    """When a container that keeps ending was last started."""
+    settings: Mapping[str, str]
+    """Of NVIDIA's plugin, from its variables and flags, by `Setting.key`."""
+    privileged: bool
+
+    def crashes(self, now: float) -> bool:
+        """Between two crashes, a pod is ready."""
+        return self.retried_at is not None and now - self.retried_at < SETTLED_SECONDS
+
+
+class Unplaced(NamedTuple):
+    """A pod that asks for an extended resource, and for which the scheduler has found no node."""
+
+    key: str
+    resources: frozenset[str]
+    tolerations: tuple[Toleration, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +104,9 @@ class Workloads:
     """The nodes with a pod that asked for `nvidia.com/gpu`."""
     refused: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """By MIG resource, the pods for which the scheduler has found no node."""
+    holding: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """By node, the pods with a resource of NVIDIA's, but for those of DaemonSets."""
+    unplaced: Sequence[Unplaced] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +151,12 @@ class Facts:
     """Karpenter's NodeOverlays."""
     lacking: Mapping[str, Sequence[Right]] = field(default_factory=dict)
     """By ServiceAccount. Under the empty name, what the caller lacks to install."""
+    outdated_agents: int = 0
+    """How many nodes have no pod of the DaemonSet as it is now."""
+    events: Mapping[tuple[str, str], str] = field(default_factory=dict)
+    """The last warning about each object in our namespace, by kind and name."""
+    logs: Mapping[str, str] = field(default_factory=dict)
+    """The last complaint of some pods of ours that ail, by name."""
 
     def is_absent(self, resource: str) -> bool:
         return resource in self.objects and self.objects[resource] is None
@@ -129,10 +169,20 @@ class Facts:
     def agent_template(self) -> Json | None:
         return (self.daemon_sets or {}).get((NAMESPACE, "reslice-agent"))
 
+    @property
+    def agent_refusal(self) -> str | None:
+        """Why the DaemonSet could not create a pod."""
+        return self.events.get(("DaemonSet", "reslice-agent"))
+
+    def all_daemons(self, role: str) -> list[Daemon]:
+        return [d for d in self.workloads.daemons if d.role == role] if self.workloads else []
+
     def daemons(self, role: str) -> dict[str, Daemon]:
         """By node. During an update a node has two agents, and the ready one counts."""
-        found = (d for d in self.workloads.daemons if d.role == role) if self.workloads else ()
-        return {daemon.node: daemon for daemon in sorted(found, key=lambda daemon: daemon.ready)}
+        found = sorted(
+            self.all_daemons(role), key=lambda daemon: (daemon.ready, not daemon.leaving)
+        )
+        return {daemon.node: daemon for daemon in found}
 
     @cached_property
     def gpu_nodes(self) -> list[Node]:
@@ -150,7 +200,7 @@ class Facts:
         Where policies exist and leave a node out, its present plugin is meant to stay.
         """
         found = []
-        for node in self.gpu_nodes:
+        for node in (node for node in self.gpu_nodes if not has_opted_out(node)):
             policy = self.policy_of.get(node.name)
             is_shared = any(
                 selects(sharing.spec.node_selector.requirements, node.labels)
@@ -166,6 +216,10 @@ class Facts:
         """A policy selects it, although the planner does not know of its GPUs yet."""
         selectors = (policy.spec.node_selector.requirements for policy in self.policies or ())
         return any(selects(selector, node.labels) for selector in selectors)
+
+
+def has_opted_out(node: Node) -> bool:
+    return any(node.labels.get(label) in values for label, values in OPT_OUTS.items())
 
 
 def _has_gpus(node: Node) -> bool:

@@ -15,6 +15,8 @@ from reslice.cli.doctor.findings import (
     in_our_namespace,
     kubectl,
 )
+from reslice.cli.doctor.rollouts import deployments
+from reslice.cli.doctor.symptoms import symptoms_of
 from reslice.kube.lease import LEASE_SECONDS, lease_age
 from reslice.model.names import PLACEHOLDER_PRIORITY_CLASS
 from reslice.model.policies import EvictionMode
@@ -165,6 +167,7 @@ def planner(facts: Facts) -> Iterator[Finding]:
     lease = facts.objects["leases"]
     age = lease_age(lease, facts.now) if lease else None
     if age is not None and age <= STALE_SECONDS:
+        yield from deployments(facts, "planner")
         return
     if facts.is_installed:
         cause = "No planner has a Lease"
@@ -189,7 +192,7 @@ def _down(facts: Facts, role: str, severity: Severity, message: str) -> Finding:
         return Finding(severity, code, message + said, look=(look,))
     pod = pods[0]
     looks = in_our_namespace("describe", "pod", pod.name), in_our_namespace("logs", pod.name)
-    said = "" if pod.ready else f" Pod {pod.name}: {pod.trouble}."
+    said = "" if pod.ready else f" Pod {pod.name}: {pod.trouble}.{symptoms_of(pods, facts)}"
     return Finding(severity, code, message + said, look=looks)
 
 
@@ -214,3 +217,5 @@ def webhook(facts: Facts) -> Iterator[Finding]:
     ):
         message = "No webhook is ready, so pods are not ordered, and requests by memory wait."
         yield _down(facts, "webhook", Severity.BLOCKER if ordered else Severity.WARNING, message)
+    else:
+        yield from deployments(facts, "webhook")

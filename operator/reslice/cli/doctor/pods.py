@@ -1,10 +1,17 @@
 """Boils a cluster's pods down, page by page: there may be 100,000."""
 
+from datetime import datetime
+
 from reslice.agent.kubelet.rivals import looks_like_gpu_plugin
-from reslice.cli.doctor.facts import Daemon, Workloads
+from reslice.cli.doctor.facts import MPS_CAPABLE, OUR_ROLES, REQUIRED, Daemon, Unplaced, Workloads
+from reslice.cli.importing.places import of_container, program_of
+from reslice.cli.importing.settings import in_force
+from reslice.cli.inputs.troubles import PodStatus
+from reslice.model.constraints import parse_constraints
 from reslice.model.names import GATE, NAMESPACE, PLACEHOLDER_LABEL
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.records import Json
+from reslice.model.selectors import node_terms
 
 _APPS = {
     "nvidia-device-plugin-daemonset": "plugin",
@@ -21,9 +28,14 @@ class PodCensus:
         self._gated: list[str] = []
         self._holding_whole: set[str] = set()
         self._refused: dict[str, list[str]] = {}
+        self._holding: dict[str, list[str]] = {}
+        self._unplaced: list[Unplaced] = []
 
     def result(self) -> Workloads:
-        return Workloads(self._daemons, self._gated, frozenset(self._holding_whole), self._refused)
+        whole = frozenset(self._holding_whole)
+        return Workloads(
+            self._daemons, self._gated, whole, self._refused, self._holding, self._unplaced
+        )
 
     def add(self, pod: Json) -> None:
         metadata, spec = pod["metadata"], pod["spec"]
@@ -36,13 +48,17 @@ class PodCensus:
             self._gated.append(key)
         asked = {
             name
-            for container in spec["containers"]
+            for container in (*spec.get("initContainers", ()), *spec["containers"])
             for name, count in container.get("resources", {}).get("limits", {}).items()
-            if count != "0"
+            if count != "0" and "/" in name
         }
         if "nodeName" in spec:
             self._holding_whole.update([spec["nodeName"]] if WHOLE_GPU in asked else ())
-        elif _condition(pod, "PodScheduled").get("reason") == "Unschedulable":
+            if any(name.startswith("nvidia.com/") for name in asked) and not _daemon_set(pod):
+                self._holding.setdefault(spec["nodeName"], []).append(key)
+        elif asked and _condition(pod, "PodScheduled").get("reason") == "Unschedulable":
+            tolerations = parse_constraints(spec, metadata["namespace"], {}).tolerations
+            self._unplaced.append(Unplaced(key, frozenset(asked), tolerations))
             for name in (name for name in asked if name.startswith(MIG_PREFIX)):
                 self._refused.setdefault(name, []).append(key)
 
@@ -51,34 +67,67 @@ def _role(pod: Json) -> str | None:
     labels = pod["metadata"].get("labels", {})
     component: str | None = labels.get("app.kubernetes.io/component")
     if pod["metadata"]["namespace"] == NAMESPACE:
-        return component if component in ("agent", "planner", "webhook") else None
+        return component if component in OUR_ROLES else None
     if component == "nvidia-driver":
         return "driver"
     if role := _APPS.get(labels.get("app")):
         return role
+    if MPS_CAPABLE in pod["spec"].get("nodeSelector", ()) and _runs(pod, "mps-control-daemon"):
+        return "mps"
     if "/cluster-autoscaler" in pod["spec"]["containers"][0].get("image", ""):
         return "autoscaler"
     return "plugin" if looks_like_gpu_plugin(pod) else None
 
 
+def _runs(pod: Json, program: str) -> Json | None:
+    """The container with that program of NVIDIA's."""
+    return next((it for it in pod["spec"]["containers"] if program_of(it) == program), None)
+
+
 def _daemon(role: str, pod: Json) -> Daemon:
-    metadata, spec, status = pod["metadata"], pod["spec"], pod.get("status", {})
-    states = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    waits = (state.get("state", {}).get("waiting", {}).get("reason") for state in states)
-    owners = metadata.get("ownerReferences", ())
-    phase = status.get("phase", "Pending")
+    metadata, spec = pod["metadata"], pod["spec"]
+    status = PodStatus.model_validate(pod.get("status", {}))
+    main = _runs(pod, "nvidia-device-plugin") or spec["containers"][0]
+    settings = in_force(of_container(main)) if role == "plugin" else {}
+    created = metadata.get("creationTimestamp")
     return Daemon(
-        role,
-        metadata["namespace"],
-        metadata["name"],
-        spec.get("nodeName", ""),
-        _condition(pod, "Ready").get("status") == "True",
-        next(filter(None, waits), "not ready" if phase == "Running" else phase),
-        spec["containers"][0].get("image", ""),
-        env_of(spec),
-        spec.get("nodeSelector", {}),
-        next((owner["name"] for owner in owners if owner["kind"] == "DaemonSet"), None),
+        role=role,
+        namespace=metadata["namespace"],
+        name=metadata["name"],
+        node=spec.get("nodeName") or _meant_for(spec),
+        ready=_condition(pod, "Ready").get("status") == "True",
+        trouble=_trouble(status),
+        image=spec["containers"][0].get("image", ""),
+        env=env_of(spec),
+        node_selector=spec.get("nodeSelector", {}),
+        daemon_set=_daemon_set(pod),
+        created=datetime.fromisoformat(created).timestamp() if created else 0,
+        leaving="deletionTimestamp" in metadata,
+        restarts=status.restarts(),
+        retried_at=status.retried_at(),
+        settings={key: it.value for key, it in settings.items() if it.value is not None},
+        privileged=bool(main.get("securityContext", {}).get("privileged")),
     )
+
+
+def _trouble(status: PodStatus) -> str:
+    if cause := status.trouble():
+        return cause
+    if status.phase != "Running":
+        return "its containers have not been started"
+    return ", and ".join(filter(None, ("it runs, but fails its probe", status.restarts())))
+
+
+def _daemon_set(pod: Json) -> str | None:
+    owners = pod["metadata"].get("ownerReferences", ())
+    return next((owner["name"] for owner in owners if owner["kind"] == "DaemonSet"), None)
+
+
+def _meant_for(spec: Json) -> str:
+    """A DaemonSet's pod names its node in its affinity, until the scheduler has bound it."""
+    terms = node_terms(spec.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED)) or ()
+    fields = (field for term in terms for field in term.fields if field.operator == "In")
+    return next((name for field in fields for name in field.values), "")
 
 
 def env_of(spec: Json) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from reslice.cli.doctor.facts import Facts
+from reslice.cli.doctor.facts import OPT_OUTS, Facts, has_opted_out
 from reslice.cli.doctor.findings import (
     Finding,
     Severity,
@@ -36,8 +36,11 @@ def policies(facts: Facts) -> Iterator[Finding]:
         yield Finding(Severity.NOTE, "NoPolicy", message, fix=fix)
     yield from _selecting_nothing(facts)
     yield from _not_ready(facts)
-    concerned = {node.name for node, _ in facts.concerned}
-    if left := tuple(node.name for node in facts.gpu_nodes if node.name not in concerned):
+    if away := tuple(node.name for node in facts.gpu_nodes if has_opted_out(node)):
+        message = f"The label {' or '.join(OPT_OUTS)} keeps the agent off these GPU nodes."
+        yield Finding(Severity.NOTE, "OptedOut", message, away)
+    covered = {*away, *(node.name for node, _ in facts.concerned)}
+    if left := tuple(node.name for node in facts.gpu_nodes if node.name not in covered):
         message = "No policy selects these GPU nodes, so they are only observed, and not checked."
         look = (kubectl("get", "partitionpolicies", "-o", "yaml"),)
         yield Finding(Severity.NOTE, "NotSelected", message, left, look=look)
@@ -88,6 +91,11 @@ def has_mig(node: Node) -> bool | None:
     if "nvidia.com/mig.capable" in node.labels:
         return node.labels["nvidia.com/mig.capable"] == "true"
     return True if family_of(split_product(node.labels.get(PRODUCT_LABEL, ""))[0]) else None
+
+
+def is_in_mig_mode(node: Node) -> bool:
+    """Whether the agent reports that of any GPU."""
+    return any(WHOLE not in layout for layout in node.status.states.values())
 
 
 def mig_capability(facts: Facts) -> Iterator[Finding]:

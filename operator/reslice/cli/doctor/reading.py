@@ -11,6 +11,7 @@ from typing import TypeVar
 from reslice.cli.doctor.facts import Facts, Refusal, Right
 from reslice.cli.doctor.pods import PodCensus
 from reslice.cli.doctor.shipped import read_shipped
+from reslice.cli.doctor.symptoms import with_symptoms
 from reslice.cli.errors import ClusterError
 from reslice.cli.inputs.connection import connected, refusal
 from reslice.kube.api import UNFINISHED, Api, ApiError
@@ -62,6 +63,7 @@ class _Reader:
         facts = await self._installation()
         facts = await self._with_workloads(await self._with_nodes(facts))
         facts = await self._with_rights(await self._with_policies(facts))
+        facts = await with_symptoms(self._api, facts)
         return replace(facts, refusals=list(dict.fromkeys(self._refusals)))
 
     async def _installation(self) -> Facts:
@@ -117,11 +119,11 @@ class _Reader:
             facts = replace(facts, workloads=census.result())
         if (found := await self._list("apps", "daemonsets")) is None:
             return facts
-        specs = {
-            (raw["metadata"]["namespace"], raw["metadata"]["name"]): raw["spec"]["template"]["spec"]
-            for raw in found
-        }
-        return replace(facts, daemon_sets=specs)
+        sets = {(raw["metadata"]["namespace"], raw["metadata"]["name"]): raw for raw in found}
+        specs = {key: raw["spec"]["template"]["spec"] for key, raw in sets.items()}
+        status = sets.get((names.NAMESPACE, "reslice-agent"), {}).get("status", {})
+        outdated = status.get("desiredNumberScheduled", 0) - status.get("updatedNumberScheduled", 0)
+        return replace(facts, daemon_sets=specs, outdated_agents=max(outdated, 0))
 
     async def _with_policies(self, facts: Facts) -> Facts:
         stored, unreadable = [], {}

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reslice.cli.doctor.facts import GKE_ACCELERATOR, REQUIRED, Daemon, Facts
+from reslice.cli.doctor.facts import GKE_ACCELERATOR, OPERATORS_PLUGIN, REQUIRED, Daemon, Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity, kubectl, labelling
+from reslice.cli.doctor.handover import obstacles
 from reslice.model.names import GROUP
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 
 _MIG_MANAGER = "nvidia.com/gpu.deploy.mig-manager"
-_PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
 _NOS = "nos.nebuly.com/gpu-partitioning"
 _NO_GKE_PLUGIN = "gke-no-default-nvidia-gpu-device-plugin"
 _NO_OTHER_PLUGIN = f"{GROUP}/no-other-plugin"
@@ -52,11 +52,16 @@ def _weighed(severity: Severity, is_seen: bool, facts: Facts) -> Severity:
 def plugins(facts: Facts) -> Iterator[Finding]:
     pods = facts.daemons("plugin")
     groups: dict[tuple[Severity, _Rival], list[Node]] = defaultdict(list)
+    # Fixes are pasted one after another, so the plugin's is held back until it is safe.
+    waits = {name: finding.code for finding in obstacles(facts) for name in finding.nodes}
     for node, severity in facts.concerned:
         pod = pods.get(node.name)
         is_seen = bool(pod or node.status.other_plugin)
-        if is_seen or node.labels.get(_PLUGIN) == "true":
-            groups[_weighed(severity, is_seen, facts), _rival(node, pod, facts)].append(node)
+        if is_seen or node.labels.get(OPERATORS_PLUGIN) == "true":
+            rival = _rival(node, pod, facts)
+            if code := waits.get(node.name):
+                rival = _Rival(f"the present plugin, which must stay until {code} is resolved")
+            groups[_weighed(severity, is_seen, facts), rival].append(node)
     for (severity, rival), nodes in groups.items():
         names = tuple(node.name for node in nodes)
         message = f"The agent does not serve beside {rival.words}."
@@ -70,8 +75,12 @@ def plugins(facts: Facts) -> Iterator[Finding]:
 
 
 def _rival(node: Node, pod: Daemon | None, facts: Facts) -> _Rival:
-    if _PLUGIN in pod.node_selector if pod else node.labels.get(_PLUGIN) == "true":
-        return _Rival("the GPU Operator's device plugin", f"{_PLUGIN}=false")
+    if (
+        OPERATORS_PLUGIN in pod.node_selector
+        if pod
+        else node.labels.get(OPERATORS_PLUGIN) == "true"
+    ):
+        return _Rival("the GPU Operator's device plugin", f"{OPERATORS_PLUGIN}=false")
     if not (pod and pod.daemon_set):
         return _Rival("another GPU device plugin")
     is_gkes = pod.namespace == "kube-system" and pod.name.startswith("nvidia-gpu-device-plugin")

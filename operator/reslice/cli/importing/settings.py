@@ -52,7 +52,7 @@ def visible_gpus(text: str) -> list[str] | None:
 
 
 def are_whole_gpus(names: Iterable[str]) -> bool:
-    return all(re.fullmatch("[0-9]+|GPU-[-0-9A-Za-z]+", name) for name in names)
+    return all(re.fullmatch("[0-9]{1,4}|GPU-[-0-9A-Fa-f]{36}", name) for name in names)
 
 
 def _gpus(text: str) -> str | None:

@@ -9,6 +9,8 @@ from reslice.model.records import Json, Record
 from reslice.model.text import counted, printable
 
 _STARTING = ("ContainerCreating", "PodInitializing")
+_SHORT_RUN_SECONDS = 600
+"""After a longer one, the kubelet forgets its back-off."""
 
 
 class _Cause(Record):
@@ -29,7 +31,12 @@ class _End(_Cause):
         return f"exit code {self.exit_code}" + (f" ({cause})" if cause else "")
 
 
+class _Run(Record):
+    started_at: datetime | None = None
+
+
 class _State(Record):
+    running: _Run | None = None
     waiting: _Cause | None = None
     terminated: _End | None = None
 
@@ -49,6 +56,14 @@ class _Container(Record):
         if waiting and waiting.reason not in _STARTING:
             return f"cannot start: {waiting}"
         return None
+
+    def retried_at(self) -> float | None:
+        """When the present run began, if it follows several restarts and a short run."""
+        run, last = self.state.running, self.last_state.terminated
+        if not (run and run.started_at and last and last.started_at and last.finished_at):
+            return None
+        was_short = (last.finished_at - last.started_at).total_seconds() < _SHORT_RUN_SECONDS
+        return run.started_at.timestamp() if was_short and self.restart_count > 1 else None
 
 
 class _Condition(_Cause):
@@ -77,6 +92,10 @@ class PodStatus(_Cause):
             return None
         times = counted(worst.restart_count, "time")
         return printable(f"container {worst.name} was restarted {times}, last after {last}", 600)
+
+    def retried_at(self) -> float | None:
+        """When a container that keeps ending was last started."""
+        return max(filter(None, (it.retried_at() for it in self.containers)), default=None)
 
     def _causes(self) -> Iterator[str]:
         yield str(self)
