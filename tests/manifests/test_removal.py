@@ -112,7 +112,11 @@ def test_removal_undoes_the_labels_that_the_doctors_fixes_set(site):
     single.patch({"metadata": {"labels": {key: neighbours.SINGLE[key] for key in kept}}})
     gke.patch({"metadata": {"labels": neighbours.GKE_L4}})
     wait_until(lambda: all(map(site.daemons_on, nodes)), "the plugins")
+    exporter = "nvidia.com/gpu.deploy.dcgm-exporter"
+    single.patch({"metadata": {"labels": {exporter: "true"}}})
+    gke.patch({"metadata": {"labels": {exporter: "false"}}})
     before = [stage.node(node.name).labels for node in nodes]
+    single.patch({"metadata": {"labels": {exporter: "paused-by-reslice"}}})
     site.shell("kubectl apply -f crds/ && kubectl wait --for=condition=Established -f crds/")
     report = json.loads(site.shell("reslice doctor -o json || true"))
     for finding in report["findings"]:

@@ -144,6 +144,7 @@ def test_before_installing_it_tells_what_lies_ahead(before_installing):
             "warning SingleStrategy",
             "note NoPolicy",
             "warning OtherPlugin",
+            "warning SingleStrategyLabels",
         ),
         *("warning AutoscalerSeesUnready", "warning KarpenterBlindToSlices"),
     ]
@@ -183,6 +184,7 @@ def test_the_printed_fixes_take_the_nodes_over(patient, before_installing):
     patient._remove_unwanted_daemons()
 
     left = patient.findings()
+    assert left.pop("SingleStrategyLabels")["message"].endswith("to mixed.")
     assert left.keys() == {"PlannerDown", "AgentMissing", "DriverNotReady"}  # No pod runs here.
     paste(patient.plane, left["PlannerDown"]["look"] + left["AgentMissing"]["look"])
     (overlay,) = patient.client.get("/apis/karpenter.sh/v1alpha1/nodeoverlays")["items"]
@@ -228,6 +230,7 @@ def test_a_halted_rollout_and_a_left_pause_are_read_from_the_api(patient, before
     new["metadata"]["name"] = "new"
     for pod in old, new:
         pod["metadata"]["labels"]["app"] = pod["spec"]["containers"][0]["name"] = "agent"
+        pod["spec"]["serviceAccountName"] = "reslice-agent"
         patient.add_pod(pod)
         client.patch(f"{pod_path(pod)}/status", {"status": pod["status"]})
     about = {"kind": "Pod", "namespace": "reslice-system", "name": "new"}
