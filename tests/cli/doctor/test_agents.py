@@ -9,7 +9,7 @@ from reslice.cli.doctor import report, symptoms
 from reslice.cli.doctor.checks import examine
 from reslice.kube.api import ApiError
 from tests.cli.doctor.neighbours import ago, ours
-from tests.cli.doctor.test_checks import AGENT, HOOK, agents, facts
+from tests.cli.doctor.test_checks import AGENT, HOOK, agents, facts, with_condition
 from tests.support.builders import node, policy
 
 ENDED = {"exitCode": 137, "reason": "OOMKilled", "startedAt": ago(200), "finishedAt": ago(20)}
@@ -170,6 +170,19 @@ def test_a_node_that_the_daemon_set_leaves_out_is_told_which_label_it_lacks():
     finding = only("AgentNotScheduled", facts(node("n1"), daemon_sets=template))
 
     assert finding.message.endswith("It wants: pool In a.")
+
+
+def test_a_refused_placeholder_is_told_once_with_the_refusal():
+    refused = node("n1", "", notes={"status-placeholder": "it may not have the label team"})
+    known = facts(refused, AGENT, with_condition("Ready", "NodeProblem"))
+
+    assert codes(known) == ["blocker PlaceholderRefused"]
+    assert "may not have the label team. Exempt" in only("PlaceholderRefused", known).message
+
+
+def test_a_policy_that_is_exempt_from_the_limit_on_shares_is_warned_once_it_exceeds_it():
+    assert codes(facts(with_condition("ShareLimit", "Exceeded"))) == ["warning TooManyShares"]
+    assert codes(facts(with_condition("ShareLimit", "Exempt"))) == []
 
 
 class Server:

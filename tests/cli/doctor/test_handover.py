@@ -233,4 +233,6 @@ def test_a_pod_that_the_gpu_taint_keeps_off_is_told_the_toleration(resource, tol
     assert codes(known) == ["warning TaintNotTolerated"] * warns
     assert codes(facts(*objects)) == []
     if warns:
-        assert "{key: nvidia.com/gpu, operator: Exists}" in only("TaintNotTolerated", known).message
+        message = only("TaintNotTolerated", known).message
+        assert "{key: nvidia.com/gpu, operator: Exists}" in message
+        assert ("webhook" in message) == (tolerated == resource)

@@ -15,6 +15,7 @@ from reslice.cli.doctor.findings import (
 from reslice.cli.doctor.rollouts import looks_at
 from reslice.cli.doctor.symptoms import symptoms_of, without_numbers
 from reslice.model.annotations import is_tampered
+from reslice.model.names import NAMESPACE
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 from reslice.model.selectors import node_terms, selector_from, selects
@@ -23,6 +24,7 @@ from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.progress import ANSWER_SECONDS, asked_at
 
 _PRESENT = "nvidia.com/gpu.present"
+_SHAPE = "reslice-agent-placeholder-shape"
 
 
 class _Trouble(NamedTuple):
@@ -73,6 +75,13 @@ def _troubles(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Trouble
         yield _Trouble("AgentLags", f"The agent has owed a plan for {facts.now - asked:.0f} s.")
     if is_tampered(node.annotations):
         yield _Trouble("AgentError", "The agent's annotations were edited, and not restored.")
+    if refusal := node.status.placeholder_refusal:
+        message = (
+            f"No idle slice can be withdrawn, because the API server refuses the agent's "
+            f"placeholder pods: {refusal.rstrip('.')}. Exempt the namespace {NAMESPACE} from what "
+            f"changes or limits pods, or add the change to alsoAllowed in the policy {_SHAPE}."
+        )
+        yield _Trouble("PlaceholderRefused", message)
     for gpu, error in node.status.gpu_errors.items():
         severity = Severity.BLOCKER if "not offered" in error else Severity.WARNING
         yield _Trouble("GpuError", f"GPU {gpu}: {error}.", severity)
@@ -142,6 +151,10 @@ def _looks(code: str, node: Node, pod: Daemon | None) -> tuple[Command, ...]:
     """On the first node of the group."""
     if code in ("NodeNotReady", "GpuFault"):
         return (kubectl("describe", "node", node.name),)
+    if code == "PlaceholderRefused":
+        injectors = kubectl("get", "mutatingwebhookconfigurations")
+        policy = kubectl("get", "validatingadmissionpolicy", _SHAPE, "-o", "yaml")
+        return injectors, in_our_namespace("get", "resourcequotas,limitranges"), policy
     if pod is None or code == "AgentOutdated":
         return (in_our_namespace("describe", "daemonset", "reslice-agent"),)
     describing, logs = looks_at(pod)

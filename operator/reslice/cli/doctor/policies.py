@@ -76,6 +76,9 @@ def _not_ready(facts: Facts) -> Iterator[Finding]:
         for failed in (c for c in conditions if c["status"] == "False"):
             if failed["reason"] == "GeometryInvalid":
                 tables.add(failed["message"])
+            elif (failed["type"], failed["reason"]) == ("ShareLimit", "Exceeded"):
+                message = f"{kind} {name}: {failed['message']}"
+                yield Finding(Severity.WARNING, "TooManyShares", message, look=look)
             elif failed["type"] == "Ready" and failed["reason"] not in _TOLD_ELSEWHERE:
                 message = f"{kind} {name} is not ready ({failed['reason']}): {failed['message']}"
                 yield Finding(Severity.WARNING, "PolicyNotReady", message, look=look)

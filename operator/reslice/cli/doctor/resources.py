@@ -44,7 +44,7 @@ def gpu_taint(facts: Facts) -> Iterator[Finding]:
     shared = {policy.spec.resource_name for policy in facts.sharing or ()} - {WHOLE_GPU}
     kinds = {taint for found in taints.values() for taint in found}
     kept_off = [
-        pod.key
+        pod
         for pod in (facts.workloads.unplaced if facts.workloads and kinds else ())
         if any(
             r in shared or r.startswith((MIG_PREFIX, OWN_PREFIX, VOLCANO_PREFIX))
@@ -55,12 +55,13 @@ def gpu_taint(facts: Facts) -> Iterator[Finding]:
     if kept_off:
         message = (
             f"The taint {WHOLE_GPU} keeps {counted(len(kept_off), 'waiting pod')} off these nodes: "
-            f"{listed(kept_off, 3)}. A cluster tolerates it by itself only for pods that ask for "
-            f"{WHOLE_GPU}. Add {{key: {WHOLE_GPU}, operator: Exists}} to the tolerations of pods "
-            "that ask for slices or shares."
+            f"{listed((pod.key for pod in kept_off), 3)}. Add {{key: {WHOLE_GPU}, operator: "
+            "Exists} to the tolerations of pods that ask for slices or shares."
         )
-        if facts.is_absent("mutatingwebhookconfigurations"):
-            message += " On GKE and EKS, reslice's webhook would do that for new pods."
-        namespace, _, name = kept_off[0].partition("/")
+        # The webhook follows the API server, whose own toleration shows on the pod.
+        is_automatic = any(it.key in pod.resources for pod in kept_off for it in pod.tolerations)
+        if is_automatic and facts.is_absent("mutatingwebhookconfigurations"):
+            message += " On this cluster, reslice's webhook would do that for new pods."
+        namespace, _, name = kept_off[0].key.partition("/")
         look = (kubectl("-n", namespace, "describe", "pod", name),)
         yield Finding(Severity.WARNING, "TaintNotTolerated", message, tuple(taints), look=look)
