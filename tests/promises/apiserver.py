@@ -237,6 +237,8 @@ class _Connection:
                 response = Response(200, chunks=self._watch(path, query))
             elif method == "GET":
                 response = Response(200, self._server.answer(method, path, None, query))
+            elif "dryRun" in query:
+                response = Response(200, body)
             else:
                 response = Response(200, self._write(method, path, body))
         except ApiError as error:
