@@ -35,6 +35,9 @@ def test_without_a_root_the_loader_is_left_to_search(loaded):
         "usr/lib/x86_64-linux-gnu",
         "usr/lib/aarch64-linux-gnu",
         "home/kubernetes/bin/nvidia/lib64",
+        "usr/local/lib",
+        "usr/lib/nvidia/tesla",
+        "usr/lib/aarch64-linux-gnu/nvidia",
     ],
 )
 def test_the_library_is_found_in_the_usual_folders(tmp_path, loaded, folder):
@@ -47,6 +50,24 @@ def test_the_library_is_found_in_the_usual_folders(tmp_path, loaded, folder):
 def test_the_64_bit_library_is_preferred(tmp_path, loaded):
     make(tmp_path / "usr/lib" / LIBRARY)
     library = make(tmp_path / "usr/lib64" / LIBRARY)
+    load_library(tmp_path)
+    assert loaded == [str(library)]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"etc/ld.so.conf": b"# NVIDIA\n/opt/32\n/opt/nv  # The driver\n"},
+        {"etc/ld.so.conf": b"include ld.so.conf.d/*.conf", "etc/ld.so.conf.d/a.conf": b"/opt/nv"},
+        {"etc/ld.so.conf": b"include /etc/a*", "etc/a": b"include /etc/ld.so.conf\r\n/opt/nv\r\n"},
+        {"etc/ld.so.cache": b"glibc\0/opt/32/libnvidia-ml.so.1\0/opt/nv/libnvidia-ml.so.1\0"},
+    ],
+)
+def test_the_library_is_found_where_the_hosts_linker_finds_it(tmp_path, loaded, files):
+    for name, content in (files | {f"opt/32/{LIBRARY}": b"\x7fELF\x01"}).items():
+        make(tmp_path / name).write_bytes(content)
+    make(tmp_path / "usr/lib64" / LIBRARY)
+    library = make(tmp_path / "opt/nv" / LIBRARY)
     load_library(tmp_path)
     assert loaded == [str(library)]
 

@@ -1,24 +1,33 @@
 """The folder that holds NVIDIA's driver: its NVML library and its device nodes."""
 
+import contextlib
 import ctypes
 import os
 import re
 import stat
+from collections.abc import Iterator
 from pathlib import Path
 
 LIBRARY = "libnvidia-ml.so.1"
-_LIBRARY_FOLDERS = (
+STANDARD_FOLDERS = (
     "usr/lib64",
     "usr/lib/x86_64-linux-gnu",
     "usr/lib/aarch64-linux-gnu",
     "lib64",
     "lib/x86_64-linux-gnu",
     "lib/aarch64-linux-gnu",
-    "usr/local/glibc/usr/lib",  # Talos
-    "home/kubernetes/bin/nvidia/lib64",  # GKE
-    # Last, because Red Hat keeps the 32-bit build here.
+)
+"""Where nvidia-ctk finds the driver's libraries unaided."""
+GKE_DRIVER = Path("/home/kubernetes/bin/nvidia")
+_OTHER_FOLDERS = (
+    "usr/local/lib",  # Talos
+    "usr/local/glibc/usr/lib",  # Talos before 1.13
+    "usr/lib/nvidia/tesla",  # Bottlerocket
+    "usr/lib/aarch64-linux-gnu/nvidia",  # Jetson
+    f"{GKE_DRIVER}/lib64",
     "usr/lib",
 )
+_ELF_32_BIT = b"\x7fELF\x01"
 _MAX_LINKS = 40
 
 
@@ -27,20 +36,53 @@ def load_library(driver_root: Path | None) -> None:
 
     Putting the root's library folder on LD_LIBRARY_PATH instead would swap our glibc too.
     """
-    if driver_root is None:
-        return
-    for folder in _LIBRARY_FOLDERS:
-        library = _resolve(driver_root, Path(folder, LIBRARY))
+    if driver_root is not None:
+        ctypes.CDLL(str(find_library(driver_root)))
+
+
+def find_library(driver_root: Path) -> Path:
+    """Find NVML where the root's own linker would, or where a known platform keeps it."""
+    for folder in _library_folders(driver_root):
+        library = resolve(driver_root, Path(folder, LIBRARY))
         if library.is_file():
-            ctypes.CDLL(str(library))
-            return
+            with library.open("rb") as file:
+                if file.read(len(_ELF_32_BIT)) != _ELF_32_BIT:
+                    return library
     raise FileNotFoundError(
         f"{LIBRARY} is in no library folder below {driver_root}: "
         "the NVIDIA driver is not installed yet, or --driver-root is wrong"
     )
 
 
-def _resolve(root: Path, path: Path) -> Path:
+def _library_folders(root: Path) -> Iterator[str]:
+    cached = re.findall(rb"\0(/[^\0]*)/libnvidia-ml\.so\.1(?=\0)", _read(root, "/etc/ld.so.cache"))
+    yield from map(os.fsdecode, cached)
+    yield from _configured_folders(root, Path("/etc/ld.so.conf"), set())
+    yield from STANDARD_FOLDERS
+    yield from _OTHER_FOLDERS
+
+
+def _configured_folders(root: Path, file: Path, included: set[Path]) -> Iterator[str]:
+    """The folders that an ld.so.conf names. `included` ends a file that includes itself."""
+    included.add(resolve(root, file))
+    for line in os.fsdecode(_read(root, file)).splitlines():
+        match line.partition("#")[0].split():
+            case ["include", *patterns]:
+                for pattern in (file.parent / each for each in patterns):
+                    for found in sorted(resolve(root, pattern.parent).glob(pattern.name)):
+                        if resolve(root, other := pattern.parent / found.name) not in included:
+                            yield from _configured_folders(root, other, included)
+            case folders:
+                yield from folders
+
+
+def _read(root: Path, path: str | Path) -> bytes:
+    with contextlib.suppress(OSError):
+        return resolve(root, Path(path)).read_bytes()
+    return b""
+
+
+def resolve(root: Path, path: Path) -> Path:
     """Follow links as a process chrooted into `root` would."""
     here, ahead, links = root, list(path.parts), 0
     while ahead:
