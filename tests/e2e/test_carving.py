@@ -1,13 +1,9 @@
 """The main job, on a real kubelet with containerd."""
 
-import json
-
 import pytest
 
-from reslice.agent.runtime.cdi import SPEC_FILE
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
-from tests.support.fake_ctk import write_fake_ctk
 from tests.support.stage import CREATE, DESTROY
 
 pytestmark = pytest.mark.cluster
@@ -92,31 +88,6 @@ def test_an_unseen_model_works_without_configuration(stage):
 
     assert '"model":"NVIDIA Z900"' in node.annotation("hardware")
     assert {*node.devices("small"), *node.devices("media")} == {*node.machine.instances(0).values()}
-
-
-def test_a_new_slice_resolves_in_cdi_before_it_is_advertised(stage, tmp_path):
-    idle = [f"1g.10gb@{start}" for start in range(7)]
-    node = stage.add_node(SimulatedGpu("A100-80GB", instances=idle), real=True, start=False)
-    ctk = write_fake_ctk(tmp_path, node.machine.directory)
-    node.flags = [
-        "--device-list-strategy=cdi-annotations",
-        f"--nvidia-ctk={ctk}",
-        f"--cdi-dir={tmp_path}",
-        f"--host-driver-root={tmp_path}",
-    ]
-    node.start_agent()
-    stage.policy()
-    node.await_allocatable({"mig-1g.10gb": 7})
-
-    ctk.chmod(0o644)
-    stage.submit("train", "3g.40gb")
-    node.await_complaint("status-error-0", "3g.40gb@4 is not offered")
-    assert node.allocatable() == {"mig-1g.10gb": 4}
-
-    ctk.chmod(0o755)
-    stage.await_running("train")
-    spec = json.loads((tmp_path / SPEC_FILE).read_text())
-    assert {device["name"] for device in spec["devices"]} == {*node.machine.instances(0).values()}
 
 
 def test_a_pod_gets_slices_for_all_its_containers_on_one_node(stage):

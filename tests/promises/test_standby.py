@@ -17,6 +17,10 @@ class Lock:
         self.free = asyncio.Event()
         self.wait, self.release = self.free.wait, self.free.set
 
+    @property
+    def is_taken(self):
+        return not self.free.is_set()
+
 
 @pytest.mark.parametrize("in_a_call", [False, True])
 def test_an_agent_acts_only_with_the_lock_and_keeps_it_while_a_destroy_may_land(in_a_call):
@@ -135,3 +139,38 @@ def test_it_is_not_ready_without_a_driver_while_the_other_serves():
         world.node.hardware.heal()
 
         world.until(lambda: not pulse.obstacle)
+
+
+def test_a_broken_successor_leaves_the_lock_to_an_agent_that_restarts():
+    with installed([LAYOUT]) as world:
+        node = world.node
+        node.hardware.fail("nvmlInit", None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        second = standing_by(world)
+
+        take_over(world, second)
+        world.run(60)
+
+        assert second.process.pulse.obstacle
+        assert not second.process.effects
+
+
+@pytest.mark.parametrize("has_older_pod", [True, False])
+def test_a_broken_agent_takes_a_free_lock_only_if_it_is_alone(monkeypatch, has_older_pod):
+    monkeypatch.setattr("socket.gethostname", lambda: "agent-new")
+    labels = {"app.kubernetes.io/name": "reslice", "app.kubernetes.io/component": "agent"}
+    with installed([LAYOUT]) as world:
+        node = world.node
+        for name in ("agent-old", "agent-new")[not has_older_pod :]:
+            about = {"name": name, "labels": labels}
+            spec = {"nodeName": node.name, "containers": [{"name": "agent", "image": "reslice"}]}
+            world.api.create("pods", {"metadata": about, "spec": spec}, "reslice-system")
+            world.run(2)
+        node.state_lock = Lock()
+        node.state_lock.free.set()
+        node.hardware.fail("nvmlInit", None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+        node.agent.kill()
+        world.run(20)
+
+        assert bool(node.agent.process.pulse.obstacle) == has_older_pod
+        assert bool(node.annotation("status-error")) != has_older_pod

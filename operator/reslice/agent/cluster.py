@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import socket
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ ARRIVAL_SECONDS = 0.5
 """For listing the pods during an allocation. Every new pod on the node waits meanwhile."""
 
 _OUR_PODS = namespaced(NAMESPACE, "pods")
+_AGENTS = "app.kubernetes.io/name=reslice,app.kubernetes.io/component=agent"
 _log = logging.getLogger(__name__)
 
 
@@ -92,6 +94,19 @@ class Cluster:
 
     async def pods(self) -> list[Json]:
         return await self._api.list(PODS, fieldSelector=pods_selector(self._node))
+
+    async def has_older_agent(self) -> bool:
+        """Whether an update keeps an earlier pod on this node until this agent's is ready."""
+        try:
+            found = await self._api.list(
+                _OUR_PODS, fieldSelector=pods_selector(self._node), labelSelector=_AGENTS
+            )
+        except ApiError:
+            return False
+        staying = (p["metadata"] for p in found if "deletionTimestamp" not in p["metadata"])
+        born = {pod["name"]: pod["creationTimestamp"] for pod in staying}
+        ours = born.get(socket.gethostname(), "")  # A pod's host name is its own name.
+        return any(stamp < ours for stamp in born.values())
 
     async def arriving(self, resource: str) -> list[int] | None:
         """How many each pod that awaits admission asks for, placeholders aside. None if unknown."""

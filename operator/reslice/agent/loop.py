@@ -9,28 +9,29 @@ import logging
 import time
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from http import HTTPStatus
 from pathlib import Path
 
 from reslice.agent.changing.agenda import Agenda
 from reslice.agent.changing.changes import Changes
 from reslice.agent.changing.handover import Handover
+from reslice.agent.changing.pausing import Pausing
 from reslice.agent.changing.withholding import withheld
 from reslice.agent.cluster import Cluster, View, pods_selector
 from reslice.agent.gpus.devices import Reading
 from reslice.agent.gpus.driver import Driver, DriverError
-from reslice.agent.gpus.driver_root import load_library
 from reslice.agent.gpus.metrics import DriverMetrics
+from reslice.agent.gpus.selection import EVERY_GPU, Selection
 from reslice.agent.kubelet.arrivals import Arrivals
 from reslice.agent.kubelet.client import Kubelet, KubeletError
-from reslice.agent.kubelet.offering import Offering
+from reslice.agent.kubelet.offering import Offering, errors_of
 from reslice.agent.kubelet.plugin import Plugin
 from reslice.agent.kubelet.shortfalls import shortfalls
 from reslice.agent.metering.allowances import Allowance, allowances
 from reslice.agent.metering.meter import Meter
 from reslice.agent.runtime.delivery import Delivery
-from reslice.agent.standby import StateLock, await_turn
+from reslice.agent.runtime.gpu_operator import presence
+from reslice.agent.standby import Standby, StateLock
 from reslice.agent.state.health import broken_gpus, faults_from, is_early, standing, uncleared
 from reslice.agent.state.ledger import Ledger
 from reslice.agent.state.shapes import reported_shapes, sharing_flaw
@@ -64,6 +65,9 @@ class AgentOptions:
     placeholder_image: str
     ignored_xids: Container[int] = APPLICATION_XIDS
     metrics_address: str | None = None
+    gpus: Selection = EVERY_GPU
+    pause_clients: bool = True
+    reload_dcgm_exporter: bool = True
 
 
 async def run_agent(
@@ -88,7 +92,9 @@ class Agent:
         self._pulse = pulse
         self._ignored_xids = options.ignored_xids
         self._cluster = Cluster(api, options.node, options.placeholder_image)
-        self._driver = Driver(partial(load_library, options.delivery.driver_root), self.woken.set)
+        self._delivery = options.delivery
+        self._delivery.common_edits.wake = self.woken.set
+        self._driver = Driver(self._delivery.load_library, self.woken.set, options.gpus)
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
         arrivals = Arrivals(self._cluster, kubelet, options.node)
@@ -97,7 +103,13 @@ class Agent:
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
         self._announcer = Announcer(api, options.node)
-        self._meter = Meter(api, options.node, options.metrics_address)
+        self._pausing = Pausing(api, options.node, options.state_dir, enabled=options.pause_clients)
+        self._standby = Standby(
+            self._driver, self._delivery, self._cluster, pulse, options.state_dir
+        )
+        self._meter = Meter(
+            api, options.node, options.metrics_address, reloads_dcgm=options.reload_dcgm_exporter
+        )
         self._metrics = DriverMetrics(self._driver)
         self._meter.exporter.registry.register(self._metrics)
         self._agenda: Agenda | None = None
@@ -111,7 +123,7 @@ class Agent:
         background = [asyncio.create_task(self._driver.run())]
         try:
             if lock:
-                await await_turn(lock, self._driver, self._ledger, self._pulse)
+                await self._standby.await_turn(lock, self._ledger)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
             background += map(asyncio.create_task, (self._meter.run(), self._announcer.run()))
             background.append(asyncio.create_task(self._cluster.follow_spec(self._note_spec)))
@@ -119,6 +131,7 @@ class Agent:
                 await self._pass_and_rest()
         finally:
             await self._handover.stand_down()
+            await self._pausing.stop()
             # A call that is still under way could destroy what the successor has begun to offer.
             if lock and not self._driver.working:
                 lock.release()
@@ -159,6 +172,8 @@ class Agent:
             self._plugin.arrivals.note(self._view)
             self._plugin.publish(self._plugin.offers)  # With or without their NUMA nodes.
         view = self._view
+        await self._pausing.restore_if_due(view.node)
+        self._delivery.note_operator(presence(view.node.labels, view.raw_pods))
         if self._agenda is None:
             self._agenda = Agenda(view.node.spec, view.node.status)
             # The Node remembers faults for an agent whose own state is lost.
@@ -207,7 +222,7 @@ class Agent:
         faults = [*self._ledger.faults, *faults_from(xids, readings, self._ignored_xids)]
         if view:
             faults = uncleared(faults, view.boot, view.node.annotations)
-        await self._ledger.note_faults(standing(faults, readings))
+        await self._ledger.note_faults(standing(faults, readings, self._driver.hidden))
         self._offering.withdraw_faulty()
         self._metrics.note(readings, self._ledger.faults)
         return readings
@@ -243,17 +258,22 @@ class Agent:
         while self._driver.failures:
             agenda.failed(*self._driver.failures.pop(0), time.monotonic())
         agenda.review(node.spec, survey.readings, survey.states, broken)
+        awaited = await self._pausing.follow(node, survey.readings, agenda)
         if node.spec.management or node.spec.layouts or survey.rules:
             await self._ledger.start_serving()
         other_plugin = await self._offering.other_plugin(survey, view.raw_pods)
         serving = self._ledger.serving and not other_plugin
-        undeliverable = {}
         if serving:
+            unusable = await self._offering.prepare(survey)
+            await self._handover.let_last_pods_in(unusable)
             unfit = withheld(node, survey, agenda.imminent, self._plugin.offers)
-            undeliverable = await self._offering.publish(node.spec, survey, unfit)
+            await self._offering.publish(node.spec, survey, unfit, unusable)
             await self._handover.advertise(node)
+            obstacle = self._delivery.obstacles.of_node
         else:
             await self._handover.stand_down()
+            unusable, obstacle = {}, await self._delivery.check()
+        undeliverable = errors_of(unusable, node.spec, obstacle)
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
         errors = self._changes.reshaping.errors(survey) | undeliverable | agenda.errors
         errors = survey.with_pending_switches(errors | unreadable | broken)
@@ -262,8 +282,8 @@ class Agent:
             gpus=gpus_of(survey.readings),
             states=survey.states,
             holders=survey.holders,
-            gpu_errors={gpu: printable(error) for gpu, error in errors.items()},
-            error=sharing_flaw(node.spec, gpus_of(survey.readings)),
+            gpu_errors={g: printable(error) for g, error in errors.items() if g not in awaited},
+            error=obstacle or sharing_flaw(node.spec, gpus_of(survey.readings)),
             other_plugin=other_plugin,
             shares=survey.shares,
         )
@@ -272,7 +292,7 @@ class Agent:
         self._announcer.announce(shortfalls(undersized, survey.usage, view.pods, offers))
         if await self._handover.release_placeholders(view, survey.being_destroyed):
             self._look_again(PLACEHOLDER_SECONDS)
-        if survey.unsettled or other_plugin:
+        if survey.unsettled or other_plugin or obstacle:
             self._rest = min(self._rest, UNSETTLED_SECONDS)
         if serving and (rest := await self._changes.make(view, survey, agenda)) < self._rest:
             self._look_again(rest)

@@ -8,13 +8,17 @@ import time
 from functools import partial
 from pathlib import Path
 
+from reslice.agent.cluster import Cluster
 from reslice.agent.errands import in_thread
 from reslice.agent.gpus.driver import Driver, DriverError
+from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.ledger import Ledger
+from reslice.agent.state.signs import Sign, is_shown, showing
 from reslice.kube.waking import Pulse
 
 ROUND_SECONDS = 5
 """By then, the other agent has recorded the XIDs of the round before."""
+RETRY_SECONDS = 1
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +39,17 @@ class StateLock:
             except BlockingIOError:
                 raise OSError(f"another agent is using {path}") from None
 
+    @property
+    def is_taken(self) -> bool:
+        """Whether another agent has it."""
+        try:
+            self.take()
+        except OSError:
+            return True
+        finally:
+            self.release()
+        return False
+
     async def wait(self) -> None:
         try:
             self.take()
@@ -48,30 +63,69 @@ class StateLock:
             fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
-async def await_turn(lock: StateLock, driver: Driver, ledger: Ledger, pulse: Pulse) -> None:
-    """Open NVML meanwhile, which takes seconds, and miss no XID between the two agents."""
+class Standby:
+    """Opens NVML while it waits, which takes seconds, and misses no XID between two agents."""
 
-    async def take() -> float:
-        await lock.wait()
-        return time.monotonic()
+    def __init__(
+        self, driver: Driver, delivery: Delivery, cluster: Cluster, pulse: Pulse, state_dir: Path
+    ) -> None:
+        self._state_dir = state_dir
+        self._driver = driver
+        self._delivery = delivery
+        self._cluster = cluster
+        self._pulse = pulse
 
-    turn = asyncio.create_task(take())
-    # A ready pod ends the old one, which may be serving where this one cannot.
-    pulse.obstacle = "NVML is not open yet" if ledger.offered else None
-    try:
-        while not turn.done():
-            try:
-                await driver.read()
-                pulse.obstacle = None
-            except DriverError as error:
-                _log.warning("Not ready to take over: %s", error)
-            handled = len(driver.xids)
-            pulse.beat()
-            await asyncio.wait([turn], timeout=ROUND_SECONDS)
-            if not turn.done():
-                del driver.xids[:handled]
-        driver.forget(before=turn.result())
-    finally:
-        turn.cancel()
-    pulse.obstacle = None
-    ledger.reload()
+    async def await_turn(self, lock: StateLock, ledger: Ledger) -> None:
+        """Return with the lock.
+
+        A ready pod ends the old one, which may be serving where this one cannot. So a successor
+        asks for the lock only once it is fit, even if the old agent is down for a moment. An
+        agent that is alone takes it in any case, to report what it lacks.
+        """
+        with showing(self._state_dir, Sign.STANDING_BY):
+            await self._become_fit(lock, has_served=bool(ledger.offered))
+            await self._queue_for(lock)
+        ledger.reload()
+
+    async def _queue_for(self, lock: StateLock) -> None:
+        async def take() -> float:
+            await lock.wait()
+            return time.monotonic()
+
+        turn = asyncio.create_task(take())
+        try:
+            while True:
+                handled = len(self._driver.xids)
+                await asyncio.wait([turn], timeout=ROUND_SECONDS)
+                if turn.done():
+                    break
+                del self._driver.xids[:handled]
+                await self._look()
+            self._driver.forget(before=turn.result())
+        finally:
+            turn.cancel()
+
+    async def _become_fit(self, lock: StateLock, *, has_served: bool) -> None:
+        self._pulse.obstacle = "NVML is not open yet" if has_served else None
+        is_successor = lock.is_taken
+        while (obstacle := await self._look()) and has_served:
+            if not (is_successor := is_successor or await self._cluster.has_older_agent()):
+                break
+            if obstacle != self._pulse.obstacle:
+                _log.warning("Not ready to take over: %s", obstacle)
+            self._pulse.obstacle = obstacle
+            await asyncio.sleep(RETRY_SECONDS)
+            self._driver.xids.clear()
+        self._pulse.obstacle = None
+
+    async def _look(self) -> str | None:
+        """Why this agent could not serve."""
+        self._pulse.beat()
+        if is_shown(self._state_dir, Sign.PAUSING):
+            await self._driver.close()  # Our handles would block the other agent's GPU reset.
+            return self._pulse.obstacle
+        try:
+            await self._driver.read()
+        except DriverError as error:
+            return str(error)
+        return await self._delivery.check()

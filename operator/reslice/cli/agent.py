@@ -1,6 +1,7 @@
 """`reslice agent`."""
 
-from collections.abc import Container
+import contextlib
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,15 +16,31 @@ def _option(name: str, text: str) -> Any:
     return typer.Option(f"--{name}", envvar=f"RESLICE_{name.upper().replace('-', '_')}", help=text)
 
 
-def _xids(text: str) -> Container[int]:
-    words = text.lower().replace(",", " ").split()
-    if words == ["all"]:
-        return range(2**64)
+def _feature(name: str, what: str, module: str) -> Any:
+    return typer.Option(
+        f"--{name}-enabled/--no-{name}-enabled",
+        envvar=f"RESLICE_{name.upper()}_ENABLED",
+        help=f"Give containers {what}. Default: with --host-root, where {module} is loaded.",
+    )
+
+
+@contextlib.contextmanager
+def _reading(flag: str, advice: str | None = None) -> Iterator[None]:
     try:
+        yield
+    except ValueError as error:
+        raise typer.BadParameter(advice or str(error), param_hint=flag) from None
+
+
+def _words(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()
+
+
+def _xids(text: str) -> Container[int]:
+    if (words := _words(text)) == ["all"]:
+        return range(2**64)
+    with _reading("--ignore-xids", "expected numbers such as 13,31, or all, or none"):
         return frozenset(() if words == ["none"] else map(int, words))
-    except ValueError:
-        cause = "expected numbers such as 13,31, or all, or none"
-        raise typer.BadParameter(cause, param_hint="--ignore-xids") from None
 
 
 def command(
@@ -34,32 +51,66 @@ def command(
     state_dir: Annotated[
         Path, _option("state-dir", "Where the agent remembers what it has allocated.")
     ] = Path("/var/lib/reslice"),
-    device_list_strategy: Annotated[
+    gpus: Annotated[
         str,
+        _option(
+            "gpus",
+            "The GPUs for Kubernetes: indices or UUIDs, separated by commas, or all. "
+            "The others are never offered or changed.",
+        ),
+    ] = "all",
+    host_root: Annotated[
+        Path | None,
+        _option(
+            "host-root",
+            "Where the host's / is mounted. The agent then finds the driver and the container "
+            "toolkit by itself.",
+        ),
+    ] = None,
+    device_list_strategy: Annotated[
+        str | None,
         _option(
             "device-list-strategy",
             "How containers get their devices: envvar, volume-mounts, cdi-annotations or cdi-cri. "
-            "Separate several with commas.",
+            "Separate several with commas. Default: what suits the toolkit, or else envvar.",
         ),
-    ] = "envvar",
+    ] = None,
     pass_device_specs: Annotated[
         bool, _option("pass-device-specs", "Also name the device nodes to the kubelet.")
     ] = False,
     driver_root: Annotated[
         Path | None,
         _option(
-            "driver-root", "Where the driver's root is mounted. Default: the loader finds NVML."
+            "driver-root",
+            "Where the driver's root is mounted. Default: below --host-root, or else the loader "
+            "finds NVML.",
         ),
     ] = None,
     host_driver_root: Annotated[
-        Path, _option("host-driver-root", "The driver's root as the host sees it.")
-    ] = Path("/"),
+        Path | None,
+        _option(
+            "host-driver-root",
+            "The driver's root as the host sees it. Default: where it is found, or else /.",
+        ),
+    ] = None,
+    host_dev_root: Annotated[
+        Path | None,
+        _option(
+            "host-dev-root",
+            "The host's folder whose dev/ has the driver's nodes. Default: the driver's root if "
+            "that has a dev/, or else /.",
+        ),
+    ] = None,
     cdi_dir: Annotated[Path, _option("cdi-dir", "Where to write the CDI spec.")] = Path(
         "/var/run/cdi"
     ),
-    cdi_hook: Annotated[Path, _option("cdi-hook", "nvidia-cdi-hook's path on the host.")] = Path(
-        "/usr/bin/nvidia-cdi-hook"
-    ),
+    cdi_hook: Annotated[
+        Path | None,
+        _option(
+            "cdi-hook",
+            "nvidia-cdi-hook's path on the host. Default: the toolkit's, or else in /usr/bin.",
+        ),
+    ] = None,
     nvidia_ctk: Annotated[
         str, _option("nvidia-ctk", "The program that generates the CDI spec.")
     ] = "nvidia-ctk",
@@ -71,6 +122,19 @@ def command(
             "path of the host. May be repeated.",
         ),
     ] = None,
+    gds_enabled: Annotated[bool | None, _feature("gds", "GPUDirect Storage", "nvidia_fs")] = None,
+    mofed_enabled: Annotated[bool | None, _feature("mofed", "InfiniBand", "nvidia_fs")] = None,
+    gdrcopy_enabled: Annotated[bool | None, _feature("gdrcopy", "GDRCopy", "gdrdrv")] = None,
+    imex_channel_ids: Annotated[
+        str,
+        _option(
+            "imex-channel-ids",
+            "IMEX channels for every container with a device, separated by commas.",
+        ),
+    ] = "",
+    kernel_root: Annotated[
+        Path, typer.Option(hidden=True, help="Holds proc/ and sys/, for a simulated driver.")
+    ] = Path("/"),
     placeholder_image: Annotated[
         str,
         _option("placeholder-image", "Never pulled. Change it if an admission policy refuses it."),
@@ -86,28 +150,73 @@ def command(
         bool,
         _option("standby", "If another agent runs on this node, take over as soon as it ends."),
     ] = False,
+    pause_clients: Annotated[
+        bool,
+        typer.Option(
+            envvar="RESLICE_PAUSE_CLIENTS",
+            help="Pause the GPU Operator's DCGM pods while they block a switch of the MIG mode.",
+        ),
+    ] = True,
+    reload_dcgm_exporter: Annotated[
+        bool,
+        typer.Option(
+            envvar="RESLICE_RELOAD_DCGM_EXPORTER",
+            help="After carves, have this node's dcgm-exporter list the slices again. Only an "
+            "agent in a pod does.",
+        ),
+    ] = True,
     probe_address: ProbeAddress = None,
     metrics_address: MetricsAddress = None,
     log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
     """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
     ignored = _xids(ignore_xids)
+    from reslice.agent.gpus.selection import Selection
     from reslice.agent.loop import AgentOptions, run_agent
-    from reslice.agent.runtime.delivery import Delivery, Strategy
+    from reslice.agent.runtime.delivery import Delivery
+    from reslice.agent.runtime.extras import Feature
     from reslice.agent.runtime.mounts import parse_mounts
+    from reslice.agent.runtime.settings import Settings, Strategy
 
-    try:
-        strategies = frozenset(Strategy(name.strip()) for name in device_list_strategy.split(","))
-    except ValueError:
-        cause = f"choose from {', '.join(Strategy)}"
-        raise typer.BadParameter(cause, param_hint="--device-list-strategy") from None
-    try:
+    with _reading("--gpus"):
+        selection = Selection.parse(gpus)
+    with _reading("--device-list-strategy", f"choose from {', '.join(Strategy)}"):
+        strategies = frozenset(map(Strategy, _words(device_list_strategy or "")))
+    with _reading("--mount"):
         mounts = parse_mounts(mount or ())
-    except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--mount") from None
-    paths = driver_root, host_driver_root, cdi_dir, nvidia_ctk, cdi_hook
-    delivery = Delivery(strategies, pass_device_specs, *paths, mounts=mounts)
+    with _reading("--imex-channel-ids", "expected numbers such as 0,1"):
+        channels = tuple(map(int, _words(imex_channel_ids)))
+    chosen = {
+        Feature.GDS: gds_enabled,
+        Feature.MOFED: mofed_enabled,
+        Feature.GDRCOPY: gdrcopy_enabled,
+    }
+    settings = Settings(
+        strategies=strategies or None,
+        pass_device_specs=pass_device_specs,
+        host_root=host_root,
+        driver_root=driver_root,
+        host_driver_root=host_driver_root,
+        host_dev_root=host_dev_root,
+        cdi_dir=cdi_dir,
+        nvidia_ctk=nvidia_ctk,
+        cdi_hook=cdi_hook,
+        mounts=mounts,
+        features={feature: is_on for feature, is_on in chosen.items() if is_on is not None},
+        imex_channels=channels,
+        kernel_root=kernel_root,
+    )
+    delivery = Delivery(settings, state_dir)
     options = AgentOptions(
-        node, kubelet_dir, state_dir, delivery, placeholder_image, ignored, metrics_address
+        node,
+        kubelet_dir,
+        state_dir,
+        delivery,
+        placeholder_image,
+        ignored,
+        metrics_address,
+        selection,
+        pause_clients,
+        reload_dcgm_exporter,
     )
     run_daemon(run_agent(options, probe_address, standby=standby), log_format, node=node)

@@ -1,229 +1,258 @@
+"""The CDI specs that the agent writes, and its use of nvidia-ctk."""
+
 import asyncio
+import ctypes
 import json
 import os
 import subprocess
-from dataclasses import replace
 from pathlib import Path
 
-import pynvml
 import pytest
 
-from reslice.agent.runtime import cdi
-from reslice.agent.runtime.delivery import Strategy
-from tests.support.fake_ctk import CONTROL_NODES, LIBCUDA, nodes_of
-from tests.support.staged_driver import StagedDriver, prepare
+from reslice.agent.gpus.upgrades import LibraryReplacedError
+from reslice.agent.runtime import ctk
+from reslice.agent.runtime.cdi import SPEC_FILE
+from reslice.agent.runtime.delivery import Obstacles
+from reslice.agent.runtime.settings import Strategy
+from tests.support.fake_ctk import HOOKS
+from tests.support.staged_driver import OPERATOR_TOOLKIT, VERSION, nodes_of, slice_of, whole
+
+DEVICES = [slice_of(0, 1), slice_of(0, 2), whole(1)]
+HOOK = f"{OPERATOR_TOOLKIT}/nvidia-cdi-hook"
+NONE = Obstacles()
 
 
 @pytest.fixture
-def driver(tmp_path, monkeypatch):
-    return StagedDriver(tmp_path, monkeypatch)
+def host(host):
+    return host.install_driver().install_operators_toolkit()
 
 
 @pytest.fixture
-def delivery(driver):
-    return driver.delivery(Strategy.CDI_CRI)
-
-
-@pytest.fixture
-def file(delivery):
-    return delivery.cdi_dir / "k8s.device-plugin.nvidia.com-gpu.json"
-
-
-@pytest.fixture
-def running(tmp_path, delivery):
-    """The same delivery, with a shell script in the place of nvidia-ctk."""
-
-    def with_script(script):
-        program = tmp_path / "script"
-        program.write_text(f"#!/bin/sh\n{script}\n")
-        program.chmod(0o755)
-        return replace(delivery, nvidia_ctk=program)
-
-    return with_script
-
-
-def listed(file):
-    return {
-        device["name"]: [node["path"] for node in device["containerEdits"]["deviceNodes"]]
-        for device in json.loads(file.read_text())["devices"]
-    }
+def file(host):
+    return host.cdi_dir / SPEC_FILE
 
 
 def entries(devices):
-    return {device.uuid: nodes_of(device) for device in devices}
+    return {device.address.uuid: nodes_of(device) for device in devices}
+
+
+def replace_ctk(host, script):
+    host.ctk.write_text(f"#!/bin/sh\n{script}\n")
+
+
+async def once_clear(delivery, devices):
+    async with asyncio.timeout(30):
+        while await delivery.prepare(devices) != NONE:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
 
 
 @pytest.mark.parametrize("strategy", [Strategy.CDI_CRI, Strategy.CDI_ANNOTATIONS])
-def test_every_device_resolves_with_its_capability_nodes(driver, file, strategy):
-    devices = driver.devices()
-    assert prepare(driver.delivery(strategy), devices) == {}
-    assert listed(file) == entries(devices)
-    assert json.loads(file.read_text())["kind"] == "k8s.device-plugin.nvidia.com/gpu"
-    assert list(file.parent.iterdir()) == [file]
+def test_every_device_resolves_with_its_capability_nodes(host, run, strategy):
+    assert run(host.delivery(strategy).prepare(DEVICES)) == NONE
+    assert host.listed() == entries(DEVICES)
+    assert host.spec()["kind"] == "k8s.device-plugin.nvidia.com/gpu"
+    assert not list(host.cdi_dir.glob("*.tmp"))
 
 
-@pytest.mark.parametrize("host_root", ["/", "/run/nvidia/driver"])
-def test_the_spec_has_host_paths(driver, delivery, file, host_root):
-    hook = Path("/usr/local/nvidia/toolkit/nvidia-cdi-hook")
-    prepare(replace(delivery, host_driver_root=Path(host_root), cdi_hook=hook), driver.devices())
+def test_a_carve_neither_runs_nvidia_ctk_nor_needs_it(host, run):
+    delivery, carved = host.delivery(), [slice_of(0, 2), slice_of(0, 3), slice_of(1, 1)]
+    run(delivery.prepare(DEVICES))
+    assert run(delivery.prepare(carved)) == NONE
+    assert (host.listed(), host.ctk_runs) == (entries(carved), 1)
 
-    edits, prefix = json.loads(file.read_text())["containerEdits"], host_root.rstrip("/")
-    assert [node["hostPath"] for node in edits["deviceNodes"]] == [
-        prefix + node for node in CONTROL_NODES
+
+@pytest.mark.parametrize("script", ["exit 1", "exec sleep 600"])
+def test_a_new_agent_carves_with_the_published_spec_if_nvidia_ctk_fails(host, run, script):
+    run(host.delivery().prepare(DEVICES))
+    replace_ctk(host, script)
+    assert run(host.delivery().prepare([slice_of(0, 5)])) == NONE
+    assert host.listed() == entries([slice_of(0, 5)])
+
+
+def test_a_spec_whose_library_is_gone_serves_nothing_until_a_retry_succeeds(host, run, monkeypatch):
+    monkeypatch.setattr(ctk, "RETRY_SECONDS", 0.05)
+    delivery = host.delivery()
+    run(delivery.prepare(DEVICES))
+    host.remove(f"/usr/lib64/libcuda.so.{VERSION}")
+
+    assert run(delivery.prepare(DEVICES)).of_node == (
+        f"no device can be given to a container: {host.ctk} exited with status 1: "
+        "failed to generate CDI spec: libcuda.so.*.* not found"
+    )
+    host.write("/usr/lib64/libcuda.so.590.1")
+    run(once_clear(delivery, DEVICES))
+    (mount,) = host.spec()["containerEdits"]["mounts"]
+    assert mount["hostPath"] == "/usr/lib64/libcuda.so.590.1"
+
+
+def test_a_failing_nvidia_ctk_is_not_run_on_every_pass(host, run):
+    host.remove(f"/usr/lib64/libcuda.so.{VERSION}")
+    delivery = host.delivery()
+    assert all(run(delivery.prepare(DEVICES)).of_node for _ in range(3))
+    assert host.ctk_runs == 1
+
+
+def test_another_driver_ends_the_agent_and_its_successor_renews_the_spec(host, run, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", str)
+    delivery = host.delivery()
+    delivery.load_library()
+    run(delivery.prepare(DEVICES))
+    host.install_driver(version="590.1")
+
+    with pytest.raises(LibraryReplacedError, match=rf"590\.1 has replaced .*{VERSION}"):
+        run(delivery.prepare(DEVICES))
+    assert run(host.delivery().prepare(DEVICES)) == NONE
+    assert VERSION not in json.dumps(host.spec())
+
+
+@pytest.mark.parametrize("program", [HOOK, f"{HOOK}.real"])
+@pytest.mark.parametrize("known", [HOOKS[:1], HOOKS[:2], HOOKS], ids=["1.16", "1.17.8", "1.20"])
+def test_the_spec_calls_only_hooks_that_the_nodes_toolkit_has(host, run, known, program):
+    host.write(HOOK, f'#!/bin/sh\n{HOOK}.real "$@"\n', 0o755)
+    host.install_hook(program, known)
+    run(host.delivery().prepare(DEVICES))
+    assert tuple(hook["args"][1] for hook in host.spec()["containerEdits"]["hooks"]) == known
+
+
+def test_a_missing_hook_keeps_everything_off_offer(host, run):
+    delivery = host.delivery(cdi_hook=Path("/usr/bin/nvidia-cdi-hook"))
+    assert "/usr/bin/nvidia-cdi-hook is not on the host" in run(delivery.prepare(DEVICES)).of_node
+    host.install_hook("/usr/bin/nvidia-cdi-hook")
+    assert run(delivery.prepare(DEVICES)) == NONE
+
+
+def test_whole_gpus_and_graphics_slices_get_their_drm_nodes(host, run):
+    for gpu in (0, 1):
+        host.write(f"/sys/bus/pci/devices/0000:0{gpu}:00.0/drm/card{gpu}/dev")
+        host.write(f"/dev/dri/card{gpu}")
+    host.path("/dev/dri/by-path").mkdir()
+    host.path("/dev/dri/by-path/pci-0000:01:00.0-card").symlink_to("../card1")
+    plain, graphics, gpu = devices = [slice_of(0, 1), slice_of(0, 2, "1g.24gb+gfx"), whole(1)]
+
+    run(host.delivery().prepare(devices))
+
+    assert list(host.listed().values()) == [
+        nodes_of(plain),
+        [*nodes_of(graphics), "/dev/dri/card0"],
+        [*nodes_of(gpu), "/dev/dri/card1"],
     ]
-    assert [(m["hostPath"], m["containerPath"]) for m in edits["mounts"]] == [
-        (prefix + LIBCUDA, LIBCUDA)
-    ]
-    assert edits["hooks"][0]["path"] == str(hook)
-    assert str(driver.root) not in file.read_text()
+    (hook,) = host.spec()["devices"][2]["containerEdits"]["hooks"]
+    link = "../card1::/dev/dri/by-path/pci-0000:01:00.0-card"
+    assert hook["args"] == ["nvidia-cdi-hook", "create-symlinks", "--link", link]
 
 
-def test_with_no_mount_named_the_driver_is_where_the_host_has_it(driver, delivery, file):
-    delivery = replace(delivery, driver_root=None, host_driver_root=driver.root)
-    assert prepare(delivery, driver.devices()) == {}
-    (mount,) = json.loads(file.read_text())["containerEdits"]["mounts"]
-    assert mount["hostPath"] == f"{driver.root}{LIBCUDA}"
+def test_index_names_of_nvidias_plugin_last_as_long_as_their_devices(host, run, file):
+    run(host.delivery().prepare(DEVICES))
+    spec = host.spec()
+    for entry, name in zip(spec["devices"], ("0:0", "0:1", "1"), strict=True):
+        entry["name"] = name
+    file.write_text(json.dumps(spec))
+    _, second, gpu = DEVICES
+
+    run(host.delivery().prepare([second, gpu]))
+
+    assert host.listed() == entries([second, gpu]) | {"0:1": nodes_of(second), "1": nodes_of(gpu)}
 
 
-def test_a_new_slice_replaces_a_destroyed_one(driver, delivery, file):
-    prepare(delivery, driver.devices())
-    destroyed = driver.machine.instances(0)["1g.10gb@0"]
-    driver.machine.remove_instance(0, "1g.10gb@0")
-    driver.machine.add_instance(0, "2g.20gb@0")
-
-    assert prepare(delivery, driver.devices()) == {}
-    assert listed(file) == entries(driver.devices())
-    assert destroyed not in listed(file)
+def test_a_held_entry_stays_for_a_hidden_gpu_but_not_for_a_destroyed_slice(host, run):
+    delivery, (destroyed, kept, hidden) = host.delivery(), DEVICES
+    run(delivery.prepare(DEVICES))
+    run(delivery.prepare([kept], {destroyed.address.uuid, hidden.address.uuid}))
+    assert host.listed() == entries([kept, hidden])
 
 
-def test_with_no_devices_there_is_no_spec(driver, delivery, file):
-    prepare(delivery, driver.devices())
-    assert file.exists()
-    assert prepare(delivery, []) == {}
+def test_with_no_devices_there_is_no_spec(host, run, file):
+    delivery = host.delivery()
+    run(delivery.prepare(DEVICES))
+    assert run(delivery.prepare([])) == NONE
     assert not file.exists()
 
 
-def test_the_spec_is_replaced_whole_and_only_when_it_changes(driver, delivery, file):
-    devices = driver.devices()
-    prepare(delivery, devices)
+def test_a_check_writes_no_spec(host, run, file):
+    assert run(host.delivery().check()) is None
+    assert not file.exists()
+
+
+def test_the_spec_is_replaced_whole_when_it_changes_and_restored_when_it_goes(host, run, file):
+    delivery = host.delivery()
+    run(delivery.prepare(DEVICES))
     before = file.read_text()
     with file.open() as reader:
-        prepare(delivery, devices)
+        run(delivery.prepare(DEVICES))
         assert os.path.samestat(file.stat(), os.fstat(reader.fileno()))
-        prepare(delivery, devices[1:])
+        run(delivery.prepare(DEVICES[1:]))
         assert reader.read() == before != file.read_text()
-
-
-def test_a_slice_without_its_capability_nodes_is_left_out(driver, delivery, file):
-    *slices, whole = devices = driver.devices()
-
-    causes = prepare(replace(delivery, proc=driver.proc / "absent"), devices)
-
-    assert list(causes) == [device.uuid for device in slices]
-    assert "found 0 of its 2 nodes in /dev/nvidia-caps" in causes[slices[0].uuid]
-    assert "absent/devices" in causes[slices[0].uuid]
-    assert listed(file) == entries([whole])
-
-
-def test_proc_is_not_needed_where_the_nodes_exist(driver, delivery):
-    prepare(delivery, driver.devices())
-    assert prepare(replace(delivery, proc=driver.proc / "absent"), driver.devices()) == {}
-
-
-def test_nothing_resolves_until_the_driver_has_made_its_control_nodes(driver, delivery):
-    devices, uvm = driver.devices(), driver.root / "dev/nvidia-uvm"
-    uvm.unlink()
-    cause = "nvidia-ctk did not find /dev/nvidia-uvm in the driver's root"
-    assert prepare(delivery, devices) == {device.uuid: cause for device in devices}
-    uvm.touch()
-    assert prepare(delivery, devices) == {}
-
-
-def test_a_device_that_nvidia_ctk_does_not_see_is_unresolved(driver, delivery):
-    devices, gone = driver.devices(), driver.machine.instances(0)["1g.10gb@0"]
-    driver.machine.remove_instance(0, "1g.10gb@0")
-    assert prepare(delivery, devices) == {gone: "nvidia-ctk does not list it"}
-
-
-def test_after_a_failure_only_new_devices_are_unresolved(driver, delivery, file):
-    prepare(delivery, driver.devices())
-    before = file.read_text()
-    driver.machine.add_instance(0, "1g.10gb@1")
-    devices, new = driver.devices(), driver.machine.instances(0)["1g.10gb@1"]
-    driver.machine.trouble.fail("nvmlDeviceGetHandleByIndex", pynvml.NVML_ERROR_GPU_IS_LOST)
-
-    assert prepare(delivery, devices) == {
-        new: f"{delivery.nvidia_ctk} exited with status 1: failed to generate CDI spec: GPU is lost"
-    }
+    file.unlink()
+    run(delivery.prepare(DEVICES))
     assert file.read_text() == before
-    assert prepare(delivery, devices) == {}
 
 
-def test_a_destroyed_device_goes_even_if_nvidia_ctk_fails(driver, delivery, running, file):
-    _, *kept = devices = driver.devices()
-    prepare(delivery, devices)
-    assert prepare(running("exit 1"), kept) == {}
-    assert listed(file) == entries(kept)
+def test_a_slice_without_its_capability_nodes_is_left_out(host, run):
+    host.remove("/proc/devices")
+    causes = run(host.delivery().prepare(DEVICES)).by_uuid
+    assert list(causes) == ["MIG-0-1", "MIG-0-2"]
+    assert "proc/devices" in causes["MIG-0-1"]
+    assert host.listed() == entries([whole(1)])
 
 
-def test_an_old_entry_does_not_serve_a_uuid_that_came_back_elsewhere(driver, delivery, running):
-    first, second, _ = devices = driver.devices()
-    prepare(delivery, devices)
-    assert list(prepare(running("exit 1"), [replace(second, uuid=first.uuid)])) == [first.uuid]
+def test_nothing_resolves_until_the_driver_has_made_its_control_nodes(host, run, monkeypatch):
+    monkeypatch.setattr(ctk, "RETRY_SECONDS", 0)
+    delivery = host.delivery()
+    host.remove("/dev/nvidia-uvm")
+    assert "nvidia-ctk did not find /dev/nvidia-uvm" in run(delivery.prepare(DEVICES)).of_node
+    host.write("/dev/nvidia-uvm")
+    assert run(delivery.prepare(DEVICES)) == NONE
 
 
 @pytest.mark.parametrize(
-    "output", ["", "{", "[]", '{"devices": [1]}', '{"kind": "other/gpu", "devices": []}']
+    "output",
+    ["", "{", "[]", '{"devices": [1]}', '{"cdiVersion": "", "kind": "other/gpu", "devices": []}'],
 )
-def test_garbled_output_is_a_failure(driver, running, file, output):
-    broken = running(f"""for last; do :; done; echo '{output}' > "${{last#--output=}}" """)
-    causes = prepare(broken, driver.devices())
-    assert set(causes.values()) == {f"{broken.nvidia_ctk} wrote no valid CDI spec"}
+def test_garbled_output_is_a_failure(host, run, file, output):
+    replace_ctk(host, f"""for last; do :; done; echo '{output}' > "${{last#--output=}}" """)
+    assert run(host.delivery().prepare(DEVICES)).of_node.endswith("wrote no valid CDI spec")
     assert not file.exists()
 
 
-def test_a_garbled_leftover_is_replaced(driver, delivery, file):
-    file.parent.mkdir()
+def test_a_garbled_leftover_is_replaced(host, run, file):
     file.write_bytes(b"\xff")
-    assert prepare(delivery, driver.devices()) == {}
-    assert listed(file) == entries(driver.devices())
+    assert run(host.delivery().prepare(DEVICES)) == NONE
+    assert host.listed() == entries(DEVICES)
 
 
-def test_a_missing_program_is_named(driver, delivery, tmp_path):
-    causes = prepare(replace(delivery, nvidia_ctk=tmp_path / "absent"), driver.devices())
-    assert set(causes.values()) == {f"cannot run {tmp_path}/absent: No such file or directory"}
+def test_a_missing_program_is_named(host, run):
+    host.ctk.unlink()
+    cause = run(host.delivery().prepare(DEVICES)).of_node
+    assert cause.endswith(f"cannot run {host.ctk}: No such file or directory")
 
 
-def test_a_spec_that_cannot_be_written_resolves_nothing(driver, delivery, file):
-    file.parent.touch()
-    causes = prepare(delivery, driver.devices())
-    assert list(causes.values()) == [f"cannot write {file}: File exists"] * 3
+def test_a_spec_that_cannot_be_written_resolves_nothing(host, run):
+    cause = run(host.delivery(cdi_dir=host.ctk).prepare(DEVICES)).of_node
+    assert cause.endswith(f"cannot write {host.ctk}/{SPEC_FILE}: File exists")
 
 
-def test_a_hanging_program_is_given_up_on(driver, running, monkeypatch):
-    monkeypatch.setattr(cdi, "TIMEOUT_SECONDS", 0.1)
-    hanging = running("exec sleep 600")
-    causes = prepare(hanging, driver.devices())
-    assert set(causes.values()) == {f"{hanging.nvidia_ctk} did not finish within 0.1 s"}
+def test_a_hanging_program_is_given_up_on(host, run, monkeypatch):
+    monkeypatch.setattr(ctk, "TIMEOUT_SECONDS", 0.1)
+    replace_ctk(host, "exec sleep 600")
+    assert run(host.delivery().prepare(DEVICES)).of_node.endswith("did not finish within 0.1 s")
 
 
-def test_cancelling_leaves_no_process(driver, running, tmp_path):
-    pipe = tmp_path / "pid"
-    os.mkfifo(pipe)
-    hanging = running(f"echo $$ > {pipe}; exec sleep 600")
+def test_an_agent_that_ends_leaves_no_process(host, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pid")
+    replace_ctk(host, f"echo $$ > {pipe}; exec sleep 600")
 
-    async def cancel_once_running():
-        task = asyncio.create_task(hanging.prepare(driver.devices()))
+    async def end_once_running():
+        task = asyncio.create_task(host.delivery().prepare(DEVICES))
         pid = int(await asyncio.to_thread(pipe.read_text))
         task.cancel()
-        await asyncio.wait([task])
         return pid
 
-    pid = asyncio.run(cancel_once_running())
-    assert not Path(f"/proc/{pid}").exists()
+    assert not Path(f"/proc/{asyncio.run(end_once_running())}").exists()
 
 
 @pytest.mark.parametrize("flag", ["--hook=x", "--driver=/", "--format=toml", "--vendor=a/b"])
-def test_the_stand_in_refuses_flags_that_the_real_one_would(delivery, flag):
-    result = subprocess.run([delivery.nvidia_ctk, "cdi", "generate", flag], capture_output=True)
-    assert (result.returncode, result.stdout) == (2, b"")
+def test_the_stand_in_refuses_flags_that_the_real_one_would(host, tmp_path, flag):
+    sound = ["--device-id=none", "--format=json", f"--output={tmp_path}/spec"]
+    command = [host.ctk, "cdi", "generate", f"--driver-root={host.root}", *sound]
+    assert subprocess.run(command).returncode == 0
+    assert subprocess.run([*command, flag], capture_output=True).returncode == 2

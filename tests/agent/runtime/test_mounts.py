@@ -1,11 +1,13 @@
+import asyncio
+
 import pytest
 from typer.testing import CliRunner
 
 from reslice.agent import loop
-from reslice.agent.gpus.devices import DeviceAddress
 from reslice.agent.runtime.mounts import parse_mounts
 from reslice.cli import agent
 from reslice.cli.main import app
+from tests.support.staged_driver import whole
 
 
 @pytest.fixture
@@ -32,9 +34,10 @@ def start(monkeypatch):
 )
 def test_a_container_gets_the_mounts_read_only_unless_asked(start, flags, env):
     _, options = start("--device-list-strategy=volume-mounts", *flags, **env)
-    mounts = options.delivery.response([DeviceAddress("GPU-a", None)]).mounts
+    asyncio.run(options.delivery.prepare([whole(0)]))
+    mounts = options.delivery.response(["GPU-0"]).mounts
     assert [(m.host_path, m.container_path, m.read_only) for m in mounts] == [
-        ("/dev/null", "/var/run/nvidia-container-devices/GPU-a", False),
+        ("/dev/null", "/var/run/nvidia-container-devices/GPU-0", False),
         ("/opt/tools", "/tools", True),
         ("/mnt/x", "/x", False),
         ("/a", "/a", True),
@@ -44,7 +47,7 @@ def test_a_container_gets_the_mounts_read_only_unless_asked(start, flags, env):
 @pytest.mark.parametrize("env", [{}, {"RESLICE_MOUNT": "", "RESLICE_METRICS_ADDRESS": ""}])
 def test_by_default_there_is_no_mount_and_no_port(start, env):
     _, options = start(**env)
-    assert (options.delivery.mounts, options.metrics_address) == ((), None)
+    assert (options.delivery.settings.mounts, options.metrics_address) == ((), None)
 
 
 @pytest.mark.parametrize("flag", ["--mount", "--metrics-address"])

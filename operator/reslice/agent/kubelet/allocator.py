@@ -1,6 +1,7 @@
 """The kubelet's calls for a container: which devices, how it gets them, and when it may start."""
 
 import contextlib
+import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
@@ -28,6 +29,8 @@ PRE_START_SECONDS = 25
 """Below the kubelet's deadline, so that the pod is told the cause."""
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+_log = logging.getLogger(__name__)
 
 
 class Allocator:
@@ -64,7 +67,13 @@ class Allocator:
             yield
         except RefusalError as error:
             self._plugin.listing.end_allocation()
-            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+            await self._refuse(context, grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+
+    async def _refuse(self, context: Context, code: grpc.StatusCode, cause: str) -> None:
+        """The kubelet tells the pod the cause, in its status or in an Event."""
+        _log.warning("Refusing a container its %s: %s", self._resource, cause)
+        self._plugin.wake()
+        await context.abort(code, cause)
 
     async def _scene(self, size: int) -> Scene:
         offers, gpus = self._plugin.listed(self._resource), self._plugin.guide.gpus
@@ -135,11 +144,7 @@ class Allocator:
         self._plugin.listing.end_allocation()
         for caller in filter(None, callers):
             self._plugin.arrivals.note_served(caller, self._resource)
-        try:
-            responses = map(self._response, wanted, callers)
-            return messages.AllocateResponse(container_responses=responses)
-        except OSError as error:
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
+        return messages.AllocateResponse(container_responses=map(self._response, wanted, callers))
 
     async def _check(
         self, ids: Sequence[str], scene: Scene | None, context: Context
@@ -164,7 +169,7 @@ class Allocator:
         offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
         if any(offer.shape.shares for offer in offers):
             offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
-        response = self._plugin.delivery.response([offer.address for offer in offers])
+        response = self._plugin.delivery.response([offer.address.uuid for offer in offers])
         want, sizes = caller.want if caller else None, self._plugin.guide.sizes
         needs = [sizes.need(want.ask, o) if want and o.shape.shares else None for o in offers]
         response.envs.update(limit_variables(needs))
@@ -177,25 +182,31 @@ class Allocator:
     async def PreStartContainer(
         self, request: messages.PreStartContainerRequest, context: Context
     ) -> messages.PreStartContainerResponse:
-        """The kubelet hands a force-deleted pod's device on while its process still runs.
+        """Hold a container back until it can use its devices.
 
         Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
         """
         deadline = time.monotonic() + PRE_START_SECONDS
-        while waiting := self._plugin.vacancy.awaited(map(uuid_of, request.devices_ids)):
+        while cause := await self._holdup(set(map(uuid_of, request.devices_ids))):
             if time.monotonic() > deadline:
-                message = f"an earlier process may still run in {', '.join(waiting)}"
-                await context.abort(grpc.StatusCode.UNAVAILABLE, message)
+                await self._refuse(context, grpc.StatusCode.UNAVAILABLE, cause)
             await sleep_until_set(self._plugin.vacancy.changed, VACATING_SECONDS)
             self._plugin.wake()
         return messages.PreStartContainerResponse()
+
+    async def _holdup(self, uuids: Collection[str]) -> str | None:
+        # The kubelet hands a force-deleted pod's device on while its process still runs.
+        if waiting := self._plugin.vacancy.awaited(uuids):
+            return f"an earlier process may still run in {', '.join(waiting)}"
+        delivery = self._plugin.delivery
+        return await delivery.check() or delivery.obstacles.of(uuids)
 
     async def _require_offered(self, ids: Sequence[str], context: Context) -> None:
         offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}
         for id_ in ids:
             if id_ not in offered:
                 message = f"{id_} is not on offer as {self._resource}"
-                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, message)
+                await self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 def _refusal(caller: Claim, cause: str) -> RefusalError:

@@ -1,13 +1,13 @@
 """Turns each survey into the device plugin's offers."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from reslice.agent.choosing.steering import Guide, is_doomed, ranking
-from reslice.agent.gpus.devices import DeviceAddress
 from reslice.agent.kubelet.plugin import Plugin
 from reslice.agent.kubelet.rivals import live_sockets, rival, strange_holding
 from reslice.agent.state.health import faulty_places
 from reslice.agent.state.offers import Offers, OfferState, next_offers, with_state
+from reslice.agent.state.readiness import unready
 from reslice.agent.state.shapes import Former
 from reslice.agent.state.survey import Survey, gpus_of
 from reslice.model.annotations import Spec
@@ -19,7 +19,6 @@ from reslice.model.shares import Shape, uuid_of
 class Offering:
     def __init__(self, plugin: Plugin) -> None:
         self._plugin = plugin
-        self._prepared: list[DeviceAddress] | None = None
 
     async def other_plugin(self, survey: Survey, pods: Iterable[Json]) -> str | None:
         kubelet = self._plugin.kubelet
@@ -33,15 +32,22 @@ class Offering:
         uuids.update(uuid for device in survey.devices for uuid in device.uuids)
         return rival(sockets, foreign, uuids, pods) or strange
 
-    async def publish(self, spec: Spec, survey: Survey, withheld: set[Slice]) -> dict[int, str]:
-        """Returns, by GPU, why containers could not get one of its devices."""
+    async def prepare(self, survey: Survey) -> dict[Slice, str]:
+        """Get the devices ready for `publish`. Returns why a container could not use one."""
+        plugin = self._plugin
+        wanted = {uuid for _, uuid in plugin.offers}.union(h.uuid for h in survey.usage.holdings)
+        obstacles = await plugin.delivery.prepare(survey.devices, wanted)
+        causes = {d.place: cause for d in survey.devices if (cause := obstacles.of(d.uuids))}
+        recent, has_mounts = plugin.ledger.offered_since_boot, bool(plugin.delivery.settings.mounts)
+        return unready(survey, plugin.offers, recent, has_mounts=has_mounts) | causes
+
+    async def publish(
+        self, spec: Spec, survey: Survey, withheld: set[Slice], unusable: Collection[Slice]
+    ) -> None:
+        """`withheld` devices stay on offer if they are. `unusable` ones leave it."""
         plugin, devices = self._plugin, survey.devices
-        addresses = [device.address for device in devices if device.address]
-        causes = await plugin.delivery.prepare(addresses) if addresses != self._prepared else {}
-        self._prepared = None if causes else addresses
-        broken = {d.place: causes[u] for d in devices for u in d.uuids if u in causes}
-        unfit = withheld | broken.keys()
-        offers = next_offers(plugin.offers, devices, unfit, survey.faulty, survey.shapes)
+        offers = next_offers(plugin.offers, devices, withheld, survey.faulty, survey.shapes)
+        offers = with_state(offers, unusable, OfferState.WITHDRAWN)
         healthy = {key for key, offer in offers.items() if offer.healthy}
         unseen = any(reading.is_blank for reading in survey.readings.values())
         offered = healthy | self._awaited(offers) if unseen else healthy
@@ -55,9 +61,8 @@ class Offering:
             {gpu.index: gpu for gpu in gpus},
         )
         plugin.numa_nodes = {g.index: g.numa_node for g in gpus if g.numa_node is not None}
-        plugin.departed = survey.departed
+        plugin.departed, plugin.unusable = survey.departed, unusable
         plugin.publish(offers, survey.resources)
-        return {gpu: f"{instance} is not offered: {why}" for (gpu, instance), why in broken.items()}
 
     @property
     def on_offer(self) -> set[tuple[str, str]]:
@@ -90,11 +95,21 @@ class Offering:
             for d in survey.devices
             if d.address and (survey.shapes[d.place].resource, d.address.uuid) not in known
         }
-        await self.publish(Spec(), survey, new | survey.taken_unbeknown)
+        await self.publish(Spec(), survey, new | survey.taken_unbeknown, await self.prepare(survey))
 
     def _awaited(self, offers: Offers) -> set[tuple[str, str]]:
         """What the last agent offered, and this one has not seen yet."""
         return set(self._plugin.ledger.offered) - offers.keys()
+
+
+def errors_of(unusable: Mapping[Slice, str], spec: Spec, node_error: str | None) -> dict[int, str]:
+    """By GPU, why one of its devices is not offered, unless the node's own error says so."""
+    return {
+        place.gpu: f"{place.instance} is not offered: {cause}"
+        for place, cause in unusable.items()
+        # The planner would take an error of a GPU that awaits its switch for a failed switch.
+        if cause != node_error and not is_doomed(spec, place)
+    }
 
 
 def _shunned(spec: Spec, survey: Survey) -> set[Slice]:

@@ -13,9 +13,10 @@ from reslice.agent.kubelet.listing import Listing
 from reslice.agent.kubelet.vacancy import Vacancy
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.ledger import Ledger
-from reslice.agent.state.offers import Offer, Offers, OfferState
+from reslice.agent.state.offers import Offer, Offers, OfferState, with_state
 from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.waking import sleep_until_set
+from reslice.model.layouts import Slice
 from reslice.model.shares import uuid_of
 
 WATCH_SECONDS = 0.1
@@ -44,6 +45,8 @@ class Plugin:
         self.numa_nodes: Mapping[int, int] = {}
         self.departed: Collection[str] = ()
         """Pods that are gone, although a record of theirs lasts."""
+        self.unusable: Collection[Slice] = ()
+        """No container could use these, so no step of a handover may offer them again."""
         self.vacancy = Vacancy()
         self.undersized: set[str] = set()
         """Shares that were last given out in an older and smaller unit than their policy's."""
@@ -57,7 +60,7 @@ class Plugin:
 
     def publish(self, offers: Offers, resources: Collection[str] = ()) -> None:
         """List `offers`, and from now on also serve `resources`."""
-        self.offers = offers
+        self.offers = with_state(offers, self.unusable, OfferState.WITHDRAWN)
         for resource in resources:
             if resource not in self._endpoints:
                 self._endpoints[resource] = _Endpoint(self, resource)

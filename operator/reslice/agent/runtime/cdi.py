@@ -1,169 +1,143 @@
-"""The node's CDI spec: nvidia-ctk generates it, and only complete entries are published."""
+"""The node's CDI specs. The agent writes each device's entry, around nvidia-ctk's common edits."""
 
-import asyncio
-import contextlib
 import json
-import logging
 import re
-import tempfile
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-_log = logging.getLogger(__name__)
+from reslice.agent.runtime.device_nodes import CONTROL_NODES, DeviceNodes
+from reslice.agent.runtime.discovery import Platform
 
-# Kind and file name are those of NVIDIA's plugin. A device named in two files resolves in
-# neither, and containers that the plugin served still ask for this kind when they restart.
+# Kinds and file names are those of NVIDIA's plugin. A device named in two files resolves in
+# neither, and containers that the plugin served still ask for these kinds when they restart.
 VENDOR = "k8s.device-plugin.nvidia.com"
-KIND = f"{VENDOR}/gpu"
 SPEC_FILE = f"{VENDOR}-gpu.json"
-
-TIMEOUT_SECONDS = 30.0
-_CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
+_VERSION = "0.5.0"
+"""The first with `hostPath`. A runtime rejects a spec whose version is newer than itself."""
+_INDEX = re.compile(r"\d+(:\d+)?")
 
 Spec = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Toolkit:
-    """How to run nvidia-ctk. `root` is the driver as we see it; the rest are host paths."""
-
-    program: str | Path
-    root: Path
-    host_root: Path
-    hook: Path
+def qualified_name(class_: str, name: str) -> str:
+    return f"{VENDOR}/{class_}={name}"
 
 
-@dataclass(frozen=True)
-class Needs:
-    """What a device's entry must list: these nodes, and so many capability nodes."""
-
-    nodes: Collection[str]
-    capabilities: int
+def hook_command(hook: Path) -> list[str]:
+    """A hook's arguments, up to its name."""
+    return [hook.name, "hook"] if hook.name == "nvidia-ctk" else [hook.name]
 
 
-async def refresh(folder: Path, toolkit: Toolkit, devices: Mapping[str, Needs]) -> dict[str, str]:
-    """Make the spec list exactly the usable devices. Return why each other one is not usable."""
-    file = folder / SPEC_FILE
-    published = _read(file)
-    failure = None
-    try:
-        # nvidia-ctk fails on a node with no devices.
-        spec = await _generate(toolkit) if devices else {}
-    except OSError as error:
-        _log.warning("Keeping the previous CDI spec: %s", error)
-        spec, failure = published, str(error)
-
-    faults = _faults(spec, devices)
-    usable = devices.keys() - faults.keys()
-    entries = [entry for entry in spec.get("devices", ()) if entry["name"] in usable]
-    try:
-        if not entries:
-            # Runtimes reject a spec with no devices.
-            file.unlink(missing_ok=True)
-        elif (wanted := spec | {"devices": entries}) != published:
-            _write(file, wanted)
-    except OSError as error:
-        failure = f"cannot write {file}: {error.strerror}"
-        _log.warning("Keeping the previous CDI spec: %s", failure)
-        faults = _faults(published, devices)
-    return {uuid: failure or fault for uuid, fault in faults.items()}
-
-
-def _faults(spec: Spec, devices: Mapping[str, Needs]) -> dict[str, str]:
-    """nvidia-ctk leaves out nodes that it cannot find, and still exits with 0."""
-    entries = {entry["name"]: entry for entry in spec.get("devices", ())}
-    faults = {}
-    for uuid, needs in devices.items():
-        if uuid not in entries:
-            faults[uuid] = "nvidia-ctk does not list it"
-            continue
-        nodes = {node["path"] for node in _edits(spec, "deviceNodes")}
-        nodes |= {node["path"] for node in _edits(entries[uuid], "deviceNodes")}
-        capabilities = sum(node.startswith("/dev/nvidia-caps/") for node in nodes)
-        if missing := [node for node in (*_CONTROL_NODES, *needs.nodes) if node not in nodes]:
-            faults[uuid] = f"nvidia-ctk did not find {', '.join(missing)} in the driver's root"
-        elif capabilities < needs.capabilities:
-            faults[uuid] = (
-                f"nvidia-ctk found {capabilities} of its {needs.capabilities} nodes "
-                "in /dev/nvidia-caps"
-            )
-    return faults
-
-
-def _edits(owner: Spec, kind: str) -> list[Spec]:
+def edits(owner: Spec, kind: str) -> list[Spec]:
     return (owner.get("containerEdits") or {}).get(kind) or []
 
 
-async def _generate(toolkit: Toolkit) -> Spec:
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "spec.json")
-        await _run(
-            Path(scratch, "log"),
-            toolkit.program,
-            "cdi",
-            "generate",
-            "--mode=nvml",
-            f"--vendor={VENDOR}",
-            "--class=gpu",
-            "--device-name-strategy=uuid",
-            f"--driver-root={toolkit.root}",
-            f"--nvidia-cdi-hook-path={toolkit.hook}",
-            "--format=json",
-            f"--output={output}",
-        )
-        spec = _read(output)
-    if not spec:
-        raise OSError(f"{toolkit.program} wrote no valid CDI spec")
-    for owner in (spec, *spec["devices"]):
-        for edit in (*_edits(owner, "deviceNodes"), *_edits(owner, "mounts")):
-            if (path := Path(edit.get("hostPath", ""))).is_relative_to(toolkit.root):
-                edit["hostPath"] = str(toolkit.host_root / path.relative_to(toolkit.root))
-    return spec
-
-
-async def _run(log: Path, program: str | Path, *arguments: str) -> None:
-    with log.open("wb") as sink:
-        try:
-            process = await asyncio.create_subprocess_exec(
-                program, *arguments, stdout=sink, stderr=sink
-            )
-        except OSError as error:
-            raise OSError(f"cannot run {program}: {error.strerror}") from error
-    try:
-        status = await asyncio.wait_for(process.wait(), TIMEOUT_SECONDS)
-    except TimeoutError:
-        raise OSError(f"{program} did not finish within {TIMEOUT_SECONDS:g} s") from None
-    finally:
-        # A process that is stuck in the GPU driver outlives SIGKILL.
-        with contextlib.suppress(ProcessLookupError, TimeoutError):
-            process.kill()
-            await asyncio.wait_for(process.wait(), 1)
-    if status != 0:
-        raise OSError(f"{program} exited with status {status}: {_last_message(log)}")
-
-
-def _last_message(log: Path) -> str:
-    """Drop the timestamp: a cause that differs on each retry would be written each time."""
-    line = log.read_text(errors="replace").strip().rpartition("\n")[2]
-    return re.sub(r'^time="[^"]*" level=\w+ msg="?|"$', "", line) or "no message"
-
-
-def _read(file: Path) -> Spec:
+def read(file: Path) -> Spec:
     """An absent or garbled file resolves nothing, like an empty one."""
     try:
         spec: Spec = json.loads(file.read_bytes())
-        # Walks every field that this module reads later.
-        _faults(spec, {entry["name"]: Needs((), 0) for entry in spec["devices"]})
+        # Walks every field that is read later.
+        _INDEX.match(spec["cdiVersion"])
+        for entry in spec["devices"]:
+            _INDEX.match(entry["name"])
+        for owner in (spec, *spec["devices"]):
+            for kind, key in (("deviceNodes", "path"), ("mounts", "hostPath"), ("hooks", "path")):
+                for edit in edits(owner, kind):
+                    "".join([edit[key], edit.get("hostPath", ""), *edit.get("args", ())])
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return {}
-    return spec if spec.get("kind") == KIND else {}
+    return spec if spec.get("kind") == f"{VENDOR}/gpu" else {}
 
 
-def _write(file: Path, spec: Spec) -> None:
-    # Runtimes watch the folder and read every *.json and *.yaml file at once.
-    draft = file.with_suffix(".tmp")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft.write_text(json.dumps(spec, indent=2) + "\n")
-    draft.replace(file)
+def flaw(spec: Spec, platform: Platform) -> str | None:
+    """Why a container would not start with the spec's common edits, or would lack the driver."""
+    driver = platform.driver
+    nodes = {it["path"]: it.get("hostPath") or it["path"] for it in edits(spec, "deviceNodes")}
+    if missing := [node for node in CONTROL_NODES if nodes.get(node) != driver.dev.host_path(node)]:
+        return f"nvidia-ctk did not find {', '.join(missing)} in the driver's root"
+    if any(hook["path"] != str(platform.cdi_hook) for hook in edits(spec, "hooks")):
+        return f"the CDI spec calls another hook than {platform.cdi_hook}"
+    wanted = [(driver.dev, Path(path)) for path in nodes.values()]
+    wanted += [(driver.root, Path(mount["hostPath"])) for mount in edits(spec, "mounts")]
+    for root, path in wanted:
+        if not (path.is_relative_to(root.on_host) and root.has(path.relative_to(root.on_host))):
+            return f"the CDI spec needs {path}, which is not in the driver's root"
+    return None
+
+
+def publish(
+    folder: Path,
+    common: Spec,
+    platform: Platform,
+    devices: Mapping[str, DeviceNodes],
+    held: Collection[str],
+) -> None:
+    """Make the specs list these devices, by UUID, and no stale one. Raises OSError."""
+    entries = {uuid: _device_edits(platform, nodes) for uuid, nodes in devices.items()}
+    entries = dict(_inherited(read(folder / SPEC_FILE), entries.values(), held)) | entries
+    _write(folder, "gpu", common, entries)
+    for class_ in {extra.class_ for extra in platform.extras}:
+        extras = (extra for extra in platform.extras if extra.class_ == class_)
+        _write(folder, class_, {}, {it.name: _edits(platform, it.nodes, it.files) for it in extras})
+
+
+def _edits(platform: Platform, nodes: Iterable[str], files: Iterable[str] = ()) -> Spec:
+    dev, root = platform.driver.dev, platform.driver.root
+    options = ["ro", "nosuid", "nodev", "rbind", "rprivate"]
+    mounts = [
+        {"hostPath": root.host_path(f), "containerPath": f, "options": options} for f in files
+    ]
+    listed = [{"path": node, "hostPath": dev.host_path(node)} for node in nodes]
+    return {"deviceNodes": listed} | ({"mounts": mounts} if mounts else {})
+
+
+def _device_edits(platform: Platform, nodes: DeviceNodes) -> Spec:
+    found = _edits(platform, (*nodes.compute, *nodes.drm))
+    if nodes.links:
+        links = (word for link in nodes.links for word in ("--link", link))
+        args = [*hook_command(platform.cdi_hook), "create-symlinks", *links]
+        found["hooks"] = [
+            {"hookName": "createContainer", "path": str(platform.cdi_hook), "args": args}
+        ]
+    return found
+
+
+def _inherited(
+    published: Spec, current: Iterable[Spec], held: Collection[str]
+) -> Iterator[tuple[str, Spec]]:
+    """The earlier entries that a container may still need in order to restart."""
+    by_nodes = {_compute_nodes(found["deviceNodes"]): found for found in current}
+    listed = frozenset[str]().union(*by_nodes)
+    for entry in published.get("devices", ()):
+        name, nodes = entry["name"], _compute_nodes(edits(entry, "deviceNodes"))
+        if _INDEX.fullmatch(name) and nodes in by_nodes:  # NVIDIA's plugin, by `deviceIDStrategy`.
+            yield name, by_nodes[nodes]
+        elif name in held and nodes and nodes.isdisjoint(listed):  # Its GPU is hidden, or silent.
+            yield name, entry["containerEdits"]
+
+
+def _compute_nodes(nodes: Iterable[Spec]) -> frozenset[str]:
+    return frozenset(it["path"] for it in nodes if re.match(r"/dev/nvidia(\d|-caps/)", it["path"]))
+
+
+def _write(folder: Path, class_: str, common: Spec, entries: Mapping[str, Spec]) -> None:
+    file = folder / f"{VENDOR}-{class_}.json"
+    spec = {
+        "cdiVersion": max(common.get("cdiVersion", _VERSION), _VERSION),
+        "kind": f"{VENDOR}/{class_}",
+        "containerEdits": common.get("containerEdits", {}),
+        "devices": [{"name": name, "containerEdits": found} for name, found in entries.items()],
+    }
+    content = json.dumps(spec, indent=2).encode() + b"\n"
+    try:
+        if not entries:
+            file.unlink(missing_ok=True)  # Runtimes reject a spec with no devices.
+        elif not (file.is_file() and file.read_bytes() == content):
+            # Runtimes watch the folder and read every *.json and *.yaml file at once.
+            draft = file.with_suffix(".tmp")
+            folder.mkdir(parents=True, exist_ok=True)
+            draft.write_bytes(content)
+            draft.replace(file)
+    except OSError as error:
+        raise OSError(f"cannot write {file}: {error.strerror}") from error

@@ -1,132 +1,151 @@
-"""How a container gets its devices. The choices are those of NVIDIA's device plugin."""
+"""Gets the node's devices ready for containers, and says why one cannot be given out."""
 
-import asyncio
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from enum import StrEnum
+import ctypes
+import logging
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from uuid import uuid4
 
-from reslice.agent.gpus.devices import DeviceAddress
-from reslice.agent.gpus.driver_root import provide_capability_nodes
+from reslice.agent.errands import in_thread
+from reslice.agent.gpus.devices import Device
+from reslice.agent.gpus.upgrades import LibraryReplacedError
 from reslice.agent.runtime import cdi
-from reslice.agent.runtime.mounts import DEVICES_FOLDER, HostMount
-from reslice.kube.protos import deviceplugin_pb2
+from reslice.agent.runtime.ctk import CommonEdits
+from reslice.agent.runtime.device_nodes import SHARED_NODES, DeviceNodes, nodes_of
+from reslice.agent.runtime.discovery import Installation, Platform, find_driver, platform_of
+from reslice.agent.runtime.gpu_operator import TOOLKIT_READY, Presence, ToolkitWait
+from reslice.agent.runtime.response import response_for
+from reslice.agent.runtime.roots import Root
+from reslice.agent.runtime.settings import Settings
+from reslice.agent.runtime.toolkit import Toolkit, find_toolkit
+from reslice.kube.protos.deviceplugin_pb2 import ContainerAllocateResponse
 
-_VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
-_SHARED_NODES = (
-    "/dev/nvidiactl",
-    "/dev/nvidia-uvm",
-    "/dev/nvidia-uvm-tools",
-    "/dev/nvidia-modeset",
-)
-
-
-class Strategy(StrEnum):
-    ENVVAR = "envvar"
-    VOLUME_MOUNTS = "volume-mounts"
-    CDI_ANNOTATIONS = "cdi-annotations"
-    CDI_CRI = "cdi-cri"
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
+class Obstacles:
+    """Why containers could not use any device of the node, or single devices."""
+
+    of_node: str | None = None
+    by_uuid: Mapping[str, str] = field(default_factory=dict)
+
+    def of(self, uuids: Iterable[str]) -> str | None:
+        return self.of_node or next(filter(None, map(self.by_uuid.get, uuids)), None)
+
+
 class Delivery:
-    strategies: frozenset[Strategy] = frozenset({Strategy.ENVVAR})
-    pass_device_specs: bool = False
-    # Where we see the driver's root. None: at the same path as the host does.
-    driver_root: Path | None = None
-    host_driver_root: Path = Path("/")
-    cdi_dir: Path = Path("/var/run/cdi")
-    nvidia_ctk: str | Path = "nvidia-ctk"
-    # The container runtime runs this program, so it is a path on the host.
-    cdi_hook: Path = Path("/usr/bin/nvidia-cdi-hook")
-    proc: Path = Path("/proc")
-    mounts: tuple[HostMount, ...] = ()
+    """Looks at the host anew on every pass, since drivers and toolkits come and go under it."""
 
-    def response(
-        self, devices: Sequence[DeviceAddress]
-    ) -> deviceplugin_pb2.ContainerAllocateResponse:
-        """Answer `Allocate` for one container. Raises OSError if device specs are unknown."""
-        uuids = [device.uuid for device in devices]
-        cdi_names = [f"{cdi.KIND}={uuid}" for uuid in uuids]
-        response = deviceplugin_pb2.ContainerAllocateResponse()
-        if Strategy.VOLUME_MOUNTS in self.strategies:
-            response.envs[_VISIBLE_DEVICES] = DEVICES_FOLDER
-            for uuid in uuids:
-                response.mounts.add(
-                    container_path=f"{DEVICES_FOLDER}/{uuid}", host_path="/dev/null"
-                )
-        elif Strategy.ENVVAR in self.strategies:
-            response.envs[_VISIBLE_DEVICES] = ",".join(uuids)
-        if Strategy.CDI_ANNOTATIONS in self.strategies:
-            # The kubelet merges the answers for a container's resources, one value per key.
-            response.annotations[f"cdi.k8s.io/reslice_{uuid4()}"] = ",".join(cdi_names)
-        if Strategy.CDI_CRI in self.strategies:
-            for name in cdi_names:
-                response.cdi_devices.add(name=name)
-        if self.pass_device_specs:
-            nodes = [node for node in _SHARED_NODES if self._exists(node)]
-            nodes += [node for device in devices for node in self._own_nodes(device)]
-            for node in dict.fromkeys(nodes):
-                host_path = str(self.host_driver_root / node.lstrip("/"))
-                response.devices.add(container_path=node, host_path=host_path, permissions="rw")
-        for mount in self.mounts:
-            response.mounts.add(**mount._asdict())
-        return response
+    def __init__(self, settings: Settings | None = None, state_dir: Path | None = None) -> None:
+        self.settings = settings = settings or Settings()
+        self.common_edits = CommonEdits(settings.nvidia_ctk, settings.cdi_dir)
+        self.obstacles = Obstacles()
+        """As the last `prepare` found them."""
+        self._host = Root(settings.host_root) if settings.host_root else None
+        record = state_dir and state_dir / "toolkit-ready"
+        self._toolkit_wait = self._host and ToolkitWait(self._host, record)
+        self._toolkit: Toolkit | None = None
+        self._loaded: str | None = None
+        self._platform: Platform | None = None
+        self._shared_nodes: Sequence[str] = ()
+        self._nodes: dict[str, DeviceNodes] = {}
 
-    async def prepare(self, devices: Sequence[DeviceAddress]) -> Mapping[str, str]:
-        """Get all of the node's devices ready. Return, by UUID, why one cannot be given out."""
-        uses_cdi = bool(self.strategies & {Strategy.CDI_ANNOTATIONS, Strategy.CDI_CRI})
-        if not (uses_cdi or self.pass_device_specs):
-            return {}
-        nodes, unknown = await asyncio.to_thread(self._survey, devices)
-        if not uses_cdi:
-            return unknown
+    def load_library(self) -> None:
+        """Load the host's NVML, so that pynvml's later load by soname finds it. Raises OSError."""
+        if library := self._find_driver().library:
+            ctypes.CDLL(str(library))
+            self._loaded = library.name
 
-        needs = {
-            device.uuid: cdi.Needs(nodes.get(device.uuid, ()), 2 if device.is_slice else 0)
-            for device in devices
-        }
-        toolkit = cdi.Toolkit(self.nvidia_ctk, self._root, self.host_driver_root, self.cdi_hook)
-        causes = await cdi.refresh(self.cdi_dir, toolkit, needs)
-        if self.pass_device_specs:
-            return causes | unknown
-        # Our own survey failing matters only where nvidia-ctk failed too, and often says why.
-        return {
-            uuid: f"{cause}; {unknown[uuid]}" if uuid in unknown else cause
-            for uuid, cause in causes.items()
-        }
+    def note_operator(self, presence: Presence) -> None:
+        if self._toolkit_wait:
+            self._toolkit_wait.presence = presence
 
-    @property
-    def _root(self) -> Path:
-        return self.driver_root or self.host_driver_root
+    async def check(self) -> str | None:
+        """Why no device could be given out now. Writes no CDI spec: another plugin may serve."""
+        try:
+            await self._examine()
+        except OSError as error:
+            return _of_node(error)
+        return None
 
-    def _exists(self, node: str) -> bool:
-        return (self._root / node.lstrip("/")).exists()
+    async def prepare(self, devices: Sequence[Device], wanted: Collection[str] = ()) -> Obstacles:
+        """Get these ready, which are all of the node's. `wanted`: UUIDs on offer or held."""
+        try:
+            self.obstacles = Obstacles(by_uuid=await self._prepare(devices, wanted))
+        except OSError as error:
+            self.obstacles = Obstacles(_of_node(error))
+        return self.obstacles
+
+    def response(self, uuids: Sequence[str]) -> ContainerAllocateResponse:
+        """Answer `Allocate` for one container, from what was true when its devices were offered.
+
+        It cannot fail: a refusal would end the pod for good. `PreStartContainer` waits instead.
+        """
+        assert self._platform, "only a prepared device is on offer"
+        return response_for(self._platform, self._shared_nodes, {u: self._nodes[u] for u in uuids})
+
+    async def _prepare(self, devices: Sequence[Device], wanted: Collection[str]) -> dict[str, str]:
+        platform, common = await self._examine()
+        if platform.uses_cdi or platform.pass_device_specs:
+            nodes, causes = await in_thread(lambda: self._survey(platform, devices))
+            self._shared_nodes = tuple(filter(platform.driver.dev.has, SHARED_NODES))
+        else:
+            nodes, causes = {d.address.uuid: DeviceNodes() for d in devices if d.address}, {}
+        if platform.uses_cdi:
+            cdi.publish(self.settings.cdi_dir, common, platform, nodes, wanted)
+        if self._host and str(platform) != str(self._platform):
+            _log.info("Serving with %s", platform)
+        self._platform = platform
+        self._nodes = {uuid: old for uuid, old in self._nodes.items() if uuid in wanted} | nodes
+        return causes
+
+    async def _examine(self) -> tuple[Platform, cdi.Spec]:
+        driver = self._find_driver()
+        platform = platform_of(self.settings, driver, self._ready_toolkit(driver))
+        if not platform.uses_cdi:
+            return platform, {}
+        if platform.host and not platform.host.has(platform.cdi_hook):
+            raise OSError(f"the CDI hook {platform.cdi_hook} is not on the host")
+        return platform, await self.common_edits.get(platform)
+
+    def _find_driver(self) -> Installation:
+        driver = find_driver(self.settings)
+        # A process cannot unload NVML, whose file is named after the driver's version.
+        if driver.library and self._loaded not in (None, driver.library.name):
+            raise LibraryReplacedError(f"{driver.library.name} has replaced {self._loaded}")
+        return driver
+
+    def _ready_toolkit(self, driver: Installation) -> Toolkit | None:
+        if not (self._host and self._toolkit_wait):
+            return None
+        toolkit, before = find_toolkit(self._host, self.settings.cdi_dir), self._toolkit
+        boot = Root(self.settings.kernel_root).text("/proc/sys/kernel/random/boot_id").strip()
+        if not self._toolkit_wait.is_over(f"{boot} {driver.stamp}", toolkit):
+            raise OSError(f"waiting for the GPU Operator's toolkit, and its {TOOLKIT_READY}")
+        # The Operator deletes its toolkit before each install. Meanwhile no strategy works.
+        if before and (not toolkit or (before.is_operators and not toolkit.is_operators)):
+            raise OSError(f"the container toolkit is gone from the host's {before.folder}")
+        self._toolkit = toolkit
+        return toolkit
 
     def _survey(
-        self, devices: Sequence[DeviceAddress]
-    ) -> tuple[dict[str, list[str]], dict[str, str]]:
-        nodes, unknown = {}, {}
+        self, platform: Platform, devices: Iterable[Device]
+    ) -> tuple[dict[str, DeviceNodes], dict[str, str]]:
+        nodes, causes = {}, {}
         for device in devices:
-            try:
-                nodes[device.uuid] = self._own_nodes(device)
-            except OSError as error:
-                unknown[device.uuid] = str(error)
-        return nodes, unknown
+            if address := device.address:
+                graphics = not address.is_slice or "+gfx" in device.place.instance.profile
+                try:
+                    nodes[address.uuid] = nodes_of(
+                        address, platform.driver.dev, self.settings.kernel_root, graphics=graphics
+                    )
+                except OSError as error:
+                    causes[address.uuid] = str(error)
+        return nodes, causes
 
-    def _own_nodes(self, device: DeviceAddress) -> list[str]:
-        try:
-            if device.minor is None:
-                raise OSError("NVML reports no minor number for the GPU")
-            gpu = f"/dev/nvidia{device.minor}"
-            if not self._exists(gpu):
-                raise OSError(f"{gpu} is missing below {self._root}; nvidia-smi creates it")
-            if device.gpu_instance_id is None:
-                return [gpu]
-            if device.compute_instance_id is None:
-                raise OSError("NVML reports no compute instance for the slice")
-            ids = (device.minor, device.gpu_instance_id, device.compute_instance_id)
-            return [gpu, *provide_capability_nodes(self._root, self.proc, *ids)]
-        except OSError as error:
-            raise OSError(f"cannot determine the device nodes of {device.uuid}: {error}") from error
+
+def _of_node(error: OSError) -> str:
+    if isinstance(error, LibraryReplacedError):
+        raise error  # It ends the agent, whose successor loads the new library.
+    return f"no device can be given to a container: {error}"
