@@ -1,8 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  # If the GPU Operator installs your driver, write overlays/gpu-operator instead.
-  - overlays/host-driver
+  - base
 # The image is not published. Build it, push it, and name it here.
 images:
   - name: reslice
@@ -12,6 +11,7 @@ images:
 # components:
 #   - kubelet-dir           # edit its paths first
 #   - driver-root           # likewise
+#   - gpu-client            # GPU Operator 26.7 or newer: its driver upgrades wait for the agent
 #   - spare-agent           # a second agent on each node
 #   - webhook               # requests by memory, and ordered policies
 #   - webhook/cert-manager  # its certificates from cert-manager

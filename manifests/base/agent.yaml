@@ -1,4 +1,3 @@
-# The overlays add the driver.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -25,19 +24,51 @@ spec:
       affinity:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
+            # Each term has a label of GPU nodes, and the same exceptions.
             nodeSelectorTerms:
               # The GPU Operator, or your own label.
               - matchExpressions:
                   - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
+                  - &not-opted-out {key: reslice.dev/agent, operator: NotIn, values: ["false"]}
+                  - &not-for-vms
+                    key: nvidia.com/gpu.workload.config
+                    operator: NotIn
+                    values: [vm-passthrough, vm-vgpu]
+                  # The agent holds the driver open, so it leaves while the Operator replaces it.
+                  # The Operator pauses no label that is false, so the agent heeds two.
+                  - &validator-not-paused
+                    key: nvidia.com/gpu.deploy.operator-validator
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade]
+                  - &toolkit-not-paused
+                    key: nvidia.com/gpu.deploy.container-toolkit
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade]
               # Node Feature Discovery: by vendor, or by class (3D, VGA) and vendor.
               - matchExpressions:
                   - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
+                  - *not-opted-out
+                  - *not-for-vms
+                  - *validator-not-paused
+                  - *toolkit-not-paused
               - matchExpressions:
                   - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+                  - *not-opted-out
+                  - *not-for-vms
+                  - *validator-not-paused
+                  - *toolkit-not-paused
               - matchExpressions:
                   - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
+                  - *not-opted-out
+                  - *not-for-vms
+                  - *validator-not-paused
+                  - *toolkit-not-paused
               - matchExpressions:
                   - {key: cloud.google.com/gke-accelerator, operator: Exists}
+                  - *not-opted-out
+                  - *not-for-vms
+                  - *validator-not-paused
+                  - *toolkit-not-paused
       containers:
         - name: agent
           image: reslice:0.1.0
@@ -48,6 +79,10 @@ spec:
                 fieldRef: {fieldPath: spec.nodeName}
             - {name: RESLICE_KUBELET_DIR, value: /var/lib/kubelet}
             - {name: RESLICE_STATE_DIR, value: /var/lib/reslice}
+            # The agent finds the driver and the container toolkit below it.
+            - {name: RESLICE_HOST_ROOT, value: /driver-root}
+            # Also makes the agent create each new slice's capability nodes on the host.
+            - {name: RESLICE_PASS_DEVICE_SPECS, value: "true"}
             - {name: RESLICE_STANDBY, value: "true"}
             - {name: RESLICE_PROBE_ADDRESS, value: ":8080"}
             - {name: RESLICE_METRICS_ADDRESS, value: ":8082"}
@@ -82,6 +117,10 @@ spec:
             - {name: state, mountPath: /var/lib/reslice}
             - {name: cdi, mountPath: /var/run/cdi}
             - {name: tmp, mountPath: /tmp}
+            # A driver spreads over /usr, /lib, /etc and /run, with links between them. Only the
+            # top mount is read-only, so capability nodes can be made in a driver container's dev/.
+            - {name: host, mountPath: /driver-root, readOnly: true, mountPropagation: HostToContainer}
+            - {name: dev, mountPath: /driver-root/dev}
       volumes:
         - name: device-plugins
           hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}
@@ -93,3 +132,7 @@ spec:
           hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}
         - name: tmp
           emptyDir: {}
+        - name: host
+          hostPath: {path: /, type: Directory}
+        - name: dev
+          hostPath: {path: /dev, type: Directory}

@@ -11,10 +11,10 @@ image:
   pullSecrets: []
 
 driver:
-  # host, or gpu-operator for the GPU Operator's driver container.
+  # With host, the agent finds the driver and the toolkit on each node, the GPU Operator's too.
+  # gpu-operator pins the Operator's driver container, and CDI.
   source: host
-  # A driver's own folder on the host, with its own dev/.
-  # Default: / for host, and /run/nvidia/driver for gpu-operator.
+  # A driver's own folder on the host, if the agent would not find it.
   root: ""
 
 kubelet:

@@ -1,4 +1,4 @@
-# For a driver in a folder of its own, with its own dev/. This example is /opt/gpu/driver.
+# For a driver in a folder of its own, which the agent would not find. This example is /opt/gpu/driver.
 # List it before spare-agent, which copies the agent.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
@@ -18,11 +18,8 @@ patches:
                   - {name: RESLICE_DRIVER_ROOT, value: /driver-parent/driver}
                 volumeMounts:
                   - {name: driver, mountPath: /driver-parent, mountPropagation: HostToContainer}
-                  - {mountPath: /driver-root, $patch: delete}
-                  - {mountPath: /driver-root/dev, $patch: delete}
                   - {mountPath: /run/nvidia, $patch: delete}
             volumes:
               # The parent folder, so that the agent sees a driver that is mounted anew.
               - name: driver
                 hostPath: {path: /opt/gpu, type: DirectoryOrCreate}
-              - {name: dev, $patch: delete}

@@ -38,14 +38,16 @@ def test_every_component_and_overlay_is_an_option():
     folders = {
         str(it.parent.relative_to(MANIFESTS)) for it in MANIFESTS.rglob("kustomization.yaml")
     }
-    others = {".", "base", "host-driver", "kubelet-dir"}
+    others = {".", "base", "host-driver", "kubelet-dir", "gpu-client"}
     assert {folder.removeprefix("overlays/") for folder in folders} == ON.keys() | others
 
 
 def test_the_kustomization_offers_every_component_in_an_order_that_works():
     with copy_of_manifests() as folder:
         offered = re.findall(r"^# +- (\S+)", (folder / "kustomization.yaml").read_text(), re.M)
-        assert kustomized(folder, "gpu-operator", offered) == in_order(rendered(EVERYTHING))
+        agent = EVERYTHING["agent"] | {"nodeSelector": {"nvidia.com/gpu.deploy.client": "true"}}
+        expected = in_order(rendered(EVERYTHING | {"agent": agent}))
+        assert kustomized(folder, "gpu-operator", offered) == expected
 
 
 def test_the_defaults_agree():

@@ -46,7 +46,7 @@ def test_one_node_is_tried_handed_over_and_handed_back(site):
     labels = [stage.node(it.name).labels for it in stage.nodes]
 
     said = site.shell(documented(GUIDE, "2. Ask")[0])
-    assert all(code in said for code in ("NotInstalled", "DriverOverlay", "OtherPlugin"))
+    assert all(code in said for code in ("NotInstalled", "OtherPlugin"))
 
     install(site, "kubectl")
     site.shell(TRIAL)

@@ -1,13 +1,17 @@
 """What kustomize renders, and whether a real API server takes it."""
 
+import re
 import shutil
 import tomllib
+from functools import cache
 from pathlib import Path
 
 import pytest
 import yaml
 
+from reslice.cli.doctor.pods import env_of
 from reslice.model.names import NAMESPACE
+from reslice.model.selectors import selector_from, selects
 from reslice.sandbox.client import ApiError
 from reslice.sandbox.deployment import objects_in
 from tests.support.helm import EVERYTHING, rendered
@@ -16,6 +20,7 @@ from tools.kustomizing import MANIFESTS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("accounts")]
 
+TOOLKIT, PAUSED = "nvidia.com/gpu.deploy.container-toolkit", "paused-for-driver-upgrade"
 KUSTOMIZATIONS = sorted(
     str(file.parent.relative_to(ROOT))
     for file in MANIFESTS.rglob("kustomization.yaml")
@@ -35,7 +40,7 @@ def try_pod(client, namespace, spec):
 
 @pytest.fixture(scope="module")
 def render(plane):
-    return lambda folder: list(yaml.safe_load_all(kubectl(plane, "kustomize", folder)))
+    return cache(lambda folder: list(yaml.safe_load_all(kubectl(plane, "kustomize", folder))))
 
 
 @pytest.mark.parametrize("folder", KUSTOMIZATIONS)
@@ -88,18 +93,54 @@ def test_both_processes_use_the_image_of_this_version(render):
         assert {pod["containers"][0]["image"] for pod in pods} == {f"reslice:{version}"}
 
 
-@pytest.mark.parametrize("overlay", ["host-driver", "gpu-operator"])
-def test_the_driver_root_is_the_hosts_and_follows_later_mounts(render, overlay):
-    pod = pod_of(render(f"manifests/overlays/{overlay}"), "DaemonSet")
+@pytest.mark.parametrize(
+    ("folder", "variable", "on_host"),
+    [
+        ("manifests", "RESLICE_HOST_ROOT", "/"),
+        ("manifests/overlays/gpu-operator", "RESLICE_HOST_ROOT", "/"),
+        ("manifests/overlays/gpu-operator", "RESLICE_DRIVER_ROOT", "/run/nvidia/driver"),
+    ],
+)
+def test_a_root_is_the_hosts_and_follows_later_mounts(render, folder, variable, on_host):
+    pod = pod_of(render(folder), "DaemonSet")
     (container,) = pod["containers"]
-    env = {variable["name"]: variable.get("value") for variable in container["env"]}
-    root = Path(env["RESLICE_DRIVER_ROOT"])
+    root = Path(env_of(pod)[variable])
     (mount,) = (m for m in container["volumeMounts"] if root.is_relative_to(m["mountPath"]))
     (volume,) = (v for v in pod["volumes"] if v["name"] == mount["name"])
 
-    on_host = volume["hostPath"]["path"] / root.relative_to(mount["mountPath"])
-    assert on_host == Path(env["RESLICE_HOST_DRIVER_ROOT"])
+    assert volume["hostPath"]["path"] / root.relative_to(mount["mountPath"]) == Path(on_host)
     assert mount["mountPropagation"] == "HostToContainer"
+
+
+def test_the_default_leaves_driver_and_strategy_to_each_node(render):
+    names = env_of(pod_of(render("manifests"), "DaemonSet"))
+    assert not [name for name in names if re.search("DRIVER_ROOT|STRATEGY|CDI_HOOK", name)]
+
+
+@pytest.mark.parametrize("folder", KUSTOMIZATIONS)
+@pytest.mark.parametrize(
+    ("labels", "runs"),
+    [
+        ({}, True),
+        ({"nvidia.com/gpu.workload.config": "container", TOOLKIT: "false"}, True),
+        ({"reslice.dev/agent": "false"}, False),
+        ({"nvidia.com/gpu.workload.config": "vm-passthrough"}, False),
+        ({"nvidia.com/gpu.workload.config": "vm-vgpu"}, False),
+        ({TOOLKIT: PAUSED}, False),
+        ({TOOLKIT: "false", "nvidia.com/gpu.deploy.operator-validator": PAUSED}, False),
+    ],
+    ids=str,
+)
+def test_where_the_agent_runs_whichever_label_marks_a_gpu_node(render, folder, labels, runs):
+    affinity = pod_of(render(folder), "DaemonSet")["affinity"]["nodeAffinity"]
+    terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    selectors = [selector_from(expressions=term["matchExpressions"]) for term in terms]
+    marks = {term["matchExpressions"][0]["key"] for term in terms}
+
+    assert len(marks) == 5
+    assert not any(selects(selector, labels) for selector in selectors)
+    for mark in marks:
+        assert any(selects(selector, labels | {mark: "true"}) for selector in selectors) == runs
 
 
 def test_the_planner_meets_the_restricted_pod_security_standard(plane, render):

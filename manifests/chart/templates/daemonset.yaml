@@ -26,32 +26,109 @@ spec:
                 operator: In
                 values:
                 - 'true'
-{{- if (not (eq .Values.driver.source "gpu-operator")) }}
+              - key: reslice.dev/agent
+                operator: NotIn
+                values:
+                - 'false'
+              - key: nvidia.com/gpu.workload.config
+                operator: NotIn
+                values:
+                - vm-passthrough
+                - vm-vgpu
+              - key: nvidia.com/gpu.deploy.operator-validator
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
+              - key: nvidia.com/gpu.deploy.container-toolkit
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
             - matchExpressions:
               - key: feature.node.kubernetes.io/pci-10de.present
                 operator: In
                 values:
                 - 'true'
+              - key: reslice.dev/agent
+                operator: NotIn
+                values:
+                - 'false'
+              - key: nvidia.com/gpu.workload.config
+                operator: NotIn
+                values:
+                - vm-passthrough
+                - vm-vgpu
+              - key: nvidia.com/gpu.deploy.operator-validator
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
+              - key: nvidia.com/gpu.deploy.container-toolkit
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
             - matchExpressions:
               - key: feature.node.kubernetes.io/pci-0302_10de.present
                 operator: In
                 values:
                 - 'true'
+              - key: reslice.dev/agent
+                operator: NotIn
+                values:
+                - 'false'
+              - key: nvidia.com/gpu.workload.config
+                operator: NotIn
+                values:
+                - vm-passthrough
+                - vm-vgpu
+              - key: nvidia.com/gpu.deploy.operator-validator
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
+              - key: nvidia.com/gpu.deploy.container-toolkit
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
             - matchExpressions:
               - key: feature.node.kubernetes.io/pci-0300_10de.present
                 operator: In
                 values:
                 - 'true'
-            - matchExpressions:
-              - key: cloud.google.com/gke-accelerator
-                operator: Exists
-{{- end }}
-{{- if (eq .Values.driver.source "gpu-operator") }}
+              - key: reslice.dev/agent
+                operator: NotIn
+                values:
+                - 'false'
+              - key: nvidia.com/gpu.workload.config
+                operator: NotIn
+                values:
+                - vm-passthrough
+                - vm-vgpu
+              - key: nvidia.com/gpu.deploy.operator-validator
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
               - key: nvidia.com/gpu.deploy.container-toolkit
                 operator: NotIn
                 values:
                 - paused-for-driver-upgrade
-{{- end }}
+            - matchExpressions:
+              - key: cloud.google.com/gke-accelerator
+                operator: Exists
+              - key: reslice.dev/agent
+                operator: NotIn
+                values:
+                - 'false'
+              - key: nvidia.com/gpu.workload.config
+                operator: NotIn
+                values:
+                - vm-passthrough
+                - vm-vgpu
+              - key: nvidia.com/gpu.deploy.operator-validator
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
+              - key: nvidia.com/gpu.deploy.container-toolkit
+                operator: NotIn
+                values:
+                - paused-for-driver-upgrade
       containers:
       - name: agent
         args:
@@ -63,9 +140,8 @@ spec:
         - name: RESLICE_DEVICE_LIST_STRATEGY
           value: cdi-annotations,cdi-cri
 {{- end }}
+{{- if (or (eq .Values.driver.source "gpu-operator") .Values.driver.root) }}
         - name: RESLICE_DRIVER_ROOT
-{{- if (and (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          value: /driver-root
 {{- end }}
 {{- if (and (eq .Values.driver.source "gpu-operator") (not .Values.driver.root)) }}
           value: /run/nvidia/driver
@@ -73,9 +149,8 @@ spec:
 {{- if .Values.driver.root }}
           value: {{ .Values.driver.root | base | print "/driver-parent/" | quote }}
 {{- end }}
+{{- if (or (eq .Values.driver.source "gpu-operator") .Values.driver.root) }}
         - name: RESLICE_HOST_DRIVER_ROOT
-{{- if (and (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          value: /
 {{- end }}
 {{- if (and (eq .Values.driver.source "gpu-operator") (not .Values.driver.root)) }}
           value: /run/nvidia/driver
@@ -83,6 +158,8 @@ spec:
 {{- if .Values.driver.root }}
           value: {{ .Values.driver.root | clean | quote }}
 {{- end }}
+        - name: RESLICE_HOST_ROOT
+          value: /driver-root
         - name: RESLICE_KUBELET_DIR
           value: /var/lib/kubelet
         - name: RESLICE_METRICS_ADDRESS
@@ -130,21 +207,21 @@ spec:
           periodSeconds: 2
           timeoutSeconds: 2
         volumeMounts:
-        - name: driver
-{{- if (and (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          mountPath: /driver-root
-{{- end }}
-{{- if (and (eq .Values.driver.source "gpu-operator") (not .Values.driver.root)) }}
-          mountPath: /run/nvidia
-{{- end }}
 {{- if .Values.driver.root }}
+        - name: driver
           mountPath: /driver-parent
-{{- end }}
           mountPropagation: HostToContainer
-{{- if (and (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
+{{- end }}
+        - name: host
+          mountPath: /driver-root
+          mountPropagation: HostToContainer
           readOnly: true
         - name: dev
           mountPath: /driver-root/dev
+{{- if (and (eq .Values.driver.source "gpu-operator") (not .Values.driver.root)) }}
+        - name: driver
+          mountPath: /run/nvidia
+          mountPropagation: HostToContainer
 {{- end }}
         - name: tmp
           mountPath: /tmp
@@ -170,11 +247,8 @@ spec:
         - name: RESLICE_DEVICE_LIST_STRATEGY
           value: cdi-annotations,cdi-cri
 {{- end }}
-{{- if .Values.agent.spare }}
+{{- if (or (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare) (and .Values.agent.spare .Values.driver.root)) }}
         - name: RESLICE_DRIVER_ROOT
-{{- end }}
-{{- if (and .Values.agent.spare (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          value: /driver-root
 {{- end }}
 {{- if (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare (not .Values.driver.root)) }}
           value: /run/nvidia/driver
@@ -182,11 +256,8 @@ spec:
 {{- if (and .Values.agent.spare .Values.driver.root) }}
           value: {{ .Values.driver.root | base | print "/driver-parent/" | quote }}
 {{- end }}
-{{- if .Values.agent.spare }}
+{{- if (or (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare) (and .Values.agent.spare .Values.driver.root)) }}
         - name: RESLICE_HOST_DRIVER_ROOT
-{{- end }}
-{{- if (and .Values.agent.spare (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          value: /
 {{- end }}
 {{- if (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare (not .Values.driver.root)) }}
           value: /run/nvidia/driver
@@ -195,6 +266,8 @@ spec:
           value: {{ .Values.driver.root | clean | quote }}
 {{- end }}
 {{- if .Values.agent.spare }}
+        - name: RESLICE_HOST_ROOT
+          value: /driver-root
         - name: RESLICE_KUBELET_DIR
           value: /var/lib/kubelet
         - name: RESLICE_METRICS_ADDRESS
@@ -240,24 +313,24 @@ spec:
           periodSeconds: 2
           timeoutSeconds: 2
         volumeMounts:
-        - name: driver
-{{- end }}
-{{- if (and .Values.agent.spare (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          mountPath: /driver-root
-{{- end }}
-{{- if (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare (not .Values.driver.root)) }}
-          mountPath: /run/nvidia
 {{- end }}
 {{- if (and .Values.agent.spare .Values.driver.root) }}
+        - name: driver
           mountPath: /driver-parent
-{{- end }}
-{{- if .Values.agent.spare }}
           mountPropagation: HostToContainer
 {{- end }}
-{{- if (and .Values.agent.spare (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
+{{- if .Values.agent.spare }}
+        - name: host
+          mountPath: /driver-root
+          mountPropagation: HostToContainer
           readOnly: true
         - name: dev
           mountPath: /driver-root/dev
+{{- end }}
+{{- if (and (eq .Values.driver.source "gpu-operator") .Values.agent.spare (not .Values.driver.root)) }}
+        - name: driver
+          mountPath: /run/nvidia
+          mountPropagation: HostToContainer
 {{- end }}
 {{- if .Values.agent.spare }}
         - name: tmp
@@ -282,21 +355,17 @@ spec:
         hostPath:
           path: /var/run/cdi
           type: DirectoryOrCreate
-{{- if (and (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
       - name: dev
         hostPath:
           path: /dev
           type: Directory
-{{- end }}
       - name: device-plugins
         hostPath:
           path: {{ .Values.kubelet.devicePluginsDir | clean | quote }}
           type: Directory
+{{- if (or (eq .Values.driver.source "gpu-operator") .Values.driver.root) }}
       - name: driver
         hostPath:
-{{- if (and (not (eq .Values.driver.source "gpu-operator")) (not .Values.driver.root)) }}
-          path: /
-          type: Directory
 {{- end }}
 {{- if (and (eq .Values.driver.source "gpu-operator") (not .Values.driver.root)) }}
           path: /run/nvidia
@@ -307,6 +376,10 @@ spec:
 {{- if (or (eq .Values.driver.source "gpu-operator") .Values.driver.root) }}
           type: DirectoryOrCreate
 {{- end }}
+      - name: host
+        hostPath:
+          path: /
+          type: Directory
       - name: pod-resources
         hostPath:
           path: {{ print .Values.kubelet.dir "/pod-resources" | clean | quote }}

@@ -1,4 +1,4 @@
-# The GPU Operator runs the driver in a container, and installs the container toolkit.
+# Pins what the agent would otherwise find on each node: the GPU Operator's driver container, and CDI.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -7,16 +7,6 @@ metadata:
 spec:
   template:
     spec:
-      affinity:
-        nodeAffinity:
-          requiredDuringSchedulingIgnoredDuringExecution:
-            nodeSelectorTerms:
-              - matchExpressions:
-                  - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-                  # The agent holds the driver open, so it leaves while the driver is replaced.
-                  - key: nvidia.com/gpu.deploy.container-toolkit
-                    operator: NotIn
-                    values: [paused-for-driver-upgrade]
       containers:
         - name: agent
           env:

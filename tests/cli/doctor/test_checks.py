@@ -97,6 +97,11 @@ WHOLE_POD["spec"]["containers"][0]["resources"]["limits"] = {"nvidia.com/gpu": "
 KEPT = sharing(devices={"profiles": ["1g.10gb"]}, resourceName="nvidia.com/gpu", replicas=1)
 ONLY_SINGLE = {"nvidia.com/gpu.product": SINGLE["nvidia.com/gpu.product"]}
 CDI = agents(RESLICE_DEVICE_LIST_STRATEGY="cdi-cri")
+TOOLKIT = daemon("nvidia-container-toolkit-daemonset", "n1")
+TOOLKIT["spec"]["containers"][0]["env"] = [
+    {"name": "CDI_ENABLED", "value": "true"},
+    {"name": "NVIDIA_RUNTIME_SET_AS_DEFAULT", "value": "false"},
+]
 FAULT = '[{"gpu":0,"uuid":"GPU-n1-0","xid":79}]'
 
 CASES = {
@@ -218,7 +223,24 @@ CASES = {
             AGENT,
             daemon_sets=agents(),
         ),
-        "warning DriverNotMounted, note NoMig, blocker OtherPlugin",
+        "note NoMig, blocker OtherPlugin",
+    ),
+    "GKE, and an agent that does not see the host": (
+        facts(node("n1", "", labels=GKE_L4), AGENT, daemon_sets=agents(RESLICE_HOST_ROOT="")),
+        "warning DriverNotMounted",
+    ),
+    "the Operator's CDI, found by the agent": (facts(AGENT, TOOLKIT, daemon_sets=agents()), ""),
+    "the Operator's CDI, and envvar by choice": (
+        facts(AGENT, TOOLKIT, daemon_sets=agents(RESLICE_DEVICE_LIST_STRATEGY="envvar")),
+        "blocker OperatorUsesCdi",
+    ),
+    "an Operator that can wait for the agent": (
+        facts(
+            node("n1", "", labels={"nvidia.com/gpu.deploy.client": "true"}),
+            *(AGENT, daemon("nvidia-driver-daemonset", "n1")),
+            daemon_sets=agents(),
+        ),
+        "note UpgradeDoesNotWait",
     ),
     "CDI on an old runtime": (
         facts(AGENT, daemon_sets=CDI, runtimes={"n1": "containerd://1.6.20"}),

@@ -138,7 +138,7 @@ def test_before_installing_it_tells_what_lies_ahead(before_installing):
     _, told = before_installing
 
     assert [f"{it['severity']} {code}" for code, it in told["administrator"].items()] == [
-        *("warning DriverNotReady", "note DriverOverlay", "note NotInstalled"),
+        *("warning DriverNotReady", "note NotInstalled"),
         *(
             "warning OtherMigManager",
             "warning SingleStrategy",
@@ -170,12 +170,13 @@ def test_a_stranger_can_be_given_the_rights_and_nothing_is_written(patient, befo
 
 @pytest.mark.cluster
 def test_the_printed_fixes_take_the_nodes_over(patient, before_installing):
+    pinned = "RESLICE_HOST_DRIVER_ROOT=/ RESLICE_DEVICE_LIST_STRATEGY=cdi-cri"
+    setting = f"kubectl -n reslice-system set env daemonset/reslice-agent {pinned}"
+    paste(patient.plane, [setting], patient.plane.kubeconfig)
     patient.cure("WrongDriverRoot")
-    mounts = patient.client.get(AGENTS)["spec"]["template"]["spec"]["containers"][0]["volumeMounts"]
-    assert [it["mountPath"] for it in mounts if it["name"] in ("driver", "dev")] == ["/run/nvidia"]
     patient.cure("RuntimeLacksCdi")
     patient.cure("DeviceListDiffers", "AgentNotScheduled")
-    assert patient.client.get(AGENTS)["metadata"]["generation"] == 4
+    assert patient.client.get(AGENTS)["metadata"]["generation"] == 5
 
     # All at once, from the text for people.
     text = run("doctor", "--kubeconfig", patient.kubeconfig).stdout

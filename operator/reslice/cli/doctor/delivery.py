@@ -1,4 +1,7 @@
-"""Checks that the agent's settings suit the nodes: where the driver is, the runtime, and CDI."""
+"""Checks that the agent's explicit settings suit the nodes: the driver, the runtime, and CDI.
+
+What is left unset, the agent finds out on each node, and reports there if it cannot.
+"""
 
 import json
 import re
@@ -8,11 +11,14 @@ from collections.abc import Iterator
 from reslice.cli.doctor.facts import GKE_ACCELERATOR, Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity, in_our_namespace, kubectl
 from reslice.cli.doctor.pods import env_of
-from reslice.model.records import Json
 
 _AGENT = "daemonset/reslice-agent"
+_HOST_ROOT = "RESLICE_HOST_ROOT"
 _STRATEGY = "RESLICE_DEVICE_LIST_STRATEGY"
+_HOOK = "RESLICE_CDI_HOOK"
 _ROOT = "RESLICE_HOST_DRIVER_ROOT"
+_OPERATORS_ROOT = "/run/nvidia/driver"
+_CLIENT_LABEL = "nvidia.com/gpu.deploy.client"
 _GKE_MOUNT = "/home/kubernetes/bin/nvidia:/usr/local/nvidia"
 _KEEP = "Make the same change where you keep your manifests."
 _STRATEGIES = frozenset({"envvar", "volume-mounts", "cdi-annotations", "cdi-cri"})
@@ -29,72 +35,81 @@ def driver(facts: Facts) -> Iterator[Finding]:
         look = (kubectl("-n", pod.namespace, "logs", pod.name, "--all-containers", "--tail=50"),)
         nodes = tuple(pod.node for pod in broken)
         yield Finding(Severity.WARNING, "DriverNotReady", message, nodes, look=look)
-    # Any pod at all: during an upgrade of the driver, some nodes have none.
-    overlay = "gpu-operator" if any(name in drivers for name in names) else "host-driver"
-    where = "runs in the GPU Operator's container" if overlay == "gpu-operator" else "is the host's"
-    if not facts.is_installed and overlay == "gpu-operator":
-        message = f"The driver {where}, so install with the overlay {overlay}."
-        edit = f"{facts.shipped.manifest_folder}/kustomization.yaml"
-        yield Finding(Severity.NOTE, "DriverOverlay", message, look=(Command(("cat", edit)),))
     if not (template := facts.agent_template):
         return
+    # Any pod at all: during an upgrade of the driver, some nodes have none.
+    in_container = any(name in drivers for name in names)
+    env = env_of(template)
     # A root of the user's own is none of our business, and one that works needs no change.
-    patches = facts.shipped.overlays
-    root = env_of(template).get(_ROOT, "/")
-    used = next((n for n, p in patches.items() if env_of(_pod_spec(p)).get(_ROOT) == root), overlay)
-    if used != overlay and not any(node.status.gpus for node, _ in facts.concerned):
-        message = f"The driver {where}, but the agent has the overlay {used}. {_KEEP}"
-        patch = json.dumps(_instead_of(patches[overlay], patches[used]), separators=(",", ":"))
-        fix = (in_our_namespace("patch", _AGENT, "-p", patch),)
+    is_wrong = env.get(_ROOT) == ("/" if in_container else _OPERATORS_ROOT)
+    if is_wrong and not any(node.status.gpus for node, _ in facts.concerned):
+        where = "runs in the GPU Operator's container" if in_container else "is the host's"
+        message = f"The driver {where}, but the agent is told that it is in {env[_ROOT]}. {_KEEP}"
+        fix = _leaving_to_the_agent(facts, _ROOT, "RESLICE_DRIVER_ROOT")
         yield Finding(Severity.BLOCKER, "WrongDriverRoot", message, fix=fix)
-
-
-def _pod_spec(daemon_set: Json) -> Json:
-    spec: Json = daemon_set["spec"]["template"]["spec"]
-    return spec
-
-
-def _instead_of(wanted: Json, used: Json) -> Json:
-    """A strategic merge patch that also takes the other overlay's mounts away."""
-
-    def swapped(new: Json, old: Json, field: str, key: str) -> Json:
-        gone = {item[key] for item in old[field]} - {item[key] for item in new[field]}
-        deletions = [{key: value, "$patch": "delete"} for value in sorted(gone)]
-        return new | {field: new[field] + deletions}
-
-    new, old = _pod_spec(wanted), _pod_spec(used)
-    agent = swapped(new["containers"][0], old["containers"][0], "volumeMounts", "mountPath")
-    spec = swapped(new, old, "volumes", "name") | {"containers": [agent]}
-    return {"spec": {"template": {"spec": spec}}}
+    all_labelled = all(_CLIENT_LABEL in node.labels for node in facts.gpu_nodes)
+    if in_container and all_labelled and _CLIENT_LABEL not in template.get("nodeSelector", {}):
+        message = (
+            "The agent leaves a node whose driver the GPU Operator replaces. With this selector, "
+            f"the Operator also waits until it has. {_KEEP}"
+        )
+        patch = {"spec": {"template": {"spec": {"nodeSelector": {_CLIENT_LABEL: "true"}}}}}
+        fix = (in_our_namespace("patch", _AGENT, "-p", json.dumps(patch)),)
+        yield Finding(Severity.NOTE, "UpgradeDoesNotWait", message, fix=fix)
 
 
 def device_lists(facts: Facts) -> Iterator[Finding]:
     if not (template := facts.agent_template):
         return
-    env = env_of(template)
-    ours = _strategies(env.get(_STRATEGY, "envvar"))
-    names = [node.name for node, _ in facts.concerned]
+    env, names = env_of(template), [node.name for node, _ in facts.concerned]
+    finds_out = bool(env.get(_HOST_ROOT))
+    ours = _strategies(env.get(_STRATEGY) or ("" if finds_out else "envvar"))
     without_cdi = [name for name in names if _lacks_cdi(facts.runtimes.get(name, ""))]
-    if without_cdi and all(strategy.startswith("cdi-") for strategy in ours):
+    if ours and without_cdi and all(strategy.startswith("cdi-") for strategy in ours):
         message = (
             f"The agent names devices only by CDI, which {facts.runtimes[without_cdi[0]]} ignores, "
             f"so containers would start without a GPU. {_KEEP}"
         )
         fix = (_setting(_STRATEGY, ",".join(["envvar", *sorted(ours)])),)
         yield Finding(Severity.BLOCKER, "RuntimeLacksCdi", message, tuple(without_cdi), fix)
-    else:
+    elif finding := _unlike_the_toolkit(facts, names, ours):
+        yield finding
+    elif ours:
         yield from _unlike_nvidias(facts, names, ours)
     toolkits = facts.daemons("toolkit")
     on_gke = [n.name for n, _ in facts.concerned if GKE_ACCELERATOR in n.labels]
     bare = [name for name in on_gke if name not in toolkits and facts.workloads]
     mounts = env.get("RESLICE_MOUNT", "").split()
-    if bare and not any(":/usr/local/nvidia" in mount for mount in mounts):
+    if bare and not finds_out and not any(":/usr/local/nvidia" in mount for mount in mounts):
         message = (
             "GKE's own plugin mounts the driver's libraries into each container, and no container "
             f"toolkit was found that would. {_KEEP}"
         )
         fix = (_setting("RESLICE_MOUNT", " ".join([*mounts, _GKE_MOUNT])),)
         yield Finding(Severity.WARNING, "DriverNotMounted", message, tuple(bare), fix)
+
+
+def _unlike_the_toolkit(facts: Facts, names: list[str], ours: frozenset[str]) -> Finding | None:
+    """With CDI on, the GPU Operator leaves runc the default runtime, which ignores `envvar`."""
+    toolkits = facts.daemons("toolkit")
+    nodes = [n for n in names if n in toolkits and toolkits[n].env.get("CDI_ENABLED") == "true"]
+    if not nodes or toolkits[nodes[0]].env.get("NVIDIA_RUNTIME_SET_AS_DEFAULT") != "false":
+        return None
+    if not ours or any(strategy.startswith("cdi-") for strategy in ours):
+        return None
+    message = (
+        f"The GPU Operator gives containers the driver by CDI, but the agent is told to use "
+        f"{','.join(sorted(ours))}, so they would start without it. {_KEEP}"
+    )
+    fix = _leaving_to_the_agent(facts, _STRATEGY, _HOOK)
+    return Finding(Severity.BLOCKER, "OperatorUsesCdi", message, tuple(nodes), fix)
+
+
+def _leaving_to_the_agent(facts: Facts, *variables: str) -> tuple[Command, ...]:
+    """Unset them. An agent that does not see the host gets no command: it needs an update."""
+    if not env_of(facts.agent_template or {"containers": []}).get(_HOST_ROOT):
+        return ()
+    return (in_our_namespace("set", "env", _AGENT, *(f"{variable}-" for variable in variables)),)
 
 
 def _unlike_nvidias(facts: Facts, names: list[str], ours: frozenset[str]) -> Iterator[Finding]:

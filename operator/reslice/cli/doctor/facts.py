@@ -118,8 +118,6 @@ class Shipped:
     crds: Mapping[str, Json]
     rights: Mapping[str, Sequence[Right]]
     """By ServiceAccount."""
-    overlays: Mapping[str, Json]
-    """By name, its patch for the agent's DaemonSet."""
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ def read_shipped() -> Shipped:
             if raw["kind"] == "CustomResourceDefinition"
         },
         rights,
-        {path.parent.name: _objects(path)[0] for path in manifests.glob("overlays/*/agent.yaml")},
     )
 
 
