@@ -14,6 +14,7 @@ from pathlib import Path
 
 from reslice.agent.changing.agenda import Agenda
 from reslice.agent.changing.changes import Changes
+from reslice.agent.changing.dry_run import DryRun
 from reslice.agent.changing.handover import Handover
 from reslice.agent.changing.pausing import Pausing
 from reslice.agent.changing.withholding import withheld
@@ -102,6 +103,7 @@ class Agent:
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
+        self._dry_run = DryRun(api, options.placeholder_image, self.woken.set)
         self._announcer = Announcer(api, options.node)
         self._pausing = Pausing(api, options.node, options.state_dir, enabled=options.pause_clients)
         self._standby = Standby(
@@ -127,6 +129,7 @@ class Agent:
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
             background += map(asyncio.create_task, (self._meter.run(), self._announcer.run()))
             background.append(asyncio.create_task(self._cluster.follow_spec(self._note_spec)))
+            background.append(asyncio.create_task(self._dry_run.run()))
             while True:
                 await self._pass_and_rest()
         finally:
@@ -286,6 +289,9 @@ class Agent:
             error=obstacle or sharing_flaw(node.spec, gpus_of(survey.readings)),
             other_plugin=other_plugin,
             shares=survey.shares,
+            placeholder_refusal=self._dry_run.refusal(
+                node, self._plugin.resources, serving=serving
+            ),
         )
         await self._report(node, status)
         undersized, offers = self._plugin.undersized, self._plugin.offers
