@@ -16,6 +16,7 @@ from reslice.planning.nodes.modes import settling
 from reslice.planning.nodes.progress import in_flight, next_plan_id
 from reslice.planning.nodes.sites import Site
 from reslice.planning.nodes.survey import Survey
+from reslice.planning.nodes.validator import candidates
 from reslice.planning.sharing.allotment import Allotment
 
 
@@ -54,7 +55,8 @@ def _outcome(site: Site, now: float = 0, is_wanted_whole: bool = False) -> _Outc
         )
     else:
         spaces = {g: _cleared(s) if s.closed else s for g, s in site.spaces.items()}
-        layouts = _layouts(survey, _with_ready_slices(survey, spaces, is_wanted_whole))
+        ready = _with_ready_slices(survey, spaces, policy.spec.keep_ready, is_wanted_whole)
+        layouts = _layouts(survey, _with_slice_for_validator(survey, ready))
         changes = _changes(survey, layouts)
         # An agent that is done with a plan destroys nothing more for it, unless it is retrying.
         is_news = (
@@ -132,13 +134,25 @@ def _drains(site: Site, changes: Iterable[Change]) -> dict[int, Layout]:
     return {index: layout for index, layout in drains.items() if layout}
 
 
-def _with_ready_slices(survey: Survey, spaces: Spaces, is_wanted_whole: bool) -> Spaces:
+def _with_slice_for_validator(survey: Survey, spaces: Spaces) -> Spaces:
+    """Keeps the smallest slice ready on a node that would fail the GPU Operator's validation."""
+    for profile, gpus in candidates(survey, spaces):
+        suited = {index: spaces[index] for index in gpus}
+        after = _with_ready_slices(survey, suited, {profile: 1}, is_wanted_whole=False)
+        if any(after[index].taken != suited[index].taken for index in gpus):
+            return {**spaces, **after}
+    return spaces
+
+
+def _with_ready_slices(
+    survey: Survey, spaces: Spaces, keep_ready: Mapping[str, int], is_wanted_whole: bool
+) -> Spaces:
     """Adds the slices of keepReady.
 
     All that exist are claimed before any is carved, or two profiles would displace each other.
     They move only where that leaves some out, and all would fit in another arrangement.
     """
-    if not survey.policy.spec.keep_ready:
+    if not keep_ready:
         return spaces
     # An error ends with the spec that caused it, so avoiding errors would swing between GPUs.
     spaces = {
@@ -148,7 +162,6 @@ def _with_ready_slices(survey: Survey, spaces: Spaces, is_wanted_whole: bool) ->
     if is_wanted_whole:
         spaces = {i: gpu.but(traits=Traits(Lock.POLICY)) for i, gpu in spaces.items()}
     # The scheduler would count such a slice against the debt, so it could never be withdrawn.
-    keep_ready = survey.policy.spec.keep_ready
     wanted = +Counter({p: count for p, count in keep_ready.items() if p not in survey.debt})
     ready = survey.idle_slices(spaces, wanted, {})
     missing = wanted - Counter(piece.instance.profile for piece in ready)
