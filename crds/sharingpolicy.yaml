@@ -78,7 +78,7 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: must not be in kubernetes.io, start with 'requests.' or
-                    be nvidia.com/mig-none; use a name such as example.com/gpu
+                    be nvidia.com/mig-none; use a name such as nvidia.com/gpu-shared
                   rule: '!self.matches(''kubernetes[.]io/|^requests[.]|^nvidia[.]com/mig-none$'')'
               replicas:
                 description: Time slices per device. A container that asks for several

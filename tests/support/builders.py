@@ -26,6 +26,10 @@ A100 = "NVIDIA A100-SXM4-40GB"
 H100 = "NVIDIA H100 80GB HBM3"
 RTX = "NVIDIA RTX PRO 6000 Blackwell Server Edition"
 REFUSED = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+RELEASED_STATUS = {
+    "conditions": [{"type": "Ready", "status": "True", "reason": "Sharing", "message": ""}]
+}
+"""Of a SharingPolicy, as a planner wrote it that knew no limit on a device's shares."""
 
 
 def _stamp(seconds):

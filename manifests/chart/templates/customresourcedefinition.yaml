@@ -426,7 +426,7 @@ spec:
                 type: string
                 x-kubernetes-validations:
                 - message: must not be in kubernetes.io, start with 'requests.' or be nvidia.com/mig-none;
-                    use a name such as example.com/gpu
+                    use a name such as nvidia.com/gpu-shared
                   rule: '!self.matches(''kubernetes[.]io/|^requests[.]|^nvidia[.]com/mig-none$'')'
               shareMiB:
                 description: The memory of one share. A device has as many shares as fit.

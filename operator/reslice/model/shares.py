@@ -24,7 +24,7 @@ _RESERVED = "kubernetes[.]io/|^requests[.]|^nvidia[.]com/mig-none$"
 """A kubelet registers neither of the first two. The last must never be on offer."""
 _NOT_RESERVED = (
     "must not be in kubernetes.io, start with 'requests.' or be nvidia.com/mig-none; "
-    "use a name such as example.com/gpu"
+    "use a name such as nvidia.com/gpu-shared"
 )
 ONE_UNIT = "set either replicas or shareMiB"
 

@@ -12,6 +12,13 @@ from reslice.model.policies import Conditions, NodeSelector, name_and_creation, 
 from reslice.model.records import Json, Record
 from reslice.model.shares import ONE_UNIT, GpuIndex, ProfileName, Terms
 
+MAX_MEMORY_SHARES = 1024
+"""Of one device. From Kubernetes 1.36 a pod's status lists each share that the pod holds, in about
+85 bytes, and is rewritten as their order changes. A container takes only one of a device's time
+slices, so `replicas` needs no such limit."""
+SHARE_LIMIT = "ShareLimit"
+"""The type of a condition."""
+
 _Model = Annotated[str, Field(min_length=1, max_length=96)]
 _GpuUuid = Annotated[str, Field(max_length=96, pattern="^GPU-")]
 
@@ -72,10 +79,22 @@ class Sharing:
     name: str
     created: float
     spec: SharingSpec
+    is_limited: bool = True
+    """Whether MAX_MEMORY_SHARES binds it. It does not bind a policy that was in force before."""
 
 
 def parse_sharing(raw: Json) -> Sharing:
-    return Sharing(*name_and_creation(raw), SharingSpec.model_validate(raw.get("spec") or {}))
+    spec = SharingSpec.model_validate(raw.get("spec") or {})
+    return Sharing(*name_and_creation(raw), spec, _is_limited(raw.get("status")))
+
+
+def _is_limited(status: object) -> bool:
+    """The first status that a planner writes says so. One from before the limit says nothing."""
+    try:
+        conditions = SharingStatus.model_validate(status or {}).conditions
+    except ValueError:
+        return True
+    return not conditions or any((c.type, c.status) == (SHARE_LIMIT, "True") for c in conditions)
 
 
 def may_wait_for_devices(pod: Pod) -> bool:

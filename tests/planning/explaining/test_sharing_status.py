@@ -75,7 +75,7 @@ def status(world, name="shared"):
         (
             [node("n1", "whole"), node("n2", "whole"), sharing(shareMiB=1)],
             f"False TooManyShares: Refused on n1, n2: its list of {SHARED} would take 5.5 MiB, "
-            "and the kubelet accepts 4; shareMiB: 2 fits.",
+            "and the kubelet accepts 4; shareMiB: 128 fits.",
         ),
         (
             [node("n1", "whole"), node("n2", notes={"status-error": "no driver"}), FOUR, UNMANAGED],

@@ -11,7 +11,7 @@ from reslice.model.nodes import parse_node
 from reslice.model.shares import MAX_RULES
 from reslice.model.sharing import parse_sharing
 from reslice.planning.sharing.allotment import allot
-from tests.support.builders import node, sharing
+from tests.support.builders import RELEASED_STATUS, node, sharing
 
 SHARED = "nvidia.com/gpu.shared"
 EIGHT = parse_node(node("n1", *["whole"] * 8))
@@ -75,7 +75,7 @@ FIRST_TWO = sharing("old", age=9999, shareMiB=1024, devices={"gpus": [0, 1]})
         (
             {"shareMiB": 1, "resourceName": "a.b/c"},
             "TooManyShares: its list of a.b/c would take 32.8 MiB, and the kubelet accepts 4; "
-            "shareMiB: 16 fits",
+            "shareMiB: 128 fits",
         ),
     ],
 )
@@ -97,9 +97,8 @@ def test_the_unit_that_a_refusal_names_fits_and_the_next_finer_one_does_not(unit
 
 
 def test_no_unit_is_named_that_would_conflict_with_an_older_policys():
-    found = allotted(
-        sharing("old", age=9999, shareMiB=4, devices={"gpus": [0]}), sharing(shareMiB=4)
-    )
+    old = sharing("old", age=9999, shareMiB=4, devices={"gpus": [0]}) | {"status": RELEASED_STATUS}
+    found = allotted(old, sharing(shareMiB=4))
     assert found.refusals["shared"].message.endswith("; use another resourceName")
 
 

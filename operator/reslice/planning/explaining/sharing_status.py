@@ -11,13 +11,13 @@ from reslice.model.nodes import Node
 from reslice.model.policies import Condition, MigMode, Policy, condition
 from reslice.model.selectors import selects
 from reslice.model.shares import Rule, rule_for, shape_of
-from reslice.model.sharing import Sharing, SharingStatus
+from reslice.model.sharing import MAX_MEMORY_SHARES, SHARE_LIMIT, Sharing, SharingStatus
 from reslice.model.text import counted, listed
 from reslice.planning.decisions import Plan
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.ownership import claimants
 from reslice.planning.nodes.survey import OTHER_PLUGIN
-from reslice.planning.sharing.allotment import Allotment, Refusal, allot
+from reslice.planning.sharing.allotment import Allotment, Refusal, allot, over_limit
 from reslice.planning.snapshot import Snapshot
 
 
@@ -30,6 +30,8 @@ class _Finding:
     """Those that it selects."""
     applies: bool
     refusal: Refusal | None
+    excess: str | None = None
+    """It applies although it breaks the limit on a device's shares."""
     devices: int = 0
     shares: int = 0
     may_grow: bool = False
@@ -75,6 +77,8 @@ def _finding(policy: Sharing, node: Node, allotment: Allotment, carver: Policy |
     own = next((rule for rule in rules if rule.policy == policy.name), None)
     selected = [gpu for gpu in node.status.gpus if devices.selects(gpu)]
     found = _Finding(node, selected, own is not None, allotment.refusals.get(policy.name))
+    if own and not policy.is_limited:
+        found.excess = over_limit(own, rules[: rules.index(own)], node.status.gpus)
     for gpu in node.status.gpus:
         _count_devices(found, gpu, rules, own, policy.spec.resource_name)
     for gpu in selected:
@@ -134,7 +138,7 @@ def _status(policy: Sharing, findings: Sequence[_Finding], plan: Plan) -> Sharin
         nodes=sum(found.applies for found in findings),
         devices=sum(found.devices for found in findings),
         shares=sum(found.shares for found in findings),
-        conditions=(ready, overlap, _reshaping(findings)),
+        conditions=(ready, overlap, _reshaping(findings), _share_limit(policy, findings)),
     )
 
 
@@ -232,6 +236,20 @@ def _reshaping(findings: Sequence[_Finding]) -> Condition:
         f"{listed(places, 5)}. A device in use keeps its old one until it is empty."
     )
     return condition("Reshaping", True, "AwaitingDevices", message)
+
+
+def _share_limit(policy: Sharing, findings: Sequence[_Finding]) -> Condition:
+    """`parse_sharing` reads this back, so its status must never change."""
+    limit = f"{MAX_MEMORY_SHARES} shares of memory for each device"
+    if policy.is_limited:
+        return condition(SHARE_LIMIT, True, "Enforced", f"It may make up to {limit}.")
+    if excesses := [(found.node.name, found.excess) for found in findings if found.excess]:
+        message = (
+            "The policy is older than the limit, and stays in force. But from Kubernetes 1.36, a "
+            f"pod's status lists every share that it holds. On {_by_cause(excesses)}."
+        )
+        return condition(SHARE_LIMIT, False, "Exceeded", message)
+    return condition(SHARE_LIMIT, False, "Exempt", f"It is older than the limit of {limit}.")
 
 
 def _by_cause(causes: Iterable[tuple[str, str]]) -> str:

@@ -10,7 +10,7 @@ from reslice.model.limits import MAX_SHARED_RESOURCES
 from reslice.model.nodes import Node
 from reslice.model.selectors import selects
 from reslice.model.shares import MAX_MEBIBYTES, MAX_RULES, Rule, Terms, memory_of, rule_for
-from reslice.model.sharing import Sharing
+from reslice.model.sharing import MAX_MEMORY_SHARES, Sharing
 
 
 class Refusal(NamedTuple):
@@ -39,10 +39,10 @@ def allot(node: Node, policies: Iterable[Sharing]) -> Allotment:
     refusals = {}
     for policy in sorted(policies, key=lambda policy: (policy.created, policy.name)):
         rule = _rule(policy, node)
-        if rule and (refusal := _refusal(rule, rules, node.status.gpus)):
+        if rule and (refusal := _refusal(rule, rules, node.status.gpus, policy.is_limited)):
             refusals[policy.name] = refusal
             old = next((old for old in node.spec.sharing if old.policy == policy.name), None)
-            rule = None if not old or _refusal(old, rules, node.status.gpus) else old
+            rule = None if not old or _flaw(old, rules, node.status.gpus) else old
         rules += [rule] if rule else []
     return Allotment(tuple(rules), _resources(node, rules), refusals)
 
@@ -73,8 +73,16 @@ def devices_under(
     ]
 
 
-def _refusal(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
-    refusal = _flaw(rule, older, gpus)
+def over_limit(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> str | None:
+    """What the limit on a device's shares would say against a rule that is in force."""
+    refusal = _refusal(rule, older, gpus, is_limited=True)
+    return refusal.message if refusal else None
+
+
+def _refusal(
+    rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu], is_limited: bool
+) -> Refusal | None:
+    refusal = _flaw(rule, older, gpus) or (_excess(rule, older, gpus) if is_limited else None)
     if refusal and refusal.reason == "TooManyShares":
         return refusal._replace(message=f"{refusal.message}; {_remedy(rule, older, gpus)}")
     return refusal
@@ -103,12 +111,24 @@ def _flaw(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | N
     return None
 
 
+def _excess(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
+    shapes = (rule.shape(memory_of(*device)) for device in devices_under(rule, older, gpus))
+    most = max((shape.shares for shape in shapes if shape and shape.by_memory), default=0)
+    if most <= MAX_MEMORY_SHARES:
+        return None
+    message = (
+        f"a device has {most} shares of {rule.share_mib} MiB, and the limit is {MAX_MEMORY_SHARES}"
+    )
+    return Refusal("TooManyShares", message)
+
+
 def _remedy(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> str:
     """The nearest power of two that nothing else would be said against."""
     powers = [1 << power for power in range(MAX_MEBIBYTES.bit_length())]
     field, name = ("share_mib", "shareMiB") if rule.share_mib else ("replicas", "replicas")
     for value in powers if rule.share_mib else reversed(powers):
-        if not _flaw(rule.model_copy(update={field: value}), older, gpus):
+        other = rule.model_copy(update={field: value})
+        if not (_flaw(other, older, gpus) or _excess(other, older, gpus)):
             return f"{name}: {value} fits"
     return "use another resourceName"
 
