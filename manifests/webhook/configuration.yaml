@@ -2,6 +2,9 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: reslice
+  annotations:
+    # Or AKS would add its own namespaces to the selector, and each later apply would conflict.
+    admissions.enforcer/disabled: "true"
 webhooks:
   - name: pods.reslice.dev
     admissionReviewVersions: [v1]
@@ -20,22 +23,33 @@ webhooks:
         - key: kubernetes.io/metadata.name
           operator: NotIn
           values: [kube-system, kube-public, kube-node-lease, reslice-system]
+        - {key: kubernetes.azure.com/managedby, operator: NotIn, values: [aks]}
     matchConditions:
-      - name: default-scheduler
-        expression: object.spec.?schedulerName.orValue('default-scheduler') == 'default-scheduler'
-      # An update is sent only when `kubectl apply` puts a translated request back.
-      - name: translated-if-updated
+      # Shares can have any name. They matter only if the pod has a toleration of that name, as
+      # ExtendedResourceToleration adds. Volcano serves its own names itself.
+      - name: created-with-gpus
         expression: >-
-          request.operation == 'CREATE'
-          || 'reslice.dev/request' in oldObject.metadata.?annotations.orValue({})
-      - name: asks-for-gpus
-        expression: >-
-          (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+          request.operation != 'CREATE'
+          || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
             [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})]
-              .exists(names, names.exists(name,
-                name.startsWith('reslice.dev/gpu-') || name.startsWith('volcano.sh/vgpu-')
-                || request.operation == 'CREATE'
-                  && (name == 'nvidia.com/gpu' || name.startsWith('nvidia.com/mig-')))))
-          || request.operation == 'CREATE'
-            && ['reslice.dev/request', 'reslice.dev/assignment'].exists(key,
-              key in object.metadata.?annotations.orValue({}))
+              .exists(names, names.exists(name, name.startsWith('volcano.sh/vgpu-')
+                ? object.spec.?schedulerName.orValue('') != 'volcano'
+                : name.startsWith('reslice.dev/gpu-')
+                  || name == 'nvidia.com/gpu' || name.startsWith('nvidia.com/mig-')
+                  || name.contains('/') && object.spec.?tolerations.orValue([])
+                    .exists(toleration, toleration.?key.orValue('') == name))))
+          || ['reslice.dev/request', 'reslice.dev/assignment'].exists(key,
+            key in object.metadata.?annotations.orValue({}))
+      # `kubectl apply` puts a translated request back, and takes an added toleration away.
+      - name: updated-to-as-written
+        expression: >-
+          request.operation != 'UPDATE'
+          || 'reslice.dev/request' in oldObject.metadata.?annotations.orValue({})
+            && (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+              [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})]
+                .exists(names, names.exists(name,
+                  name.startsWith('reslice.dev/gpu-') || name.startsWith('volcano.sh/vgpu-'))))
+          || size(object.spec.?tolerations.orValue([])
+              .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))
+            < size(oldObject.spec.?tolerations.orValue([])
+              .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))

@@ -71,3 +71,9 @@ def test_with_cert_manager_it_mounts_the_certificate_and_may_touch_no_secret(pla
     assert objects["Certificate", injected]["spec"]["secretName"] == secret
     assert "pods" in granted
     assert not granted & {"secrets", "mutatingwebhookconfigurations"}
+
+
+@pytest.mark.parametrize("components", ["webhook", "webhook, webhook/cert-manager"])
+def test_aks_is_told_to_leave_the_configuration_alone(render, components):
+    configuration = render(components)["MutatingWebhookConfiguration", "reslice"]
+    assert configuration["metadata"]["annotations"]["admissions.enforcer/disabled"] == "true"

@@ -112,6 +112,20 @@ def test_another_schedulers_pod_and_an_invalid_one_are_left_alone(pod):
     assert admit(pod, SHARED, True) == (pod, [])
 
 
+@pytest.mark.parametrize("limits", [{MEMORY: "8Gi"}, {SLICE: 1}])
+def test_a_pod_of_gkes_scheduler_is_translated_and_gated(limits):
+    pod = admitted(ORDERED, limits, schedulerName="gke.io/optimize-utilization-scheduler").pod
+    assert (parse_pod(pod).slices, gates(pod)) == ({"1g.10gb": 1}, [GATE])
+
+
+@pytest.mark.parametrize(
+    ("name", "is_ours"), [("packing", True), ("default-scheduler", True), ("other", False)]
+)
+def test_the_names_of_kube_scheduler_can_be_set(name, is_ours):
+    pod = admit(new_pod({MEMORY: "8Gi"}, schedulerName=name), CARVED, True, 1, {"packing"}).pod
+    assert bool(parse_pod(pod).wish) == is_ours
+
+
 @pytest.mark.parametrize(
     ("text", "is_read"),
     [("45m", True), (" 1H 30M\n", True), ("45", False), ("45 min", False), ("1,5h", False)],

@@ -5,9 +5,10 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: reslice
+  annotations:
+    admissions.enforcer/disabled: 'true'
 {{- end }}
 {{- if .Values.webhook.certManager }}
-  annotations:
     cert-manager.io/inject-ca-from: reslice-system/reslice-webhook
 {{- end }}
 {{- if (or .Values.webhook.certManager .Values.webhook.enabled) }}
@@ -22,23 +23,33 @@ webhooks:
       path: /pods
   failurePolicy: Ignore
   matchConditions:
-  - name: default-scheduler
-    expression: object.spec.?schedulerName.orValue('default-scheduler') == 'default-scheduler'
-  - name: translated-if-updated
-    expression: request.operation == 'CREATE' || 'reslice.dev/request' in oldObject.metadata.?annotations.orValue({})
-  - name: asks-for-gpus
+  - name: created-with-gpus
     expression: |-
-      (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+      request.operation != 'CREATE' || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
 
         [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})]
-          .exists(names, names.exists(name,
-            name.startsWith('reslice.dev/gpu-') || name.startsWith('volcano.sh/vgpu-')
-            || request.operation == 'CREATE'
-              && (name == 'nvidia.com/gpu' || name.startsWith('nvidia.com/mig-')))))
-      || request.operation == 'CREATE'
+          .exists(names, names.exists(name, name.startsWith('volcano.sh/vgpu-')
+            ? object.spec.?schedulerName.orValue('') != 'volcano'
+            : name.startsWith('reslice.dev/gpu-')
+              || name == 'nvidia.com/gpu' || name.startsWith('nvidia.com/mig-')
+              || name.contains('/') && object.spec.?tolerations.orValue([])
+                .exists(toleration, toleration.?key.orValue('') == name))))
+      || ['reslice.dev/request', 'reslice.dev/assignment'].exists(key,
 
-        && ['reslice.dev/request', 'reslice.dev/assignment'].exists(key,
-          key in object.metadata.?annotations.orValue({}))
+        key in object.metadata.?annotations.orValue({}))
+  - name: updated-to-as-written
+    expression: |-
+      request.operation != 'UPDATE' || 'reslice.dev/request' in oldObject.metadata.?annotations.orValue({})
+
+        && (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+          [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})]
+            .exists(names, names.exists(name,
+              name.startsWith('reslice.dev/gpu-') || name.startsWith('volcano.sh/vgpu-'))))
+      || size(object.spec.?tolerations.orValue([])
+
+          .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))
+        < size(oldObject.spec.?tolerations.orValue([])
+          .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))
   namespaceSelector:
     matchExpressions:
     - key: kubernetes.io/metadata.name
@@ -48,6 +59,10 @@ webhooks:
       - kube-public
       - kube-node-lease
       - reslice-system
+    - key: kubernetes.azure.com/managedby
+      operator: NotIn
+      values:
+      - aks
   reinvocationPolicy: IfNeeded
   rules:
   - apiGroups:

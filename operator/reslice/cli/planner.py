@@ -6,6 +6,7 @@ import typer
 
 from reslice.cli.daemons import MetricsAddress, ProbeAddress, run_daemon
 from reslice.cli.logs import LogFormat, LogFormatOption
+from reslice.cli.schedulers import USUAL_NAMES, SchedulerNames, scheduler_names_in
 
 
 def command(
@@ -24,6 +25,7 @@ def command(
             "once, so no two running planners may share one. Default: unique to this process.",
         ),
     ] = None,
+    scheduler_names: SchedulerNames = USUAL_NAMES,
     probe_address: ProbeAddress = None,
     metrics_address: MetricsAddress = None,
     log_format: LogFormatOption = LogFormat.TEXT,
@@ -40,5 +42,6 @@ def command(
         nominate=nominate,
         probe_address=probe_address,
         metrics_address=metrics_address,
+        scheduler_names=scheduler_names_in(scheduler_names),
     )
     run_daemon(planner, log_format)

@@ -1,6 +1,6 @@
 """The part of a Pod that decisions depend on."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import IntEnum
@@ -14,12 +14,14 @@ from reslice.model.durations import parse_duration
 from reslice.model.limits import MAX_NOMINATION
 from reslice.model.names import (
     ASSIGNMENT_ANNOTATION,
+    DEFAULT_SCHEDULER,
     DURATION_ANNOTATION,
     GATE,
     MOVABLE_ANNOTATION,
     NAMESPACE,
     NOMINATION_ANNOTATION,
     PLACEHOLDER_LABEL,
+    SCHEDULER_NAMES,
     WISH_ANNOTATION,
 )
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
@@ -27,8 +29,6 @@ from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
 from reslice.model.selectors import labels_of
 from reslice.model.wishes import Wish, decode_wish
-
-DEFAULT_SCHEDULER = "default-scheduler"
 
 
 class Nomination(Record):
@@ -104,7 +104,7 @@ class Pod:
         return self.nominated_node is not None and self.nominated_node == self.nomination.node
 
 
-def parse_pod(raw: Json) -> Pod:
+def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> Pod:
     """Also reads a pod typed by hand, which lacks all that the API server fills in."""
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
     namespace, name = metadata.get("namespace") or "default", metadata["name"]
@@ -144,11 +144,17 @@ def parse_pod(raw: Json) -> Pod:
         assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
         duration=duration,
         started=(_seconds(status.get("startTime")) or None) if has_devices else None,
-        has_own_scheduler=(spec.get("schedulerName") or DEFAULT_SCHEDULER) != DEFAULT_SCHEDULER,
+        has_own_scheduler=has_own_scheduler(spec, scheduler_names),
         tenure=_tenure(metadata, notes, spec) if slices else Tenure.FIXED,
         may_preempt=spec.get("preemptionPolicy") != "Never",
         leaves_at=_seconds(deleted) if deleted else 0,
     )
+
+
+def has_own_scheduler(spec: Json, scheduler_names: Container[str]) -> bool:
+    """Whether another scheduler than kube-scheduler, which has these names, binds the pod."""
+    name = spec.get("schedulerName") or DEFAULT_SCHEDULER
+    return name != DEFAULT_SCHEDULER and name not in scheduler_names
 
 
 def effective_request(spec: Json) -> dict[str, int]:

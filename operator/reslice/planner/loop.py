@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
 
 from reslice.kube.api import (
@@ -21,6 +21,7 @@ from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import is_tampered
 from reslice.model.budgets import parse_budget
+from reslice.model.names import SCHEDULER_NAMES
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import EvictionMode
@@ -62,7 +63,9 @@ class Planner:
         nominate: bool,
         term: Callable[[], Api | None] | None = None,
         metrics: PlannerMetrics | None = None,
+        scheduler_names: Container[str] = SCHEDULER_NAMES,
     ) -> None:
+        self._scheduler_names = scheduler_names
         self._api = api
         self._pulse = pulse
         self._nominate = nominate
@@ -173,7 +176,7 @@ class Planner:
         return True
 
     def _relevant_pod(self, raw: Json) -> Pod | None:
-        pod = parse_pod(raw)
+        pod = parse_pod(raw, self._scheduler_names)
         self._metrics.note_pod(pod, self._settings.sharing.values, is_live=self._pods.synced)
         return pod if pod.node or may_wait_for_devices(pod) else None
 

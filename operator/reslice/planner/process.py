@@ -2,13 +2,21 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from http import HTTPStatus
 
 from reslice.kube.api import GEOMETRIES_ONLY, POLICIES, Api, ApiError
 from reslice.kube.hosting import Host, hosted
 from reslice.kube.lease import Lease
 from reslice.kube.metrics import serve
-from reslice.model.names import GROUP, NAMESPACE, PLANNER_LEASE, POLICY_PLURAL, VERSION
+from reslice.model.names import (
+    GROUP,
+    NAMESPACE,
+    PLANNER_LEASE,
+    POLICY_PLURAL,
+    SCHEDULER_NAMES,
+    VERSION,
+)
 from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.writer import RETRY_SECONDS
@@ -19,27 +27,36 @@ _log = logging.getLogger(__name__)
 
 
 async def run_planner(
-    *, identity: str, nominate: bool, probe_address: str | None, metrics_address: str | None = None
+    *,
+    identity: str,
+    nominate: bool,
+    probe_address: str | None,
+    metrics_address: str | None = None,
+    scheduler_names: Container[str] = SCHEDULER_NAMES,
 ) -> None:
     metrics = PlannerMetrics()
     serving = (
         asyncio.create_task(serve(metrics_address, metrics.render)) if metrics_address else None
     )
     try:
-        await _run(identity, nominate, probe_address, metrics)
+        await _run(identity, nominate, probe_address, metrics, scheduler_names)
     finally:
         if serving:
             serving.cancel()
 
 
 async def _run(
-    identity: str, nominate: bool, probe_address: str | None, metrics: PlannerMetrics
+    identity: str,
+    nominate: bool,
+    probe_address: str | None,
+    metrics: PlannerMetrics,
+    scheduler_names: Container[str],
 ) -> None:
     async with hosted(probe_address) as host:
         if not await _wait_for_crd(host):
             return
         lease = Lease(host.api, PLANNER_LEASE, identity, host.pulse)
-        planner = Planner(host.api, host.pulse, nominate, lease.term, metrics)
+        planner = Planner(host.api, host.pulse, nominate, lease.term, metrics, scheduler_names)
 
         async def run() -> None:
             async with asyncio.TaskGroup() as tasks:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
@@ -12,8 +12,14 @@ from reslice.model.assignments import decode_assignment
 from reslice.model.constraints import REQUIRED, parse_constraints
 from reslice.model.durations import parse_duration
 from reslice.model.limits import MAX_WISH
-from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, WISH_ANNOTATION
-from reslice.model.pods import DEFAULT_SCHEDULER, effective_request
+from reslice.model.names import (
+    ASSIGNMENT_ANNOTATION,
+    DURATION_ANNOTATION,
+    GATE,
+    SCHEDULER_NAMES,
+    WISH_ANNOTATION,
+)
+from reslice.model.pods import effective_request, has_own_scheduler
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
@@ -23,6 +29,7 @@ from reslice.planning.sizing import Catalogue
 from reslice.planning.sizing.packing import Devices
 from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.requests import is_translatable, read_request, written_in
+from reslice.webhook.tolerations import with_gpu_toleration, with_toleration_kept
 
 NO_PLANNER = "reslice's planner is not running, so this pod gets no assigned GPU and may wait"
 _DEFAULTS_ANNOTATION = "kubernetes.io/limit-ranger"
@@ -44,11 +51,27 @@ class Admitted(NamedTuple):
         return [*sizes, "gated"] if is_gated else sizes
 
 
-def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: int = 1) -> Admitted:
+def admit(
+    original: Json,
+    catalogue: Catalogue,
+    may_gate: bool,
+    memory_factor: int = 1,
+    scheduler_names: Container[str] = SCHEDULER_NAMES,
+) -> Admitted:
     """A new pod. One that was translated before is translated afresh. Raises ImpossibleError."""
-    if not _concerns_us(original["spec"]):
+    if not _is_sound(original["spec"]):
         return Admitted(original, [])
-    pod = _editable(original)
+    shared = _shared_resources(catalogue)
+
+    def is_slice_or_share(resource: str) -> bool:
+        return resource.startswith(MIG_PREFIX) or resource in shared
+
+    if has_own_scheduler(original["spec"], scheduler_names):
+        return Admitted(with_gpu_toleration(original, is_slice_or_share), [])
+    # Before the request is sized, so that the tainted nodes count.
+    pod = _editable(
+        with_gpu_toleration(original, lambda name: is_slice_or_share(name) or is_translatable(name))
+    )
     spec, notes = pod["spec"], pod["metadata"]["annotations"]
     _forget_assignment(spec, notes.pop(ASSIGNMENT_ANNOTATION, None))
     _restore_request(spec, notes.pop(WISH_ANNOTATION, None), notes.get(_DEFAULTS_ANNOTATION, ""))
@@ -72,10 +95,10 @@ def admit(original: Json, catalogue: Catalogue, may_gate: bool, memory_factor: i
 
 
 def readmit(original: Json, stored: Json) -> Admitted:
-    """An update. `kubectl apply` puts back the request and the affinity as they were written."""
-    if not _concerns_us(original["spec"]):
+    """An update. `kubectl apply` puts back request, affinity and tolerations as written."""
+    if not _is_sound(original["spec"]):
         return Admitted(original, [])
-    pod = _editable(original)
+    pod = _editable(with_toleration_kept(original, stored))
     notes, unpinned = stored["metadata"].get("annotations") or {}, copy.deepcopy(stored["spec"])
     _forget_assignment(unpinned, notes.get(ASSIGNMENT_ANNOTATION))
     if required_nodes(unpinned) and required_nodes(pod["spec"]) == required_nodes(unpinned):
@@ -90,11 +113,14 @@ def readmit(original: Json, stored: Json) -> Admitted:
     return Admitted({**original, "spec": pod["spec"]}, [])
 
 
-def _concerns_us(spec: Json) -> bool:
+def _is_sound(spec: Json) -> bool:
     """The API server validates a pod only after this, and has the better words for a broken one."""
     names = [container["name"] for container in spec.get("containers") or ()]
-    is_sound = 0 < len(names) == len(set(names)) and all(len(name) <= 63 for name in names)
-    return is_sound and (spec.get("schedulerName") or DEFAULT_SCHEDULER) == DEFAULT_SCHEDULER
+    return 0 < len(names) == len(set(names)) and all(len(name) <= 63 for name in names)
+
+
+def _shared_resources(catalogue: Catalogue) -> set[str]:
+    return {policy.spec.resource_name for policy in catalogue.settings.sharing}
 
 
 def _editable(pod: Json) -> Json:
@@ -109,8 +135,7 @@ def _containers(spec: Json) -> list[Json]:
 def _translate(
     pod: Json, wish: Wish, devices: Devices, written: _Written, catalogue: Catalogue
 ) -> list[str]:
-    spec = pod["spec"]
-    shared = {policy.spec.resource_name for policy in catalogue.settings.sharing}
+    spec, shared = pod["spec"], _shared_resources(catalogue)
     for name in effective_request(spec):
         if _is_plain(name) or name in shared:
             raise ImpossibleError(

@@ -64,6 +64,13 @@ def test_nothing_is_preempted_for(waiting):
     assert chosen(PREEMPT, two_gpus(), waiting) == {}
 
 
+def test_a_pod_of_gkes_scheduler_preempts_like_one_of_the_default_scheduler():
+    renamed = urgent("p", FULL, schedulerName="gke.io/optimize-utilization-scheduler")
+    assert (
+        chosen(PREEMPT, two_gpus(), renamed) == chosen(PREEMPT, two_gpus(), urgent("p", FULL)) != {}
+    )
+
+
 @pytest.mark.parametrize(
     "holder",
     [

@@ -3,12 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from reslice.model.constraints import Constraints
+from reslice.model.names import GPU_TAINT
 from reslice.model.nodes import Node
 from reslice.model.selectors import NodeTerm, Requirement, Selector, Taint, Toleration
 from reslice.planning.bitsets import union
 from reslice.planning.filters.objections import Objection, saying
 
 _CORDON = Taint("node.kubernetes.io/unschedulable", "", "NoSchedule")
+_GPU_TAINT_REMEDY = (
+    f"Give it the toleration {{key: {GPU_TAINT}, operator: Exists}}. Where pods with whole GPUs "
+    "get that by themselves, reslice's webhook adds it to other new GPU pods"
+)
 _CORDONED = saying("is cordoned")
 _NOT_READY = saying("is not ready")
 _NOT_SELECTED = saying("does not match the pod's node selector")
@@ -110,7 +115,8 @@ class NodeSets:
 
         def describe(position: int) -> str:
             taint = next(filter(repels, nodes[position].taints))
-            return f"has the taint {taint.key}, which the pod does not tolerate"
+            text = f"has the taint {taint.key}, which the pod does not tolerate"
+            return f"{text}. {_GPU_TAINT_REMEDY}" if taint.key == GPU_TAINT else text
 
         tainted = union(self._tainted[taint] for taint in filter(repels, self._tainted))
         found = self._by_tolerations[tolerations] = [
