@@ -2,6 +2,7 @@
 
 import re
 
+from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 
 LATE_SECONDS = 10
@@ -9,12 +10,23 @@ LATE_SECONDS = 10
 ANSWER_SECONDS = 30
 SKEW_SECONDS = 10
 """How far another planner's clock may have been ahead."""
+SWITCH_SECONDS = 75
+"""For a minute, an agent may wait for the GPU's other clients to go."""
 
 _PLAN_ID = re.compile(r"([0-9]{1,12})-([0-9]{1,12})")
 
 
 def in_flight(node: Node) -> bool:
     return node.spec.plan is not None and node.spec.plan != node.status.plan
+
+
+def is_switching(node: Node, gpu: int, now: float) -> bool:
+    """Whether the agent has answered, and is still changing the GPU's MIG mode."""
+    target, states = node.spec.layouts.get(gpu), node.status.states.get(gpu)
+    if target is None or states is None or gpu in node.status.gpu_errors:
+        return False
+    since = _parse(node.spec.plan)[0]
+    return (WHOLE in target) != (WHOLE in states) and -SKEW_SECONDS <= now - since < SWITCH_SECONDS
 
 
 def asked_at(node: Node, now: float) -> int | None:

@@ -12,7 +12,7 @@ from reslice.planning.decisions import Waiting, devices_text
 from reslice.planning.gpus.fitting import Fit
 from reslice.planning.gpus.spaces import CREATED
 from reslice.planning.nodes.arithmetic import unclaimed_shares
-from reslice.planning.nodes.progress import in_flight
+from reslice.planning.nodes.progress import in_flight, is_switching
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.choices import Choice, idle_choice
 from reslice.planning.placing.draft import Draft
@@ -155,7 +155,8 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     if len(reservation.slices) > len(slices):
         spares = (spare for spare in survey.set_aside if spare not in found)
         slices += [spare for spare in spares if site.shelf.stock(spare).kind in pod.slices]
-    if in_flight(survey.node) and not all(map(survey.exists, slices)):
+    switching = (is_switching(survey.node, piece.gpu, draft.now) for piece in slices)
+    if (in_flight(survey.node) or any(switching)) and not all(map(survey.exists, slices)):
         if until - draft.now <= RENEW_BELOW_SECONDS:
             until = draft.new_expiry
         draft.reviews.append(until - RENEW_BELOW_SECONDS)
