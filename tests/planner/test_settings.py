@@ -13,6 +13,7 @@ from reslice.planner.settings import (
     Settings,
     read_settings,
     reloaded,
+    watch_sharing,
 )
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster
@@ -144,3 +145,37 @@ async def test_a_policy_of_another_release_is_told_that_it_is_ignored():
     (ready,) = cluster.objects[f"{SHARING_POLICIES}/shared"]["status"]["conditions"]
     assert (ready["reason"], replicas(cluster)) == ("InvalidSpec", [])
     assert "placement" in ready["message"]
+
+
+@in_virtual_time
+async def test_an_overloaded_server_is_asked_for_the_settings_ever_less_often():
+    cluster = Cluster("n1")
+    await cluster.start()
+    before = len(cluster.requests)
+    cluster.meddle = lambda request: 429 if request.path == POLICIES else None
+
+    for second in range(330):  # Each change of a Node wakes the planner.
+        cluster.edit(f"{NODES}/n1", {"metadata": {"labels": {"tick": str(second)}}})
+        await asyncio.sleep(1)
+
+    assert 10 < sum(request.path == POLICIES for request in cluster.requests[before:]) < 30
+    cluster.meddle = lambda request: None
+    cluster.put(PODS, pod("large", LARGE))
+    await asyncio.sleep(30)
+    assert cluster.reserved("large") == ["n1"]
+
+
+@in_virtual_time
+async def test_a_refused_watch_of_sharing_policies_is_resumed_without_a_list():
+    cluster, changes = Cluster(), []
+    cluster.meddle = lambda request: 429 if "watch" in request.query else None
+    task = asyncio.create_task(watch_sharing(cluster.api("a"), lambda: changes.append(None)))
+    await asyncio.sleep(300)
+    assert len(cluster.requests) < 30
+
+    cluster.put(SHARING_POLICIES, sharing(replicas=2))
+    cluster.meddle = lambda request: None
+    await asyncio.sleep(30)
+
+    assert sum("watch" not in request.query for request in cluster.requests) == 1
+    assert (len(changes), task.cancel()) == (2, True)

@@ -17,6 +17,7 @@ from reslice.kube.api import (
     Api,
     ApiError,
 )
+from reslice.kube.backoff import RECONNECTING
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import is_tampered
@@ -87,6 +88,8 @@ class Planner:
         self._settings = Settings()
         self._relist_at = 0.0
         """When the settings are read again."""
+        self._retry_at, self._failures = 0.0, 0
+        """Before when they are not, after how many failures in a row."""
         self._tell_at = 0.0
         """When Events and statuses are due, however busy the loop is."""
         self._setbacks: Mapping[str, Setback] = {}
@@ -97,7 +100,7 @@ class Planner:
         self._changed.set()
 
     def settings_changed(self) -> None:
-        self._relist_at = 0
+        self._relist_at = self._retry_at = 0
         self.wake()
 
     async def run(self) -> None:
@@ -137,7 +140,7 @@ class Planner:
 
     async def _catch_up(self) -> bool:
         """A view from before the last leader's writes would carve for its pods a second time."""
-        self._relist_at = 0
+        self._relist_at = self._retry_at = 0
         try:
             await self._nodes.catch_up()
             await self._pods.catch_up(fieldSelector=f"spec.nodeName=,{UNFINISHED}")
@@ -164,13 +167,20 @@ class Planner:
     async def _refresh_settings(self) -> bool:
         if time.monotonic() < self._relist_at:
             return True
+        if (wait := self._retry_at - time.monotonic()) > 0:
+            self._rest = min(self._rest, wait)
+            return False
         self._relist_at = time.monotonic() + RELIST_SECONDS
         try:
             self._settings = await read_settings(self._api, self._settings)
         except ApiError as error:
             _log.warning("Cannot read the policies and the ConfigMap: %s", error)
-            self._relist_at, self._rest = 0, RETRY_SECONDS
+            self._failures += 1
+            wait = RECONNECTING.delay(self._failures, error.retry_after)
+            self._relist_at, self._retry_at = 0, time.monotonic() + wait
+            self._rest = min(self._rest, wait)
             return False
+        self._failures = 0
         if any(p.spec.eviction != EvictionMode.NEVER for p in self._settings.partitioning.values):
             self._may_evict.set()
         return True

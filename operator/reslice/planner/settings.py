@@ -15,6 +15,7 @@ from reslice.kube.api import (
     Api,
     ApiError,
 )
+from reslice.kube.backoff import RECONNECTING
 from reslice.kube.events import Subject
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import Policy, parse_policy
@@ -88,18 +89,25 @@ def _parsed(objects: Iterable[Json], parse: Callable[[Json], _T]) -> Policies[_T
 
 async def watch_sharing(api: Api, on_change: Callable[[], None]) -> None:
     """Not with kopf, which never finds a CRD that comes later. `read_settings` logs the errors."""
+    version, failures = None, 0
     while True:
         try:
-            version = (await api.get(SHARING_POLICIES, limit=1))["metadata"]["resourceVersion"]
-            on_change()
-            while True:
-                async for event in api.watch(SHARING_POLICIES, version):
-                    version = event["object"]["metadata"]["resourceVersion"]
-                    if event["type"] != "BOOKMARK":
-                        on_change()
+            if version is None:
+                version = (await api.get(SHARING_POLICIES, limit=1))["metadata"]["resourceVersion"]
+                on_change()
+            async for event in api.watch(SHARING_POLICIES, version):
+                version = event["object"]["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK":
+                    on_change()
+            failures = 0
         except ApiError as error:
-            is_missing = error.status == HTTPStatus.NOT_FOUND
-            await asyncio.sleep(LOOK_FOR_CRD_SECONDS if is_missing else error.retry_after or 1)
+            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
+                version, failures = None, 0
+            failures += 1
+            pause = RECONNECTING.delay(failures, error.retry_after)
+            await asyncio.sleep(
+                LOOK_FOR_CRD_SECONDS if error.status == HTTPStatus.NOT_FOUND else pause
+            )
 
 
 def reloaded(before: Geometries, configmap: Json | None) -> Geometries:
