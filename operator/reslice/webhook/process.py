@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import tempfile
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +15,7 @@ import kopf
 
 from reslice.kube.hosting import Host, hosted
 from reslice.kube.listening import host_and_port
+from reslice.model.names import SCHEDULER_NAMES
 from reslice.model.records import Json
 from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.cluster import Cluster
@@ -35,6 +36,7 @@ class Options:
     stale_seconds: float
     assumed_models: Sequence[str]
     memory_factor: int
+    scheduler_names: Container[str] = SCHEDULER_NAMES
 
 
 async def run_webhook(options: Options) -> None:
@@ -117,7 +119,8 @@ class Webhook:
         if stored:
             return readmit(pod, stored)
         catalogue = await self._cluster.catalogue()
-        return admit(pod, catalogue, not self._heartbeat.is_stale, self._options.memory_factor)
+        may_gate, options = not self._heartbeat.is_stale, self._options
+        return admit(pod, catalogue, may_gate, options.memory_factor, options.scheduler_names)
 
 
 def _without_uid(fn: kopf.WebhookFn) -> kopf.WebhookFn:
