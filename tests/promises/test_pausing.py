@@ -36,7 +36,7 @@ def paused(mode="Enable", **options):
         yield world, operator
 
 
-@pytest.mark.parametrize("leaving_seconds", [3])
+@pytest.mark.parametrize("leaving_seconds", [3, 31])
 @pytest.mark.parametrize(("layout", "profile"), [("whole", SMALL), (f"{SMALL}@0", "whole")])
 def test_under_auto_one_pause_and_one_switch_serve_a_pod(layout, profile, leaving_seconds):
     with installed([layout] * 3, mig_mode="Auto") as world:
