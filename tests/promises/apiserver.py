@@ -237,7 +237,7 @@ class _Connection:
                 response = Response(200, chunks=self._watch(path, query))
             elif method == "GET":
                 response = Response(200, self._server.answer(method, path, None, query))
-            elif "dryRun" in query:
+            elif "dryRun" in query and not path.endswith("/eviction"):
                 response = Response(200, body)
             else:
                 response = Response(200, self._write(method, path, body))
