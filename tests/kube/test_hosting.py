@@ -129,22 +129,6 @@ def watchable(monkeypatch):
     monkeypatch.setitem(ANSWERS["/api/v1"], "resources", known)
 
 
-def test_a_watch_that_has_expired_is_reported_as_a_gap(cluster, watchable):
-    async def main():
-        async with cluster.serving(), hosted(None) as host:
-            woken, gap = asyncio.Event(), asyncio.Event()
-
-            async def loop():
-                await asyncio.wait_for(woken.wait(), 30)
-                assert not gap.is_set()
-                cluster.expiries.put_nowait({"type": "ERROR", "object": {"code": 410}})
-                await asyncio.wait_for(gap.wait(), 30)
-
-            assert await host.run(loop, woken.set, {("", "v1", "things"): ""}, on_gap=gap.set)
-
-    asyncio.run(main())
-
-
 def test_kopf_retries_a_refused_watch_ever_later_and_lists_no_more(cluster, watchable):
     async def main():
         times, done = [], asyncio.Event()

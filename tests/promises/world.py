@@ -12,10 +12,9 @@ from unittest import mock
 
 import pynvml
 
-from reslice.agent.cluster import pods_selector
 from reslice.agent.loop import Agent, AgentOptions
 from reslice.agent.runtime.delivery import Delivery
-from reslice.kube.api import NODES, PODS, POLICIES
+from reslice.kube.api import POLICIES
 from reslice.kube.lease import Lease
 from reslice.kube.waking import Pulse
 from reslice.model.names import PLANNER_LEASE
@@ -106,9 +105,6 @@ class Node:
         )
         process.pulse = Pulse()
         agent = Agent(client, kubelet, process.pulse, options)
-        watches = {NODES: f"metadata.name={self.name}", PODS: pods_selector(self.name)}
-        for path, selector in watches.items():
-            process.spawn(wake_on_events(client, path, agent.woken.set, fieldSelector=selector))
         await agent.run(self.state_lock)
 
 

@@ -5,13 +5,12 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from reslice.agent.placeholders import NO_DEVICE, pinned_to, placeholder_pod, placeholder_selector
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, ApiError, namespaced
-from reslice.kube.mirror import Mirror
-from reslice.model.annotations import Spec, Status, status_patch
+from reslice.model.annotations import Status, status_patch
 from reslice.model.names import NAMESPACE
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
@@ -27,6 +26,10 @@ _log = logging.getLogger(__name__)
 
 def pods_selector(node: str) -> str:
     return f"spec.nodeName={node},{UNFINISHED}"
+
+
+def boot_of(node: Json) -> str:
+    return str(node.get("status", {}).get("nodeInfo", {}).get("bootID", ""))
 
 
 def parsed_pods(raw_pods: Iterable[Json]) -> tuple[Pod, ...]:
@@ -76,21 +79,14 @@ class Cluster:
         ours = list(map(parse_pod, placeholders))
         guards = tuple(pod for pod in ours if NO_DEVICE not in pod.requests)
         witnesses = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
-        boot = node.get("status", {}).get("nodeInfo", {}).get("bootID", "")
         return View(
-            parse_node(node), parsed_pods(raw_pods), tuple(raw_pods), guards, boot, witnesses
+            parse_node(node),
+            parsed_pods(raw_pods),
+            tuple(raw_pods),
+            guards,
+            boot_of(node),
+            witnesses,
         )
-
-    async def follow_spec(self, on_change: Callable[[Spec], None]) -> None:
-        def tell() -> None:
-            for spec in mirror.values():
-                on_change(spec)
-
-        ours = f"metadata.name={self._node}"
-        mirror = Mirror(
-            self._api, NODES, lambda raw: parse_node(raw).spec, tell, fieldSelector=ours
-        )
-        await mirror.run()
 
     async def pods(self) -> list[Json]:
         return await self._api.list(PODS, fieldSelector=pods_selector(self._node))

@@ -6,6 +6,7 @@ There is no recovery mode. Every pass starts from what exists, so it repairs wha
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from reslice.agent.changing.dry_run import DryRun
 from reslice.agent.changing.handover import Handover
 from reslice.agent.changing.pausing import Pausing
 from reslice.agent.changing.withholding import withheld
-from reslice.agent.cluster import Cluster, View, pods_selector
+from reslice.agent.cluster import Cluster, View
 from reslice.agent.gpus.devices import Reading
 from reslice.agent.gpus.driver import Driver, DriverError
 from reslice.agent.gpus.metrics import DriverMetrics
@@ -38,7 +39,9 @@ from reslice.agent.state.ledger import Ledger
 from reslice.agent.state.shapes import reported_shapes, sharing_flaw
 from reslice.agent.state.survey import Survey, devices_of, gpus_of
 from reslice.agent.state.usage import Allocation, Usage, recovered, settle
+from reslice.agent.watches import Handlers, Watches
 from reslice.kube.api import Api, ApiError
+from reslice.kube.backoff import RECONNECTING
 from reslice.kube.events import Announcer
 from reslice.kube.hosting import hosted
 from reslice.kube.waking import Pulse, sleep_until_set
@@ -50,7 +53,7 @@ from reslice.model.text import printable
 IDLE_SECONDS = 5
 """NVML announces no change, so the GPUs are read this often."""
 RELIST_SECONDS = 30
-"""kopf does not report a pod that was deleted while its watch was broken."""
+"""Only while a watch is broken."""
 UNSETTLED_SECONDS = 1
 PLACEHOLDER_SECONDS = 0.25
 
@@ -80,30 +83,26 @@ async def run_agent(
         if not standby:
             lock.take()
         agent = Agent(host.api, kubelet, host.pulse, options)
-        watches = {
-            ("", "v1", "nodes"): f"metadata.name={options.node}",
-            ("", "v1", "pods"): pods_selector(options.node),
-        }
-        await host.run(lambda: agent.run(lock), agent.woken.set, watches, on_gap=agent.note_outage)
+        await host.run(lambda: agent.run(lock), agent.wake, {})
 
 
 class Agent:
     def __init__(self, api: Api, kubelet: Kubelet, pulse: Pulse, options: AgentOptions) -> None:
-        self.woken = asyncio.Event()
+        self._woken = asyncio.Event()
         self._pulse = pulse
         self._ignored_xids = options.ignored_xids
         self._cluster = Cluster(api, options.node, options.placeholder_image)
         self._delivery = options.delivery
-        self._delivery.common_edits.wake = self.woken.set
-        self._driver = Driver(self._delivery.load_library, self.woken.set, options.gpus)
+        self._delivery.common_edits.wake = self.wake
+        self._driver = Driver(self._delivery.load_library, self.wake, options.gpus)
         self._kubelet = kubelet
         self._ledger = Ledger(options.state_dir)
         arrivals = Arrivals(self._cluster, kubelet, options.node)
-        self._plugin = Plugin(kubelet, self._ledger, options.delivery, self.woken.set, arrivals)
+        self._plugin = Plugin(kubelet, self._ledger, options.delivery, self.wake, arrivals)
         self._offering = Offering(self._plugin)
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
-        self._dry_run = DryRun(api, options.placeholder_image, self.woken.set)
+        self._dry_run = DryRun(api, options.placeholder_image, self.wake)
         self._announcer = Announcer(api, options.node)
         self._pausing = Pausing(api, options.node, options.state_dir, enabled=options.pause_clients)
         self._standby = Standby(
@@ -116,10 +115,17 @@ class Agent:
         self._meter.exporter.registry.register(self._metrics)
         self._agenda: Agenda | None = None
         self._view: View | None = None
+        self._has_news = True
         self._rest = 0.0
+        self._overloads = 0
+        self._quiet_until = 0.0
+        handlers = Handlers(self._note_spec, self.wake, self._woken.set, self._handover.note_outage)
+        self._watches = Watches(api, options.node, handlers)
 
-    def note_outage(self) -> None:
-        self._handover.note_outage()
+    def wake(self) -> None:
+        """Ask for a pass, on a fresh read of the Node and its pods."""
+        self._has_news = True
+        self._woken.set()
 
     async def run(self, lock: StateLock | None = None) -> None:
         background = [asyncio.create_task(self._driver.run())]
@@ -127,9 +133,8 @@ class Agent:
             if lock:
                 await self._standby.await_turn(lock, self._ledger)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
-            background += map(asyncio.create_task, (self._meter.run(), self._announcer.run()))
-            background.append(asyncio.create_task(self._cluster.follow_spec(self._note_spec)))
-            background.append(asyncio.create_task(self._dry_run.run()))
+            helpers = self._meter, self._announcer, self._watches, self._dry_run
+            background += (asyncio.create_task(helper.run()) for helper in helpers)
             while True:
                 await self._pass_and_rest()
         finally:
@@ -148,18 +153,31 @@ class Agent:
 
     async def _pass_and_rest(self) -> None:
         self._rest = IDLE_SECONDS
-        try:
-            await self._pass()
-        except ApiError as error:
-            _log.warning("The API server did not cooperate: %s", error)
-            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.TOO_MANY_REQUESTS:
-                self.note_outage()
+        self._woken.clear()
+        if time.monotonic() < self._quiet_until:
+            self._handover.note_outage()
+        if time.monotonic() < self._quiet_until or not await self._try_pass():
             self._look_again(UNSETTLED_SECONDS)
             await self._carry_on()
         if self._driver.longest_wait >= IDLE_SECONDS:
             self._rest = min(self._rest, UNSETTLED_SECONDS)
         self._pulse.beat()
-        await sleep_until_set(self.woken, self._rest)
+        await sleep_until_set(self._woken, self._rest)
+
+    async def _try_pass(self) -> bool:
+        try:
+            await self._pass()
+        except ApiError as error:
+            _log.warning("The API server did not cooperate: %s", error)
+            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.TOO_MANY_REQUESTS:
+                self._handover.note_outage()
+            if error.status >= HTTPStatus.TOO_MANY_REQUESTS:
+                self._overloads += 1
+                pause = RECONNECTING.delay(self._overloads, error.retry_after)
+                self._quiet_until = time.monotonic() + pause
+            return False
+        self._overloads = 0
+        return True
 
     def _look_again(self, seconds: float) -> None:
         self._view, self._rest = None, min(self._rest, seconds)
@@ -167,14 +185,13 @@ class Agent:
     async def _pass(self) -> None:
         # Before the pods are read: a record is only ever judged by what is newer than it.
         allocations = self._ledger.allocations
-        horizon = time.monotonic() - RELIST_SECONDS
-        if self.woken.is_set() or self._view is None or self._view.read_at < horizon:
-            self.woken.clear()
-            self._view = None
+        horizon = -math.inf if self._watches.synced else time.monotonic() - RELIST_SECONDS
+        if self._has_news or self._view is None or self._view.read_at < horizon:
+            self._has_news, self._view = False, None
             self._view = await self._cluster.view()
             self._plugin.arrivals.note(self._view)
             self._plugin.publish(self._plugin.offers)  # With or without their NUMA nodes.
-        view = self._view
+        view = replace(self._view, raw_pods=self._watches.all_pods(self._view))
         await self._pausing.restore_if_due(view.node)
         self._delivery.note_operator(presence(view.node.labels, view.raw_pods))
         if self._agenda is None:

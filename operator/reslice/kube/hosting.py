@@ -42,30 +42,23 @@ class Host:
         wake: Callable[[], None],
         watches: Mapping[Resource, str],
         namespace: str | None = None,
-        on_gap: Callable[[], None] = lambda: None,
         prepare: Callable[[kopf.OperatorRegistry, kopf.OperatorSettings], None] = lambda *_: None,
     ) -> bool:
         """Run `loop` until a signal, or return True if it ends by itself.
 
         `watches` maps resources to field selectors. Their events only call `wake`: kopf misses
-        deletions during a gap, so the loop lists again. `on_gap` is called when kopf itself
-        lists again, as it does after a restart of the API server. `prepare` may add handlers.
+        deletions during a gap, so the loop lists again. `prepare` may add handlers.
 
         kopf raises if a watched resource is removed, or if a watch sends an error other than 410,
         as an API server without its watch cache does when etcd has no leader.
         """
         registry, stop = kopf.OperatorRegistry(), asyncio.Event()
-        listed: set[str | None] = set()
         self._logins = 0
         task = asyncio.create_task(loop())
         task.add_done_callback(lambda _: stop.set())
 
         # Only on.event, and returning nothing: every other handler makes kopf write.
-        async def on_event(event: kopf.RawEvent, uid: str | None, **_: Any) -> None:
-            if event["type"] is None:
-                if uid in listed:
-                    on_gap()
-                listed.add(uid)
+        async def on_event(**_: Any) -> None:
             wake()
 
         # After its cleanup handlers, kopf waits five seconds for tasks that still run.

@@ -69,7 +69,7 @@ class Mirror(Generic[_T]):
         if raw["metadata"]["uid"] in self._entries:
             self._apply("MODIFIED", raw)
 
-    async def run(self) -> None:
+    async def run(self, on_break: Callable[[], None] = lambda: None) -> None:
         """Lists only when the watch cannot be resumed: a list is what costs the server most."""
         must_list, failures, expiries = True, 0, 0
         while True:
@@ -82,6 +82,7 @@ class Mirror(Generic[_T]):
                 failures = expiries = 0
             except ApiError as error:
                 self._watching = False
+                on_break()
                 must_list |= not _is_passing(error)
                 if self._opened_at and time.monotonic() - self._opened_at >= STEADY_SECONDS:
                     failures = expiries = 0
