@@ -65,7 +65,8 @@ def _spec(flags):
         "containerEdits": {
             "env": ["NVIDIA_VISIBLE_DEVICES=void"],
             "deviceNodes": [
-                {"path": path} | ({} if str(host) == path else {"hostPath": str(host)})
+                {"path": path, "major": 240}
+                | ({} if str(host) == path else {"hostPath": str(host)})
                 for path, host in nodes.items()
                 if host.exists()
             ],

@@ -52,6 +52,7 @@ def test_every_device_resolves_with_its_capability_nodes(host, run, strategy):
     assert host.listed() == entries(DEVICES)
     assert host.spec()["kind"] == "k8s.device-plugin.nvidia.com/gpu"
     assert not list(host.cdi_dir.glob("*.tmp"))
+    assert "major" not in json.dumps(host.spec())
 
 
 def test_a_carve_neither_runs_nvidia_ctk_nor_needs_it(host, run):

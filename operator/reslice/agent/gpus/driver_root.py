@@ -43,7 +43,7 @@ def load_library(driver_root: Path | None) -> None:
 def find_library(driver_root: Path) -> Path:
     """Find NVML where the root's own linker would, or where a known platform keeps it."""
     for folder in _library_folders(driver_root):
-        library = resolve(driver_root, Path(folder, LIBRARY))
+        library = resolve(driver_root, f"{folder}/{LIBRARY}")
         if library.is_file():
             with library.open("rb") as file:
                 if file.read(len(_ELF_32_BIT)) != _ELF_32_BIT:
@@ -78,27 +78,31 @@ def _configured_folders(root: Path, file: Path, included: set[Path]) -> Iterator
 
 def _read(root: Path, path: str | Path) -> bytes:
     with contextlib.suppress(OSError):
-        return resolve(root, Path(path)).read_bytes()
+        return resolve(root, path).read_bytes()
     return b""
 
 
-def resolve(root: Path, path: Path) -> Path:
-    """Follow links as a process chrooted into `root` would."""
-    here, ahead, links = root, list(path.parts), 0
+def resolve(root: Path, path: str | Path) -> Path:
+    """Follow links as a process chrooted into `root` would.
+
+    On strings: a pass resolves hundreds of paths, and Path's operators would take most of its time.
+    """
+    here: list[str] = []
+    ahead, links = str(path).split("/")[::-1], 0
     while ahead:
-        part = ahead.pop(0)
-        if part == "/":
-            here = root
-        elif part == "..":
-            here = root if here == root else here.parent
-        elif (here / part).is_symlink():
-            links += 1
-            if links > _MAX_LINKS:
-                raise OSError(f"{root / path} is a loop of symbolic links")
-            ahead[:0] = (here / part).readlink().parts
-        else:
-            here /= part
-    return here
+        if (part := ahead.pop()) == "..":
+            del here[-1:]
+        elif part not in ("", "."):
+            try:
+                target = os.readlink("/".join([str(root), *here, part]))  # noqa: PTH115
+            except OSError:
+                here.append(part)
+                continue
+            if (links := links + 1) > _MAX_LINKS:
+                raise OSError(f"{root / str(path).lstrip('/')} is a loop of symbolic links")
+            here = [] if target.startswith("/") else here
+            ahead += target.split("/")[::-1]
+    return root / "/".join(here)
 
 
 def provide_capability_nodes(
@@ -109,21 +113,22 @@ def provide_capability_nodes(
     NVML creates them only in its caller's own /dev, which the container runtime never sees.
     """
     instance = proc / f"driver/nvidia/capabilities/gpu{gpu_minor}/mig/gi{gpu_instance_id}"
-    major = _number(proc / "devices", r"(\d+) nvidia-caps$")
+    (major,) = _numbers(proc / "devices", r"(\d+) nvidia-caps$")
     paths = []
     for access in (instance / "access", instance / f"ci{compute_instance_id}/access"):
-        minor = _number(access, r"DeviceFileMinor: (\d+)")
+        minor, mode = _numbers(access, r"DeviceFileMinor: (\d+)", r"DeviceFileMode: (\d+)")
         path = f"dev/nvidia-caps/nvidia-cap{minor}"
-        _make_node(root / path, major, minor, mode=_number(access, r"DeviceFileMode: (\d+)"))
+        _make_node(root / path, major, minor, mode)
         paths.append(f"/{path}")
     return paths
 
 
-def _number(file: Path, pattern: str) -> int:
-    match = re.search(pattern, file.read_text(), re.MULTILINE)
-    if match is None:
-        raise OSError(f"{file} has no line that matches '{pattern}'")
-    return int(match[1])
+def _numbers(file: Path, *patterns: str) -> Iterator[int]:
+    text = file.read_text()
+    for pattern in patterns:
+        if not (match := re.search(pattern, text, re.MULTILINE)):
+            raise OSError(f"{file} has no line that matches '{pattern}'")
+        yield int(match[1])
 
 
 def _make_node(node: Path, major: int, minor: int, mode: int) -> None:

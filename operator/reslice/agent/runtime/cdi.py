@@ -58,10 +58,10 @@ def flaw(spec: Spec, platform: Platform) -> str | None:
         return f"nvidia-ctk did not find {', '.join(missing)} in the driver's root"
     if any(hook["path"] != str(platform.cdi_hook) for hook in edits(spec, "hooks")):
         return f"the CDI spec calls another hook than {platform.cdi_hook}"
-    wanted = [(driver.dev, Path(path)) for path in nodes.values()]
-    wanted += [(driver.root, Path(mount["hostPath"])) for mount in edits(spec, "mounts")]
+    wanted = [(driver.dev, path) for path in nodes.values()]
+    wanted += [(driver.root, mount["hostPath"]) for mount in edits(spec, "mounts")]
     for root, path in wanted:
-        if not (path.is_relative_to(root.on_host) and root.has(path.relative_to(root.on_host))):
+        if not (path.startswith(top := root.host_path("")) and root.has(path.removeprefix(top))):
             return f"the CDI spec needs {path}, which is not in the driver's root"
     return None
 
@@ -129,7 +129,7 @@ def _write(folder: Path, class_: str, common: Spec, entries: Mapping[str, Spec])
         "containerEdits": common.get("containerEdits", {}),
         "devices": [{"name": name, "containerEdits": found} for name, found in entries.items()],
     }
-    content = json.dumps(spec, indent=2).encode() + b"\n"
+    content = json.dumps(spec).encode() + b"\n"
     try:
         if not entries:
             file.unlink(missing_ok=True)  # Runtimes reject a spec with no devices.

@@ -101,6 +101,10 @@ async def _generate(program: str | Path, platform: Platform) -> cdi.Spec:
         for edit in cdi.edits(spec, kind):
             if (path := Path(edit.get("hostPath") or edit["path"])).is_relative_to(root.seen):
                 edit["hostPath"] = root.host_path(path.relative_to(root.seen))
+    for node in cdi.edits(spec, "deviceNodes"):
+        # The runtime then looks the numbers up. They change when a module is loaded again.
+        node.pop("major", None)
+        node.pop("minor", None)
     if hooks := cdi.edits(spec, "hooks"):
         hooks[:] = [hook for hook in hooks if await _is_known(hook, platform)]
     return spec

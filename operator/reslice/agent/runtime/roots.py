@@ -12,7 +12,7 @@ class Root(NamedTuple):
 
     def find(self, path: str | Path) -> Path:
         """Where the agent sees a path of this root. Absolute links stay inside the root."""
-        return resolve(self.seen, Path(path))
+        return resolve(self.seen, path)
 
     def has(self, path: str | Path) -> bool:
         return self.find(path).exists()
@@ -28,7 +28,7 @@ class Root(NamedTuple):
         return sorted(str(path.parent / it.name) for it in self.find(path.parent).glob(path.name))
 
     def host_path(self, path: str | Path) -> str:
-        return str(self.on_host / str(path).lstrip("/"))
+        return f"{str(self.on_host).rstrip('/')}/{str(path).lstrip('/')}"
 
     def below(self, path: Path) -> "Root":
         return Root(self.find(path), Path(self.host_path(path)))
