@@ -23,7 +23,7 @@ def install(site, tool):
         site.shell(BUILD + documented(INSTALL, "With Helm")[0])
     else:
         file = site.clone / "manifests/kustomization.yaml"
-        (edit,) = documented(INSTALL, "2. Pick", "yaml")
+        (edit,) = documented(INSTALL, "2. Name", "yaml")
         file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | yaml.safe_load(edit)))
         site.shell(BUILD + APPLY)
     site.start()
