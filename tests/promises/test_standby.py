@@ -154,23 +154,45 @@ def test_a_broken_successor_leaves_the_lock_to_an_agent_that_restarts():
         assert not second.process.effects
 
 
-@pytest.mark.parametrize("has_older_pod", [True, False])
-def test_a_broken_agent_takes_a_free_lock_only_if_it_is_alone(monkeypatch, has_older_pod):
-    monkeypatch.setattr("socket.gethostname", lambda: "agent-new")
+def restart_broken(world, monkeypatch, *pods):
+    """The agent comes back with no driver, in the last of these pods."""
+    monkeypatch.setattr("socket.gethostname", lambda: pods[-1])
+    node = world.node
     labels = {"app.kubernetes.io/name": "reslice", "app.kubernetes.io/component": "agent"}
+    for name in pods:
+        spec = {"nodeName": node.name, "containers": [{"name": "agent", "image": "reslice"}]}
+        pod = {"metadata": {"name": name, "labels": labels}, "spec": spec}
+        world.api.create("pods", pod, "reslice-system")
+        world.run(2)
+    node.state_lock = Lock()
+    node.state_lock.free.set()
+    node.hardware.fail("nvmlInit", None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+    node.agent.kill()
+    world.run(20)
+
+
+def is_ready_and_reports(node):
+    return not node.agent.process.pulse.obstacle, bool(node.annotation("status-error"))
+
+
+def test_a_broken_agent_that_is_alone_is_ready_and_reports(monkeypatch):
+    with installed([LAYOUT]) as world:
+        restart_broken(world, monkeypatch, "only")
+        assert is_ready_and_reports(world.node) == (True, True)
+
+
+def test_a_broken_successor_reports_once_it_is_alone_and_is_ready_only_once_mended(monkeypatch):
     with installed([LAYOUT]) as world:
         node = world.node
-        for name in ("agent-old", "agent-new")[not has_older_pod :]:
-            about = {"name": name, "labels": labels}
-            spec = {"nodeName": node.name, "containers": [{"name": "agent", "image": "reslice"}]}
-            world.api.create("pods", {"metadata": about, "spec": spec}, "reslice-system")
-            world.run(2)
-        node.state_lock = Lock()
-        node.state_lock.free.set()
-        node.hardware.fail("nvmlInit", None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        restart_broken(world, monkeypatch, "old", "new")
+        assert is_ready_and_reports(node) == (False, False)
 
+        world.api.delete("pods", "old", force=True)
+        world.run(5)
+        assert is_ready_and_reports(node) == (False, True)
         node.agent.kill()
         world.run(20)
+        assert is_ready_and_reports(node) == (False, True)
 
-        assert bool(node.agent.process.pulse.obstacle) == has_older_pod
-        assert bool(node.annotation("status-error")) != has_older_pod
+        node.hardware.heal()
+        world.until(lambda: is_ready_and_reports(node) == (True, False))

@@ -91,18 +91,18 @@ class Cluster:
     async def pods(self) -> list[Json]:
         return await self._api.list(PODS, fieldSelector=pods_selector(self._node))
 
-    async def has_older_agent(self) -> bool:
-        """Whether an update keeps an earlier pod on this node until this agent's is ready."""
+    async def has_older_agent(self) -> bool | None:
+        """Whether an update keeps an earlier agent's pod on this node. None if unknown."""
         try:
             found = await self._api.list(
                 _OUR_PODS, fieldSelector=pods_selector(self._node), labelSelector=_AGENTS
             )
         except ApiError:
-            return False
+            return None
         staying = (p["metadata"] for p in found if "deletionTimestamp" not in p["metadata"])
         born = {pod["name"]: pod["creationTimestamp"] for pod in staying}
-        ours = born.get(socket.gethostname(), "")  # A pod's host name is its own name.
-        return any(stamp < ours for stamp in born.values())
+        ours = born.get(socket.gethostname())  # A pod's host name is its own name.
+        return None if ours is None else any(stamp < ours for stamp in born.values())
 
     async def arriving(self, resource: str) -> list[int] | None:
         """How many each pod that awaits admission asks for, placeholders aside. None if unknown."""

@@ -293,6 +293,8 @@ class Agent:
         else:
             await self._handover.stand_down()
             unusable, obstacle = {}, await self._delivery.check()
+        if not obstacle:
+            self._standby.note_fit()
         undeliverable = errors_of(unusable, node.spec, obstacle)
         unreadable = {gpu: r.error for gpu, r in survey.readings.items() if r.error}
         errors = self._changes.reshaping.errors(survey) | undeliverable | agenda.errors

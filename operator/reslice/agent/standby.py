@@ -1,9 +1,12 @@
 """Only one agent serves a node. Another may wait beside it, to take over at once."""
 
 import asyncio
+import contextlib
 import fcntl
+import itertools
 import logging
 import os
+import socket
 import time
 from functools import partial
 from pathlib import Path
@@ -70,22 +73,35 @@ class Standby:
         self, driver: Driver, delivery: Delivery, cluster: Cluster, pulse: Pulse, state_dir: Path
     ) -> None:
         self._state_dir = state_dir
+        self._successor_file = state_dir / "successor"
+        """Names a pod that came to replace another, and has never been able to serve."""
         self._driver = driver
         self._delivery = delivery
         self._cluster = cluster
         self._pulse = pulse
 
     async def await_turn(self, lock: StateLock, ledger: Ledger) -> None:
-        """Return with the lock.
-
-        A ready pod ends the old one, which may be serving where this one cannot. So a successor
-        asks for the lock only once it is fit, even if the old agent is down for a moment. An
-        agent that is alone takes it in any case, to report what it lacks.
-        """
+        """Return with the lock. A ready pod ends the old one, so only a fit successor is ready."""
         with showing(self._state_dir, Sign.STANDING_BY):
-            await self._become_fit(lock, has_served=bool(ledger.offered))
+            if ledger.offered or self._halts_rollout:
+                await self._prove_fit(lock)
+            else:
+                await self._look()
             await self._queue_for(lock)
         ledger.reload()
+
+    def note_fit(self) -> None:
+        """This agent can serve, so its pod may count as started."""
+        if self._pulse.obstacle:
+            self._pulse.obstacle = None
+            with contextlib.suppress(OSError):
+                self._successor_file.unlink()
+
+    @property
+    def _halts_rollout(self) -> bool:
+        with contextlib.suppress(OSError, ValueError):
+            return self._successor_file.read_text() == socket.gethostname()
+        return False
 
     async def _queue_for(self, lock: StateLock) -> None:
         async def take() -> float:
@@ -100,23 +116,40 @@ class Standby:
                 if turn.done():
                     break
                 del self._driver.xids[:handled]
-                await self._look()
+                if not await self._look():
+                    self.note_fit()
             self._driver.forget(before=turn.result())
         finally:
             turn.cancel()
 
-    async def _become_fit(self, lock: StateLock, *, has_served: bool) -> None:
-        self._pulse.obstacle = "NVML is not open yet" if has_served else None
-        is_successor = lock.is_taken
-        while (obstacle := await self._look()) and has_served:
-            if not (is_successor := is_successor or await self._cluster.has_older_agent()):
+    async def _prove_fit(self, lock: StateLock) -> None:
+        """Leave the lock to the other agent, even while that restarts, until this one can serve.
+
+        An agent that is alone goes on in any case, to report what it lacks. That includes a
+        successor whose predecessor is gone: a DaemonSet deletes an old pod as soon as it is not
+        ready. Such a successor stays unready, so that the rollout reaches no other node.
+        """
+        self._pulse.obstacle = "NVML is not open yet"
+        is_successor, older = lock.is_taken or self._halts_rollout, None
+        for round_ in itertools.count():
+            if not (obstacle := await self._look()):
+                break
+            if round_ == 0 or not lock.is_taken:
+                older = await self._cluster.has_older_agent()
+            if older:
+                is_successor = True
+                with contextlib.suppress(OSError):
+                    self._successor_file.write_text(socket.gethostname())
+            if not is_successor:
                 break
             if obstacle != self._pulse.obstacle:
                 _log.warning("Not ready to take over: %s", obstacle)
             self._pulse.obstacle = obstacle
+            if older is False:
+                return
             await asyncio.sleep(RETRY_SECONDS)
             self._driver.xids.clear()
-        self._pulse.obstacle = None
+        self.note_fit()
 
     async def _look(self) -> str | None:
         """Why this agent could not serve."""
