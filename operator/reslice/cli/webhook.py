@@ -7,6 +7,7 @@ import typer
 
 from reslice.cli.daemons import ProbeAddress, checked_address, run_daemon
 from reslice.cli.logs import LogFormat, LogFormatOption
+from reslice.cli.schedulers import USUAL_NAMES, SchedulerNames, scheduler_names_in
 from reslice.model.durations import parse_duration
 from reslice.model.text import quoted
 
@@ -21,7 +22,7 @@ def _seconds(text: str, flag: str) -> float:
 
 def _port_named(address: str) -> str:
     if not checked_address(address) or not int(address.rpartition(":")[2]):
-        raise typer.BadParameter("expected HOST:PORT, such as 0.0.0.0:9443")
+        raise typer.BadParameter("expected HOST:PORT, such as :9443")
     return address
 
 
@@ -85,6 +86,7 @@ def command(
             help="MiB in one unit of volcano.sh/vgpu-memory: Volcano's gpuMemoryFactor.",
         ),
     ] = 1,
+    scheduler_names: SchedulerNames = USUAL_NAMES,
     probe_address: ProbeAddress = None,
     log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
@@ -95,6 +97,13 @@ def command(
     from reslice.webhook.process import Options, run_webhook
 
     options = Options(
-        address, probe_address, certificate_dir, lifetime, stale, models, volcano_memory_factor
+        address,
+        probe_address,
+        certificate_dir,
+        lifetime,
+        stale,
+        models,
+        volcano_memory_factor,
+        scheduler_names_in(scheduler_names),
     )
     run_daemon(run_webhook(options), log_format)
