@@ -133,7 +133,7 @@ def command(
         ),
     ] = "",
     kernel_root: Annotated[
-        Path, typer.Option(hidden=True, help="Holds proc/ and sys/, for a simulated driver.")
+        Path, _option("kernel-root", "Holds the kernel's proc/ and sys/.")
     ] = Path("/"),
     placeholder_image: Annotated[
         str,
