@@ -86,6 +86,17 @@ def test_hidden_gpus_channels_and_xids_get_the_agents_variables(notes):
     ]
 
 
+def test_every_variable_that_a_note_names_is_one_of_the_agents(notes):
+    env = {name: value for name, (value, _) in VARIABLES.items()}
+    said = notes(
+        daemon_set(container(NVIDIA_VISIBLE_DEVICES="0", DP_ENABLE_HEALTHCHECKS="1", **env))
+    )
+
+    named = set(re.findall(r"RESLICE_\w+", said))
+    assert len(named) == 12
+    assert named <= set(re.findall(r"RESLICE_\w+", run("agent", "--help").stdout))
+
+
 @pytest.mark.parametrize(
     ("off", "on", "ignored"),
     [
