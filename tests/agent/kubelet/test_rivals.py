@@ -5,7 +5,8 @@ from contextlib import ExitStack, chdir
 
 import pytest
 
-from reslice.agent.kubelet.rivals import live_sockets, rival
+from reslice.agent.kubelet.rivals import live_sockets, rival, strange_holding
+from reslice.agent.state.usage import Holding
 
 UUIDS = {"GPU-w", "MIG-a"}
 
@@ -113,3 +114,11 @@ def test_the_rivals_pod_is_named_and_no_bystander():
     assert rival(["nvidia-gpu.sock"], {"nvidia.com/gpu": {"GPU-w"}}, UUIDS, pods) == (
         "pod gpu-operator/plugin; socket nvidia-gpu.sock; offering nvidia.com/gpu"
     )
+
+
+@pytest.mark.parametrize(
+    ("resource", "is_a_gpu"),
+    [("gpu", True), ("gpu.shared", True), ("mig-1g.10gb", True), ("gpudirect_rdma", False)],
+)
+def test_only_a_gpu_that_is_held_under_an_index_stops_the_agent(resource, is_a_gpu):
+    assert bool(strange_holding([Holding("team/a", f"nvidia.com/{resource}", "0")])) == is_a_gpu

@@ -53,8 +53,7 @@ def rival(
     resources = sorted(
         resource
         for resource, ids in foreign_resources.items()
-        if resource == WHOLE_GPU
-        or resource.startswith((f"{WHOLE_GPU}.", MIG_PREFIX))
+        if _is_gpu_resource(resource)
         or any(uuid in device_id for device_id in ids for uuid in uuids)
     )
     # With no live socket, the resources are our own predecessor's, which the kubelet will drop.
@@ -71,13 +70,16 @@ def rival(
 def strange_holding(holdings: Iterable[Holding]) -> str | None:
     """A device that a past plugin handed out under an ID that is no UUID could be any of ours."""
     for _, resource, device_id, _ in holdings:
-        if resource.startswith((WHOLE_GPU, MIG_PREFIX)) and not device_id.startswith(
-            ("GPU-", "MIG-")
-        ):
+        if _is_gpu_resource(resource) and not device_id.startswith(("GPU-", "MIG-")):
             return printable(
                 f"a pod still holds {resource} under its ID {device_id}, which is no UUID"
             )
     return None
+
+
+def _is_gpu_resource(name: str) -> bool:
+    """Not every name that starts alike: `nvidia.com/gpudirect_rdma` is a network device's."""
+    return name == WHOLE_GPU or name.startswith((f"{WHOLE_GPU}.", MIG_PREFIX))
 
 
 def _key(pod: Json) -> str:
