@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from tests.planning import oracle
-from tests.support.builders import A30, H100, World, node, placed, pod, reasons
+from tests.support.builders import A30, H100, World, node, placed, pod, policy, reasons, running
 
 PLAIN = [name for name in oracle.profiles_of(H100) if name.endswith("gb")]
 GATE = [{"name": "kueue.x-k8s.io/admission"}]
@@ -97,3 +97,33 @@ def test_a_job_that_a_quota_keeps_gated_causes_no_repartition():
 
     assert [world.where(f"small-{number}") for number in range(4)] == ["n1"] * 4
     assert (len(world.created), world.destroyed, reasons(decided)) == (4, [], {})
+
+
+def test_like_pods_get_one_place_each_if_only_some_places_may_be_repacked():
+    world = World(
+        node("n1", "1g.10gb@0=team/hit,3g.40gb@4=team/other"),
+        node("n2", ""),
+        *(pod(name, "2g.20gb") for name in "ab"),
+    )
+    world.fault("n1", 0, "1g.10gb@0")
+
+    placements = world.plan().placements
+
+    assert [(it.pod.name, it.node) for it in placements] == [("a", "n1"), ("b", "n2")]
+
+
+@pytest.mark.parametrize("eviction", ["Never", "Preempt", "Defragment"])
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_pod_that_asks_for_billions_costs_the_others_nothing(ordered, eviction):
+    billions = {"nvidia.com/mig-1g.10gb": "2000000000"}
+    world = World(
+        node("n1", "3g.40gb@4=team/other"),
+        running("other", "n1", "3g.40gb", age=5),
+        pod("huge", requests=billions, age=7200, priority=10),
+        pod("ok", "2g.20gb"),
+        policy(ordered=ordered, eviction=eviction),
+    )
+
+    decided = world.plan()
+
+    assert (list(placed(decided)), reasons(decided)) == (["ok"], {"huge": "TooLarge"})

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
 
+from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.mixing import share_out
@@ -57,8 +58,13 @@ def taking(spaces: Spaces, slices: Iterable[Slice]) -> Spaces:
 
 
 def largest_first(spaces: Collection[Space], wanted: Mapping[str, int]) -> list[str]:
+    """One entry for each slice, but at most one more of a profile than the GPUs have slots.
+
+    A pod may ask for billions, and one too many is enough to show that they do not fit.
+    """
     order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(spaces, p), p))
-    return [profile for profile in order for _ in range(wanted[profile])]
+    most = MAX_SLOTS * len(spaces) + 1
+    return [profile for profile in order for _ in range(min(wanted[profile], most))]
 
 
 def largest_profile(wanted: Iterable[str]) -> str:

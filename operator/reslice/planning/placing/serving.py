@@ -1,6 +1,7 @@
 """Places the pods of one priority that are under no ordered policy."""
 
 import heapq
+from collections import Counter
 from collections.abc import Sequence
 
 from reslice.model.pods import Pod
@@ -22,6 +23,8 @@ class Round:
         """Places that are taken on the board but not yet reserved: the search may change them."""
         self._bases: dict[int, Spaces] = {}
         """By position, the nodes as they would be without the picks."""
+        self._reserved: Counter[Queue] = Counter()
+        """How many pods, from each queue's front, have a final place. The next get its picks."""
 
     def run(self) -> None:
         self._best_fit()
@@ -31,11 +34,15 @@ class Round:
             changed, self._picks = sorted(map(id, picks)) != sorted(map(id, self._picks)), picks
             if changed:
                 self._best_fit()  # A pod that the search left out may fit elsewhere.
-        taken: dict[Queue, int] = {}
         for queue, position, slices in self._picks:
-            pod, taken[queue] = queue.pods[taken.get(queue, 0)], taken.get(queue, 0) + 1
-            self._draft.reserve(pod, self._board.sites[position], slices, self._draft.new_expiry)
+            site = self._board.sites[position]
+            self._draft.reserve(self._next_of(queue), site, slices, self._draft.new_expiry)
         rehearse_left_over(self._draft, self._queues)
+
+    def _next_of(self, queue: Queue) -> Pod:
+        """The oldest pod without a final place. A queue's pods differ in nothing else."""
+        self._reserved[queue] += 1
+        return queue.pods[self._reserved[queue] - 1]
 
     def _best_fit(self) -> None:
         heap = [(rank(q.head), index) for index, q in enumerate(self._queues) if q.head]
@@ -59,7 +66,7 @@ class Round:
         base = self._bases.setdefault(site.position, site.spaces)
         if lapses or site.is_in(board.delicate) or not board.is_repackable(pod):
             self._bases[site.position] = taking(base, slices)
-            self._draft.commit(pod, choice)
+            self._draft.commit(self._next_of(queue), choice)
         else:
             board.place(pod, site, slices)
             self._picks.append(Pick(queue, site.position, slices))
