@@ -188,7 +188,7 @@ def _serve_by_priority(
         unserved = queues + [Queue([pod]) for pod in holding]
         evictor.preempt(unserved)
         if may_hold:
-            holder.hold_for(queues, resting | draft.lapses.keys() | ongoing.served)
+            holder.hold_for(queues, resting | ongoing.served)
         left_over += unserved
     line.skip_needless_drains(left_over)
     return left_over

@@ -1,8 +1,21 @@
 """Space is held for a large pod that small ones keep overtaking."""
 
+import json
+
 import pytest
 
-from tests.support.builders import H100, START, World, node, placed, pod, reasons, running, table
+from tests.support.builders import (
+    H100,
+    START,
+    World,
+    node,
+    placed,
+    pod,
+    policy,
+    reasons,
+    running,
+    table,
+)
 
 MINUTE = 60
 
@@ -201,3 +214,22 @@ def test_a_stored_hold_is_cut_to_its_term_and_must_match_its_pod(slices, until):
 
     assert [hold.until for hold in decided.holds] == ([until] if until else [])
     assert len(decided.waiting) == 1
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_pod_whose_carve_once_failed_still_gets_a_hold(ordered):
+    expired = {"pod": "team/large", "uid": "uid-large", "slices": ["0:7g.80gb@0"]}
+    stored = json.dumps([expired | {"until": START - 10 * MINUTE}])
+    world = World(
+        node("n1", "1g.10gb@0=team/small", notes={"spec-reservations": stored}),
+        running("small", "n1", "1g.10gb", age=MINUTE),
+        pod("large", "7g.80gb", age=120 * MINUTE),
+        policy(ordered=ordered),
+    )
+
+    assert held(world.settle()) == {"large": ["7g.80gb@0 on GPU 0"]}
+    assert world.fields["setbacks"]["uid-large"].count == 1
+
+    world.delete("small")
+    world.settle()
+    assert world.where("large") == "n1"

@@ -132,6 +132,8 @@ class Line:
             pod = queue.pods[turn]
             if pod.uid in self._draft.lapses:
                 queue.served += serve_after_lapse(self._draft, pod)
+                if queue.head and is_first_pass:
+                    self._wait_for_space(pod, queue.compute)
                 continue
             # Behind a pod that has found no place, none like it does.
             spot = self._spot(pod) if turn == queue.served else None
