@@ -205,3 +205,21 @@ async def test_the_planner_knows_every_waiting_pod_that_a_policy_could_come_to_s
         cluster.put(PODS, raw)
     await cluster.start()
     assert [seen.name for seen in snapshots[-1].pods] == ["whole", "any"]
+
+
+@in_virtual_time
+async def test_a_plan_that_raises_is_logged_counted_and_tried_again(monkeypatch, caplog):
+    cluster, counted = Cluster("n1"), []
+    replica = await cluster.start()
+    monkeypatch.setattr(loop.PlannerMetrics, "note_failure", lambda _: counted.append(1))
+    monkeypatch.setattr(loop, "plan", lambda *_: 1 / 0)
+    cluster.put(PODS, pod("train", LARGE))
+    for number in range(100):
+        await asyncio.sleep(1)
+        cluster.edit(f"{PODS}/train", {"metadata": {"labels": {"churn": str(number)}}})
+    assert len(counted) == caplog.text.count("ZeroDivisionError") == 8
+    assert not replica.pulse.stalled
+
+    monkeypatch.setattr(loop, "plan", plan)
+    await asyncio.sleep(30)
+    assert cluster.reserved("train") == ["n1"]

@@ -17,7 +17,7 @@ from reslice.kube.api import (
     Api,
     ApiError,
 )
-from reslice.kube.backoff import RECONNECTING
+from reslice.kube.backoff import RECONNECTING, Backoff
 from reslice.kube.mirror import Mirror
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import is_tampered
@@ -41,6 +41,7 @@ from reslice.planning.snapshot import Snapshot
 
 RELIST_SECONDS = 30
 """kopf does not report a policy or ConfigMap that was deleted while its watch was broken."""
+REPLANNING = Backoff(first=1, cap=30)
 
 _log = logging.getLogger(__name__)
 
@@ -90,6 +91,8 @@ class Planner:
         """When the settings are read again."""
         self._retry_at, self._failures = 0.0, 0
         """Before when they are not, after how many failures in a row."""
+        self._plan_at, self._failed_plans = 0.0, 0
+        """The same for plans."""
         self._tell_at = 0.0
         """When Events and statuses are due, however busy the loop is."""
         self._setbacks: Mapping[str, Setback] = {}
@@ -160,7 +163,7 @@ class Planner:
             while self._term() is writing:
                 self._begin_round()
                 if await self._refresh_settings() and all(m.synced for m in self._mirrors):
-                    await self._pass(executor)
+                    await self._try_pass(executor)
                 await self._end_round()
             posting.cancel()
 
@@ -220,6 +223,22 @@ class Planner:
             evicted=evicted,
             refusals=refusals,
         )
+
+    async def _try_pass(self, executor: Executor) -> None:
+        """Outlives a bug in planning: the standby would meet the same snapshot, and end too."""
+        if (wait := self._plan_at - time.monotonic()) <= 0:
+            try:
+                await self._pass(executor)
+            except Exception:
+                self._failed_plans += 1
+                wait = REPLANNING.delay(self._failed_plans)
+                _log.exception("A plan has failed, and is tried again in %g s", wait)
+                self._metrics.note_failure()
+                self._memory, self._plan_at = Memory(), time.monotonic() + wait
+            else:
+                self._failed_plans = 0
+                return
+        self._rest = min(self._rest, wait)
 
     async def _pass(self, executor: Executor) -> None:
         snapshot, mishaps = self._snapshot(executor), self._mishaps.take()

@@ -46,6 +46,7 @@ class PlannerMetrics(Collector):
         self.waits = Waits()
         self._term = _Term(lambda: False, 0)
         self._evictions = zeros(["preempt", "defragment"])
+        self._failures = 0
         self._waited = Histogram(
             "reslice_pod_wait_seconds",
             "Time from pending to bound, of pods that ask for a GPU or a part of one.",
@@ -75,6 +76,9 @@ class PlannerMetrics(Collector):
         self._term.planned_at = time.monotonic()
         self._durations.observe(self._term.planned_at - began)
 
+    def note_failure(self) -> None:
+        self._failures += 1
+
     def note_plan(self, snapshot: Snapshot, plan: Plan) -> None:
         """Only for a plan whose Events are made: the first look at its reasons is costly."""
         self._term.scene = _Scene(snapshot.nodes, plan.waiting, plan.problems)
@@ -100,6 +104,8 @@ class PlannerMetrics(Collector):
         yield from (*self._waited.collect(), *self._durations.collect())
         text = "Pods evicted for their lower priority, or moved to undo fragmentation."
         yield labelled(CounterMetricFamily, "reslice_evictions", text, "cause", self._evictions)
+        text = "Plans that ended in an exception. The log has each traceback."
+        yield CounterMetricFamily("reslice_plan_errors", text, self._failures)
         if leads:
             text = "Time since the last plan of this leader, or else since it began to lead."
             age = time.monotonic() - term.planned_at
