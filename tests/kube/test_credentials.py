@@ -1,6 +1,7 @@
 """Finding the cluster, and reading a token again."""
 
 import asyncio
+import json
 
 import pytest
 from kubernetes.aio import config
@@ -53,8 +54,22 @@ def test_a_pods_own_token_is_read_again_at_once(cluster, tmp_path, monkeypatch):
 
 def test_a_kubeconfig_that_is_missing_is_explained(tmp_path, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "absent"))
-    monkeypatch.setattr(
-        config.kube_config, "KUBE_CONFIG_DEFAULT_LOCATION", str(tmp_path / "absent")
-    )
     with pytest.raises(NoCredentialsError, match="set KUBECONFIG"):
         asyncio.run(load_configuration())
+
+
+def test_of_several_files_the_first_names_the_cluster_as_for_kubectl(tmp_path, monkeypatch):
+    for name in "ab":
+        content = {
+            "current-context": name,
+            "contexts": [{"name": name, "context": {"cluster": name, "user": name}}],
+            "clusters": [{"name": name, "cluster": {"server": f"https://{name}.invalid"}}],
+            "users": [{"name": name, "user": {"token": name}}],
+        }
+        (tmp_path / name).write_text(json.dumps(content))
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/absent:{tmp_path}/a:{tmp_path}/b")
+
+    configuration = asyncio.run(load_configuration())
+
+    assert configuration.host == "https://a.invalid"
+    assert configuration.api_key == {"BearerToken": "Bearer a"}

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import os
 
-import yaml
 from kubernetes.aio import client, config
 
-from reslice.kube.exec_plugins import let_plugins_prompt
-from reslice.model.text import printable
+from reslice.kube.kubeconfig import KubeconfigError, candidates, chosen, log_in
+from reslice.model.text import listed, printable
 
 
 class NoCredentialsError(Exception):
@@ -22,15 +21,16 @@ def uses_pod_account() -> bool:
 
 async def load_configuration() -> client.Configuration:
     configuration = client.Configuration()
-    kubeconfig = os.environ.get("KUBECONFIG")  # The client reads it only at import.
+    wanted = candidates(None)
     try:
         if uses_pod_account():
             config.load_incluster_config(configuration)
+        elif paths := [path for path in wanted if path.exists()]:
+            await log_in(configuration, *chosen(paths, None))
         else:
-            let_plugins_prompt()
-            await config.load_kube_config(kubeconfig, client_configuration=configuration)
-    # The client does not check a file's shape, and stumbles over an empty or malformed one.
-    except (config.ConfigException, OSError, TypeError, AttributeError, yaml.YAMLError) as error:
+            raise KubeconfigError(f"there is no {listed(wanted)}")
+    # The client does not check a user's shape, and stumbles over a malformed one.
+    except (KubeconfigError, config.ConfigException, OSError, TypeError, AttributeError) as error:
         raise NoCredentialsError(
             f"cannot find a cluster; set KUBECONFIG ({printable(str(error))})"
         ) from None

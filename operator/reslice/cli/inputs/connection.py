@@ -8,12 +8,14 @@ from http import HTTPStatus
 from pathlib import Path
 
 import aiohttp
+import yaml
 from kubernetes.aio import client, config
 
 from reslice.cli.errors import InputError
-from reslice.cli.inputs.kubeconfig import candidates, chosen, impersonation
+from reslice.cli.inputs.files import opened
+from reslice.cli.inputs.parsers import pasted_flaw
 from reslice.kube.api import ApiError
-from reslice.kube.exec_plugins import let_plugins_prompt
+from reslice.kube.kubeconfig import KubeconfigError, candidates, chosen, impersonation, log_in
 from reslice.model.records import Json
 from reslice.model.text import listed, quoted
 
@@ -32,7 +34,7 @@ async def connected(
     async with AsyncExitStack() as stack:
         try:
             if paths := [path for path in wanted if path.exists()]:
-                cluster, user = chosen(paths, context)
+                cluster, user = chosen(paths, context, _load)
                 headers = impersonation(user)
                 await _log_in(configuration, cluster, user, stack)
             elif "KUBERNETES_SERVICE_HOST" in os.environ and not is_named:
@@ -41,6 +43,8 @@ async def connected(
                 remedy = "set KUBECONFIG" + (otherwise and f", or {otherwise}")
                 raise InputError(f"cannot find a cluster: there is no {listed(wanted)}; {remedy}")
             connection = client.ApiClient(configuration)
+        except KubeconfigError as error:
+            raise InputError(str(error)) from None
         except (config.ConfigException, OSError, aiohttp.ClientError) as error:
             raise InputError(f"the credentials cannot be used: {error}") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -50,16 +54,22 @@ async def connected(
         yield await stack.enter_async_context(connection)
 
 
+def _load(path: Path) -> object:
+    """As people save files. No message quotes this one, which holds secrets."""
+    with opened(path) as stream:
+        text = stream.read()
+        try:
+            return yaml.load(text, yaml.CSafeLoader)
+        except yaml.YAMLError as error:
+            line = mark.line + 1 if (mark := getattr(error, "problem_mark", None)) else 1
+            where = pasted_flaw(text, line) or f"line {line}"
+            raise InputError(f"this is no valid YAML, {where}") from None
+
+
 async def _log_in(
     configuration: client.Configuration, cluster: Json, user: Json, stack: AsyncExitStack
 ) -> None:
-    only = {
-        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
-        "clusters": [{"name": "it", "cluster": cluster}],
-        "users": [{"name": "it", "user": user}],
-    }
-    let_plugins_prompt()
-    loader = await config.load_kube_config_from_dict(only, "it", configuration)
+    loader = await log_in(configuration, cluster, user)
     if "exec" not in user:
         return
     if configuration.api_key:
