@@ -1,1 +1,1 @@
-"""Shows that the checks can fail, by removing each safety step in turn."""
+"""Shows that the checks of the promises can fail."""
