@@ -7,7 +7,7 @@ LOCK := pyproject.toml $(wildcard requirements/*.txt)
 BENCHMARKS ?= node topology update takeover burst scale eviction saved commands live webhook traces \
 	prediction races
 
-.PHONY: demo test test-cluster test-rest lint chaos bench generate lock check-image
+.PHONY: demo test test-cluster test-rest test-shipped lint chaos bench generate lock check-image
 
 demo: .venv/.demo
 	$(BIN)/reslice demo
@@ -21,6 +21,10 @@ test-cluster: .venv/.dev
 
 test-rest: .venv/.dev
 	nice $(BIN)/pytest -m "not cluster"
+
+# Needs root. Builds the Dockerfile, and runs the image as pods on real clusters.
+test-shipped: .venv/.dev
+	$(BIN)/pytest tests/shipped
 
 chaos: .venv/.dev
 	$(BIN)/python -m tests.chaos --seed $(SEED)
