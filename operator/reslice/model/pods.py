@@ -27,6 +27,7 @@ from reslice.model.names import (
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
 from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
+from reslice.model.resizes import as_counted
 from reslice.model.selectors import labels_of
 from reslice.model.wishes import Wish, decode_wish
 
@@ -75,6 +76,8 @@ class Pod:
     labels: Mapping[str, str] = field(default_factory=dict)
     claims: tuple[str, ...] = ()
     """The names of its PersistentVolumeClaims."""
+    ephemeral_claims: tuple[str, ...] = ()
+    """Those of `claims` that a controller makes for this very pod."""
     queued: bool = False
     """It has our own gate, and so waits for the planner rather than for the scheduler."""
     wish: Wish | None = None
@@ -109,7 +112,8 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
     namespace, name = metadata.get("namespace") or "default", metadata["name"]
     labels = labels_of(metadata)
-    requests, slices = _shared_requests(tuple(effective_request(spec).items()))
+    requests, slices = _shared_requests(tuple(effective_request(as_counted(spec, status)).items()))
+    claims, ephemeral_claims = _claims(name, spec)
     notes, gates = metadata.get("annotations") or {}, spec.get("schedulingGates") or ()
     is_queued = {"name": GATE} in gates
     wish = decode_wish(notes.get(WISH_ANNOTATION))
@@ -138,7 +142,8 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
         placeholder=namespace == NAMESPACE and PLACEHOLDER_LABEL in labels,
         version=metadata.get("resourceVersion", ""),
         labels=labels,
-        claims=_claims(name, spec),
+        claims=claims,
+        ephemeral_claims=ephemeral_claims,
         queued=is_queued,
         wish=wish,
         assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
@@ -235,14 +240,16 @@ def _is_refused(status: Json) -> bool:
     return False
 
 
-def _claims(pod_name: str, spec: Json) -> tuple[str, ...]:
+def _claims(pod_name: str, spec: Json) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of all of a pod's claims, and of those of its ephemeral volumes."""
     names: tuple[str, ...] = ()
+    ephemeral: tuple[str, ...] = ()
     for volume in spec.get("volumes") or ():
         if source := volume.get("persistentVolumeClaim"):
             names += (str(source["claimName"]),)
         elif "ephemeral" in volume:
-            names += (f"{pod_name}-{volume['name']}",)
-    return names
+            ephemeral += (f"{pod_name}-{volume['name']}",)
+    return names + ephemeral, ephemeral
 
 
 _NEVER_NOMINATED = Nomination()

@@ -1,4 +1,4 @@
-"""The parts of Namespaces, claims and volumes that decide where a pod may run."""
+"""The parts of Namespaces, claims, volumes and StorageClasses that decide where a pod may run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -30,6 +30,12 @@ class Claim:
     volume: str | None = None
     problem: str | None = None
     """Why no pod that uses it can be scheduled, as words that follow its name."""
+    pending_class: str | None = None
+    """The StorageClass of a claim that has no volume yet."""
+    owner: str | None = None
+    """The UID of its controller, which for an ephemeral volume must be the pod."""
+    is_exclusive: bool = False
+    """Its access mode is ReadWriteOncePod."""
     version: str = field(default="", compare=False)
 
 
@@ -42,6 +48,13 @@ class Volume:
     version: str = field(default="", compare=False)
 
 
+@dataclass(frozen=True, slots=True)
+class StorageClass:
+    name: str
+    waits_for_pod: bool = False
+    """Its claims are bound only once the scheduler has chosen a node: WaitForFirstConsumer."""
+
+
 def parse_namespace(raw: Json) -> Namespace:
     metadata = raw["metadata"]
     labels = labels_of(metadata) | {NAME_LABEL: metadata["name"]}
@@ -50,28 +63,36 @@ def parse_namespace(raw: Json) -> Namespace:
 
 def parse_claim(raw: Json) -> Claim:
     metadata, spec = raw["metadata"], raw.get("spec") or {}
+    phase, notes = (raw.get("status") or {}).get("phase"), metadata.get("annotations") or {}
+    volume = spec.get("volumeName") or None
+    is_unbound = phase == "Pending" and not (volume and "pv.kubernetes.io/bind-completed" in notes)
+    its_class = notes.get("volume.beta.kubernetes.io/storage-class", spec.get("storageClassName"))
+    # Only its class tells whether such a claim is waiting for the very pod that mounts it.
+    pending_class = its_class if is_unbound and its_class and not volume else None
+    owners = metadata.get("ownerReferences") or ()
     return Claim(
         namespace=metadata.get("namespace") or "default",
         name=metadata["name"],
-        volume=spec.get("volumeName") or None,
-        problem=_problem(metadata, spec, (raw.get("status") or {}).get("phase")),
+        volume=volume,
+        problem=_problem(metadata, phase, is_unbound and not pending_class),
+        pending_class=pending_class,
+        owner=next((owner.get("uid") for owner in owners if owner.get("controller")), None),
+        is_exclusive="ReadWriteOncePod" in (spec.get("accessModes") or ()),
         version=metadata.get("resourceVersion", ""),
     )
 
 
-def _problem(metadata: Json, spec: Json, phase: str | None) -> str | None:
+def _problem(metadata: Json, phase: str | None, is_unbound: bool) -> str | None:
     if phase == "Lost":
         return "has lost its volume"
     if metadata.get("deletionTimestamp"):
         return "is being deleted"
-    notes = metadata.get("annotations") or {}
-    if phase != "Pending" or (
-        spec.get("volumeName") and "pv.kubernetes.io/bind-completed" in notes
-    ):
-        return None
-    # A claim with a class may be waiting for this very pod, so it must not rule the pod out.
-    has_class = notes.get("volume.beta.kubernetes.io/storage-class", spec.get("storageClassName"))
-    return None if has_class and not spec.get("volumeName") else "is not bound"
+    return "is not bound" if is_unbound else None
+
+
+def parse_storage_class(raw: Json) -> StorageClass:
+    waits_for_pod = raw.get("volumeBindingMode") == "WaitForFirstConsumer"
+    return StorageClass(raw["metadata"]["name"], waits_for_pod)
 
 
 def parse_volume(raw: Json) -> Volume:

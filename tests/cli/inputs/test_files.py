@@ -20,6 +20,8 @@ from tests.cli.saved import (
     save,
     sharing,
 )
+from tests.support.resizing import RESIZES, granted
+from tests.support.storage import claim
 
 NODE = node("n1", "1g.10gb@0=used,2g.20gb@4=free")
 POD = pod("team/train", "3g.40gb")
@@ -196,6 +198,7 @@ TERMS = {"nodeSelectorTerms": [{"matchExpressions": EXPRESSIONS}]}
 TERM = {"topologyKey": "zone", "labelSelector": SELECTOR, "matchLabelKeys": ["a"]}
 STAMP = "2025-01-01T00:00:00Z"
 CONDITIONS = [{"type": "Ready", "status": "True", "lastTransitionTime": STAMP}]
+RESIZED = RESIZES["within pod-level requests"][0]
 RICH = [
     node("n2", "", allocatable={"cpu": "4"})
     | {"spec": {"taints": [{"key": "a", "value": "b", "effect": "NoSchedule"}]}},
@@ -214,6 +217,8 @@ RICH = [
             {"name": "e", "ephemeral": {}},
         ],
     ),
+    pod("resized", nodeName="n1", status=RESIZED[1] | granted(2, 2), **RESIZED[0]),
+    claim("c", owner="u"),
     policy(nodeSelector=SELECTOR, gpus=[0], keepReady={"1g.10gb": 1}, dryRun=False),
     sharing(replicas=2, devices={"gpus": [0], "models": ["H100"], "profiles": ["1g.10gb"]}),
     configmap("[]") | {"binaryData": {"more.yaml": "W10="}},

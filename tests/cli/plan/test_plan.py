@@ -2,6 +2,7 @@ import pytest
 
 from reslice.model.data import data_folder
 from tests.cli.saved import H100, as_json, configmap, node, pod, policy, run, save, sharing
+from tests.support.storage import EPHEMERAL, claim, mounting, volume
 
 ONE_LEFT = node("n1", "4g.40gb@0=used")
 
@@ -107,10 +108,37 @@ def test_a_typed_pod_queues_behind_saved_ones(planned):
 
 
 def test_a_claim_that_was_not_saved_does_not_keep_its_pod_waiting(planned):
-    volume = {"name": "data", "persistentVolumeClaim": {"claimName": "data"}}
-    claiming = pod("a", "3g.40gb", volumes=[volume])
+    claiming = pod("a", "3g.40gb", **mounting("data"))
 
     assert served(planned(ONE_LEFT, claiming)) == ["default/a"]
+
+
+@pytest.mark.parametrize(
+    ("saved", "reason"),
+    [
+        ([], "Fragmented"),
+        ([claim("other")], "NodeFiltered"),
+        ([claim("data"), volume("other")], "NodeFiltered"),
+        ([claim("data"), volume()], "Evicting"),
+        ([claim("data")], "Evicting"),
+    ],
+)
+def test_a_pod_evicts_only_if_its_claim_is_among_the_files(planned, saved, reason):
+    gpus = node("n1", "1g.10gb@0=used", notes={"status-holders-0": "1g.10gb@0=team/victim"})
+    victim = pod("team/victim", "1g.10gb", nodeName="n1")
+    urgent = pod("team/urgent", "7g.80gb", priority=1000, **mounting("data"))
+
+    plan = planned(policy(eviction="Preempt"), gpus, victim, urgent, *saved)
+
+    assert reasons(plan) == {"team/urgent": reason}
+    assert bool(plan["evictions"]) == (reason == "Evicting")
+
+
+@pytest.mark.parametrize(("metadata", "placed"), [({}, ["default/a"]), ({"uid": "u"}, [])])
+def test_only_a_typed_pod_needs_no_claim_for_its_ephemeral_volume(planned, metadata, placed):
+    scratching = pod("a", "3g.40gb", metadata=metadata, volumes=[EPHEMERAL])
+
+    assert served(planned(ONE_LEFT, scratching, claim("other"))) == placed
 
 
 def test_a_policy_and_a_table_among_the_files_apply(planned):

@@ -78,9 +78,9 @@ class Court:
                 name = node["metadata"]["name"]
                 marks = [MEMBER, *(_all_but(other) for other in scene.names if other != name)]
                 node["status"]["allocatable"] |= dict.fromkeys(marks, "1")
-                self._create(stack, "/api/v1/nodes", node)
+                self.create(stack, "/api/v1/nodes", node)
             for volume in scene.volumes:
-                self._create(stack, "/api/v1/persistentvolumes", volume)
+                self.create(stack, "/api/v1/persistentvolumes", volume)
             for claim in scene.claims:
                 self._create_claim(stack, claim)
             for namespace in NAMESPACES:
@@ -94,7 +94,7 @@ class Court:
                     self.client.patch(f"{path}/status", {"status": {"phase": "Succeeded"}})
             yield
 
-    def _create(self, stack, collection, body):
+    def create(self, stack, collection, body):
         path = f"{collection}/{body['metadata']['name']}"
         made = self.client.post(collection, body)
         if made["metadata"].get("finalizers"):
@@ -104,7 +104,7 @@ class Court:
 
     def _create_claim(self, stack, claim):
         collection = f"/api/v1/namespaces/{claim['metadata']['namespace']}/persistentvolumeclaims"
-        path = self._create(stack, collection, claim)
+        path = self.create(stack, collection, claim)
         if path.endswith("-terminating"):
             self.client.delete(path)
         elif path.endswith("-lost"):

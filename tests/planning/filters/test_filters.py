@@ -26,8 +26,8 @@ def judge(*pods, nodes=NODES, namespaces=(), claims=(), volumes=()):
         nodes=everywhere,
         pods=parsed,
         namespaces=list(map(parse_namespace, namespaces)),
-        claims=list(map(parse_claim, claims)),
-        volumes=list(map(parse_volume, volumes)),
+        claims=claims and list(map(parse_claim, claims)),
+        volumes=volumes and list(map(parse_volume, volumes)),
     )
     return filters, *parsed
 
@@ -146,10 +146,11 @@ def test_a_node_that_is_not_ready_is_refused_even_to_a_pod_that_tolerates_everyt
     assert filters.allowed(asking) == 0b10
 
 
-@pytest.mark.parametrize("name", ["absent", "elsewhere"])
-def test_an_unknown_claim_or_volume_rules_nothing_out(name):
-    filters, asking = judge(waiting(**mounts(name)), **STORAGE)
-    assert filters.allowed(asking) == 0b111
+@pytest.mark.parametrize(("name", "kind"), [("absent", "claims"), ("elsewhere", "volumes")])
+def test_a_missing_claim_or_volume_rules_nothing_out_if_its_kind_was_not_read(name, kind):
+    for storage, allowed in ((STORAGE, 0), (STORAGE | {kind: None}, 0b111)):
+        filters, asking = judge(waiting(**mounts(name)), **storage)
+        assert filters.allowed(asking) == allowed
 
 
 def test_a_placeholder_is_nobodys_neighbour():

@@ -62,8 +62,8 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
         policies=policies or (Policy(ASSUMED_POLICY, 0, PolicySpec(mig_mode=mig_mode)),),
         table=next(iter(inventory.all("ConfigMap")), Table()),
         namespaces=inventory.all("Namespace"),
-        claims=inventory.all("PersistentVolumeClaim"),
-        volumes=inventory.all("PersistentVolume"),
+        claims=inventory.all("PersistentVolumeClaim") or None,
+        volumes=inventory.all("PersistentVolume") or None,
         sharing=sharing,
         budgets=inventory.all(BUDGET_KIND),
     )
@@ -94,6 +94,10 @@ def _pods(
     classes[""] = min(defaults, key=lambda raw: raw["value"], default={"value": 0})
     missing = set()
     for key, pod in pods.items():
+        if pod.ephemeral_claims and pod.uid == key:
+            # A typed pod gets these claims once it is created.
+            named = tuple(name for name in pod.claims if name not in pod.ephemeral_claims)
+            pod = pods[key] = replace(pod, claims=named, ephemeral_claims=())
         if may_wait_for_devices(pod):
             pod = pods[key] = replace(pod, refused=True, created=pod.created or now)
         elif not pod.slices:

@@ -30,6 +30,10 @@ def _either(first: core_schema.CoreSchema, rescue: Any) -> core_schema.CoreSchem
     return core_schema.union_schema([(first, _BRANCH), (second, _BRANCH)], mode="left_to_right")
 
 
+def _omit(_: object) -> None:
+    raise PydanticOmit
+
+
 def _omit_null(value: object) -> None:
     raise PydanticOmit if value is None else ValueError
 
@@ -102,7 +106,7 @@ _METADATA = {
     "creationTimestamp": _TIME,
     "deletionTimestamp": _TIME,
     "generation": _INT,
-    "ownerReferences": [{"kind": _TEXT, "controller": _BOOL}],
+    "ownerReferences": [{"kind": _TEXT, "uid": _TEXT, "controller": _BOOL}],
 }
 _CONDITION = {
     "type!": _TEXT,
@@ -132,6 +136,9 @@ _CONTAINER = {
     "restartPolicy": _TEXT,
     "ports": [{"containerPort": _INT, "hostPort": _INT, "hostIP": _TEXT, "protocol": _TEXT}],
 }
+_GRANTED = {"resources": _RESOURCES, "allocatedResources": _QUANTITIES}
+_CONTAINER_STATUSES = _Is(_either(_schema([{"name": _TEXT, **_GRANTED}]), _omit))
+"""Left out if malformed: the pod then counts as its spec says."""
 _EFFECTS = ("NoSchedule", "PreferNoSchedule", "NoExecute")
 _PREEMPTION = _one_of("PreemptLowerPriority", "Never")
 _POD_SPEC = {
@@ -176,6 +183,9 @@ _SHAPES: dict[str, Json] = {
             "phase": _TEXT,
             "startTime": _TIME,
             "nominatedNodeName": _TEXT,
+            "containerStatuses": _CONTAINER_STATUSES,
+            "initContainerStatuses": _CONTAINER_STATUSES,
+            **_GRANTED,
             "conditions": [_CONDITION],
         },
     },
@@ -205,10 +215,11 @@ _SHAPES: dict[str, Json] = {
     "Namespace": {},
     "Event": {"lastTimestamp": _TIME},
     "PersistentVolumeClaim": {
-        "spec": {"volumeName": _TEXT, "storageClassName": _TEXT},
+        "spec": {"volumeName": _TEXT, "storageClassName": _TEXT, "accessModes": [_TEXT]},
         "status": {"phase": _TEXT},
     },
     "PersistentVolume": {"spec": {"nodeAffinity": {"required": _NODE_TERMS}}},
+    "StorageClass": {"volumeBindingMode": _one_of("Immediate", "WaitForFirstConsumer")},
 }
 _VALIDATORS = {
     kind: SchemaValidator(_schema({"metadata!": _METADATA, **shape}))

@@ -22,6 +22,7 @@ from reslice.planning.placing.queues import Queue
 from reslice.planning.snapshot import Snapshot
 
 GUARDED = "a disruption budget protects pods in its way"
+UNKNOWN_CLAIMS = "PersistentVolumeClaims were not read, so it is not known that the pod could start"
 
 _Failed = dict[Hashable, bool]
 """The rights with which no set was found for a queue, and whether a budget was in the way."""
@@ -63,7 +64,7 @@ class Evictor:
         board, preempting, moving = self._board, self._preempting, self._moving
         if not (nodes := preempting and preempting & board.live & board.filters.suitable(pod)):
             return None
-        limit = self._pace.objection_to(pod) or self._objection(bool(moving & nodes))
+        limit = self._objection_to(pod) or self._objection(bool(moving & nodes))
         return limit or (GUARDED if pod.uid in self._guarded else None)
 
     def _choose_for(self, queues: Sequence[Queue], nodes: int, moves: bool) -> None:
@@ -73,7 +74,7 @@ class Evictor:
         for pod, failed in heapq.merge(*turns, key=lambda turn: self._board.turn_of(turn[0])):
             if self._objection(moves):
                 return
-            if pod.uid in self.ongoing.served or self._pace.objection_to(pod):
+            if pod.uid in self.ongoing.served or self._objection_to(pod):
                 continue
             refusals = self._allowance.refusals
             if found := self._may_evict_for(pod) and self._finder.find(pod, nodes, moves):
@@ -91,6 +92,11 @@ class Evictor:
                 yield pod, failed
             elif failed[rights]:
                 self._guarded.add(pod.uid)
+
+    def _objection_to(self, pod: Pod) -> str | None:
+        if pod.claims and self._snapshot.claims is None:
+            return UNKNOWN_CLAIMS
+        return self._pace.objection_to(pod)
 
     def _objection(self, moves: bool) -> str | None:
         if self._snapshot.budgets is None:

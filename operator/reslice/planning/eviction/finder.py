@@ -1,6 +1,6 @@
 """The cheapest set in the cluster: the lowest priority, and then the fewest pods."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -125,6 +125,12 @@ class Finder:
         self._rankings = Memo(self._cheapest_first)
 
     def find(self, pod: Pod, nodes: int, moves: bool) -> Found | None:
+        # The scheduler will preempt a pod that has its claim anyway, so that one's place is best.
+        holders = {other.uid for other in self._board.filters.claim_holders(pod) if other.slices}
+        found = self._find(pod, nodes, moves, holders) if holders else None
+        return found or self._find(pod, nodes, moves, set())
+
+    def _find(self, pod: Pod, nodes: int, moves: bool, including: Set[str]) -> Found | None:
         board = self._board
         if not (moves or pod.may_preempt) or not board.shared_kinds.isdisjoint(pod.slices):
             return None
@@ -134,7 +140,7 @@ class Finder:
         if not nodes or (self.steps.left <= 0 and key not in self._rankings):
             return None
         ranking = self._rankings[key]
-        search = _Search(self, pod, moves, Steps(share := self.steps.left // 2))
+        search = _Search(self, pod, moves, including, Steps(share := self.steps.left // 2))
         with self._without_hold(pod):
             for least, site in ranking:
                 if least >= search.cost or search.steps.left <= search.last_step:
@@ -195,7 +201,11 @@ class Finder:
 class _Search:
     """For one pod, node after node."""
 
-    def __init__(self, finder: Finder, pod: Pod, moves: bool, steps: Steps) -> None:
+    def __init__(
+        self, finder: Finder, pod: Pod, moves: bool, including: Set[str], steps: Steps
+    ) -> None:
+        """`including` are the UIDs of pods that a set must have among its victims."""
+        self._including = including
         self._finder, self._pod, self._moves, self.steps = finder, pod, moves, steps
         self.best: Found | None = None
         self.cost = HOPELESS
@@ -242,6 +252,8 @@ class _Search:
 
     def _is_sound(self, site: Site, clearance: Clearance) -> bool:
         finder, pod, victims = self._finder, self._pod, clearance.victims.values()
+        if not self._including <= clearance.victims.keys():
+            return False
         if not victims or not finder.frees_enough(pod, site, victims):
             return False
         if not (moved := moved_among(victims, pod)):

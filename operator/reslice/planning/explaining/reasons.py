@@ -180,6 +180,9 @@ class Explainer:
             return Reason.NO_MANAGED_NODE, message
         if offered and (unknown := slices - offered):
             return Reason.UNKNOWN_PROFILE, _unknown_profile(min(unknown), offered, self._sites)
+        if claim := self._filters.unmountable(pod):
+            message = f"No place for {request_text(pod)}: no node can mount the pod's {claim}."
+            return Reason.NODE_FILTERED, message
         findings = self._findings[demand_of(pod)]
         objections = [
             objection._replace(nodes=nodes)

@@ -7,7 +7,8 @@ from functools import cached_property
 from reslice.model.constraints import Constraints
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
-from reslice.model.storage import Claim, Namespace, Volume
+from reslice.model.storage import Claim, Namespace, StorageClass, Volume
+from reslice.planning.filters.exclusive import ExclusiveClaims, may_preempt
 from reslice.planning.filters.neighbours import Neighbours, is_bound
 from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.filters.objections import Objection, saying
@@ -25,6 +26,7 @@ class Filters:
     `spare[i]` is that node's allocatable less its bound pods' requests. `nodes` and `pods` are the
     whole cluster. A pod with affinity, anti-affinity or spread can be judged only if it is one of
     `pods` and waits for slices. MIG resources and `planned` ones are left to the caller.
+    Claims, volumes and their classes are None if they were not read.
     """
 
     def __init__(
@@ -35,13 +37,15 @@ class Filters:
         nodes: Iterable[Node],
         pods: Sequence[Pod],
         namespaces: Iterable[Namespace] = (),
-        claims: Iterable[Claim] = (),
-        volumes: Iterable[Volume] = (),
+        claims: Collection[Claim] | None = (),
+        volumes: Iterable[Volume] | None = (),
+        storage_classes: Iterable[StorageClass] | None = None,
         planned: Collection[str] = (),
     ) -> None:
         self._candidates = NodeSets(candidates)
         self._resources = Resources(spare, planned)
-        self._storage = claims, volumes
+        self._pods, self._claims = pods, claims
+        self._storage = claims, volumes, storage_classes
         self._suitable: dict[Constraints, int] = {}
         self._kinds: dict[Hashable, int] = {}
         self._known: dict[Hashable, tuple[int, Pod]] = {}
@@ -67,6 +71,25 @@ class Filters:
     def _volumes(self) -> Volumes:
         return Volumes(self._candidates, *self._storage)
 
+    @cached_property
+    def _exclusive(self) -> ExclusiveClaims:
+        return ExclusiveClaims(self._claims or (), self._pods)
+
+    def unmountable(self, pod: Pod) -> str | None:
+        """The claim that keeps the pod off every node, and why, as "claim data, which ..."."""
+        if not pod.claims:
+            return None
+        if problem := self._volumes.problem(pod):
+            return problem
+        holders = self._exclusive.holders(pod)
+        return next(
+            (_in_use(n, other) for n, other in holders if not may_preempt(pod, other)), None
+        )
+
+    def claim_holders(self, pod: Pod) -> list[Pod]:
+        """The pods that have one of its ReadWriteOncePod claims."""
+        return [holder for _, holder in self._exclusive.holders(pod)] if pod.claims else []
+
     def suitable(self, pod: Pod) -> int:
         """The nodes that pass the filters which no other pod has a part in."""
         constraints = pod.constraints
@@ -84,8 +107,7 @@ class Filters:
         if pod.constraints.ports:
             nodes = _without(nodes, self._ports.objections(pod))
         if pod.claims:
-            problem = self._volumes.problem(pod)
-            nodes = 0 if problem else _without(nodes, self._volumes.objections(pod))
+            nodes = 0 if self.unmountable(pod) else _without(nodes, self._volume_objections(pod))
         if self._neighbours:
             for rule in self._neighbours.role(pod).rules:
                 nodes ^= nodes & rule.refused()
@@ -101,9 +123,19 @@ class Filters:
         # What matters to no other waiting pod is not recorded, so `forget` need not undo it.
         if pod.constraints.ports and self._ports.is_contested(pod):
             self._ports.take(pod, 1 << position)
+        if pod.claims:
+            self.assume_claims(pod)
         if self._neighbours and self._neighbours.is_entangled(pod):
             for residents in self._neighbours.role(pod).joins:
                 residents.append((pod, position))
+
+    def assume_claims(self, pod: Pod) -> None:
+        """Keep a waiting pod's ReadWriteOncePod claims from the others, wherever it will run."""
+        if self._has_contested_claim(pod):
+            self._exclusive.take(pod)
+
+    def _has_contested_claim(self, pod: Pod) -> bool:
+        return bool(pod.claims) and self._exclusive.is_contested(pod)
 
     def forget(self, pod: Pod, position: int) -> None:
         """Undo `assume`, for an independent pod."""
@@ -112,6 +144,8 @@ class Filters:
     def is_independent(self, pod: Pod) -> bool:
         """Resources aside, its place matters to no other waiting pod, nor theirs to it."""
         if pod.constraints.ports and self._ports.is_contested(pod):
+            return False
+        if pod.claims and self._has_contested_claim(pod):
             return False
         return not (self._neighbours and self._neighbours.is_entangled(pod))
 
@@ -131,6 +165,7 @@ class Filters:
             pod.constraints,
             pod.node,
             pod.wish,
+            self._has_contested_claim(pod) and pod.uid,
             self._neighbours and self._neighbours.role(pod),
             (self._volumes.problem(pod), *self._volumes.objections(pod)) if pod.claims else (None,),
             *pod.requests.items(),
@@ -150,8 +185,8 @@ class Filters:
         return found
 
     def _overlapping_objections(self, pod: Pod) -> Iterator[Objection]:
-        if pod.claims and (problem := self._volumes.problem(pod)):
-            yield Objection("volume", self._candidates.all, saying(problem))
+        if claim := self.unmountable(pod):
+            yield _cannot_mount(claim, self._candidates.all)
         if pod.node:
             others = ~self._candidates.named(pod.node)
             yield Objection("node name", others, saying(f"is not the pod's node, {pod.node}"))
@@ -160,10 +195,25 @@ class Filters:
             yield from self._ports.objections(pod)
         yield from self._resources.objections(pod.requests)
         if pod.claims:
-            yield from self._volumes.objections(pod)
+            yield from self._volume_objections(pod)
         if self._neighbours:
             for rule in self._neighbours.role(pod).rules:
                 yield Objection(rule.filter, rule.refused(), rule.describe)
+
+    def _volume_objections(self, pod: Pod) -> Iterator[Objection]:
+        # The scheduler preempts only on the node that the pod gets, and only if its slices exist.
+        for name, holder in self._exclusive.holders(pod):
+            yield _cannot_mount(_in_use(name, holder), ~self._candidates.named(holder.node or ""))
+        yield from self._volumes.objections(pod)
+
+
+def _in_use(claim: str, holder: Pod) -> str:
+    use = "in use by" if holder.node else "about to be used by"
+    return f"claim {claim}, which is ReadWriteOncePod and {use} pod {holder.name}"
+
+
+def _cannot_mount(claim: str, nodes: int) -> Objection:
+    return Objection("volume", nodes, saying(f"cannot mount the pod's {claim}"))
 
 
 def _without(nodes: int, objections: Iterable[Objection]) -> int:

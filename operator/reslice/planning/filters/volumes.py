@@ -1,10 +1,10 @@
-"""From which nodes a pod's volumes can be reached. What is unknown rules nothing out."""
+"""From which nodes a pod's volumes can be reached. A kind that was not read rules nothing out."""
 
 from collections.abc import Iterable, Iterator
 
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Selector
-from reslice.model.storage import ZONE_LABELS, Claim, Volume
+from reslice.model.storage import ZONE_LABELS, Claim, StorageClass, Volume
 from reslice.planning.bitsets import union
 from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.filters.objections import Objection, saying
@@ -16,18 +16,42 @@ _OTHER_ZONE = saying("is outside the zone of one of the pod's volumes")
 
 class Volumes:
     def __init__(
-        self, candidates: NodeSets, claims: Iterable[Claim], volumes: Iterable[Volume]
+        self,
+        candidates: NodeSets,
+        claims: Iterable[Claim] | None,
+        volumes: Iterable[Volume] | None,
+        classes: Iterable[StorageClass] | None,
     ) -> None:
         self._candidates = candidates
-        self._claims = {(claim.namespace, claim.name): claim for claim in claims}
-        self._volumes = {volume.name: volume for volume in volumes}
+        self._claims = {(claim.namespace, claim.name): claim for claim in claims or ()}
+        self._volumes = {volume.name: volume for volume in volumes or ()}
+        self._knows_claims, self._knows_volumes = claims is not None, volumes is not None
+        self._classes = None if classes is None else {each.name: each for each in classes}
         self._reach: dict[tuple[tuple[NodeTerm, ...] | None, Selector], list[Objection]] = {}
 
     def problem(self, pod: Pod) -> str | None:
-        """What keeps the pod off every node."""
-        for claim in self._claims_of(pod):
-            if claim.problem:
-                return f"cannot mount the pod's claim {claim.name}, which {claim.problem}"
+        """The claim that keeps the pod off every node, and why, as "claim data, which ..."."""
+        for name in pod.claims if self._knows_claims else ():
+            if problem := self._problem_of(pod, name):
+                return f"claim {name}, which {problem}"
+        return None
+
+    def _problem_of(self, pod: Pod, name: str) -> str | None:
+        claim, is_ephemeral = self._claims.get((pod.namespace, name)), name in pod.ephemeral_claims
+        if claim is None:
+            return (
+                "has yet to be made for its ephemeral volume" if is_ephemeral else "does not exist"
+            )
+        if claim.problem:
+            return claim.problem
+        if is_ephemeral and claim.owner != pod.uid:
+            return "was not made for this pod's ephemeral volume"
+        if claim.volume and self._knows_volumes and claim.volume not in self._volumes:
+            return f"is bound to the missing volume {claim.volume}"
+        if claim.pending_class and self._classes is not None:
+            if not (its_class := self._classes.get(claim.pending_class)):
+                return f"is not bound, and names the missing StorageClass {claim.pending_class}"
+            return None if its_class.waits_for_pod else "is not bound"
         return None
 
     def objections(self, pod: Pod) -> Iterator[Objection]:
