@@ -128,7 +128,8 @@ class Node:
     def offered_as(self, gpu: int, instance: str) -> str:
         """What the jobs that can get this instance ask for."""
         tally = labelled(self.annotations.get(f"status-shares-{gpu}")).get(instance, "")
-        return tally.partition(":")[0] or instance.partition("@")[0]
+        own = WHOLE_GPU if instance == WHOLE else instance.partition("@")[0]
+        return tally.partition(":")[0] or own
 
     def devices(self, gpu: int) -> dict[str, str | None]:
         machine = self.machine

@@ -121,11 +121,13 @@ class Fault(NamedTuple):
     start: float
     noticed: float | None = None
     """For a fault of the hardware: when the Node first showed it."""
-    profile: str | None = None
-    """Set if it struck only one instance."""
+    profiles: Sequence[str] | None = None
+    """For a fault of the hardware: what the devices that it struck were offered as."""
     uuid: str | None = None
     end: float | None = None
     """With `uuid`: where an outsider's process ran, and until when."""
+    restarted: float | None = None
+    """When the harness had started again all that it killed."""
 
 
 class Terms(NamedTuple):

@@ -46,7 +46,7 @@ def wrongly_evicted(pods: Sequence[Pod]) -> Iterator[str]:
             for pod in pods
             if pod is not victim
             and pod.submitted <= victim.evicted + 1  # The condition's time is rounded down.
-            and victim.evicted < (pod.bound or inf) + DECIDING_SECONDS
+            and victim.evicted < (pod.bound or pod.ended or inf) + DECIDING_SECONDS
             and pod.priority + victim.movable > victim.priority
         ]
         if victim.protected or not claimants:

@@ -53,6 +53,13 @@ class Strike:
         wait_until(shown, f"{self.node.name} to show the {self.kind}")
         self.entry["noticed"] = time.time()
 
+    @contextmanager
+    def restarting(self) -> Iterator[None]:
+        """The block kills and starts processes. After it, wait until the node serves again."""
+        with self.node.recovering():
+            yield
+            self.entry["restarted"] = time.time()
+
     def run(self) -> bool:
         with (self.node or self.cluster).lock:
             try:
@@ -126,14 +133,14 @@ def _pick(strike: Strike, *states: str, whole: bool = False) -> tuple[int, str, 
 
 
 def kill_agent(strike: Strike) -> None:
-    with strike.node.recovering():
+    with strike.restarting():
         strike.begin()
         strike.node.replace_agent()
 
 
 def kill_agent_in(call: str) -> Callable[[Strike], None]:
     def fault(strike: Strike) -> None:
-        with strike.node.recovering(), _caught_in(strike, call):
+        with strike.restarting(), _caught_in(strike, call):
             strike.begin()
             strike.node.replace_agent()
 
@@ -142,13 +149,13 @@ def kill_agent_in(call: str) -> Callable[[Strike], None]:
 
 def update_agent(strike: Strike) -> None:
     strike.node.start_successor()
-    with strike.node.recovering():
+    with strike.restarting():
         strike.begin()
         strike.node.replace_agent(grace=30)
 
 
 def lose_state(strike: Strike) -> None:
-    with strike.node.recovering():
+    with strike.restarting():
         strike.begin()
         strike.node.kill_agents()
         shutil.rmtree(strike.node.state_dir)
@@ -157,7 +164,7 @@ def lose_state(strike: Strike) -> None:
 
 def corrupt_state(strike: Strike) -> None:
     state = strike.node.state_dir / "state.json"
-    with strike.node.recovering():
+    with strike.restarting():
         strike.begin()
         strike.node.kill_agents()
         state.write_bytes(state.read_bytes()[: strike.dice.randrange(20)])
@@ -165,13 +172,13 @@ def corrupt_state(strike: Strike) -> None:
 
 
 def restart_kubelet(strike: Strike) -> None:
-    with strike.node.recovering():
+    with strike.restarting():
         strike.begin()
         strike.node.kubelet.restart_kubelet()
 
 
 def reboot(strike: Strike) -> None:
-    with strike.node.recovering():
+    with strike.restarting():
         strike.begin()
         strike.node.kill_agents()
         strike.node.kubelet.reboot()
@@ -211,17 +218,22 @@ def raise_xid(strike: Strike) -> None:
     node, machine = strike.node, strike.node.machine
     gpu, instance, uuid = _pick(strike, "free", "used", whole=strike.kind == "xid-gpu")
     struck = instance if strike.kind == "xid-instance" else None
+
+    def profiles() -> set[str]:
+        return {node.offered_as(gpu, name) for name in ([struck] if struck else node.states(gpu))}
+
     _ambush(strike, lambda: machine.is_watched(gpu))
     with suppress(ValueError):  # It has just been destroyed.
-        start, profile = time.time(), struck and node.offered_as(gpu, struck)
+        start, before = time.time(), profiles()
         machine.raise_xid(gpu, 94 if struck else 48, struck)
-        strike.begin(start=start, profile=profile, gpu=gpu)
+        strike.begin(start=start, profiles=sorted(before), gpu=gpu)
         strike.await_notice(
             lambda: (
                 "status-faults" in node.annotations
                 or (struck and machine.instances(gpu).get(struck) != uuid)
             )
         )
+        strike.entry["profiles"] = sorted(before | profiles())  # A carve may have been under way.
         strike.last(2, 8)
         node.annotate(f"spec-clear-faults-{gpu}", str(start))
         wait_until(lambda: "status-faults" not in node.annotations, "the fault to clear")
@@ -258,7 +270,7 @@ def remove_outside(strike: Strike) -> None:
     with suppress(ValueError):  # It has just been destroyed, or has got a process.
         start, profile = time.time(), node.offered_as(gpu, instance)
         node.machine.remove_instance(gpu, instance)
-        strike.begin(start=start, profile=profile)
+        strike.begin(start=start, profiles=[profile])
         strike.await_notice(
             lambda: instance not in node.states(gpu) or instance in node.machine.instances(gpu)
         )

@@ -1,7 +1,7 @@
 """Part of the observer: who held each device when, and what must not happen meanwhile."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from itertools import combinations
 from math import inf
 from typing import NamedTuple
@@ -21,7 +21,7 @@ from tests.chaos.evidence import (
 )
 
 NOTICE_SECONDS = 2
-"""NVML has no lock, so an outsider's process can begin between the last look and a switch."""
+"""NVML has no lock, so an outsider's process can begin between the last look and a change."""
 
 
 class Hold(NamedTuple):
@@ -61,16 +61,17 @@ def holds_of(pod: Pod, reboots: Sequence[float]) -> Iterator[Hold]:
         yield Hold(pod, uuid, admitted, run.start, released, busy_until)
 
 
-def destroyed_in_use(changes: Sequence[Change], holds: Mapping) -> Iterator[str]:
+def destroyed_in_use(
+    changes: Sequence[Change], holds: Mapping, faults: Sequence[Fault]
+) -> Iterator[str]:
     """An attempt counts too: it is no merit of reslice if the driver refuses."""
     for change in changes:
         if change.call == DESTROY_COMPUTE:
-            for hold in holds.get((change.node, change.uuid), ()):
-                if hold.admitted <= change.time < max(hold.released, hold.busy_until):
-                    yield (
-                        f"{change.instance} on GPU {change.gpu} of {change.node} "
-                        f"at {clock(change.time)}, held by {hold.pod.name}"
-                    )
+            for user in _users(change, {change.uuid}, holds, faults):
+                yield (
+                    f"{change.instance} on GPU {change.gpu} of {change.node} "
+                    f"at {clock(change.time)}, used by {user}"
+                )
 
 
 def switched_in_use(
@@ -81,21 +82,24 @@ def switched_in_use(
     for change in changes:
         on_gpu = devices.setdefault((change.node, change.gpu), set())
         on_gpu.add(change.uuid)
-        if change.call != SWITCH:
-            continue
-        users = [
-            hold.pod.name
-            for uuid in on_gpu
-            for hold in holds.get((change.node, uuid), ())
-            if hold.admitted <= change.time < max(hold.released, hold.busy_until)
-        ] + [
-            "an outsider's process"
-            for fault in faults
-            if fault.uuid and fault.node == change.node and fault.uuid in on_gpu
-            if fault.start + NOTICE_SECONDS <= change.time < (fault.end or inf)
-        ]
-        for user in users:
-            yield f"GPU {change.gpu} of {change.node} at {clock(change.time)}, used by {user}"
+        if change.call == SWITCH:
+            for user in _users(change, on_gpu, holds, faults):
+                yield f"GPU {change.gpu} of {change.node} at {clock(change.time)}, used by {user}"
+
+
+def _users(change: Change, uuids: Set[str], holds: Mapping, faults: Sequence[Fault]) -> list[str]:
+    """Who used any of these devices at the time of the change."""
+    return [
+        hold.pod.name
+        for uuid in uuids
+        for hold in holds.get((change.node, uuid), ())
+        if hold.admitted <= change.time < max(hold.released, hold.busy_until)
+    ] + [
+        "an outsider's process"
+        for fault in faults
+        if fault.uuid and fault.node == change.node and fault.uuid in uuids
+        if fault.start + NOTICE_SECONDS <= change.time < (fault.end or inf)
+    ]
 
 
 def double_assignments(holds: Mapping) -> Iterator[str]:

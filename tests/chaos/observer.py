@@ -33,11 +33,21 @@ from tests.chaos.evidence import (
 
 PLUGIN_DOWN = {
     *("agent-kill", "agent-kill-creating", "agent-kill-destroying", "agent-kill-switching"),
-    *("agent-update", "state-lost", "state-corrupt", "kubelet-restart", "reboot"),
+    *("state-lost", "state-corrupt", "kubelet-restart", "reboot"),
 }
+"""An update is not among them: the old agent tells the scheduler before it stops."""
 HARDWARE_FAILED = {"xid-gpu", "xid-instance", "outside-removal"}
 """Besides these, only `_overbooking` and `_stale_checkpoint` excuse anything."""
 RECONNECTING_SECONDS = 60
+"""From the start of an outage of the API server, until every watch is back."""
+RETURN_SECONDS = 15
+"""For a restarted agent to serve. Failing that, a kubelet's report stops the binds within 10 s."""
+NOTICE_SECONDS = 10
+"""For the Node to show a fault of the hardware. The agent reads the GPUs every 5 s."""
+ADMISSION_SECONDS = 5
+"""For a kubelet to decide on a pod that has been bound."""
+REPORT_SECONDS = 30
+"""For a restarted kubelet to report the pods that it has lost."""
 BIND_SECONDS = 0.25
 """A bind that is under way when the Node shows a fault of the hardware still lands."""
 
@@ -83,7 +93,9 @@ def judge(evidence: Evidence) -> Verdict:
         },
         targets=evidence.targets,
         violations={
-            "used instances destroyed": list(holding.destroyed_in_use(evidence.changes, holds)),
+            "used instances destroyed": list(
+                holding.destroyed_in_use(evidence.changes, holds, evidence.faults)
+            ),
             "mode switches under a pod or process": list(
                 holding.switched_in_use(evidence.changes, holds, evidence.faults)
             ),
@@ -117,23 +129,27 @@ def _harms(evidence: Evidence, reboots: Mapping) -> Iterator[tuple[str, Pod, str
             history[change.node, change.uuid] += [] if change.status else [change]
     for pod in evidence.pods:
         faults = [
-            f for f in evidence.faults if f.node == pod.node and f.profile in (None, pod.profile)
+            fault
+            for fault in evidence.faults
+            if fault.node == pod.node and (fault.profiles is None or pod.profile in fault.profiles)
         ]
         if run := pod.runs.get(pod.holder):
             if len(set(run.devices)) != pod.count:
                 yield "device", pod, f"got {list(run.devices)} at {clock(run.start)}", None
             for uuid in run.devices:
-                yield from _absence(pod, uuid, history[pod.node, uuid], reboots[pod.node], faults)
+                changes = history[pod.node, uuid]
+                yield from _absence(evidence, pod, uuid, changes, reboots[pod.node], faults)
         if pod.rejected:
             excuse = _outage(evidence, pod, faults) or _overbooking(evidence, pod)
             excuse = excuse or _stale_checkpoint(evidence, pod, faults)
             yield "admission", pod, f"at {clock(pod.rejected)}: {pod.message}", excuse
         elif pod.phase == "Failed" and not (pod.deleted or pod.evicted or pod.preempted):
-            excuse = _interruption(pod, faults)
+            excuse = _interruption(evidence, pod, faults)
             yield "failure", pod, f"at {clock(pod.ended)}: {pod.message}", excuse
 
 
 def _absence(
+    evidence: Evidence,
     pod: Pod,
     uuid: str,
     history: Sequence[Change],
@@ -159,19 +175,34 @@ def _absence(
             fault
             for fault in faults
             if fault.kind == "outside-removal"
-            and pod.arrived <= (fault.noticed or 0)
-            and any(c.call == REMOVE and fault.start <= c.time <= start for c in history)
+            and pod.arrived <= _noticed(evidence, fault)
+            and last is not None
+            and last.call == REMOVE
+            and fault.start <= last.time <= _noticed(evidence, fault)
         )
         what = f"got {uuid} at {clock(start)}, which was no {pod.profile} then"
         yield "device", pod, what, next(removals, None)
 
 
 def _outage(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> Fault | None:
+    """The fault during which the pod was rejected, or bound to a device that was away."""
     for time in (pod.rejected, pod.bound or 0):
         for fault in faults:
-            if fault.start <= time <= _recovery(evidence, fault, pod.profile):
+            end = _recovery(evidence, fault, pod.profile)
+            # A faulty device stays away, but those of a plugin that is back must be given out.
+            decided = _deadline(evidence, end, ADMISSION_SECONDS)
+            is_late = fault.kind in PLUGIN_DOWN and pod.rejected > decided
+            if fault.start <= time <= end and not is_late and not _runs_through(pod, fault):
                 return fault
     return None
+
+
+def _runs_through(pod: Pod, fault: Fault) -> bool:
+    """A restarted kubelet admits its pods again, but asks no plugin about a running container."""
+    run = pod.runs.get(pod.holder)
+    if not run or fault.kind == "reboot" or pod.deleted or pod.evicted or pod.preempted:
+        return False
+    return run.start < fault.start and pod.rejected < (run.end or inf)
 
 
 def _overbooking(evidence: Evidence, pod: Pod) -> Fault | None:
@@ -211,6 +242,7 @@ def _stale_checkpoint(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> 
         gone = (
             (other.node, other.profile) == (pod.node, pod.profile)
             and (other.arrived or inf) < fault.start < (other.ended or inf) < pod.rejected
+            and (other.rejected or inf) > fault.start
             for other in evidence.pods
         )
         if is_first and "number of devices unavailable" in pod.message and any(gone):
@@ -219,22 +251,38 @@ def _stale_checkpoint(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> 
 
 
 def _recovery(evidence: Evidence, fault: Fault, profile: str) -> float:
-    """A fault from which nothing was seen to recover excuses nothing."""
+    """When the fault's excuse ends: once reslice has recovered, or should have.
+
+    A fault from which nothing was seen to recover excuses nothing.
+    """
     if fault.kind in HARDWARE_FAILED:
-        return fault.noticed + BIND_SECONDS if fault.noticed else 0
+        return _noticed(evidence, fault) + BIND_SECONDS if fault.noticed else 0
     if fault.kind not in PLUGIN_DOWN:
         return 0
     wanted = fault.node, resource_of(profile)
     times = (time for *key, time in evidence.listings if tuple(key) == wanted)
-    return min((time for time in times if time > fault.start), default=0)
+    listed = min((time for time in times if time > fault.start), default=0)
+    return min(listed, _deadline(evidence, fault.restarted or fault.start, RETURN_SECONDS))
 
 
-def _interruption(pod: Pod, faults: Sequence[Fault]) -> Fault | None:
+def _noticed(evidence: Evidence, fault: Fault) -> float:
+    return min(fault.noticed or 0, _deadline(evidence, fault.start, NOTICE_SECONDS))
+
+
+def _deadline(evidence: Evidence, since: float, seconds: float) -> float:
+    """So long after `since`, or later if an outage of the API server held up the news."""
+    due = since + seconds
+    outages = (f.start for f in evidence.faults if f.kind == "api-outage" and f.start <= due)
+    return max([due, *(start + RECONNECTING_SECONDS for start in outages)])
+
+
+def _interruption(evidence: Evidence, pod: Pod, faults: Sequence[Fault]) -> Fault | None:
     """A reboot ends every pod, and a killed kubelet those whose containers it was starting."""
     up = pod.runs["main"].start if "main" in pod.runs else inf
     for fault in faults:
         until = {"reboot": pod.ended, "kubelet-restart": min(up, pod.ended)}.get(fault.kind, 0)
-        if (pod.arrived or inf) <= fault.start <= until:
+        reported = _deadline(evidence, fault.restarted or fault.start, REPORT_SECONDS)
+        if (pod.arrived or inf) <= fault.start <= until and pod.ended <= reported:
             return fault
     return None
 

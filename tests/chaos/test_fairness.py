@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.chaos.evidence import VGPU, WHOLE, Run, Terms
-from tests.chaos.test_observer import failing, pod, verdict
+from tests.chaos.evidence import VGPU, WHOLE, Pod, Run, Terms
+from tests.chaos.test_observer import PROFILE, failing, pod, verdict
 
 MISPLACED = "pods on other GPUs than assigned"
 LIMITS = "pods with other limits than theirs"
@@ -54,6 +54,12 @@ def test_an_eviction_needs_a_pod_that_waits_and_may_ask_for_it(victim, claimant,
     again = pod("a-again", 50, job="a", submitted=20)
     found = verdict(pod("a", evicted=15, **victim), pod("b", 30, **claimant), again)
     assert failing(found) == expected
+
+
+@pytest.mark.parametrize(("ended", "expected"), [(14, set()), (9, {EVICTED})])
+def test_a_pod_that_was_deleted_while_it_waited_justifies_no_later_eviction(ended, expected):
+    gone = Pod("b", "a", PROFILE, priority=1, ended=ended)
+    assert failing(verdict(pod("a", evicted=15), gone, pod("a-again", 50, job="a"))) == expected
 
 
 def test_an_evicted_pod_has_not_finished_its_job():

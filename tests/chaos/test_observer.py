@@ -131,14 +131,28 @@ def test_a_pod_must_start_with_devices_that_exist(found):
     assert failing(found) == {NO_DEVICE}
 
 
-@pytest.mark.parametrize(("noticed", "expected"), [(11, set()), (9, {NO_DEVICE})])
-def test_an_outsiders_removal_excuses_a_missing_device_only_until_it_is_noticed(noticed, expected):
-    removal = Fault("outside-removal", "n", 5, noticed, PROFILE)
-    assert failing(verdict(pod(), changes=[change(REMOVE, 5)], faults=[removal])) == expected
+@pytest.mark.parametrize(
+    ("arrived", "noticed", "since", "expected"),
+    [
+        (10, 11, [], set()),
+        (10, 9, [], {NO_DEVICE}),
+        (14, 40, [], set()),
+        (16, 40, [], {NO_DEVICE}),
+        (10, 11, [change(CREATE_COMPUTE, 6), change(DESTROY_COMPUTE, 7)], {NO_DEVICE}),
+    ],
+)
+def test_an_outsiders_removal_excuses_a_missing_device_only_until_it_should_be_noticed(
+    arrived, noticed, since, expected
+):
+    removal = Fault("outside-removal", "n", 5, noticed, [PROFILE])
+    found = verdict(pod(at=arrived), changes=[change(REMOVE, 5), *since], faults=[removal])
+    assert failing(found) == expected
 
 
 KILL = Fault("agent-kill", "n", 30)
 BACK = [Listing("n", f"nvidia.com/mig-{PROFILE}", time) for time in (0, 33, 90)]
+LATE = [BACK[0], BACK[2]]
+XID = Fault("xid-gpu", "n", 30, 80, ["1g.10gb", PROFILE])
 
 
 @pytest.mark.parametrize(
@@ -152,10 +166,20 @@ BACK = [Listing("n", f"nvidia.com/mig-{PROFILE}", time) for time in (0, 33, 90)]
         (31, 32, KILL, BACK[:1], False),
         (31, 32, KILL, [Listing("n", "nvidia.com/gpu", 33)], False),
         (31, 32, KILL._replace(kind="nvml-hang", noticed=40), BACK, False),
-        (31, 32, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, True),
-        (31.6, 31.6, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, True),
-        (32, 32, Fault("xid-instance", "n", 30, 31.5, PROFILE), BACK, False),
-        (31, 32, Fault("xid-instance", "n", 30, 31.5, "1g.10gb"), BACK, False),
+        (31, 32, Fault("xid-instance", "n", 30, 31.5, [PROFILE]), BACK, True),
+        (31.6, 31.6, Fault("xid-instance", "n", 30, 31.5, [PROFILE]), BACK, True),
+        (32, 32, Fault("xid-instance", "n", 30, 31.5, [PROFILE]), BACK, False),
+        (31, 32, Fault("xid-instance", "n", 30, 31.5, ["1g.10gb"]), BACK, False),
+        (31, 32, KILL._replace(kind="agent-update"), BACK, False),
+        (44, 44, KILL, LATE, True),
+        (46, 46, KILL, LATE, False),
+        (54, 54, KILL._replace(kind="reboot", restarted=40), LATE, True),
+        (56, 56, KILL._replace(kind="reboot", restarted=40), LATE, False),
+        (32, 39, KILL, BACK, False),
+        (40, 40, XID, BACK, True),
+        (40, 49, XID, BACK, True),
+        (41, 41, XID, BACK, False),
+        (31, 32, XID._replace(profiles=["1g.10gb"]), BACK, False),
     ],
 )
 def test_a_rejection_is_blamed_on_reslice_unless_it_falls_in_an_outage(
@@ -165,6 +189,43 @@ def test_a_rejection_is_blamed_on_reslice_unless_it_falls_in_an_outage(
     found = verdict(lost, pod(at=50), faults=[fault], listings=listings)
     assert failing(found) == (set() if excused else {ADMISSION})
     assert found.lost == ({fault.kind: 1} if excused else {})
+
+
+@pytest.mark.parametrize("fault", [KILL, XID], ids=lambda fault: fault.kind)
+@pytest.mark.parametrize(("outage", "excused"), [(-5, False), (25, True), (35, True), (55, False)])
+def test_only_an_api_outage_that_held_up_the_recovery_prolongs_an_excuse(fault, outage, excused):
+    lost = pod("lost", 60, job="a", runs={}, rejected=60, phase="Failed")
+    faults = [fault, Fault("api-outage", None, outage)]
+
+    found = verdict(lost, pod(at=100), faults=faults, listings=LATE)
+
+    assert failing(found) == (set() if excused else {ADMISSION})
+
+
+@pytest.mark.parametrize(
+    ("kind", "start", "end", "excused"),
+    [
+        ("kubelet-restart", 12, None, False),
+        ("kubelet-restart", 12, 40, False),
+        ("kubelet-restart", 12, 31, True),
+        ("kubelet-restart", 31, None, True),
+        ("reboot", 12, None, True),
+    ],
+)
+def test_only_a_reboot_excuses_rejecting_a_pod_whose_container_runs(kind, start, end, excused):
+    runs = {"main": Run(start, end, ("MIG-a",))}
+    lost = pod("lost", job="a", runs=runs, rejected=32, ended=41, phase="Failed")
+
+    found = verdict(lost, pod(at=50), faults=[KILL._replace(kind=kind)], listings=BACK)
+
+    assert failing(found) == (set() if excused else {ADMISSION})
+
+
+@pytest.mark.parametrize("kind", ["reboot", "kubelet-restart"])
+@pytest.mark.parametrize(("ended", "expected"), [(44, set()), (46, {FAILURE})])
+def test_a_pod_that_fails_long_after_its_node_is_back_has_no_excuse(kind, ended, expected):
+    pods = pod("lost", job="a", phase="Failed", ended=ended), pod(at=50)
+    assert failing(verdict(*pods, faults=[Fault(kind, "n", 11, restarted=15)])) == expected
 
 
 @pytest.mark.parametrize(
@@ -297,6 +358,16 @@ def test_no_mode_is_switched_under_an_outsiders_process_that_could_be_seen(attem
 
 
 @pytest.mark.parametrize(
+    ("time", "uuid", "expected"),
+    [(25, "MIG-a", {DESTROYED}), (21, "MIG-a", set()), (31, "MIG-a", set()), (25, "MIG-b", set())],
+)
+def test_nothing_is_destroyed_under_an_outsiders_process_that_could_be_seen(time, uuid, expected):
+    outsider = Fault("outside-process", "n", 20, uuid=uuid, end=30)
+    attempt = change(DESTROY_COMPUTE, time, status=19)
+    assert failing(verdict(changes=[attempt], faults=[outsider])) == expected
+
+
+@pytest.mark.parametrize(
     ("holder", "changes", "expected"),
     [
         (on_gpu(found_mig=12.1), [switch(5)], {NO_DEVICE}),
@@ -386,3 +457,19 @@ def test_a_restarted_kubelet_may_still_count_a_pod_that_has_gone(syncs, ended, m
     found = verdict(pod(ended=ended), lost, syncs=[("n", time) for time in syncs], **run)
 
     assert failing(found) == (set() if excused else {ADMISSION})
+
+
+def test_a_pod_that_never_had_a_device_leaves_none_in_the_checkpoint():
+    unavailable = {
+        "job": "a",
+        "runs": {},
+        "phase": "Failed",
+        "message": "number of devices unavailable",
+    }
+    earlier = pod("earlier", 29, rejected=29, ended=32, **unavailable)
+    lost = pod("lost", 35, rejected=35, **unavailable)
+    run = {"faults": [KILL._replace(kind="kubelet-restart")], "listings": BACK}
+
+    found = verdict(earlier, lost, pod(at=50), syncs=[("n", 29), ("n", 35)], **run)
+
+    assert [what.split()[0] for what in found.violations[ADMISSION]] == ["earlier", "lost"]
