@@ -134,6 +134,8 @@ class World:
     def __init__(self, *objects, **snapshot_fields):
         self.now = START
         self.fields = snapshot_fields
+        self.planned = None
+        """The snapshot of the last `write`."""
         self.nodes, self.pods, self.policies, self.sharing = {}, {}, {}, {}
         self.silent = set()
         """Nodes whose agent does nothing."""
@@ -196,7 +198,7 @@ class World:
 
     def write(self):
         """One pass of the planner."""
-        snapshot = self.snapshot()
+        snapshot = self.planned = self.snapshot()
         decided = plan(snapshot)
         self.fields["setbacks"] = decided.setbacks
         for name, spec in decided.specs.items():

@@ -1,0 +1,1 @@
+"""Seeded runs of the planner, for comparing one commit's plans with another's."""
