@@ -53,7 +53,7 @@ spec:
     - name: foreignLabels
       expression: >-
         variables.changed[5].filter(key,
-          !(key in ['dcgm-exporter', 'dcgm', 'gpu-feature-discovery', 'nvsm']
+          !(key in ['dcgm-exporter', 'dcgm', 'nvsm']
               .map(client, 'nvidia.com/gpu.deploy.' + client))
           || !variables.labels.all(labels, key in labels && labels[key] in ['true', 'paused-by-reslice']))
     # The planner writes this annotation, and the agent may not.

@@ -117,7 +117,7 @@ def test_an_agent_counts_only_the_shared_resources_that_the_planner_named(plane,
 
 
 DEPLOY, PAUSED = "nvidia.com/gpu.deploy.", "paused-by-reslice"
-CLIENTS = [DEPLOY + name for name in ("dcgm-exporter", "dcgm", "gpu-feature-discovery", "nvsm")]
+CLIENTS = [DEPLOY + name for name in ("dcgm-exporter", "dcgm", "nvsm")]
 
 
 def labelled(keys, value):

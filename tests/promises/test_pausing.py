@@ -65,7 +65,7 @@ def test_under_enable_every_gpu_is_switched_in_one_pause():
 
 
 def test_only_clients_that_are_deployed_are_paused_and_restored():
-    labels = LABELS | {DCGM: "false", NVSM: "true", DISCOVERY: "paused-for-mig-change"}
+    labels = LABELS | {DCGM: "paused-for-mig-change", NVSM: "true", DISCOVERY: "true"}
     with paused(labels=labels) as (world, operator):
         world.until(lambda: is_on_offer(world, CARVED), within=35)
         assert label_writes(world) == [dict.fromkeys([EXPORTER, NVSM], v) for v in (PAUSED, "true")]

@@ -113,7 +113,7 @@ spec:
     expression: |-
       variables.changed[5].filter(key,
 
-        !(key in ['dcgm-exporter', 'dcgm', 'gpu-feature-discovery', 'nvsm']
+        !(key in ['dcgm-exporter', 'dcgm', 'nvsm']
             .map(client, 'nvidia.com/gpu.deploy.' + client))
         || !variables.labels.all(labels, key in labels && labels[key] in ['true', 'paused-by-reslice']))
   - name: sharedResources

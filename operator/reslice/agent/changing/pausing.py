@@ -29,7 +29,9 @@ from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
 from reslice.model.text import listed
 
-CLIENTS = ("dcgm-exporter", "dcgm", "gpu-feature-discovery", "nvsm")
+CLIENTS = ("dcgm-exporter", "dcgm", "nvsm")
+"""Not GPU Feature Discovery. It opens NVML only for a moment each minute, and as it stops it
+deletes the labels by which policies and pods select the node."""
 LABELS = tuple(f"nvidia.com/gpu.deploy.{client}" for client in CLIENTS)
 DEPLOYED, PAUSED = "true", "paused-by-reslice"
 
