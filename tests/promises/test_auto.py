@@ -130,3 +130,23 @@ def test_pods_for_a_shared_whole_gpu_turn_mig_off():
         pods = [world.submit(SHARED) for _ in range(3)]
         world.until(lambda: sum(map(world.runs, pods)) == 2, within=15)
         world.until(lambda: "0 of 2 shares free" in world.events(pods[2]).get("Full", ""), 15)
+
+
+def test_a_pending_switch_that_has_lost_its_spec_is_called_off():
+    with World(["whole"], mig_mode="Auto") as world:
+        machine = world.node.hardware.machine
+        machine.attach_client(0)
+        small = world.install().submit(SMALL)
+        world.run(1)
+        elsewhere = {"nodeSelector": {"matchLabels": {"pool": "other"}}}
+        world.api.patch("partitionpolicies", "default", {"spec": elsewhere})
+        world.delete(small)
+        world.run(2)
+        assert (machine.mig_pending(0), world.node.annotation("spec-gpu-0")) == (True, None)
+        machine.detach_client(0)
+
+        world.api.patch("partitionpolicies", "default", {"spec": {"nodeSelector": None}})
+        whole = world.submit("whole")
+
+        world.until(lambda: world.runs(whole), within=60)
+        assert not machine.mig_pending(0)

@@ -183,8 +183,10 @@ def _layouts(survey: Survey, spaces: Spaces) -> dict[int, Layout]:
     for index, gpu in spaces.items():
         report = survey.reports[index]
         if WHOLE in gpu.layout:
-            # Merely adopting a whole GPU must not call off a switch that someone has left pending.
+            # A sound whole GPU needs no spec. The error of another may be a pending switch, which
+            # keeps it off offer until a spec has the agent call that off.
             is_ours = WHOLE not in report.layout or index in survey.node.spec.layouts
+            is_ours |= index in survey.node.status.gpu_errors
             layouts |= {index: gpu.layout} if is_ours and index in survey.auto_gpus else {}
             continue
         # The agent completes what a spec lists, and merely adopting must change nothing.
