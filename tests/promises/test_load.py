@@ -62,3 +62,19 @@ def test_an_overloaded_server_is_asked_ever_less_and_the_devices_stay(monkeypatc
 
         world.run(25)
         world.running(SMALL)
+
+
+def test_a_container_that_waits_for_the_driver_causes_no_lists(monkeypatch):
+    def away(_):
+        raise FileNotFoundError("the driver is away")
+
+    with installed([f"{SMALL}@0"]) as world:
+        with monkeypatch.context() as outage:
+            outage.setattr("reslice.agent.runtime.delivery.find_driver", away)
+            pod = world.submit(SMALL)
+            world.run(4)
+            reads = count_reads(world, outage)
+            assert not world.run(15, until=lambda: world.runs(pod))
+            assert world.api.get("pods", pod)["spec"]["nodeName"] == "n1"
+            assert reads == []
+        world.until(lambda: world.runs(pod), within=2)

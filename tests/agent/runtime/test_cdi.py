@@ -257,3 +257,11 @@ def test_the_stand_in_refuses_flags_that_the_real_one_would(host, tmp_path, flag
     command = [host.ctk, "cdi", "generate", f"--driver-root={host.root}", *sound]
     assert subprocess.run(command).returncode == 0
     assert subprocess.run([*command, flag], capture_output=True).returncode == 2
+
+
+def test_a_container_that_is_about_to_start_finds_the_spec_restored(host, run, file):
+    delivery = host.delivery()
+    run(delivery.prepare(DEVICES))
+    file.unlink()
+    assert run(delivery.prepare_again()) == NONE
+    assert host.listed() == entries(DEVICES)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from reslice.agent.runtime import gpu_operator
+from reslice.agent.runtime import ctk, gpu_operator
 from reslice.agent.runtime.delivery import Obstacles
 from reslice.agent.runtime.gpu_operator import Presence, presence
 from reslice.agent.runtime.settings import Strategy
@@ -257,3 +257,32 @@ def test_while_the_operator_reinstalls_its_toolkit_no_other_strategy_is_tried(ho
 def test_the_signs_of_the_operator(label, app, found):
     labels = {"nvidia.com/gpu.deploy.container-toolkit": label}
     assert presence(labels, [{"metadata": {}}, {"metadata": {"labels": {"app": app}}}]) is found
+
+
+def test_cdi_by_the_agents_choice_also_overrides_an_images_variable(host, run):
+    response = serve(run, host.install_driver().install_operators_toolkit().delivery())
+    assert response.envs["NVIDIA_VISIBLE_DEVICES"] == response.cdi_devices[0].name
+
+
+def test_a_hosts_toolkit_serves_by_envvar_until_cdi_has_worked(host, run, monkeypatch):
+    monkeypatch.setattr(ctk, "RETRY_SECONDS", 0)
+    delivery = host_toolkit(host, {}).delivery()
+    host.remove("/dev/nvidia-uvm")
+    assert strategies_of(serve(run, delivery)) == "envvar"
+    host.write("/dev/nvidia-uvm")
+    assert strategies_of(serve(run, delivery)) == "cdi-cri,envvar"
+    host.remove("/dev/nvidia-uvm")
+    assert "/dev/nvidia-uvm" in run(delivery.check())
+
+
+@pytest.mark.parametrize(("name", "node"), [("GKE", "nvidia-uvm"), ("no toolkit", "nvidiactl")])
+def test_a_control_node_that_no_runtime_would_create_is_awaited(host, run, name, node):
+    PLATFORMS[name][0](host).remove(f"/dev/{node}")
+    assert f"/dev/{node} is missing" in run(host.delivery().check())
+
+
+def test_the_folder_of_an_uninstalled_operator_holds_nothing_back(host, run):
+    host.install_driver().install_operators_toolkit().remove("/run/nvidia")
+    delivery = host.delivery()
+    delivery.note_operator(Presence.ABSENT)
+    assert not is_waiting(run, delivery)

@@ -187,19 +187,20 @@ class Allocator:
         Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
         """
         deadline = time.monotonic() + PRE_START_SECONDS
-        while cause := await self._holdup(set(map(uuid_of, request.devices_ids))):
+        uuids = set(map(uuid_of, request.devices_ids))
+        while cause := await self._holdup(uuids):
             if time.monotonic() > deadline:
                 await self._refuse(context, grpc.StatusCode.UNAVAILABLE, cause)
             await sleep_until_set(self._plugin.vacancy.changed, VACATING_SECONDS)
-            self._plugin.wake()
+            if self._plugin.vacancy.awaited(uuids):
+                self._plugin.wake()
         return messages.PreStartContainerResponse()
 
     async def _holdup(self, uuids: Collection[str]) -> str | None:
         # The kubelet hands a force-deleted pod's device on while its process still runs.
         if waiting := self._plugin.vacancy.awaited(uuids):
             return f"an earlier process may still run in {', '.join(waiting)}"
-        delivery = self._plugin.delivery
-        return await delivery.check() or delivery.obstacles.of(uuids)
+        return (await self._plugin.delivery.prepare_again()).of(uuids)
 
     async def _require_offered(self, ids: Sequence[str], context: Context) -> None:
         offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}

@@ -38,6 +38,10 @@ class CommonEdits:
         self._failure: str | None = None
         self._retry_at = 0.0
 
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
     async def get(self, platform: Platform) -> cdi.Spec:
         """A spec whose common edits work now. Raises OSError if there is none.
 

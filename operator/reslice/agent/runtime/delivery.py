@@ -1,9 +1,10 @@
 """Gets the node's devices ready for containers, and says why one cannot be given out."""
 
+import asyncio
 import ctypes
 import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from reslice.agent.errands import in_thread
@@ -16,7 +17,7 @@ from reslice.agent.runtime.discovery import Installation, Platform, find_driver,
 from reslice.agent.runtime.gpu_operator import TOOLKIT_READY, Presence, ToolkitWait
 from reslice.agent.runtime.response import response_for
 from reslice.agent.runtime.roots import Root
-from reslice.agent.runtime.settings import Settings
+from reslice.agent.runtime.settings import CDI, Settings
 from reslice.agent.runtime.toolkit import Toolkit, find_toolkit
 from reslice.kube.protos.deviceplugin_pb2 import ContainerAllocateResponse
 
@@ -50,6 +51,8 @@ class Delivery:
         self._platform: Platform | None = None
         self._shared_nodes: Sequence[str] = ()
         self._nodes: dict[str, DeviceNodes] = {}
+        self._latest: tuple[Sequence[Device], Collection[str]] = (), ()
+        self._preparing = asyncio.Lock()
 
     def load_library(self) -> None:
         """Load the host's NVML, so that pynvml's later load by soname finds it. Raises OSError."""
@@ -71,11 +74,17 @@ class Delivery:
 
     async def prepare(self, devices: Sequence[Device], wanted: Collection[str] = ()) -> Obstacles:
         """Get these ready, which are all of the node's. `wanted`: UUIDs on offer or held."""
-        try:
-            self.obstacles = Obstacles(by_uuid=await self._prepare(devices, wanted))
-        except OSError as error:
-            self.obstacles = Obstacles(_of_node(error))
-        return self.obstacles
+        self._latest = devices, wanted
+        return await self.prepare_again()
+
+    async def prepare_again(self) -> Obstacles:
+        """For a container that is about to start: the host may have changed since the last pass."""
+        async with self._preparing:
+            try:
+                self.obstacles = Obstacles(by_uuid=await self._prepare(*self._latest))
+            except OSError as error:
+                self.obstacles = Obstacles(_of_node(error))
+            return self.obstacles
 
     def response(self, uuids: Sequence[str]) -> ContainerAllocateResponse:
         """Answer `Allocate` for one container, from what was true when its devices were offered.
@@ -104,10 +113,19 @@ class Delivery:
         driver = self._find_driver()
         platform = platform_of(self.settings, driver, self._ready_toolkit(driver))
         if not platform.uses_cdi:
+            if missing := [it for it in platform.required_nodes if not driver.dev.has(it)]:
+                raise OSError(f"{', '.join(missing)} is missing below {driver.dev.seen}")
             return platform, {}
         if platform.host and not platform.host.has(platform.cdi_hook):
             raise OSError(f"the CDI hook {platform.cdi_hook} is not on the host")
-        return platform, await self.common_edits.get(platform)
+        try:
+            return platform, await self.common_edits.get(platform)
+        except OSError:
+            has_worked = self._platform is not None and self._platform.uses_cdi
+            if has_worked or not (platform.cdi_is_optional and self.common_edits.has_failed):
+                raise
+            # After a boot, it may be NVIDIA's runtime that creates the nodes which CDI needs.
+            return replace(platform, strategies=platform.strategies - CDI), {}
 
     def _find_driver(self) -> Installation:
         driver = find_driver(self.settings)

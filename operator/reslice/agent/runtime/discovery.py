@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reslice.agent.gpus.driver_root import GKE_DRIVER, LIBRARY, find_library
 from reslice.agent.runtime import gpu_operator
+from reslice.agent.runtime.device_nodes import CONTROL_NODES
 from reslice.agent.runtime.extras import Extra, Feature, enabled, extras_of, loaded_modules
 from reslice.agent.runtime.mounts import HostMount
 from reslice.agent.runtime.roots import Root
@@ -46,6 +47,12 @@ class Platform:
     mounts: tuple[HostMount, ...]
     features: tuple[Feature, ...]
     extras: tuple[Extra, ...]
+    required_nodes: tuple[str, ...]
+    """No container could use CUDA without these, and no runtime would create them."""
+    is_detected: bool
+    """The agent chose the strategies."""
+    cdi_is_optional: bool
+    """CDI is only the agent's addition to the `envvar` of a host's own toolkit."""
 
     @property
     def uses_cdi(self) -> bool:
@@ -107,7 +114,10 @@ def platform_of(settings: Settings, driver: Installation, toolkit: Toolkit | Non
     host = Root(settings.host_root) if settings.host_root else None
     strategies = toolkit.strategies if toolkit else frozenset({Strategy.ENVVAR})
     mounts = {mount.container_path: mount for mount in settings.mounts}
+    is_hosts = toolkit is not None and not toolkit.is_operators
+    required: tuple[str, ...] = CONTROL_NODES[:1]
     if host and not toolkit and _is_gkes(driver):
+        required = CONTROL_NODES[:2]
         mounts = {m.container_path: m for m in _GKE_MOUNTS if host.has(m.host_path)} | mounts
     features = enabled(settings.features, loaded_modules(settings.kernel_root) if host else ())
     sees_host = settings.driver_root and driver.root.on_host == _SLASH
@@ -120,6 +130,9 @@ def platform_of(settings: Settings, driver: Installation, toolkit: Toolkit | Non
         tuple(mounts.values()),
         features,
         extras_of(features, settings.imex_channels, driver.root, driver.dev),
+        required if settings.pass_device_specs else (),
+        not settings.strategies,
+        not settings.strategies and Strategy.ENVVAR in strategies and is_hosts,
     )
 
 

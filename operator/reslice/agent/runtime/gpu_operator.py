@@ -69,7 +69,9 @@ class ToolkitWait:
         if not self._host.has(TOOLKIT_READY):
             if self.presence is Presence.VALIDATING:
                 return False
-            has_traces = (toolkit and toolkit.is_operators) or self._host.has(VALIDATIONS)
+            # The toolkit's folder outlasts a reboot, and an uninstall too.
+            may_return = toolkit and toolkit.is_operators and self.presence is Presence.UNKNOWN
+            has_traces = may_return or self._host.has(VALIDATIONS)
             if has_traces or self.presence is Presence.LABELLED:
                 now = time.monotonic()
                 if now < self._begun.setdefault(driver, now) + VALIDATOR_SECONDS:

@@ -50,6 +50,10 @@ def _name_for_runtime(
 def _name_by_cdi(response: ContainerAllocateResponse, platform: Platform, uuids: list[str]) -> None:
     names = [qualified_name("gpu", uuid) for uuid in uuids]
     names += [qualified_name(extra.class_, extra.name) for extra in platform.extras]
+    if platform.is_detected and platform.uses_cdi and _VISIBLE_DEVICES not in response.envs:
+        # Where containerd has CDI off, NVIDIA's runtime resolves these. It would otherwise heed
+        # the image's own value, which in CUDA's images is `all`.
+        response.envs[_VISIBLE_DEVICES] = ",".join(names)
     if Strategy.CDI_ANNOTATIONS in platform.strategies:
         # The kubelet merges the answers for a container's resources, one value per key.
         response.annotations[f"cdi.k8s.io/reslice_{uuid4()}"] = ",".join(names)
