@@ -27,6 +27,10 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, persistentvolumeclaims, persistentvolumes]
     verbs: [list, watch]
+  # Tells whether an unbound claim waits for its pod, or its pod for the claim.
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [list, watch]
   # Nominates the node on which a pod's slice is being carved.
   - apiGroups: [""]
     resources: [pods/status]

@@ -49,6 +49,7 @@ def rights(client, namespace):
             "patch partitionpolicies/status, list namespaces, watch namespaces, "
             "list persistentvolumeclaims, watch persistentvolumeclaims, "
             "list persistentvolumes, watch persistentvolumes, get events, "
+            "list storageclasses, watch storageclasses, "
             "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status, "
             "get pods, patch pods, create pods/eviction, "
             "list poddisruptionbudgets, watch poddisruptionbudgets, "

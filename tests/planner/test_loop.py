@@ -6,7 +6,7 @@ import time
 import pytest
 
 from reslice.kube import lease
-from reslice.kube.api import NODES, PODS
+from reslice.kube.api import CLAIMS, NODES, PODS, STORAGE_CLASSES
 from reslice.kube.lease import LEASES
 from reslice.kube.waking import STALL_SECONDS
 from reslice.model.faults import FAULTS, Fault
@@ -16,6 +16,7 @@ from reslice.planning.plan import plan
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster, Replica
 from tests.support.builders import pod
+from tests.support.storage import claim, mounting, storage_class
 
 
 @in_virtual_time
@@ -29,6 +30,23 @@ async def test_at_rest_only_the_lease_is_written_and_a_standby_writes_nothing():
     await asyncio.sleep(1)
     assert (cluster.reserved("train"), cluster.writes("b")) == (["n1"], [])
     assert not any(replica.pulse.stalled for replica in replicas)
+
+
+@pytest.mark.parametrize(
+    ("mode", "refusal", "reserved"),
+    [("Immediate", None, []), ("WaitForFirstConsumer", None, ["n1"]), ("Immediate", 403, ["n1"])],
+)
+@in_virtual_time
+async def test_an_unbound_claims_class_decides_if_it_may_be_read(mode, refusal, reserved):
+    cluster = Cluster("n1")
+    cluster.meddle = lambda request: refusal if request.path == STORAGE_CLASSES else None
+    cluster.put(STORAGE_CLASSES, storage_class("fast", mode))
+    await cluster.start()
+    cluster.put(CLAIMS, claim("data", None, of_class="fast"))
+    await asyncio.sleep(1)
+    cluster.put(PODS, pod("train", LARGE, **mounting("data")))
+    await asyncio.sleep(1)
+    assert cluster.reserved("train") == reserved
 
 
 @in_virtual_time

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
+from typing import Any
 
 from reslice.kube.api import (
     BUDGETS,
@@ -12,6 +13,7 @@ from reslice.kube.api import (
     NAMESPACES,
     NODES,
     PODS,
+    STORAGE_CLASSES,
     UNFINISHED,
     VOLUMES,
     Api,
@@ -28,7 +30,13 @@ from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
 from reslice.model.sharing import may_wait_for_devices
-from reslice.model.storage import parse_claim, parse_namespace, parse_volume
+from reslice.model.storage import (
+    Claim,
+    parse_claim,
+    parse_namespace,
+    parse_storage_class,
+    parse_volume,
+)
 from reslice.planner.executor import Executor
 from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.notices import Mishaps
@@ -55,6 +63,12 @@ def _has_news(decided: Plan) -> bool:
     return any(p.carving and p.node in decided.specs for p in decided.placements)
 
 
+async def _watch_once(is_needed: asyncio.Event, mirror: Mirror[Any]) -> None:
+    """Watches a kind from when it is needed. No plan waits for it: older RBAC forbids the list."""
+    await is_needed.wait()
+    await mirror.run()
+
+
 class Planner:
     """`term` returns the Api to write with, another one for each term, or None to stand by."""
 
@@ -76,7 +90,7 @@ class Planner:
         self._changed = asyncio.Event()
         self._nodes = Mirror(api, NODES, self._checked_node, self.wake)
         self._namespaces = Mirror(api, NAMESPACES, parse_namespace, self.wake)
-        self._claims = Mirror(api, CLAIMS, parse_claim, self.wake)
+        self._claims = Mirror(api, CLAIMS, self._noted_claim, self.wake)
         self._volumes = Mirror(api, VOLUMES, parse_volume, self.wake)
         self._pods: Mirror[Pod] = Mirror(
             api, PODS, self._relevant_pod, self.wake, fieldSelector=UNFINISHED
@@ -84,6 +98,8 @@ class Planner:
         self._mirrors = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
         self._budgets = Mirror(api, BUDGETS, parse_budget, self.wake)
         self._may_evict = asyncio.Event()
+        self._classes = Mirror(api, STORAGE_CLASSES, parse_storage_class, self.wake)
+        self._needs_classes = asyncio.Event()
         self._memory = Memory()
         self._mishaps = Mishaps()
         self._settings = Settings()
@@ -110,7 +126,8 @@ class Planner:
         async with asyncio.TaskGroup() as tasks:
             for mirror in self._mirrors:
                 tasks.create_task(mirror.run())
-            tasks.create_task(self._watch_budgets())
+            tasks.create_task(_watch_once(self._may_evict, self._budgets))
+            tasks.create_task(_watch_once(self._needs_classes, self._classes))
             tasks.create_task(watch_sharing(self._api, self.settings_changed))
             while True:
                 self._begin_round()
@@ -122,11 +139,6 @@ class Planner:
                     await self._lead(writing)
                     continue
                 await self._end_round()
-
-    async def _watch_budgets(self) -> None:
-        """Only once a policy evicts. No plan waits for them: older RBAC does not let us look."""
-        await self._may_evict.wait()
-        await self._budgets.run()
 
     def _begin_round(self) -> None:
         # Whatever happens during a round is folded into the next one.
@@ -193,6 +205,12 @@ class Planner:
         self._metrics.note_pod(pod, self._settings.sharing.values, is_live=self._pods.synced)
         return pod if pod.node or may_wait_for_devices(pod) else None
 
+    def _noted_claim(self, raw: Json) -> Claim:
+        claim = parse_claim(raw)
+        if claim.pending_class:
+            self._needs_classes.set()
+        return claim
+
     def _checked_node(self, raw: Json) -> Node:
         node = parse_node(raw)
         self._mishaps.note(node)
@@ -218,6 +236,7 @@ class Planner:
             namespaces=self._namespaces.values(),
             claims=self._claims.values(),
             volumes=self._volumes.values(),
+            storage_classes=self._classes.values() if self._classes.synced else None,
             sharing=self._settings.sharing.values,
             budgets=self._budgets.values() if self._budgets.synced else None,
             evicted=evicted,

@@ -11,6 +11,7 @@ from reslice.sandbox import deployment
 from reslice.sandbox.controlplane import control_plane
 from reslice.sandbox.observer import slice_pod
 from tests.cli.saved import as_json, complaint, node, policy, run, sharing
+from tests.support.storage import mounting
 
 PODS = "/api/v1/namespaces/default/pods"
 RBAC = "rbac.authorization.k8s.io"
@@ -52,6 +53,12 @@ def test_a_live_cluster_is_planned_with_the_callers_rights(binaries):
             "No PartitionPolicy was found, so every GPU node counts as managed."
         ]
         assert as_json("explain", "done", *admin)["state"] == "Finished"
+
+        stuck = slice_pod("stuck", {"1g.10gb": 1})
+        plane.client.post(PODS, stuck | {"spec": stuck["spec"] | mounting("data")})
+        assert "does not exist" in as_json("explain", "stuck", *admin)["message"]
+        assert "does not exist" not in str(as_json("explain", "stuck", "--kubeconfig", reader))
+        plane.client.delete(f"{PODS}/stuck")
 
         limited = as_json("plan", "--kubeconfig", reader)
         assert limited["changes"] == plan["changes"]

@@ -2,7 +2,7 @@ import pytest
 
 from reslice.model.data import data_folder
 from tests.cli.saved import H100, as_json, configmap, node, pod, policy, run, save, sharing
-from tests.support.storage import EPHEMERAL, claim, mounting, volume
+from tests.support.storage import EPHEMERAL, claim, mounting, storage_class, volume
 
 ONE_LEFT = node("n1", "4g.40gb@0=used")
 
@@ -121,6 +121,8 @@ def test_a_claim_that_was_not_saved_does_not_keep_its_pod_waiting(planned):
         ([claim("data"), volume("other")], "NodeFiltered"),
         ([claim("data"), volume()], "Evicting"),
         ([claim("data")], "Evicting"),
+        ([claim("data", None, of_class="a")], "Evicting"),
+        ([claim("data", None, of_class="a"), storage_class("a", "Immediate")], "NodeFiltered"),
     ],
 )
 def test_a_pod_evicts_only_if_its_claim_is_among_the_files(planned, saved, reason):

@@ -14,7 +14,11 @@ EXCLUSIVE = stored(claim("data", mode=ONE_POD))
 UNMOUNTABLE = {
     "does not exist": (DATA, [claim("data", namespace="other")]),
     "is bound to the missing volume gone": (DATA, [claim("data", "gone")]),
-    "is not bound": (DATA, [claim("data", None)]),
+    "is not bound": (DATA, [claim("data", None, of_class="now")]),
+    "is not bound, and names the missing StorageClass x": (
+        DATA,
+        [claim("data", None, of_class="x")],
+    ),
     "has yet to be made for its ephemeral volume": (SCRATCH, []),
     "was not made for this pod's ephemeral volume": (SCRATCH, [claim("p-scratch", owner="old")]),
 }
@@ -116,6 +120,22 @@ def test_of_two_pods_for_one_exclusive_claim_only_one_evicts():
     world = EvictingWorld(PREEMPT, gpus, *pods, **EXCLUSIVE)
     world.run(300)
     assert (len(world.gone), world.where("first"), world.where("second")) == (1, "n1", None)
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_of_two_pods_for_one_exclusive_claim_only_one_has_space_held(ordered):
+    gpus = node("n1", *(f"{SMALL}@0=team/small-{n}" for n in range(8)))
+    small = (running(f"team/small-{n}", "n1", SMALL, age=5) for n in range(8))
+    pods = pod("first", FULL, age=7300, **DATA), pod("second", FULL, age=7200, **DATA)
+    decided = EvictingWorld(policy(ordered=ordered), gpus, *small, *pods, **EXCLUSIVE).settle()
+    assert reasons(decided) == {"first": "SpaceHeld", "second": "NodeFiltered"}
+
+
+@pytest.mark.parametrize("make", [pod, gated])
+def test_an_autoscaler_is_shown_a_pod_that_could_start(make):
+    pods = make("stuck", FULL, age=90, **DATA), gated("next", FULL)
+    decided = EvictingWorld(policy(ordered=True), occupied(), *pods).plan()
+    assert [release.pod.name for release in decided.releases] == ["next"]
 
 
 def test_a_claim_of_several_pods_keeps_nobody_waiting():

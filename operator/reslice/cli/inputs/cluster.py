@@ -62,8 +62,9 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
         policies=policies or (Policy(ASSUMED_POLICY, 0, PolicySpec(mig_mode=mig_mode)),),
         table=next(iter(inventory.all("ConfigMap")), Table()),
         namespaces=inventory.all("Namespace"),
-        claims=inventory.all("PersistentVolumeClaim") or None,
-        volumes=inventory.all("PersistentVolume") or None,
+        claims=inventory.all_if_read("PersistentVolumeClaim"),
+        volumes=inventory.all_if_read("PersistentVolume"),
+        storage_classes=inventory.all_if_read("StorageClass"),
         sharing=sharing,
         budgets=inventory.all(BUDGET_KIND),
     )

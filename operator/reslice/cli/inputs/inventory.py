@@ -13,7 +13,7 @@ from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
 from reslice.model.records import Json
 from reslice.model.sharing import parse_sharing
-from reslice.model.storage import parse_claim, parse_namespace, parse_volume
+from reslice.model.storage import parse_claim, parse_namespace, parse_storage_class, parse_volume
 from reslice.model.tables import files_of, parse_table
 
 UNDATED = "1970-01-01T00:00:00+00:00"
@@ -40,6 +40,7 @@ KINDS = {
         Kind("Namespace", parse_namespace),
         Kind("PersistentVolumeClaim", parse_claim, namespace="default"),
         Kind("PersistentVolume", parse_volume),
+        Kind("StorageClass", parse_storage_class, "storage.k8s.io"),
         Kind(BUDGET_KIND, parse_budget, "policy", "default"),
     )
 }
@@ -52,6 +53,8 @@ class Inventory:
     def __init__(self) -> None:
         self.warnings: list[str] = []
         self.has_all_budgets = False
+        self.listed: set[str] = set()
+        """The kinds of which the cluster has given all objects, even if that is none."""
         self.values: dict[str, dict[str, Any]] = {kind.name: {} for kind in KINDS.values()}
         """By kind and key."""
         self.class_names: dict[str, str] = {}
@@ -74,6 +77,10 @@ class Inventory:
 
     def all(self, kind: str) -> tuple[Any, ...]:
         return tuple(self.values[kind].values())
+
+    def all_if_read(self, kind: str) -> tuple[Any, ...] | None:
+        """None for a kind that may not be listed, or of which the files have no object."""
+        return self.all(kind) if self.values[kind] or kind in self.listed else None
 
     def newest_time(self) -> float:
         return max(datetime.fromisoformat(time).timestamp() for time in self.times)

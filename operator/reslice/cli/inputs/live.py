@@ -16,6 +16,7 @@ from reslice.kube.api import (
     PODS,
     POLICIES,
     SHARING_POLICIES,
+    STORAGE_CLASSES,
     UNFINISHED,
     VOLUMES,
     Api,
@@ -33,6 +34,7 @@ OPTIONAL = {
     "Namespace": NAMESPACES,
     "PersistentVolumeClaim": CLAIMS,
     "PersistentVolume": VOLUMES,
+    "StorageClass": STORAGE_CLASSES,
 }
 
 
@@ -73,6 +75,7 @@ async def _read_if_allowed(api: Api, intake: Intake, kind: str, path: str) -> No
     try:
         with ignoring(HTTPStatus.NOT_FOUND):
             await _read(api, intake, kind, path)
+            intake.inventory.listed.add(kind)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise

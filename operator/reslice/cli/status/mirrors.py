@@ -110,6 +110,7 @@ class Mirrors:
             inventory.adopt(kind, [value for value in values if not isinstance(value, str)])
             if self._refused.get(kind) == HTTPStatus.FORBIDDEN and not mirror.synced:
                 inventory.note_forbidden(_PATHS[kind])
+        inventory.listed = {kind for kind, mirror in self._mirrors.items() if mirror.synced}
         inventory.has_all_budgets = self._mirrors[BUDGET_KIND].synced
         return cluster_of(inventory, MigMode.KEEP, time.time())
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
+from itertools import filterfalse
 
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
@@ -41,6 +42,8 @@ def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterat
             yield Release(pod, cause)
         else:
             kept.append(pod)
+    # No autoscaler adds a node for a pod that cannot mount its claims.
+    kept, unplaced = (list(filterfalse(board.filters.unmountable, p)) for p in (kept, unplaced))
     yield from send_scouts(draft, snapshot, kept, unplaced)
     for site in board.sites:
         if site.survey.wishful:

@@ -46,6 +46,7 @@ def filters_of(
         namespaces=snapshot.namespaces,
         claims=snapshot.claims,
         volumes=snapshot.volumes,
+        storage_classes=snapshot.storage_classes,
         planned={WHOLE_GPU, *snapshot.shared_resources},
     )
 

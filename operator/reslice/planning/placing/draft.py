@@ -75,6 +75,7 @@ class Draft:
 
     def hold(self, pod: Pod, site: Site, reservation: Reservation) -> None:
         self.record(site, reservation)
+        self.board.filters.assume_claims(pod)
         self.holds.append(Hold(pod, site.name, reservation.slices, reservation.until))
 
     def record(self, site: Site, reservation: Reservation) -> None:
