@@ -1,10 +1,12 @@
 # PID 1 of the node, in new namespaces. It starts in the node's folder, which node.py has laid out.
-mount -t overlay overlay -o "lowerdir=$LOWER,upperdir=upper,workdir=scratch" root
+# Unmounting an overlay flushes its whole disk, unless the overlay is volatile or lies in memory.
+mount -t overlay overlay -o "volatile,lowerdir=$LOWER,upperdir=upper,workdir=scratch" root
 cd root
 mkdir -p opt/kubernetes old
 mount --bind -o ro "$PROGRAMS" opt/kubernetes
-mount --bind ../dev dev         # A plain folder: the machine's own /dev stays out of reach.
-mount --bind ../var-lib var/lib # containerd's overlays cannot lie on an overlay.
+mount --bind ../dev dev # A plain folder: the machine's own /dev stays out of reach.
+mount --bind ../var-lib var/lib
+mount --mkdir -t tmpfs tmpfs var/lib/containerd
 mount --bind ../var-log var/log
 mount -t devpts -o newinstance,ptmxmode=0666 devpts dev/pts
 mount -t tmpfs tmpfs dev/shm
