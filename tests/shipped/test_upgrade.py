@@ -1,6 +1,7 @@
 """From the released image and manifests to the working tree's, under running pods."""
 
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -26,9 +27,9 @@ def agent_state(cluster):
 
 def stored(cluster):
     """Return all that reslice keeps. It would write other values if it could not read these."""
-    annotations = node_annotations(cluster)
-    # A release may learn more about the same GPUs, which the seal covers.
-    del annotations["reslice.dev/hardware"], annotations["reslice.dev/status-seal"]
+    # A release may reword an error, or learn more about the same GPUs, which the seal covers.
+    free = "reslice.dev/status-error", "reslice.dev/hardware", "reslice.dev/status-seal"
+    annotations = {k: v for k, v in node_annotations(cluster).items() if not k.startswith(free)}
     certificates = cluster.get(f"{OURS} secret reslice-webhook-certificates")["data"]
     return {
         "node": annotations,
@@ -40,11 +41,11 @@ def stored(cluster):
     }
 
 
-def contains(new, old):
-    """Tell whether `new` is `old`, but for added keys."""
+def but_for_additions(new, old):
+    """Return `new` without the keys that `old` lacks, at any depth."""
     if isinstance(old, dict) and isinstance(new, dict):
-        return all(key in new and contains(new[key], old[key]) for key in old)
-    return new == old
+        return {key: but_for_additions(new[key], old[key]) for key in old if key in new}
+    return new
 
 
 def settled(cluster):
@@ -99,7 +100,9 @@ def test_an_upgrade_disturbs_nothing_and_reads_all_that_was_stored(
         pods.create(cluster, "last-share", SHARE)
         assert device_of("last-share").gpu == SHARED
         cluster.kubectl("delete pod last-share")
-        wait_for(f"these records: {before}", lambda: contains(stored(cluster), before), 60)
+        with suppress(AssertionError):  # The assertion below shows what differs.
+            wait_for("its share", lambda: but_for_additions(stored(cluster), before) == before, 60)
+        assert but_for_additions(stored(cluster), before) == before
         assert not cluster.node.path("/var/lib/reslice/state.unreadable").exists()
         assert (pods.containers(cluster), cluster.driver.changes()) == (running, changes)
         assert {name: device_of(name) for name in REQUESTS} == held
