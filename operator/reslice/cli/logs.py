@@ -30,6 +30,14 @@ class _TextFormatter(logging.Formatter):
         return printable(super().formatMessage(record), 2000)
 
 
+def _without_hangups_traceback(record: logging.LogRecord) -> bool:
+    """aiohttp takes a caller that hangs up, as a dying API server does, for a fault of ours."""
+    if record.exc_info and isinstance(record.exc_info[1], ConnectionError):
+        record.msg, record.args = f"{record.getMessage()}: {record.exc_info[1]}", ()
+        record.exc_info = None
+    return True
+
+
 def set_up_logging(log_format: LogFormat, **fields: str) -> None:
     """A JSON line has these `fields`, and those that its call passes as `extra`."""
     handler = logging.StreamHandler()
@@ -49,4 +57,5 @@ def set_up_logging(log_format: LogFormat, **fields: str) -> None:
         handler.setFormatter(_TextFormatter("%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(log_format == LogFormat.JSON)
+    logging.getLogger("aiohttp.server").addFilter(_without_hangups_traceback)
     logging.getLogger("reslice").setLevel(logging.INFO)
