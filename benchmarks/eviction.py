@@ -8,7 +8,7 @@ from dataclasses import replace
 from random import Random
 
 from benchmarks.clusters import POLICY, big_cluster, snapshot_of
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 
 MOVABLE = {
     "ownerReferences": [{"kind": "ReplicaSet", "controller": True}],
@@ -31,7 +31,7 @@ def measure(nodes, mode, priorities):
     snapshot = cluster(nodes, mode, priorities)
     gc.collect()
     gc.freeze()
-    memory, began = Memory(), time.process_time()
+    memory, began = PlanCache(), time.process_time()
     decided = plan(snapshot, memory)
     len(decided.waiting)
     first, began = time.process_time() - began, time.process_time()

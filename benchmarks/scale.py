@@ -11,7 +11,7 @@ from random import Random
 from benchmarks.clusters import NOW, POLICY, big_cluster, pod, snapshot_of
 from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 
 
 def carried_out(snapshot, decided):
@@ -42,7 +42,9 @@ def carried_out(snapshot, decided):
         snapshot,
         nodes=tuple(updated(n) if n.name in decided.specs else n for n in snapshot.nodes),
         pods=tuple(
-            replace(p, node=nodes[p.uid], admitted=True, queued=False) if p.uid in nodes else p
+            replace(p, node=nodes[p.uid], admitted=True, has_our_gate=False)
+            if p.uid in nodes
+            else p
             for p in snapshot.pods
         ),
     )
@@ -56,7 +58,7 @@ def in_order(snapshot):
         duration = 1500 * random.lognormvariate(0, 1)
         if pod.node:
             return replace(pod, duration=duration, started=NOW - duration * random.random())
-        return replace(pod, duration=duration, queued=True, refused=False)
+        return replace(pod, duration=duration, has_our_gate=True, unschedulable=False)
 
     policies = (parse_policy(POLICY | {"spec": {"ordered": True}}),)
     return replace(snapshot, pods=tuple(map(timed, snapshot.pods)), policies=policies)
@@ -68,7 +70,7 @@ def measure(nodes, full, ordered=False):
     snapshot = in_order(snapshot) if ordered else snapshot
     gc.collect()
     gc.freeze()  # Making the cluster is not part of planning.
-    memory, began = Memory(), time.process_time()
+    memory, began = PlanCache(), time.process_time()
     decided = plan(snapshot, memory)
     counts = len(decided.placements), len(decided.waiting)
     first = time.process_time() - began

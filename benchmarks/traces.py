@@ -12,7 +12,7 @@ from statistics import fmean, geometric_mean
 from benchmarks import referee
 from benchmarks.workloads import WORKLOADS, generate
 from reslice.model.traces import parse_trace
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from reslice.planning.replay.fleet import fleet_of
 from reslice.planning.replay.objects import KNOWN_DURATIONS, ORDERED, UNORDERED, Mode
 from reslice.planning.replay.summary import format_log
@@ -49,7 +49,7 @@ MODES = {
 
 def judged(jobs, fleet, mode="unordered", may_hold=True):
     """The referee's figures for one replay, and its CPU time."""
-    memory = Memory()
+    memory = PlanCache()
 
     def decide(snapshot):
         return plan(snapshot if may_hold else replace(snapshot, may_hold=False), memory)

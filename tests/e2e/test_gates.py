@@ -4,7 +4,7 @@ import pytest
 
 from reslice.model.names import GATE, NAMESPACE, WISH_ANNOTATION
 from reslice.model.pods import parse_pod
-from reslice.model.wishes import Ask, Wish, encode_wish
+from reslice.model.requests import ContainerRequest, MemoryRequest, encode_wish
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.observer import pod_with
@@ -17,7 +17,9 @@ OURS, KUEUES = {"name": GATE}, {"name": "kueue.x-k8s.io/admission"}
 
 
 def submit_share(stage, name, mib, **spec):
-    wish = Wish(asks=(Ask(container="main", resource=SHARED, memory_mib=mib),))
+    wish = MemoryRequest(
+        asks=(ContainerRequest(container="main", resource=SHARED, memory_mib=mib),)
+    )
     body = pod_with(name, {SHARED: 1})
     body["metadata"]["annotations"] = {WISH_ANNOTATION: encode_wish(wish, {})}
     body["spec"] |= {"schedulingGates": [OURS], **spec}

@@ -33,7 +33,11 @@ def test_ten_gib_run_in_a_slice_that_is_carved_for_them(stage):
     del saved["spec"]["nodeName"]
     metadata = {"name": "copy", "annotations": saved["metadata"]["annotations"]}
     copy = parse_pod(stage.client.post(stage.pods_path, saved | {"metadata": metadata}))
-    assert (copy.queued, copy.assignment, copy.constraints.node_affinity) == (True, None, None)
+    assert (copy.has_our_gate, copy.assignment, copy.constraints.node_affinity) == (
+        True,
+        None,
+        None,
+    )
     stage.await_running("copy")
 
 

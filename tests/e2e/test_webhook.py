@@ -109,7 +109,7 @@ class TestOneRunningWebhook:
         small, medium = (parse_pod(stage.wish(f"g{n}", {MEMORY: f"{n}Gi"})) for n in (8, 10))
 
         assert (small.slices, medium.slices) == ({"1g.10gb": 1}, {"1g.20gb": 1})
-        assert (small.queued, small.wish.asks[0].memory_mib) == (True, 8192)
+        assert (small.has_our_gate, small.memory_request.asks[0].memory_mib) == (True, 8192)
         with pytest.raises(ApiError, match=r"422 .*largest on offer to this pod is 80640 MiB"):
             stage.wish("large", {MEMORY: "100Gi"})
 
@@ -127,7 +127,10 @@ class TestOneRunningWebhook:
     def test_the_api_servers_spelling_of_what_people_type_is_read(self, stage, limits, mib):
         body = stage.pod_asking("typed", limits)
         pod = parse_pod(stage.client.post(stage.pods_path, body, dryRun="All"))
-        assert (pod.wish.asks[0].memory_mib, pod.requests.keys()) == (mib, {SLICE, "pods"})
+        assert (pod.memory_request.asks[0].memory_mib, pod.requests.keys()) == (
+            mib,
+            {SLICE, "pods"},
+        )
 
     def test_only_pods_that_concern_it_are_sent(self, stage):
         def sent(path, limits, **spec):
@@ -189,7 +192,9 @@ class TestOneRunningWebhook:
 
         def ask():
             body = stage.pod_asking("ranged", {V_MEMORY: 30000})
-            return parse_pod(stage.client.post(f"{path}/pods", body, dryRun="All")).wish.asks[0]
+            return parse_pod(
+                stage.client.post(f"{path}/pods", body, dryRun="All")
+            ).memory_request.asks[0]
 
         wait_until(lambda: ask().cores == 10, "the LimitRange to take effect")
         assert ask().memory_mib == 30000
@@ -366,7 +371,7 @@ def test_gates_are_released_when_the_lease_goes_stale_and_set_again_when_it_is_r
     wait_until(lambda: gates(stage.pod("queued")) == [KUEUE], "our gate to go")
     wait_until(lambda: not gates(stage.pod("alone")), "our gate to go")
     late = parse_pod(stage.wish("late", {MEMORY: "1Gi"}))
-    assert (late.slices, late.queued) == ({"1g.10gb": 1}, False)
+    assert (late.slices, late.has_our_gate) == ({"1g.10gb": 1}, False)
     wait_until(is_gated_after_a_renewal, "gating to resume")
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from reslice.kube import events
 from reslice.kube.api import NODES, ApiError, namespaced
-from reslice.kube.events import Announcer, Notice, Subject
+from reslice.kube.events import EventRecorder, Notice, Subject
 from tests.kube.real import connected, running
 
 HOUR = 3600
@@ -21,11 +21,11 @@ OTHER = Notice(Subject("Pod", "default", "b", "uid-b"), "Full", "No room.")
 
 
 class Timeline:
-    """An Announcer on virtual time, and the API that it posts to."""
+    """An EventRecorder on virtual time, and the API that it posts to."""
 
     def __init__(self, monkeypatch):
         self.now, self.posts, self.refusals = 1.0, [], {}
-        self.announcer = Announcer(self)
+        self.recorder = EventRecorder(self)
         monkeypatch.setattr(events, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(events, "sleep_until_set", self._rest)
 
@@ -44,9 +44,9 @@ class Timeline:
 
     def run(self, seconds, *notices):
         self._end = self.now + seconds
-        self.announcer.announce(notices)
+        self.recorder.record(notices)
         with contextlib.suppress(EOFError):
-            asyncio.run(asyncio.wait_for(self.announcer.run(), 5))
+            asyncio.run(asyncio.wait_for(self.recorder.run(), 5))
 
     def times(self, name="a"):
         return [at for at, subject, _ in self.posts if subject == name]
@@ -97,8 +97,8 @@ def test_changing_numbers_are_told_ever_less_often_and_the_last_is_not_lost(time
 
 
 def test_news_is_posted_first_and_even_if_it_is_over_but_a_past_warning_is_not(timeline):
-    timeline.announcer.announce([FULL])
-    timeline.announcer.announce([CARVING])
+    timeline.recorder.record([FULL])
+    timeline.recorder.record([CARVING])
     timeline.run(HOUR / 4, OTHER)
     assert [message for _, _, message in timeline.posts] == [CARVING.message, OTHER.message]
 
@@ -132,14 +132,14 @@ def stored(plane, subject):
     return plane.client.get(path, fieldSelector=f"involvedObject.uid={subject.uid}")["items"]
 
 
-def announce(plane, notice):
+def record(plane, notice):
     """Start afresh, as after a restart, and wait until the notice is stored."""
 
     async def main():
         async with connected(plane.kubeconfig) as api:
-            announcer = Announcer(api)
-            async with running(announcer.run) as until:
-                announcer.announce([notice])
+            recorder = EventRecorder(api)
+            async with running(recorder.run) as until:
+                recorder.record([notice])
                 await until(
                     lambda: notice.message in [e["message"] for e in stored(plane, notice.subject)]
                 )
@@ -151,9 +151,9 @@ def announce(plane, notice):
 @pytest.mark.parametrize("name", ["a", "x" * 199 + "." + "y" * 53], ids=["short", "longest"])
 def test_there_is_one_event_for_each_cause_also_across_restarts(plane, name):
     pod = POD._replace(name=name, uid=str(uuid.uuid4()))
-    announce(plane, Notice(pod, "Full", "before"))
-    announce(plane, Notice(pod, "Full", "after"))
-    announce(plane, Notice(pod, "Carving", "at last", warning=False))
+    record(plane, Notice(pod, "Full", "before"))
+    record(plane, Notice(pod, "Full", "after"))
+    record(plane, Notice(pod, "Carving", "at last", warning=False))
     assert sorted(
         (e["type"], e["reason"], e["message"], e["count"]) for e in stored(plane, pod)
     ) == [
@@ -168,7 +168,7 @@ def test_kubectl_describe_shows_a_nodes_event(plane, binaries):
     node = plane.client.post(NODES, {"metadata": {"name": name}})
     try:
         subject = Subject("Node", None, name, node["metadata"]["uid"])
-        announce(plane, Notice(subject, "NodeProblem", "It has no driver."))
+        record(plane, Notice(subject, "NodeProblem", "It has no driver."))
         command = [binaries / "kubectl", f"--kubeconfig={plane.kubeconfig}"]
         command += [f"--cache-dir={plane.root}/kubectl-cache", "describe", "node", name]
         described = subprocess.run(command, capture_output=True, text=True, check=True).stdout

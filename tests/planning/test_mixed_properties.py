@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.shares import shape_of
 from reslice.planning.nodes.modes import SETTLING_SECONDS
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from tests.planning import oracle
 from tests.planning.test_properties import seeded
 from tests.support.builders import A30, World, node, pod, policy, sharing
@@ -111,7 +111,7 @@ def test_a_plan_repeats_and_a_second_one_changes_no_layout(objects):
 @seeded(20)
 @given(clusters(NAMES[2:], mixes=False), st.lists(st.integers(0, 4), min_size=15, max_size=30))
 def test_a_memory_changes_no_result_and_no_gpu_swings(objects, steps):
-    world, memory, known, turned_off = World(*json.loads(objects)), Memory(), [], {}
+    world, memory, known, turned_off = World(*json.loads(objects)), PlanCache(), [], {}
 
     def end_a_pod():
         for name in [name for name in world.pods if world.where(name)][:1]:

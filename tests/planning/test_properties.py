@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from tests.planning import oracle
 from tests.support.builders import A30, A100, H100, RTX, World, node, placed, pod, policy, table
 
@@ -314,7 +314,7 @@ def test_in_whatever_order_everyone_acts_the_cluster_rests_with_no_pod_left_out(
 @seeded(40)
 @given(cases(most_pods=8), st.lists(st.integers(0, 4), min_size=10, max_size=20))
 def test_a_memory_of_earlier_plans_changes_no_result(case, steps):
-    world, memory, known = case.world(), Memory(), []
+    world, memory, known = case.world(), PlanCache(), []
 
     def same_objects(values):
         """As the planner's cache has them: an object is replaced only when it changes."""

@@ -6,8 +6,8 @@ import random
 import pytest
 
 from reslice.model.layouts import Instance, Slice
+from reslice.model.requests import ANY_GPU, GpuFilter
 from reslice.model.reservations import Reservation, encode_reservations
-from reslice.model.wishes import ANY_GPU, GpuFilter
 from tests.promises.hardware import WHOLE, resource
 from tests.promises.test_sharing import BOTH, environment, shared
 from tests.promises.world import SMALL, installed

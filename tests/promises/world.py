@@ -152,7 +152,7 @@ class World(contextlib.ExitStack):
             mock.patch("reslice.agent.gpus.lanes.in_thread", Blocking.call),
             mock.patch("reslice.agent.gpus.driver.in_thread", Blocking.call),
             mock.patch("os.fsync", fsync),
-            mock.patch("reslice.kube.backoff.random", random.Random(0)),
+            mock.patch("reslice.model.backoff.random", random.Random(0)),
             mock.patch.multiple(logging.getLogger("reslice"), handlers=[handler], propagate=False),
         ):
             self.enter_context(patch)

@@ -2,13 +2,13 @@
 
 from reslice.model.assignments import Assignment, Seat
 from reslice.model.names import ASSIGNMENT_ANNOTATION, WISH_ANNOTATION
-from reslice.model.wishes import ANY_GPU, Ask, Wish, encode_wish
+from reslice.model.requests import ANY_GPU, ContainerRequest, MemoryRequest, encode_wish
 
 SHARED = "nvidia.com/gpu.shared"
 
 
 def ask(mib, container="main", resource=SHARED, **fields):
-    return Ask(container=container, memory_mib=mib, resource=resource, **fields)
+    return ContainerRequest(container=container, memory_mib=mib, resource=resource, **fields)
 
 
 def seat(uuid, container="main", instance="whole"):
@@ -17,7 +17,7 @@ def seat(uuid, container="main", instance="whole"):
 
 
 def notes(asks, node=None, seats=(), gpus=ANY_GPU):
-    written = {WISH_ANNOTATION: encode_wish(Wish(asks=tuple(asks), gpus=gpus), {})}
+    written = {WISH_ANNOTATION: encode_wish(MemoryRequest(asks=tuple(asks), gpus=gpus), {})}
     if seats:
         assignment = Assignment(node=node, devices=tuple(seats))
         written[ASSIGNMENT_ANNOTATION] = assignment.model_dump_json()

@@ -269,7 +269,9 @@ class World:
 
     def schedule(self):
         """Bind and admit each pod that offered slices can serve. Only node selectors filter."""
-        waiting = [p for p in map(parse_pod, self.pods.values()) if p.is_pending and not p.queued]
+        waiting = [
+            p for p in map(parse_pod, self.pods.values()) if p.is_pending and not p.has_our_gate
+        ]
         shared = {policy.spec.resource_name for policy in map(parse_sharing, self.sharing.values())}
         waiting = [p for p in waiting if p.slices or not shared.isdisjoint(p.requests)]
         for subject in sorted(waiting, key=lambda p: (-p.priority, p.created, p.key)):

@@ -5,7 +5,7 @@ from collections import Counter
 from reslice.kube.pinning import pinned
 from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, WISH_ANNOTATION
 from reslice.model.pods import parse_pod
-from reslice.model.wishes import Ask, GpuFilter, Wish, encode_wish
+from reslice.model.requests import ContainerRequest, GpuFilter, MemoryRequest, encode_wish
 from tests.support.builders import World, pod
 
 SHARED = "nvidia.com/gpu.shared"
@@ -17,11 +17,11 @@ def gated(key, *profiles, others=(), **options):
 
 
 def ask(resource=SHARED, container="main", **fields):
-    return Ask(container=container, resource=resource, **fields)
+    return ContainerRequest(container=container, resource=resource, **fields)
 
 
 def wishing(key, *asks, gpus=None, volcano=False, **options):
-    wish = Wish(asks=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
+    wish = MemoryRequest(asks=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
     containers = [
         {"name": a.container, "resources": {"limits": {a.resource: str(a.count * a.shares)}}}
         for a in asks
@@ -57,7 +57,7 @@ class GatedWorld(World):
             raw = self.pods[release.pod.name]
             if record := release.assignment:
                 raw["metadata"]["annotations"][ASSIGNMENT_ANNOTATION] = record.model_dump_json()
-                raw["spec"] |= pinned(raw["spec"], record.node) if release.pod.queued else {}
+                raw["spec"] |= pinned(raw["spec"], record.node) if release.pod.has_our_gate else {}
             raw["spec"].pop("schedulingGates", None)
             self.causes[release.pod.name] = release.cause
             self.writes += 1
@@ -70,7 +70,7 @@ class GatedWorld(World):
             return False
         if subject.slices:
             return super()._admit(subject, name)
-        shares = {a.container: a.shares for a in subject.wish.asks}
+        shares = {a.container: a.shares for a in subject.memory_request.asks}
         self.seats[subject.key] = Counter()
         for seat in subject.assignment.devices:
             self.seats[subject.key][name, seat.place] += shares[seat.container]

@@ -123,7 +123,7 @@ def test_a_pod_of_gkes_scheduler_is_translated_and_gated(limits):
 )
 def test_the_names_of_kube_scheduler_can_be_set(name, is_ours):
     pod = admit(new_pod({MEMORY: "8Gi"}, schedulerName=name), CARVED, True, 1, {"packing"}).pod
-    assert bool(parse_pod(pod).wish) == is_ours
+    assert bool(parse_pod(pod).memory_request) == is_ours
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_an_edited_annotation_cannot_raise_a_limit():
     notes = pod["metadata"]["annotations"]
     notes[WISH_ANNOTATION] = notes[WISH_ANNOTATION].replace(":1024", ":999999")
 
-    assert parse_pod(admit(pod, SHARED, True).pod).wish.asks[0].memory_mib == 1024
+    assert parse_pod(admit(pod, SHARED, True).pod).memory_request.asks[0].memory_mib == 1024
 
 
 def test_an_update_may_repeat_the_written_request_but_not_change_it():

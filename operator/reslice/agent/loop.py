@@ -41,11 +41,11 @@ from reslice.agent.state.survey import Survey, devices_of, gpus_of
 from reslice.agent.state.usage import Allocation, Usage, recovered, settle
 from reslice.agent.watches import Handlers, Watches
 from reslice.kube.api import Api, ApiError
-from reslice.kube.backoff import RECONNECTING
-from reslice.kube.events import Announcer
+from reslice.kube.events import EventRecorder
 from reslice.kube.hosting import hosted
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import Spec, Status
+from reslice.model.backoff import RECONNECTING
 from reslice.model.names import APPLICATION_XIDS
 from reslice.model.nodes import Node
 from reslice.model.text import printable
@@ -103,7 +103,7 @@ class Agent:
         self._handover = Handover(self._cluster, self._plugin)
         self._changes = Changes(self._driver, self._plugin, self._handover)
         self._dry_run = DryRun(api, options.placeholder_image, self.wake)
-        self._announcer = Announcer(api, options.node)
+        self._recorder = EventRecorder(api, options.node)
         self._pausing = Pausing(api, options.node, options.state_dir, enabled=options.pause_clients)
         self._standby = Standby(
             self._driver, self._delivery, self._cluster, pulse, options.state_dir
@@ -133,7 +133,7 @@ class Agent:
             if lock:
                 await self._standby.await_turn(lock, self._ledger)
             await self._carry_on()  # Until the plugin is back, each pod that is bound here fails.
-            helpers = self._meter, self._announcer, self._watches, self._dry_run
+            helpers = self._meter, self._recorder, self._watches, self._dry_run
             background += (asyncio.create_task(helper.run()) for helper in helpers)
             while True:
                 await self._pass_and_rest()
@@ -314,7 +314,7 @@ class Agent:
         )
         await self._report(node, status)
         undersized, offers = self._plugin.undersized, self._plugin.offers
-        self._announcer.announce(shortfalls(undersized, survey.usage, view.pods, offers))
+        self._recorder.record(shortfalls(undersized, survey.usage, view.pods, offers))
         if await self._handover.release_placeholders(view, survey.being_destroyed):
             self._look_again(PLACEHOLDER_SECONDS)
         if survey.unsettled or other_plugin or obstacle:

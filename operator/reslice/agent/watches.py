@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reslice.agent.cluster import View, boot_of, pods_selector
 from reslice.agent.kubelet.rivals import looks_like_gpu_plugin
 from reslice.kube.api import NODES, PODS, Api
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from reslice.model.annotations import Spec
 from reslice.model.nodes import Node, parse_node
 from reslice.model.records import Json
@@ -28,8 +28,8 @@ class Watches:
     def __init__(self, api: Api, node: str, handlers: Handlers) -> None:
         self._handlers = handlers
         ours, on_ours = f"metadata.name={node}", pods_selector(node)
-        self._node = Mirror(api, NODES, _node_of, self._note_node, fieldSelector=ours)
-        self._pods = Mirror(api, PODS, lambda raw: raw, self._note_pods, fieldSelector=on_ours)
+        self._node = Informer(api, NODES, _node_of, self._note_node, fieldSelector=ours)
+        self._pods = Informer(api, PODS, lambda raw: raw, self._note_pods, fieldSelector=on_ours)
         self._seen_node: tuple[Node, str] | None = None
         self._seen_pods: set[tuple[str, str]] | None = None
 

@@ -77,7 +77,7 @@ def timestamp() -> str:
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-class Announcer:
+class EventRecorder:
     """Posts in the background, so that a thousand waiting pods delay no carve."""
 
     def __init__(self, api: Api, host: str | None = None) -> None:
@@ -89,7 +89,7 @@ class Announcer:
         self._told: dict[Subject, Told] = {}
         self._changed = asyncio.Event()
 
-    def announce(self, notices: Iterable[Notice], news: Iterable[Notice] = ()) -> None:
+    def record(self, notices: Iterable[Notice], news: Iterable[Notice] = ()) -> None:
         """Replace what holds now.
 
         A warning that ends before it is posted is dropped. `news` is posted first, over or not.

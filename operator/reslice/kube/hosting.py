@@ -14,10 +14,10 @@ from aiohttp import web
 from kubernetes.aio import client
 
 from reslice.kube.api import REQUEST_SECONDS, Api
-from reslice.kube.backoff import RECONNECTING
 from reslice.kube.credentials import Token, load_configuration
 from reslice.kube.listening import listening
 from reslice.kube.waking import STALL_SECONDS, Pulse
+from reslice.model.backoff import RECONNECTING
 
 Resource = tuple[str, str, str]
 """Group, version and plural."""

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from reslice.kube.api import Api, ApiError, ignoring, last_write
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
@@ -68,9 +68,11 @@ class Lease:
     async def run(self, on_new_term: Callable[[], None]) -> None:
         handed_over = asyncio.Event()
         selector = f"metadata.name={self._name}"
-        mirror = Mirror(self._unlimited, LEASES, _holder, handed_over.set, fieldSelector=selector)
+        informer = Informer(
+            self._unlimited, LEASES, _holder, handed_over.set, fieldSelector=selector
+        )
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(mirror.run())
+            tasks.create_task(informer.run())
             while True:
                 handed_over.clear()
                 before = self._term

@@ -27,9 +27,9 @@ from reslice.model.names import (
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
 from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
+from reslice.model.requests import MemoryRequest, decode_wish
 from reslice.model.resizes import as_counted
 from reslice.model.selectors import labels_of
-from reslice.model.wishes import Wish, decode_wish
 
 
 class Nomination(Record):
@@ -64,12 +64,12 @@ class Pod:
     node: str | None
     nominated_node: str | None
     nomination: Nomination
-    gated: bool
+    has_other_gate: bool
     """By someone else, such as Kueue."""
     terminating: bool
     finished: bool
     admitted: bool
-    refused: bool
+    unschedulable: bool
     """The scheduler has looked for a node and found none."""
     placeholder: bool
     version: str = field(default="", compare=False)
@@ -78,9 +78,9 @@ class Pod:
     """The names of its PersistentVolumeClaims."""
     ephemeral_claims: tuple[str, ...] = ()
     """Those of `claims` that a controller makes for this very pod."""
-    queued: bool = False
+    has_our_gate: bool = False
     """It has our own gate, and so waits for the planner rather than for the scheduler."""
-    wish: Wish | None = None
+    memory_request: MemoryRequest | None = None
     assignment: Assignment | None = None
     duration: float | None = None
     """For how many seconds it expects to run."""
@@ -97,7 +97,13 @@ class Pod:
     waits_for_slices: bool = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        out = self.node or self.gated or self.terminating or self.finished or self.placeholder
+        out = (
+            self.node
+            or self.has_other_gate
+            or self.terminating
+            or self.finished
+            or self.placeholder
+        )
         object.__setattr__(self, "key", f"{self.namespace}/{self.name}")
         object.__setattr__(self, "is_pending", not out)
         object.__setattr__(self, "waits_for_slices", bool(self.slices) and not out)
@@ -115,7 +121,7 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
     requests, slices = _shared_requests(tuple(effective_request(as_counted(spec, status)).items()))
     claims, ephemeral_claims = _claims(name, spec)
     notes, gates = metadata.get("annotations") or {}, spec.get("schedulingGates") or ()
-    is_queued = {"name": GATE} in gates
+    has_our_gate = {"name": GATE} in gates
     wish = decode_wish(notes.get(WISH_ANNOTATION))
     wish = wish if wish and wish.is_true_to(requests) else None
     duration = _duration(notes, spec) if slices else None
@@ -133,19 +139,19 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
         node=spec.get("nodeName") or None,
         nominated_node=status.get("nominatedNodeName") or None,
         nomination=_nomination(notes),
-        gated=len(gates) > is_queued,
+        has_other_gate=len(gates) > has_our_gate,
         terminating=bool(deleted),
         finished=status.get("phase") in ("Succeeded", "Failed"),
         admitted="startTime" in status,
-        refused=_is_refused(status),
+        unschedulable=_is_unschedulable(status),
         # The namespace matters: any user can put the label on a pod.
         placeholder=namespace == NAMESPACE and PLACEHOLDER_LABEL in labels,
         version=metadata.get("resourceVersion", ""),
         labels=labels,
         claims=claims,
         ephemeral_claims=ephemeral_claims,
-        queued=is_queued,
-        wish=wish,
+        has_our_gate=has_our_gate,
+        memory_request=wish,
         assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
         duration=duration,
         started=(_seconds(status.get("startTime")) or None) if has_devices else None,
@@ -233,7 +239,7 @@ def _tenure(metadata: Json, notes: Mapping[str, str], spec: Json) -> Tenure:
     return Tenure.MOVABLE if spec.get("restartPolicy", "Always") == "Always" else Tenure.EVICTABLE
 
 
-def _is_refused(status: Json) -> bool:
+def _is_unschedulable(status: Json) -> bool:
     for condition in status.get("conditions") or ():
         if condition["type"] == "PodScheduled":
             return bool(condition.get("reason") == "Unschedulable")

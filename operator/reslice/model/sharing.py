@@ -99,4 +99,6 @@ def _is_limited(status: object) -> bool:
 
 def may_wait_for_devices(pod: Pod) -> bool:
     """Whatever extended resource a pod asks for, a SharingPolicy may come to offer it."""
-    return pod.is_pending and (pod.queued or any("/" in resource for resource in pod.requests))
+    return pod.is_pending and (
+        pod.has_our_gate or any("/" in resource for resource in pod.requests)
+    )

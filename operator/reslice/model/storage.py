@@ -24,7 +24,7 @@ class Namespace:
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
+class VolumeClaim:
     namespace: str
     name: str
     volume: str | None = None
@@ -61,7 +61,7 @@ def parse_namespace(raw: Json) -> Namespace:
     return Namespace(metadata["name"], labels, metadata.get("resourceVersion", ""))
 
 
-def parse_claim(raw: Json) -> Claim:
+def parse_claim(raw: Json) -> VolumeClaim:
     metadata, spec = raw["metadata"], raw.get("spec") or {}
     phase, notes = (raw.get("status") or {}).get("phase"), metadata.get("annotations") or {}
     volume = spec.get("volumeName") or None
@@ -70,7 +70,7 @@ def parse_claim(raw: Json) -> Claim:
     # Only its class tells whether such a claim is waiting for the very pod that mounts it.
     pending_class = its_class if is_unbound and its_class and not volume else None
     owners = metadata.get("ownerReferences") or ()
-    return Claim(
+    return VolumeClaim(
         namespace=metadata.get("namespace") or "default",
         name=metadata["name"],
         volume=volume,

@@ -6,8 +6,8 @@ from collections.abc import Set
 from typing import NamedTuple
 
 from reslice.kube.api import PODS, Api, last_write
-from reslice.kube.events import Announcer, Notice
-from reslice.kube.mirror import Mirror
+from reslice.kube.events import EventRecorder, Notice
+from reslice.kube.informer import Informer
 from reslice.model.pods import parse_pod
 from reslice.model.records import Json
 from reslice.model.text import printable
@@ -26,9 +26,9 @@ class Casualties:
     """Has a watch of its own, so that no plan waits for a long list of failed pods."""
 
     def __init__(self, reading: Api, writing: Api) -> None:
-        self._announcer = Announcer(writing)
+        self._recorder = EventRecorder(writing)
         self._shared: Set[str] = frozenset()
-        self._failed: Mirror[Casualty] = Mirror(
+        self._failed: Informer[Casualty] = Informer(
             reading,
             PODS,
             lambda raw: casualty(raw, time.time()),
@@ -38,7 +38,7 @@ class Casualties:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._announcer.run())
+            tasks.create_task(self._recorder.run())
             await self._failed.run()
 
     def note_shared(self, resources: Set[str]) -> None:
@@ -48,7 +48,7 @@ class Casualties:
             self._announce()
 
     def _announce(self) -> None:
-        self._announcer.announce(
+        self._recorder.record(
             notice
             for notice, resources in self._failed.values()
             if any(name.startswith("nvidia.com/") or name in self._shared for name in resources)

@@ -8,7 +8,7 @@ from functools import partial
 from http import HTTPStatus
 
 from reslice.kube.api import Api, ApiError, pod_path
-from reslice.kube.events import Announcer, Notice
+from reslice.kube.events import EventRecorder, Notice
 from reslice.model.pods import Pod
 from reslice.planner.notices import subject_of
 from reslice.planner.writer import Write
@@ -29,7 +29,7 @@ class Evicting:
     def __init__(self, api: Api, on_evicted: Callable[[Victim], None]) -> None:
         self._api = api
         self._on_evicted = on_evicted
-        self.announcer = Announcer(api)
+        self.recorder = EventRecorder(api)
         self._evicted: dict[str, float] = {}
         """Until when a pod counts as evicted, by its UID."""
         self._refused: dict[str, tuple[float, str]] = {}
@@ -72,14 +72,14 @@ class Evicting:
                     gone.append(victim)
                     self._on_evicted(victim)
                     notice = Notice(subject_of(victim.pod), "Evicted", to_victim(eviction, victim))
-                    self.announcer.announce((), [notice])
+                    self.recorder.record((), [notice])
         except ApiError as error:
             pause = max(AGAIN_SECONDS, error.retry_after)
             self._resting[eviction.pod.uid] = time.monotonic() + pause
         if gone:
             message = to_served_pod(eviction, gone)
             notice = Notice(subject_of(eviction.pod), "RoomMade", message, warning=False)
-            self.announcer.announce((), [notice])
+            self.recorder.record((), [notice])
 
     async def _evict(self, pod: Pod, dry_run: bool) -> bool:
         """Returns False if the pod had gone already."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
 from reslice.kube.api import Api
-from reslice.kube.events import Announcer
-from reslice.kube.mirror import Mirror
+from reslice.kube.events import EventRecorder
+from reslice.kube.informer import Informer
 from reslice.model.annotations import Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Nomination, Pod
@@ -40,8 +40,8 @@ class Executor:
         reading: Api,
         tasks: asyncio.TaskGroup,
         wake: Callable[[], None],
-        nodes: Mirror[Node],
-        pods: Mirror[Pod],
+        nodes: Informer[Node],
+        pods: Informer[Pod],
         on_evicted: Callable[[Victim], None],
     ) -> None:
         """`api` ends with the term. `reading` does not, and is for watches."""
@@ -49,7 +49,7 @@ class Executor:
         self._nodes = nodes
         self._pods = pods
         self._sharing_review = SharingReview()
-        self._announcer = Announcer(api)
+        self._recorder = EventRecorder(api)
         self._casualties = Casualties(reading, api)
         self.writer = Writer(tasks, wake)
         self.releaser = Releaser(api, pods.update)
@@ -58,7 +58,7 @@ class Executor:
     async def post_events(self) -> None:
         """Until it is cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for poster in self._announcer, self.evicting.announcer, self._casualties:
+            for poster in self._recorder, self.evicting.recorder, self._casualties:
                 tasks.create_task(poster.run())
 
     async def tell(
@@ -78,7 +78,7 @@ class Executor:
         self._casualties.note_shared(
             {name for node in snapshot.nodes for name in node.spec.shared_resources}
         )
-        self._announcer.announce(
+        self._recorder.record(
             [*notices(snapshot, decided, unwritten), *about_table],
             mishap_notices(snapshot, decided, mishaps),
         )

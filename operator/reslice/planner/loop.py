@@ -19,10 +19,10 @@ from reslice.kube.api import (
     Api,
     ApiError,
 )
-from reslice.kube.backoff import RECONNECTING, Backoff
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from reslice.kube.waking import Pulse, sleep_until_set
 from reslice.model.annotations import is_tampered
+from reslice.model.backoff import RECONNECTING, Backoff
 from reslice.model.budgets import parse_budget
 from reslice.model.names import SCHEDULER_NAMES
 from reslice.model.nodes import Node, parse_node
@@ -31,7 +31,7 @@ from reslice.model.policies import EvictionMode
 from reslice.model.records import Json
 from reslice.model.sharing import may_wait_for_devices
 from reslice.model.storage import (
-    Claim,
+    VolumeClaim,
     parse_claim,
     parse_namespace,
     parse_storage_class,
@@ -43,7 +43,7 @@ from reslice.planner.notices import Mishaps
 from reslice.planner.settings import Settings, read_settings, watch_sharing
 from reslice.planner.writer import RETRY_SECONDS
 from reslice.planning.decisions import Plan
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from reslice.planning.setbacks import Setback
 from reslice.planning.snapshot import Snapshot
 
@@ -63,10 +63,10 @@ def _has_news(decided: Plan) -> bool:
     return any(p.carving and p.node in decided.specs for p in decided.placements)
 
 
-async def _watch_once(is_needed: asyncio.Event, mirror: Mirror[Any]) -> None:
+async def _watch_once(is_needed: asyncio.Event, informer: Informer[Any]) -> None:
     """Watches a kind from when it is needed. No plan waits for it: older RBAC forbids the list."""
     await is_needed.wait()
-    await mirror.run()
+    await informer.run()
 
 
 class Planner:
@@ -88,19 +88,19 @@ class Planner:
         self._term = term or (lambda: api)
         self._metrics = metrics or PlannerMetrics()
         self._changed = asyncio.Event()
-        self._nodes = Mirror(api, NODES, self._checked_node, self.wake)
-        self._namespaces = Mirror(api, NAMESPACES, parse_namespace, self.wake)
-        self._claims = Mirror(api, CLAIMS, self._noted_claim, self.wake)
-        self._volumes = Mirror(api, VOLUMES, parse_volume, self.wake)
-        self._pods: Mirror[Pod] = Mirror(
+        self._nodes = Informer(api, NODES, self._checked_node, self.wake)
+        self._namespaces = Informer(api, NAMESPACES, parse_namespace, self.wake)
+        self._claims = Informer(api, CLAIMS, self._noted_claim, self.wake)
+        self._volumes = Informer(api, VOLUMES, parse_volume, self.wake)
+        self._pods: Informer[Pod] = Informer(
             api, PODS, self._relevant_pod, self.wake, fieldSelector=UNFINISHED
         )
-        self._mirrors = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
-        self._budgets = Mirror(api, BUDGETS, parse_budget, self.wake)
+        self._informers = self._nodes, self._pods, self._namespaces, self._claims, self._volumes
+        self._budgets = Informer(api, BUDGETS, parse_budget, self.wake)
         self._may_evict = asyncio.Event()
-        self._classes = Mirror(api, STORAGE_CLASSES, parse_storage_class, self.wake)
+        self._classes = Informer(api, STORAGE_CLASSES, parse_storage_class, self.wake)
         self._needs_classes = asyncio.Event()
-        self._memory = Memory()
+        self._memory = PlanCache()
         self._mishaps = Mishaps()
         self._settings = Settings()
         self._relist_at = 0.0
@@ -124,8 +124,8 @@ class Planner:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for mirror in self._mirrors:
-                tasks.create_task(mirror.run())
+            for informer in self._informers:
+                tasks.create_task(informer.run())
             tasks.create_task(_watch_once(self._may_evict, self._budgets))
             tasks.create_task(_watch_once(self._needs_classes, self._classes))
             tasks.create_task(watch_sharing(self._api, self.settings_changed))
@@ -174,7 +174,7 @@ class Planner:
             posting = tasks.create_task(executor.post_events())
             while self._term() is writing:
                 self._begin_round()
-                if await self._refresh_settings() and all(m.synced for m in self._mirrors):
+                if await self._refresh_settings() and all(m.synced for m in self._informers):
                     await self._try_pass(executor)
                 await self._end_round()
             posting.cancel()
@@ -205,7 +205,7 @@ class Planner:
         self._metrics.note_pod(pod, self._settings.sharing.values, is_live=self._pods.synced)
         return pod if pod.node or may_wait_for_devices(pod) else None
 
-    def _noted_claim(self, raw: Json) -> Claim:
+    def _noted_claim(self, raw: Json) -> VolumeClaim:
         claim = parse_claim(raw)
         if claim.pending_class:
             self._needs_classes.set()
@@ -253,7 +253,7 @@ class Planner:
                 wait = REPLANNING.delay(self._failed_plans)
                 _log.exception("A plan has failed, and is tried again in %g s", wait)
                 self._metrics.note_failure()
-                self._memory, self._plan_at = Memory(), time.monotonic() + wait
+                self._memory, self._plan_at = PlanCache(), time.monotonic() + wait
             else:
                 self._failed_plans = 0
                 return

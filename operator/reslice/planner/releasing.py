@@ -43,7 +43,7 @@ class Releaser:
             raw = await self._api.get(pod_path(pod.namespace, pod.name))
             if _essence(parse_pod(raw)) == _essence(pod):
                 raw = await remove_gate(self._api, raw, *_changes(release, raw))
-                verb = "Released" if pod.queued else "Reassigned"
+                verb = "Released" if pod.has_our_gate else "Reassigned"
                 where = f" on {release.node}" if release.node else ""
                 fields = {"pod": pod.key, "node": release.node, "reason": verb}
                 _log.info("%s pod %s: %s%s", verb, pod.key, release.cause, where, extra=fields)
@@ -54,7 +54,7 @@ class Releaser:
 
 def _essence(pod: Pod) -> tuple[object, ...]:
     """What the plan relied on."""
-    return pod.uid, pod.node, pod.constraints, pod.queued, pod.terminating, pod.assignment
+    return pod.uid, pod.node, pod.constraints, pod.has_our_gate, pod.terminating, pod.assignment
 
 
 def _changes(release: Release, raw: Json) -> tuple[Json | None, Json | None]:
@@ -62,4 +62,4 @@ def _changes(release: Release, raw: Json) -> tuple[Json | None, Json | None]:
     if not (assignment := release.assignment):
         return None, None
     note = {ASSIGNMENT_ANNOTATION: assignment.model_dump_json()}
-    return note, pinned(raw["spec"], assignment.node) if release.pod.queued else None
+    return note, pinned(raw["spec"], assignment.node) if release.pod.has_our_gate else None

@@ -15,8 +15,8 @@ from reslice.kube.api import (
     Api,
     ApiError,
 )
-from reslice.kube.backoff import RECONNECTING
 from reslice.kube.events import Subject
+from reslice.model.backoff import RECONNECTING
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import Policy, parse_policy
 from reslice.model.records import Json, cause_of

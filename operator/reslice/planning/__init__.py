@@ -19,8 +19,8 @@ docs/concepts.md has the users' words, and docs/planning.md the rules. A plan wo
     Board       all managed nodes, indexed by what a place would cost on each
     Site        one node, as far as this plan has filled it
     Survey      that node before any waiting pod is looked at; reused while it is unchanged
-    Space       one GPU: its taken and idle instances, and the cost of each further one
-    Shelf       the shares that a node's devices have left
+    GpuInfo       one GPU: its taken and idle instances, and the cost of each further one
+    SharePool       the shares that a node's devices have left
     Choice      what one node would give one pod
     Queue       waiting pods that differ only in age
 

@@ -13,7 +13,7 @@ from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.collector import collector_paused
 from reslice.planning.setbacks import Setback
-from reslice.planning.sharing.stock import Portion
+from reslice.planning.sharing.stock import ShareGrant
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +34,7 @@ class Placement:
     """Some of the slices do not exist yet."""
     trouble: str | None = None
     """Why they are late, if the agent says."""
-    shares: tuple[Portion, ...] = ()
+    shares: tuple[ShareGrant, ...] = ()
     """Where it gets only part of a device in `slices`, or gets it under another name."""
     cleared: bool = False
     """Pods were evicted for it, whose replacements want the same slices."""
@@ -44,7 +44,7 @@ class Placement:
         return devices_text(self.slices, self.shares)
 
 
-def devices_text(slices: Iterable[Slice], portions: Iterable[Portion] = ()) -> str:
+def devices_text(slices: Iterable[Slice], portions: Iterable[ShareGrant] = ()) -> str:
     shares = {p.place: f"{counted(p.shares, 'share')} of " for p in portions if not p.spare}
     return listed(
         shares.get(piece, "") + (f"GPU {piece.gpu}" if piece.instance == WHOLE else str(piece))

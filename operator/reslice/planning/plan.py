@@ -11,11 +11,11 @@ from reslice.model.annotations import Spec
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
+from reslice.planning.cache import PlanCache
 from reslice.planning.collector import collector_paused
 from reslice.planning.decisions import Change, Plan, Release
 from reslice.planning.eviction.evictor import Evictor
 from reslice.planning.explaining.reasons import Explainer, not_translated
-from reslice.planning.memory import Memory
 from reslice.planning.nodes.jams import lasting_from
 from reslice.planning.nodes.sites import Site
 from reslice.planning.nodes.specs import spec_of, with_sharing
@@ -32,7 +32,7 @@ from reslice.planning.setbacks import SCOUTING_KEY, GpuFailures, Lapses, Setback
 from reslice.planning.sharing.demand import with_shares
 from reslice.planning.snapshot import Snapshot
 
-__all__ = ["Memory", "plan"]
+__all__ = ["PlanCache", "plan"]
 
 _Stored = Mapping[str, tuple[Node, Reservation]]
 """The reservations in the nodes' specs, by pod UID."""
@@ -49,10 +49,10 @@ class _Pods(NamedTuple):
 
 
 @collector_paused()
-def plan(snapshot: Snapshot, memory: Memory | None = None) -> Plan:
+def plan(snapshot: Snapshot, memory: PlanCache | None = None) -> Plan:
     """The same snapshot always gives the same plan. A `memory` of the last one only saves time."""
     # 1. Sort the pods, and survey the nodes.
-    memory = memory or Memory()
+    memory = memory or PlanCache()
     snapshot = replace(snapshot, pods=with_shares(snapshot.pods, snapshot.shared_resources))
     stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
     pods = _sort_pods(snapshot, stored)
@@ -105,10 +105,10 @@ def _holds_already(pod: Pod, node: Node, reservation: Reservation, now: float) -
     It counts only while the reservation does, since the holder may be an earlier pod of that name.
     """
     holding = any(pod.key in holders.values() for holders in node.status.holders.values())
-    return holding and reservation.until > now and not (reservation.held or pod.queued)
+    return holding and reservation.until > now and not (reservation.held or pod.has_our_gate)
 
 
-def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: Memory) -> Board:
+def _board(snapshot: Snapshot, bound: Mapping[str, Sequence[Pod]], memory: PlanCache) -> Board:
     surveys = memory.surveys(snapshot, bound)
     filters = filters_of(snapshot, surveys, [survey.spare for survey in surveys])
     sites = [Site(position, survey) for position, survey in enumerate(surveys)]
@@ -144,7 +144,7 @@ def _honour_commitments(
     unpromised: list[Pod] = []
     to_check: list[Pod] = []
     for pod in pods.waiting:
-        is_new = not (pod.refused or pod.queued)
+        is_new = not (pod.unschedulable or pod.has_our_gate)
         has_promise = pod.nominated_node or pod.assignment or pod.uid in reserved
         (to_check if is_new or has_promise else unpromised).append(pod)
     carves = {uid: (site, r) for uid, (site, r) in reserved.items() if not r.held}
@@ -209,7 +209,7 @@ def _conclude(
     evictor: Evictor,
     left_over: list[Queue],
     released: tuple[Release, ...],
-    memory: Memory,
+    memory: PlanCache,
 ) -> Plan:
     board = draft.board
     changes: list[Change] = []

@@ -8,7 +8,7 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.sharing import Sharing
-from reslice.model.storage import Claim, Namespace, StorageClass, Volume
+from reslice.model.storage import Namespace, StorageClass, Volume, VolumeClaim
 from reslice.model.tables import Table
 from reslice.planning.setbacks import (
     Setback,
@@ -26,7 +26,7 @@ class Snapshot:
     setbacks: Mapping[str, Setback] = field(default_factory=dict)
     """From the previous plan. `Lapses` are under their pod's UID."""
     namespaces: tuple[Namespace, ...] = ()
-    claims: tuple[Claim, ...] | None = ()
+    claims: tuple[VolumeClaim, ...] | None = ()
     """None if they were not read. A claim then rules out no node, but its pod evicts nothing."""
     volumes: tuple[Volume, ...] | None = ()
     """None if they were not read."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from reslice.kube.api import GEOMETRIES_ONLY, NODES, OUR_CONFIGMAPS, POLICIES, SHARING_POLICIES, Api
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from reslice.kube.waking import sleep_until_set
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.nodes import Node, parse_node
@@ -48,10 +48,10 @@ class Cluster:
         self._listings: list[Listing] = []
         self._known: dict[str, tuple[Node, Listing | None]] = {}
         self._table = Table()
-        self._nodes = Mirror(api, NODES, slim_node, self._changed.set)
-        self._policies = Mirror(api, POLICIES, parse_policy, self._settings_changed)
-        self._sharing = Mirror(api, SHARING_POLICIES, parse_sharing, self._settings_changed)
-        self._tables = Mirror(
+        self._nodes = Informer(api, NODES, slim_node, self._changed.set)
+        self._policies = Informer(api, POLICIES, parse_policy, self._settings_changed)
+        self._sharing = Informer(api, SHARING_POLICIES, parse_sharing, self._settings_changed)
+        self._tables = Informer(
             api,
             OUR_CONFIGMAPS,
             self._last_good_table,
@@ -66,14 +66,14 @@ class Cluster:
         return self._catalogue
 
     async def run(self) -> None:
-        mirrors = self._nodes, self._policies, self._sharing, self._tables
+        informers = self._nodes, self._policies, self._sharing, self._tables
         async with asyncio.TaskGroup() as tasks:
-            for mirror in mirrors:
-                tasks.create_task(mirror.run())
+            for informer in informers:
+                tasks.create_task(informer.run())
             while await self._changed.wait():
                 self._changed.clear()
                 self._urgent.clear()
-                if self.synced.is_set() or all(mirror.synced for mirror in mirrors):
+                if self.synced.is_set() or all(informer.synced for informer in informers):
                     started = time.monotonic()
                     await self._rebuild()
                     self.synced.set()

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from reslice.model.hardware import MAX_GPUS
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
-from reslice.model.text import listed, printable, quoted
-from reslice.model.wishes import (
+from reslice.model.requests import (
     ALL_CORES,
     MAX_ASKS,
     OWN_PREFIX,
     VOLCANO_PREFIX,
-    Ask,
+    ContainerRequest,
     GpuFilter,
-    Wish,
+    MemoryRequest,
 )
+from reslice.model.text import listed, printable, quoted
 from reslice.planning.sizing.packing import Devices
 from reslice.planning.sizing.refusals import ImpossibleError
 
@@ -46,7 +46,7 @@ _MEANINGS = {
 
 
 class Request(NamedTuple):
-    wish: Wish | None
+    wish: MemoryRequest | None
     devices: Devices
     warnings: list[str]
 
@@ -89,7 +89,7 @@ def read_request(pod: Json, memory_factor: int) -> Request:
     devices = _devices(notes)
     if is_volcano:
         asks = [_as_volcano_means_it(ask, devices, memory_factor) for ask in asks]
-    wish = Wish(asks=tuple(asks), gpus=_filter(notes), volcano=is_volcano)
+    wish = MemoryRequest(asks=tuple(asks), gpus=_filter(notes), volcano=is_volcano)
     return Request(wish, devices, warnings + _misspellings(wish.gpus))
 
 
@@ -123,26 +123,32 @@ def _numbers(container: Json) -> dict[str, int]:
     return numbers
 
 
-def _own(container: str, numbers: Mapping[str, int]) -> Ask | None:
+def _own(container: str, numbers: Mapping[str, int]) -> ContainerRequest | None:
     mib, cores = -(-numbers.get(MEMORY, 0) // _MIB), numbers.get(CORES, 0)
     count = numbers.get(COUNT, 1 if mib or cores else 0)
     if not count:
         return None
     percent = 0 if mib or cores else 100
-    return Ask(container=container, count=count, memoryMiB=mib, memory_percent=percent, cores=cores)
+    return ContainerRequest(
+        container=container, count=count, memoryMiB=mib, memory_percent=percent, cores=cores
+    )
 
 
-def _volcano(container: str, numbers: Mapping[str, int]) -> Ask | None:
+def _volcano(container: str, numbers: Mapping[str, int]) -> ContainerRequest | None:
     mib, cores = numbers.get(V_MEMORY, 0), numbers.get(V_CORES, 0)
     count = numbers.get(V_COUNT, 1 if mib else 0)
     if not count:
         return None
     percent = numbers.get(V_PERCENT) or (0 if mib else 100)
     mib = 0 if percent else mib
-    return Ask(container=container, count=count, memoryMiB=mib, memory_percent=percent, cores=cores)
+    return ContainerRequest(
+        container=container, count=count, memoryMiB=mib, memory_percent=percent, cores=cores
+    )
 
 
-def _as_volcano_means_it(ask: Ask, devices: Devices, memory_factor: int) -> Ask:
+def _as_volcano_means_it(
+    ask: ContainerRequest, devices: Devices, memory_factor: int
+) -> ContainerRequest:
     """In its MIG mode, Volcano judges a slice by memory alone."""
     cores = 0 if devices == Devices.SLICES else ask.cores
     return ask.model_copy(update={"memory_mib": ask.memory_mib * memory_factor, "cores": cores})

@@ -10,9 +10,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from reslice.kube.api import Api, ApiError, ignoring, namespaced
-from reslice.kube.backoff import RECONNECTING
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from reslice.kube.waking import sleep_until_set
+from reslice.model.backoff import RECONNECTING
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
 from reslice.webhook.certificates import kept, next_step, served
@@ -79,8 +79,8 @@ async def issue_own(identity: Identity, api: Api, lifetime: timedelta) -> None:
     async with asyncio.TaskGroup() as tasks:
         for path, name in ((CONFIGURATIONS, CONFIGURATION), (SECRETS, SECRET)):
             selector = f"metadata.name={name}"
-            mirror = Mirror(api, path, _version, changed.set, fieldSelector=selector)
-            tasks.create_task(mirror.run())
+            informer = Informer(api, path, _version, changed.set, fieldSelector=selector)
+            tasks.create_task(informer.run())
         failures = 0
         while True:
             changed.clear()

@@ -23,8 +23,8 @@ from reslice.model.pods import effective_request, has_own_scheduler
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
+from reslice.model.requests import MemoryRequest, decode_wish, encode_wish
 from reslice.model.text import printable, quoted
-from reslice.model.wishes import Wish, decode_wish, encode_wish
 from reslice.planning.sizing import Catalogue
 from reslice.planning.sizing.packing import Devices
 from reslice.planning.sizing.refusals import ImpossibleError
@@ -133,7 +133,7 @@ def _containers(spec: Json) -> list[Json]:
 
 
 def _translate(
-    pod: Json, wish: Wish, devices: Devices, written: _Written, catalogue: Catalogue
+    pod: Json, wish: MemoryRequest, devices: Devices, written: _Written, catalogue: Catalogue
 ) -> list[str]:
     spec, shared = pod["spec"], _shared_resources(catalogue)
     for name in effective_request(spec):

@@ -96,7 +96,7 @@ class Node:
         self.meter.done.clear()
         self.note(readings)
         await self.meter.done.wait()
-        for _ in range(5):  # The announcers' turn.
+        for _ in range(5):  # The recorders' turn.
             await asyncio.sleep(0)
 
     def live(self, seconds):

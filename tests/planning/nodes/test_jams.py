@@ -11,7 +11,7 @@ from reslice.planning.nodes.jams import (
     REMEMBERED_SECONDS,
     UNEXPLAINED_SECONDS,
 )
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from tests.support.builders import World, changes, node, placed, pod, policy
 
 HOUR = 3600
@@ -176,7 +176,7 @@ def test_a_hung_gpu_holds_up_no_pod_of_the_others_before_or_after_the_agent_noti
 
 
 def test_a_memory_of_unchanged_nodes_neither_hides_a_failure_nor_recalls_one():
-    world, memory = World(node("n1", "", ""), pod("p", "3g.40gb")), Memory()
+    world, memory = World(node("n1", "", ""), pod("p", "3g.40gb")), PlanCache()
     world.failing["n1", 0] = "Unknown Error"
     world.write()
     world.comply()

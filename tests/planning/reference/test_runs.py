@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from reslice.model.layouts import WHOLE
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from tests.planning import oracle
 from tests.planning.reference.record import record
 from tests.planning.reference.runs import Run
@@ -19,7 +19,7 @@ def check_one_outcome_each(snapshot, decided):
     outcomes = Counter(it.pod.name for it in (*decided.placements, *decided.waiting))
     pending = [pod for pod in snapshot.pods if pod.is_pending]
     # A pod that the scheduler has yet to try is left to it, and may have no outcome.
-    tried = Counter(pod.name for pod in pending if pod.refused or pod.queued)
+    tried = Counter(pod.name for pod in pending if pod.unschedulable or pod.has_our_gate)
     assert tried <= outcomes <= Counter(pod.name for pod in pending)
 
 
@@ -41,7 +41,7 @@ def check_nothing_overlaps(snapshot, decided):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_each_pod_has_one_outcome_nothing_overlaps_and_a_cache_changes_nothing(seed):
-    memory, known = Memory(), []
+    memory, known = PlanCache(), []
     for snapshot, decided in Run(seed).plans():
         check_one_outcome_each(snapshot, decided)
         check_nothing_overlaps(snapshot, decided)

@@ -10,7 +10,7 @@ from benchmarks.traces import MODES
 from benchmarks.workloads import WORKLOADS, generate
 from reslice.model.families import families
 from reslice.model.traces import Job
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from reslice.planning.replay.baselines import replay_static, replay_whole
 from reslice.planning.replay.fleet import fleet_of, static_layouts
 from reslice.planning.replay.objects import Mode
@@ -105,7 +105,7 @@ def test_under_a_static_layout_a_pod_gets_the_next_larger_profile_only_if_its_ow
 
 @pytest.mark.parametrize("mode", ["ordered", "known", "wrong"])
 def test_in_order_every_pod_starts_legally_and_only_after_its_release(mode):
-    jobs, memory, released = small_trace("day-night", 3), Memory(), {}
+    jobs, memory, released = small_trace("day-night", 3), PlanCache(), {}
 
     def decide(snapshot):
         decided = plan(snapshot, memory)

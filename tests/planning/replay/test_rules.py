@@ -173,7 +173,7 @@ def test_the_planner_sees_what_a_real_cluster_would_show():
 
     before, seen = [snapshot for snapshot in script.seen if snapshot.now == 5]
     node = seen.nodes[0]
-    assert [(p.key, p.created, p.node, p.admitted, p.refused) for p in seen.pods] == [
+    assert [(p.key, p.created, p.node, p.admitted, p.unschedulable) for p in seen.pods] == [
         ("trace/a", 0, node.name, True, False),
         ("trace/b", 5, None, False, True),
     ]

@@ -414,7 +414,7 @@ def test_a_forged_record_reserves_no_more_than_the_request():
 def test_a_wish_that_does_not_match_the_limits_is_ignored():
     copied = wishing("a", ask(memory_mib=1000))
     copied["spec"] = pod("a", "1g.10gb")["spec"]
-    assert parse_pod(copied).wish is None
+    assert parse_pod(copied).memory_request is None
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -443,7 +443,7 @@ def test_no_gpu_is_overcommitted_however_the_actors_interleave(seed):
         for subject in map(parse_pod, world.pods.values()):
             for seat in subject.assignment.devices if subject.assignment else ():
                 assert seat.place.instance == WHOLE
-                needs.setdefault(seat.uuid, []).append(subject.wish.asks[0])
+                needs.setdefault(seat.uuid, []).append(subject.memory_request.asks[0])
         for asks in needs.values():
             assert len(asks) <= (1 if any(a.cores == 100 for a in asks) else 4)
             assert sum(a.memory_mib for a in asks) <= MEMORY

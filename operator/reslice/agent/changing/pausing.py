@@ -23,7 +23,7 @@ from reslice.agent.changing.agenda import Agenda, Failure
 from reslice.agent.gpus.devices import Reading
 from reslice.agent.state.signs import Sign, is_shown, showing
 from reslice.kube.api import NODES, Api, ApiError
-from reslice.kube.backoff import Backoff
+from reslice.model.backoff import Backoff
 from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode

@@ -58,7 +58,7 @@ class Witness:
 
     def _hear(self, view: View) -> None:
         ours = next((pod for pod in view.witnesses if pod.name == self._name), None)
-        if ours and ours.refused:
+        if ours and ours.unschedulable:
             self.awake_since = self._asked_at
-        if ours is None or ours.refused:
+        if ours is None or ours.unschedulable:
             self._name = None

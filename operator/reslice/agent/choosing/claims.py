@@ -12,7 +12,7 @@ from reslice.model.assignments import Seat
 from reslice.model.pods import Pod
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
-from reslice.model.wishes import ANY_GPU, Ask, GpuFilter
+from reslice.model.requests import ANY_GPU, ContainerRequest, GpuFilter
 
 
 class Listed(NamedTuple):
@@ -26,7 +26,7 @@ class Listed(NamedTuple):
 class Want(NamedTuple):
     """What one container is due."""
 
-    ask: Ask
+    ask: ContainerRequest
     gpus: GpuFilter = ANY_GPU
     seats: tuple[Seat, ...] = ()
     """Empty without an assignment on this node."""
@@ -73,17 +73,17 @@ def claims_of(pod: Pod, spec: Json, resource: str, node: str) -> list[Claim]:
     return [c._replace(heirs=heirs) if c.one_off and not c.want else c for c in claims]
 
 
-def ask_of(pod: Pod, container: str, resource: str) -> Ask | None:
-    asks = pod.wish.asks if pod.wish else ()
+def ask_of(pod: Pod, container: str, resource: str) -> ContainerRequest | None:
+    asks = pod.memory_request.asks if pod.memory_request else ()
     return next((a for a in asks if (a.container, a.resource) == (container, resource)), None)
 
 
 def _want(pod: Pod, container: str, resource: str, node: str) -> Want | None:
-    if not (pod.wish and (ask := ask_of(pod, container, resource))):
+    if not (pod.memory_request and (ask := ask_of(pod, container, resource))):
         return None
     assigned = pod.assignment.devices if pod.assignment and pod.assignment.node == node else ()
     seats = tuple(dict.fromkeys(seat for seat in assigned if seat.container == container))
-    return Want(ask, pod.wish.gpus, seats if len(seats) == ask.count else ())
+    return Want(ask, pod.memory_request.gpus, seats if len(seats) == ask.count else ())
 
 
 def _size(want: Want | None) -> int:

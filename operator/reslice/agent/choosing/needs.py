@@ -11,8 +11,8 @@ from reslice.agent.state.usage import Grant
 from reslice.model.assignments import Seat
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Slice
+from reslice.model.requests import ALL_CORES, ContainerRequest, Need
 from reslice.model.shares import Rule, memory_of, uuid_of
-from reslice.model.wishes import ALL_CORES, Ask, Need
 
 NOTHING = Need(0, 0)
 
@@ -26,7 +26,7 @@ class Sizes(NamedTuple):
         memory = memory_of(gpu, offer.place.instance) if gpu else 0
         return max(memory - (rule.reserved_mib if rule else 0), 0)
 
-    def need(self, ask: Ask, offer: Offer) -> Need | None:
+    def need(self, ask: ContainerRequest, offer: Offer) -> Need | None:
         """None if the device cannot hold it."""
         gpu, shape = self.gpus.get(offer.place.gpu), offer.shape
         if gpu is None or (ask.shares > 1 and not shape.by_memory):

@@ -138,7 +138,9 @@ class Arrivals:
             arriving=[pod.requests[resource] for pod in new],
             ended=set().union(*self._seen) - {pod.key for pod, _ in self._pods} if is_fresh else (),
         )
-        if not any(pod.wish for pod, _ in pods) and (is_fresh or not self.expects(resource)):
+        if not any(pod.memory_request for pod, _ in pods) and (
+            is_fresh or not self.expects(resource)
+        ):
             return scene
         claims = [c for pod, raw in pods for c in claims_of(pod, raw["spec"], resource, self._node)]
         grants = (g for g in self._kubelet.checkpoint() if g.resource == resource)
@@ -157,7 +159,7 @@ class Arrivals:
 
     def _note_pods(self, pods: Sequence[tuple[Pod, Json]]) -> None:
         self._pods = pods
-        wishes = (pod.wish for pod, _ in pods if pod.wish and not pod.admitted)
+        wishes = (pod.memory_request for pod, _ in pods if pod.memory_request and not pod.admitted)
         self._expect(ask.resource for wish in wishes for ask in wish.asks)
 
     def _expect(self, resources: Iterable[str]) -> None:

@@ -21,7 +21,7 @@ from reslice.agent.metering.notices import EXCEEDED, KILLED, Bulletin
 from reslice.agent.metering.processes import ForeignNamespaceError, Sighting, pin, send, sight
 from reslice.kube.api import Api
 from reslice.kube.credentials import uses_pod_account
-from reslice.kube.events import Announcer
+from reslice.kube.events import EventRecorder
 from reslice.model.records import Json
 
 _log = logging.getLogger(__name__)
@@ -45,8 +45,8 @@ class Meter:
         self._sampled = asyncio.Event()
         self._excesses: Excesses = {}
         self._exceeded, self._killed = Bulletin(EXCEEDED), Bulletin(KILLED)
-        # An Announcer holds one notice for each pod.
-        self._announcers = {b: Announcer(api, node) for b in (self._exceeded, self._killed)}
+        # An EventRecorder holds one notice for each pod.
+        self._recorders = {b: EventRecorder(api, node) for b in (self._exceeded, self._killed)}
         self._complaints: dict[str, str] = {}
 
     def note(
@@ -66,7 +66,7 @@ class Meter:
             self._reloader.note(readings, pods)
 
     async def run(self) -> None:
-        tasks = [asyncio.create_task(announcer.run()) for announcer in self._announcers.values()]
+        tasks = [asyncio.create_task(recorder.run()) for recorder in self._recorders.values()]
         if self._reloader:
             tasks.append(asyncio.create_task(self._reloader.run()))
         if self._address:
@@ -91,8 +91,8 @@ class Meter:
         except Exception as error:
             self._excesses = {}
             self._complain("Cannot meter the GPUs", error)
-        for bulletin, announcer in self._announcers.items():
-            announcer.announce(bulletin.notices(time.monotonic()))
+        for bulletin, recorder in self._recorders.items():
+            recorder.record(bulletin.notices(time.monotonic()))
 
     async def _books(self, sample: Sample) -> Books:
         devices = gauged(sample.readings.values())

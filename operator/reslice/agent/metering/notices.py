@@ -22,7 +22,7 @@ _Topic = tuple[Subject, str, str]
 
 class Bulletin:
     """One Event for each pod. It stands for a while after its cause, so that a container that
-    keeps crossing its allowance, or keeps being restarted, meets the Announcer's back-off."""
+    keeps crossing its allowance, or keeps being restarted, meets the EventRecorder's back-off."""
 
     def __init__(self, reason: str) -> None:
         self._reason = reason

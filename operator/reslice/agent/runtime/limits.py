@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from uuid import uuid4
 
-from reslice.model.wishes import Need
+from reslice.model.requests import Need
 
 ALLOWANCE_VARIABLE = "RESLICE_GPU_MEMORY_MIB"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Finding, Severity, kubectl
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
+from reslice.model.requests import OWN_PREFIX, VOLCANO_PREFIX
 from reslice.model.selectors import selects
 from reslice.model.text import counted, listed
-from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX
 
 
 def driver_upgrades(facts: Facts) -> Iterator[Finding]:

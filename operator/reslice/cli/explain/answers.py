@@ -25,7 +25,7 @@ from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.decisions import Eviction, Placement, Plan, Verdict, devices_text
 from reslice.planning.sharing.demand import wanted_by
-from reslice.planning.sharing.stock import Portion
+from reslice.planning.sharing.stock import ShareGrant
 
 SHOWN_PER_REASON = 5
 
@@ -39,7 +39,7 @@ class Answer:
     slices: Sequence[Slice] = ()
     reason: Reason | None = None
     verdicts: Sequence[Verdict] = ()
-    shares: Sequence[Portion] = ()
+    shares: Sequence[ShareGrant] = ()
     eviction: Eviction | None = None
     advice: Eviction | None = None
     """What would let it run, where nothing is being evicted for it."""
@@ -55,7 +55,7 @@ def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str |
         raise InputError(f"several pods have that name: {listed(p.key for p in found)}; add -n")
     if found:
         return found[0]
-    waiting = {pod.name: pod for pod in pods if pod.is_pending or pod.gated}
+    waiting = {pod.name: pod for pod in pods if pod.is_pending or pod.has_other_gate}
     near = named or [waiting[other] for other in difflib.get_close_matches(name, waiting)]
     hint = f"; did you mean {listed((pod.key for pod in near), 3, ' or ')}?" if near else ""
     where = f" in namespace {quoted(namespace)}" if namespace else ""
@@ -81,7 +81,7 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
         only = f", only for {listed(asked)}" if asked else ""
         message = f"It asks for no slice, GPU or share{only}, so it is left to the scheduler."
         return Answer(pod, "NoSlices", message)
-    if pod.gated:
+    if pod.has_other_gate:
         message = "It has scheduling gates. Nothing is carved for it until they are removed."
         return Answer(pod, "Gated", message)
     if placed := next((p for p in plan.placements if p.pod.key == pod.key), None):

@@ -42,8 +42,10 @@ def admission(typed: Mapping[str, Json], snapshot: Snapshot) -> Admission:
         if untranslated(pod):
             result.warnings.append(f"Pod {key}: its containers need distinct and valid names.")
         result.warnings.extend(f"Pod {key}: {remark}." for remark in remarks)
-        if pod.wish:
-            limits = (f"{ask.count * ask.shares} x {ask.resource}" for ask in pod.wish.asks)
+        if pod.memory_request:
+            limits = (
+                f"{ask.count * ask.shares} x {ask.resource}" for ask in pod.memory_request.asks
+            )
             translated.append(f"{key} would ask for {listed(limits, 4, ' and ')}")
     if translated:
         result.warnings.append(f"The webhook is assumed to run: {listed(translated, 8, '; ')}.")

@@ -100,7 +100,7 @@ def _pods(
             named = tuple(name for name in pod.claims if name not in pod.ephemeral_claims)
             pod = pods[key] = replace(pod, claims=named, ephemeral_claims=())
         if may_wait_for_devices(pod):
-            pod = pods[key] = replace(pod, refused=True, created=pod.created or now)
+            pod = pods[key] = replace(pod, unschedulable=True, created=pod.created or now)
         elif not pod.slices:
             continue
         if (name := inventory.class_names.get(key)) is None:

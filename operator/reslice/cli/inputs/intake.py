@@ -12,9 +12,9 @@ from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND, SHAR
 from reslice.model.pods import Pod
 from reslice.model.policies import PolicySpec
 from reslice.model.records import Json, Record, cause_of
+from reslice.model.requests import OWN_PREFIX, VOLCANO_PREFIX
 from reslice.model.sharing import SharingSpec
 from reslice.model.text import listed
-from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX
 from reslice.planning.sharing.demand import untranslated
 
 _SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}

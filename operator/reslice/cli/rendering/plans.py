@@ -26,7 +26,7 @@ from reslice.planning.decisions import (
 from reslice.planning.explaining.conditions import table_warnings
 from reslice.planning.explaining.sharing_status import SharingReview
 from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
-from reslice.planning.sharing.stock import Portion
+from reslice.planning.sharing.stock import ShareGrant
 from reslice.planning.snapshot import Snapshot
 
 SHOWN_CAUSES = 12
@@ -64,7 +64,7 @@ def slice_json(piece: Slice) -> Json:
     return {"gpu": piece.gpu, "profile": piece.instance.profile, "start": piece.instance.start}
 
 
-def slices_json(slices: Iterable[Slice], portions: Iterable[Portion]) -> list[Json]:
+def slices_json(slices: Iterable[Slice], portions: Iterable[ShareGrant]) -> list[Json]:
     shares = {p.place: {"resource": resource_of(p.kind), "shares": p.shares} for p in portions}
     return [slice_json(piece) | shares.get(piece, {}) for piece in slices]
 

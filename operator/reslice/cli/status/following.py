@@ -18,7 +18,7 @@ from reslice.cli.rendering.screen import Screen
 from reslice.cli.status.agents import read_usage
 from reslice.cli.status.document import document
 from reslice.cli.status.facts import Overview, Question, as_it_is, overview_of
-from reslice.cli.status.mirrors import Mirrors
+from reslice.cli.status.informers import Informers
 from reslice.cli.status.showing import draw, show
 from reslice.cli.status.usage import Reading
 from reslice.model.policies import MigMode
@@ -46,11 +46,11 @@ async def look(question: Question, kubeconfig: Path | None, context: str | None)
 async def follow(question: Question, kubeconfig: Path | None, context: str | None) -> None:
     changed = asyncio.Event()
     async with connected(kubeconfig, context, WITHOUT_CLUSTER) as connection:
-        mirrors = Mirrors(connection, changed.set)
+        informers = Informers(connection, changed.set)
         with Screen().frames(in_place=not question.as_json) as put:
             frames = _Frames(put)
-            painting = _paint(connection, mirrors, changed, question, frames)
-            await asyncio.gather(mirrors.run(), painting)
+            painting = _paint(connection, informers, changed, question, frames)
+            await asyncio.gather(informers.run(), painting)
 
 
 class _Frames:
@@ -79,7 +79,7 @@ class _Frames:
 
 async def _paint(
     connection: client.ApiClient,
-    mirrors: Mirrors,
+    informers: Informers,
     changed: asyncio.Event,
     question: Question,
     frames: _Frames,
@@ -91,13 +91,13 @@ async def _paint(
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(changed.wait(), REFRESH_SECONDS)
         changed.clear()
-        if not mirrors.synced:
+        if not informers.synced:
             if overview:
                 frames.lose()
             continue
         start, is_first = time.process_time(), overview is None
         with collector_paused():
-            overview = overview_of(as_it_is(mirrors.cluster()), question)
+            overview = overview_of(as_it_is(informers.cluster()), question)
         if is_first:
             overview.check_names()
         if not readings or time.monotonic() - read_at >= REFRESH_SECONDS:

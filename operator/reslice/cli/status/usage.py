@@ -124,7 +124,11 @@ def _allowances(node: Node, pods: tuple[Pod, ...]) -> Iterator[Use]:
 
 
 def _of_pod(pod: Pod, resource: str, unit: int) -> Iterator[Use]:
-    asks = [ask for ask in pod.wish.asks if ask.resource == resource] if pod.wish else []
+    asks = (
+        [ask for ask in pod.memory_request.asks if ask.resource == resource]
+        if pod.memory_request
+        else []
+    )
     if not asks:
         yield Use(pod.key, None, resource, None, pod.requests[resource] * unit or None)
     seats = pod.assignment.devices if pod.assignment else ()

@@ -8,7 +8,7 @@ from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.pods import Pod, Tenure
 from reslice.planning.eviction.tenants import Cost, Tenants, cost_of
 from reslice.planning.gpus.fitting import compute_of, fit, largest_first
-from reslice.planning.gpus.spaces import TROUBLED, Space, Spaces
+from reslice.planning.gpus.spaces import TROUBLED, GpuInfo, Gpus
 
 STEPS_PER_NODE = 4000
 
@@ -28,12 +28,12 @@ class Clearance(NamedTuple):
     victims: Victims
 
 
-def vacated(gpu: Space, freed: Iterable[Instance]) -> Space:
+def vacated(gpu: GpuInfo, freed: Iterable[Instance]) -> GpuInfo:
     gone = gpu.taken.intersection(freed)
     return gpu.but(taken=gpu.taken - gone, idle=gpu.idle | gone)
 
 
-def offers(gpu: Space, places: Iterable[Instance]) -> bool:
+def offers(gpu: GpuInfo, places: Iterable[Instance]) -> bool:
     """Whether it could give all of these at once, with no known trouble."""
     for place in places:
         options = gpu.options[place.profile]
@@ -52,7 +52,7 @@ class Clearer:
 
     def __init__(
         self,
-        spaces: Spaces,
+        spaces: Gpus,
         tenants: Tenants,
         is_affordable: Callable[[Iterable[Pod]], bool],
         steps: Steps,

@@ -112,7 +112,7 @@ class Evictor:
         if pod.has_own_scheduler or (lapses and lapses.declined_nodes):
             return False
         # The scheduler has not looked at a gated pod, and may well have a place for it.
-        return not (pod.queued and not pod.wish and self._elsewhere.node_for(pod))
+        return not (pod.has_our_gate and not pod.memory_request and self._elsewhere.node_for(pod))
 
     def _what_if(self, finder: Finder, pod: Pod, preempting: int, moving: int) -> Eviction | None:
         if pod.uid in self.ongoing.evictions or not self._may_evict_for(pod):

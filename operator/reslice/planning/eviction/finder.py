@@ -22,7 +22,7 @@ from reslice.planning.eviction.tenants import (
     tenants_of,
 )
 from reslice.planning.gpus.fitting import compute_of, largest_profile
-from reslice.planning.gpus.spaces import Space, Spaces
+from reslice.planning.gpus.spaces import GpuInfo, Gpus
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.draft import Draft
@@ -89,7 +89,9 @@ def slices_of(site: Site, victims: Collection[str]) -> Iterator[tuple[Slice, Pod
         yield from ((Slice(gpu, i), pod) for i, pod in known.items() if pod.uid in victims)
 
 
-def closed_for(site: Site, slices: Collection[Slice], victims: Collection[str]) -> dict[int, Space]:
+def closed_for(
+    site: Site, slices: Collection[Slice], victims: Collection[str]
+) -> dict[int, GpuInfo]:
     """More than their slots: a limit, as on the media engines, reaches across the GPU."""
     after = dict(closing(site.spaces, slices, True))
     gpus = {piece.gpu for piece in slices}
@@ -175,7 +177,7 @@ class Finder:
         self.steps.left -= len(sites) // _NODES_PER_STEP
         return Candidates(sites, profile, ceiling, moves)
 
-    def usable(self, pod: Pod, site: Site) -> Spaces:
+    def usable(self, pod: Pod, site: Site) -> Gpus:
         """The GPUs that could serve the pod once they are clear."""
         survey, spaces = site.survey, site.spaces
         for hold in self.outranked_holds(pod, site):
@@ -185,7 +187,7 @@ class Finder:
         enables = survey.policy.spec.mig_mode == MigMode.ENABLE
         return {
             gpu: space
-            for gpu, space in suited(pod.wish, survey.node, site.shelf, spaces).items()
+            for gpu, space in suited(pod.memory_request, survey.node, site.pool, spaces).items()
             if survey.policy.spec.covers(gpu)
             and (site.name, gpu) not in self.spoken_for
             and (site.name, gpu) not in failed
@@ -245,7 +247,9 @@ class _Search:
             return False
         if is_preempted(victim, pod):
             return True
-        if (kind := (id(victim.requests), victim.constraints, victim.wish)) not in self._has_room:
+        if (
+            kind := (id(victim.requests), victim.constraints, victim.memory_request)
+        ) not in self._has_room:
             self.steps.left -= 5
             self._has_room[kind] = finder.mover.has_room(victim)
         return self._has_room[kind]

@@ -10,7 +10,7 @@ from reslice.model.selectors import NodeTerm, Requirement
 from reslice.planning.eviction.clearing import Steps
 from reslice.planning.filters import Filters
 from reslice.planning.gpus.fitting import compute_of, taking
-from reslice.planning.gpus.spaces import TROUBLED, Spaces
+from reslice.planning.gpus.spaces import TROUBLED, Gpus
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Board, filters_of
 from reslice.planning.placing.draft import Draft
@@ -37,7 +37,7 @@ class Mover:
         self,
         pod: Pod,
         site: Site,
-        held: Spaces,
+        held: Gpus,
         victims: Collection[Pod],
         moved: Collection[Pod],
         steps: Steps,
@@ -99,13 +99,13 @@ def _place(
     choice = board.best(pod, nodes & (filters.allowed if filters else board.filters.suitable)(pod))
     if not choice or choice.fit.cost >= TROUBLED:
         return False
-    site, spaces, shelf = choice.site, choice.site.spaces, choice.site.shelf
+    site, spaces, pool = choice.site, choice.site.spaces, choice.site.pool
     if filters:
         filters.assume(pod, site.position)
-    site.shelf = shelf.taking(choice.portions) if choice.portions else shelf
+    site.pool = pool.taking(choice.portions) if choice.portions else pool
     board.rearrange(site, taking(spaces, choice.fit.slices))
     fits = _place(board, pods[1:], nodes, filters, steps)
-    site.shelf = shelf
+    site.pool = pool
     board.rearrange(site, spaces)
     return fits
 

@@ -80,7 +80,7 @@ class Ongoing:
         for underway in [u for u in self._standing if u.pod.priority == priority]:
             pod, site, opened = underway.pod, underway.site, underway.opened()
             nodes = board.live_nodes_for(pod)
-            there = site.is_in(nodes) and choice_on(site, pod.slices, opened, pod.wish)
+            there = site.is_in(nodes) and choice_on(site, pod.slices, opened, pod.memory_request)
             if choice := there or board.best(pod, nodes):
                 board.rearrange(site, opened)
                 draft.commit(pod, choice)

@@ -20,7 +20,7 @@ from reslice.planning.eviction.finder import (
 )
 from reslice.planning.eviction.tenants import tenants_of
 from reslice.planning.gpus.fitting import largest_first
-from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.nodes.sites import Site
 from reslice.planning.snapshot import Snapshot
 
@@ -101,17 +101,17 @@ class Underway:
             and all(may_evict(v, self.pod, mode == EvictionMode.DEFRAGMENT) for v in self.remaining)
         )
 
-    def shunned(self) -> Spaces:
+    def shunned(self) -> Gpus:
         """For higher priorities: they may take its space, but only if no other GPU will do."""
         spaces = self.site.spaces
         self._shunned = [g for g in self._places if g in spaces and not spaces[g].troubled]
         return {**spaces, **{gpu: spaces[gpu].but(troubled=True) for gpu in self._shunned}}
 
-    def unshunned(self) -> Spaces:
+    def unshunned(self) -> Gpus:
         spaces = self.site.spaces
         return {**spaces, **{gpu: spaces[gpu].but(troubled=False) for gpu in self._shunned}}
 
-    def closed(self) -> Spaces:
+    def closed(self) -> Gpus:
         """A slice whose victim has ended goes on draining until the pod is served."""
         site = self.site
         after = closed_for(site, self.hold.slices, self.hold.victims)
@@ -123,7 +123,7 @@ class Underway:
             self._closed[gpu] = slots & ~site.spaces[gpu].closed
         return after
 
-    def opened(self) -> Spaces:
+    def opened(self) -> Gpus:
         spaces = self.site.spaces
         ours = {g: spaces[g].but(closed=spaces[g].closed & ~s) for g, s in self._closed.items()}
         return {**spaces, **ours}

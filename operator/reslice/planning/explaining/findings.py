@@ -11,7 +11,7 @@ from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.gpus.fitting import Amount, fit, needed, taking, unclaimed
 from reslice.planning.gpus.rules import Rules
-from reslice.planning.gpus.spaces import Space, Spaces, empty_space, obstruction
+from reslice.planning.gpus.spaces import GpuInfo, Gpus, empty_space, obstruction
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Request
@@ -164,7 +164,7 @@ def _turn_mig_on(site: Site) -> str:
         return "turning it on would need a reboot"
     if survey.policy.spec.mig_mode == MigMode.KEEP:
         return f"set migMode: Enable in policy {survey.policy.name}"
-    if all(WHOLE.profile in site.shelf.fresh.get(gpu, ()) for gpu in survey.switched_off):
+    if all(WHOLE.profile in site.pool.fresh.get(gpu, ()) for gpu in survey.switched_off):
         return "a SharingPolicy shares them whole, so only migMode: Auto turns it on"
     return "it is turned on once a GPU is idle"
 
@@ -179,7 +179,7 @@ def held_for_another(site: Site, slices: tuple[Slice, ...]) -> Finding:
     return plain_finding(Reason.HELD_FOR_ANOTHER_POD, text, remedy)
 
 
-def _forbidden_beside(before: Spaces, after: Spaces) -> Finding:
+def _forbidden_beside(before: Gpus, after: Gpus) -> Finding:
     def is_innocent(gpu: int) -> bool:
         return before[gpu].taken == after[gpu].taken or before[gpu].rules.allows(after[gpu].taken)
 
@@ -206,7 +206,7 @@ def _no_room(room: Room, request: Request, wanted: Wanted) -> Finding:
     return Finding(Reason.FRAGMENTED if fragmented else Reason.FULL, words, count)
 
 
-def _useful(room: Room, wanted: Wanted) -> list[Space]:
+def _useful(room: Room, wanted: Wanted) -> list[GpuInfo]:
     return [s for s in room.covered.values() if not s.rules.placements.keys().isdisjoint(wanted)]
 
 
@@ -240,7 +240,7 @@ def _demand(kinds: tuple[Rules, ...], request: Request, hardest: str) -> tuple[A
     return needed(spaces, wanted), needed(spaces, {hardest: 1}).slots, suits_all
 
 
-def _limit_reached(spaces: Collection[Space], wanted: Wanted) -> str | None:
+def _limit_reached(spaces: Collection[GpuInfo], wanted: Wanted) -> str | None:
     """The hardware's rule that keeps a profile out of placements which are clear."""
     for profile, count in wanted.items():
         tallies = list(map(_clear_placements(profile), spaces))
@@ -252,11 +252,11 @@ def _limit_reached(spaces: Collection[Space], wanted: Wanted) -> str | None:
 
 
 @lru_cache(maxsize=64)
-def _clear_placements(profile: str) -> Callable[[Space], tuple[int, list[str]]]:
+def _clear_placements(profile: str) -> Callable[[GpuInfo], tuple[int, list[str]]]:
     return Memo(partial(_tally_clear, profile)).__getitem__
 
 
-def _tally_clear(profile: str, space: Space) -> tuple[int, list[str]]:
+def _tally_clear(profile: str, space: GpuInfo) -> tuple[int, list[str]]:
     """How many clear placements can be used together, and why each of the others cannot."""
     grid, layout, flaws = space.rules.grid, space.taken, []
     for place in space.rules.placements.get(profile, ()):

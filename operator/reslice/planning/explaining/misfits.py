@@ -5,8 +5,8 @@ from copy import copy
 from reslice.model.layouts import Slice, in_order
 from reslice.model.profiles import kind_of
 from reslice.model.reasons import Reason
+from reslice.model.requests import ContainerRequest, MemoryRequest
 from reslice.model.text import counted, listed
-from reslice.model.wishes import Ask, Wish
 from reslice.planning.decisions import devices_text
 from reslice.planning.explaining.findings import (
     Finding,
@@ -25,7 +25,7 @@ from reslice.planning.sharing.stock import Claim, Picker
 SHOWN_DEVICES = 4
 
 
-def misfit(room: Room, request: Request, wish: Wish) -> Finding:
+def misfit(room: Room, request: Request, wish: MemoryRequest) -> Finding:
     site, node = room.site, room.site.survey.node
     if site.survey.outage:
         return shortage(room, request)
@@ -36,10 +36,10 @@ def misfit(room: Room, request: Request, wish: Wish) -> Finding:
     if room.holds and (choice := choice_on(site, dict(request), room.open, wish)):
         return held_for_another(site, choice.fit.slices)
     narrowed = copy(site)
-    narrowed.spaces = suited(wish, node, site.shelf, site.spaces)
+    narrowed.spaces = suited(wish, node, site.pool, site.spaces)
     if found := _crowded(narrowed, wish):
         return found
-    is_suited = any(suits(wish, gpu, site.shelf) for gpu in node.status.gpus)
+    is_suited = any(suits(wish, gpu, site.pool) for gpu in node.status.gpus)
     if not is_suited or choice_on(narrowed, dict(request), narrowed.spaces):
         is_by_memory = any(ask.shares > 1 for ask in wish.asks)
         lack = "not shared by memory" if is_by_memory else "too small"
@@ -48,11 +48,11 @@ def misfit(room: Room, request: Request, wish: Wish) -> Finding:
     return shortage(Room(narrowed), request)
 
 
-def _crowded(site: Site, wish: Wish) -> Finding | None:
+def _crowded(site: Site, wish: MemoryRequest) -> Finding | None:
     """What the shared devices say against the first container that finds too few."""
     seater = site.survey.seater
-    claim = Claim(site.spaces, site.shelf)
-    for ask in (ask for ask in wish.asks if kind_of(ask.resource) in site.shelf.kinds):
+    claim = Claim(site.spaces, site.pool)
+    for ask in (ask for ask in wish.asks if kind_of(ask.resource) in site.pool.kinds):
         if not (
             after := seater.for_container(claim, Picker(kind_of(ask.resource)), ask, wish.volcano)
         ):
@@ -61,18 +61,19 @@ def _crowded(site: Site, wish: Wish) -> Finding | None:
     return None
 
 
-def _objections(seater: Seater, claim: Claim, ask: Ask, volcano: bool) -> Finding | None:
-    shelf, kind = claim.shelf, kind_of(ask.resource)
+def _objections(
+    seater: Seater, claim: Claim, ask: ContainerRequest, volcano: bool
+) -> Finding | None:
+    pool, kind = claim.pool, kind_of(ask.resource)
     places = [
         place
         for index, space in claim.spaces.items()
         for place in (Slice(index, instance) for instance in in_order(space.layout))
-        if shelf.stock(place).kind == kind
-        and (place in shelf.opened or place.instance in space.idle)
+        if pool.stock(place).kind == kind and (place in pool.opened or place.instance in space.idle)
     ]
     if not places:
         return None
-    rooms = {place: seater.occupancy(shelf, place) for place in places}
+    rooms = {place: seater.occupancy(pool, place) for place in places}
     could_grow = any(space.carvable for space in claim.spaces.values())
     if could_grow or sum(not room.device.unfitness(ask) for room in rooms.values()) >= ask.count:
         reason, remedy = Reason.FULL, "end pods that share them, or ask for less"

@@ -64,7 +64,7 @@ class _Findings:
         def judge(site: Site) -> tuple[Finding, bool]:
             survey = site.survey
             # A short cut for nodes where neither modes nor shares can be the cause.
-            if only_slices and not (wish or survey.auto_gpus or site.shelf.kinds):
+            if only_slices and not (wish or survey.auto_gpus or site.pool.kinds):
                 lack = lack_of_profile(site, wanted)
                 return lack or lack_of_room(rooms[site], request), lack is None
             if lack := lack_of_kind(site, wanted):
@@ -145,7 +145,7 @@ class Explainer:
 
     def _told(self, pod: Pod, reason: Reason, message: str) -> tuple[Reason, str, bool]:
         """Other device plugins offer whole GPUs and shares too, and their pods are not ours."""
-        if pod.queued or pod.wish or any(map(is_slice, pod.slices)):
+        if pod.has_our_gate or pod.memory_request or any(map(is_slice, pod.slices)):
             return reason, message, True
         resource = resource_of(min(pod.slices))
         if others := self._elsewhere[resource]:
@@ -271,7 +271,7 @@ def _named(site: Site, piece: Slice, reader: Pod) -> str:
     name = devices_text([piece])
     if site.survey.is_faulty(piece):
         return f"{name} (faulty)"
-    if (stock := site.shelf.opened.get(piece)) and stock.total > 1:
+    if (stock := site.pool.opened.get(piece)) and stock.total > 1:
         return f"{name} ({stock.total - stock.free} of {stock.total} shares taken)"
     holder = _holder(site, piece)
     if holder is None:

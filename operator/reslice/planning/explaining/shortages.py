@@ -20,13 +20,13 @@ from reslice.planning.explaining.findings import (
     out_of_use,
     plain_finding,
 )
-from reslice.planning.gpus.spaces import NO_JAMS, Lock, Space, Spaces, space
+from reslice.planning.gpus.spaces import NO_JAMS, GpuInfo, Gpus, Lock, space
 from reslice.planning.nodes.ownership import UNMANAGED
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Request
 from reslice.planning.placing.choices import Choice, choice_on
 from reslice.planning.sharing.seating import suited
-from reslice.planning.sharing.stock import Stock
+from reslice.planning.sharing.stock import SharedDevice
 
 _PASSING = (Lock.SETTLING, Lock.FAILED)
 _ALL_LOCKS = (*_PASSING, Lock.POLICY, Lock.REBOOT)
@@ -34,7 +34,7 @@ _ALL_LOCKS = (*_PASSING, Lock.POLICY, Lock.REBOOT)
 
 def lack_of_kind(site: Site, wanted: Wanted) -> Finding | None:
     """What rules a node out whatever the pod's constraints are."""
-    survey, unshared = site.survey, [kind for kind in wanted if kind not in site.shelf.kinds]
+    survey, unshared = site.survey, [kind for kind in wanted if kind not in site.pool.kinds]
     for kind in unshared if survey.node.status.gpus else ():
         if kind != WHOLE.profile and not is_slice(kind):
             refusals = sorted(survey.allotment.refusals.items())
@@ -52,9 +52,9 @@ def shortage(room: Room, request: Request) -> Finding:
     site, wanted = room.site, dict(request)
     if site.survey.outage:
         return lack_of_room(room, request)
-    if site.shelf.fresh and (found := _only_in_shares(site, wanted)):
+    if site.pool.fresh and (found := _only_in_shares(site, wanted)):
         return found
-    if all(is_slice(kind) and kind not in site.shelf.kinds for kind in wanted):
+    if all(is_slice(kind) and kind not in site.pool.kinds for kind in wanted):
         passing = _mode_in_the_way(site, wanted, site.spaces, _PASSING)
         return passing or lack_of_room(room, request)
     if room.holds and (choice := choice_on(site, wanted, room.open)):
@@ -65,7 +65,7 @@ def shortage(room: Room, request: Request) -> Finding:
     if not _fits_if(site, wanted, emptied):
         return _never(site, wanted, emptied)
     kind = next((k for k in wanted if not choice_on(site, {k: wanted[k]}, site.spaces)), None)
-    if kind in site.shelf.kinds:
+    if kind in site.pool.kinds:
         return _no_shares(site, kind, wanted[kind])
     if kind is not None and is_slice(kind):
         return lack_of_room(room, ((kind, wanted[kind]),))
@@ -77,13 +77,13 @@ def _only_in_shares(site: Site, wanted: Wanted) -> Finding | None:
     for kind in wanted:
         renamed = {
             index: fresh[kind].kind
-            for index, fresh in site.shelf.fresh.items()
+            for index, fresh in site.pool.fresh.items()
             if kind in fresh and fresh[kind].kind != kind
         }
         if not renamed:
             continue
         rest = site.spaces.keys() - renamed.keys()
-        is_all = kind not in site.shelf.kinds and not rest
+        is_all = kind not in site.pool.kinds and not rest
         unshared = {index: gpu.unshared for index, gpu in site.spaces.items()}
         if is_all or choice_on(site, wanted, unshared):
             names = listed(sorted(set(map(resource_of, renamed.values()))))
@@ -95,7 +95,7 @@ def _only_in_shares(site: Site, wanted: Wanted) -> Finding | None:
     return None
 
 
-def _emptied(gpu: Space) -> Space:
+def _emptied(gpu: GpuInfo) -> GpuInfo:
     idle = gpu.layout if WHOLE in gpu.layout or not gpu.carvable else frozenset()
     return space(gpu.rules, frozenset(), idle, gpu.carvable, False, 0, NO_JAMS, gpu.traits)
 
@@ -107,16 +107,18 @@ def could_ever_hold(site: Site, pod: Pod) -> bool:
     if any(node.allocatable.get(name, 0) < amount for name, amount in others.items()):
         return False
     emptied = _unlocked(site, {i: _emptied(gpu) for i, gpu in site.spaces.items()}, _PASSING)
-    return _fits_if(site, pod.slices, suited(pod.wish, node, site.shelf, emptied)) is not None
+    return (
+        _fits_if(site, pod.slices, suited(pod.memory_request, node, site.pool, emptied)) is not None
+    )
 
 
-def _fits_if(site: Site, wanted: Wanted, emptied: Spaces) -> Choice | None:
+def _fits_if(site: Site, wanted: Wanted, emptied: Gpus) -> Choice | None:
     vacant = Site(site.position, site.survey)
-    vacant.debt, vacant.shelf = {}, site.shelf._replace(opened={})
+    vacant.debt, vacant.pool = {}, site.pool._replace(opened={})
     return choice_on(vacant, wanted, emptied)
 
 
-def _unlocked(site: Site, spaces: Spaces, locks: Collection[Lock]) -> Spaces:
+def _unlocked(site: Site, spaces: Gpus, locks: Collection[Lock]) -> Gpus:
     has_mig = {gpu.index for gpu in site.survey.node.status.gpus if gpu.grid is not None}
     return {
         index: gpu.unlocked if index in has_mig and gpu.traits.lock in locks else gpu
@@ -125,7 +127,7 @@ def _unlocked(site: Site, spaces: Spaces, locks: Collection[Lock]) -> Spaces:
 
 
 def _mode_in_the_way(
-    site: Site, wanted: Wanted, spaces: Spaces, locks: tuple[Lock, ...], if_empty: bool = False
+    site: Site, wanted: Wanted, spaces: Gpus, locks: tuple[Lock, ...], if_empty: bool = False
 ) -> Finding | None:
     """Lifts one more lock at a time, the soonest to pass first."""
     present = {gpu.traits.lock for gpu in spaces.values()}
@@ -172,7 +174,7 @@ def _locked(site: Site, index: int, lock: Lock) -> Finding:
     return plain_finding(Reason.MIG_OFF if is_off else Reason.MIG_ON, f"{text}; {remedy}", remedy)
 
 
-def _never(site: Site, wanted: Wanted, emptied: Spaces) -> Finding:
+def _never(site: Site, wanted: Wanted, emptied: Gpus) -> Finding:
     """The end of other pods would not help."""
     if found := _mode_in_the_way(site, wanted, emptied, _ALL_LOCKS, if_empty=True):
         return found
@@ -185,7 +187,7 @@ def _never(site: Site, wanted: Wanted, emptied: Spaces) -> Finding:
     emptied = _unlocked(site, emptied, _ALL_LOCKS)
     kind = next((k for k in wanted if not _fits_if(site, {k: wanted[k]}, emptied)), "")
     limit = f"it has {counted(len(survey.node.status.gpus), 'GPU')}"
-    if stocks := site.shelf.samples(kind):
+    if stocks := site.pool.samples(kind):
         if any(stock.by_memory for stock in stocks):
             limit = f"a device has at most {counted(max(s.total for s in stocks), 'share')}"
             if not any(stock.may_split for stock in stocks):
@@ -226,12 +228,12 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
         place: stock
         for index, gpu in site.spaces.items()
         for place in map(partial(Slice, index), in_order(gpu.layout))
-        if (stock := site.shelf.stock(place)).kind == kind
-        and (place in site.shelf.opened or place.instance in gpu.idle)
+        if (stock := site.pool.stock(place)).kind == kind
+        and (place in site.pool.opened or place.instance in gpu.idle)
     }
     for index, gpu in site.spaces.items():
         unshared = (i for i in in_order(gpu.taken) if i.profile == kind not in gpu.traits.shared)
-        stocks |= {Slice(index, instance): Stock(kind, 0, 1) for instance in unshared}
+        stocks |= {Slice(index, instance): SharedDevice(kind, 0, 1) for instance in unshared}
     others = _in_other_use(site, kind, stocks)
     free = [stock.free for stock in stocks.values() if stock.free]
     total = counted(sum(stock.total for stock in stocks.values()), "share")
@@ -242,7 +244,7 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
         text += f", but no one device has more than {max(free)}"
     elif is_scattered:
         text += f", each on a device of its own, but they are on {counted(len(free), 'device')}"
-    sources = [(gpu, p) for i, gpu in site.spaces.items() for p in site.shelf.sources(i, kind)]
+    sources = [(gpu, p) for i, gpu in site.spaces.items() for p in site.pool.sources(i, kind)]
     if any(gpu.carvable and p in gpu.rules.placements for gpu, p in sources):
         text += ". It has no room to carve more"
     if others:
@@ -260,7 +262,7 @@ def _in_other_use(site: Site, kind: str, stocks: Collection[Slice]) -> tuple[Sli
     return tuple(
         place
         for index, gpu in site.spaces.items()
-        if WHOLE.profile in site.shelf.sources(index, kind)
+        if WHOLE.profile in site.pool.sources(index, kind)
         for place in map(partial(Slice, index), in_order(gpu.taken))
         if place not in stocks
     )

@@ -7,7 +7,7 @@ from functools import cached_property
 from reslice.model.constraints import Constraints
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
-from reslice.model.storage import Claim, Namespace, StorageClass, Volume
+from reslice.model.storage import Namespace, StorageClass, Volume, VolumeClaim
 from reslice.planning.filters.exclusive import ExclusiveClaims, may_preempt
 from reslice.planning.filters.neighbours import Neighbours, is_bound
 from reslice.planning.filters.nodesets import NodeSets
@@ -37,7 +37,7 @@ class Filters:
         nodes: Iterable[Node],
         pods: Sequence[Pod],
         namespaces: Iterable[Namespace] = (),
-        claims: Collection[Claim] | None = (),
+        claims: Collection[VolumeClaim] | None = (),
         volumes: Iterable[Volume] | None = (),
         storage_classes: Iterable[StorageClass] | None = None,
         planned: Collection[str] = (),
@@ -151,7 +151,7 @@ class Filters:
 
     def kind(self, pod: Pod) -> Hashable:
         """Equal for pods of one namespace, with equal requests, that every filter treats alike."""
-        if self._neighbours or pod.claims or pod.node or pod.wish:
+        if self._neighbours or pod.claims or pod.node or pod.memory_request:
             return self._kind_by_value(pod)
         # Pods of one template share these objects, which are slow to hash.
         identity = pod.namespace, id(pod.constraints), id(pod.requests)
@@ -164,7 +164,7 @@ class Filters:
             pod.namespace,
             pod.constraints,
             pod.node,
-            pod.wish,
+            pod.memory_request,
             self._has_contested_claim(pod) and pod.uid,
             self._neighbours and self._neighbours.role(pod),
             (self._volumes.problem(pod), *self._volumes.objections(pod)) if pod.claims else (None,),

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from reslice.model.pods import Pod
-from reslice.model.storage import Claim
+from reslice.model.storage import VolumeClaim
 from reslice.planning.filters.neighbours import is_bound
 
 _Key = tuple[str, str]
@@ -12,7 +12,7 @@ _Key = tuple[str, str]
 
 
 class ExclusiveClaims:
-    def __init__(self, claims: Iterable[Claim], pods: Iterable[Pod]) -> None:
+    def __init__(self, claims: Iterable[VolumeClaim], pods: Iterable[Pod]) -> None:
         self._keys = {(claim.namespace, claim.name) for claim in claims if claim.is_exclusive}
         self._holders: defaultdict[_Key, dict[str, Pod]] = defaultdict(dict)
         """By UID, the bound pods, and the waiting ones that have been given a place."""

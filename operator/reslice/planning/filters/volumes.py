@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Selector
-from reslice.model.storage import ZONE_LABELS, Claim, StorageClass, Volume
+from reslice.model.storage import ZONE_LABELS, StorageClass, Volume, VolumeClaim
 from reslice.planning.bitsets import union
 from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.filters.objections import Objection, saying
@@ -18,7 +18,7 @@ class Volumes:
     def __init__(
         self,
         candidates: NodeSets,
-        claims: Iterable[Claim] | None,
+        claims: Iterable[VolumeClaim] | None,
         volumes: Iterable[Volume] | None,
         classes: Iterable[StorageClass] | None,
     ) -> None:
@@ -69,7 +69,7 @@ class Volumes:
                     ]
                 yield from self._reach[key]
 
-    def _claims_of(self, pod: Pod) -> list[Claim]:
+    def _claims_of(self, pod: Pod) -> list[VolumeClaim]:
         return [claim for name in pod.claims if (claim := self._claims.get((pod.namespace, name)))]
 
     def _unmatched(self, terms: tuple[NodeTerm, ...] | None) -> int:

@@ -9,7 +9,7 @@ from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.mixing import share_out
-from reslice.planning.gpus.spaces import DESTROYED, IMPOSSIBLE, Space, Spaces, least_cost
+from reslice.planning.gpus.spaces import DESTROYED, IMPOSSIBLE, GpuInfo, Gpus, least_cost
 
 SEARCH_STEPS = 200
 """Per pod and node, beyond one for each slice. Steps, not time, so that plans repeat."""
@@ -20,7 +20,7 @@ class Fit(NamedTuple):
     slices: tuple[Slice, ...]
 
 
-def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+def fit(spaces: Gpus, wanted: Mapping[str, int]) -> Fit | None:
     """Best fit, largest slice first, backtracking where that fails or destroys needlessly."""
     if sum(wanted.values()) == 1:
         return best_slice(spaces, *wanted)
@@ -31,7 +31,7 @@ def fit(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
     return _fit_several(tuple(spaces.items()), tuple(largest_first(spaces.values(), wanted)))
 
 
-def _with_whole_gpus(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+def _with_whole_gpus(spaces: Gpus, wanted: Mapping[str, int]) -> Fit | None:
     rest = dict(wanted)
     count, cost_of = rest.pop(WHOLE.profile), least_cost(WHOLE.profile)
     cheapest = sorted((cost_of(gpu), index) for index, gpu in spaces.items())[:count]
@@ -42,7 +42,7 @@ def _with_whole_gpus(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
     return slices and Fit(slices.cost + sum(cost for cost, _ in cheapest), gpus + slices.slices)
 
 
-def best_slice(spaces: Spaces, profile: str) -> Fit | None:
+def best_slice(spaces: Gpus, profile: str) -> Fit | None:
     costs = map(least_cost(profile), spaces.values())
     least, chosen = min(zip(costs, spaces, strict=True), default=(IMPOSSIBLE, 0))
     if least == IMPOSSIBLE:
@@ -50,14 +50,14 @@ def best_slice(spaces: Spaces, profile: str) -> Fit | None:
     return Fit(least, (Slice(chosen, spaces[chosen].options[profile][0].instance),))
 
 
-def taking(spaces: Spaces, slices: Iterable[Slice]) -> Spaces:
+def taking(spaces: Gpus, slices: Iterable[Slice]) -> Gpus:
     after = dict(spaces)
     for gpu, instance in slices:
         after[gpu] = after[gpu].taking[instance]
     return after
 
 
-def largest_first(spaces: Collection[Space], wanted: Mapping[str, int]) -> list[str]:
+def largest_first(spaces: Collection[GpuInfo], wanted: Mapping[str, int]) -> list[str]:
     """One entry for each slice, but at most one more of a profile than the GPUs have slots.
 
     A pod may ask for billions, and one too many is enough to show that they do not fit.
@@ -72,7 +72,7 @@ def largest_profile(wanted: Iterable[str]) -> str:
 
 
 @lru_cache(maxsize=1 << 12)
-def _fit_several(gpus: tuple[tuple[int, Space], ...], profiles: tuple[str, ...]) -> Fit | None:
+def _fit_several(gpus: tuple[tuple[int, GpuInfo], ...], profiles: tuple[str, ...]) -> Fit | None:
     best: Fit | None = None
     seen: set[frozenset[Slice]] = set()
     stack = [Fit(0, ())]
@@ -90,7 +90,7 @@ def _fit_several(gpus: tuple[tuple[int, Space], ...], profiles: tuple[str, ...])
     return _mixed(dict(gpus), Counter(profiles)) if best is None and stack else best
 
 
-def _extensions(spaces: Spaces, partial: Fit, profile: str) -> list[Fit]:
+def _extensions(spaces: Gpus, partial: Fit, profile: str) -> list[Fit]:
     # GPUs in the same state are interchangeable, so only the first of them is tried.
     firsts = {space: gpu for gpu, space in reversed(list(taking(spaces, partial.slices).items()))}
     return sorted(
@@ -100,7 +100,7 @@ def _extensions(spaces: Spaces, partial: Fit, profile: str) -> list[Fit]:
     )
 
 
-def _mixed(spaces: Spaces, wanted: Mapping[str, int]) -> Fit | None:
+def _mixed(spaces: Gpus, wanted: Mapping[str, int]) -> Fit | None:
     slices = share_out(spaces, wanted, {p: _size(spaces.values(), p) for p in wanted})
     if slices is None:
         return None
@@ -119,7 +119,7 @@ class Amount(NamedTuple):
     slots: int
 
 
-def needed(spaces: Collection[Space], wanted: Mapping[str, int]) -> Amount:
+def needed(spaces: Collection[GpuInfo], wanted: Mapping[str, int]) -> Amount:
     return Amount(
         compute_of(wanted), sum(_size(spaces, profile) * count for profile, count in wanted.items())
     )
@@ -132,11 +132,11 @@ def compute_of(wanted: Mapping[str, int]) -> int:
     return total
 
 
-def unclaimed(spaces: Collection[Space]) -> Amount:
+def unclaimed(spaces: Collection[GpuInfo]) -> Amount:
     return Amount(sum([s.free_compute for s in spaces]), sum([s.free_slots for s in spaces]))
 
 
-def has_capacity(spaces: Collection[Space], wanted: Mapping[str, int]) -> bool:
+def has_capacity(spaces: Collection[GpuInfo], wanted: Mapping[str, int]) -> bool:
     """Whether the totals suffice, whatever the shapes."""
     have = unclaimed(spaces)
     if compute_of(wanted) > have.compute or not all(_size(spaces, p) for p in wanted):
@@ -144,6 +144,6 @@ def has_capacity(spaces: Collection[Space], wanted: Mapping[str, int]) -> bool:
     return needed(spaces, wanted).slots <= have.slots
 
 
-def _size(spaces: Collection[Space], profile: str) -> int:
+def _size(spaces: Collection[GpuInfo], profile: str) -> int:
     known = (rules.grid.by_name.get(profile) for rules in {space.rules for space in spaces})
     return min((p.size for p in known if p), default=0)

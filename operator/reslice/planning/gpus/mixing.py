@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import Instance, Slice
 from reslice.model.profiles import compute_slices
-from reslice.planning.gpus.spaces import Space, Spaces
+from reslice.planning.gpus.spaces import GpuInfo, Gpus
 
 MIXING_STEPS = 10_000
 """Per pod and node. A step considers one load for one GPU."""
@@ -28,7 +28,7 @@ class _Loads(NamedTuple):
 
 
 def share_out(
-    spaces: Spaces, wanted: Mapping[str, int], sizes: Mapping[str, int]
+    spaces: Gpus, wanted: Mapping[str, int], sizes: Mapping[str, int]
 ) -> tuple[Slice, ...] | None:
     """Within its steps it misses no way, though it may not find the cheapest."""
     request = tuple((profile, min(count, MAX_SLOTS)) for profile, count in wanted.items())
@@ -78,7 +78,7 @@ def _weight(counts: _Counts, measure: _Counts) -> int:
 
 
 @lru_cache(maxsize=256)
-def _loads(space: Space, request: tuple[tuple[str, int], ...]) -> _Loads:
+def _loads(space: GpuInfo, request: tuple[tuple[str, int], ...]) -> _Loads:
     """Of ways with the same counts in the same slots, only the cheapest is built upon."""
     masks = space.rules.grid.masks
     found: dict[tuple[_Counts, int], tuple[int, _Way]] = {((0,) * len(request), 0): (0, ())}

@@ -7,7 +7,7 @@ from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Grid, Instance, Layout
 from reslice.model.tables import Table
 from reslice.planning.gpus.rules import Rules, rules_for
-from reslice.planning.gpus.spaces import NO_JAMS, PLAIN, Space, space
+from reslice.planning.gpus.spaces import NO_JAMS, PLAIN, GpuInfo, space
 
 
 class Rulebook:
@@ -32,7 +32,7 @@ class Report(NamedTuple):
     used: Layout
     half_made: Layout
     flaw: str | None
-    at_rest: Space | None
+    at_rest: GpuInfo | None
     """The GPU, if it is in MIG mode and nothing else bears on it."""
 
 

@@ -72,7 +72,7 @@ class Traits(NamedTuple):
 PLAIN = Traits()
 
 
-class Space:
+class GpuInfo:
     """Never changed, and made only by `space`, so that equal states are one object."""
 
     def __init__(
@@ -125,7 +125,7 @@ class Space:
         troubled: bool | None = None,
         closed: int | None = None,
         traits: Traits | None = None,
-    ) -> "Space":
+    ) -> "GpuInfo":
         return space(
             rules or self.rules,
             self.taken if taken is None else taken,
@@ -138,12 +138,12 @@ class Space:
         )
 
     @cached_property
-    def unshared(self) -> "Space":
+    def unshared(self) -> "GpuInfo":
         traits = self.traits
         return self.but(traits=traits._replace(shared=frozenset())) if traits.shared else self
 
     @cached_property
-    def unlocked(self) -> "Space":
+    def unlocked(self) -> "GpuInfo":
         """As it would be if nothing kept it in its mode."""
         traits = self.traits._replace(lock=Lock.NONE)
         return self.but(carvable=self.carvable or WHOLE in self.layout, traits=traits)
@@ -194,7 +194,7 @@ class Space:
             options.append(Option(cost, instance))
         return sorted(options)
 
-    def _taking(self, instance: Instance) -> "Space":
+    def _taking(self, instance: Instance) -> "GpuInfo":
         idle = self.idle - {instance}
         if instance not in self.idle and idle:
             idle -= self.rules.displaced(self.taken, idle, instance)
@@ -217,31 +217,31 @@ class Space:
         return len(clearing.blockers), sum([masks[b] for b in clearing.blockers]).bit_count()
 
 
-space = lru_cache(maxsize=1 << 15)(Space)
+space = lru_cache(maxsize=1 << 15)(GpuInfo)
 
 
 # A table per profile, rather than per GPU state, keeps a scan of all nodes in the CPU's cache.
 @lru_cache(maxsize=64)
-def least_cost(profile: str) -> Callable[[Space], int]:
-    def compute(gpu: Space) -> int:
+def least_cost(profile: str) -> Callable[[GpuInfo], int]:
+    def compute(gpu: GpuInfo) -> int:
         return options[0].cost if (options := gpu.options[profile]) else IMPOSSIBLE
 
     return Memo(compute).__getitem__
 
 
 @lru_cache(maxsize=64)
-def obstruction(profile: str) -> Callable[[Space], tuple[int, int]]:
+def obstruction(profile: str) -> Callable[[GpuInfo], tuple[int, int]]:
     """The number and the slots of the fewest blockers."""
 
-    def compute(gpu: Space) -> tuple[int, int]:
+    def compute(gpu: GpuInfo) -> tuple[int, int]:
         return gpu.extent(found[0]) if (found := gpu.clearings[profile]) else (IMPOSSIBLE, 0)
 
     return Memo(compute).__getitem__
 
 
-def empty_space(rules: Rules) -> Space:
+def empty_space(rules: Rules) -> GpuInfo:
     return space(rules, _NOTHING, _NOTHING, True, False, 0, NO_JAMS, PLAIN)
 
 
-Spaces = Mapping[int, Space]
+Gpus = Mapping[int, GpuInfo]
 """A node's usable GPUs, by index."""

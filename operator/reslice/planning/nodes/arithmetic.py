@@ -12,9 +12,9 @@ from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX, resource_of
-from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.sharing.demand import wanted_by
-from reslice.planning.sharing.stock import Shelf
+from reslice.planning.sharing.stock import SharePool
 
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
 
@@ -37,7 +37,7 @@ def spare_of(node: Node, census: Census) -> dict[str, int]:
     return spare
 
 
-def is_unserved(node: Node, spaces: Spaces) -> bool:
+def is_unserved(node: Node, spaces: Gpus) -> bool:
     """Whether it reports idle slices while the scheduler sees none at all.
 
     The kubelet zeroes the counts of a plugin that has gone, and nobody corrects its annotations.
@@ -57,8 +57,8 @@ def owed_to_bound_pods(
     node: Node,
     bound: Sequence[Pod],
     census: Census,
-    spaces: Spaces,
-    shelf: Shelf,
+    spaces: Gpus,
+    pool: SharePool,
     is_impaired: bool,
 ) -> Mapping[str, int]:
     """The requests of bound pods that await admission, or whose device is not on offer.
@@ -69,7 +69,7 @@ def owed_to_bound_pods(
     for pod, pods in census:
         for profile, count in pod.slices.items():
             uncovered[profile] = uncovered.get(profile, 0) + count * pods
-    is_plain = not (is_impaired or WHOLE.profile in uncovered or shelf.kinds)
+    is_plain = not (is_impaired or WHOLE.profile in uncovered or pool.kinds)
     nameless = -sum(map(len, node.status.holders.values()))
     for gpu in spaces.values():
         nameless += len(gpu.taken)
@@ -77,13 +77,13 @@ def owed_to_bound_pods(
             uncovered[profile] = uncovered.get(profile, 0) - 1
     # That count is right only if each taken slice is on offer, and has a holder with a name.
     if nameless or not is_plain:
-        uncovered = _uncovered_requests(node, bound, spaces, shelf)
+        uncovered = _uncovered_requests(node, bound, spaces, pool)
     owed = {profile: count for profile, count in uncovered.items() if count > 0}
     if new := [pod for pod in bound if pod.slices and not pod.admitted]:
         holding = {key for holders in node.status.holders.values() for key in holders.values()}
         unadmitted = sum((Counter(p.slices) for p in new if p.key not in holding), Counter[str]())
         # Not every holder of a share is named, so for shares only the count can tell.
-        shared = set(map(resource_of, shelf.kinds))
+        shared = set(map(resource_of, pool.kinds))
         named = {kind: n for kind, n in unadmitted.items() if resource_of(kind) not in shared}
         return Counter(owed) | Counter(named)
     return owed
@@ -98,10 +98,10 @@ def unclaimed_shares(node: Node, bound: Sequence[Pod], kind: str) -> int:
 
 
 def _uncovered_requests(
-    node: Node, bound: Sequence[Pod], gpus: Iterable[int], shelf: Shelf
+    node: Node, bound: Sequence[Pod], gpus: Iterable[int], pool: SharePool
 ) -> Counter[str]:
     """By kind, judged holder by holder. Only devices on `gpus` can cover a request."""
-    shared = set(map(resource_of, shelf.kinds))
+    shared = set(map(resource_of, pool.kinds))
     asked = {pod.key: Counter(wanted_by(pod, shared)) for pod in bound}
     offered: Counter[str] = Counter()
     nameless: Counter[str] = Counter()
@@ -123,6 +123,6 @@ def _uncovered_requests(
     for profile, count in nameless.items():
         if (allocatable := node.allocatable.get(resource_of(profile))) is not None:
             nameless[profile] = min(count, max(allocatable - offered[profile], 0))
-    for stock in shelf.opened.values():
+    for stock in pool.opened.values():
         nameless[stock.kind] += stock.total - stock.free
     return sum(asked.values(), Counter[str]()) - nameless

@@ -16,14 +16,14 @@ from reslice.model.reservations import Reservation
 from reslice.model.shares import rule_for
 from reslice.planning.gpus.reports import Report, Rulebook, report_of
 from reslice.planning.gpus.rules import Rules, rules_for
-from reslice.planning.gpus.spaces import NO_JAMS, PLAIN, Lock, Space, Traits, empty_space, space
+from reslice.planning.gpus.spaces import NO_JAMS, PLAIN, GpuInfo, Lock, Traits, empty_space, space
 from reslice.planning.gpus.topology import least_missed
 from reslice.planning.nodes.health import faults_in_words, gpus_out_of_use
 from reslice.planning.nodes.jams import Failures, failures_now, is_ignored
 from reslice.planning.nodes.modes import IGNORED, course_of, stored_rests
 from reslice.planning.nodes.progress import in_flight
 from reslice.planning.sharing.allotment import Allotment
-from reslice.planning.sharing.stock import NO_SHARES, shelf_of
+from reslice.planning.sharing.stock import NO_SHARES, pool_of
 
 _NO_MIG = rules_for(Grid(), None)
 
@@ -41,10 +41,10 @@ class Givens(NamedTuple):
 
 
 class Baseline:
-    """The half of a `Survey` that is about GPUs: it makes a `Space` of each usable one."""
+    """The half of a `Survey` that is about GPUs: it makes a `GpuInfo` of each usable one."""
 
     # Most nodes keep these defaults. An object with over 30 attributes of its own is slower.
-    shelf = NO_SHARES
+    pool = NO_SHARES
     is_auto = False
     auto_gpus: frozenset[int] = frozenset()
     """The GPUs whose mode follows demand."""
@@ -66,17 +66,17 @@ class Baseline:
         if self.faults:
             self.gpu_problems |= {gpu: self.faults[gpu] for gpu in gpus_out_of_use(node)}
         self.reports: dict[int, Report] = {}
-        self.switched_off: dict[int, Space] = {}
+        self.switched_off: dict[int, GpuInfo] = {}
         """What the covered GPUs that are not in MIG mode would add."""
         self.recorded: dict[int, Layout] = {}
         """Specs of GPUs that are not planned on in that mode, to leave in force."""
-        self._spaces: dict[int, Space] = {}
+        self._spaces: dict[int, GpuInfo] = {}
         if policy.spec.mig_mode == MigMode.AUTO:
             self.is_auto, self.rests = True, stored_rests(node, now)
         self._add_gpus(rulebook)
         if allotment.rules or node.status.shares:
-            self.shelf = shelf_of(node, allotment.rules, self._spaces)
-        if self.shelf.fresh or self.auto_gpus:
+            self.pool = pool_of(node, allotment.rules, self._spaces)
+        if self.pool.fresh or self.auto_gpus:
             self._add_traits()
 
     def _add_gpus(self, rulebook: Rulebook) -> None:
@@ -192,7 +192,7 @@ class Baseline:
         free = [index for index, gpu in self._spaces.items() if WHOLE in gpu.idle]
         order = least_missed(links, free) if self.auto_gpus and all(links.values()) else []
         for index, gpu in self._spaces.items():
-            shared = frozenset(self.shelf.fresh.get(index, ()))
+            shared = frozenset(self.pool.fresh.get(index, ()))
             worth = order.index(index) if index in order else 0
             self._spaces[index] = gpu.but(traits=Traits(gpu.traits.lock, shared, worth))
 

@@ -19,9 +19,9 @@ class Site:
     __slots__ = (
         "debt",
         "name",
+        "pool",
         "position",
         "reservations",
-        "shelf",
         "spaces",
         "survey",
         "undrained",
@@ -32,7 +32,7 @@ class Site:
         self.survey = survey
         self.name = survey.node.name
         self.spaces = survey.spaces
-        self.shelf = survey.shelf
+        self.pool = survey.pool
         self.debt = survey.debt
         self.reservations: tuple[Reservation, ...] = ()
         self.undrained = _NO_SLICES
@@ -49,7 +49,9 @@ class Site:
 
     def is_choosy(self, pod: Pod) -> bool:
         """Whether some GPUs here will not do for it, which the scheduler cannot know."""
-        return len(suited(pod.wish, self.survey.node, self.shelf, self.spaces)) < len(self.spaces)
+        return len(suited(pod.memory_request, self.survey.node, self.pool, self.spaces)) < len(
+            self.spaces
+        )
 
     def with_spares(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
         """What must be idle here before the scheduler sees room for `wanted`."""

@@ -11,7 +11,7 @@ from reslice.model.layouts import WHOLE, Layout
 from reslice.model.reservations import Reservation
 from reslice.planning.decisions import Change
 from reslice.planning.gpus.fitting import best_slice, fit, largest_first, taking
-from reslice.planning.gpus.spaces import Lock, Space, Spaces, Traits
+from reslice.planning.gpus.spaces import GpuInfo, Gpus, Lock, Traits
 from reslice.planning.nodes.modes import settling
 from reslice.planning.nodes.progress import in_flight, next_plan_id
 from reslice.planning.nodes.sites import Site
@@ -96,7 +96,7 @@ def _management(name: str, mig_mode: str) -> Management:
     return Management(name=name, mig_mode=mig_mode)
 
 
-def _cleared(gpu: Space) -> Space:
+def _cleared(gpu: GpuInfo) -> GpuInfo:
     """An idle slice in held space goes at once, or the scheduler would hand it to a pod."""
     idle = frozenset(i for i in gpu.idle if i == WHOLE or not gpu.rules.masks[i] & gpu.closed)
     return gpu.but(idle=idle)
@@ -134,7 +134,7 @@ def _drains(site: Site, changes: Iterable[Change]) -> dict[int, Layout]:
     return {index: layout for index, layout in drains.items() if layout}
 
 
-def _with_slice_for_validator(survey: Survey, spaces: Spaces) -> Spaces:
+def _with_slice_for_validator(survey: Survey, spaces: Gpus) -> Gpus:
     """Keeps the smallest slice ready on a node that would fail the GPU Operator's validation."""
     for profile, gpus in candidates(survey, spaces):
         suited = {index: spaces[index] for index in gpus}
@@ -145,8 +145,8 @@ def _with_slice_for_validator(survey: Survey, spaces: Spaces) -> Spaces:
 
 
 def _with_ready_slices(
-    survey: Survey, spaces: Spaces, keep_ready: Mapping[str, int], is_wanted_whole: bool
-) -> Spaces:
+    survey: Survey, spaces: Gpus, keep_ready: Mapping[str, int], is_wanted_whole: bool
+) -> Gpus:
     """Adds the slices of keepReady.
 
     All that exist are claimed before any is carved, or two profiles would displace each other.
@@ -177,7 +177,7 @@ def _with_ready_slices(
     return after
 
 
-def _layouts(survey: Survey, spaces: Spaces) -> dict[int, Layout]:
+def _layouts(survey: Survey, spaces: Gpus) -> dict[int, Layout]:
     """The agent leaves a GPU alone that has none here."""
     layouts = dict(survey.recorded)
     for index, gpu in spaces.items():

@@ -14,7 +14,7 @@ from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.text import counted, time_of_day
 from reslice.planning.gpus.fitting import taking
-from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.nodes.arithmetic import census_of, is_unserved, owed_to_bound_pods, spare_of
 from reslice.planning.nodes.baseline import Baseline, Givens
 from reslice.planning.nodes.modes import turning_points
@@ -67,13 +67,13 @@ class Survey(Baseline):
         # What do the bound pods take?
         census = census_of(bound)
         self.spare = spare_of(node, census)
-        if wishful := [pod for pod in bound if pod.wish]:
-            seated = with_assignments(self.seater, wishful, Claim(self._spaces, self.shelf))
-            self.wishful, self._spaces, self.shelf = wishful, dict(seated.spaces), seated.shelf
+        if wishful := [pod for pod in bound if pod.memory_request]:
+            seated = with_assignments(self.seater, wishful, Claim(self._spaces, self.pool))
+            self.wishful, self._spaces, self.pool = wishful, dict(seated.spaces), seated.pool
         self.owed = owed_to_bound_pods(
-            node, bound, census, self._spaces, self.shelf, self.is_impaired
+            node, bound, census, self._spaces, self.pool, self.is_impaired
         )
-        self.spaces: Spaces = self._spaces
+        self.spaces: Gpus = self._spaces
         self.debt = self.owed
         """What no idle slice covers of that. A further pod of the kind needs as many spares."""
         if self.owed:
@@ -102,15 +102,15 @@ class Survey(Baseline):
         unnamed = (pod for pod in self.wishful if pod.key not in self.holders.values())
         meant |= {piece: True for pod in unnamed for _, piece in assigned_places(pod, self.node)}
         busiest_first = dict(sorted(self._spaces.items(), key=lambda gpu: -len(gpu[1].taken)))
-        debt = Counter({kind: n for kind, n in self.owed.items() if kind not in self.shelf.kinds})
+        debt = Counter({kind: n for kind, n in self.owed.items() if kind not in self.pool.kinds})
         slices = self.idle_slices(busiest_first, debt, meant)
         debt -= Counter(instance.profile for _, instance in slices)
-        claim = Claim(taking(self._spaces, slices), self.shelf)
-        for kind in sorted(self.shelf.kinds.intersection(self.owed)):
+        claim = Claim(taking(self._spaces, slices), self.pool)
+        for kind in sorted(self.pool.kinds.intersection(self.owed)):
             picker = Picker(kind, may_carve=False, meant=[p for p in meant if meant[p]])
             claim, debt[kind] = picker.spares(claim, self.owed[kind])
         self.set_aside = [*slices, *(portion.place for portion in claim.portions)]
-        self.spaces, self.shelf, self.debt = claim.spaces, claim.shelf, +debt
+        self.spaces, self.pool, self.debt = claim.spaces, claim.pool, +debt
 
     @cached_property
     def seater(self) -> Seater:
@@ -193,7 +193,7 @@ class Survey(Baseline):
         return state is not None and state != State.INCOMPLETE
 
     def idle_slices(
-        self, spaces: Spaces, wanted: Mapping[str, int], meant: Mapping[Slice, bool]
+        self, spaces: Gpus, wanted: Mapping[str, int], meant: Mapping[Slice, bool]
     ) -> list[Slice]:
         """Up to the wanted number of unclaimed slices.
 

@@ -11,7 +11,7 @@ from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, compute_slices
 from reslice.model.shares import shape_of
-from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.nodes.survey import Survey
 
 VALIDATOR_LABEL = "nvidia.com/gpu.deploy.operator-validator"
@@ -20,7 +20,7 @@ _COUNTED = (WHOLE_GPU, MIG_PREFIX)
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT)
 
 
-def candidates(survey: Survey, spaces: Spaces) -> list[tuple[str, list[int]]]:
+def candidates(survey: Survey, spaces: Gpus) -> list[tuple[str, list[int]]]:
     """Profiles that would satisfy it, smallest first, each with its GPUs. None if none is needed.
 
     No GPU is switched to MIG mode for this.

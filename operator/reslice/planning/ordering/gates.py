@@ -9,7 +9,7 @@ from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
-from reslice.model.wishes import ANY_GPU
+from reslice.model.requests import ANY_GPU
 from reslice.planning.bitsets import members
 from reslice.planning.decisions import Placement, Release
 from reslice.planning.explaining.shortages import could_ever_hold
@@ -29,14 +29,14 @@ def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterat
     board, races = draft.board, Races(draft, snapshot)
     for placement in draft.placements:
         pod = placement.pod
-        if pod.queued and pod.wish and races.could_lose(placement):
+        if pod.has_our_gate and pod.memory_request and races.could_lose(placement):
             continue
-        if (pod.queued or pod.wish) and (release := _to_place(placement, board)):
+        if (pod.has_our_gate or pod.memory_request) and (release := _to_place(placement, board)):
             yield release
     placed = {placement.pod.uid for placement in draft.placements}
     unplaced = [pod for pod in pending if pod.uid not in placed]
     keeper, kept = _Keeper(board, snapshot), []
-    gated = (pod for pod in unplaced if pod.queued and _may_go_unassigned(pod, board))
+    gated = (pod for pod in unplaced if pod.has_our_gate and _may_go_unassigned(pod, board))
     for pod in sorted(gated, key=board.turn_of):
         if cause := keeper.cause_to_release(pod):
             yield Release(pod, cause)
@@ -53,20 +53,20 @@ def releases(draft: Draft, snapshot: Snapshot, pending: Sequence[Pod]) -> Iterat
 def _to_place(placement: Placement, board: Board) -> Release | None:
     pod, site = placement.pod, board.by_name[placement.node]
     is_ready = not placement.carving and all(_is_on_offer(site, s) for s in placement.slices)
-    assignment = pod.wish and assignment_of(
-        pod.wish, site.survey.node, placement.slices, placement.shares
+    assignment = pod.memory_request and assignment_of(
+        pod.memory_request, site.survey.node, placement.slices, placement.shares
     )
     # A pod without a gate is bound whenever the scheduler likes, so its record cannot wait.
-    if is_ready if pod.queued else assignment != pod.assignment:
+    if is_ready if pod.has_our_gate else assignment != pod.assignment:
         return Release(pod, f"it gets {placement.devices}", site.name, assignment or None)
     return None
 
 
 def _is_on_offer(site: Site, place: Slice) -> bool:
     """A device that awaits its shape would leave the scheduler counting the shares of others."""
-    if not site.survey.shelf.is_shared(place):
+    if not site.survey.pool.is_shared(place):
         return True
-    stock = site.shelf.stock(place)
+    stock = site.pool.stock(place)
     tally = site.survey.node.status.shares.get(place.gpu, {}).get(place.instance)
     return tally is not None and (tally.resource, tally.total) == (
         resource_of(stock.kind),
@@ -76,11 +76,15 @@ def _is_on_offer(site: Site, place: Slice) -> bool:
 
 def _may_go_unassigned(pod: Pod, board: Board) -> bool:
     """The scheduler knows nothing of a shared device's memory, nor of GPU types."""
-    if not pod.wish:
+    if not pod.memory_request:
         return True
     is_unshared = all(kind == WHOLE_PROFILE or is_slice(kind) for kind in pod.slices)
-    is_unshared &= all(ask.shares == 1 for ask in pod.wish.asks)
-    return is_unshared and board.shared_kinds.isdisjoint(pod.slices) and pod.wish.gpus == ANY_GPU
+    is_unshared &= all(ask.shares == 1 for ask in pod.memory_request.asks)
+    return (
+        is_unshared
+        and board.shared_kinds.isdisjoint(pod.slices)
+        and pod.memory_request.gpus == ANY_GPU
+    )
 
 
 def _corrections(site: Site) -> Iterator[Release]:
@@ -89,14 +93,16 @@ def _corrections(site: Site) -> Iterator[Release]:
     for pod in survey.wishful:
         held = [place for place, holder in survey.holders.items() if holder == pod.key]
         asked = (
-            Counter(a.resource for a in pod.wish.asks for _ in range(a.count)) if pod.wish else {}
+            Counter(a.resource for a in pod.memory_request.asks for _ in range(a.count))
+            if pod.memory_request
+            else {}
         )
         # Only one of the pods that share a device is named as its holder.
-        unshared = Counter(s.instance.resource for s in held if not site.shelf.is_shared(s))
+        unshared = Counter(s.instance.resource for s in held if not site.pool.is_shared(s))
         is_known = pod.admitted and unshared == asked
         recorded = {place for _, place in assigned_places(pod, survey.node)}
-        if pod.wish and is_known and recorded != set(held):
-            assignment = assignment_of(pod.wish, survey.node, held, ())
+        if pod.memory_request and is_known and recorded != set(held):
+            assignment = assignment_of(pod.memory_request, survey.node, held, ())
             yield Release(pod, "it holds other devices", site.name, assignment)
 
 
@@ -113,13 +119,15 @@ class _Keeper:
             return "it asks for no GPU"
         if (kind := (pod.priority, self._board.filters.kind(pod))) not in self._by_kind:
             self._by_kind[kind] = self._lasting_cause(pod)
-        return self._by_kind[kind] or (None if pod.wish else self._room_elsewhere(pod))
+        return self._by_kind[kind] or (None if pod.memory_request else self._room_elsewhere(pod))
 
     def _lasting_cause(self, pod: Pod) -> str | None:
         board = self._board
-        nodes = board.filters.suitable(pod) & (board.live if pod.wish else board.ordered)
+        nodes = board.filters.suitable(pod) & (board.live if pod.memory_request else board.ordered)
         if not any(_could_hold(board.sites[position], pod) for position in members(nodes)):
-            return "no node could hold it" if pod.wish else "no ordered policy can serve it"
+            return (
+                "no node could hold it" if pod.memory_request else "no ordered policy can serve it"
+            )
         for kind in pod.slices:
             nodes &= self._preemptible[kind, pod.priority]
         return "the scheduler may preempt a pod for it" if nodes else None
@@ -139,7 +147,7 @@ class _Keeper:
 
 
 def _could_hold(site: Site, pod: Pod) -> bool:
-    key = "could hold", pod.wish, *pod.requests.items()
+    key = "could hold", pod.memory_request, *pod.requests.items()
     return site.survey.recall(key, could_ever_hold, site, pod)
 
 

@@ -13,7 +13,7 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.fitting import Fit
 from reslice.planning.gpus.rules import Rules
-from reslice.planning.gpus.spaces import CREATED, DESTROYED, SWITCHED, Space
+from reslice.planning.gpus.spaces import CREATED, DESTROYED, SWITCHED, GpuInfo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.ordering.forecasts import TYPICAL_SECONDS, Forecast
 from reslice.planning.placing.choices import Choice
@@ -62,7 +62,7 @@ def _rated(
     pod: Pod, site: Site, forecast: Forecast
 ) -> Iterator[tuple[bool, float, Site, int, _Way]]:
     (profile,), own = pod.slices, pod.duration or TYPICAL_SECONDS
-    for gpu, space in suited(pod.wish, site.survey.node, site.shelf, site.spaces).items():
+    for gpu, space in suited(pod.memory_request, site.survey.node, site.pool, site.spaces).items():
         if not (ways := _ways(space, profile)):
             continue
         stays = forecast.stays(site, gpu)
@@ -78,7 +78,7 @@ def _rated(
 
 
 @lru_cache(maxsize=1 << 14)
-def _ways(space: Space, profile: str) -> list[_Way]:
+def _ways(space: GpuInfo, profile: str) -> list[_Way]:
     """Those that need no change of mode, and where nothing has been failing."""
     rules, before, ways = space.rules, space.occupied | space.closed, []
     lower = (1 << rules.grid.width // 2) - 1

@@ -19,7 +19,7 @@ from reslice.model.reservations import Reservation
 from reslice.planning.bitsets import members
 from reslice.planning.eviction.finder import may_clear
 from reslice.planning.gpus.fitting import fit
-from reslice.planning.gpus.spaces import CREATED, SWITCHED, Spaces
+from reslice.planning.gpus.spaces import CREATED, SWITCHED, Gpus
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.ordering.forecasts import Forecast, has_misled
@@ -87,7 +87,7 @@ class Line:
         board = self._board
         if not board.is_in_line(pod) or not board.shared_kinds.isdisjoint(pod.slices):
             return False
-        return pod.queued or not board.filters.suitable(pod) & board.live & ~self._ordered
+        return pod.has_our_gate or not board.filters.suitable(pod) & board.live & ~self._ordered
 
     def reconsiders(self, pod: Pod) -> bool:
         """Whether its hold is chosen anew in each plan."""
@@ -106,7 +106,9 @@ class Line:
         """Only a pod without a gate can take a freed slice before the planner hears of it."""
         if not self._own_holds:
             return
-        exposed = (queue for queue in left_over if not all(pod.queued for pod in queue.waiting))
+        exposed = (
+            queue for queue in left_over if not all(pod.has_our_gate for pod in queue.waiting)
+        )
         ungated = {profile for queue in exposed for profile in queue.wanted}
         for site, slices in self._own_holds:
             if any(reservation.victims for reservation in site.reservations):
@@ -200,7 +202,7 @@ class Line:
         return any(
             rank_in_line(rival) > rank_in_line(pod)
             and (is_starving or rival.priority < pod.priority)
-            and (pod.queued or blocker.profile not in pod.slices)
+            and (pod.has_our_gate or blocker.profile not in pod.slices)
             for blocker in space.taken
             if space.rules.masks[blocker] & slots
             and (rival := self._last_ungated.get(blocker.profile))
@@ -209,7 +211,7 @@ class Line:
     @cached_property
     def _last_ungated(self) -> dict[str, Pod]:
         """By profile, the pod without a gate that is furthest back in the line."""
-        ungated = sorted((pod for pod in self._pods if not pod.queued), key=rank_in_line)
+        ungated = sorted((pod for pod in self._pods if not pod.has_our_gate), key=rank_in_line)
         return {profile: pod for pod in ungated for profile in pod.slices}
 
     def _is_near_the_front(self, pod: Pod, nodes: int) -> bool:
@@ -262,7 +264,9 @@ class Line:
             for _, at, pod in sorted(guests, key=lambda guest: guest[:2]):
                 if at in full or pod.namespace in self._distrusted:
                     continue
-                choice = choice_on(site, pod.slices, closing(site.spaces, slices, False), pod.wish)
+                choice = choice_on(
+                    site, pod.slices, closing(site.spaces, slices, False), pod.memory_request
+                )
                 is_allowed = site.is_in(board.filters.allowed(pod))
                 if choice and is_allowed and choice.fit.cost < SWITCHED:
                     self._draft.commit(pod, choice)
@@ -270,7 +274,7 @@ class Line:
                 else:
                     full.add(at)
 
-    def _might_fit(self, pod: Pod, site: Site, spaces: Spaces) -> bool:
+    def _might_fit(self, pod: Pod, site: Site, spaces: Gpus) -> bool:
         self._tries -= 1
         is_plain = self._board.is_only_slices(pod.slices) and pod.uid not in self._draft.lapses
         return self._tries > 0 and is_plain and fit(spaces, pod.slices) is not None

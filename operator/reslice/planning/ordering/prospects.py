@@ -9,7 +9,7 @@ from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.fitting import largest_first, largest_profile
-from reslice.planning.gpus.spaces import Space
+from reslice.planning.gpus.spaces import GpuInfo
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.ordering.forecasts import NAMELESS, Forecast
@@ -92,7 +92,10 @@ class Prospector:
     def _on(
         self, site: Site, pod: Pod, most_idle: float, among: Sequence[Slice] | None
     ) -> Prospect | None:
-        spaces, wanted = suited(pod.wish, site.survey.node, site.shelf, site.spaces), pod.slices
+        spaces, wanted = (
+            suited(pod.memory_request, site.survey.node, site.pool, site.spaces),
+            pod.slices,
+        )
         is_single = sum(wanted.values()) == 1
         parts: list[Prospect] = []
         chosen: list[Slice] = []
@@ -160,7 +163,7 @@ def _together(site: Site, parts: Sequence[Prospect]) -> Prospect:
 
 
 @lru_cache(maxsize=1 << 14)
-def _shapes(space: Space, profile: str) -> list[_Shape]:
+def _shapes(space: GpuInfo, profile: str) -> list[_Shape]:
     if space.troubled or profile in space.traits.shared:
         return []
     rules, shapes = space.rules, []

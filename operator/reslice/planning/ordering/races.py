@@ -31,7 +31,7 @@ class Races:
     def could_lose(self, placement: Placement) -> bool:
         """Whether its devices might be another's by the time that the kubelet admits it."""
         pod, site = placement.pod, self._draft.board.by_name[placement.node]
-        shared = site.shelf.kinds.intersection(pod.slices)
+        shared = site.pool.kinds.intersection(pod.slices)
         named = pod.slices.keys() - shared if site.is_choosy(pod) else set()
         if not (shared or named):
             return False
@@ -40,7 +40,7 @@ class Races:
             or any(_may_be_leaving(site, place) for place in placement.slices)
             or (bool(named) and self._has_rivals(pod, site, named))
             or any(
-                site.shelf.stock(share.place).free < self._unlocated(site, share.kind)
+                site.pool.stock(share.place).free < self._unlocated(site, share.kind)
                 for share in placement.shares
             )
         )
@@ -60,7 +60,11 @@ class Races:
         # The count also seems right if it still has a pod that ended instead of one that began.
         newest = [pod for pod in new if not pod.assignment and _is_new(pod, draft.now, LAG_SECONDS)]
         draft.reviews += [pod.started + LAG_SECONDS for pod in newest if pod.started]
-        coming = (pod.requests.get(resource, 0) for pod in self._coming[site.name] if not pod.wish)
+        coming = (
+            pod.requests.get(resource, 0)
+            for pod in self._coming[site.name]
+            if not pod.memory_request
+        )
         return max(uncounted, sum(pod.requests[resource] for pod in newest)) + sum(coming)
 
     @cached_property
@@ -68,7 +72,7 @@ class Races:
         """By node, the placed pods that the scheduler may bind at any moment."""
         by_node = defaultdict(list)
         for placement in self._draft.placements:
-            if not placement.pod.queued:
+            if not placement.pod.has_our_gate:
                 by_node[placement.node].append(placement.pod)
         return by_node
 

@@ -30,7 +30,7 @@ def send_scouts(
     grown = now if nodes > before.nodes else min(before.grown, now)
     is_growing = now < grown + GROWING_SECONDS
     scouts = {key: s for key, s in before.scouts.items() if s.sent <= now < s.sent + PAUSE_SECONDS}
-    visible = {pod.constraints for pod in unplaced if not pod.queued} if gated else set()
+    visible = {pod.constraints for pod in unplaced if not pod.has_our_gate} if gated else set()
     for pod in gated:
         scout = scouts.get(pod.constraints)
         is_its_turn = scout.uid == pod.uid if scout else pod.constraints not in visible

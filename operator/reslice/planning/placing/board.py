@@ -9,17 +9,17 @@ from itertools import islice
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU
-from reslice.model.wishes import Wish
+from reslice.model.requests import MemoryRequest
 from reslice.planning.bitsets import members, set_of
 from reslice.planning.filters import Filters
 from reslice.planning.gpus.fitting import best_slice, fit, largest_profile, taking
-from reslice.planning.gpus.spaces import DESTROYED, IMPOSSIBLE, TROUBLED, Spaces, least_cost
+from reslice.planning.gpus.spaces import DESTROYED, IMPOSSIBLE, TROUBLED, Gpus, least_cost
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site, nodes_of
 from reslice.planning.nodes.survey import Survey
 from reslice.planning.placing.choices import Choice, choice_on, well_connected
 from reslice.planning.placing.queues import Rank, rank, rank_in_line
-from reslice.planning.sharing.stock import Portion
+from reslice.planning.sharing.stock import ShareGrant
 from reslice.planning.snapshot import Snapshot
 
 NODES_COMPARED = 4
@@ -28,11 +28,11 @@ NODES_COMPARED = 4
 
 Request = tuple[tuple[str, int], ...]
 """`Pod.slices` in a form that can be hashed."""
-Demand = tuple[Request, Wish | None]
+Demand = tuple[Request, MemoryRequest | None]
 
 
 def demand_of(pod: Pod) -> Demand:
-    return tuple(sorted(pod.slices.items())), pod.wish
+    return tuple(sorted(pod.slices.items())), pod.memory_request
 
 
 def filters_of(
@@ -61,7 +61,7 @@ class Ranking:
         self._cost = least_cost(subject) if isinstance(subject, str) else None
         request, self._wish = ((), None) if isinstance(subject, str) else subject
         self._wanted = dict(request)
-        self._judged: list[Spaces | None] = []
+        self._judged: list[Gpus | None] = []
         self._costs: list[int] = []
         self._nodes: dict[int, int] = {}
         self.changed: list[Site] = []
@@ -124,7 +124,7 @@ class Board:
         self.delicate = self._indebted | set_of([bool(site.survey.failures) for site in sites])
         """The nodes with a debt or a failing GPU, which only plain best fit takes into account."""
         self._rankings = Memo[str | Demand, Ranking](lambda what: rankings(what).adopt(sites))
-        self.shared_kinds = frozenset[str]().union(*{site.shelf.kinds for site in sites})
+        self.shared_kinds = frozenset[str]().union(*{site.pool.kinds for site in sites})
         self._too_tight: dict[frozenset[tuple[str, int]], int] = {}
         """By request, the nodes that have room for each of its slices but not for all."""
 
@@ -145,11 +145,15 @@ class Board:
 
     def is_repackable(self, pod: Pod) -> bool:
         """Whether any place with its slices will do, whatever the other waiting pods get."""
-        return not pod.wish and self.is_only_slices(pod.slices) and self.filters.is_independent(pod)
+        return (
+            not pod.memory_request
+            and self.is_only_slices(pod.slices)
+            and self.filters.is_independent(pod)
+        )
 
     def best(self, pod: Pod, nodes: int) -> Choice | None:
         """Its cheapest place on any of `nodes`."""
-        wanted, wish = pod.slices, pod.wish
+        wanted, wish = pod.slices, pod.memory_request
         if not wish and self.shared_kinds.isdisjoint(wanted):
             choice = self._best_unshared(wanted, nodes)
         else:
@@ -213,23 +217,23 @@ class Board:
         return list(islice(members(nodes & ~self.delicate), most))
 
     def place(
-        self, pod: Pod, site: Site, slices: Sequence[Slice], portions: Sequence[Portion] = ()
+        self, pod: Pod, site: Site, slices: Sequence[Slice], portions: Sequence[ShareGrant] = ()
     ) -> None:
         """`slices` include the spares that the node needs."""
         self.filters.assume(pod, site.position)
         if site.debt:
-            paid = {site.shelf.stock(piece).kind for piece in slices}
+            paid = {site.pool.stock(piece).kind for piece in slices}
             site.debt = {p: count for p, count in site.debt.items() if p not in paid}
         if portions:
-            site.shelf = site.shelf.taking(portions)
+            site.pool = site.pool.taking(portions)
         self._set(site, taking(site.spaces, slices))
 
-    def rearrange(self, site: Site, spaces: Spaces) -> None:
+    def rearrange(self, site: Site, spaces: Gpus) -> None:
         """Unlike `place`, this may make room."""
         self._set(site, spaces)
         self._too_tight = {k: nodes & ~(1 << site.position) for k, nodes in self._too_tight.items()}
 
-    def _set(self, site: Site, spaces: Spaces) -> None:
+    def _set(self, site: Site, spaces: Gpus) -> None:
         site.spaces = spaces
         for ranking in self._rankings.values():
             ranking.changed.append(site)

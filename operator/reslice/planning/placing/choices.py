@@ -5,35 +5,35 @@ from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
-from reslice.model.wishes import Wish
+from reslice.model.requests import MemoryRequest
 from reslice.planning.gpus.fitting import Fit, fit, taking
-from reslice.planning.gpus.spaces import DESTROYED, Spaces
+from reslice.planning.gpus.spaces import DESTROYED, Gpus
 from reslice.planning.gpus.topology import best_set
 from reslice.planning.nodes.sites import Site
 from reslice.planning.sharing.seating import suited
-from reslice.planning.sharing.stock import Claim, Picker, Portion
+from reslice.planning.sharing.stock import Claim, Picker, ShareGrant
 
 
 class Choice(NamedTuple):
     site: Site
     fit: Fit
     """Its slices include the devices of `portions`, and the spares that the node needs."""
-    portions: tuple[Portion, ...] = ()
+    portions: tuple[ShareGrant, ...] = ()
 
 
 def choice_on(
-    site: Site, wanted: Mapping[str, int], spaces: Spaces, wish: Wish | None = None
+    site: Site, wanted: Mapping[str, int], spaces: Gpus, wish: MemoryRequest | None = None
 ) -> Choice | None:
-    shelf = site.shelf
-    spaces = suited(wish, site.survey.node, shelf, spaces)
-    if shelf.kinds.isdisjoint(wanted):
+    pool = site.pool
+    spaces = suited(wish, site.survey.node, pool, spaces)
+    if pool.kinds.isdisjoint(wanted):
         found = fit(spaces, site.with_spares(wanted))
         return found and Choice(site, found)
     unshared = site.with_spares(_unshared(site, wanted))
     if not (found := fit(spaces, unshared) if unshared else Fit(0, ())):
         return None
-    claim = Claim(taking(spaces, found.slices), shelf, found.cost)
-    for kind in sorted(shelf.kinds.intersection(wanted)):
+    claim = Claim(taking(spaces, found.slices), pool, found.cost)
+    for kind in sorted(pool.kinds.intersection(wanted)):
         if not (own := _shares(site, claim, Picker(kind), wanted[kind], wish)):
             return None
         claim, missing = Picker(kind).spares(own, site.debt.get(kind, 0))
@@ -47,16 +47,16 @@ def idle_choice(
 ) -> tuple[Choice, bool]:
     """As much as needs no further carving, and whether that is all. `meant` as in `idle_slices`."""
     survey, wanted, unshared = site.survey, pod.slices, _unshared(site, pod.slices)
-    spaces = suited(pod.wish, survey.node, site.shelf, site.spaces)
+    spaces = suited(pod.memory_request, survey.node, site.pool, site.spaces)
     slices = survey.idle_slices(spaces, unshared, meant)
     if must_exist:
         slices = list(filter(survey.exists, slices))
     is_complete = len(slices) == sum(unshared.values())
     if len(unshared) == len(wanted):
         return Choice(site, Fit(0, tuple(slices))), is_complete
-    claim, ours = Claim(taking(spaces, slices), site.shelf), [p for p in meant if meant[p]]
+    claim, ours = Claim(taking(spaces, slices), site.pool), [p for p in meant if meant[p]]
     for kind in sorted(wanted.keys() - unshared.keys()):
-        own = _shares(site, claim, Picker(kind, False, ours), wanted[kind], pod.wish)
+        own = _shares(site, claim, Picker(kind, False, ours), wanted[kind], pod.memory_request)
         if own and (not must_exist or all(survey.exists(p.place) for p in own.portions)):
             claim = own
         else:
@@ -65,7 +65,7 @@ def idle_choice(
 
 
 def _shares(
-    site: Site, claim: Claim, picker: Picker, count: int, wish: Wish | None
+    site: Site, claim: Claim, picker: Picker, count: int, wish: MemoryRequest | None
 ) -> Claim | None:
     if wish:
         return site.survey.seater.for_pod(claim, picker, wish)
@@ -73,7 +73,7 @@ def _shares(
 
 
 def _unshared(site: Site, wanted: Mapping[str, int]) -> Mapping[str, int]:
-    return {kind: count for kind, count in wanted.items() if kind not in site.shelf.kinds}
+    return {kind: count for kind, count in wanted.items() if kind not in site.pool.kinds}
 
 
 def _choice(site: Site, slices: tuple[Slice, ...], claim: Claim) -> Choice:
@@ -81,7 +81,7 @@ def _choice(site: Site, slices: tuple[Slice, ...], claim: Claim) -> Choice:
     return Choice(site, Fit(claim.cost, tuple(places)), claim.portions)
 
 
-def well_connected(choice: Choice, wish: Wish | None) -> Choice:
+def well_connected(choice: Choice, wish: MemoryRequest | None) -> Choice:
     """Of the whole GPUs that cost as little, those that belong together."""
     site, (cost, slices), portions = choice
     links = {gpu.index: gpu.links for gpu in site.survey.node.status.gpus}
@@ -89,7 +89,7 @@ def well_connected(choice: Choice, wish: Wish | None) -> Choice:
         return choice
     costs = {
         index: options[0].cost // DESTROYED
-        for index, gpu in suited(wish, site.survey.node, site.shelf, site.spaces).items()
+        for index, gpu in suited(wish, site.survey.node, site.pool, site.spaces).items()
         if (options := gpu.options[WHOLE.profile])
     }
     dearest = max(costs[piece.gpu] for piece in slices)

@@ -40,7 +40,7 @@ def honour(
 
 def _is_stranded(draft: Draft, pod: Pod) -> bool:
     """Kubernetes lets nobody undo a pin, so the pod is told the only way out."""
-    if not (pod.assignment and pod.refused):
+    if not (pod.assignment and pod.unschedulable):
         return False
     name = pod.assignment.node
     pin, terms = ("metadata.name", "In", name), pod.constraints.node_affinity or ()
@@ -66,20 +66,20 @@ def _is_stranded(draft: Draft, pod: Pod) -> bool:
 def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
     """A released pod can be bound at any moment, so its devices are its own while it waits."""
     site = draft.board.by_name.get(pod.assignment.node) if pod.assignment else None
-    if site is None or pod.queued or site.survey.outage:
+    if site is None or pod.has_our_gate or site.survey.outage:
         return False
-    if site.shelf.kinds.isdisjoint(pod.slices) and not site.is_choosy(pod):
+    if site.pool.kinds.isdisjoint(pod.slices) and not site.is_choosy(pod):
         return False
     survey = site.survey
     places = {place: True for _, place in assigned_places(pod, survey.node)}
     until = min(reserved[1].until, draft.new_expiry) if reserved and reserved[0] is site else 0
     choice, is_complete = idle_choice(site, pod, places, must_exist=True)
     # The agent's count can outrun the pod's own update, and its shares then seem taken.
-    is_on_its_way = until > draft.now or not pod.refused
+    is_on_its_way = until > draft.now or not pod.unschedulable
     if not is_complete or (is_on_its_way and set(choice.fit.slices) != set(places)):
         if not places or not all(map(partial(_is_there, site, pod), places)):
             return False
-        portions = assigned_portions(pod, survey.seater, site.shelf)
+        portions = assigned_portions(pod, survey.seater, site.pool)
         choice = Choice(site, Fit(0, tuple(places)), tuple(portions))
     if until > draft.now:
         draft.board.place(pod, site, choice.fit.slices, choice.portions)
@@ -99,8 +99,8 @@ def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | Non
 
 def _is_there(site: Site, pod: Pod, place: Slice) -> bool:
     space = site.spaces.get(place.gpu)
-    is_usable = space is not None and (place in site.shelf.opened or place.instance in space.idle)
-    return is_usable and site.shelf.stock(place).kind in pod.slices
+    is_usable = space is not None and (place in site.pool.opened or place.instance in space.idle)
+    return is_usable and site.pool.stock(place).kind in pod.slices
 
 
 def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
@@ -135,7 +135,9 @@ def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation
 def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> bool:
     survey, until = site.survey, reservation.until
     # Behind our gate, a pod has had no chance to take what was there.
-    if until <= draft.now and not (pod.queued and all(map(survey.exists, reservation.slices))):
+    if until <= draft.now and not (
+        pod.has_our_gate and all(map(survey.exists, reservation.slices))
+    ):
         draft.lapses[pod.uid] = after_lapse(draft.lapses.get(pod.uid), reservation, survey)
     if until <= draft.now or survey.outage:
         return False
@@ -154,7 +156,7 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     draft.board.place(pod, site, slices, portions)
     if len(reservation.slices) > len(slices):
         spares = (spare for spare in survey.set_aside if spare not in found)
-        slices += [spare for spare in spares if site.shelf.stock(spare).kind in pod.slices]
+        slices += [spare for spare in spares if site.pool.stock(spare).kind in pod.slices]
     switching = (is_switching(survey.node, piece.gpu, draft.now) for piece in slices)
     if (in_flight(survey.node) or any(switching)) and not all(map(survey.exists, slices)):
         if until - draft.now <= RENEW_BELOW_SECONDS:
@@ -175,7 +177,7 @@ def _resume_without_devices(draft: Draft, pod: Pod, site: Site, reservation: Res
 
 def _has_its_shares(draft: Draft, pod: Pod, site: Site) -> bool:
     """The agent's count can outrun the pod's own update. Carving for it again would be waste."""
-    if pod.queued or not site.shelf.kinds.issuperset(pod.slices):
+    if pod.has_our_gate or not site.pool.kinds.issuperset(pod.slices):
         return False
     counted_already = [*site.survey.bound, *draft.seated.setdefault(site.name, [])]
     node = site.survey.node
@@ -187,7 +189,7 @@ def _has_its_shares(draft: Draft, pod: Pod, site: Site) -> bool:
 
 def _leave_to_scheduler(draft: Draft, pod: Pod) -> bool:
     """A new pod that the scheduler has not refused may be on its way to a free slice."""
-    if pod.refused or pod.queued or draft.now >= pod.created + VERDICT_SECONDS:
+    if pod.unschedulable or pod.has_our_gate or draft.now >= pod.created + VERDICT_SECONDS:
         return False
     board = draft.board
     draft.reviews.append(int(pod.created) + VERDICT_SECONDS)

@@ -10,7 +10,7 @@ from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Board
 from reslice.planning.placing.choices import Choice
 from reslice.planning.setbacks import Lapses, Scouting, Theft
-from reslice.planning.sharing.stock import Portion
+from reslice.planning.sharing.stock import ShareGrant
 
 RESERVATION_SECONDS = 20
 SEARCH_STEPS = 1600
@@ -51,7 +51,7 @@ class Draft:
         site: Site,
         slices: Iterable[Slice],
         until: int,
-        portions: Sequence[Portion] = (),
+        portions: Sequence[ShareGrant] = (),
     ) -> None:
         """Spares are reserved with the pod's own slices, so that it shares their fate."""
         ordered = tuple(sorted(slices))
@@ -59,7 +59,9 @@ class Draft:
             before, old = self.failing[pod.uid]
             # With nowhere better to go, the attempt runs its course.
             until = min(until, old.until) if (before, old.slices) == (site, ordered) else until
-        self.record(site, Reservation(pod.key, pod.uid, ordered, until, assigned=bool(pod.wish)))
+        self.record(
+            site, Reservation(pod.key, pod.uid, ordered, until, assigned=bool(pod.memory_request))
+        )
         missing = [piece.gpu for piece in ordered if not site.survey.exists(piece)]
         trouble = next(filter(None, map(site.survey.gpu_problems.get, missing)), None)
         shares = tuple(portion for portion in portions if not portion.spare) if portions else ()
@@ -85,12 +87,12 @@ class Draft:
 
 
 def _without_spares(
-    pod: Pod, site: Site, slices: tuple[Slice, ...], shares: Sequence[Portion]
+    pod: Pod, site: Site, slices: tuple[Slice, ...], shares: Sequence[ShareGrant]
 ) -> tuple[Slice, ...]:
     own = (
         piece
         for profile, count in pod.slices.items()
-        if profile not in site.shelf.kinds
-        for piece in [s for s in slices if site.shelf.stock(s).kind == profile][-count:]
+        if profile not in site.pool.kinds
+        for piece in [s for s in slices if site.pool.stock(s).kind == profile][-count:]
     )
     return tuple(sorted([*own, *(portion.place for portion in shares)]))

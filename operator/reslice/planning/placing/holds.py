@@ -200,7 +200,9 @@ def resume_holds(
     for pod, site, reservation in standing:
         nodes = board.live_nodes_for(pod)
         held_open = closing(site.spaces, reservation.slices, False)
-        if choice := choice_on(site, pod.slices, held_open, pod.wish) or board.best(pod, nodes):
+        if choice := choice_on(site, pod.slices, held_open, pod.memory_request) or board.best(
+            pod, nodes
+        ):
             board.rearrange(site, held_open)
             draft.commit(pod, choice)
         else:

@@ -85,7 +85,7 @@ def second_try(draft: Draft, pod: Pod, lapses: Lapses, nodes: int) -> Choice | N
     choices = [board.best(pod, nodes & ~known)]
     for site in failed:
         sound = {g: s for g, s in site.spaces.items() if (site.name, g) not in lapses.failed_gpus}
-        choices.append(choice_on(site, pod.slices, sound, pod.wish))
+        choices.append(choice_on(site, pod.slices, sound, pod.memory_request))
     untried = min(filter(None, choices), key=lambda choice: choice.fit.cost, default=None)
     if is_pausing:
         return untried if untried and untried.fit.cost < TROUBLED else None
@@ -109,7 +109,7 @@ def _stocked(draft: Draft, pod: Pod, nodes: int) -> list[Site]:
     """Nodes that the scheduler has declined for a pod although they have its slices."""
     declined = _among(draft, draft.lapses[pod.uid].declined_nodes, nodes)
     choices = filter(
-        None, (choice_on(site, pod.slices, site.spaces, pod.wish) for site in declined)
+        None, (choice_on(site, pod.slices, site.spaces, pod.memory_request) for site in declined)
     )
     return [site for site, found, _ in choices if found.cost % TROUBLED < CREATED]
 

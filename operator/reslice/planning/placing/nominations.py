@@ -39,6 +39,6 @@ def _needs_steering(pod: Pod, placement: Placement, plan: Plan) -> bool:
     times, theft = pod.nomination.times, plan.setbacks.get(theft_key(pod.uid))
     if isinstance(theft, Theft):
         return times < min(max(2 * theft.nominations, FIRST_NOMINATIONS), MOST_NOMINATIONS)
-    is_carved_for_it = placement.carving or placement.cleared or pod.queued
+    is_carved_for_it = placement.carving or placement.cleared or pod.has_our_gate
     is_carved_for_it |= placement.node == pod.nomination.node
     return is_carved_for_it and times < FIRST_NOMINATIONS

@@ -8,7 +8,7 @@ from reslice.model.layouts import WHOLE, Instance, Layout, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.fitting import compute_of, largest_first
-from reslice.planning.gpus.spaces import Lock, Space, Spaces
+from reslice.planning.gpus.spaces import GpuInfo, Gpus, Lock
 from reslice.planning.nodes.sites import Site
 from reslice.planning.sharing.seating import suited
 
@@ -19,13 +19,13 @@ class Region(NamedTuple):
     slices: tuple[Slice, ...]
 
 
-def slots_of(space: Space, instance: Instance) -> int:
+def slots_of(space: GpuInfo, instance: Instance) -> int:
     """Under a table, a neighbour can rule a slice out too, so the whole GPU is closed."""
     rules = space.rules
     return rules.masks[instance if rules is rules.without_table else WHOLE]
 
 
-def closing(spaces: Spaces, slices: Iterable[Slice], closed: bool) -> Spaces:
+def closing(spaces: Gpus, slices: Iterable[Slice], closed: bool) -> Gpus:
     after = dict(spaces)
     for gpu, instance in slices:
         slots, before = slots_of(after[gpu], instance), after[gpu].closed
@@ -60,7 +60,7 @@ def _can_clear(site: Site, piece: Slice) -> bool:
 def best_region(site: Site, pod: Pod, most: float, drainable: Set[str]) -> Region | None:
     """A place for each slice, behind at most `most` pods of drainable profiles."""
     wanted, region = pod.slices, Region(0, 0, ())
-    spaces = suited(pod.wish, site.survey.node, site.shelf, site.spaces)
+    spaces = suited(pod.memory_request, site.survey.node, site.pool, site.spaces)
     slices = {profile: count for profile, count in wanted.items() if profile != WHOLE.profile}
     if not site.survey.profiles.issuperset(slices) or wanted.get(WHOLE.profile, 0) > len(spaces):
         return None
@@ -88,7 +88,7 @@ def best_region(site: Site, pod: Pod, most: float, drainable: Set[str]) -> Regio
     return region if region.blockers else None
 
 
-def _is_open(space: Space, piece: Slice, beside: Sequence[Slice]) -> bool:
+def _is_open(space: GpuInfo, piece: Slice, beside: Sequence[Slice]) -> bool:
     together = {instance for gpu, instance in beside if gpu == piece.gpu}
     if piece.instance == WHOLE:
         # A GPU that is whole already goes to the next such pod with no help from us.
@@ -105,5 +105,5 @@ def _is_open(space: Space, piece: Slice, beside: Sequence[Slice]) -> bool:
     )
 
 
-def _would_drain(space: Space, place: Instance, blockers: Layout) -> bool:
+def _would_drain(space: GpuInfo, place: Instance, blockers: Layout) -> bool:
     return all(space.rules.masks[blocker] & slots_of(space, place) for blocker in blockers)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.planning.gpus.fitting import Fit, fit, taking
-from reslice.planning.gpus.spaces import IMPOSSIBLE, Space, Spaces, least_cost
+from reslice.planning.gpus.spaces import IMPOSSIBLE, GpuInfo, Gpus, least_cost
 from reslice.planning.memo import Memo
 from reslice.planning.placing.board import Board
 from reslice.planning.placing.draft import Draft
@@ -42,7 +42,7 @@ class Pick(NamedTuple):
 
 
 def repack(
-    draft: Draft, picks: list[Pick], bases: Mapping[int, Spaces], queues: Sequence[Queue]
+    draft: Draft, picks: list[Pick], bases: Mapping[int, Gpus], queues: Sequence[Queue]
 ) -> list[Pick]:
     """`bases` holds the nodes of `picks` as they would be without them."""
     board, steps = draft.board, min(10 + 3 * len(picks) ** 3, draft.search_steps // 2)
@@ -65,7 +65,7 @@ def repack(
 
 class _Search:
     def __init__(
-        self, board: Board, picks: list[Pick], bases: Mapping[int, Spaces], hopeful: list[Queue]
+        self, board: Board, picks: list[Pick], bases: Mapping[int, Gpus], hopeful: list[Queue]
     ) -> None:
         self._board, self._filters, self._random = board, board.filters, Random(0)
         self._bases = dict(bases)
@@ -113,10 +113,10 @@ class _Search:
                 self._board.rearrange(site, spaces)
         return self._fixed + best
 
-    def _space(self, spot: _Spot) -> Space:
+    def _space(self, spot: _Spot) -> GpuInfo:
         return self._now[spot[0]][spot[1]]
 
-    def _waste(self, spot: _Spot, now: Space) -> int:
+    def _waste(self, spot: _Spot, now: GpuInfo) -> int:
         """The compute that a GPU had to give and does not, be it free or stranded."""
         base = self._bases[spot[0]][spot[1]]
         return base.free_compute - (now.used_compute - base.used_compute)
@@ -146,7 +146,7 @@ class _Search:
 
     def _without(
         self, kept: list[Pick], removed: list[Pick], chosen: set[_Spot]
-    ) -> dict[int, dict[int, Space]]:
+    ) -> dict[int, dict[int, GpuInfo]]:
         """The nodes of the chosen GPUs, with the removed picks taken back."""
         trial = {position: dict(self._now[position]) for position, _ in sorted(chosen)}
         emptied = {spot for pick in removed for spot in _spots_of(pick)}
@@ -158,7 +158,7 @@ class _Search:
                     trial[pick.position][gpu] = trial[pick.position][gpu].taking[instance]
         return trial
 
-    def _refill(self, trial: dict[int, dict[int, Space]], removed: list[Pick]) -> list[Pick]:
+    def _refill(self, trial: dict[int, dict[int, GpuInfo]], removed: list[Pick]) -> list[Pick]:
         random, added = self._random, []
         freed = Counter(pick.queue for pick in removed)
         others = [queue for queue in self._queues if queue not in freed and queue.head]
@@ -179,7 +179,7 @@ class _Search:
                 full.add(queue)
         return added
 
-    def _best(self, trial: Mapping[int, Spaces], queue: Queue) -> Pick | None:
+    def _best(self, trial: Mapping[int, Gpus], queue: Queue) -> Pick | None:
         fits: list[tuple[Fit, int]] = [
             (found, position)
             for position, spaces in trial.items()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from reslice.model.pods import Pod
 from reslice.planning.gpus.fitting import taking
-from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.lapses import explain_lapse, second_try
 from reslice.planning.placing.queues import Queue, rank
@@ -21,7 +21,7 @@ class Round:
         self._draft, self._board, self._queues = draft, draft.board, queues
         self._picks: list[Pick] = []
         """Places that are taken on the board but not yet reserved: the search may change them."""
-        self._bases: dict[int, Spaces] = {}
+        self._bases: dict[int, Gpus] = {}
         """By position, the nodes as they would be without the picks."""
         self._reserved: Counter[Queue] = Counter()
         """How many pods, from each queue's front, have a final place. The next get its picks."""

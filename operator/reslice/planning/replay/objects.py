@@ -53,7 +53,7 @@ class Objects:
         gated = self._cluster.gated
         self._waiting = {
             name: known
-            if (known := self._waiting.get(name)) and known.queued == (name in gated)
+            if (known := self._waiting.get(name)) and known.has_our_gate == (name in gated)
             else self._waiting_pod(job)
             for name, job in self._cluster.waiting.items()
         }
@@ -72,7 +72,7 @@ class Objects:
     def _waiting_pod(self, job: Job) -> Pod:
         """The scheduler acts before the planner, so it has passed over every pod that it sees."""
         is_gated = job.name in self._cluster.gated
-        return self._pod(job, queued=is_gated, refused=not is_gated)
+        return self._pod(job, has_our_gate=is_gated, unschedulable=not is_gated)
 
     def _running_pod(self, start: Start) -> Pod:
         return self._pod(

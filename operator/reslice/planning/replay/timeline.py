@@ -8,7 +8,7 @@ from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
 from reslice.model.traces import Job
 from reslice.planning.decisions import Plan
-from reslice.planning.plan import Memory, plan
+from reslice.planning.plan import PlanCache, plan
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import ReplayError
@@ -27,7 +27,7 @@ def replay(
 ) -> Iterator[Start]:
     """Yield each pod as it starts. The GPUs begin empty, with MIG on, under one policy."""
     cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node, mode.ordered)
-    planner = _Planner(cluster, fleet, decide or partial(plan, memory=Memory()), mode)
+    planner = _Planner(cluster, fleet, decide or partial(plan, memory=PlanCache()), mode)
     return _run(cluster, (job for job in jobs if fits_a_node(job, fleet)), planner)
 
 

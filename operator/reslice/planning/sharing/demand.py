@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from reslice.model.pods import Pod
 from reslice.model.profiles import is_slice, kind_of, resource_of
+from reslice.model.requests import OWN_PREFIX, VOLCANO_PREFIX, ContainerRequest
 from reslice.model.text import listed
-from reslice.model.wishes import OWN_PREFIX, VOLCANO_PREFIX, Ask
 
 
 def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
     """`Pod.slices`, with its requests for the `shared` resources."""
-    if pod.wish:  # Even if its policy is gone, so that it is told why it waits.
-        shared = {*shared, *(ask.resource for ask in pod.wish.asks)}
+    if pod.memory_request:  # Even if its policy is gone, so that it is told why it waits.
+        shared = {*shared, *(ask.resource for ask in pod.memory_request.asks)}
     if shared.isdisjoint(pod.requests):
         return pod.slices
     others = {kind: count for kind, count in pod.slices.items() if resource_of(kind) not in shared}
@@ -20,7 +20,7 @@ def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
 
 
 def with_shares(pods: tuple[Pod, ...], shared: Set[str]) -> tuple[Pod, ...]:
-    if not shared and not any(pod.wish for pod in pods):
+    if not shared and not any(pod.memory_request for pod in pods):
         return pods
     return tuple(
         pod
@@ -33,11 +33,13 @@ def with_shares(pods: tuple[Pod, ...], shared: Set[str]) -> tuple[Pod, ...]:
 def request_text(pod: Pod) -> str:
     devices = listed(_amount(kind, count) for kind, count in sorted(pod.slices.items()))
     return (
-        f"{listed(map(_ask_text, pod.wish.asks), 4, ' and ')} ({devices})" if pod.wish else devices
+        f"{listed(map(_ask_text, pod.memory_request.asks), 4, ' and ')} ({devices})"
+        if pod.memory_request
+        else devices
     )
 
 
-def _ask_text(ask: Ask) -> str:
+def _ask_text(ask: ContainerRequest) -> str:
     memory = f"{ask.memory_percent}% of a GPU" if ask.memory_percent else f"{ask.memory_mib} MiB"
     cores = f" with {ask.cores}% of the cores" if ask.cores else ""
     return f"{ask.count} x " * (ask.count > 1) + memory + cores

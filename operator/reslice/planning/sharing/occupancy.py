@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Instance
+from reslice.model.requests import ALL_CORES, VOLCANO_SHARERS, ContainerRequest, Need
 from reslice.model.shares import Shape
 from reslice.model.text import counted
-from reslice.model.wishes import ALL_CORES, VOLCANO_SHARERS, Ask, Need
 from reslice.planning.gpus.spaces import CREATED, TROUBLED
-from reslice.planning.sharing.stock import Load, Stock
+from reslice.planning.sharing.stock import Load, SharedDevice
 
 
 class Device(NamedTuple):
@@ -19,10 +19,10 @@ class Device(NamedTuple):
     shape: Shape
     usable_mib: int
 
-    def need(self, ask: Ask) -> Need | None:
+    def need(self, ask: ContainerRequest) -> Need | None:
         return ask.need(self.gpu, self.instance, self.usable_mib)
 
-    def unfitness(self, ask: Ask) -> str | None:
+    def unfitness(self, ask: ContainerRequest) -> str | None:
         """Why not even its empty shares would do. A name's unit can differ by node, and change."""
         if not (need := self.need(ask)):
             return f"is too small, with {self.usable_mib} usable MiB"
@@ -38,7 +38,7 @@ class Device(NamedTuple):
 class Occupancy:
     """Never changed, and made only by `occupancy`. A plain pod counts with its allowance."""
 
-    def __init__(self, device: Device, stock: Stock, load: Load) -> None:
+    def __init__(self, device: Device, stock: SharedDevice, load: Load) -> None:
         shape, plain = device.shape, max(stock.total - stock.free - load.shares, 0)
         self.device, self._stock, self._cores = device, stock, load.cores
         # Nothing tells how many pods hold the plain shares of memory.
@@ -48,7 +48,7 @@ class Occupancy:
         if shape.by_memory:
             self._free_mib = min(self._free_mib, stock.free * shape.mib)
 
-    def objection(self, ask: Ask, volcano: bool) -> str | None:
+    def objection(self, ask: ContainerRequest, volcano: bool) -> str | None:
         """Follows the device's name."""
         stock, shape, usable = self._stock, self.device.shape, self.device.usable_mib
         if shape.resource != ask.resource or shape.size != stock.total:

@@ -10,31 +10,31 @@ from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
+from reslice.model.requests import ALL_CORES, ANY_GPU, ContainerRequest, MemoryRequest, Need
 from reslice.model.shares import Rule, memory_of, rule_for, shape_of
-from reslice.model.wishes import ALL_CORES, ANY_GPU, Ask, Need, Wish
-from reslice.planning.gpus.spaces import Spaces
+from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.memo import Memo
 from reslice.planning.sharing.occupancy import Device, Occupancy, occupancy
-from reslice.planning.sharing.stock import NO_LOAD, Claim, Picker, Portion, Shelf
+from reslice.planning.sharing.stock import NO_LOAD, Claim, Picker, ShareGrant, SharePool
 
 
-def suits(wish: Wish, gpu: Gpu, shelf: Shelf) -> bool:
+def suits(wish: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
     """One profile name can stand for different sizes on different models."""
     for ask in wish.asks:
         device = Instance(kind := kind_of(ask.resource), 0)
         has_it = device == WHOLE or (gpu.grid is not None and kind in gpu.grid.by_name)
-        is_unshared = has_it and kind not in shelf.kinds
+        is_unshared = has_it and kind not in pool.kinds
         if is_unshared and (ask.shares > 1 or not ask.need(gpu, device, memory_of(gpu, device))):
             return False
     return wish.gpus.allows(gpu)
 
 
-def suited(wish: Wish | None, node: Node, shelf: Shelf, spaces: Spaces) -> Spaces:
+def suited(wish: MemoryRequest | None, node: Node, pool: SharePool, spaces: Gpus) -> Gpus:
     if wish is None:
         return spaces
-    if wish.gpus is ANY_GPU and all(kind_of(ask.resource) in shelf.kinds for ask in wish.asks):
+    if wish.gpus is ANY_GPU and all(kind_of(ask.resource) in pool.kinds for ask in wish.asks):
         return spaces
-    indices = {gpu.index for gpu in node.status.gpus if suits(wish, gpu, shelf)}
+    indices = {gpu.index for gpu in node.status.gpus if suits(wish, gpu, pool)}
     return {index: space for index, space in spaces.items() if index in indices}
 
 
@@ -46,7 +46,7 @@ class Seater:
         self._gpus = {gpu.index: gpu for gpu in node.status.gpus}
         self._devices = Memo(self._device)
 
-    def for_pod(self, claim: Claim, picker: Picker, wish: Wish) -> Claim | None:
+    def for_pod(self, claim: Claim, picker: Picker, wish: MemoryRequest) -> Claim | None:
         """In the order of its containers. Failing that, tightly, as the webhook has sized it."""
         asks = [ask for ask in wish.asks if kind_of(ask.resource) == picker.kind]
         attempts = [(asks, False)]
@@ -62,7 +62,12 @@ class Seater:
         return None
 
     def for_container(
-        self, claim: Claim, picker: Picker, ask: Ask, volcano: bool, tightly: bool = False
+        self,
+        claim: Claim,
+        picker: Picker,
+        ask: ContainerRequest,
+        volcano: bool,
+        tightly: bool = False,
     ) -> Claim | None:
         """Each of its devices is a different one."""
         chosen: set[Slice] = set()
@@ -71,7 +76,7 @@ class Seater:
                 (place not in picker.meant, *room.order(cost, tightly), place)
                 for cost, place in picker.devices(claim)
                 if place not in chosen
-                and not (room := self.occupancy(claim.shelf, place)).objection(ask, volcano)
+                and not (room := self.occupancy(claim.pool, place)).objection(ask, volcano)
             ]
             if not offers:
                 return None
@@ -80,13 +85,13 @@ class Seater:
             chosen.add(place)
         return claim
 
-    def portion(self, ask: Ask, place: Slice) -> Portion:
+    def portion(self, ask: ContainerRequest, place: Slice) -> ShareGrant:
         device = self._devices[place]
         need = device.need(ask) or Need(device.usable_mib, ALL_CORES)
-        return Portion(place, kind_of(ask.resource), ask.shares, False, ask.container, need)
+        return ShareGrant(place, kind_of(ask.resource), ask.shares, False, ask.container, need)
 
-    def occupancy(self, shelf: Shelf, place: Slice) -> Occupancy:
-        return occupancy(self._devices[place], shelf.stock(place), shelf.loads.get(place, NO_LOAD))
+    def occupancy(self, pool: SharePool, place: Slice) -> Occupancy:
+        return occupancy(self._devices[place], pool.stock(place), pool.loads.get(place, NO_LOAD))
 
     def _device(self, place: Slice) -> Device:
         gpu, rule = self._gpus[place.gpu], rule_for(self._rules, place)
@@ -95,58 +100,58 @@ class Seater:
         return Device(Gpu(0, "", "", 0, gpu.grid), place.instance, shape, usable)
 
 
-def assigned_places(pod: Pod, node: Node) -> Iterator[tuple[Ask, Slice]]:
+def assigned_places(pod: Pod, node: Node) -> Iterator[tuple[ContainerRequest, Slice]]:
     """Those on this node. A forged record yields no more devices than its pod asks for."""
-    if not pod.wish or not pod.assignment or pod.assignment.node != node.name:
+    if not pod.memory_request or not pod.assignment or pod.assignment.node != node.name:
         return
     indices = {gpu.uuid: gpu.index for gpu in node.status.gpus}
-    for ask in pod.wish.asks:
+    for ask in pod.memory_request.asks:
         seats = [seat for seat in pod.assignment.devices if seat.container == ask.container]
         for seat in seats[: ask.count]:
             if seat.uuid in indices:
                 yield ask, Slice(indices[seat.uuid], seat.place.instance)
 
 
-def assigned_portions(pod: Pod, seater: Seater, shelf: Shelf) -> list[Portion]:
+def assigned_portions(pod: Pod, seater: Seater, pool: SharePool) -> list[ShareGrant]:
     """Only those of devices that are shared under the name which the pod asks for."""
     return [
         seater.portion(ask, place)
         for ask, place in assigned_places(pod, seater.node)
-        if shelf.is_shared(place) and shelf.stock(place).kind == kind_of(ask.resource)
+        if pool.is_shared(place) and pool.stock(place).kind == kind_of(ask.resource)
     ]
 
 
 def with_assignments(seater: Seater, bound: Sequence[Pod], claim: Claim) -> Claim:
     """Count the bound pods' assignments, and those of their shares that the agent has not."""
-    shelf = claim.shelf
-    portions = [p for pod in bound for p in assigned_portions(pod, seater, shelf)]
+    pool = claim.pool
+    portions = [p for pod in bound for p in assigned_portions(pod, seater, pool)]
     portions += _unrecorded_portions(seater, bound, claim)
-    claim = claim._replace(shelf=shelf.loaded(portions))
-    for place, load in claim.shelf.loads.items():
-        stock, space = shelf.stock(place), claim.spaces.get(place.gpu)
+    claim = claim._replace(pool=pool.loaded(portions))
+    for place, load in claim.pool.loads.items():
+        stock, space = pool.stock(place), claim.spaces.get(place.gpu)
         uncounted = min(load.shares - (stock.total - stock.free), stock.free)
-        if uncounted > 0 and space and (place in shelf.opened or place.instance in space.idle):
-            claim = claim.taking(Portion(place, stock.kind, uncounted, True), 0)
+        if uncounted > 0 and space and (place in pool.opened or place.instance in space.idle):
+            claim = claim.taking(ShareGrant(place, stock.kind, uncounted, True), 0)
     return claim
 
 
-def _unrecorded_portions(seater: Seater, bound: Sequence[Pod], claim: Claim) -> list[Portion]:
+def _unrecorded_portions(seater: Seater, bound: Sequence[Pod], claim: Claim) -> list[ShareGrant]:
     """A pod that was bound without an assignment counts on each device that it may have."""
-    node, shelf = seater.node, claim.shelf
+    node, pool = seater.node, claim.pool
     strays = [pod for pod in bound if not any(assigned_places(pod, node))]
-    if not (strays and shelf.kinds):
+    if not (strays and pool.kinds):
         return []
-    unexplained = Counter({place: s.total - s.free for place, s in shelf.opened.items()})
+    unexplained = Counter({place: s.total - s.free for place, s in pool.opened.items()})
     for pod in (pod for pod in bound if pod.admitted):
-        for portion in assigned_portions(pod, seater, shelf):
+        for portion in assigned_portions(pod, seater, pool):
             unexplained[portion.place] -= portion.shares
     idle = (Slice(gpu, i) for gpu, space in claim.spaces.items() for i in in_order(space.idle))
-    devices = [place for place in dict.fromkeys([*shelf.opened, *idle]) if shelf.is_shared(place)]
+    devices = [place for place in dict.fromkeys([*pool.opened, *idle]) if pool.is_shared(place)]
     portions = []
     for pod in strays:
-        asks = pod.wish.asks if pod.wish else ()
+        asks = pod.memory_request.asks if pod.memory_request else ()
         for ask in asks:
-            places = [p for p in devices if shelf.stock(p).kind == kind_of(ask.resource)]
+            places = [p for p in devices if pool.stock(p).kind == kind_of(ask.resource)]
             used = [p for p in places if pod.admitted and unexplained[p] >= ask.shares]
             held = [
                 p for p in used if node.status.holders.get(p.gpu, {}).get(p.instance) == pod.key
@@ -161,7 +166,7 @@ def _unrecorded_portions(seater: Seater, bound: Sequence[Pod], claim: Claim) -> 
 
 
 def assignment_of(
-    wish: Wish, node: Node, slices: Collection[Slice], portions: Sequence[Portion]
+    wish: MemoryRequest, node: Node, slices: Collection[Slice], portions: Sequence[ShareGrant]
 ) -> Assignment:
     uuids = {gpu.index: gpu.uuid for gpu in node.status.gpus}
     unshared = sorted(Counter(slices) - Counter(portion.place for portion in portions))

@@ -11,12 +11,12 @@ from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice
 from reslice.model.nodes import Node
 from reslice.model.profiles import kind_of
+from reslice.model.requests import Need
 from reslice.model.shares import Packing, Rule, memory_of, rule_for
-from reslice.model.wishes import Need
-from reslice.planning.gpus.spaces import CREATED, TROUBLED, Spaces
+from reslice.planning.gpus.spaces import CREATED, TROUBLED, Gpus
 
 
-class Stock(NamedTuple):
+class SharedDevice(NamedTuple):
     """The shares of one device."""
 
     kind: str
@@ -27,7 +27,7 @@ class Stock(NamedTuple):
     packs: bool = False
 
 
-class Portion(NamedTuple):
+class ShareGrant(NamedTuple):
     """Shares of one device."""
 
     place: Slice
@@ -52,24 +52,24 @@ class Load(NamedTuple):
 NO_LOAD = Load()
 
 
-class Shelf(NamedTuple):
+class SharePool(NamedTuple):
     """The shared devices of one node. Never changed."""
 
-    fresh: Mapping[int, Mapping[str, Stock]]
+    fresh: Mapping[int, Mapping[str, SharedDevice]]
     """By GPU and profile, what an idle or a new device is offered as, where a rule shares it."""
-    opened: Mapping[Slice, Stock]
-    """Devices of which a share is held or claimed. They are taken in their `Space`."""
+    opened: Mapping[Slice, SharedDevice]
+    """Devices of which a share is held or claimed. They are taken in their `GpuInfo`."""
     kinds: frozenset[str]
     loads: Mapping[Slice, Load] = MappingProxyType({})
 
     def is_shared(self, place: Slice) -> bool:
         return place in self.opened or place.instance.profile in self.fresh.get(place.gpu, ())
 
-    def stock(self, place: Slice) -> Stock:
+    def stock(self, place: Slice) -> SharedDevice:
         """A device that no rule shares counts as one share of its own profile."""
         profile = place.instance.profile
         fresh = self.fresh.get(place.gpu, {}).get(profile)
-        return self.opened.get(place) or fresh or Stock(profile, 1, 1)
+        return self.opened.get(place) or fresh or SharedDevice(profile, 1, 1)
 
     def sources(self, gpu: int, kind: str) -> list[str]:
         """The profiles that this GPU would offer as `kind`."""
@@ -77,18 +77,18 @@ class Shelf(NamedTuple):
         shared = [profile for profile, stock in fresh.items() if stock.kind == kind]
         return shared if kind in fresh else [*shared, kind]
 
-    def samples(self, kind: str) -> list[Stock]:
+    def samples(self, kind: str) -> list[SharedDevice]:
         fresh = (stock for stocks in self.fresh.values() for stock in stocks.values())
         return [stock for stock in (*fresh, *self.opened.values()) if stock.kind == kind]
 
-    def taking(self, portions: Sequence[Portion]) -> "Shelf":
+    def taking(self, portions: Sequence[ShareGrant]) -> "SharePool":
         after = self._replace(opened=(opened := dict(self.opened)))
         for portion in portions:
             stock = after.stock(portion.place)
             opened[portion.place] = stock._replace(free=max(stock.free - portion.shares, 0))
         return after.loaded(portions)
 
-    def loaded(self, portions: Sequence[Portion]) -> "Shelf":
+    def loaded(self, portions: Sequence[ShareGrant]) -> "SharePool":
         loads = dict(self.loads)
         for place, _, shares, _, _, need in portions:
             if need:
@@ -97,13 +97,13 @@ class Shelf(NamedTuple):
         return self._replace(loads=loads) if loads else self
 
 
-NO_SHARES = Shelf({}, {}, frozenset())
+NO_SHARES = SharePool({}, {}, frozenset())
 
 
-def shelf_of(node: Node, rules: tuple[Rule, ...], usable: Collection[int]) -> Shelf:
+def pool_of(node: Node, rules: tuple[Rule, ...], usable: Collection[int]) -> SharePool:
     """A device in use keeps the shape that its agent reports, whatever the rules say by now."""
     status = node.status
-    idle = _idle_shelf(rules, tuple([(gpu.index, gpu.memory_mib, gpu.grid) for gpu in status.gpus]))
+    idle = _idle_pool(rules, tuple([(gpu.index, gpu.memory_mib, gpu.grid) for gpu in status.gpus]))
     opened = {}
     for gpu in status.shares.keys() & usable:
         for instance, tally in sorted(status.shares[gpu].items()):
@@ -111,23 +111,25 @@ def shelf_of(node: Node, rules: tuple[Rule, ...], usable: Collection[int]) -> Sh
             is_squatted = instance != WHOLE and not tally.used  # By a process of no pod.
             if status.states[gpu].get(instance) == State.USED and not (is_draining or is_squatted):
                 kind, free = kind_of(tally.resource), max(tally.total - tally.used, 0)
-                like = next(iter(idle.samples(kind)), Stock(kind, 0, 0))
+                like = next(iter(idle.samples(kind)), SharedDevice(kind, 0, 0))
                 meant = idle.stock(place := Slice(gpu, instance))
                 if meant.kind == kind and meant.by_memory and tally.total > meant.total:
                     free = 0  # The agent withholds shares that are smaller than pods now expect.
                 opened[place] = like._replace(free=free, total=min(tally.used, tally.total) + free)
-    return Shelf(idle.fresh, opened, idle.kinds.union(stock.kind for stock in opened.values()))
+    return SharePool(idle.fresh, opened, idle.kinds.union(stock.kind for stock in opened.values()))
 
 
 @lru_cache(maxsize=256)
-def _idle_shelf(rules: tuple[Rule, ...], gpus: tuple[tuple[int, int, Grid | None], ...]) -> Shelf:
-    fresh: dict[int, dict[str, Stock]] = {}
+def _idle_pool(
+    rules: tuple[Rule, ...], gpus: tuple[tuple[int, int, Grid | None], ...]
+) -> SharePool:
+    fresh: dict[int, dict[str, SharedDevice]] = {}
     for index, memory_mib, grid in gpus:
         gpu = Gpu(index, "", "", memory_mib, grid)
         for instance in (WHOLE, *(Instance(p, 0) for p in (grid.by_name if grid else ()))):
             rule = rule_for(rules, Slice(index, instance))
             if rule and (shape := rule.shape(memory_of(gpu, instance))):
-                fresh.setdefault(index, {})[instance.profile] = Stock(
+                fresh.setdefault(index, {})[instance.profile] = SharedDevice(
                     kind_of(shape.resource),
                     shape.size,
                     shape.size,
@@ -136,28 +138,28 @@ def _idle_shelf(rules: tuple[Rule, ...], gpus: tuple[tuple[int, int, Grid | None
                     rule.placement == Packing.PACK,
                 )
     kinds = frozenset(stock.kind for stocks in fresh.values() for stock in stocks.values())
-    return Shelf(fresh, {}, kinds)
+    return SharePool(fresh, {}, kinds)
 
 
 class Claim(NamedTuple):
     """A node, after the portions so far were taken from it."""
 
-    spaces: Spaces
-    shelf: Shelf
+    spaces: Gpus
+    pool: SharePool
     cost: int = 0
-    portions: tuple[Portion, ...] = ()
+    portions: tuple[ShareGrant, ...] = ()
 
-    def taking(self, portion: Portion, cost: int) -> "Claim":
+    def taking(self, portion: ShareGrant, cost: int) -> "Claim":
         gpu, instance = portion.place
         return Claim(
             {**self.spaces, gpu: self.spaces[gpu].taking[instance]},
-            self.shelf.taking([portion]),
+            self.pool.taking([portion]),
             self.cost + cost,
             (*self.portions, portion),
         )
 
 
-_Amount = Callable[[Stock, int], int]
+_Amount = Callable[[SharedDevice, int], int]
 """How many shares to take of a device, given how many are still missing."""
 
 
@@ -169,7 +171,7 @@ class Picker(NamedTuple):
 
     def for_pod(self, claim: Claim, count: int) -> Claim | None:
         """As the agent hands them out, or it would refuse the pod."""
-        stocks = claim.shelf.samples(self.kind)
+        stocks = claim.pool.samples(self.kind)
         amounts: list[_Amount] = [_one]
         if any(stock.by_memory for stock in stocks):
             sizes = sorted({s.total for s in stocks if s.total and count % s.total == 0})
@@ -188,49 +190,48 @@ class Picker(NamedTuple):
             offers = [
                 (self._preference(cost, place, stock), cost, place, shares)
                 for cost, place in self.devices(claim)
-                if place not in seen
-                and (shares := amount(stock := claim.shelf.stock(place), count))
+                if place not in seen and (shares := amount(stock := claim.pool.stock(place), count))
             ]
             if not offers:
                 break
             _, cost, place, shares = min(offers)
-            claim = claim.taking(Portion(place, self.kind, shares, spare), cost)
+            claim = claim.taking(ShareGrant(place, self.kind, shares, spare), cost)
             seen.add(place)
             count -= shares
         return claim, count
 
     def devices(self, claim: Claim) -> Iterator[tuple[int, Slice]]:
-        for place, stock in claim.shelf.opened.items():
+        for place, stock in claim.pool.opened.items():
             gpu = claim.spaces.get(place.gpu) if stock.kind == self.kind and stock.free else None
             if gpu and not gpu.closed & gpu.rules.masks[place.instance]:
                 yield gpu.troubled * TROUBLED, place
         for index, gpu in claim.spaces.items():
-            for profile in claim.shelf.sources(index, self.kind):
+            for profile in claim.pool.sources(index, self.kind):
                 for cost, instance in gpu.ways[profile]:
                     if self.may_carve or instance in gpu.idle:
                         yield cost, Slice(index, instance)
 
-    def _preference(self, cost: int, place: Slice, stock: Stock) -> tuple[bool, int, int]:
+    def _preference(self, cost: int, place: Slice, stock: SharedDevice) -> tuple[bool, int, int]:
         fullness = stock.free if stock.packs else -stock.free
         exists = cost % TROUBLED < CREATED
         return place not in self.meant, cost // CREATED, fullness if exists else 0
 
 
-def _one(stock: Stock, missing: int) -> int:
+def _one(stock: SharedDevice, missing: int) -> int:
     return 1
 
 
-def _all(stock: Stock, missing: int) -> int:
+def _all(stock: SharedDevice, missing: int) -> int:
     return missing if stock.free >= missing else 0
 
 
-def _idle_device(size: int, stock: Stock, missing: int) -> int:
+def _idle_device(size: int, stock: SharedDevice, missing: int) -> int:
     return size if stock.free == stock.total == size else 0
 
 
-def _any(stock: Stock, missing: int) -> int:
+def _any(stock: SharedDevice, missing: int) -> int:
     return min(stock.free, missing)
 
 
-def _any_if_split(stock: Stock, missing: int) -> int:
+def _any_if_split(stock: SharedDevice, missing: int) -> int:
     return _any(stock, missing) if stock.may_split else 0

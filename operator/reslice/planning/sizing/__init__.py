@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reslice.model.constraints import Constraints
-from reslice.model.wishes import GpuFilter, Wish
+from reslice.model.requests import GpuFilter, MemoryRequest
 from reslice.planning.bitsets import union
 from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.sizing.assumptions import assumed
@@ -26,7 +26,7 @@ ASSUMED = "no present node could serve this pod, so it was sized for one that ma
 
 
 class Sized(NamedTuple):
-    wish: Wish
+    wish: MemoryRequest
     doubt: str | None
     """Why the pod may wait."""
 
@@ -50,7 +50,11 @@ class Catalogue:
             self._groups[kind] = self._groups.get(kind, 0) | nodes
 
     def size(
-        self, wish: Wish, devices: Devices, constraints: Constraints, node: str | None = None
+        self,
+        wish: MemoryRequest,
+        devices: Devices,
+        constraints: Constraints,
+        node: str | None = None,
     ) -> Sized:
         """Raises ImpossibleError."""
         seen: set[_Kind] = set()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE
 from reslice.model.profiles import compute_slices
-from reslice.model.wishes import ALL_CORES, Ask, Need
+from reslice.model.requests import ALL_CORES, ContainerRequest, Need
 from reslice.planning.sizing.menus import Menu, Offer
 
 
@@ -38,7 +38,7 @@ class Cost(NamedTuple):
 
 class Pick(NamedTuple):
     cost: Cost
-    ask: Ask
+    ask: ContainerRequest
 
 
 class _Shared(NamedTuple):
@@ -66,7 +66,9 @@ class _Use(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def pack(menus: tuple[Menu, ...], asks: tuple[Ask, ...], kind: Devices) -> tuple[Pick, ...] | None:
+def pack(
+    menus: tuple[Menu, ...], asks: tuple[ContainerRequest, ...], kind: Devices
+) -> tuple[Pick, ...] | None:
     """The largest container goes first, and each takes the cheapest devices that still fit."""
     options = [_options(menus, ask, kind) for ask in asks]
     if not all(options):
@@ -83,8 +85,8 @@ def pack(menus: tuple[Menu, ...], asks: tuple[Ask, ...], kind: Devices) -> tuple
 
 
 def cheapest(
-    kinds: Mapping[tuple[Menu, ...], int], asks: tuple[Ask, ...], kind: Devices
-) -> tuple[Ask, ...] | None:
+    kinds: Mapping[tuple[Menu, ...], int], asks: tuple[ContainerRequest, ...], kind: Devices
+) -> tuple[ContainerRequest, ...] | None:
     """`kinds` says how many nodes there are of each. Among equals, the most common one wins."""
     bounds = []
     for menus, nodes in kinds.items():
@@ -106,18 +108,18 @@ def _total(costs: Iterable[Cost]) -> tuple[int, ...]:
     return tuple(map(sum, zip(*costs, strict=True)))
 
 
-def least_cost(menus: Sequence[Menu], ask: Ask, kind: Devices) -> Cost | None:
+def least_cost(menus: Sequence[Menu], ask: ContainerRequest, kind: Devices) -> Cost | None:
     """None if no device is large enough."""
     firsts = (next(_picks(menu, ask, kind), None) for menu in dict.fromkeys(menus))
     return min((pick.cost for pick in firsts if pick), default=None)
 
 
-def _options(menus: Sequence[Menu], ask: Ask, kind: Devices) -> list[Pick]:
+def _options(menus: Sequence[Menu], ask: ContainerRequest, kind: Devices) -> list[Pick]:
     picks = (pick for menu in dict.fromkeys(menus) for pick in _picks(menu, ask, kind))
     return sorted(picks, key=lambda pick: (pick.cost, pick.ask.resource))
 
 
-def _picks(menu: Menu, ask: Ask, kind: Devices) -> Iterator[Pick]:
+def _picks(menu: Menu, ask: ContainerRequest, kind: Devices) -> Iterator[Pick]:
     for cost, offer in _priced(menu, ask.count > 1, kind):
         could_do = ask.memory_percent or ask.memory_mib <= offer.usable_mib
         if could_do and (sized := _sized(menu, offer, ask)):
@@ -129,7 +131,7 @@ def _priced(menu: Menu, is_several: bool, kind: Devices) -> list[tuple[Cost, Off
     return sorted((_cost(menu, o, is_several), o) for o in menu.offers if kind.include(o))
 
 
-def _sized(menu: Menu, offer: Offer, ask: Ask) -> Ask | None:
+def _sized(menu: Menu, offer: Offer, ask: ContainerRequest) -> ContainerRequest | None:
     if offer.is_shared and not (ask.memory_mib or ask.memory_percent):
         ask = ask.model_copy(update={"memory_percent": ask.cores})
     need = ask.need(menu.gpu, offer.instance, offer.usable_mib)
@@ -157,7 +159,7 @@ def _cost(menu: Menu, offer: Offer, is_several: bool) -> Cost:
     return Cost(_Tier.SHARE if offer.is_shared else tier, nominal, compute_slices(profile))
 
 
-def _placed(menus: Sequence[Menu], use: _Use, ask: Ask, kind: Devices) -> _Use | None:
+def _placed(menus: Sequence[Menu], use: _Use, ask: ContainerRequest, kind: Devices) -> _Use | None:
     needs = {
         (gpu, offer): need
         for menu in dict.fromkeys(menus)
@@ -178,7 +180,7 @@ def _placed(menus: Sequence[Menu], use: _Use, ask: Ask, kind: Devices) -> _Use |
     return None if missing else _Use(tuple(profiles), tuple(shared))
 
 
-def _needs(menu: Menu, ask: Ask, kind: Devices) -> Iterator[tuple[Offer, Need]]:
+def _needs(menu: Menu, ask: ContainerRequest, kind: Devices) -> Iterator[tuple[Offer, Need]]:
     for offer in menu.offers:
         if offer.resource != ask.resource or not kind.include(offer):
             continue

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from reslice.model.layouts import WHOLE
+from reslice.model.requests import ContainerRequest
 from reslice.model.text import counted, listed
-from reslice.model.wishes import Ask
 from reslice.planning.sizing.menus import Menu, Offer
 from reslice.planning.sizing.packing import Devices, least_cost, pack
 
@@ -16,7 +16,7 @@ class ImpossibleError(Exception):
     """The message is for whoever created the pod."""
 
 
-def too_large(kinds: _Kinds, asks: tuple[Ask, ...], kind: Devices) -> str:
+def too_large(kinds: _Kinds, asks: tuple[ContainerRequest, ...], kind: Devices) -> str:
     menus = list(dict.fromkeys(menu for menus in kinds for menu in menus))
     offers = [(menu, offer) for menu in menus for offer in menu.offers if kind.include(offer)]
     if not offers:
@@ -33,7 +33,7 @@ def too_large(kinds: _Kinds, asks: tuple[Ask, ...], kind: Devices) -> str:
     return f"no one node holds all containers ({each}): the largest on offer has {gpus}"
 
 
-def _most(kinds: _Kinds, ask: Ask, kind: Devices) -> int:
+def _most(kinds: _Kinds, ask: ContainerRequest, kind: Devices) -> int:
     fits, too_many = 0, ask.count + 1
     while too_many - fits > 1:
         count = (fits + too_many) // 2
@@ -45,7 +45,7 @@ def _most(kinds: _Kinds, ask: Ask, kind: Devices) -> int:
     return fits
 
 
-def _ask_text(ask: Ask) -> str:
+def _ask_text(ask: ContainerRequest) -> str:
     memory = f"{ask.memory_percent}% of a GPU's memory" if ask.memory_percent else ""
     parts = (
         memory or (f"{ask.memory_mib} MiB of GPU memory" if ask.memory_mib else ""),

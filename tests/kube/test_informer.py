@@ -10,7 +10,7 @@ import aiohttp
 import pytest
 
 from reslice.kube.api import NODES, ApiError, namespaced
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from tests.kube.real import connected, running
 from tests.kube.virtual import Response, Server, in_virtual_time
 
@@ -52,14 +52,14 @@ def parse(raw):
 class Scene:
     def __init__(self, api, path):
         self.api, self.path, self.line, self.changes = api, path, Line(api), []
-        self.mirror = Mirror(self.line, path, parse, self._note, labelSelector="out!=yes")
+        self.informer = Informer(self.line, path, parse, self._note, labelSelector="out!=yes")
 
     def _note(self):
         self.changes.append(self.values)
 
     @property
     def values(self):
-        return sorted(self.mirror.values())
+        return sorted(self.informer.values())
 
     def add(self, name, **data):
         body = {"metadata": {"name": name}, "data": {"value": name, **data}}
@@ -74,17 +74,17 @@ class Scene:
 
 @pytest.fixture
 def play(plane):
-    """Run a scenario on a synced mirror of ConfigMaps with these names."""
-    namespace = f"mirror-{uuid.uuid4().hex[:8]}"
+    """Run a scenario on a synced informer of ConfigMaps with these names."""
+    namespace = f"informer-{uuid.uuid4().hex[:8]}"
     plane.create_namespace(namespace)
 
     async def main(scenario, names):
         async with connected(plane.kubeconfig) as api:
             scene = Scene(api, namespaced(namespace, "configmaps"))
             await asyncio.gather(*map(scene.add, names))
-            assert not scene.mirror.synced
-            async with running(scene.mirror.run) as until:
-                await until(lambda: scene.mirror.synced)
+            assert not scene.informer.synced
+            async with running(scene.informer.run) as until:
+                await until(lambda: scene.informer.synced)
                 await scenario(scene, until)
 
     yield lambda scenario, *names: asyncio.run(main(scenario, names))
@@ -151,9 +151,9 @@ def test_a_broken_watch_leaves_no_ghosts(play):
         await scene.leave_selector("unselected")
         scene.line.cut = True
         scene.line.passes.put_nowait(None)
-        await until(lambda: not scene.mirror.synced)
+        await until(lambda: not scene.informer.synced)
         scene.line.passes = None
-        await until(lambda: scene.mirror.synced)
+        await until(lambda: scene.informer.synced)
         assert scene.values == scene.changes[-1] == ["kept"]
 
     play(scenario, "deleted", "unselected", "kept")
@@ -164,7 +164,7 @@ def test_an_older_event_does_not_undo_our_own_write(play):
     async def scenario(scene, until):
         scene.line.passes = asyncio.Queue()
         await scene.edit("a", value="theirs")
-        scene.mirror.update(await scene.edit("a", value="ours"))
+        scene.informer.update(await scene.edit("a", value="ours"))
         await scene.line.let_through(until)
         assert scene.changes == [["a"], ["ours"]]
 
@@ -177,7 +177,7 @@ def test_the_late_answer_to_our_write_does_not_revive_a_deleted_object(play):
         answer = await scene.edit("a", value="ours")
         await scene.api.delete(f"{scene.path}/a")
         await until(lambda: not scene.values)
-        scene.mirror.update(answer)
+        scene.informer.update(answer)
         assert scene.values == []
 
     play(scenario, "a")
@@ -188,7 +188,7 @@ def test_writing_to_an_object_that_has_left_the_selector_makes_no_ghost(play):
     async def scenario(scene, until):
         scene.line.passes = asyncio.Queue()
         await scene.leave_selector("a")
-        scene.mirror.update(await scene.edit("a", value="ours"))
+        scene.informer.update(await scene.edit("a", value="ours"))
         await scene.line.let_through(until)
         assert scene.values == []
 
@@ -196,16 +196,16 @@ def test_writing_to_an_object_that_has_left_the_selector_makes_no_ghost(play):
 
 
 class Troubled:
-    """A mirror of Nodes whose watches get `answer()` for as long as that is set."""
+    """An informer of Nodes whose watches get `answer()` for as long as that is set."""
 
     def __init__(self, answer):
         self.answer, self.server, self.changes = answer, Server(), []
         self.server.meddle = self._meddle
-        self.mirror = Mirror(self.server.api("a"), NODES, name_of, self._note)
-        self._task = asyncio.create_task(self.mirror.run())
+        self.informer = Informer(self.server.api("a"), NODES, name_of, self._note)
+        self._task = asyncio.create_task(self.informer.run())
 
     def _note(self):
-        self.changes.append((self.mirror.synced, self.mirror.values()))
+        self.changes.append((self.informer.synced, self.informer.values()))
 
     def _meddle(self, request):
         assert len(self.server.requests) < 1000, "it spins"
@@ -259,7 +259,7 @@ async def test_a_watch_is_resumed_ever_later_and_with_no_further_list(trouble):
     scene.server.put(NODES, {"metadata": {"name": "missed"}})
     await scene.run(200)
     assert scene.changes == [(True, ())]
-    assert not scene.mirror.synced
+    assert not scene.informer.synced
     for pause, least in zip(scene.pauses, [1, 2, 4, 8, 16, 16, 16, 16], strict=False):
         assert least <= pause <= 1.5 * least + 0.01
     assert len({round(pause, 3) for pause in scene.pauses[4:]}) > 2
@@ -267,7 +267,7 @@ async def test_a_watch_is_resumed_ever_later_and_with_no_further_list(trouble):
     scene.answer = None
     await scene.run(26)
 
-    # What was missed comes before the mirror is believed again.
+    # What was missed comes before the informer is believed again.
     assert scene.changes[1:] == [(False, ("missed",)), (True, ("missed",))]
     assert scene.lists == 1
 
@@ -306,7 +306,7 @@ async def test_a_version_that_has_expired_in_a_long_outage_is_replaced_at_once()
     answers = iter([stream({"code": 410})])
     scene.answer = lambda: next(answers, None)
     await scene.run(30)
-    assert (scene.mirror.synced, scene.lists, scene.pauses[-1] < 2) == (True, 2, True)
+    assert (scene.informer.synced, scene.lists, scene.pauses[-1] < 2) == (True, 2, True)
 
 
 @in_virtual_time

@@ -15,7 +15,7 @@ from reslice.planning.sharing.allotment import Allotments
 from reslice.planning.snapshot import Snapshot
 
 
-class Memory:
+class PlanCache:
     def __init__(self) -> None:
         self._policies: tuple[Policy, ...] = ()
         self._rulebook = Rulebook(None)

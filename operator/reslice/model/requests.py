@@ -32,7 +32,7 @@ class Need(NamedTuple):
     """In percent of that device. 0: no limit."""
 
 
-class Ask(Record):
+class ContainerRequest(Record):
     """One container's request. Memory and cores are meant for each of its devices."""
 
     container: str = Field(max_length=63)
@@ -89,8 +89,8 @@ class GpuFilter(Record):
 ANY_GPU = GpuFilter()
 
 
-class Wish(Record):
-    asks: tuple[Ask, ...] = Field(min_length=1, max_length=MAX_ASKS)
+class MemoryRequest(Record):
+    asks: tuple[ContainerRequest, ...] = Field(min_length=1, max_length=MAX_ASKS)
     """In the order of the pod's containers."""
     gpus: GpuFilter = Field(default_factory=lambda: ANY_GPU)
     volcano: bool = False
@@ -103,19 +103,19 @@ class Wish(Record):
         return all("/" in name and requests.get(name) == n for name, n in totals.items())
 
 
-def encode_wish(wish: Wish, written: Mapping[str, Mapping[str, str]]) -> str:
+def encode_wish(wish: MemoryRequest, written: Mapping[str, Mapping[str, str]]) -> str:
     """`written` holds each container's limits as they were typed. It is only for people."""
     stored = {"written": written, **wish.model_dump(mode="json", exclude_defaults=True)}
     return json.dumps(stored, separators=(",", ":"))
 
 
-def decode_wish(text: str | None) -> Wish | None:
+def decode_wish(text: str | None) -> MemoryRequest | None:
     return _decode(text) if text and len(text) <= MAX_WISH else None
 
 
 @lru_cache(maxsize=1024)
-def _decode(text: str) -> Wish | None:
+def _decode(text: str) -> MemoryRequest | None:
     try:
-        return Wish.model_validate_json(text)
+        return MemoryRequest.model_validate_json(text)
     except ValueError:
         return None

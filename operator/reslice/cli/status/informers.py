@@ -15,7 +15,7 @@ from reslice.cli.inputs.connection import refusal
 from reslice.cli.inputs.inventory import KINDS, Inventory
 from reslice.cli.inputs.live import OPTIONAL, RIGHTS
 from reslice.kube.api import BUDGETS, NODES, PODS, UNFINISHED, Api, ApiError, namespaced
-from reslice.kube.mirror import Mirror
+from reslice.kube.informer import Informer
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import MigMode
@@ -36,7 +36,7 @@ class _RefusedError(Exception):
 
 
 class _Impatient(Api):
-    """A Mirror would answer any refusal by trying again for ever."""
+    """An Informer would answer any refusal by trying again for ever."""
 
     has_answered = False
 
@@ -66,22 +66,22 @@ class _Impatient(Api):
             raise
 
 
-class Mirrors:
+class Informers:
     def __init__(self, connection: client.ApiClient, on_change: Callable[[], None]) -> None:
         self._api, self._host = _Impatient(connection), connection.configuration.host
         self._on_change = on_change
-        self._mirrors: dict[str, Mirror[Any]] = {}
+        self._informers: dict[str, Informer[Any]] = {}
         self._refused: dict[str, int] = {}
         """The status with which each optional kind was last refused."""
 
     @property
     def synced(self) -> bool:
-        mirrors = self._mirrors
-        return all(k in self._refused or (k in mirrors and mirrors[k].synced) for k in _PATHS)
+        informers = self._informers
+        return all(k in self._refused or (k in informers and informers[k].synced) for k in _PATHS)
 
     async def run(self) -> None:
         # The screen says when the connection is lost.
-        log = logging.getLogger(Mirror.__module__)
+        log = logging.getLogger(Informer.__module__)
         log.setLevel(logging.ERROR)
         try:
             await asyncio.gather(*map(self._keep, _PATHS))
@@ -91,10 +91,10 @@ class Mirrors:
     async def _keep(self, kind: str) -> None:
         query = {"fieldSelector": _SELECTORS[kind]} if kind in _SELECTORS else {}
         while True:
-            mirror = Mirror(self._api, _PATHS[kind], _lenient(kind), self._on_change, **query)
-            self._mirrors[kind] = mirror
+            informer = Informer(self._api, _PATHS[kind], _lenient(kind), self._on_change, **query)
+            self._informers[kind] = informer
             try:
-                await mirror.run()
+                await informer.run()
             except _RefusedError as refused:
                 if kind in _REQUIRED:
                     raise ClusterError(refusal(refused.error, self._host, RIGHTS)) from None
@@ -104,14 +104,14 @@ class Mirrors:
 
     def cluster(self) -> Cluster:
         inventory = Inventory()
-        for kind, mirror in self._mirrors.items():
-            values = mirror.values()
+        for kind, informer in self._informers.items():
+            values = informer.values()
             inventory.warnings += [value for value in values if isinstance(value, str)]
             inventory.adopt(kind, [value for value in values if not isinstance(value, str)])
-            if self._refused.get(kind) == HTTPStatus.FORBIDDEN and not mirror.synced:
+            if self._refused.get(kind) == HTTPStatus.FORBIDDEN and not informer.synced:
                 inventory.note_forbidden(_PATHS[kind])
-        inventory.listed = {kind for kind, mirror in self._mirrors.items() if mirror.synced}
-        inventory.has_all_budgets = self._mirrors[BUDGET_KIND].synced
+        inventory.listed = {kind for kind, informer in self._informers.items() if informer.synced}
+        inventory.has_all_budgets = self._informers[BUDGET_KIND].synced
         return cluster_of(inventory, MigMode.KEEP, time.time())
 
 

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from typing import Generic, TypeVar
 
 from reslice.kube.api import Api, ApiError
-from reslice.kube.backoff import RECONNECTING
+from reslice.model.backoff import RECONNECTING
 from reslice.model.records import Json
 
 BACKLOG_SECONDS = 1
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 
-class Mirror(Generic[_T]):
+class Informer(Generic[_T]):
     """Keeps `parse(object)` for each object, except where that is None."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Mirror(Generic[_T]):
     async def catch_up(self, **query: object) -> None:
         """Be unsynced until the watch has brought all that this list shows now.
 
-        The list must select nothing that the mirror does not, or its event would never come.
+        The list must select nothing that the informer does not, or its event would never come.
         """
         newest = 0
         async for page in self._api.pages(self._path, **query):
