@@ -13,7 +13,7 @@ from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.collector import collector_paused
 from reslice.planning.setbacks import Setback
-from reslice.planning.sharing.stock import ShareGrant
+from reslice.planning.sharing.grants import ShareGrant
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,7 @@ from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.decisions import Eviction, Placement, Plan, Verdict, devices_text
 from reslice.planning.sharing.demand import wanted_by
-from reslice.planning.sharing.stock import ShareGrant
+from reslice.planning.sharing.grants import ShareGrant
 
 SHOWN_PER_REASON = 5
 

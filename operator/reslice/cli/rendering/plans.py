@@ -26,7 +26,7 @@ from reslice.planning.decisions import (
 from reslice.planning.explaining.conditions import table_warnings
 from reslice.planning.explaining.sharing_status import SharingReview
 from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
-from reslice.planning.sharing.stock import ShareGrant
+from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Snapshot
 
 SHOWN_CAUSES = 12

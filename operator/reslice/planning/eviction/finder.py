@@ -27,7 +27,7 @@ from reslice.planning.memo import Memo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.regions import closing
-from reslice.planning.sharing.seating import suited
+from reslice.planning.sharing.grants import suitable_gpus
 from reslice.planning.snapshot import Snapshot
 
 STEPS = 30_000
@@ -187,7 +187,9 @@ class Finder:
         enables = survey.policy.spec.mig_mode == MigMode.ENABLE
         return {
             gpu: space
-            for gpu, space in suited(pod.memory_request, survey.node, site.pool, spaces).items()
+            for gpu, space in suitable_gpus(
+                pod.memory_request, survey.node, site.pool, spaces
+            ).items()
             if survey.policy.spec.covers(gpu)
             and (site.name, gpu) not in self.spoken_for
             and (site.name, gpu) not in failed

@@ -102,7 +102,7 @@ def _place(
     site, spaces, pool = choice.site, choice.site.spaces, choice.site.pool
     if filters:
         filters.assume(pod, site.position)
-    site.pool = pool.taking(choice.portions) if choice.portions else pool
+    site.pool = pool.with_grants(choice.portions) if choice.portions else pool
     board.rearrange(site, taking(spaces, choice.fit.slices))
     fits = _place(board, pods[1:], nodes, filters, steps)
     site.pool = pool

@@ -164,7 +164,7 @@ def _turn_mig_on(site: Site) -> str:
         return "turning it on would need a reboot"
     if survey.policy.spec.mig_mode == MigMode.KEEP:
         return f"set migMode: Enable in policy {survey.policy.name}"
-    if all(WHOLE.profile in site.pool.fresh.get(gpu, ()) for gpu in survey.switched_off):
+    if all(WHOLE.profile in site.pool.when_idle.get(gpu, ()) for gpu in survey.switched_off):
         return "a SharingPolicy shares them whole, so only migMode: Auto turns it on"
     return "it is turned on once a GPU is idle"
 

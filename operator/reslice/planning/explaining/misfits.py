@@ -2,10 +2,8 @@
 
 from copy import copy
 
-from reslice.model.layouts import Slice, in_order
-from reslice.model.profiles import kind_of
 from reslice.model.reasons import Reason
-from reslice.model.requests import ContainerRequest, MemoryRequest
+from reslice.model.requests import MemoryRequest
 from reslice.model.text import counted, listed
 from reslice.planning.decisions import devices_text
 from reslice.planning.explaining.findings import (
@@ -19,8 +17,7 @@ from reslice.planning.explaining.shortages import shortage
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Request
 from reslice.planning.placing.choices import choice_on
-from reslice.planning.sharing.seating import Seater, suited, suits
-from reslice.planning.sharing.stock import Claim, Picker
+from reslice.planning.sharing.grants import suitable_gpus, suits, why_no_device
 
 SHOWN_DEVICES = 4
 
@@ -36,7 +33,7 @@ def misfit(room: Room, request: Request, wish: MemoryRequest) -> Finding:
     if room.holds and (choice := choice_on(site, dict(request), room.open, wish)):
         return held_for_another(site, choice.fit.slices)
     narrowed = copy(site)
-    narrowed.spaces = suited(wish, node, site.pool, site.spaces)
+    narrowed.spaces = suitable_gpus(wish, node, site.pool, site.spaces)
     if found := _crowded(narrowed, wish):
         return found
     is_suited = any(suits(wish, gpu, site.pool) for gpu in node.status.gpus)
@@ -48,44 +45,22 @@ def misfit(room: Room, request: Request, wish: MemoryRequest) -> Finding:
     return shortage(Room(narrowed), request)
 
 
-def _crowded(site: Site, wish: MemoryRequest) -> Finding | None:
-    """What the shared devices say against the first container that finds too few."""
-    seater = site.survey.seater
-    claim = Claim(site.spaces, site.pool)
-    for ask in (ask for ask in wish.asks if kind_of(ask.resource) in site.pool.kinds):
-        if not (
-            after := seater.for_container(claim, Picker(kind_of(ask.resource)), ask, wish.volcano)
-        ):
-            return _objections(seater, claim, ask, wish.volcano)
-        claim = after
-    return None
-
-
-def _objections(
-    seater: Seater, claim: Claim, ask: ContainerRequest, volcano: bool
-) -> Finding | None:
-    pool, kind = claim.pool, kind_of(ask.resource)
-    places = [
-        place
-        for index, space in claim.spaces.items()
-        for place in (Slice(index, instance) for instance in in_order(space.layout))
-        if pool.stock(place).kind == kind and (place in pool.opened or place.instance in space.idle)
-    ]
-    if not places:
+def _crowded(site: Site, request: MemoryRequest) -> Finding | None:
+    """Words what the shared devices say against the first container that finds too few."""
+    crowding = why_no_device(site.spaces, site.pool, request)
+    if crowding is None:
         return None
-    rooms = {place: seater.occupancy(pool, place) for place in places}
-    could_grow = any(space.carvable for space in claim.spaces.values())
-    if could_grow or sum(not room.device.unfitness(ask) for room in rooms.values()) >= ask.count:
+    needed, objections, large_enough = crowding
+    if large_enough >= needed or any(gpu.carvable for gpu in site.spaces.values()):
         reason, remedy = Reason.FULL, "end pods that share them, or ask for less"
     else:
         reason, remedy = Reason.TOO_LARGE, "create the pod anew, or ask for less"
 
     def words() -> Words:
-        causes = {place: room.objection(ask, volcano) for place, room in rooms.items()}
-        against = [f"{devices_text([place])} {cause}" for place, cause in causes.items() if cause]
+        against = [f"{devices_text([place])} {why}" for place, why in objections.items() if why]
+        devices = counted(len(objections), "shared device")
         text = (
-            f"has room on {len(places) - len(against)} of {counted(len(places), 'shared device')}, "
-            f"and the pod needs {ask.count}"
+            f"has room on {len(objections) - len(against)} of {devices}, and the pod needs {needed}"
         )
         return Words(f"{text}: {listed(against, SHOWN_DEVICES, '; ')}" if against else text, remedy)
 

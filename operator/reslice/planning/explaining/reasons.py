@@ -271,7 +271,7 @@ def _named(site: Site, piece: Slice, reader: Pod) -> str:
     name = devices_text([piece])
     if site.survey.is_faulty(piece):
         return f"{name} (faulty)"
-    if (stock := site.pool.opened.get(piece)) and stock.total > 1:
+    if (stock := site.pool.in_use.get(piece)) and stock.total > 1:
         return f"{name} ({stock.total - stock.free} of {stock.total} shares taken)"
     holder = _holder(site, piece)
     if holder is None:

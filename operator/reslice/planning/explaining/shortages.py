@@ -25,8 +25,7 @@ from reslice.planning.nodes.ownership import UNMANAGED
 from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Request
 from reslice.planning.placing.choices import Choice, choice_on
-from reslice.planning.sharing.seating import suited
-from reslice.planning.sharing.stock import SharedDevice
+from reslice.planning.sharing.grants import SharedDevice, suitable_gpus
 
 _PASSING = (Lock.SETTLING, Lock.FAILED)
 _ALL_LOCKS = (*_PASSING, Lock.POLICY, Lock.REBOOT)
@@ -52,7 +51,7 @@ def shortage(room: Room, request: Request) -> Finding:
     site, wanted = room.site, dict(request)
     if site.survey.outage:
         return lack_of_room(room, request)
-    if site.pool.fresh and (found := _only_in_shares(site, wanted)):
+    if site.pool.when_idle and (found := _only_in_shares(site, wanted)):
         return found
     if all(is_slice(kind) and kind not in site.pool.kinds for kind in wanted):
         passing = _mode_in_the_way(site, wanted, site.spaces, _PASSING)
@@ -77,7 +76,7 @@ def _only_in_shares(site: Site, wanted: Wanted) -> Finding | None:
     for kind in wanted:
         renamed = {
             index: fresh[kind].kind
-            for index, fresh in site.pool.fresh.items()
+            for index, fresh in site.pool.when_idle.items()
             if kind in fresh and fresh[kind].kind != kind
         }
         if not renamed:
@@ -108,13 +107,14 @@ def could_ever_hold(site: Site, pod: Pod) -> bool:
         return False
     emptied = _unlocked(site, {i: _emptied(gpu) for i, gpu in site.spaces.items()}, _PASSING)
     return (
-        _fits_if(site, pod.slices, suited(pod.memory_request, node, site.pool, emptied)) is not None
+        _fits_if(site, pod.slices, suitable_gpus(pod.memory_request, node, site.pool, emptied))
+        is not None
     )
 
 
 def _fits_if(site: Site, wanted: Wanted, emptied: Gpus) -> Choice | None:
     vacant = Site(site.position, site.survey)
-    vacant.debt, vacant.pool = {}, site.pool._replace(opened={})
+    vacant.debt, vacant.pool = {}, site.pool.emptied()
     return choice_on(vacant, wanted, emptied)
 
 
@@ -187,7 +187,7 @@ def _never(site: Site, wanted: Wanted, emptied: Gpus) -> Finding:
     emptied = _unlocked(site, emptied, _ALL_LOCKS)
     kind = next((k for k in wanted if not _fits_if(site, {k: wanted[k]}, emptied)), "")
     limit = f"it has {counted(len(survey.node.status.gpus), 'GPU')}"
-    if stocks := site.pool.samples(kind):
+    if stocks := site.pool.devices_of(kind):
         if any(stock.by_memory for stock in stocks):
             limit = f"a device has at most {counted(max(s.total for s in stocks), 'share')}"
             if not any(stock.may_split for stock in stocks):
@@ -228,8 +228,8 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
         place: stock
         for index, gpu in site.spaces.items()
         for place in map(partial(Slice, index), in_order(gpu.layout))
-        if (stock := site.pool.stock(place)).kind == kind
-        and (place in site.pool.opened or place.instance in gpu.idle)
+        if (stock := site.pool.device(place)).kind == kind
+        and (place in site.pool.in_use or place.instance in gpu.idle)
     }
     for index, gpu in site.spaces.items():
         unshared = (i for i in in_order(gpu.taken) if i.profile == kind not in gpu.traits.shared)
@@ -244,7 +244,7 @@ def _no_shares(site: Site, kind: str, count: int) -> Finding:
         text += f", but no one device has more than {max(free)}"
     elif is_scattered:
         text += f", each on a device of its own, but they are on {counted(len(free), 'device')}"
-    sources = [(gpu, p) for i, gpu in site.spaces.items() for p in site.pool.sources(i, kind)]
+    sources = [(gpu, p) for i, gpu in site.spaces.items() for p in site.pool.profiles_for(i, kind)]
     if any(gpu.carvable and p in gpu.rules.placements for gpu, p in sources):
         text += ". It has no room to carve more"
     if others:
@@ -262,7 +262,7 @@ def _in_other_use(site: Site, kind: str, stocks: Collection[Slice]) -> tuple[Sli
     return tuple(
         place
         for index, gpu in site.spaces.items()
-        if WHOLE.profile in site.pool.sources(index, kind)
+        if WHOLE.profile in site.pool.profiles_for(index, kind)
         for place in map(partial(Slice, index), in_order(gpu.taken))
         if place not in stocks
     )

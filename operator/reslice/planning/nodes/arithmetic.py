@@ -14,7 +14,7 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX, resource_of
 from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.sharing.demand import wanted_by
-from reslice.planning.sharing.stock import SharePool
+from reslice.planning.sharing.grants import SharePool
 
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
 
@@ -123,6 +123,6 @@ def _uncovered_requests(
     for profile, count in nameless.items():
         if (allocatable := node.allocatable.get(resource_of(profile))) is not None:
             nameless[profile] = min(count, max(allocatable - offered[profile], 0))
-    for stock in pool.opened.values():
+    for stock in pool.in_use.values():
         nameless[stock.kind] += stock.total - stock.free
     return sum(asked.values(), Counter[str]()) - nameless

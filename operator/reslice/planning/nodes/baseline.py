@@ -23,7 +23,7 @@ from reslice.planning.nodes.jams import Failures, failures_now, is_ignored
 from reslice.planning.nodes.modes import IGNORED, course_of, stored_rests
 from reslice.planning.nodes.progress import in_flight
 from reslice.planning.sharing.allotment import Allotment
-from reslice.planning.sharing.stock import NO_SHARES, pool_of
+from reslice.planning.sharing.grants import NO_SHARES, pool_of
 
 _NO_MIG = rules_for(Grid(), None)
 
@@ -76,7 +76,7 @@ class Baseline:
         self._add_gpus(rulebook)
         if allotment.rules or node.status.shares:
             self.pool = pool_of(node, allotment.rules, self._spaces)
-        if self.pool.fresh or self.auto_gpus:
+        if self.pool.when_idle or self.auto_gpus:
             self._add_traits()
 
     def _add_gpus(self, rulebook: Rulebook) -> None:
@@ -192,7 +192,7 @@ class Baseline:
         free = [index for index, gpu in self._spaces.items() if WHOLE in gpu.idle]
         order = least_missed(links, free) if self.auto_gpus and all(links.values()) else []
         for index, gpu in self._spaces.items():
-            shared = frozenset(self.pool.fresh.get(index, ()))
+            shared = frozenset(self.pool.when_idle.get(index, ()))
             worth = order.index(index) if index in order else 0
             self._spaces[index] = gpu.but(traits=Traits(gpu.traits.lock, shared, worth))
 

@@ -7,7 +7,7 @@ from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.reservations import Reservation
 from reslice.planning.nodes.survey import Survey
-from reslice.planning.sharing.seating import suited
+from reslice.planning.sharing.grants import suitable_gpus
 
 _T = TypeVar("_T")
 _NO_SLICES: frozenset[Slice] = frozenset()
@@ -49,9 +49,9 @@ class Site:
 
     def is_choosy(self, pod: Pod) -> bool:
         """Whether some GPUs here will not do for it, which the scheduler cannot know."""
-        return len(suited(pod.memory_request, self.survey.node, self.pool, self.spaces)) < len(
-            self.spaces
-        )
+        return len(
+            suitable_gpus(pod.memory_request, self.survey.node, self.pool, self.spaces)
+        ) < len(self.spaces)
 
     def with_spares(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
         """What must be idle here before the scheduler sees room for `wanted`."""

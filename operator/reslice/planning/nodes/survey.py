@@ -20,8 +20,12 @@ from reslice.planning.nodes.baseline import Baseline, Givens
 from reslice.planning.nodes.modes import turning_points
 from reslice.planning.nodes.ownership import UNMANAGED
 from reslice.planning.nodes.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
-from reslice.planning.sharing.seating import Seater, assigned_places, with_assignments
-from reslice.planning.sharing.stock import Claim, Picker
+from reslice.planning.sharing.grants import (
+    ShareFit,
+    assigned_devices,
+    count_assignments,
+    grant_spares,
+)
 
 OTHER_PLUGIN = "another GPU device plugin serves it"
 NO_PLACEHOLDER = "no idle device can be withdrawn, since a placeholder pod would be refused"
@@ -68,8 +72,8 @@ class Survey(Baseline):
         census = census_of(bound)
         self.spare = spare_of(node, census)
         if wishful := [pod for pod in bound if pod.memory_request]:
-            seated = with_assignments(self.seater, wishful, Claim(self._spaces, self.pool))
-            self.wishful, self._spaces, self.pool = wishful, dict(seated.spaces), seated.pool
+            seated = count_assignments(node, wishful, self._spaces, self.pool)
+            self.wishful, self._spaces, self.pool = wishful, dict(seated.gpus), seated.pool
         self.owed = owed_to_bound_pods(
             node, bound, census, self._spaces, self.pool, self.is_impaired
         )
@@ -100,21 +104,19 @@ class Survey(Baseline):
         meant = {piece: r.uid in ours for r in self.node.spec.reservations for piece in r.slices}
         # A reservation ends with the bind, which is before the agent names the holder.
         unnamed = (pod for pod in self.wishful if pod.key not in self.holders.values())
-        meant |= {piece: True for pod in unnamed for _, piece in assigned_places(pod, self.node)}
+        meant |= {piece: True for pod in unnamed for piece in assigned_devices(pod, self.node)}
         busiest_first = dict(sorted(self._spaces.items(), key=lambda gpu: -len(gpu[1].taken)))
         debt = Counter({kind: n for kind, n in self.owed.items() if kind not in self.pool.kinds})
         slices = self.idle_slices(busiest_first, debt, meant)
         debt -= Counter(instance.profile for _, instance in slices)
-        claim = Claim(taking(self._spaces, slices), self.pool)
+        claim = ShareFit(taking(self._spaces, slices), self.pool)
         for kind in sorted(self.pool.kinds.intersection(self.owed)):
-            picker = Picker(kind, may_carve=False, meant=[p for p in meant if meant[p]])
-            claim, debt[kind] = picker.spares(claim, self.owed[kind])
-        self.set_aside = [*slices, *(portion.place for portion in claim.portions)]
-        self.spaces, self.pool, self.debt = claim.spaces, claim.pool, +debt
-
-    @cached_property
-    def seater(self) -> Seater:
-        return Seater(self.node, self.allotment.rules)
+            theirs = [place for place in meant if meant[place]]
+            claim, debt[kind] = grant_spares(
+                claim, kind, self.owed[kind], may_carve=False, prefer=theirs
+            )
+        self.set_aside = [*slices, *(portion.place for portion in claim.grants)]
+        self.spaces, self.pool, self.debt = claim.gpus, claim.pool, +debt
 
     @cached_property
     def contenders(self) -> list[Pod]:

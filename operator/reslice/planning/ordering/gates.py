@@ -20,7 +20,7 @@ from reslice.planning.ordering.scouts import send_scouts
 from reslice.planning.placing.board import Board
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.elsewhere import Elsewhere
-from reslice.planning.sharing.seating import assigned_places, assignment_of
+from reslice.planning.sharing.grants import assigned_devices, assignment_of
 from reslice.planning.snapshot import Snapshot
 
 
@@ -66,7 +66,7 @@ def _is_on_offer(site: Site, place: Slice) -> bool:
     """A device that awaits its shape would leave the scheduler counting the shares of others."""
     if not site.survey.pool.is_shared(place):
         return True
-    stock = site.pool.stock(place)
+    stock = site.pool.device(place)
     tally = site.survey.node.status.shares.get(place.gpu, {}).get(place.instance)
     return tally is not None and (tally.resource, tally.total) == (
         resource_of(stock.kind),
@@ -100,7 +100,7 @@ def _corrections(site: Site) -> Iterator[Release]:
         # Only one of the pods that share a device is named as its holder.
         unshared = Counter(s.instance.resource for s in held if not site.pool.is_shared(s))
         is_known = pod.admitted and unshared == asked
-        recorded = {place for _, place in assigned_places(pod, survey.node)}
+        recorded = set(assigned_devices(pod, survey.node))
         if pod.memory_request and is_known and recorded != set(held):
             assignment = assignment_of(pod.memory_request, survey.node, held, ())
             yield Release(pod, "it holds other devices", site.name, assignment)

@@ -17,7 +17,7 @@ from reslice.planning.gpus.spaces import CREATED, DESTROYED, SWITCHED, GpuInfo
 from reslice.planning.nodes.sites import Site
 from reslice.planning.ordering.forecasts import TYPICAL_SECONDS, Forecast
 from reslice.planning.placing.choices import Choice
-from reslice.planning.sharing.seating import suited
+from reslice.planning.sharing.grants import suitable_gpus
 
 # Penalties. Their ratios were tuned on synthetic traces, and matter little within a factor of two.
 STRANDED_COMPUTE = 10
@@ -62,7 +62,9 @@ def _rated(
     pod: Pod, site: Site, forecast: Forecast
 ) -> Iterator[tuple[bool, float, Site, int, _Way]]:
     (profile,), own = pod.slices, pod.duration or TYPICAL_SECONDS
-    for gpu, space in suited(pod.memory_request, site.survey.node, site.pool, site.spaces).items():
+    for gpu, space in suitable_gpus(
+        pod.memory_request, site.survey.node, site.pool, site.spaces
+    ).items():
         if not (ways := _ways(space, profile)):
             continue
         stays = forecast.stays(site, gpu)

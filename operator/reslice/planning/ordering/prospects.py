@@ -16,7 +16,7 @@ from reslice.planning.ordering.forecasts import NAMELESS, Forecast
 from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.holds import nearest_first
 from reslice.planning.placing.regions import is_holdable, slots_of
-from reslice.planning.sharing.seating import suited
+from reslice.planning.sharing.grants import suitable_gpus
 
 NODES_COMPARED = 24
 IDLE_WEIGHT = 0.1
@@ -93,7 +93,7 @@ class Prospector:
         self, site: Site, pod: Pod, most_idle: float, among: Sequence[Slice] | None
     ) -> Prospect | None:
         spaces, wanted = (
-            suited(pod.memory_request, site.survey.node, site.pool, site.spaces),
+            suitable_gpus(pod.memory_request, site.survey.node, site.pool, site.spaces),
             pod.slices,
         )
         is_single = sum(wanted.values()) == 1

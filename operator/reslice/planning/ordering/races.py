@@ -40,7 +40,7 @@ class Races:
             or any(_may_be_leaving(site, place) for place in placement.slices)
             or (bool(named) and self._has_rivals(pod, site, named))
             or any(
-                site.pool.stock(share.place).free < self._unlocated(site, share.kind)
+                site.pool.device(share.place).free < self._unlocated(site, share.kind)
                 for share in placement.shares
             )
         )

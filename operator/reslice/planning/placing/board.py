@@ -19,7 +19,7 @@ from reslice.planning.nodes.sites import Site, nodes_of
 from reslice.planning.nodes.survey import Survey
 from reslice.planning.placing.choices import Choice, choice_on, well_connected
 from reslice.planning.placing.queues import Rank, rank, rank_in_line
-from reslice.planning.sharing.stock import ShareGrant
+from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Snapshot
 
 NODES_COMPARED = 4
@@ -222,10 +222,10 @@ class Board:
         """`slices` include the spares that the node needs."""
         self.filters.assume(pod, site.position)
         if site.debt:
-            paid = {site.pool.stock(piece).kind for piece in slices}
+            paid = {site.pool.device(piece).kind for piece in slices}
             site.debt = {p: count for p, count in site.debt.items() if p not in paid}
         if portions:
-            site.pool = site.pool.taking(portions)
+            site.pool = site.pool.with_grants(portions)
         self._set(site, taking(site.spaces, slices))
 
     def rearrange(self, site: Site, spaces: Gpus) -> None:

@@ -19,7 +19,7 @@ from reslice.planning.placing.draft import Draft
 from reslice.planning.placing.lapses import after_lapse
 from reslice.planning.setbacks import Theft, theft_key
 from reslice.planning.sharing.demand import request_text
-from reslice.planning.sharing.seating import assigned_places, assigned_portions
+from reslice.planning.sharing.grants import assigned_devices, assigned_grants
 
 RENEW_BELOW_SECONDS = 12
 """While a carve lasts, its pod keeps more time than the scheduler's longest back-off of 10 s."""
@@ -71,7 +71,7 @@ def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | Non
     if site.pool.kinds.isdisjoint(pod.slices) and not site.is_choosy(pod):
         return False
     survey = site.survey
-    places = {place: True for _, place in assigned_places(pod, survey.node)}
+    places = dict.fromkeys(assigned_devices(pod, survey.node), True)
     until = min(reserved[1].until, draft.new_expiry) if reserved and reserved[0] is site else 0
     choice, is_complete = idle_choice(site, pod, places, must_exist=True)
     # The agent's count can outrun the pod's own update, and its shares then seem taken.
@@ -79,7 +79,7 @@ def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | Non
     if not is_complete or (is_on_its_way and set(choice.fit.slices) != set(places)):
         if not places or not all(map(partial(_is_there, site, pod), places)):
             return False
-        portions = assigned_portions(pod, survey.seater, site.pool)
+        portions = assigned_grants(pod, survey.node, site.pool)
         choice = Choice(site, Fit(0, tuple(places)), tuple(portions))
     if until > draft.now:
         draft.board.place(pod, site, choice.fit.slices, choice.portions)
@@ -99,8 +99,8 @@ def _keep_seats(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | Non
 
 def _is_there(site: Site, pod: Pod, place: Slice) -> bool:
     space = site.spaces.get(place.gpu)
-    is_usable = space is not None and (place in site.pool.opened or place.instance in space.idle)
-    return is_usable and site.pool.stock(place).kind in pod.slices
+    is_usable = space is not None and (place in site.pool.in_use or place.instance in space.idle)
+    return is_usable and site.pool.device(place).kind in pod.slices
 
 
 def _honour_nomination(draft: Draft, pod: Pod, reserved: tuple[Site, Reservation] | None) -> bool:
@@ -156,7 +156,7 @@ def _resume(draft: Draft, pod: Pod, site: Site, reservation: Reservation) -> boo
     draft.board.place(pod, site, slices, portions)
     if len(reservation.slices) > len(slices):
         spares = (spare for spare in survey.set_aside if spare not in found)
-        slices += [spare for spare in spares if site.pool.stock(spare).kind in pod.slices]
+        slices += [spare for spare in spares if site.pool.device(spare).kind in pod.slices]
     switching = (is_switching(survey.node, piece.gpu, draft.now) for piece in slices)
     if (in_flight(survey.node) or any(switching)) and not all(map(survey.exists, slices)):
         if until - draft.now <= RENEW_BELOW_SECONDS:

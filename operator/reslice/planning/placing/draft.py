@@ -10,7 +10,7 @@ from reslice.planning.nodes.sites import Site
 from reslice.planning.placing.board import Board
 from reslice.planning.placing.choices import Choice
 from reslice.planning.setbacks import Lapses, Scouting, Theft
-from reslice.planning.sharing.stock import ShareGrant
+from reslice.planning.sharing.grants import ShareGrant
 
 RESERVATION_SECONDS = 20
 SEARCH_STEPS = 1600
@@ -93,6 +93,6 @@ def _without_spares(
         piece
         for profile, count in pod.slices.items()
         if profile not in site.pool.kinds
-        for piece in [s for s in slices if site.pool.stock(s).kind == profile][-count:]
+        for piece in [s for s in slices if site.pool.device(s).kind == profile][-count:]
     )
     return tuple(sorted([*own, *(portion.place for portion in shares)]))

@@ -10,7 +10,7 @@ from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.fitting import compute_of, largest_first
 from reslice.planning.gpus.spaces import GpuInfo, Gpus, Lock
 from reslice.planning.nodes.sites import Site
-from reslice.planning.sharing.seating import suited
+from reslice.planning.sharing.grants import suitable_gpus
 
 
 class Region(NamedTuple):
@@ -60,7 +60,7 @@ def _can_clear(site: Site, piece: Slice) -> bool:
 def best_region(site: Site, pod: Pod, most: float, drainable: Set[str]) -> Region | None:
     """A place for each slice, behind at most `most` pods of drainable profiles."""
     wanted, region = pod.slices, Region(0, 0, ())
-    spaces = suited(pod.memory_request, site.survey.node, site.pool, site.spaces)
+    spaces = suitable_gpus(pod.memory_request, site.survey.node, site.pool, site.spaces)
     slices = {profile: count for profile, count in wanted.items() if profile != WHOLE.profile}
     if not site.survey.profiles.issuperset(slices) or wanted.get(WHOLE.profile, 0) > len(spaces):
         return None

@@ -11,11 +11,11 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
 from reslice.model.requests import ALL_CORES, ANY_GPU, ContainerRequest, MemoryRequest, Need
-from reslice.model.shares import Rule, memory_of, rule_for, shape_of
+from reslice.model.shares import memory_of, rule_for, shape_of
 from reslice.planning.gpus.spaces import Gpus
 from reslice.planning.memo import Memo
 from reslice.planning.sharing.occupancy import Device, Occupancy, occupancy
-from reslice.planning.sharing.stock import NO_LOAD, Claim, Picker, ShareGrant, SharePool
+from reslice.planning.sharing.stock import NO_LOAD, Picker, ShareFit, ShareGrant, SharePool
 
 
 def suits(wish: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
@@ -29,7 +29,7 @@ def suits(wish: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
     return wish.gpus.allows(gpu)
 
 
-def suited(wish: MemoryRequest | None, node: Node, pool: SharePool, spaces: Gpus) -> Gpus:
+def suitable_gpus(wish: MemoryRequest | None, node: Node, pool: SharePool, spaces: Gpus) -> Gpus:
     if wish is None:
         return spaces
     if wish.gpus is ANY_GPU and all(kind_of(ask.resource) in pool.kinds for ask in wish.asks):
@@ -41,12 +41,11 @@ def suited(wish: MemoryRequest | None, node: Node, pool: SharePool, spaces: Gpus
 class Seater:
     """Seats containers on the shared devices of one node."""
 
-    def __init__(self, node: Node, rules: Sequence[Rule]) -> None:
-        self.node, self._rules = node, rules
-        self._gpus = {gpu.index: gpu for gpu in node.status.gpus}
+    def __init__(self, pool: SharePool) -> None:
+        self._rules, self._gpus = pool.rules, pool.models
         self._devices = Memo(self._device)
 
-    def for_pod(self, claim: Claim, picker: Picker, wish: MemoryRequest) -> Claim | None:
+    def for_pod(self, claim: ShareFit, picker: Picker, wish: MemoryRequest) -> ShareFit | None:
         """In the order of its containers. Failing that, tightly, as the webhook has sized it."""
         asks = [ask for ask in wish.asks if kind_of(ask.resource) == picker.kind]
         attempts = [(asks, False)]
@@ -54,7 +53,7 @@ class Seater:
             sizes = attrgetter("memory_percent", "memory_mib", "cores")
             attempts += [(sorted(asks, key=sizes, reverse=True), True), (asks, True)]
         for order, tightly in attempts:
-            after: Claim | None = claim
+            after: ShareFit | None = claim
             for ask in order:
                 after = after and self.for_container(after, picker, ask, wish.volcano, tightly)
             if after:
@@ -63,12 +62,12 @@ class Seater:
 
     def for_container(
         self,
-        claim: Claim,
+        claim: ShareFit,
         picker: Picker,
         ask: ContainerRequest,
         volcano: bool,
         tightly: bool = False,
-    ) -> Claim | None:
+    ) -> ShareFit | None:
         """Each of its devices is a different one."""
         chosen: set[Slice] = set()
         for _ in range(ask.count):
@@ -91,7 +90,7 @@ class Seater:
         return ShareGrant(place, kind_of(ask.resource), ask.shares, False, ask.container, need)
 
     def occupancy(self, pool: SharePool, place: Slice) -> Occupancy:
-        return occupancy(self._devices[place], pool.stock(place), pool.loads.get(place, NO_LOAD))
+        return occupancy(self._devices[place], pool.device(place), pool.loads.get(place, NO_LOAD))
 
     def _device(self, place: Slice) -> Device:
         gpu, rule = self._gpus[place.gpu], rule_for(self._rules, place)
@@ -112,46 +111,46 @@ def assigned_places(pod: Pod, node: Node) -> Iterator[tuple[ContainerRequest, Sl
                 yield ask, Slice(indices[seat.uuid], seat.place.instance)
 
 
-def assigned_portions(pod: Pod, seater: Seater, pool: SharePool) -> list[ShareGrant]:
+def assigned_portions(pod: Pod, node: Node, pool: SharePool) -> list[ShareGrant]:
     """Only those of devices that are shared under the name which the pod asks for."""
     return [
-        seater.portion(ask, place)
-        for ask, place in assigned_places(pod, seater.node)
-        if pool.is_shared(place) and pool.stock(place).kind == kind_of(ask.resource)
+        Seater(pool).portion(ask, place)
+        for ask, place in assigned_places(pod, node)
+        if pool.is_shared(place) and pool.device(place).kind == kind_of(ask.resource)
     ]
 
 
-def with_assignments(seater: Seater, bound: Sequence[Pod], claim: Claim) -> Claim:
+def with_assignments(node: Node, bound: Sequence[Pod], claim: ShareFit) -> ShareFit:
     """Count the bound pods' assignments, and those of their shares that the agent has not."""
     pool = claim.pool
-    portions = [p for pod in bound for p in assigned_portions(pod, seater, pool)]
-    portions += _unrecorded_portions(seater, bound, claim)
+    portions = [p for pod in bound for p in assigned_portions(pod, node, pool)]
+    portions += _unrecorded_portions(node, bound, claim)
     claim = claim._replace(pool=pool.loaded(portions))
     for place, load in claim.pool.loads.items():
-        stock, space = pool.stock(place), claim.spaces.get(place.gpu)
+        stock, space = pool.device(place), claim.gpus.get(place.gpu)
         uncounted = min(load.shares - (stock.total - stock.free), stock.free)
-        if uncounted > 0 and space and (place in pool.opened or place.instance in space.idle):
+        if uncounted > 0 and space and (place in pool.in_use or place.instance in space.idle):
             claim = claim.taking(ShareGrant(place, stock.kind, uncounted, True), 0)
     return claim
 
 
-def _unrecorded_portions(seater: Seater, bound: Sequence[Pod], claim: Claim) -> list[ShareGrant]:
+def _unrecorded_portions(node: Node, bound: Sequence[Pod], claim: ShareFit) -> list[ShareGrant]:
     """A pod that was bound without an assignment counts on each device that it may have."""
-    node, pool = seater.node, claim.pool
+    seater, pool = Seater(claim.pool), claim.pool
     strays = [pod for pod in bound if not any(assigned_places(pod, node))]
     if not (strays and pool.kinds):
         return []
-    unexplained = Counter({place: s.total - s.free for place, s in pool.opened.items()})
+    unexplained = Counter({place: s.total - s.free for place, s in pool.in_use.items()})
     for pod in (pod for pod in bound if pod.admitted):
-        for portion in assigned_portions(pod, seater, pool):
+        for portion in assigned_portions(pod, node, pool):
             unexplained[portion.place] -= portion.shares
-    idle = (Slice(gpu, i) for gpu, space in claim.spaces.items() for i in in_order(space.idle))
-    devices = [place for place in dict.fromkeys([*pool.opened, *idle]) if pool.is_shared(place)]
+    idle = (Slice(gpu, i) for gpu, space in claim.gpus.items() for i in in_order(space.idle))
+    devices = [place for place in dict.fromkeys([*pool.in_use, *idle]) if pool.is_shared(place)]
     portions = []
     for pod in strays:
         asks = pod.memory_request.asks if pod.memory_request else ()
         for ask in asks:
-            places = [p for p in devices if pool.stock(p).kind == kind_of(ask.resource)]
+            places = [p for p in devices if pool.device(p).kind == kind_of(ask.resource)]
             used = [p for p in places if pod.admitted and unexplained[p] >= ask.shares]
             held = [
                 p for p in used if node.status.holders.get(p.gpu, {}).get(p.instance) == pod.key

@@ -55,36 +55,41 @@ NO_LOAD = Load()
 class SharePool(NamedTuple):
     """The shared devices of one node. Never changed."""
 
-    fresh: Mapping[int, Mapping[str, SharedDevice]]
+    when_idle: Mapping[int, Mapping[str, SharedDevice]]
     """By GPU and profile, what an idle or a new device is offered as, where a rule shares it."""
-    opened: Mapping[Slice, SharedDevice]
+    in_use: Mapping[Slice, SharedDevice]
     """Devices of which a share is held or claimed. They are taken in their `GpuInfo`."""
     kinds: frozenset[str]
     loads: Mapping[Slice, Load] = MappingProxyType({})
+    rules: tuple[Rule, ...] = ()
+    models: Mapping[int, Gpu] = MappingProxyType({})
 
     def is_shared(self, place: Slice) -> bool:
-        return place in self.opened or place.instance.profile in self.fresh.get(place.gpu, ())
+        return place in self.in_use or place.instance.profile in self.when_idle.get(place.gpu, ())
 
-    def stock(self, place: Slice) -> SharedDevice:
+    def device(self, place: Slice) -> SharedDevice:
         """A device that no rule shares counts as one share of its own profile."""
         profile = place.instance.profile
-        fresh = self.fresh.get(place.gpu, {}).get(profile)
-        return self.opened.get(place) or fresh or SharedDevice(profile, 1, 1)
+        fresh = self.when_idle.get(place.gpu, {}).get(profile)
+        return self.in_use.get(place) or fresh or SharedDevice(profile, 1, 1)
 
-    def sources(self, gpu: int, kind: str) -> list[str]:
+    def profiles_for(self, gpu: int, kind: str) -> list[str]:
         """The profiles that this GPU would offer as `kind`."""
-        fresh = self.fresh.get(gpu, {})
+        fresh = self.when_idle.get(gpu, {})
         shared = [profile for profile, stock in fresh.items() if stock.kind == kind]
         return shared if kind in fresh else [*shared, kind]
 
-    def samples(self, kind: str) -> list[SharedDevice]:
-        fresh = (stock for stocks in self.fresh.values() for stock in stocks.values())
-        return [stock for stock in (*fresh, *self.opened.values()) if stock.kind == kind]
+    def devices_of(self, kind: str) -> list[SharedDevice]:
+        fresh = (stock for stocks in self.when_idle.values() for stock in stocks.values())
+        return [stock for stock in (*fresh, *self.in_use.values()) if stock.kind == kind]
 
-    def taking(self, portions: Sequence[ShareGrant]) -> "SharePool":
-        after = self._replace(opened=(opened := dict(self.opened)))
+    def emptied(self) -> "SharePool":
+        return self._replace(in_use={}, loads={})
+
+    def with_grants(self, portions: Sequence[ShareGrant]) -> "SharePool":
+        after = self._replace(in_use=(opened := dict(self.in_use)))
         for portion in portions:
-            stock = after.stock(portion.place)
+            stock = after.device(portion.place)
             opened[portion.place] = stock._replace(free=max(stock.free - portion.shares, 0))
         return after.loaded(portions)
 
@@ -111,12 +116,13 @@ def pool_of(node: Node, rules: tuple[Rule, ...], usable: Collection[int]) -> Sha
             is_squatted = instance != WHOLE and not tally.used  # By a process of no pod.
             if status.states[gpu].get(instance) == State.USED and not (is_draining or is_squatted):
                 kind, free = kind_of(tally.resource), max(tally.total - tally.used, 0)
-                like = next(iter(idle.samples(kind)), SharedDevice(kind, 0, 0))
-                meant = idle.stock(place := Slice(gpu, instance))
+                like = next(iter(idle.devices_of(kind)), SharedDevice(kind, 0, 0))
+                meant = idle.device(place := Slice(gpu, instance))
                 if meant.kind == kind and meant.by_memory and tally.total > meant.total:
                     free = 0  # The agent withholds shares that are smaller than pods now expect.
                 opened[place] = like._replace(free=free, total=min(tally.used, tally.total) + free)
-    return SharePool(idle.fresh, opened, idle.kinds.union(stock.kind for stock in opened.values()))
+    kinds = idle.kinds.union(stock.kind for stock in opened.values())
+    return idle._replace(in_use=opened, kinds=kinds)
 
 
 @lru_cache(maxsize=256)
@@ -138,24 +144,25 @@ def _idle_pool(
                     rule.placement == Packing.PACK,
                 )
     kinds = frozenset(stock.kind for stocks in fresh.values() for stock in stocks.values())
-    return SharePool(fresh, {}, kinds)
+    models = {index: Gpu(index, "", "", memory_mib, grid) for index, memory_mib, grid in gpus}
+    return SharePool(fresh, {}, kinds, {}, rules, models)
 
 
-class Claim(NamedTuple):
+class ShareFit(NamedTuple):
     """A node, after the portions so far were taken from it."""
 
-    spaces: Gpus
+    gpus: Gpus
     pool: SharePool
     cost: int = 0
-    portions: tuple[ShareGrant, ...] = ()
+    grants: tuple[ShareGrant, ...] = ()
 
-    def taking(self, portion: ShareGrant, cost: int) -> "Claim":
+    def taking(self, portion: ShareGrant, cost: int) -> "ShareFit":
         gpu, instance = portion.place
-        return Claim(
-            {**self.spaces, gpu: self.spaces[gpu].taking[instance]},
-            self.pool.taking([portion]),
+        return ShareFit(
+            {**self.gpus, gpu: self.gpus[gpu].taking[instance]},
+            self.pool.with_grants([portion]),
             self.cost + cost,
-            (*self.portions, portion),
+            (*self.grants, portion),
         )
 
 
@@ -169,9 +176,9 @@ class Picker(NamedTuple):
     meant: Collection[Slice] = ()
     """Devices to take first."""
 
-    def for_pod(self, claim: Claim, count: int) -> Claim | None:
+    def for_pod(self, claim: ShareFit, count: int) -> ShareFit | None:
         """As the agent hands them out, or it would refuse the pod."""
-        stocks = claim.pool.samples(self.kind)
+        stocks = claim.pool.devices_of(self.kind)
         amounts: list[_Amount] = [_one]
         if any(stock.by_memory for stock in stocks):
             sizes = sorted({s.total for s in stocks if s.total and count % s.total == 0})
@@ -180,17 +187,20 @@ class Picker(NamedTuple):
         complete = [after for after, missing in gathered if not missing]
         return min(complete, key=lambda after: after.cost // CREATED, default=None)
 
-    def spares(self, claim: Claim, count: int) -> tuple[Claim, int]:
+    def spares(self, claim: ShareFit, count: int) -> tuple[ShareFit, int]:
         """Any will do, since the scheduler only counts them. Also returns how many are missing."""
         return self._gather(claim, count, _any, True)
 
-    def _gather(self, claim: Claim, count: int, amount: _Amount, spare: bool) -> tuple[Claim, int]:
+    def _gather(
+        self, claim: ShareFit, count: int, amount: _Amount, spare: bool
+    ) -> tuple[ShareFit, int]:
         seen: set[Slice] = set()
         while count:
             offers = [
                 (self._preference(cost, place, stock), cost, place, shares)
                 for cost, place in self.devices(claim)
-                if place not in seen and (shares := amount(stock := claim.pool.stock(place), count))
+                if place not in seen
+                and (shares := amount(stock := claim.pool.device(place), count))
             ]
             if not offers:
                 break
@@ -200,13 +210,13 @@ class Picker(NamedTuple):
             count -= shares
         return claim, count
 
-    def devices(self, claim: Claim) -> Iterator[tuple[int, Slice]]:
-        for place, stock in claim.pool.opened.items():
-            gpu = claim.spaces.get(place.gpu) if stock.kind == self.kind and stock.free else None
+    def devices(self, claim: ShareFit) -> Iterator[tuple[int, Slice]]:
+        for place, stock in claim.pool.in_use.items():
+            gpu = claim.gpus.get(place.gpu) if stock.kind == self.kind and stock.free else None
             if gpu and not gpu.closed & gpu.rules.masks[place.instance]:
                 yield gpu.troubled * TROUBLED, place
-        for index, gpu in claim.spaces.items():
-            for profile in claim.pool.sources(index, self.kind):
+        for index, gpu in claim.gpus.items():
+            for profile in claim.pool.profiles_for(index, self.kind):
                 for cost, instance in gpu.ways[profile]:
                     if self.may_carve or instance in gpu.idle:
                         yield cost, Slice(index, instance)
