@@ -53,7 +53,7 @@ def plan(snapshot: Snapshot, memory: PlanCache | None = None) -> Plan:
     """The same snapshot always gives the same plan. A `memory` of the last one only saves time."""
     # 1. Sort the pods, and survey the nodes.
     memory = memory or PlanCache()
-    snapshot = replace(snapshot, pods=with_shares(snapshot.pods, snapshot.shared_resources))
+    snapshot = replace(snapshot, pods=with_shares(tuple(snapshot.pods), snapshot.shared_resources))
     stored = {r.uid: (node, r) for node in snapshot.nodes for r in node.spec.reservations}
     pods = _sort_pods(snapshot, stored)
     draft = Draft(_board(snapshot, pods.bound, memory), snapshot.now)

@@ -1,7 +1,8 @@
 """All that `plan()` depends on."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from itertools import chain
 
 from reslice.model.budgets import Budget
 from reslice.model.nodes import Node
@@ -16,10 +17,43 @@ from reslice.planning.setbacks import (
 
 
 @dataclass(frozen=True, slots=True)
+class Pods(Collection[Pod]):
+    """A cluster's pods, indexed by node.
+
+    A caller that plans again and again keeps each node's tuple while its pods are unchanged. A plan
+    then costs nothing for the bound pods of that node.
+    """
+
+    bound: Mapping[str, tuple[Pod, ...]]
+    unbound: tuple[Pod, ...]
+
+    @staticmethod
+    def of(pods: Iterable[Pod]) -> "Pods":
+        if isinstance(pods, Pods):
+            return pods
+        by_node: dict[str, list[Pod]] = {"": []}
+        for pod in pods:
+            by_node.setdefault(pod.node or "", []).append(pod)
+        bound = {node: tuple(its_pods) for node, its_pods in by_node.items()}
+        unbound = bound.pop("")
+        return Pods(bound, unbound)
+
+    def __iter__(self) -> Iterator[Pod]:
+        return chain(chain.from_iterable(self.bound.values()), self.unbound)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.bound.values())) + len(self.unbound)
+
+    def __contains__(self, pod: object) -> bool:
+        return any(pod == other for other in self)
+
+
+@dataclass(frozen=True, slots=True)
 class Snapshot:
     now: float
     nodes: tuple[Node, ...]
-    pods: tuple[Pod, ...]
+    pods: Collection[Pod]
+    """Any collection will do, and `Pods` is the fastest."""
     policies: tuple[Policy, ...]
     table: Table | None = field(default_factory=Table)
     """None if the ConfigMap is broken and no good table is known."""

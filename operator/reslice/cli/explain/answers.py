@@ -1,7 +1,7 @@
 """What `reslice explain` says of one pod."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from reslice.cli.errors import InputError
@@ -45,7 +45,7 @@ class Answer:
     """What would let it run, where nothing is being evicted for it."""
 
 
-def find_pod(pods: Sequence[Pod], namespace: str | None, name: str, usual: str | None) -> Pod:
+def find_pod(pods: Collection[Pod], namespace: str | None, name: str, usual: str | None) -> Pod:
     """Where several namespaces have the name, the one in `usual` is meant."""
     named = [pod for pod in pods if pod.name == name]
     found = [pod for pod in named if namespace in (None, pod.namespace)]

@@ -42,7 +42,7 @@ def filters_of(
         [survey.node for survey in surveys],
         spare,
         nodes=snapshot.nodes,
-        pods=snapshot.pods,
+        pods=tuple(snapshot.pods),
         namespaces=snapshot.namespaces,
         claims=snapshot.claims,
         volumes=snapshot.volumes,
