@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from reslice.agent.kubelet.client import Kubelet
+from reslice.agent.deviceplugin.kubelet import Kubelet
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 
-from reslice.agent.kubelet.client import Kubelet
+from reslice.agent.deviceplugin.kubelet import Kubelet
 from reslice.model.names import NAMESPACE
 from reslice.sandbox import deployment
 from reslice.sandbox.driver import SimulatedGpu

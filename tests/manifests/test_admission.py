@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from reslice.agent.placeholders import placeholder_pod
+from reslice.agent.deviceplugin.placeholder import placeholder_pod
 from reslice.model.annotations import encode_spec, encode_status
 from reslice.model.names import NAMESPACE, PLACEHOLDER_LABEL
 from reslice.sandbox import deployment

@@ -46,7 +46,7 @@ def forgetting_the_last_status(real, cluster, node, status):
 # Each name starts with the number of its promise in docs/failures.md.
 MUTANTS = {
     "1: no last look for processes before a destroy": Mutant(
-        "reslice.agent.gpus.nvml:_require_idle",
+        "reslice.agent.hardware.nvml.card:_require_idle",
         returning(None),
         test_use.test_a_process_that_starts_during_the_withdrawal_is_seen_by_the_last_check,
         "nothing_in_use_is_destroyed: nvmlComputeInstanceDestroy hit",
@@ -62,19 +62,19 @@ MUTANTS = {
         "assert '1g.6gb@0=free' == '1g.6gb@0=used'",
     ),
     "2: the placeholder need not get its devices": Mutant(
-        "reslice.agent.changing.handover:Handover._placeholder_holds",
+        "reslice.agent.deviceplugin.withdrawal:Withdrawals._placeholder_holds",
         returning(True),
         test_withdrawal.test_a_pod_that_is_placed_but_bound_only_later_keeps_its_slice,
         "no_pod_fails_or_lacks_its_device: .* failed admission",
     ),
     "2: a stopping agent does not tell the scheduler first": Mutant(
-        "reslice.agent.changing.handover:Handover._let_last_pods_in",
+        "reslice.agent.deviceplugin.withdrawal:Withdrawals._let_last_pods_in",
         returning(None),
         test_withdrawal.test_a_stopping_agent_fails_no_pod_that_arrives_meanwhile,
         "no_pod_fails_or_lacks_its_device: .* failed admission",
     ),
     "3: a container does not wait for the last holder's process": Mutant(
-        "reslice.agent.kubelet.vacancy:Vacancy.note_allocation",
+        "reslice.agent.deviceplugin.lingering:LingeringProcesses.note_allocation",
         returning(None),
         test_use.test_a_pod_starts_only_once_the_process_of_its_force_deleted_forerunner_has_ended,
         "nothing_is_given_twice_or_advertised_falsely: .* started beside",
@@ -86,7 +86,7 @@ MUTANTS = {
         r"assert not \{'MIG-.*\n.* = offered\(",
     ),
     "4: a half-made instance passes for a whole one": Mutant(
-        "reslice.agent.changing.agenda:job_for",
+        "reslice.agent.changing.jobs:job_for",
         taking_half_made_for_free,
         partial(
             test_kills.test_a_half_made_instance_is_dealt_with_also_if_its_pod_has_gone, CREATE

@@ -6,8 +6,8 @@ import json
 from collections import defaultdict
 from typing import NamedTuple
 
-from reslice.agent.choosing.claims import Listed
-from reslice.agent.kubelet.client import Kubelet, KubeletError
+from reslice.agent.deviceplugin.choosing.calls import Listed
+from reslice.agent.deviceplugin.kubelet import Kubelet, KubeletError
 from reslice.agent.state.usage import Holding
 from reslice.kube.protos import deviceplugin_pb2 as messages
 

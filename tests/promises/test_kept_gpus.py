@@ -5,9 +5,9 @@ from functools import partial
 import pynvml
 import pytest
 
-from reslice.agent.gpus import fabric
-from reslice.agent.gpus.selection import EVERY_GPU, Selection
-from reslice.agent.loop import AgentOptions
+from reslice.agent.hardware.nvml import readiness
+from reslice.agent.hardware.selection import EVERY_GPU, Selection
+from reslice.agent.reconcile import AgentOptions
 from reslice.model.hardware import decode_hardware
 from tests.promises.world import LARGE, MEDIUM, SMALL, World, installed
 
@@ -27,7 +27,7 @@ def select(monkeypatch):
 
 @pytest.fixture
 def boot_id(tmp_path, monkeypatch):
-    monkeypatch.setattr("reslice.agent.state.ledger.BOOT_ID", tmp_path / "boot_id")
+    monkeypatch.setattr("reslice.agent.state.checkpoint.BOOT_ID", tmp_path / "boot_id")
     (tmp_path / "boot_id").write_text("first")
     return tmp_path / "boot_id"
 
@@ -90,7 +90,7 @@ def test_a_first_offer_waits_for_the_fabric_but_not_for_ever(registers):
         node = world.node
         node.hardware.machine.set_fabric(0, IN_PROGRESS)
         pod = world.install().submit("whole")
-        assert not world.run(fabric.WAIT_SECONDS - 30, lambda: node.offered("whole"))
+        assert not world.run(readiness.WAIT_SECONDS - 30, lambda: node.offered("whole"))
         assert "whole is not offered: Fabric Manager has not" in node.annotation("status-error-0")
         if registers:
             node.hardware.machine.set_fabric(0, COMPLETED)
@@ -134,7 +134,7 @@ def test_a_layout_that_a_reboot_has_wiped_is_restored_during_the_wait(boot_id, m
 
 
 def test_shares_leave_the_offer_while_the_compute_mode_is_exclusive(tmp_path, monkeypatch):
-    monkeypatch.setattr("reslice.agent.gpus.compute_modes.PROC", tmp_path)
+    monkeypatch.setattr("reslice.agent.hardware.nvml.readiness.PROC", tmp_path)
     with installed(["whole", "whole"]) as world:
         node, machine = world.node, world.node.hardware.machine
         node.share({"gpus": [0, 1], "replicas": 2})

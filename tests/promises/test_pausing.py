@@ -168,8 +168,8 @@ def test_the_clients_are_restored_after_an_outage_and_after_a_lost_answer():
 
 @pytest.mark.parametrize("mode", ["Enable", "Auto"])
 def test_pauses_that_do_not_help_are_bounded_and_ever_rarer(mode, monkeypatch):
-    monkeypatch.setattr("reslice.agent.kubelet.plugin.WATCH_SECONDS", 30)
-    monkeypatch.setattr("reslice.agent.gpus.driver.POLL_SECONDS", 30)
+    monkeypatch.setattr("reslice.agent.deviceplugin.server.WATCH_SECONDS", 30)
+    monkeypatch.setattr("reslice.agent.hardware.nvml.driver.POLL_SECONDS", 30)
     with World(["whole"], mig_mode=mode) as world:
         operator = GpuOperator(world)
         operator.held_by_host = {0}

@@ -5,7 +5,7 @@ import asyncio
 import pynvml
 import pytest
 
-from reslice.agent.state.ledger import Ledger
+from reslice.agent.state.checkpoint import Checkpoint
 from reslice.kube.api import PODS, ApiError
 from tests.promises.hardware import DESTROY, LIST_PROCESSES
 from tests.promises.world import MEDIUM, SMALL, World, installed
@@ -176,7 +176,7 @@ def test_a_slice_that_the_kubelet_gives_to_a_pod_as_well_as_the_placeholder_stay
 
 
 def test_allocate_refuses_a_slice_that_left_the_offer_while_the_record_was_stored(monkeypatch):
-    monkeypatch.setattr(Ledger, "allocate", lambda *_: asyncio.sleep(2))
+    monkeypatch.setattr(Checkpoint, "allocate", lambda *_: asyncio.sleep(2))
     with installed([ONE]) as world:
         pod = world.submit(SMALL)
         world.run(0.5)

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pynvml
 
-from reslice.agent.loop import Agent, AgentOptions
+from reslice.agent.reconcile import Agent, AgentOptions
 from reslice.agent.runtime.delivery import Delivery
 from reslice.kube.api import POLICIES
 from reslice.kube.lease import Lease
@@ -149,8 +149,8 @@ class World(contextlib.ExitStack):
         for patch in (
             mock.patch.object(pynvml, "nvmlLib", Nvml()),
             mock.patch.dict(pynvml._nvmlGetFunctionPointer_cache, clear=True),
-            mock.patch("reslice.agent.gpus.lanes.in_thread", Blocking.call),
-            mock.patch("reslice.agent.gpus.driver.in_thread", Blocking.call),
+            mock.patch("reslice.agent.hardware.nvml.worker.in_thread", Blocking.call),
+            mock.patch("reslice.agent.hardware.nvml.driver.in_thread", Blocking.call),
             mock.patch("os.fsync", fsync),
             mock.patch("reslice.model.backoff.random", random.Random(0)),
             mock.patch.multiple(logging.getLogger("reslice"), handlers=[handler], propagate=False),
@@ -311,8 +311,8 @@ class World(contextlib.ExitStack):
         self.run(min(quiet, 5))
         # No kubelet restarts and no XID comes any more, and polling for them is most of the cost.
         with (
-            mock.patch("reslice.agent.kubelet.plugin.WATCH_SECONDS", 5),
-            mock.patch("reslice.agent.gpus.driver.POLL_SECONDS", 5),
+            mock.patch("reslice.agent.deviceplugin.server.WATCH_SECONDS", 5),
+            mock.patch("reslice.agent.hardware.nvml.driver.POLL_SECONDS", 5),
         ):
             promises.check_recovery(self, broken, quiet)
 

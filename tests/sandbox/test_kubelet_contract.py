@@ -5,7 +5,7 @@ import threading
 import grpc
 import pytest
 
-from reslice.agent.kubelet.client import Kubelet
+from reslice.agent.deviceplugin.kubelet import Kubelet
 from reslice.kube.protos import podresources_pb2
 from reslice.sandbox.processes import wait_until
 from tests.support.tinyplugin import bench_on, lister_of

@@ -18,7 +18,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "pytest",  # Each child runs the parent's main script again.
         "kubernetes.aio.client.api_client",
-        "reslice.agent.loop",
+        "reslice.agent.reconcile",
         "reslice.cli.main",
         "reslice.planner.process",
         "reslice.sandbox.driver",

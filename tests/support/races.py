@@ -8,8 +8,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
 
-from reslice.agent.changing.handover import BINDING_SECONDS
-from reslice.agent.placeholders import placeholder_selector
+from reslice.agent.deviceplugin.placeholder import placeholder_selector
+from reslice.agent.deviceplugin.withdrawal import BINDING_SECONDS
 from reslice.sandbox.kubelet.nodestatus import new_node
 from reslice.sandbox.observer import slice_pod
 from reslice.sandbox.processes import wait_until

@@ -6,7 +6,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from reslice.agent.gpus.devices import Device, DeviceAddress
+from reslice.agent.hardware.devices import Device, DeviceAddress
 from reslice.agent.runtime.cdi import SPEC_FILE
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.runtime.settings import Settings

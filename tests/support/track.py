@@ -9,7 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from reslice.agent.placeholders import placeholder_selector
+from reslice.agent.deviceplugin.placeholder import placeholder_selector
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.processes import wait_until
 from tests.support.stage import OUR_PODS, stage_on

@@ -8,7 +8,12 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from reslice.agent.placeholders import NO_DEVICE, pinned_to, placeholder_pod, placeholder_selector
+from reslice.agent.deviceplugin.placeholder import (
+    NO_DEVICE,
+    pinned_to,
+    placeholder_pod,
+    placeholder_selector,
+)
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.model.annotations import Status, status_patch
 from reslice.model.names import NAMESPACE
@@ -47,7 +52,7 @@ class View:
     raw_pods: tuple[Json, ...]
     placeholders: tuple[Pod, ...]
     boot: str = ""
-    witnesses: tuple[Pod, ...] = ()
+    probes: tuple[Pod, ...] = ()
     read_at: float = field(default_factory=lambda: time.monotonic())
 
     def awaits_admission(self, resources: Collection[str]) -> bool:
@@ -78,14 +83,14 @@ class Cluster:
         self._node_uid = node["metadata"]["uid"]
         ours = list(map(parse_pod, placeholders))
         guards = tuple(pod for pod in ours if NO_DEVICE not in pod.requests)
-        witnesses = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
+        probes = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
         return View(
             parse_node(node),
             parsed_pods(raw_pods),
             tuple(raw_pods),
             guards,
             boot_of(node),
-            witnesses,
+            probes,
         )
 
     async def pods(self) -> list[Json]:

@@ -11,12 +11,12 @@ import time
 from functools import partial
 from pathlib import Path
 
+from reslice.agent.background import in_thread
 from reslice.agent.cluster import Cluster
-from reslice.agent.errands import in_thread
-from reslice.agent.gpus.driver import Driver, DriverError
+from reslice.agent.hardware.nvml.driver import Driver, DriverError
 from reslice.agent.runtime.delivery import Delivery
-from reslice.agent.state.ledger import Ledger
-from reslice.agent.state.signs import Sign, is_shown, showing
+from reslice.agent.state.checkpoint import Checkpoint
+from reslice.agent.state.locks import Flag, is_raised, raising
 from reslice.kube.waking import Pulse
 
 ROUND_SECONDS = 5
@@ -80,15 +80,15 @@ class Standby:
         self._cluster = cluster
         self._pulse = pulse
 
-    async def await_turn(self, lock: StateLock, ledger: Ledger) -> None:
+    async def await_turn(self, lock: StateLock, checkpoint: Checkpoint) -> None:
         """Return with the lock. A ready pod ends the old one, so only a fit successor is ready."""
-        with showing(self._state_dir, Sign.STANDING_BY):
-            if ledger.offered or self._halts_rollout:
+        with raising(self._state_dir, Flag.STANDING_BY):
+            if checkpoint.offered or self._halts_rollout:
                 await self._prove_fit(lock)
             else:
                 await self._look()
             await self._queue_for(lock)
-        ledger.reload()
+        checkpoint.reload()
 
     def note_fit(self) -> None:
         """This agent can serve, so its pod may count as started."""
@@ -154,7 +154,7 @@ class Standby:
     async def _look(self) -> str | None:
         """Why this agent could not serve."""
         self._pulse.beat()
-        if is_shown(self._state_dir, Sign.PAUSING):
+        if is_raised(self._state_dir, Flag.PAUSING):
             await self._driver.close()  # Our handles would block the other agent's GPU reset.
             return self._pulse.obstacle
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from reslice.agent.cluster import View, boot_of, pods_selector
-from reslice.agent.kubelet.rivals import looks_like_gpu_plugin
+from reslice.agent.deviceplugin.other_plugins import looks_like_gpu_plugin
 from reslice.kube.api import NODES, PODS, Api
 from reslice.kube.informer import Informer
 from reslice.model.annotations import Spec

@@ -2,7 +2,7 @@
 
 import itertools
 
-from reslice.agent.changing.agenda import Failure
+from reslice.agent.changing.jobs import Failure
 from reslice.agent.changing.pausing import Pauses
 
 

@@ -7,7 +7,7 @@ import subprocess
 import time
 import uuid
 
-from reslice.agent.gpus.compute_modes import HOST_PID_NAMESPACE
+from reslice.agent.hardware.nvml.readiness import HOST_PID_NAMESPACE
 
 TICK = 1 / os.sysconf("SC_CLK_TCK")
 

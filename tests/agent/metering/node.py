@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from reslice.agent.gpus.nvml import Card
-from reslice.agent.metering.allowances import Allowance
+from reslice.agent.deviceplugin.allowances import Allowance
+from reslice.agent.hardware.nvml.card import Card
 from reslice.agent.metering.meter import Meter
 from reslice.model.shares import Rule
 from reslice.sandbox.driver import SimulatedGpu

@@ -1,6 +1,6 @@
 import pytest
 
-from reslice.agent.metering.cgroups import Origin, origin_of
+from reslice.agent.metering.processes import Origin, origin_of
 from tests.agent.metering.host import cgroup_of, id_of, uid_of
 
 UID, ID = uid_of("a"), id_of("a")

@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from reslice.agent.gpus.devices import Device, DeviceAddress, Reading
+from reslice.agent.hardware.devices import Device, DeviceAddress, Reading
 from reslice.agent.metering import dcgm, processes
 from reslice.agent.metering.meter import Meter
 from reslice.model.layouts import Instance, Slice
@@ -29,7 +29,7 @@ def pod(name, container=CONTAINER, image=IMAGE, owner="DaemonSet", rights=PRIVIL
     return raw | {"spec": {"containers": containers, "volumes": [SOCKETS]}}
 
 
-class Scene:
+class CallFacts:
     def __init__(self, host, folder, monkeypatch):
         self.pods, self.sent = [], []
         self._host, self._program = host, folder / "dcgm-exporter"
@@ -91,8 +91,8 @@ class Scene:
 
 
 @pytest.fixture
-def scene(host, tmp_path, monkeypatch):
-    return Scene(host, tmp_path, monkeypatch)
+def facts(host, tmp_path, monkeypatch):
+    return CallFacts(host, tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -106,41 +106,41 @@ def scene(host, tmp_path, monkeypatch):
     ids=lambda raw: raw["metadata"]["name"],
 )
 @in_virtual_time
-async def test_the_exporter_gets_sighup_after_a_carve(scene, exporter):
-    process = scene.start(exporter)
-    async with scene.metered():
-        scene.carve()
-    assert (process.fate(), scene.sent) == (signal.SIGHUP, [10])
+async def test_the_exporter_gets_sighup_after_a_carve(facts, exporter):
+    process = facts.start(exporter)
+    async with facts.metered():
+        facts.carve()
+    assert (process.fate(), facts.sent) == (signal.SIGHUP, [10])
 
 
 @in_virtual_time
-async def test_nothing_else_is_signalled_whatever_its_name(scene):
-    exporter = scene.start(pod("exporter"))
+async def test_nothing_else_is_signalled_whatever_its_name(facts):
+    exporter = facts.start(pod("exporter"))
     others = {
-        "a user's copy": scene.start(pod("copy", rights={})),
-        "no daemon": scene.start(pod("job", owner="Job")),
-        "another daemon": scene.start(pod("other", container="main", image="dcgm-exporter/x:1")),
-        "its sidecar": scene.start_in(cgroup_of("exporter", "sidecar")),
-        "its shell": scene.start_in(cgroup_of("exporter", CONTAINER), program="cat"),
-        "an unknown pod": scene.start_in(cgroup_of("unknown", CONTAINER)),
-        "on the host": scene.start_in("/system.slice/dcgm-exporter.service"),
+        "a user's copy": facts.start(pod("copy", rights={})),
+        "no daemon": facts.start(pod("job", owner="Job")),
+        "another daemon": facts.start(pod("other", container="main", image="dcgm-exporter/x:1")),
+        "its sidecar": facts.start_in(cgroup_of("exporter", "sidecar")),
+        "its shell": facts.start_in(cgroup_of("exporter", CONTAINER), program="cat"),
+        "an unknown pod": facts.start_in(cgroup_of("unknown", CONTAINER)),
+        "on the host": facts.start_in("/system.slice/dcgm-exporter.service"),
     }
-    async with scene.metered():
-        scene.carve()
+    async with facts.metered():
+        facts.carve()
     assert exporter.fate() == signal.SIGHUP
     assert [name for name, process in others.items() if process.fate()] == []
 
 
 @pytest.mark.parametrize("case", ["outside a pod", "with a kubeconfig", "turned off"])
 @in_virtual_time
-async def test_a_bare_agent_signals_nothing_and_nor_does_one_told_not_to(scene, monkeypatch, case):
+async def test_a_bare_agent_signals_nothing_and_nor_does_one_told_not_to(facts, monkeypatch, case):
     if case == "outside a pod":
         monkeypatch.delenv("KUBERNETES_SERVICE_HOST")
     if case == "with a kubeconfig":
         monkeypatch.setenv("KUBECONFIG", "/dev/null")
-    exporter = scene.start(pod("exporter"))
-    async with scene.metered(reloads_dcgm=case != "turned off"):
-        scene.carve()
+    exporter = facts.start(pod("exporter"))
+    async with facts.metered(reloads_dcgm=case != "turned off"):
+        facts.carve()
     assert exporter.fate() is None
 
 
@@ -150,45 +150,45 @@ async def test_a_bare_agent_signals_nothing_and_nor_does_one_told_not_to(scene, 
     ids=["a burst", "steady carving"],
 )
 @in_virtual_time
-async def test_carves_share_a_reload_but_none_waits_over_a_minute(scene, carves, reloads):
-    scene.start_survivor()
-    async with scene.metered():
+async def test_carves_share_a_reload_but_none_waits_over_a_minute(facts, carves, reloads):
+    facts.start_survivor()
+    async with facts.metered():
         for _ in range(carves):
-            scene.carve()
+            facts.carve()
             await asyncio.sleep(4)
-    assert scene.sent == reloads
+    assert facts.sent == reloads
 
 
 @in_virtual_time
-async def test_a_destroy_is_a_change_and_a_failed_reading_is_none(scene):
-    scene.start_survivor()
-    async with scene.metered():
-        scene.look()
+async def test_a_destroy_is_a_change_and_a_failed_reading_is_none(facts):
+    facts.start_survivor()
+    async with facts.metered():
+        facts.look()
         await asyncio.sleep(100)
-        scene.carve()
+        facts.carve()
         for error in ("NVML cannot read it", None, None):
             await asyncio.sleep(100)
-            scene.look(error)
-        scene.carve(-1)
-    assert scene.sent == [110, 410]
+            facts.look(error)
+        facts.carve(-1)
+    assert facts.sent == [110, 410]
 
 
 @pytest.mark.parametrize(("age", "reloads"), [(2, [28]), (-5, [])], ids=["before", "after"])
 @in_virtual_time
 async def test_an_exporter_that_started_around_the_carve_is_not_hit_while_it_starts(
-    scene, age, reloads
+    facts, age, reloads
 ):
-    scene.start_survivor(age=age)
-    async with scene.metered():
-        scene.carve()
-    assert scene.sent == reloads
+    facts.start_survivor(age=age)
+    async with facts.metered():
+        facts.carve()
+    assert facts.sent == reloads
 
 
 @in_virtual_time
-async def test_a_process_that_leaves_the_container_meanwhile_is_spared(scene, host):
-    process = scene.start(pod("exporter"), age=0)
-    async with scene.metered():
-        scene.carve()
+async def test_a_process_that_leaves_the_container_meanwhile_is_spared(facts, host):
+    process = facts.start(pod("exporter"), age=0)
+    async with facts.metered():
+        facts.carve()
         await asyncio.sleep(20)
         host.move(process, cgroup_of("another"))
     assert process.fate() is None

@@ -56,9 +56,9 @@ def test_a_pods_containers_share_one_event(node):
     assert "Container right used" in message
 
 
-@pytest.mark.parametrize("wish", ["12Gi", " 12288Mi\n", "1e30"])
-def test_the_annotation_raises_the_allowance_where_the_policy_lets_it(node, wish):
-    node.pod("a", 4, OVERCOMMIT, annotations={MEMORY_LIMIT_ANNOTATION: wish})
+@pytest.mark.parametrize("written", ["12Gi", " 12288Mi\n", "1e30"])
+def test_the_annotation_raises_the_allowance_where_the_policy_lets_it(node, written):
+    node.pod("a", 4, OVERCOMMIT, annotations={MEMORY_LIMIT_ANNOTATION: written})
     child = node.process("a", 12)
     node.live(20)
     assert (child.fate(), node.events) == (None, [])
@@ -74,7 +74,7 @@ def test_a_raised_allowance_is_enforced_too(node):
 
 
 @pytest.mark.parametrize(
-    ("rule", "wish", "cause"),
+    ("rule", "written", "cause"),
     [
         (AT_ONCE, "12Gi", "SharingPolicy notebooks does not set allowOvercommit"),
         (OVERCOMMIT, "12 GB", "'12 GB' is not a quantity such as 12Gi"),
@@ -85,8 +85,8 @@ def test_a_raised_allowance_is_enforced_too(node):
     ],
     ids=["forbidden", "garbled", "empty", "endless", "no unit", "negative"],
 )
-def test_any_other_annotation_is_ignored_and_the_event_says_so(node, rule, wish, cause):
-    node.pod("a", 4, rule, annotations={MEMORY_LIMIT_ANNOTATION: wish})
+def test_any_other_annotation_is_ignored_and_the_event_says_so(node, rule, written, cause):
+    node.pod("a", 4, rule, annotations={MEMORY_LIMIT_ANNOTATION: written})
     child = node.process("a", 5)
     node.look()
     assert child.fate()

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from typer.testing import CliRunner
 
-from reslice.agent import loop
-from reslice.agent.runtime.mounts import parse_mounts
+from reslice.agent import reconcile
+from reslice.agent.runtime.settings import parse_mounts
 from reslice.cli import agent
 from reslice.cli.main import app
 from tests.support.staged_driver import whole
@@ -14,7 +14,7 @@ from tests.support.staged_driver import whole
 def start(monkeypatch):
     """Returns the command's result, and the options with which the agent would run."""
     started = []
-    monkeypatch.setattr(loop, "run_agent", lambda options, *_, **__: options)
+    monkeypatch.setattr(reconcile, "run_agent", lambda options, *_, **__: options)
     monkeypatch.setattr(agent, "run_daemon", lambda options, *_, **__: started.append(options))
 
     def start(*flags, **env):

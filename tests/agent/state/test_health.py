@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from reslice.agent.gpus.devices import Device, DeviceAddress, Reading
-from reslice.agent.gpus.xids import Xid
+from reslice.agent.hardware.devices import Device, DeviceAddress, Reading
+from reslice.agent.hardware.nvml.xids import Xid
 from reslice.agent.state.health import broken_gpus, faults_from, standing, uncleared
+from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import next_offers
-from reslice.agent.state.survey import Survey
 from reslice.agent.state.usage import Allocation, Holding, Usage
 from reslice.model.annotations import encode_labelled
 from reslice.model.faults import Fault
@@ -63,12 +63,12 @@ def test_a_fault_withdraws_what_it_struck_and_no_more(fault, states, offered, br
     usage = Usage(
         (Holding("ns/a", resource, "MIG-0-2"),), {"MIG-0-2": Allocation(resource=resource)}
     )
-    survey = Survey(NODE, usage, faults=(fault,))
-    offers = next_offers(next_offers({}, survey.devices, ()), survey.devices, (), survey.faulty)
-    assert encode_labelled(survey.states[0]) == states
+    state = NodeState(NODE, usage, faults=(fault,))
+    offers = next_offers(next_offers({}, state.devices, ()), state.devices, (), state.faulty)
+    assert encode_labelled(state.states[0]) == states
     assert [uuid[4:] for (_, uuid), offer in offers.items() if offer.healthy] == offered
-    assert broken_gpus(survey.faults) == broken
-    assert survey.held == set(), "a placeholder would put it back on offer"
+    assert broken_gpus(state.faults) == broken
+    assert state.held == set(), "a placeholder would put it back on offer"
 
 
 def test_a_storm_of_xids_leaves_one_fault_for_each_place():

@@ -9,15 +9,15 @@ from pynvml import NVML_GPU_FABRIC_STATE_COMPLETED as COMPLETED
 from pynvml import NVML_GPU_FABRIC_STATE_IN_PROGRESS as IN_PROGRESS
 from pynvml import NVML_GPU_FABRIC_STATE_NOT_STARTED as NOT_STARTED
 
-from reslice.agent.gpus import compute_modes, fabric
+from reslice.agent.hardware.nvml import readiness
+from reslice.agent.state.node import NodeState, devices_of
 from reslice.agent.state.offers import next_offers
 from reslice.agent.state.readiness import unready
-from reslice.agent.state.survey import Survey, devices_of
 from reslice.agent.state.usage import Allocation, Usage
 from reslice.model.shares import Rule
 from reslice.sandbox.driver import SimulatedGpu
-from tests.agent.gpus.conftest import boot, driver  # noqa: F401
-from tests.agent.gpus.test_nvml import HALVES, UNKNOWN, read, remove_symbols
+from tests.agent.hardware.conftest import boot, driver  # noqa: F401
+from tests.agent.hardware.test_nvml import HALVES, UNKNOWN, read, remove_symbols
 from tests.sandbox.test_driver import A100, H100
 
 # ruff: noqa: F811 (fixtures)
@@ -29,7 +29,7 @@ WAITS = "Fabric Manager has not registered the GPU with the NVSwitch fabric yet"
 def causes(driver, *offered, offers=None, replicas=None, held=(), **options):
     rules = (Rule(policy="p", gpus=(0,), replicas=replicas),) if replicas else ()
     usage = Usage((), {uuid: Allocation(resource=GPU) for uuid in held})
-    found = unready(Survey(read(driver), usage, rules=rules), offers or {}, offered, **options)
+    found = unready(NodeState(read(driver), usage, rules=rules), offers or {}, offered, **options)
     return {f"{place.gpu} {place.instance}": cause for place, cause in found.items()}
 
 
@@ -37,11 +37,11 @@ def causes(driver, *offered, offers=None, replicas=None, held=(), **options):
 def proc(tmp_path, monkeypatch):
     proc = tmp_path / "proc"
     (proc / "self/ns").mkdir(parents=True)
-    (proc / "self/ns/pid").symlink_to(compute_modes.HOST_PID_NAMESPACE)
+    (proc / "self/ns/pid").symlink_to(readiness.HOST_PID_NAMESPACE)
     (proc / "7").mkdir()  # It has just ended.
     (proc / "8").mkdir()
     (proc / "8/comm").write_text("nvidia-persiste\n")
-    monkeypatch.setattr(compute_modes, "PROC", proc)
+    monkeypatch.setattr(readiness, "PROC", proc)
     return proc
 
 
@@ -58,7 +58,7 @@ def test_whole_gpus_and_slices_wait_for_the_fabric(boot, driver, state, old_driv
 
 def test_a_failed_registration_is_named_and_the_wait_is_bounded(boot, driver, monkeypatch, caplog):
     now = [1000.0]
-    monkeypatch.setattr(fabric, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr(readiness, "time", type("Clock", (), {"monotonic": lambda: now[0]}))
     boot(WHOLE).set_fabric(0, COMPLETED, pynvml.NVML_ERROR_TIMEOUT)
     cause = "the GPU could not join the NVSwitch fabric: Timeout"
     for seconds, expected in [(0, [cause]), (299, [cause]), (1, []), (1, [])]:
@@ -121,7 +121,7 @@ def test_an_mps_daemon_makes_the_shares_usable_and_may_restart(boot, driver, pro
     assert causes(driver, replicas=4) == {}
     (proc / "7/comm").unlink()
     assert causes(driver, replicas=4) == {}
-    monkeypatch.setattr(compute_modes, "RESTART_SECONDS", 0)
+    monkeypatch.setattr(readiness, "RESTART_SECONDS", 0)
     assert list(causes(driver, replicas=4, has_mounts=True)) == ["0 whole"]
 
 

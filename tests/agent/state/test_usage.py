@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from reslice.agent.gpus.devices import Device, DeviceAddress, Reading
-from reslice.agent.state.survey import Survey
+from reslice.agent.hardware.devices import Device, DeviceAddress, Reading
+from reslice.agent.state.node import NodeState
 from reslice.agent.state.usage import Allocation, Holding, Usage, settle
 from reslice.model.layouts import Instance, Slice
 from reslice.model.pods import parse_pod
@@ -42,16 +42,16 @@ class Record:
     def look(self, pods=(), holdings=(), devices=(A, B)):
         holdings = tuple(Holding(*holding) for holding in holdings)
         self.allocations = settle(self.allocations, holdings, pods, devices)
-        return Survey({0: Reading(None, tuple(devices))}, Usage(holdings, self.allocations))
+        return NodeState({0: Reading(None, tuple(devices))}, Usage(holdings, self.allocations))
 
 
 def test_a_notebook_with_no_process_holds_its_slice_until_it_ends():
     record = Record()
-    survey = record.look([pod("ns/notebook", SMALL)], [("ns/notebook", SMALL, "MIG-a")])
-    assert survey.states == {0: {A.place.instance: "used", B.place.instance: "free"}}
-    assert survey.holders == {0: {A.place.instance: "ns/notebook"}}
-    assert not survey.taken_unbeknown
-    assert not survey.unsettled
+    state = record.look([pod("ns/notebook", SMALL)], [("ns/notebook", SMALL, "MIG-a")])
+    assert state.states == {0: {A.place.instance: "used", B.place.instance: "free"}}
+    assert state.holders == {0: {A.place.instance: "ns/notebook"}}
+    assert not state.taken_unbeknown
+    assert not state.unsettled
     assert not record.look([pod("ns/notebook", SMALL, phase="Succeeded")]).used
 
 
@@ -63,8 +63,8 @@ def test_an_init_containers_slice_is_held_for_as_long_as_its_pod_lives():
 
 
 def test_an_init_container_may_hold_more_than_the_list_shows():
-    survey = Record(A, B).look([pod("ns/job", SMALL, init=2)], [("ns/job", SMALL, "MIG-a")])
-    assert survey.used == {A.place, B.place}
+    state = Record(A, B).look([pod("ns/job", SMALL, init=2)], [("ns/job", SMALL, "MIG-a")])
+    assert state.used == {A.place, B.place}
 
 
 def test_an_allocation_goes_once_the_list_accounts_for_every_request_of_its_resource():
@@ -122,9 +122,9 @@ def test_a_shared_device_is_held_until_its_last_pod_has_gone(survivor):
 def test_a_placeholder_is_neither_holder_nor_demand():
     placeholder = pod(PLACEHOLDER, SMALL, labels={"reslice.dev/placeholder": "n"})
     with_init = pod("ns/job", SMALL, main=0, init=1)
-    survey = Record(A, B).look([placeholder, with_init], [(PLACEHOLDER, SMALL, "MIG-a")])
-    assert survey.used == {B.place}
-    assert survey.holders == {0: {}}
+    state = Record(A, B).look([placeholder, with_init], [(PLACEHOLDER, SMALL, "MIG-a")])
+    assert state.used == {B.place}
+    assert state.holders == {0: {}}
     assert not Record(A).look([placeholder]).used
 
 
@@ -136,17 +136,17 @@ def test_a_users_pod_cannot_pass_for_a_placeholder():
 
 def test_a_uuid_that_returns_under_another_profile_is_free_of_the_old_placeholder():
     reborn, parked = device("3g.40gb@0", "MIG-a"), [(PLACEHOLDER, SMALL, "MIG-a")]
-    survey = Record(A).look([], parked, [reborn])
-    assert not survey.used
-    assert not survey.taken_unbeknown
+    state = Record(A).look([], parked, [reborn])
+    assert not state.used
+    assert not state.taken_unbeknown
     starting = pod("ns/new", LARGE, main=0, init=1)
     assert Record(reborn).look([starting], parked, [reborn]).used == {reborn.place}
 
 
 def test_a_uuid_that_returns_after_a_reboot_still_belongs_to_its_pod():
     reborn = device("3g.40gb@0", "MIG-a")
-    survey = Record().look([pod("ns/a", SMALL)], [("ns/a", SMALL, "MIG-a")], [reborn])
-    assert survey.used == survey.taken_unbeknown == {reborn.place}
+    state = Record().look([pod("ns/a", SMALL)], [("ns/a", SMALL, "MIG-a")], [reborn])
+    assert state.used == state.taken_unbeknown == {reborn.place}
 
 
 def test_other_plugins_devices_stay_out_of_the_record():
@@ -156,9 +156,9 @@ def test_other_plugins_devices_stay_out_of_the_record():
 
 
 def test_a_host_process_keeps_a_slice_off_offer_but_not_a_whole_gpu():
-    survey = Record().look(devices=[replace(A, processes=1), replace(WHOLE, processes=1)])
-    assert survey.used == {A.place, WHOLE.place}
-    assert survey.taken_unbeknown == {A.place}
+    state = Record().look(devices=[replace(A, processes=1), replace(WHOLE, processes=1)])
+    assert state.used == {A.place, WHOLE.place}
+    assert state.taken_unbeknown == {A.place}
 
 
 def test_a_lasting_init_containers_pod_does_not_keep_the_slice_of_one_that_has_gone():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from reslice.agent.choosing.steering import ranking
+from reslice.agent.deviceplugin.choosing.steering import ranking
 from reslice.model.annotations import Spec, decode_layout
 from reslice.model.layouts import Instance, Slice
 from reslice.model.reservations import Reservation

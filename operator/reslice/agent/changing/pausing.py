@@ -1,7 +1,7 @@
 """Pauses the GPUs' other clients while they block a switch of the MIG mode.
 
 On Ampere the switch resets the GPU, which no process may have open. The GPU Operator's DaemonSets
-leave a node whose label is not "true", and a standby agent closes NVML when it sees the sign.
+leave a node whose label is not "true", and a standby agent closes NVML when it sees the flag.
 
 The labels are the only record. The agent restores each one that it finds paused while no switch
 needs that, so neither a crash nor the Operator's driver manager leaves one paused for good. That
@@ -19,9 +19,9 @@ from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 from pathlib import Path
 
-from reslice.agent.changing.agenda import Agenda, Failure
-from reslice.agent.gpus.devices import Reading
-from reslice.agent.state.signs import Sign, is_shown, showing
+from reslice.agent.changing.jobs import Failure, JobQueue
+from reslice.agent.hardware.devices import Reading
+from reslice.agent.state.locks import Flag, is_raised, raising
 from reslice.kube.api import NODES, Api, ApiError
 from reslice.model.backoff import Backoff
 from reslice.model.layouts import WHOLE
@@ -92,7 +92,7 @@ class Pausing:
         self._state_dir = state_dir
         self._enabled = enabled
         self._pauses = Pauses()
-        self._sign = contextlib.ExitStack()
+        self._flag = contextlib.ExitStack()
         self._may_be_paused = False
         self._refusals = 0
         self._retry_at = -math.inf
@@ -112,12 +112,14 @@ class Pausing:
             self._refusals += 1
             self._retry_at = time.monotonic() + RELABELLING.delay(self._refusals)
 
-    async def follow(self, node: Node, readings: Mapping[int, Reading], agenda: Agenda) -> set[int]:
+    async def follow(
+        self, node: Node, readings: Mapping[int, Reading], queue: JobQueue
+    ) -> set[int]:
         """Begins or ends a pause. Returns the GPUs that wait for the clients to go.
 
         Those have no error yet. The planner would give up on a switch 5 s after it has seen one.
         """
-        blocked = agenda.blocked if self._can_help(node) else {}
+        blocked = queue.blocked if self._can_help(node) else {}
         modes = {gpu: WHOLE not in r.layout for gpu, r in readings.items() if not r.error}
         self._become(self._pauses.after(blocked, modes, time.monotonic()))
         if self._pauses.ends_at is not None and self._enabled and _having(node.labels, DEPLOYED):
@@ -125,12 +127,12 @@ class Pausing:
         if self._pauses.ends_at is None:
             await self.restore_if_due(node)
             return set()
-        agenda.retry_soon(blocked, time.monotonic())
+        queue.retry_soon(blocked, time.monotonic())
         return set(blocked)
 
     async def stop(self) -> None:
         """A standby, which has made no pass, leaves the serving agent's pause alone."""
-        self._sign.close()
+        self._flag.close()
         if self._may_be_paused:
             try:
                 async with asyncio.timeout(STOPPING_SECONDS):
@@ -145,14 +147,14 @@ class Pausing:
         return (
             self._pauses.ends_at is not None
             or (self._enabled and bool(_having(node.labels, DEPLOYED)))
-            or is_shown(self._state_dir, Sign.STANDING_BY)
+            or is_raised(self._state_dir, Flag.STANDING_BY)
         )
 
     def _become(self, pauses: Pauses) -> None:
         if pauses.ends_at is None:
-            self._sign.close()
+            self._flag.close()
         elif self._pauses.ends_at is None:
-            self._sign.enter_context(showing(self._state_dir, Sign.PAUSING))
+            self._flag.enter_context(raising(self._state_dir, Flag.PAUSING))
         self._pauses = pauses
 
     async def _pause(self) -> None:

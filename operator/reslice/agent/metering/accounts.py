@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from reslice.agent.gpus.devices import ProcessMemory, Reading
+from reslice.agent.hardware.devices import ProcessMemory, Reading
 from reslice.agent.metering.containers import Container, Limit, Limits
 from reslice.agent.metering.processes import Sighting
 from reslice.model.layouts import Slice

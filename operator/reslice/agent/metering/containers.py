@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reslice.agent.metering.allowances import Allowance
-from reslice.agent.metering.cgroups import Origin
+from reslice.agent.deviceplugin.allowances import Allowance
+from reslice.agent.metering.processes import Origin
 from reslice.kube.events import Subject
 from reslice.model.names import MEMORY_LIMIT_ANNOTATION
 from reslice.model.quantities import amounts
@@ -70,17 +70,17 @@ def _annotation(pod: Json, key: str) -> str | None:
     return value
 
 
-def _limit(allowance: Allowance, wish: str | None) -> Limit:
+def _limit(allowance: Allowance, written: str | None) -> Limit:
     rule = allowance.rule
     limit = Limit(allowance.mib, allowance.resource, rule)
-    if wish is None or rule is None:
+    if written is None or rule is None:
         return limit
     if not rule.allow_overcommit:
         cause = f"SharingPolicy {rule.policy} does not set allowOvercommit"
-    elif (mib := _mebibytes(wish)) is None:
-        cause = f"{quoted(wish)} is not a quantity such as 12Gi"
+    elif (mib := _mebibytes(written)) is None:
+        cause = f"{quoted(written)} is not a quantity such as 12Gi"
     elif mib < allowance.mib:
-        cause = f"{quoted(wish)} is less than the allowance"
+        cause = f"{quoted(written)} is less than the allowance"
     else:
         return limit._replace(mib=mib, remark=f"{MEMORY_LIMIT_ANNOTATION} sets that allowance.")
     return limit._replace(remark=f"{MEMORY_LIMIT_ANNOTATION} is ignored: {cause}.")

@@ -11,11 +11,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from signal import SIGHUP
 
-from reslice.agent.errands import in_thread
-from reslice.agent.gpus.devices import DeviceAddress, Reading
-from reslice.agent.metering.cgroups import Origin
+from reslice.agent.background import in_thread
+from reslice.agent.hardware.devices import DeviceAddress, Reading
 from reslice.agent.metering.containers import running_in
-from reslice.agent.metering.processes import Process, named, pin, send
+from reslice.agent.metering.processes import Origin, Process, named, pin, send
 from reslice.kube.waking import sleep_until_set
 from reslice.model.records import Json
 

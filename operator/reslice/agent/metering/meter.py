@@ -9,10 +9,10 @@ from functools import partial
 from signal import Signals
 from typing import NamedTuple
 
-from reslice.agent.errands import in_thread
-from reslice.agent.gpus.devices import Reading
+from reslice.agent.background import in_thread
+from reslice.agent.deviceplugin.allowances import Allowance
+from reslice.agent.hardware.devices import Reading
 from reslice.agent.metering.accounts import Books, Charge, books_of, gauged
-from reslice.agent.metering.allowances import Allowance
 from reslice.agent.metering.containers import limits_of, running_in
 from reslice.agent.metering.dcgm import Reloader
 from reslice.agent.metering.enforcement import Excess, Excesses, Sent, excesses, signals_due

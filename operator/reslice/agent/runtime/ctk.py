@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from reslice.agent.errands import Errand
-from reslice.agent.gpus.driver_root import STANDARD_FOLDERS
+from reslice.agent.background import BackgroundCall
+from reslice.agent.hardware.driver_root import STANDARD_FOLDERS
 from reslice.agent.runtime import cdi
 from reslice.agent.runtime.discovery import Installation, Platform
 
@@ -34,7 +34,7 @@ class CommonEdits:
         self._spec: cdi.Spec = {}
         self._made_for: object = None
         self._tried_for: object = None
-        self._errand: Errand | None = None
+        self._renewal: BackgroundCall | None = None
         self._failure: str | None = None
         self._retry_at = 0.0
 
@@ -51,12 +51,12 @@ class CommonEdits:
         is_sound = not cdi.flaw(self._spec, platform)
         key = platform.driver, platform.cdi_hook, _hook_stamp(platform)
         is_due = key != self._tried_for or time.monotonic() >= self._retry_at
-        is_idle = self._errand is None or self._errand.is_over
+        is_idle = self._renewal is None or self._renewal.is_over
         if (key != self._made_for or not is_sound) and is_due and is_idle:
             self._tried_for = key
-            self._errand = Errand(partial(self._renew, platform, key), self.wake)
+            self._renewal = BackgroundCall(partial(self._renew, platform, key), self.wake)
             if not is_sound:
-                await self._errand.wait(PATIENCE_SECONDS)
+                await self._renewal.wait(PATIENCE_SECONDS)
         if flaw := cdi.flaw(self._spec, platform):
             raise OSError(self._failure or (flaw if self._spec else "nvidia-ctk is still running"))
         return self._spec

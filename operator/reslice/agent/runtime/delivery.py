@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from reslice.agent.errands import in_thread
-from reslice.agent.gpus.devices import Device
-from reslice.agent.gpus.upgrades import LibraryReplacedError
+from reslice.agent.background import in_thread
+from reslice.agent.hardware.devices import Device
+from reslice.agent.hardware.nvml.upgrades import LibraryReplacedError
 from reslice.agent.runtime import cdi
 from reslice.agent.runtime.ctk import CommonEdits
 from reslice.agent.runtime.device_nodes import SHARED_NODES, DeviceNodes, nodes_of

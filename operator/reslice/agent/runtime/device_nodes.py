@@ -4,8 +4,8 @@ import contextlib
 from pathlib import Path
 from typing import NamedTuple
 
-from reslice.agent.gpus.devices import DeviceAddress
-from reslice.agent.gpus.driver_root import provide_capability_nodes
+from reslice.agent.hardware.devices import DeviceAddress
+from reslice.agent.hardware.driver_root import provide_capability_nodes
 from reslice.agent.runtime.roots import Root
 
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")

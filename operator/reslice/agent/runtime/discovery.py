@@ -4,13 +4,12 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from reslice.agent.gpus.driver_root import GKE_DRIVER, LIBRARY, find_library
+from reslice.agent.hardware.driver_root import GKE_DRIVER, LIBRARY, find_library
 from reslice.agent.runtime import gpu_operator
 from reslice.agent.runtime.device_nodes import CONTROL_NODES
 from reslice.agent.runtime.extras import Extra, Feature, enabled, extras_of, loaded_modules
-from reslice.agent.runtime.mounts import HostMount
 from reslice.agent.runtime.roots import Root
-from reslice.agent.runtime.settings import CDI, Settings, Strategy
+from reslice.agent.runtime.settings import CDI, HostMount, Settings, Strategy
 from reslice.agent.runtime.toolkit import Toolkit
 
 _SLASH = Path("/")

@@ -7,8 +7,7 @@ from reslice.agent.runtime.cdi import qualified_name
 from reslice.agent.runtime.device_nodes import DeviceNodes
 from reslice.agent.runtime.discovery import Platform
 from reslice.agent.runtime.extras import IMEX
-from reslice.agent.runtime.mounts import DEVICES_FOLDER
-from reslice.agent.runtime.settings import Strategy
+from reslice.agent.runtime.settings import DEVICES_FOLDER, Strategy
 from reslice.kube.protos.deviceplugin_pb2 import ContainerAllocateResponse
 
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from reslice.agent.gpus.driver_root import resolve
+from reslice.agent.hardware.driver_root import resolve
 
 
 class Root(NamedTuple):

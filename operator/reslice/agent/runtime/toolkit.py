@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from reslice.agent.gpus.driver_root import GKE_DRIVER
+from reslice.agent.hardware.driver_root import GKE_DRIVER
 from reslice.agent.runtime.roots import Root
 from reslice.agent.runtime.settings import CDI, Strategy
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from reslice.agent.gpus.devices import Device, DeviceAddress
+from reslice.agent.hardware.devices import Device, DeviceAddress
 from reslice.agent.state.usage import Holding
 from reslice.model.layouts import Slice
 from reslice.model.shares import Shape

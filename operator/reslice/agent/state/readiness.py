@@ -4,14 +4,14 @@ from collections.abc import Collection
 
 import pynvml
 
-from reslice.agent.gpus.devices import Device, Reading
+from reslice.agent.hardware.devices import Device, Reading
+from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import Offers
-from reslice.agent.state.survey import Survey
 from reslice.model.layouts import Slice
 
 
 def unready(
-    survey: Survey,
+    state: NodeState,
     offers: Offers,
     offered_before: Collection[tuple[str, str]] = (),
     *,
@@ -24,16 +24,16 @@ def unready(
     """
     known = {key for key, offer in offers.items() if offer.healthy}.union(offered_before)
     causes = {}
-    for reading in survey.readings.values():
+    for reading in state.readings.values():
         for device in reading.devices:
             if device.address is None:
                 continue
-            shape = survey.shapes[device.place]
+            shape = state.shapes[device.place]
             cause = _compute_mode(device, reading, shape.size, has_mounts)
             # The fabric only delays a first offer. Taking one back would fail a pod for good,
             # whose container would have started at its next try.
             is_new = (shape.resource, device.address.uuid) not in known
-            if not cause and is_new and not survey.usage.is_held(device):
+            if not cause and is_new and not state.usage.is_held(device):
                 cause = reading.fabric_wait
             if cause:
                 causes[device.place] = cause

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from reslice.agent.gpus.devices import Device, Reading
+from reslice.agent.hardware.devices import Device, Reading
 from reslice.agent.state.usage import Usage
 from reslice.model.annotations import Spec, Status
 from reslice.model.device_lists import MAX_SHARES, overlong_list

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from reslice.agent.gpus.devices import Device
+from reslice.agent.hardware.devices import Device
 from reslice.model.annotations import State
 from reslice.model.names import NAMESPACE
 from reslice.model.pods import Pod

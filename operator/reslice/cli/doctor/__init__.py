@@ -61,7 +61,7 @@ def _cluster(kubeconfig: Path | None, context: str | None, as_json: bool) -> boo
 def _local(driver_root: Path | None, as_json: bool) -> bool:
     import pynvml
 
-    from reslice.agent.gpus.inventory import take_inventory
+    from reslice.agent.hardware.nvml.inventory import take_inventory
     from reslice.cli.doctor import local
     from reslice.cli.doctor.findings import blocks
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from reslice.agent.gpus.devices import STILL_PENDING
-from reslice.agent.gpus.inventory import Inventory, ListedBoard, ListedGpu
+from reslice.agent.hardware.devices import STILL_PENDING
+from reslice.agent.hardware.nvml.inventory import Inventory, ListedBoard, ListedGpu
 from reslice.cli.doctor import report
 from reslice.cli.doctor.findings import Command, Finding, Severity
 from reslice.model.families import Family, family_of

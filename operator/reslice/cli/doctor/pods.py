@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from reslice.agent.kubelet.rivals import looks_like_gpu_plugin
+from reslice.agent.deviceplugin.other_plugins import looks_like_gpu_plugin
 from reslice.cli.doctor.facts import MPS_CAPABLE, OUR_ROLES, REQUIRED, Daemon, Unplaced, Workloads
 from reslice.cli.importing.places import of_container, program_of
 from reslice.cli.importing.settings import in_force

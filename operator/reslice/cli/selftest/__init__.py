@@ -26,7 +26,7 @@ def command(
     """Try this machine's GPUs, and print a record. Changes no setting."""
     import pynvml
 
-    from reslice.agent.gpus.inventory import take_inventory
+    from reslice.agent.hardware.nvml.inventory import take_inventory
     from reslice.cli.selftest.checks import Report, agent_reads, perform_checks
     from reslice.model.text import counted
 

@@ -12,13 +12,12 @@ from typing import Literal
 
 import pynvml
 
-from reslice.agent.gpus.answers import UNSUPPORTED, if_answered
-from reslice.agent.gpus.calls import nvml
-from reslice.agent.gpus.driver import Driver, DriverError
-from reslice.agent.gpus.inventory import Inventory
-from reslice.agent.gpus.lanes import HUNG_SECONDS
-from reslice.agent.gpus.nvml import RefusedError
-from reslice.agent.gpus.upgrades import loaded_files
+from reslice.agent.hardware.nvml.calls import UNSUPPORTED, if_answered, nvml
+from reslice.agent.hardware.nvml.card import RefusedError
+from reslice.agent.hardware.nvml.driver import Driver, DriverError
+from reslice.agent.hardware.nvml.inventory import Inventory
+from reslice.agent.hardware.nvml.upgrades import loaded_files
+from reslice.agent.hardware.nvml.worker import HUNG_SECONDS
 from reslice.cli.doctor.findings import Severity
 from reslice.cli.doctor.local import examine
 from reslice.cli.selftest.programs import FailedError, SkippedError

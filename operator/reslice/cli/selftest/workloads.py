@@ -11,11 +11,9 @@ from typing import Any
 
 import pynvml
 
-from reslice.agent.gpus.activity import running
-from reslice.agent.gpus.answers import ABSENT, if_answered, unless
-from reslice.agent.gpus.calls import nvml
-from reslice.agent.gpus.devices import Device, ProcessMemory
-from reslice.agent.gpus.nvml import Card
+from reslice.agent.hardware.devices import Device, ProcessMemory
+from reslice.agent.hardware.nvml.calls import ABSENT, if_answered, nvml, unless
+from reslice.agent.hardware.nvml.card import Card, running
 from reslice.cli.selftest.programs import MPS_CONTROL, FailedError, Launcher, SkippedError
 from reslice.model.layouts import WHOLE
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pynvml
 import yaml
 
-from reslice.agent.gpus.inventory import ARCHITECTURES, Inventory, ListedBoard, ListedGpu
+from reslice.agent.hardware.nvml.inventory import ARCHITECTURES, Inventory, ListedBoard, ListedGpu
 from reslice.model.families import family_of, model_key
 from reslice.model.profiles import compute_slices
 from reslice.model.records import cause_of

@@ -1,0 +1,167 @@
+"""What must be done to make each GPU match its spec, and when to try again."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from reslice.agent.hardware.devices import HELD_BY_CLIENT, Job, Reading
+from reslice.model.annotations import Spec, State, Status
+from reslice.model.layouts import WHOLE, Instance, Layout
+from reslice.model.policies import MigMode
+
+FIRST_RETRY_SECONDS = 0.5
+LONGEST_RETRY_SECONDS = 300
+QUICK_RETRIES = 3
+"""Their devices stay withdrawn: a new placeholder would have to wait for the old one to go."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    target: Layout
+    switch: bool | None
+    message: str
+    count: int
+    at: float
+    retry_at: float
+
+
+def spec_flaw(reading: Reading, target: Layout) -> str | None:
+    """Checked before anything is touched, so that a bad spec changes no GPU."""
+    if reading.gpu is None or target in ({WHOLE}, reading.layout):
+        return None
+    if reading.gpu.grid is None:
+        return f"the {reading.gpu.model} has no MIG"
+    return reading.gpu.grid.flaw(target)
+
+
+def job_for(gpu: int, states: Mapping[Instance, str], target: Layout) -> Job | None:
+    """None if the GPU matches, or if anything that would have to go is in use."""
+    complete = {instance for instance, state in states.items() if state != State.INCOMPLETE}
+    destroy, create = frozenset(states) - target, target - complete
+    if any(states[instance] not in (State.FREE, State.INCOMPLETE) for instance in destroy):
+        return None
+    return Job(gpu, target, destroy, create) if destroy or create else None
+
+
+def with_cancellation(
+    job: Job | None, gpu: int, states: Mapping[Instance, str], target: Layout
+) -> Job | None:
+    """Setting a mode may reset the GPU, so all of it must be idle, and is withdrawn first."""
+    existing = frozenset(states)
+    if job:
+        # Before the new slices, whose pods would put it off. But it holds up no carve.
+        empties = job.switch is None and job.destroy == existing
+        return job._replace(cancels=empties)
+    if existing == target and all(state == State.FREE for state in states.values()):
+        return Job(gpu, target, existing, frozenset(), cancels=True)
+    return None
+
+
+class JobQueue:
+    """Remembers which GPUs have matched their spec, and which failed to."""
+
+    def __init__(self, spec: Spec, status: Status) -> None:
+        done = spec.plan is not None and spec.plan == status.plan
+        self._matched = {
+            gpu: (spec.plan, target)
+            for gpu, target in spec.layouts.items()
+            if done and gpu not in status.gpu_errors
+        }
+        self._failures: dict[int, Failure] = {}
+        self.errors: dict[int, str] = {}
+        self.jobs: list[Job] = []
+        self._running: set[int] = set()
+
+    def review(
+        self,
+        spec: Spec,
+        readings: Mapping[int, Reading],
+        states: Mapping[int, Mapping[Instance, str]],
+        broken: Collection[int] = (),
+    ) -> None:
+        self.errors, self.jobs, self._running = dict(spec.garbled), [], set()
+        for gpu, target in spec.layouts.items():
+            if gpu not in readings:
+                self.errors[gpu] = f"its spec names GPU {gpu}, which the node lacks or --gpus hides"
+            elif readings[gpu].error or gpu in broken:
+                continue
+            elif readings[gpu].doomed is not None:
+                self._running.add(gpu)
+            elif flaw := spec_flaw(readings[gpu], target):
+                self.errors[gpu] = f"its spec cannot be built: {flaw}"
+            else:
+                self._review_gpu(spec, gpu, readings[gpu], states[gpu])
+        # Once the mode has changed, the layout must not wait out the back-off of the switch.
+        aims = {job.gpu: (job.target, job.switch) for job in self.jobs}
+        self._failures = {
+            gpu: failure
+            for gpu, failure in self._failures.items()
+            if aims.get(gpu) == (failure.target, failure.switch)
+            or (gpu in self._running and spec.layouts[gpu] == failure.target)
+        }
+        self.errors |= {gpu: failure.message for gpu, failure in self._failures.items()}
+
+    def _review_gpu(
+        self, spec: Spec, gpu: int, reading: Reading, states: Mapping[Instance, str]
+    ) -> None:
+        target = spec.layouts[gpu]
+        job = job_for(gpu, states, target)
+        if frozenset(states) == target and State.INCOMPLETE not in states.values():
+            self._matched[gpu] = spec.plan, target
+        elif job:
+            # What appears after a plan is done was made by someone else, and is adopted.
+            # What vanishes, as in a reboot, is restored.
+            adopts = self._matched.get(gpu) == (spec.plan, target) and job.destroy - {WHOLE}
+            job = None if adopts else job
+        if spec.management and spec.management.mig_mode == MigMode.AUTO:
+            if job and job.switch is not None and reading.gpu and reading.gpu.switch_needs_reboot:
+                mode, job = "on" if job.switch else "off", None
+                self.errors[gpu] = f"cannot turn MIG {mode} without a reboot of its virtual machine"
+            elif reading.switch_pending:
+                job = with_cancellation(job, gpu, states, target)
+        self.jobs += [job] if job else []
+
+    @property
+    def done(self) -> bool:
+        """Everything has been tried once. Retries do not keep the planner waiting."""
+        return self._running.union(job.gpu for job in self.jobs) <= self._failures.keys()
+
+    @property
+    def imminent(self) -> list[Job]:
+        patient = {gpu for gpu, failure in self._failures.items() if failure.count <= QUICK_RETRIES}
+        return [job for job in self.jobs if job.gpu not in self.errors or job.gpu in patient]
+
+    @property
+    def blocked(self) -> dict[int, Failure]:
+        """The switches whose last attempt found another client on the GPU."""
+        failures = self._failures.items()
+        return {g: f for g, f in failures if f.switch is not None and HELD_BY_CLIENT in f.message}
+
+    def retry_soon(self, gpus: Iterable[int], now: float) -> None:
+        """Starts their back-off anew, since the cause is about to end."""
+        for gpu in gpus:
+            failure = self._failures[gpu]
+            retry_at = min(failure.retry_at, now + FIRST_RETRY_SECONDS * 2)
+            self._failures[gpu] = replace(failure, count=1, retry_at=retry_at)
+
+    @property
+    def next_retry(self) -> float | None:
+        return min((failure.retry_at for failure in self._failures.values()), default=None)
+
+    def due(self, now: float) -> list[Job]:
+        failures = self._failures
+        return [j for j in self.jobs if j.gpu not in failures or failures[j.gpu].retry_at <= now]
+
+    def next_batch(self, now: float) -> list[Job]:
+        """Jobs to run together, behind one placeholder.
+
+        Those that only add go first and need none. Retries go alone, or one slice that the
+        placeholder can never get would hold up every other GPU.
+        """
+        due = self.due(now)
+        adding = [job for job in due if not job.destroy]
+        return adding or [job for job in due if job.gpu not in self._failures] or due[:1]
+
+    def failed(self, job: Job, message: str, now: float) -> None:
+        count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
+        pause = min(FIRST_RETRY_SECONDS * 2 ** min(count - 1, 16), LONGEST_RETRY_SECONDS)
+        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now, now + pause)

@@ -1,0 +1,219 @@
+"""The kubelet's calls for a container: which devices, how it gets them, and when it may start."""
+
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+import grpc
+
+from reslice.agent.deviceplugin.callers import CallFacts, RefusalError
+from reslice.agent.deviceplugin.choosing.calls import ContainerCall
+from reslice.agent.deviceplugin.choosing.needs import Commitments, commitments
+from reslice.agent.deviceplugin.choosing.packing import flaw
+from reslice.agent.deviceplugin.choosing.seating import Seating
+from reslice.agent.deviceplugin.choosing.steering import (
+    Request,
+    for_placeholder,
+    sparing,
+    with_room_for,
+)
+from reslice.agent.runtime.limits import ALLOWANCE_VARIABLE, limit_variables
+from reslice.agent.state.offers import OfferState
+from reslice.kube.protos import deviceplugin_pb2 as messages
+from reslice.kube.waking import sleep_until_set
+from reslice.model.shares import uuid_of
+
+if TYPE_CHECKING:
+    from reslice.agent.deviceplugin.server import Plugin
+
+VACATING_SECONDS = 0.5
+PRE_START_SECONDS = 25
+"""Below the kubelet's deadline, so that the pod is told the cause."""
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_log = logging.getLogger(__name__)
+
+
+class Allocator:
+    """Serves one resource. The kubelet admits no other pod while it waits for an answer."""
+
+    def __init__(self, plugin: "Plugin", resource: str) -> None:
+        self._plugin = plugin
+        self._resource = resource
+        self._advised: dict[frozenset[str], CallFacts] = {}
+        """For the `Allocate` that follows, in which it is too late to ask the kubelet safely."""
+
+    async def GetPreferredAllocation(
+        self, request: messages.PreferredAllocationRequest, context: Context
+    ) -> messages.PreferredAllocationResponse:
+        self._advised = {}
+        response = messages.PreferredAllocationResponse()
+        async with self._refusing(context):
+            for container in request.container_requests:
+                available, required = (
+                    container.available_deviceIDs,
+                    container.must_include_deviceIDs,
+                )
+                asked = Request(set(available), list(required), container.allocation_size)
+                facts = await self._facts(asked.size)
+                await self._plugin.listing.begin_allocation()
+                ids = await self._choose(asked, facts)
+                self._advised[frozenset(ids)] = facts
+                response.container_responses.add(deviceIDs=ids)
+        return response
+
+    @contextlib.asynccontextmanager
+    async def _refusing(self, context: Context) -> AsyncIterator[None]:
+        try:
+            yield
+        except RefusalError as error:
+            self._plugin.listing.end_allocation()
+            await self._refuse(context, grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+
+    async def _refuse(self, context: Context, code: grpc.StatusCode, cause: str) -> None:
+        """The kubelet tells the pod the cause, in its status or in an Event."""
+        _log.warning("Refusing a container its %s: %s", self._resource, cause)
+        self._plugin.wake()
+        await context.abort(code, cause)
+
+    async def _facts(self, size: int) -> CallFacts:
+        offers, gpus = self._plugin.listed(self._resource), self._plugin.guide.gpus
+        models = {gpus[o.place.gpu].model for o in offers if o.place.gpu in gpus}
+        are_alike = len(models) <= 1 and len({o.place.instance.profile for o in offers}) <= 1
+        matters = not are_alike or any(offer.shape.size > 1 for offer in offers)
+        return await self._plugin.callers.facts(self._resource, size, matters=matters)
+
+    def _seating(self, facts: CallFacts) -> Seating:
+        offers, guide = self._plugin.listed(self._resource), self._plugin.guide
+        own = facts.caller.key if facts.caller else None
+        others = (call for call in facts.calls if call.key != own)
+        promised, taken = commitments(others, facts.grants, offers, guide.sizes)
+        due = Commitments({*promised, *facts.reserved}, taken)
+        # An ended pod's slice counts as free, or a plain pod would be sent to a promised one.
+        records = self._plugin.checkpoint.allocations
+        given = [id_ for id_ in self._plugin.given if records[id_].pod not in facts.ended]
+        return Seating(offers, guide, due, given)
+
+    async def _choose(self, request: Request, facts: CallFacts) -> list[str]:
+        plugin, seating = self._plugin, self._seating(facts)
+        if caller := facts.caller:
+            ids = seating.choose(caller, request)
+            if len(ids) == request.size:
+                return ids
+            if caller.want:
+                raise _refusal(caller, seating.shortage(caller.want, request.available))
+        ids = for_placeholder(plugin.listed(self._resource), request, plugin.given)
+        if ids and (not self._flaw(ids) or await self._is_placeholder(ids)):
+            return ids
+        room = request.size
+        if not request.required and any(o.shape.by_memory for o in plugin.listed(self._resource)):
+            # An init container's shares are handed on, so they decide the device for its pod.
+            room = facts.arriving[0] if len(facts.arriving) == 1 else room
+        terms = seating.spared, plugin.listed(self._resource), request, plugin.guide, seating.given
+        return (room > request.size and with_room_for(room, *terms)) or sparing(*terms)
+
+    async def _is_placeholder(self, ids: Collection[str]) -> bool:
+        """Only the placeholder may have several time slices of one device, since it needs all."""
+        draining = (
+            o for o in self._plugin.listed(self._resource) if o.state is OfferState.DRAINING
+        )
+        if set(ids) != {id_ for offer in draining for id_ in offer.ids}:
+            return False
+        requests = await self._plugin.callers.cluster.arriving(self._resource)
+        return requests is not None and all(count < len(ids) for count in requests)
+
+    def _flaw(self, ids: Collection[str]) -> str | None:
+        offers = {offer.address.uuid: offer for offer in self._plugin.listed(self._resource)}
+        return flaw(ids, offers, self._plugin.guide.rules)
+
+    async def Allocate(
+        self, request: messages.AllocateRequest, context: Context
+    ) -> messages.AllocateResponse:
+        wanted = [list(container.devices_ids) for container in request.container_requests]
+        ids = [id_ for container in wanted for id_ in container]
+        advised, self._advised = self._advised, {}
+        async with self._refusing(context):
+            callers = [
+                await self._check(each, advised.get(frozenset(each)), context) for each in wanted
+            ]
+        await self._require_offered(ids, context)
+        self._plugin.note_allocation(self._resource, ids)
+        self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
+        await self._plugin.checkpoint.allocate(self._resource, ids)
+        # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
+        await self._require_offered(ids, context)
+        self._plugin.listing.end_allocation()
+        for caller in filter(None, callers):
+            self._plugin.callers.note_served(caller, self._resource)
+        return messages.AllocateResponse(container_responses=map(self._response, wanted, callers))
+
+    async def _check(
+        self, ids: Sequence[str], facts: CallFacts | None, context: Context
+    ) -> ContainerCall | None:
+        """Returns the container that they are for, unless it is a plain one.
+
+        The kubelet asks for no advice if an init container's devices, or a NUMA node's, just do.
+        """
+        facts = facts or await self._facts(len(ids))
+        await self._require_offered(ids, context)
+        if (caller := facts.caller) and caller.want:
+            if cause := self._seating(facts).flaw(caller.want, ids):
+                raise _refusal(caller, cause)
+        elif (cause := self._flaw(ids)) and not await self._is_placeholder(ids):
+            raise RefusalError(cause)
+        return caller
+
+    def _response(
+        self, ids: Sequence[str], caller: ContainerCall | None
+    ) -> messages.ContainerAllocateResponse:
+        counts = Counter(map(uuid_of, ids))
+        offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
+        if any(offer.shape.shares for offer in offers):
+            offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
+        response = self._plugin.delivery.response([offer.address.uuid for offer in offers])
+        want, sizes = caller.want if caller else None, self._plugin.guide.sizes
+        needs = [sizes.need(want.ask, o) if want and o.shape.shares else None for o in offers]
+        response.envs.update(limit_variables(needs))
+        if all(offer.shape.mib for offer in offers):
+            parts = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)
+            mebibytes = ((n and n.mib) or part for n, part in zip(needs, parts, strict=True))
+            response.envs[ALLOWANCE_VARIABLE] = ",".join(map(str, mebibytes))
+        return response
+
+    async def PreStartContainer(
+        self, request: messages.PreStartContainerRequest, context: Context
+    ) -> messages.PreStartContainerResponse:
+        """Hold a container back until it can use its devices.
+
+        Unlike in `Allocate`, waiting here holds up no other pod, and a refusal is retried.
+        """
+        deadline = time.monotonic() + PRE_START_SECONDS
+        uuids = set(map(uuid_of, request.devices_ids))
+        while cause := await self._holdup(uuids):
+            if time.monotonic() > deadline:
+                await self._refuse(context, grpc.StatusCode.UNAVAILABLE, cause)
+            await sleep_until_set(self._plugin.lingering.changed, VACATING_SECONDS)
+            if self._plugin.lingering.awaited(uuids):
+                self._plugin.wake()
+        return messages.PreStartContainerResponse()
+
+    async def _holdup(self, uuids: Collection[str]) -> str | None:
+        # The kubelet hands a force-deleted pod's device on while its process still runs.
+        if waiting := self._plugin.lingering.awaited(uuids):
+            return f"an earlier process may still run in {', '.join(waiting)}"
+        return (await self._plugin.delivery.prepare_again()).of(uuids)
+
+    async def _require_offered(self, ids: Sequence[str], context: Context) -> None:
+        offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}
+        for id_ in ids:
+            if id_ not in offered:
+                message = f"{id_} is not on offer as {self._resource}"
+                await self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, message)
+
+
+def _refusal(caller: ContainerCall, cause: str) -> RefusalError:
+    return RefusalError(f"container {caller.container} of {caller.pod.key}: {cause}")

@@ -1,0 +1,241 @@
+"""Tells kubelet and scheduler of devices, in the order that fails no pod."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping
+from http import HTTPStatus
+
+from reslice.agent.cluster import Cluster, View
+from reslice.agent.deviceplugin.kubelet import POLL_SECONDS, KubeletError
+from reslice.agent.deviceplugin.placeholder import holdup
+from reslice.agent.deviceplugin.scheduler_probe import SchedulerProbe
+from reslice.agent.deviceplugin.server import Plugin
+from reslice.agent.state.offers import Holders, OfferState, full_devices, offered_again, with_state
+from reslice.kube.api import ApiError
+from reslice.model.layouts import Slice
+from reslice.model.names import NAMESPACE
+from reslice.model.nodes import Node
+
+CONFIRM_SECONDS = 5
+PLACEHOLDER_SECONDS = 5
+BINDING_SECONDS = 0.25
+"""For the scheduler to see a lower count, and to finish the binds that it began before."""
+GUARD_SECONDS = 3
+"""A placeholder hides idle slices of other GPUs, so it does not wait out a slow destroy."""
+LINGER_SECONDS = 1
+"""The scheduler must see the lower count before it sees the placeholder go."""
+RECONNECTING_SECONDS = 30
+"""After an outage, the scheduler's watches come back one by one, each after its own back-off. It
+would see a placeholder go, and not the lower count. A long outage doubles that time."""
+LEAVING_SECONDS = 15
+"""For how long an old placeholder is waited for. One takes up to 7 s to go."""
+
+
+class NotWithdrawnError(Exception):
+    pass
+
+
+class Withdrawals:
+    def __init__(self, cluster: Cluster, plugin: Plugin) -> None:
+        self._cluster = cluster
+        self._plugin = plugin
+        self._probe = SchedulerProbe(cluster)
+        self._first_seen: dict[str, float] = {}
+        self._guarded: dict[str, Collection[Slice]] = {}
+        self._lowered_at = time.monotonic()
+        self._scheduler_back_at = -math.inf
+
+    def note_outage(self) -> None:
+        """Call about once a second while it lasts."""
+        soonest = time.monotonic() + RECONNECTING_SECONDS
+        later = min(self._scheduler_back_at + 2, soonest + RECONNECTING_SECONDS)
+        self._scheduler_back_at = max(soonest, later)
+
+    async def advertise(self, node: Node | None) -> None:
+        """Once the kubelet has our lists, put their counts on the Node, which saves up to 10 s.
+
+        Only confirmed counts: a pod that is bound on a false one fails for good.
+        """
+        listed = {resource: self._plugin.listed(resource) for resource in self._plugin.resources}
+        healthy = {
+            r: {i for o in offers if o.healthy for i in o.ids} for r, offers in listed.items()
+        }
+        deadline = time.monotonic() + CONFIRM_SECONDS
+        while True:
+            known = await self._plugin.kubelet.allocatable()
+            if all(known.get(resource, set()) == ids for resource, ids in healthy.items()):
+                break
+            if time.monotonic() > deadline:
+                # A kubelet that is late to notice our predecessor's end can take it for ours.
+                for resource in (r for r, ids in healthy.items() if ids and not known.get(r)):
+                    self._plugin.register_again(resource)
+                raise KubeletError(f"the kubelet has not taken our devices in {CONFIRM_SECONDS} s")
+            await asyncio.sleep(POLL_SECONDS)
+        capacity = {r: sum(offer.shape.size for offer in offers) for r, offers in listed.items()}
+        allocatable = {resource: len(ids) for resource, ids in healthy.items()}
+        if node is None or any(node.allocatable.get(r, 0) != n for r, n in allocatable.items()):
+            await self._cluster.set_counts(capacity, allocatable)
+            if node is None or any(node.allocatable.get(r, 0) > n for r, n in allocatable.items()):
+                self._lowered_at = time.monotonic()
+
+    async def release_placeholders(self, view: View, being_destroyed: set[Slice]) -> bool:
+        """Delete each one whose work is done, a crash's leftovers too. True if there was any."""
+        now = time.monotonic()
+        self._first_seen = {p.name: self._first_seen.get(p.name, now) for p in view.placeholders}
+        standing = [p.name for p in view.placeholders if not p.terminating]
+        self._guarded = {name: self._guarded.get(name, ()) for name in standing}
+        await self._probe.listen(view)
+        bound = {p.name for p in view.placeholders if p.node and not p.finished}
+        unheard = bound if self._probe.awake_since < self._lowered_at + BINDING_SECONDS else ()
+        for name, places in self._guarded.items():
+            if name in unheard:
+                if now >= self._lowered_at + BINDING_SECONDS:
+                    await self._probe.ask()
+                continue
+            guards = being_destroyed.intersection(places)
+            if guards and now < self._first_seen[name] + GUARD_SECONDS:
+                continue
+            if now >= max(self._lowered_at + LINGER_SECONDS, self._scheduler_back_at):
+                await self._cluster.delete_placeholder(name)
+        return bool(standing) or self._probe.is_awaited
+
+    def must_wait(self, view: View, places: Collection[Slice]) -> bool:
+        """An old placeholder still counts against allocatable, and may leave no room for a new."""
+        horizon = time.monotonic() - LEAVING_SECONDS
+        leaving = [p for p in view.placeholders if self._first_seen.get(p.name, 0) > horizon]
+        for resource, count in self._on_offer(places).items():
+            promised = sum(pod.requests.get(resource, 0) for pod in view.pods)
+            if count > self._healthy(resource) - promised and any(
+                resource in p.requests for p in leaving
+            ):
+                return True
+        return False
+
+    async def drain(self, view: View, holders: Holders) -> None:
+        """Stop offering slices that pods still hold, so that they are not handed on.
+
+        The scheduler is told first. Unless the holder outlives that news, a pod may be on its way
+        to the slice, which must therefore stay on offer.
+        """
+        counts = self._on_offer(holders)
+        if not counts or view.awaits_admission(counts):
+            return
+        if time.monotonic() < self._scheduler_back_at or self._probe.is_awaited:
+            return
+        lowered = {resource: self._healthy(resource) - count for resource, count in counts.items()}
+        await self._cluster.set_counts({}, lowered)
+        await self._probe.ask()
+        await asyncio.sleep(BINDING_SECONDS)
+        later = await self._probe.answer()
+        staying = {p.key for p in later.pods} if later and later.is_calm_at(lowered) else set()
+        steady = {place: pods for place, pods in holders.items() if pods <= staying}
+        marked = await self._still_held(steady)
+        self._mark([self._plugin.offers[key].place for key in marked], OfferState.WITHDRAWN)
+        await self.advertise(None)
+        await self._offer_again(marked - await self._still_held(steady))
+
+    async def _still_held(self, holders: Holders) -> set[tuple[str, str]]:
+        """The kubelet knows of a pod's end before the API does."""
+        offers = self._plugin.offers
+        now = full_devices(offers, await self._plugin.listing.holdings())
+        same = {place for place, pods in holders.items() if now.get(place) == pods}
+        return {key for key, offer in offers.items() if offer.place in same}
+
+    async def _offer_again(self, keys: Collection[tuple[str, str]]) -> None:
+        if keys:
+            self._plugin.publish(offered_again(self._plugin.offers, keys))
+            await self.advertise(None)
+
+    async def stand_down(self) -> None:
+        """Stop serving. The scheduler is told first: the kubelet would take up to 10 s."""
+        if nothing := dict.fromkeys(self._plugin.resources, 0):
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(CONFIRM_SECONDS):
+                    await self._let_last_pods_in(nothing)
+                    await self._plugin.stop()
+                    await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
+        await self._plugin.stop()
+
+    async def let_last_pods_in(self, places: Collection[Slice]) -> None:
+        """Tell the scheduler first of devices that must leave the offer without a placeholder."""
+        if counts := self._on_offer(places):
+            lowered = {name: self._healthy(name) - count for name, count in counts.items()}
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(CONFIRM_SECONDS):
+                    await self._let_last_pods_in(lowered)
+
+    async def _let_last_pods_in(self, lowered: Mapping[str, int]) -> None:
+        while True:
+            await self._cluster.set_counts({}, lowered)
+            await asyncio.sleep(BINDING_SECONDS)
+            if (await self._cluster.view()).is_calm_at(lowered):
+                return
+
+    async def withdraw(
+        self, places: Collection[Slice], in_use: Collection[tuple[str, str]]
+    ) -> bool:
+        """Make sure that no pod holds these devices or is on its way to them.
+
+        Returns False if a pod got there first. The placeholder stays until a later pass.
+        """
+        counts = self._on_offer(places)
+        if not counts:
+            return True
+        # Each slice that drains hides an idle one from the scheduler, so the drain pauses.
+        withdrawn = (key for key, offer in self._plugin.offers.items() if not offer.healthy)
+        await self._offer_again([key for key in withdrawn if key in in_use and key[0] in counts])
+        self._mark(places, OfferState.DRAINING)
+        name, held = None, False
+        try:
+            name = await self._create_placeholder(counts)
+            self._guarded[name] = places
+            held = await self._placeholder_holds(name, counts.total())
+        finally:
+            self._mark(places, OfferState.WITHDRAWN if held else OfferState.OFFERED)
+            if name and not held:
+                await self._cluster.delete_placeholder(name)
+        if held:
+            await self.advertise(None)
+        return held
+
+    async def _create_placeholder(self, counts: Counter[str]) -> str:
+        try:
+            return await self._cluster.create_placeholder(counts)
+        except ApiError as error:
+            if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
+                raise
+            raise NotWithdrawnError(f"the placeholder pod was refused: {error}") from None
+
+    async def _placeholder_holds(self, name: str, count: int) -> bool:
+        draining = (o for o in self._plugin.offers.values() if o.state is OfferState.DRAINING)
+        wanted = {(offer.resource, id_) for offer in draining for id_ in offer.ids}
+        deadline = time.monotonic() + PLACEHOLDER_SECONDS
+        while time.monotonic() < deadline:
+            holdings = await self._plugin.listing.holdings()
+            # First, because a kubelet can give one device to two pods.
+            if any((h.resource, h.device_id) in wanted and not h.by_placeholder for h in holdings):
+                return False
+            held = {(h.resource, h.device_id) for h in holdings if h.pod == f"{NAMESPACE}/{name}"}
+            if held == wanted:
+                return True
+            if len(held) == count:
+                raise NotWithdrawnError("the kubelet gave the placeholder pod other devices")
+            await asyncio.sleep(POLL_SECONDS)
+        ours = [p for p in await self._cluster.placeholders() if p["metadata"]["name"] == name]
+        cause = holdup(ours[0]) if ours else "it was deleted"
+        raise NotWithdrawnError(
+            f"the placeholder pod got no devices in {PLACEHOLDER_SECONDS} s: {cause}"
+        )
+
+    def _on_offer(self, places: Collection[Slice]) -> Counter[str]:
+        offers = self._plugin.offers.values()
+        return Counter(o.resource for o in offers if o.healthy and o.place in places for _ in o.ids)
+
+    def _healthy(self, resource: str) -> int:
+        return sum(offer.shape.size for offer in self._plugin.listed(resource) if offer.healthy)
+
+    def _mark(self, places: Collection[Slice], state: OfferState) -> None:
+        self._plugin.publish(with_state(self._plugin.offers, places, state))

@@ -1,0 +1,108 @@
+"""What one reading of the GPUs shows, and the job that changes one of them."""
+
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from reslice.model.hardware import Gpu
+from reslice.model.layouts import WHOLE, Layout, Slice
+
+STILL_PENDING = "the switch is pending until the GPU is reset or the node rebooted"
+HELD_BY_CLIENT = "a monitoring client such as DCGM may hold the GPU"
+CANCELLING = "cancel the pending switch of its MIG mode"
+
+
+class ProcessMemory(NamedTuple):
+    pid: int
+    mib: int | None
+    """None where NVML has no figure."""
+    utilisation: int | None = None
+    """Percent of the multiprocessors' time. NVML has none under MIG."""
+
+
+@dataclass(frozen=True)
+class DeviceAddress:
+    """A whole GPU or a slice. A slice's `minor` and `pci_bus_id` are those of its GPU."""
+
+    uuid: str
+    minor: int | None
+    gpu_instance_id: int | None = None
+    compute_instance_id: int | None = None
+    pci_bus_id: str | None = None
+    """As NVML spells it, such as 00000000:0B:00.0."""
+
+    @property
+    def is_slice(self) -> bool:
+        return self.gpu_instance_id is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """A GPU instance, or a whole GPU. Its identity is its place: MIG UUIDs are reused."""
+
+    place: Slice
+    uuids: tuple[str, ...]
+    """One for each compute instance."""
+    address: DeviceAddress | None
+    """None unless one compute instance fills it, which is the only form that pods can ask for."""
+    processes: int | None
+    """None if NVML would not tell."""
+    memory: tuple[ProcessMemory, ...] = field(default=(), compare=False)
+    """Each process once. Empty after any error. Figures that change are no news."""
+    compute_mode: int | None = None
+    """One of NVML_COMPUTEMODE_*. None if NVML would not tell."""
+
+    @property
+    def resource(self) -> str:
+        return self.place.instance.resource
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """One GPU. If it could not be read, `error` says why and the rest is the last good reading."""
+
+    gpu: Gpu | None = None
+    devices: tuple[Device, ...] = ()
+    error: str | None = None
+    switch_pending: bool = False
+    """The next reset or reboot changes its MIG mode."""
+    doomed: Layout | None = None
+    """What a job in progress destroys; the rest is then from before it. None if there is no job."""
+    begun_at: float = field(default=-math.inf, compare=False)
+    """When the last good reading began."""
+    utilisation: int | None = field(default=None, compare=False)
+    """Percent of the time in which a kernel ran. None under MIG, and after any error."""
+    fabric_wait: str | None = None
+    """Why CUDA cannot start on the GPU yet. None again once the wait has lasted too long."""
+    mps_runs: bool | None = None
+    """Looked for only under an exclusive compute mode. None if the host's processes are unseen."""
+    hidden: bool = False
+    """The GPU is not for Kubernetes, and was not read."""
+
+    @property
+    def is_blank(self) -> bool:
+        """Its devices are not known yet."""
+        return self.begun_at == -math.inf
+
+    @property
+    def layout(self) -> Layout:
+        return frozenset(device.place.instance for device in self.devices)
+
+
+class Job(NamedTuple):
+    """What one GPU needs to match its spec. `WHOLE` in a layout stands for MIG being off."""
+
+    gpu: int
+    target: Layout
+    destroy: Layout
+    """Withdrawn before the job starts. What is also in `target` is only at risk, and is kept."""
+    create: Layout
+    cancels: bool = False
+    """It also cancels a pending switch of the MIG mode."""
+
+    @property
+    def switch(self) -> bool | None:
+        """Whether it turns MIG on or off. None if neither."""
+        if WHOLE in self.destroy - self.target:
+            return True
+        return False if WHOLE in self.create else None

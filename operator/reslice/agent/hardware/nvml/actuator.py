@@ -1,0 +1,74 @@
+"""Carries out one job on one GPU. Every call here blocks."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+
+import pynvml
+
+from reslice.agent.hardware.devices import CANCELLING, Job
+from reslice.agent.hardware.nvml.card import Card, RefusedError
+from reslice.model.layouts import WHOLE, Instance, in_order
+
+_log = logging.getLogger(__name__)
+
+
+class Actuator:
+    def __init__(self, job: Job, on_step: Callable[[str], None]) -> None:
+        """`on_step` hears of each step before it begins, so that a hung one can be named."""
+        self._job = job
+        self._on_step = on_step
+        self._step = ""
+
+    def run(self) -> str | None:
+        """Returns why the job fell short, if it did. The next reading shows how far it got."""
+        job = self._job
+        try:
+            self._begin("open it")
+            card = Card(job.gpu)
+            switch = "turn MIG on" if job.switch else "turn MIG off"
+            if job.switch is False:
+                # No slice is given up for a switch that a process in another would stop.
+                self._begin(switch)
+                card.require_idle()
+            for instance in in_order(job.destroy - job.target - {WHOLE}):
+                self._begin(f"destroy {instance}")
+                card.destroy(instance)
+                self._tell("Destroyed", f"destroyed {instance}")
+            if job.switch is not None:
+                self._begin(switch)
+                card.set_mig(job.switch)
+                self._tell("ModeSwitched", "MIG is now on" if job.switch else "MIG is now off")
+                return None
+            uncancelled = self._cancel(card) if job.cancels else None
+            card = Card(job.gpu) if job.cancels else card  # A reset would end its handles.
+        except (pynvml.NVMLError, RefusedError) as error:
+            return f"cannot {self._step}: {error}"
+        # One placement that keeps failing must not keep the others' pods waiting.
+        causes = [self._create(card, instance) for instance in in_order(job.create)]
+        return next(filter(None, causes), uncancelled)
+
+    def _cancel(self, card: Card) -> str | None:
+        done = "cancelled the pending switch"
+        return self._attempt(CANCELLING, card.cancel_switch, "SwitchCancelled", done)
+
+    def _create(self, card: Card, instance: Instance) -> str | None:
+        create = partial(card.create, instance)
+        return self._attempt(f"create {instance}", create, "Created", f"created {instance}")
+
+    def _attempt(self, step: str, change: Callable[[], None], reason: str, done: str) -> str | None:
+        self._begin(step)
+        try:
+            change()
+        except (pynvml.NVMLError, RefusedError) as error:
+            return f"cannot {step}: {error}"
+        self._tell(reason, done)
+        return None
+
+    def _tell(self, reason: str, done: str) -> None:
+        gpu = self._job.gpu
+        _log.info("GPU %d: %s", gpu, done, extra={"gpu": gpu, "reason": reason})
+
+    def _begin(self, step: str) -> None:
+        self._step = step
+        self._on_step(step)

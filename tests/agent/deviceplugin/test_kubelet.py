@@ -1,0 +1,63 @@
+"""What the agent makes of the kubelet's checkpoint and refusals."""
+
+import asyncio
+import json
+import tempfile
+from pathlib import Path
+
+import grpc
+import pytest
+
+from reslice.agent.deviceplugin.kubelet import Kubelet, KubeletError
+from reslice.agent.state.usage import Allocation, recovered
+from reslice.kube.protos import deviceplugin_pb2_grpc as services
+from tests.agent.state.test_usage import GPU, A, B, pod
+
+
+def checkpoint(folder, text):
+    (folder / "device-plugins").mkdir()
+    (folder / "device-plugins/kubelet_internal_checkpoint").write_text(text)
+    return Kubelet(folder).checkpoint()
+
+
+def test_only_the_devices_of_pods_that_still_live_are_recovered(tmp_path):
+    entries = [
+        {"PodUID": uid, "ResourceName": GPU, "DeviceIDs": {"-1": [device_id]}, "AllocResp": ""}
+        for uid, device_id in [("job", "MIG-a::3"), ("gone", "MIG-b"), ("job", "a-network-card")]
+    ]
+    grants = checkpoint(tmp_path, json.dumps({"Data": {"PodDeviceEntries": entries}}))
+    assert recovered(grants, [pod("ns/job", GPU, main=0, init=1)], [A, B]) == {
+        "MIG-a::3": Allocation(resource=GPU, pod="ns/job")
+    }
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["", "{}", '{"Data": {"PodDeviceEntries": null}}', '{"Data": {"PodDeviceEntries": [1]}}'],
+)
+def test_a_checkpoint_in_another_format_adds_nothing(tmp_path, text):
+    assert checkpoint(tmp_path, text) == ()
+
+
+def test_a_refused_registration_is_told_in_the_kubelets_words():
+    class Refusing(services.RegistrationServicer):
+        async def Register(self, request, context):
+            await context.abort(grpc.StatusCode.UNKNOWN, "device plugin already connected")
+
+    async def register(kubelet):
+        kubelet.plugin_dir.mkdir()
+        server = grpc.aio.server()
+        services.add_RegistrationServicer_to_server(Refusing(), server)
+        server.add_insecure_port(f"unix://{kubelet.plugin_dir}/kubelet.sock")
+        await server.start()
+        try:
+            async with kubelet.serving(GPU, services.DevicePluginServicer()):
+                pass
+        finally:
+            await server.stop(None)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,  # Short enough for a socket's path.
+        pytest.raises(KubeletError, match="refuses: device plugin already connected"),
+    ):
+        asyncio.run(register(Kubelet(Path(folder))))
