@@ -2,9 +2,9 @@
 
 import pytest
 
-from reslice.model.names import GATE, NAMESPACE, WISH_ANNOTATION
+from reslice.model.names import GATE, NAMESPACE, REQUEST_ANNOTATION
 from reslice.model.pods import parse_pod
-from reslice.model.requests import ContainerRequest, MemoryRequest, encode_wish
+from reslice.model.requests import ContainerRequest, MemoryRequest, encode_request
 from reslice.sandbox.client import ApiError, Client
 from reslice.sandbox.driver import SimulatedGpu
 from reslice.sandbox.observer import pod_with
@@ -18,10 +18,10 @@ OURS, KUEUES = {"name": GATE}, {"name": "kueue.x-k8s.io/admission"}
 
 def submit_share(stage, name, mib, **spec):
     wish = MemoryRequest(
-        asks=(ContainerRequest(container="main", resource=SHARED, memory_mib=mib),)
+        containers=(ContainerRequest(container="main", resource=SHARED, memory_mib=mib),)
     )
     body = pod_with(name, {SHARED: 1})
-    body["metadata"]["annotations"] = {WISH_ANNOTATION: encode_wish(wish, {})}
+    body["metadata"]["annotations"] = {REQUEST_ANNOTATION: encode_request(wish, {})}
     body["spec"] |= {"schedulingGates": [OURS], **spec}
     stage.client.post(stage.pods_path, body)
 

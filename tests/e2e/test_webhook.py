@@ -109,7 +109,7 @@ class TestOneRunningWebhook:
         small, medium = (parse_pod(stage.wish(f"g{n}", {MEMORY: f"{n}Gi"})) for n in (8, 10))
 
         assert (small.slices, medium.slices) == ({"1g.10gb": 1}, {"1g.20gb": 1})
-        assert (small.has_our_gate, small.memory_request.asks[0].memory_mib) == (True, 8192)
+        assert (small.has_our_gate, small.memory_request.containers[0].memory_mib) == (True, 8192)
         with pytest.raises(ApiError, match=r"422 .*largest on offer to this pod is 80640 MiB"):
             stage.wish("large", {MEMORY: "100Gi"})
 
@@ -127,7 +127,7 @@ class TestOneRunningWebhook:
     def test_the_api_servers_spelling_of_what_people_type_is_read(self, stage, limits, mib):
         body = stage.pod_asking("typed", limits)
         pod = parse_pod(stage.client.post(stage.pods_path, body, dryRun="All"))
-        assert (pod.memory_request.asks[0].memory_mib, pod.requests.keys()) == (
+        assert (pod.memory_request.containers[0].memory_mib, pod.requests.keys()) == (
             mib,
             {SLICE, "pods"},
         )
@@ -194,7 +194,7 @@ class TestOneRunningWebhook:
             body = stage.pod_asking("ranged", {V_MEMORY: 30000})
             return parse_pod(
                 stage.client.post(f"{path}/pods", body, dryRun="All")
-            ).memory_request.asks[0]
+            ).memory_request.containers[0]
 
         wait_until(lambda: ask().cores == 10, "the LimitRange to take effect")
         assert ask().memory_mib == 30000

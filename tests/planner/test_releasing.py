@@ -5,13 +5,13 @@ from copy import deepcopy
 
 import pytest
 
-from reslice.model.assignments import Assignment, Seat
+from reslice.model.assignments import AssignedDevice, Assignment
 from reslice.model.pods import parse_pod
 from reslice.planner.releasing import Releaser
 from reslice.planning.decisions import Release
 from tests.support.gating import ask, wishing
 
-RECORD = Assignment(node="n1", devices=(Seat(container="main", gpu=0, uuid="GPU-0"),))
+RECORD = Assignment(node="n1", devices=(AssignedDevice(container="main", gpu=0, uuid="GPU-0"),))
 
 
 class OnePod:

@@ -45,5 +45,5 @@ def admitted(cluster, *limits, **options):
 
 def sized(cluster, *limits, **options):
     """Such as `1 mig-1g.10gb, 2 gpu`."""
-    asks = parse_pod(admitted(cluster, *limits, **options).pod).memory_request.asks
+    asks = parse_pod(admitted(cluster, *limits, **options).pod).memory_request.containers
     return ", ".join(f"{a.count * a.shares} {a.resource.partition('/')[2]}" for a in asks)

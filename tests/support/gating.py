@@ -3,9 +3,9 @@
 from collections import Counter
 
 from reslice.kube.pinning import pinned
-from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, WISH_ANNOTATION
+from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, REQUEST_ANNOTATION
 from reslice.model.pods import parse_pod
-from reslice.model.requests import ContainerRequest, GpuFilter, MemoryRequest, encode_wish
+from reslice.model.requests import ContainerRequest, GpuFilter, MemoryRequest, encode_request
 from tests.support.builders import World, pod
 
 SHARED = "nvidia.com/gpu.shared"
@@ -21,12 +21,12 @@ def ask(resource=SHARED, container="main", **fields):
 
 
 def wishing(key, *asks, gpus=None, volcano=False, **options):
-    wish = MemoryRequest(asks=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
+    wish = MemoryRequest(containers=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
     containers = [
         {"name": a.container, "resources": {"limits": {a.resource: str(a.count * a.shares)}}}
         for a in asks
     ]
-    metadata = {"annotations": {WISH_ANNOTATION: encode_wish(wish, {})}}
+    metadata = {"annotations": {REQUEST_ANNOTATION: encode_request(wish, {})}}
     return gated(key, metadata=metadata, containers=containers, **options)
 
 
@@ -70,7 +70,7 @@ class GatedWorld(World):
             return False
         if subject.slices:
             return super()._admit(subject, name)
-        shares = {a.container: a.shares for a in subject.memory_request.asks}
+        shares = {a.container: a.shares for a in subject.memory_request.containers}
         self.seats[subject.key] = Counter()
         for seat in subject.assignment.devices:
             self.seats[subject.key][name, seat.place] += shares[seat.container]

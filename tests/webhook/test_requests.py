@@ -45,7 +45,7 @@ SHARED = catalogue(sharing(replicas=10), node("a", "whole", "whole"))
     ids=str,
 )
 def test_quantities_mean_what_they_do_in_kubernetes_and_volcano(limits, count, mib, percent, cores):
-    (ask,) = parse_pod(admitted(SHARED, limits).pod).memory_request.asks
+    (ask,) = parse_pod(admitted(SHARED, limits).pod).memory_request.containers
     assert (ask.count, ask.memory_mib, ask.memory_percent, ask.cores) == (
         count,
         mib,
@@ -56,7 +56,7 @@ def test_quantities_mean_what_they_do_in_kubernetes_and_volcano(limits, count, m
 
 def test_volcanos_memory_factor_scales_only_its_own_unit():
     for limits in ({V_MEMORY: 12}, {MEMORY: "12Gi"}):
-        (ask,) = parse_pod(admit(new_pod(limits), SHARED, True, 1024).pod).memory_request.asks
+        (ask,) = parse_pod(admit(new_pod(limits), SHARED, True, 1024).pod).memory_request.containers
         assert ask.memory_mib == 12288
 
 

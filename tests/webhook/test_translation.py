@@ -8,7 +8,7 @@ import pytest
 from reslice.kube.pinning import pinned
 from reslice.model.assignments import Assignment
 from reslice.model.constraints import REQUIRED
-from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, WISH_ANNOTATION
+from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, REQUEST_ANNOTATION
 from reslice.model.pods import parse_pod
 from reslice.webhook.translation import NO_PLANNER, admit, readmit
 from tests.support.admitting import (
@@ -46,7 +46,7 @@ def test_a_request_is_replaced_kept_in_an_annotation_and_gated():
         container("c0", {SLICE: 1, "cpu": 2}),
         container("c1", {"cpu": 1}),
     ]
-    assert json.loads(pod["metadata"]["annotations"][WISH_ANNOTATION]) == {
+    assert json.loads(pod["metadata"]["annotations"][REQUEST_ANNOTATION]) == {
         "written": {"c0": {MEMORY: "8Gi"}},
         "asks": [{"container": "c0", "memoryMiB": 8192, "resource": SLICE}],
     }
@@ -103,7 +103,7 @@ def test_a_pod_that_names_its_node_is_not_gated(limits):
     "pod",
     [
         new_pod({V_COUNT: 1}, schedulerName="volcano"),
-        new_pod(notes={WISH_ANNOTATION: "{}"}),
+        new_pod(notes={REQUEST_ANNOTATION: "{}"}),
         new_pod() | {"spec": {"containers": [container("x" * 64, {V_COUNT: 1})]}},
         new_pod() | {"spec": {"containers": [container("x", {V_COUNT: 1})] * 2}},
     ],
@@ -166,7 +166,7 @@ def test_a_copy_of_a_released_pod_loses_its_assignment_and_its_pin(terms):
 def test_a_request_annotation_that_the_webhook_did_not_write_is_removed(edit):
     pod = admitted(CARVED, {MEMORY: "8Gi"}).pod
     notes = pod["metadata"]["annotations"]
-    notes[WISH_ANNOTATION] = notes[WISH_ANNOTATION].replace(*edit)
+    notes[REQUEST_ANNOTATION] = notes[REQUEST_ANNOTATION].replace(*edit)
 
     after = admit(pod, CARVED, True).pod
 
@@ -176,9 +176,9 @@ def test_a_request_annotation_that_the_webhook_did_not_write_is_removed(edit):
 def test_an_edited_annotation_cannot_raise_a_limit():
     pod = admitted(SHARED, {MEMORY: "1Gi"}).pod
     notes = pod["metadata"]["annotations"]
-    notes[WISH_ANNOTATION] = notes[WISH_ANNOTATION].replace(":1024", ":999999")
+    notes[REQUEST_ANNOTATION] = notes[REQUEST_ANNOTATION].replace(":1024", ":999999")
 
-    assert parse_pod(admit(pod, SHARED, True).pod).memory_request.asks[0].memory_mib == 1024
+    assert parse_pod(admit(pod, SHARED, True).pod).memory_request.containers[0].memory_mib == 1024
 
 
 def test_an_update_may_repeat_the_written_request_but_not_change_it():

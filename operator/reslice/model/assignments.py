@@ -8,7 +8,7 @@ from reslice.model.limits import MAX_ASSIGNMENT
 from reslice.model.records import Record
 
 
-class Seat(Record):
+class AssignedDevice(Record):
     """One device of one container."""
 
     container: str = Field(max_length=63)
@@ -29,7 +29,7 @@ class Seat(Record):
 
 class Assignment(Record):
     node: str = Field(max_length=253)
-    devices: tuple[Seat, ...]
+    devices: tuple[AssignedDevice, ...]
 
 
 def decode_assignment(text: str | None) -> Assignment | None:

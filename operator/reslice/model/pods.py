@@ -21,13 +21,13 @@ from reslice.model.names import (
     NAMESPACE,
     NOMINATION_ANNOTATION,
     PLACEHOLDER_LABEL,
+    REQUEST_ANNOTATION,
     SCHEDULER_NAMES,
-    WISH_ANNOTATION,
 )
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
 from reslice.model.quantities import amounts
 from reslice.model.records import Json, Record
-from reslice.model.requests import MemoryRequest, decode_wish
+from reslice.model.requests import MemoryRequest, decode_request
 from reslice.model.resizes import as_counted
 from reslice.model.selectors import labels_of
 
@@ -122,7 +122,7 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
     claims, ephemeral_claims = _claims(name, spec)
     notes, gates = metadata.get("annotations") or {}, spec.get("schedulingGates") or ()
     has_our_gate = {"name": GATE} in gates
-    wish = decode_wish(notes.get(WISH_ANNOTATION))
+    wish = decode_request(notes.get(REQUEST_ANNOTATION))
     wish = wish if wish and wish.is_true_to(requests) else None
     duration = _duration(notes, spec) if slices else None
     deleted = metadata.get("deletionTimestamp")

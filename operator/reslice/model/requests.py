@@ -9,7 +9,7 @@ from pydantic import Field
 
 from reslice.model.hardware import MAX_GPUS, Gpu
 from reslice.model.layouts import WHOLE, Instance
-from reslice.model.limits import MAX_WISH
+from reslice.model.limits import MAX_REQUEST
 from reslice.model.names import GROUP
 from reslice.model.profiles import compute_slices
 from reslice.model.records import Record
@@ -19,7 +19,7 @@ VOLCANO_PREFIX = "volcano.sh/vgpu-"
 VOLCANO_SHARERS = 10
 """Volcano's default `deviceSplitCount`. It applies where a policy sets no `replicas`."""
 ALL_CORES = 100
-MAX_ASKS = 16
+MAX_CONTAINERS = 16
 
 _Patterns = Annotated[tuple[Annotated[str, Field(max_length=128)], ...], Field(max_length=128)]
 
@@ -90,27 +90,35 @@ ANY_GPU = GpuFilter()
 
 
 class MemoryRequest(Record):
-    asks: tuple[ContainerRequest, ...] = Field(min_length=1, max_length=MAX_ASKS)
+    """A pod's request by memory and cores."""
+
+    containers: tuple[ContainerRequest, ...] = Field(
+        min_length=1, max_length=MAX_CONTAINERS, validation_alias="asks", serialization_alias="asks"
+    )
     """In the order of the pod's containers."""
     gpus: GpuFilter = Field(default_factory=lambda: ANY_GPU)
     volcano: bool = False
 
+    @property
+    def asks(self) -> tuple[ContainerRequest, ...]:
+        return self.containers
+
     def is_true_to(self, requests: Mapping[str, int]) -> bool:
         """Whoever writes a pod can write its annotations, and copy them from another."""
         totals: dict[str, int] = {}
-        for ask in self.asks:
-            totals[ask.resource] = totals.get(ask.resource, 0) + ask.count * ask.shares
+        for each in self.containers:
+            totals[each.resource] = totals.get(each.resource, 0) + each.count * each.shares
         return all("/" in name and requests.get(name) == n for name, n in totals.items())
 
 
-def encode_wish(wish: MemoryRequest, written: Mapping[str, Mapping[str, str]]) -> str:
+def encode_request(request: MemoryRequest, written: Mapping[str, Mapping[str, str]]) -> str:
     """`written` holds each container's limits as they were typed. It is only for people."""
-    stored = {"written": written, **wish.model_dump(mode="json", exclude_defaults=True)}
+    stored = {"written": written, **request.model_dump(mode="json", exclude_defaults=True)}
     return json.dumps(stored, separators=(",", ":"))
 
 
-def decode_wish(text: str | None) -> MemoryRequest | None:
-    return _decode(text) if text and len(text) <= MAX_WISH else None
+def decode_request(text: str | None) -> MemoryRequest | None:
+    return _decode(text) if text and len(text) <= MAX_REQUEST else None
 
 
 @lru_cache(maxsize=1024)

@@ -10,7 +10,7 @@ from reslice.model.quantities import amounts
 from reslice.model.records import Json
 from reslice.model.requests import (
     ALL_CORES,
-    MAX_ASKS,
+    MAX_CONTAINERS,
     OWN_PREFIX,
     VOLCANO_PREFIX,
     ContainerRequest,
@@ -84,12 +84,14 @@ def read_request(pod: Json, memory_factor: int) -> Request:
     is_volcano = any(name.startswith(VOLCANO_PREFIX) for name in names)
     if is_volcano and any(name.startswith(OWN_PREFIX) for name in names):
         raise ImpossibleError(f"use either {OWN_PREFIX}* or {VOLCANO_PREFIX}* in one pod")
-    if len(asks) > MAX_ASKS:
-        raise ImpossibleError(f"{len(asks)} containers ask by memory, and at most {MAX_ASKS} may")
+    if len(asks) > MAX_CONTAINERS:
+        raise ImpossibleError(
+            f"{len(asks)} containers ask by memory, and at most {MAX_CONTAINERS} may"
+        )
     devices = _devices(notes)
     if is_volcano:
         asks = [_as_volcano_means_it(ask, devices, memory_factor) for ask in asks]
-    wish = MemoryRequest(asks=tuple(asks), gpus=_filter(notes), volcano=is_volcano)
+    wish = MemoryRequest(containers=tuple(asks), gpus=_filter(notes), volcano=is_volcano)
     return Request(wish, devices, warnings + _misspellings(wish.gpus))
 
 

@@ -11,19 +11,19 @@ from reslice.kube.pinning import required_nodes, unpin
 from reslice.model.assignments import decode_assignment
 from reslice.model.constraints import REQUIRED, parse_constraints
 from reslice.model.durations import parse_duration
-from reslice.model.limits import MAX_WISH
+from reslice.model.limits import MAX_REQUEST
 from reslice.model.names import (
     ASSIGNMENT_ANNOTATION,
     DURATION_ANNOTATION,
     GATE,
+    REQUEST_ANNOTATION,
     SCHEDULER_NAMES,
-    WISH_ANNOTATION,
 )
 from reslice.model.pods import effective_request, has_own_scheduler
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
-from reslice.model.requests import MemoryRequest, decode_wish, encode_wish
+from reslice.model.requests import MemoryRequest, decode_request, encode_request
 from reslice.model.text import printable, quoted
 from reslice.planning.sizing import Catalogue
 from reslice.planning.sizing.packing import Devices
@@ -44,8 +44,10 @@ class Admitted(NamedTuple):
     @property
     def decisions(self) -> list[str]:
         """For the log."""
-        wish = decode_wish((self.pod["metadata"].get("annotations") or {}).get(WISH_ANNOTATION))
-        asks = wish.asks if wish else ()
+        wish = decode_request(
+            (self.pod["metadata"].get("annotations") or {}).get(REQUEST_ANNOTATION)
+        )
+        asks = wish.containers if wish else ()
         sizes = [f"{ask.container} gets {ask.count * ask.shares} {ask.resource}" for ask in asks]
         is_gated = {"name": GATE} in (self.pod["spec"].get("schedulingGates") or ())
         return [*sizes, "gated"] if is_gated else sizes
@@ -74,7 +76,7 @@ def admit(
     )
     spec, notes = pod["spec"], pod["metadata"]["annotations"]
     _forget_assignment(spec, notes.pop(ASSIGNMENT_ANNOTATION, None))
-    _restore_request(spec, notes.pop(WISH_ANNOTATION, None), notes.get(_DEFAULTS_ANNOTATION, ""))
+    _restore_request(spec, notes.pop(REQUEST_ANNOTATION, None), notes.get(_DEFAULTS_ANNOTATION, ""))
     wish, devices, warnings = read_request(pod, memory_factor)
     written = {c["name"]: found for c in spec["containers"] if (found := written_in(c))}
     for container in _containers(spec):
@@ -103,7 +105,7 @@ def readmit(original: Json, stored: Json) -> Admitted:
     _forget_assignment(unpinned, notes.get(ASSIGNMENT_ANNOTATION))
     if required_nodes(unpinned) and required_nodes(pod["spec"]) == required_nodes(unpinned):
         pod["spec"]["affinity"]["nodeAffinity"][REQUIRED] = required_nodes(stored["spec"])
-    written = _written(notes.get(WISH_ANNOTATION))
+    written = _written(notes.get(REQUEST_ANNOTATION))
     before = {c["name"]: c for c in _containers(stored["spec"])}
     for container in _containers(pod["spec"]) if written else ():
         found = written_in(container)
@@ -144,11 +146,13 @@ def _translate(
     constraints = parse_constraints(spec, "", {})
     wish, doubt = catalogue.size(wish, devices, constraints, spec.get("nodeName"))
     containers = {container["name"]: container for container in spec["containers"]}
-    for ask in wish.asks:
+    for ask in wish.containers:
         _add(containers[ask.container], {ask.resource: str(ask.count * ask.shares)})
-    text = pod["metadata"]["annotations"][WISH_ANNOTATION] = encode_wish(wish, written)
-    if len(text) > MAX_WISH:
-        raise ImpossibleError(f"the pod's lists of GPU types and UUIDs exceed {MAX_WISH >> 10} KiB")
+    text = pod["metadata"]["annotations"][REQUEST_ANNOTATION] = encode_request(wish, written)
+    if len(text) > MAX_REQUEST:
+        raise ImpossibleError(
+            f"the pod's lists of GPU types and UUIDs exceed {MAX_REQUEST >> 10} KiB"
+        )
     return [doubt] if doubt else []
 
 
@@ -183,7 +187,7 @@ def _add(container: Json, quantities: Mapping[str, str]) -> None:
 
 def _written(text: str | None) -> _Written:
     """Nothing, unless the annotation is one that the webhook could have written."""
-    if not text or not decode_wish(text):
+    if not text or not decode_request(text):
         return {}
     try:
         written = _WRITTEN.validate_python(json.loads(text).get("written"))
@@ -196,9 +200,9 @@ def _written(text: str | None) -> _Written:
 
 def _restore_request(spec: Json, text: str | None, defaults: str) -> None:
     """Undo an earlier translation. A container whose resource was edited since keeps the edit."""
-    wish, written = decode_wish(text), _written(text)
+    wish, written = decode_request(text), _written(text)
     containers = {container["name"]: container for container in spec["containers"]}
-    for ask in wish.asks if wish else ():
+    for ask in wish.containers if wish else ():
         container = containers.get(ask.container, {})
         limits = amounts((container.get("resources") or {}).get("limits"))
         if ask.container in written and limits.get(ask.resource) == ask.count * ask.shares:

@@ -443,7 +443,7 @@ def test_no_gpu_is_overcommitted_however_the_actors_interleave(seed):
         for subject in map(parse_pod, world.pods.values()):
             for seat in subject.assignment.devices if subject.assignment else ():
                 assert seat.place.instance == WHOLE
-                needs.setdefault(seat.uuid, []).append(subject.memory_request.asks[0])
+                needs.setdefault(seat.uuid, []).append(subject.memory_request.containers[0])
         for asks in needs.values():
             assert len(asks) <= (1 if any(a.cores == 100 for a in asks) else 4)
             assert sum(a.memory_mib for a in asks) <= MEMORY

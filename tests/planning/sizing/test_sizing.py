@@ -164,7 +164,7 @@ def test_one_node_must_serve_all_containers():
 )
 def test_shares_of_memory_are_rounded_up_and_percentages_down(limits, becomes, mib):
     cluster = catalogue(sharing(shareMiB=1024), whole("a", 2))
-    (ask,) = parse_pod(admitted(cluster, limits).pod).memory_request.asks
+    (ask,) = parse_pod(admitted(cluster, limits).pod).memory_request.containers
 
     assert (sized(cluster, limits), ask.memory_mib, ask.memory_percent) == (becomes, mib, 0)
 

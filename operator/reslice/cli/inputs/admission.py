@@ -44,7 +44,8 @@ def admission(typed: Mapping[str, Json], snapshot: Snapshot) -> Admission:
         result.warnings.extend(f"Pod {key}: {remark}." for remark in remarks)
         if pod.memory_request:
             limits = (
-                f"{ask.count * ask.shares} x {ask.resource}" for ask in pod.memory_request.asks
+                f"{ask.count * ask.shares} x {ask.resource}"
+                for ask in pod.memory_request.containers
             )
             translated.append(f"{key} would ask for {listed(limits, 4, ' and ')}")
     if translated:

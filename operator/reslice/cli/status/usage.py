@@ -125,7 +125,7 @@ def _allowances(node: Node, pods: tuple[Pod, ...]) -> Iterator[Use]:
 
 def _of_pod(pod: Pod, resource: str, unit: int) -> Iterator[Use]:
     asks = (
-        [ask for ask in pod.memory_request.asks if ask.resource == resource]
+        [ask for ask in pod.memory_request.containers if ask.resource == resource]
         if pod.memory_request
         else []
     )

@@ -89,7 +89,7 @@ def request_class(
     if request is None:
         return None
     containers, fits_everywhere = [], request.gpus == ANY_GPU
-    for at, container in enumerate(request.asks):
+    for at, container in enumerate(request.containers):
         update: dict[str, object] = {"container": str(at)}
         if (kind := kind_of(container.resource)) in shared_kinds:
             fits_everywhere = False
@@ -100,7 +100,7 @@ def request_class(
         containers.append(container.model_copy(update=update))
     if fits_everywhere and all(suits(request, gpu, NO_SHARES) for gpu in models):
         return None
-    return request.model_copy(update={"asks": tuple(containers)})
+    return request.model_copy(update={"containers": tuple(containers)})
 
 
 class Crowding(NamedTuple):
@@ -116,7 +116,7 @@ class Crowding(NamedTuple):
 def why_no_device(gpus: Gpus, pool: SharePool, request: MemoryRequest) -> Crowding | None:
     """Returns what the existing devices say against the first container that finds too few."""
     seater, fit = Seater(pool), ShareFit(gpus, pool)
-    for ask in (ask for ask in request.asks if kind_of(ask.resource) in pool.kinds):
+    for ask in (ask for ask in request.containers if kind_of(ask.resource) in pool.kinds):
         kind = kind_of(ask.resource)
         if after := seater.for_container(fit, Picker(kind), ask, request.volcano):
             fit = after

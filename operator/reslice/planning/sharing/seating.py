@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter
 
-from reslice.model.assignments import Assignment, Seat
+from reslice.model.assignments import AssignedDevice, Assignment
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import Node
@@ -20,7 +20,7 @@ from reslice.planning.sharing.stock import NO_LOAD, Picker, ShareFit, ShareGrant
 
 def suits(wish: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
     """One profile name can stand for different sizes on different models."""
-    for ask in wish.asks:
+    for ask in wish.containers:
         device = Instance(kind := kind_of(ask.resource), 0)
         has_it = device == WHOLE or (gpu.grid is not None and kind in gpu.grid.by_name)
         is_unshared = has_it and kind not in pool.kinds
@@ -32,7 +32,7 @@ def suits(wish: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
 def suitable_gpus(wish: MemoryRequest | None, node: Node, pool: SharePool, spaces: Gpus) -> Gpus:
     if wish is None:
         return spaces
-    if wish.gpus is ANY_GPU and all(kind_of(ask.resource) in pool.kinds for ask in wish.asks):
+    if wish.gpus is ANY_GPU and all(kind_of(ask.resource) in pool.kinds for ask in wish.containers):
         return spaces
     indices = {gpu.index for gpu in node.status.gpus if suits(wish, gpu, pool)}
     return {index: space for index, space in spaces.items() if index in indices}
@@ -47,7 +47,7 @@ class Seater:
 
     def for_pod(self, claim: ShareFit, picker: Picker, wish: MemoryRequest) -> ShareFit | None:
         """In the order of its containers. Failing that, tightly, as the webhook has sized it."""
-        asks = [ask for ask in wish.asks if kind_of(ask.resource) == picker.kind]
+        asks = [ask for ask in wish.containers if kind_of(ask.resource) == picker.kind]
         attempts = [(asks, False)]
         if len(asks) > 1:
             sizes = attrgetter("memory_percent", "memory_mib", "cores")
@@ -104,7 +104,7 @@ def assigned_places(pod: Pod, node: Node) -> Iterator[tuple[ContainerRequest, Sl
     if not pod.memory_request or not pod.assignment or pod.assignment.node != node.name:
         return
     indices = {gpu.uuid: gpu.index for gpu in node.status.gpus}
-    for ask in pod.memory_request.asks:
+    for ask in pod.memory_request.containers:
         seats = [seat for seat in pod.assignment.devices if seat.container == ask.container]
         for seat in seats[: ask.count]:
             if seat.uuid in indices:
@@ -148,7 +148,7 @@ def _unrecorded_portions(node: Node, bound: Sequence[Pod], claim: ShareFit) -> l
     devices = [place for place in dict.fromkeys([*pool.in_use, *idle]) if pool.is_shared(place)]
     portions = []
     for pod in strays:
-        asks = pod.memory_request.asks if pod.memory_request else ()
+        asks = pod.memory_request.containers if pod.memory_request else ()
         for ask in asks:
             places = [p for p in devices if pool.device(p).kind == kind_of(ask.resource)]
             used = [p for p in places if pod.admitted and unexplained[p] >= ask.shares]
@@ -170,13 +170,15 @@ def assignment_of(
     uuids = {gpu.index: gpu.uuid for gpu in node.status.gpus}
     unshared = sorted(Counter(slices) - Counter(portion.place for portion in portions))
     seats = []
-    for ask in wish.asks:
+    for ask in wish.containers:
         places = [p.place for p in portions if p.container == ask.container]
         if not places:
             places = [s for s in unshared if s.instance.resource == ask.resource][: ask.count]
             unshared = [place for place in unshared if place not in places]
         seats += [
-            Seat(container=ask.container, gpu=gpu, uuid=uuids[gpu], instance=str(instance))
+            AssignedDevice(
+                container=ask.container, gpu=gpu, uuid=uuids[gpu], instance=str(instance)
+            )
             for gpu, instance in sorted(places)
         ]
     return Assignment(node=node.name, devices=tuple(seats))

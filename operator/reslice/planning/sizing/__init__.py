@@ -60,11 +60,11 @@ class Catalogue:
         seen: set[_Kind] = set()
         for kinds, doubt in self._circles(wish.gpus, constraints, node):
             untried = {kind: nodes for kind, nodes in kinds.items() if kind not in seen}
-            if asks := cheapest(untried, wish.asks, devices):
-                return Sized(wish.model_copy(update={"asks": asks}), doubt)
+            if asks := cheapest(untried, wish.containers, devices):
+                return Sized(wish.model_copy(update={"containers": asks}), doubt)
             seen.update(kinds)
         if seen:
-            raise ImpossibleError(too_large(seen, wish.asks, devices))
+            raise ImpossibleError(too_large(seen, wish.containers, devices))
         raise ImpossibleError(self._no_node(constraints, node))
 
     def _circles(

@@ -8,7 +8,7 @@ after each.
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reslice.model.assignments import Seat
+from reslice.model.assignments import AssignedDevice
 from reslice.model.pods import Pod
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
@@ -28,7 +28,7 @@ class Want(NamedTuple):
 
     ask: ContainerRequest
     gpus: GpuFilter = ANY_GPU
-    seats: tuple[Seat, ...] = ()
+    seats: tuple[AssignedDevice, ...] = ()
     """Empty without an assignment on this node."""
 
 
@@ -76,7 +76,7 @@ def calls_of(pod: Pod, spec: Json, resource: str, node: str) -> list[ContainerCa
 
 
 def ask_of(pod: Pod, container: str, resource: str) -> ContainerRequest | None:
-    asks = pod.memory_request.asks if pod.memory_request else ()
+    asks = pod.memory_request.containers if pod.memory_request else ()
     return next((a for a in asks if (a.container, a.resource) == (container, resource)), None)
 
 

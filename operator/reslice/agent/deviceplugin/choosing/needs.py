@@ -8,7 +8,7 @@ from reslice.agent.deviceplugin.choosing.calls import ContainerCall
 from reslice.agent.deviceplugin.choosing.packing import rule_of
 from reslice.agent.state.offers import Offer
 from reslice.agent.state.usage import Grant
-from reslice.model.assignments import Seat
+from reslice.model.assignments import AssignedDevice
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Slice
 from reslice.model.requests import ALL_CORES, ContainerRequest, Need
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
             return need._replace(mib=min(need.mib, ask.shares * shape.mib))
         return need
 
-    def seated(self, seat: Seat, offers: Iterable[Offer]) -> Offer | None:
+    def seated(self, seat: AssignedDevice, offers: Iterable[Offer]) -> Offer | None:
         indices = (gpu.index for gpu in self.gpus.values() if gpu.uuid == seat.uuid)
         places = {Slice(index, seat.place.instance) for index in indices}
         return next((offer for offer in offers if offer.place in places), None)
