@@ -3,6 +3,11 @@
 from collections import Counter
 
 from reslice.planning.filters import Filters
+from reslice.planning.snapshot import Snapshot
+
+
+def snapshot_of(nodes, pods, **rest):
+    return Snapshot(now=0, nodes=tuple(nodes), pods=pods, policies=(), **rest)
 
 
 def filters_for(candidates, **cluster):
@@ -10,7 +15,8 @@ def filters_for(candidates, **cluster):
     for pod in cluster["pods"]:
         if pod.node in spare and not pod.finished:
             spare[pod.node].subtract(pod.requests)
-    return Filters(candidates, list(spare.values()), **cluster)
+    waiting = [pod for pod in cluster["pods"] if pod.waits_for_slices]
+    return Filters(snapshot_of(**cluster), candidates, list(spare.values()), waiting)
 
 
 def positions(nodes):

@@ -10,7 +10,7 @@ from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.storage import parse_claim, parse_namespace, parse_volume
 from reslice.planning.filters import Filters
-from tests.planning.filters.helpers import filters_for, positions
+from tests.planning.filters.helpers import filters_for, positions, snapshot_of
 from tests.planning.filters.scenes import REQUIRED, ZONE, Scene
 from tests.support.builders import node, pod, running
 
@@ -273,7 +273,7 @@ def test_resources_follow_any_sequence_of_assume_and_forget(different_amounts):
     untouched = [dict(amounts) for amounts in spare]
     amounts = [*chance.sample(range(1, 300), different_amounts), 10**30]
     pods = [parse_pod(waiting(requests={"x": amount})) for amount in amounts]
-    filters, placed = Filters(nodes, spare, nodes=nodes, pods=pods), []
+    filters, placed = Filters(snapshot_of(nodes, pods), nodes, spare, pods), []
     for _ in range(1500):
         asking = chance.choice(pods)
         amount = asking.requests["x"]

@@ -1,13 +1,14 @@
 """The scheduler's required filters, so that nothing is carved where a pod cannot run."""
 
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import chain
 
 from reslice.model.constraints import Constraints
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
-from reslice.model.storage import Namespace, StorageClass, Volume, VolumeClaim
+from reslice.model.profiles import WHOLE_GPU
 from reslice.planning.filters.exclusive import ExclusiveClaims, may_preempt
 from reslice.planning.filters.neighbours import Neighbours, is_bound
 from reslice.planning.filters.nodesets import NodeSets
@@ -16,6 +17,7 @@ from reslice.planning.filters.peers import NamespaceLabels
 from reslice.planning.filters.ports import Ports
 from reslice.planning.filters.resources import Resources
 from reslice.planning.filters.volumes import Volumes
+from reslice.planning.snapshot import Pods, Snapshot
 
 __all__ = ["Filters", "Objection"]
 
@@ -23,29 +25,25 @@ __all__ = ["Filters", "Objection"]
 class Filters:
     """Judges the pods of one plan. In a set of nodes, bit i stands for `candidates[i]`.
 
-    `spare[i]` is that node's allocatable less its bound pods' requests. `nodes` and `pods` are the
-    whole cluster. A pod with affinity, anti-affinity or spread can be judged only if it is one of
-    `pods` and waits for slices. MIG resources and `planned` ones are left to the caller.
-    Claims, volumes and their classes are None if they were not read.
+    `spare[i]` is that node's allocatable less its bound pods' requests. The snapshot's unbound pods
+    are ignored: only those in `waiting` can be judged. MIG resources, whole GPUs and shares are
+    left to the caller. `previous` only saves time.
     """
 
     def __init__(
         self,
+        snapshot: Snapshot,
         candidates: Sequence[Node],
         spare: Sequence[Mapping[str, int]],
-        *,
-        nodes: Iterable[Node],
-        pods: Sequence[Pod],
-        namespaces: Iterable[Namespace] = (),
-        claims: Collection[VolumeClaim] | None = (),
-        volumes: Iterable[Volume] | None = (),
-        storage_classes: Iterable[StorageClass] | None = None,
-        planned: Collection[str] = (),
+        waiting: Sequence[Pod],
+        previous: "Filters | None" = None,
     ) -> None:
+        nodes, namespaces = snapshot.nodes, snapshot.namespaces
+        pods = [*chain.from_iterable(Pods.of(snapshot.pods).bound.values()), *waiting]
         self._candidates = NodeSets(candidates)
-        self._resources = Resources(spare, planned)
-        self._pods, self._claims = pods, claims
-        self._storage = claims, volumes, storage_classes
+        self._resources = Resources(spare, {WHOLE_GPU, *snapshot.shared_resources})
+        self._pods, self._claims = pods, snapshot.claims
+        self._storage = snapshot.claims, snapshot.volumes, snapshot.storage_classes
         self._suitable: dict[Constraints, int] = {}
         self._kinds: dict[Hashable, int] = {}
         self._known: dict[Hashable, tuple[int, Pod]] = {}

@@ -8,7 +8,6 @@ from itertools import islice
 
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
-from reslice.model.profiles import WHOLE_GPU
 from reslice.model.requests import MemoryRequest
 from reslice.planning.bitsets import members, set_of
 from reslice.planning.filters import Filters
@@ -38,17 +37,8 @@ def demand_of(pod: Pod) -> Demand:
 def filters_of(
     snapshot: Snapshot, surveys: Sequence[Survey], spare: Sequence[Mapping[str, int]]
 ) -> Filters:
-    return Filters(
-        [survey.node for survey in surveys],
-        spare,
-        nodes=snapshot.nodes,
-        pods=tuple(snapshot.pods),
-        namespaces=snapshot.namespaces,
-        claims=snapshot.claims,
-        volumes=snapshot.volumes,
-        storage_classes=snapshot.storage_classes,
-        planned={WHOLE_GPU, *snapshot.shared_resources},
-    )
+    waiting = [pod for pod in snapshot.pods if pod.waits_for_slices]
+    return Filters(snapshot, [survey.node for survey in surveys], spare, waiting)
 
 
 class Ranking:
