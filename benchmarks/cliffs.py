@@ -48,7 +48,8 @@ def checked_out(commit, folder):
 def measure(tree, arguments, runs=1):
     """The CPU seconds and peak MiB of the fastest run of `reslice ARGUMENTS` from that tree."""
     command = [sys.executable, "-m", "reslice", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(tree / "operator")}
+    # An installed program has its bytecode.
+    environment = os.environ | {"PYTHONPATH": str(tree / "operator"), "PYTHONDONTWRITEBYTECODE": ""}
     samples = []
     for _ in range(runs):
         with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
@@ -63,7 +64,8 @@ def compare(options, folder):
     """Print the table, and return how many of its rows miss a target."""
     tree = checked_out(options.against, folder)
     like = saved("like", options.nodes, options.seed, folder)
-    measure(tree, [*COMMANDS["plan"], "-f", saved("like", 1, options.seed, folder)])  # Compiles it.
+    for unwarmed in (tree, ROOT):
+        measure(unwarmed, ["plan", "-f", saved("like", 1, options.seed, folder)])
     yardstick, mib = measure(tree, [*COMMANDS["plan"], "-f", like], options.runs)
     print(f"Yardstick, at {options.against}: {yardstick:.2f} s, {mib:.0f} MiB.")
     print(f"`reslice --help`: {measure(ROOT, ['--help'], 3)[0]:.2f} s.\n")
