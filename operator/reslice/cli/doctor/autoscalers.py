@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from reslice.cli.doctor.facts import GKE_ACCELERATOR, Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity, applying, kubectl, labelling
 from reslice.cli.doctor.policies import has_mig
+from reslice.model.estimates import estimate
 from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, resource_of, variant
 from reslice.model.selectors import selector_from, selects
 from reslice.model.text import counted, listed
-from reslice.planning.nodes.estimates import estimate
 
 _OWN_LABELS = ("k8s.amazonaws.com/accelerator", "cluster-api/accelerator")
 _PROVIDERS_LABELS = (GKE_ACCELERATOR, "kubernetes.azure.com/accelerator", "accelerator")

@@ -7,13 +7,13 @@ from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Finding, Severity, kubectl, labelling
 from reslice.cli.doctor.policies import has_mig, is_in_mig_mode
 from reslice.cli.importing.policies import STRATEGY_LABEL
+from reslice.model.estimates import COUNT_LABEL, MEMORY_LABEL, PRODUCT_LABEL
 from reslice.model.names import POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode, Policy
 from reslice.model.selectors import Requirement
 from reslice.model.sharing import Sharing
 from reslice.model.text import listed
-from reslice.planning.nodes.estimates import COUNT_LABEL, MEMORY_LABEL, PRODUCT_LABEL
 
 PAUSED = "paused-by-reslice"
 _GARBLED = (PRODUCT_LABEL, COUNT_LABEL, MEMORY_LABEL, "nvidia.com/gpu.replicas")

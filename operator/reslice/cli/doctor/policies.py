@@ -11,6 +11,7 @@ from reslice.cli.doctor.findings import (
     in_our_namespace,
     kubectl,
 )
+from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.families import family_of
 from reslice.model.layouts import WHOLE
 from reslice.model.names import GEOMETRY_CONFIGMAP, POLICY_KIND, SHARING_KIND
@@ -19,7 +20,6 @@ from reslice.model.policies import MigMode, Policy
 from reslice.model.selectors import selects
 from reslice.model.sharing import Sharing
 from reslice.model.text import listed
-from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 _TOLD_ELSEWHERE = ("NoNodes", "NodeProblem", "InvalidSpec")
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity
 from reslice.cli.rendering.screen import Screen
+from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, printable
-from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 MOST_OF_A_CODE = 5
 _STYLES = {Severity.BLOCKER: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold"}

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity, applying_policy, labelling
+from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.names import GROUP, SHARING_KIND
 from reslice.model.nodes import Node
 from reslice.model.profiles import MIG_PREFIX, PROFILE_PATTERN, WHOLE_GPU, profile_of, resource_of
 from reslice.model.selectors import selects
-from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 _NEW_NODES = "New nodes of the pool need the label too."
 

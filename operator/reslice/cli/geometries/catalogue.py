@@ -8,11 +8,11 @@ from reslice.cli.errors import InputError
 from reslice.cli.rendering.pictures import Note, bar
 from reslice.cli.rendering.screen import Screen
 from reslice.model.buildable import fullest
+from reslice.model.estimates import split_product
 from reslice.model.families import Family, families, family_of, model_key
 from reslice.model.layouts import Grid, Layout
 from reslice.model.profiles import resource_of, variant
 from reslice.model.text import listed, quoted
-from reslice.planning.nodes.estimates import split_product
 
 
 def find_family(name: str) -> Family:

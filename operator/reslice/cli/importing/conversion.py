@@ -13,6 +13,7 @@ from reslice.cli.importing.allowing import Allowed
 from reslice.cli.importing.finding import Findings
 from reslice.cli.importing.policies import NOS_LABEL, SINGLE_LABEL, STRATEGY_LABEL, Draft, Term
 from reslice.cli.rendering.objects import yaml_text
+from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, VERSION
 from reslice.model.policies import LabelValue, PolicySpec
 from reslice.model.records import Json, cause_of
@@ -20,7 +21,6 @@ from reslice.model.selectors import selects
 from reslice.model.sharing import SharingSpec
 from reslice.model.tables import parse_table
 from reslice.model.text import listed, quoted
-from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 
 TABLE_KEY = "imported.yaml"
 MANY_POLICIES = 10

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
 
 from reslice.cli.inputs.admission import admission
+from reslice.cli.inputs.estimated_shares import with_tallies
 from reslice.cli.inputs.inventory import Inventory
 from reslice.model.budgets import BUDGET_KIND
+from reslice.model.estimates import estimate
 from reslice.model.names import POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
@@ -14,7 +16,6 @@ from reslice.model.records import Json
 from reslice.model.sharing import Sharing, may_wait_for_devices
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed
-from reslice.planning.nodes.estimates import estimate
 from reslice.planning.snapshot import Snapshot
 
 ASSUMED_POLICY = "(assumed)"
@@ -121,12 +122,22 @@ def _nodes(
 ) -> tuple[tuple[Node, ...], tuple[str, ...]]:
     """With the names of those whose layouts are a guess."""
     bound = bound_pods(inventory.all("Pod"))
-    found = [
-        estimate(_with_room(node), bound.get(name, ()), sharing)
-        for name, node in sorted(inventory.values["Node"].items())
-    ]
-    warnings += node_warnings({s.node.name: [s.warning] for s in found if s.warning})
-    return tuple(s.node for s in found), tuple(s.node.name for s in found if s.estimated)
+    shared = {policy.spec.resource_name for policy in sharing}
+    nodes, estimated, doubts = [], [], {}
+    for name, saved in sorted(inventory.values["Node"].items()):
+        pods = bound.get(name, ())
+        node, is_guess, doubt = estimate(_with_room(saved), pods)
+        if shared and node.status.gpus and not saved.status.gpus:
+            sharers = [pod for pod in pods if not shared.isdisjoint(pod.requests)]
+            tallied = with_tallies(node, sharers, sharing)
+            node, is_guess = tallied, is_guess or tallied is not node
+        nodes.append(node)
+        if is_guess:
+            estimated.append(name)
+        if doubt:
+            doubts[name] = [doubt]
+    warnings += node_warnings(doubts)
+    return tuple(nodes), tuple(estimated)
 
 
 def bound_pods(pods: Iterable[Pod]) -> dict[str, list[Pod]]:

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 from reslice.cli.inputs.cluster import ASSUMED_POLICY, Cluster, node_warnings
 from reslice.cli.rendering.screen import Screen
+from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.layouts import WHOLE, Slice, in_order
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
@@ -25,7 +26,6 @@ from reslice.planning.decisions import (
 )
 from reslice.planning.explaining.conditions import table_warnings
 from reslice.planning.explaining.sharing_status import SharingReview
-from reslice.planning.nodes.estimates import PRODUCT_LABEL, split_product
 from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Snapshot
 

@@ -5,13 +5,13 @@ from itertools import islice, product
 
 from reslice.model.annotations import Spec, State, Status
 from reslice.model.constraints import Constraints
+from reslice.model.estimates import PRODUCT_LABEL
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
 from reslice.model.selectors import Selector
-from reslice.planning.nodes.estimates import PRODUCT_LABEL
 from reslice.planning.sizing.menus import Listing, Settings, listing
 
 ASSUMED_GPUS = 8

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.annotations import Spec, State, Status
+from reslice.model.estimates import estimate
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Layout
@@ -16,7 +17,6 @@ from reslice.model.shares import Rule, memory_of
 from reslice.model.sharing import Sharing
 from reslice.model.tables import Geometry, Table
 from reslice.planning.gpus.rules import Rules, rules_for
-from reslice.planning.nodes.estimates import estimate
 from reslice.planning.nodes.ownership import UNMANAGED, claimants
 from reslice.planning.sharing.allotment import allot
 

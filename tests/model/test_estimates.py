@@ -9,11 +9,11 @@ import pytest
 
 from reslice.model.annotations import encode_labelled
 from reslice.model.buildable import buildable
+from reslice.model.estimates import estimate
 from reslice.model.families import family_of
 from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.profiles import resource_of
-from reslice.planning.nodes.estimates import estimate
 from tests.cli.saved import H100, node, pod
 from tests.support import builders
 

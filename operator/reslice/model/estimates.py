@@ -1,4 +1,4 @@
-"""Stands in for the agent on a node where none has reported.
+"""Estimates the status of a node on which no agent has reported.
 
 The GPUs come from the labels of GPU Feature Discovery. The layouts come from `status-gpu-*`
 annotations where there are any, and are otherwise estimated from counts.
@@ -7,7 +7,7 @@ annotations where there are any, and are otherwise estimated from counts.
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import count as counting
@@ -21,9 +21,7 @@ from reslice.model.layouts import WHOLE, Grid, Instance, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, profile_of, resource_of
-from reslice.model.sharing import Sharing
 from reslice.model.text import counted, listed, printable, quoted
-from reslice.planning.nodes.estimated_shares import with_tallies
 
 PRODUCT_LABEL = "nvidia.com/gpu.product"
 COUNT_LABEL = "nvidia.com/gpu.count"
@@ -34,11 +32,11 @@ PACKING_STEPS = 5000
 class Estimate(NamedTuple):
     node: Node
     estimated: bool = False
-    """The layouts, or the shares in use, are a guess."""
+    """The layouts are a guess."""
     warning: str | None = None
 
 
-class _Stock(NamedTuple):
+class _Devices(NamedTuple):
     """The devices of one kind on a node."""
 
     total: int
@@ -50,7 +48,7 @@ class _UnknowableError(Exception):
     pass
 
 
-def estimate(node: Node, bound: Sequence[Pod], sharing: Iterable[Sharing] = ()) -> Estimate:
+def estimate(node: Node, bound: Sequence[Pod]) -> Estimate:
     """Fill in the node's status. `bound` are the pods that hold its resources."""
     if node.status.gpus or node.status.error:
         return Estimate(node)
@@ -59,12 +57,10 @@ def estimate(node: Node, bound: Sequence[Pod], sharing: Iterable[Sharing] = ()) 
         has_gpus = node.has_gpus or node.status.states or offers
         return Estimate(node, warning=f"it has no label {PRODUCT_LABEL}" if has_gpus else None)
     try:
-        found = _from_labels(node, bound)
+        return _from_labels(node, bound)
     except _UnknowableError as error:
         status = replace(node.status, error=str(error))
         return Estimate(replace(node, status=status))
-    tallied = with_tallies(found.node, bound, sharing)
-    return found if tallied is found.node else found._replace(node=tallied, estimated=True)
 
 
 def _from_labels(node: Node, bound: Sequence[Pod]) -> Estimate:
@@ -78,18 +74,18 @@ def _from_labels(node: Node, bound: Sequence[Pod]) -> Estimate:
         return Estimate(replace(node, status=replace(node.status, gpus=gpus)))
     if grid is None:
         gpus = _gpus(model, memory, None, _number(node, COUNT_LABEL) or 1)
-        stock = _stock(node, bound, WHOLE_GPU, len(gpus))
-        holders = _spread({WHOLE.profile: stock}, [[WHOLE]] * len(gpus))
+        devices = _devices(node, bound, WHOLE_GPU, len(gpus))
+        holders = _spread({WHOLE.profile: devices}, [[WHOLE]] * len(gpus))
         states = {gpu: {WHOLE: State.USED if held else State.FREE} for gpu, held in holders.items()}
         doubt = None if "nvidia.com/mig.capable" in node.labels else _unknown(model)
         status = replace(node.status, gpus=gpus, states=states, holders=holders)
         return Estimate(replace(node, status=status), warning=doubt)
     if single:
-        stocks, packing, wholes = _single_strategy(node, bound, grid, single)
+        by_profile, packing, wholes = _single_strategy(node, bound, grid, single)
     else:
-        stocks, packing, wholes = _mixed_strategy(node, bound, grid)
+        by_profile, packing, wholes = _mixed_strategy(node, bound, grid)
     layouts = [in_order(buildable(grid)[profiles]) for profiles in packing] + [[WHOLE]] * wholes
-    holders = _spread(stocks, layouts)
+    holders = _spread(by_profile, layouts)
     status = replace(
         node.status,
         gpus=_gpus(model, memory, grid, len(layouts)),
@@ -164,7 +160,7 @@ def _number(node: Node, label: str) -> int:
     return int(text)
 
 
-def _stock(node: Node, bound: Sequence[Pod], resource: str, unlisted: int) -> _Stock:
+def _devices(node: Node, bound: Sequence[Pod], resource: str, unlisted: int) -> _Devices:
     """Time slicing lists each device several times, and hands out the least used one first."""
     names = (resource, f"{resource}.shared")
     amounts = [node.allocatable[name] for name in names if name in node.allocatable]
@@ -172,46 +168,50 @@ def _stock(node: Node, bound: Sequence[Pod], resource: str, unlisted: int) -> _S
     total = -(-sum(amounts) // replicas) if amounts else unlisted
     asked = ((pod, pod.requests.get(name)) for name in names for pod in bound)
     holders = [key for pod, n in asked if n for key in [pod.key] * min(n, 1000)]
-    return _Stock(max(total, -(-len(holders) // replicas)), holders)
+    return _Devices(max(total, -(-len(holders) // replicas)), holders)
 
 
 def _single_strategy(
     node: Node, bound: Sequence[Pod], grid: Grid, suffix: str
-) -> tuple[dict[str, _Stock], Sequence[Profiles], int]:
+) -> tuple[dict[str, _Devices], Sequence[Profiles], int]:
     """Every GPU is full of one profile, and the count and `nvidia.com/gpu` mean slices."""
     spelled = re.sub("[.+]", "", suffix)
     profile = next((p for p in grid.by_name if re.sub("[.+]", "", p) == spelled), None)
     if profile is None:
         raise _UnknowableError(f"its label {PRODUCT_LABEL} names no profile: {quoted(suffix)}")
     labelled = _number(node, COUNT_LABEL)
-    stock = _stock(node, bound, WHOLE_GPU, labelled)
-    gpus = _checked_count(-(-max(labelled, stock.total) // grid.by_name[profile].limit))
-    return {profile: stock}, _pack(grid, ((profile, stock.total),), gpus or 1) or [], 0
+    devices = _devices(node, bound, WHOLE_GPU, labelled)
+    gpus = _checked_count(-(-max(labelled, devices.total) // grid.by_name[profile].limit))
+    return {profile: devices}, _pack(grid, ((profile, devices.total),), gpus or 1) or [], 0
 
 
 def _mixed_strategy(
     node: Node, bound: Sequence[Pod], grid: Grid
-) -> tuple[dict[str, _Stock], Sequence[Profiles], int]:
+) -> tuple[dict[str, _Devices], Sequence[Profiles], int]:
     """GPUs that are not offered whole are in MIG mode, even if they have no slice."""
     named = {name for name, n in node.allocatable.items() if n}
     named.update(resource_of(profile) for pod in bound for profile in pod.slices)
     named.update(label.removesuffix(".count") for label in node.labels if label.endswith(".count"))
-    stocks = {
-        profile: _stock(node, bound, resource, _number(node, f"{resource}.count"))
+    by_profile = {
+        profile: _devices(node, bound, resource, _number(node, f"{resource}.count"))
         for resource in sorted({name.removesuffix(".shared") for name in named})
         if (profile := profile_of(resource))
     }
-    counts = tuple((profile, stock.total) for profile, stock in stocks.items() if stock.total)
+    counts = tuple(
+        (profile, devices.total) for profile, devices in by_profile.items() if devices.total
+    )
     gpus = _checked_count(_number(node, COUNT_LABEL))
     switched_off = node.labels.get("nvidia.com/mig.config") == "all-disabled"
-    whole = stocks[WHOLE.profile] = _stock(node, bound, WHOLE_GPU, gpus if switched_off else 0)
+    whole = by_profile[WHOLE.profile] = _devices(
+        node, bound, WHOLE_GPU, gpus if switched_off else 0
+    )
     if not gpus and not counts and not whole.total:
         raise _UnknowableError(f"it has no label {COUNT_LABEL}")
     most = gpus or MAX_GPUS
     # Stale or typed figures may offer a GPU both whole and in slices. The slices win.
     for in_mig_mode in range(max(gpus - whole.total, 0), most + 1):
         if (packing := _pack(grid, counts, in_mig_mode)) is not None:
-            return stocks, packing, gpus - in_mig_mode if gpus else _checked_count(whole.total)
+            return by_profile, packing, gpus - in_mig_mode if gpus else _checked_count(whole.total)
     slices = listed(f"{count} x {printable(profile, 40)}" for profile, count in counts)
     raise _UnknowableError(f"its slices ({slices}) do not fit on {counted(most, 'such GPU')}")
 
@@ -267,7 +267,7 @@ def _holding(grid: Grid, among: frozenset[str], one: str) -> list[tuple[Profiles
 
 
 def _spread(
-    stocks: Mapping[str, _Stock], layouts: Sequence[Sequence[Instance]]
+    by_profile: Mapping[str, _Devices], layouts: Sequence[Sequence[Instance]]
 ) -> dict[int, dict[Instance, str]]:
     """Nothing tells which slice a pod has. Taking the GPUs in turn promises least."""
     places: dict[str, list[tuple[int, int, Instance]]] = {}
@@ -276,6 +276,8 @@ def _spread(
             places.setdefault(instance.profile, []).append((position, gpu, instance))
     holders: dict[int, dict[Instance, str]] = {gpu: {} for gpu in range(len(layouts))}
     for profile, found in places.items():
-        for (_, gpu, instance), pod in zip(sorted(found), stocks[profile].holders, strict=False):
+        for (_, gpu, instance), pod in zip(
+            sorted(found), by_profile[profile].holders, strict=False
+        ):
             holders[gpu][instance] = pod
     return holders

@@ -14,9 +14,9 @@ from reslice.planning.sharing.allotment import allot
 
 
 def with_tallies(node: Node, bound: Sequence[Pod], policies: Iterable[Sharing]) -> Node:
-    """The same object if there is nothing to guess."""
+    """Fill in the shares that `bound` hold. The same object if there is nothing to guess."""
     status = node.status
-    if status.shares or not (rules := allot(node, policies).rules):
+    if status.shares or not bound or not (rules := allot(node, policies).rules):
         return node
     shapes = {
         Slice(gpu.index, instance): shape_of(rules, gpu, instance)
