@@ -12,8 +12,8 @@ from http.client import HTTPConnection
 import pytest
 import yaml
 
+from reslice.kube.gating import pinned
 from reslice.kube.lease import LEASES
-from reslice.kube.pinning import pinned
 from reslice.model.assignments import Assignment
 from reslice.model.constraints import REQUIRED
 from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, NAMESPACE, PLANNER_LEASE
@@ -327,7 +327,7 @@ def test_certificates_from_files_are_followed_without_the_rights_to_issue_any(st
     socket.create_connection(webhook.address.split(":")).close()  # As the readiness probe does.
     mount(second)
     wait_until(lambda: serves(webhook, second.authority), "the renewed certificate")
-    assert webhook.processes.pop().stop(grace=30) == 0
+    assert webhook.handlerses.pop().stop(grace=30) == 0
 
 
 def health(address):

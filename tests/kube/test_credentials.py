@@ -7,8 +7,8 @@ import pytest
 from kubernetes.aio import config
 
 from reslice.kube.api import ApiError
-from reslice.kube.credentials import NoCredentialsError, load_configuration
 from reslice.kube.hosting import hosted
+from reslice.kube.kubeconfig import NoCredentialsError, load_configuration
 
 
 def test_a_refused_token_is_read_again_but_never_taken_from_another_cluster(cluster):

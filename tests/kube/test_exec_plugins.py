@@ -20,7 +20,7 @@ async def main():
         print(client.configuration.api_key["BearerToken"])
 """
 DAEMON = """
-from reslice.kube.credentials import load_configuration
+from reslice.kube.kubeconfig import load_configuration
 async def main():
     print((await load_configuration()).api_key["BearerToken"])
 """

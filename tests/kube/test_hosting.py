@@ -7,10 +7,11 @@ import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import kopf
 import pytest
 from aiohttp import web
 
-from reslice.kube import waking
+from reslice.kube import timing
 from reslice.kube.hosting import hosted
 from tests.kube.loopback import ANSWERS, THINGS, free_address
 from tests.kube.real import probe, running
@@ -27,14 +28,41 @@ class BusyThread(ThreadPoolExecutor):
         return super().submit(*job)
 
 
+async def run(host, loop, on_thing=None):
+    """The least that a `handlers.py` has."""
+    registry = kopf.OperatorRegistry()
+
+    @kopf.on.startup(registry=registry)
+    async def start(**_):
+        host.liveness.beat()
+        host.start(loop())
+
+    @kopf.on.login(registry=registry)
+    async def login(**_):
+        return await host.login()
+
+    @kopf.on.probe(id="loop", registry=registry)
+    async def check(**_):
+        return host.check_loop()
+
+    @kopf.on.cleanup(registry=registry)
+    async def stop(**_):
+        await host.stop()
+
+    async def note(**_):
+        on_thing()
+
+    if on_thing:
+        kopf.on.event("", "v1", "things", registry=registry)(note)
+    await host.run(registry, None)
+
+
 def test_kopf_outlives_a_token_that_is_replaced_only_some_time_after_it_was_refused(cluster):
     async def main():
         asyncio.get_running_loop().set_default_executor(BusyThread())
         async with cluster.serving(), hosted(None) as host:
             cluster.good, done = "new", asyncio.Event()
-            async with running(
-                lambda: host.run(done.wait, done.set, {("", "v1", "things"): ""})
-            ) as until:
+            async with running(lambda: run(host, done.wait, done.set)) as until:
                 await until(lambda: len(cluster.seen) >= 2)
                 cluster.issue("new")
                 await until(lambda: ("/api/v1", "new") in cluster.seen)
@@ -48,7 +76,7 @@ def address():
 
 
 def test_the_probe_fails_when_the_loop_makes_no_pass(cluster, address, monkeypatch):
-    monkeypatch.setattr(waking, "STALL_SECONDS", 0)
+    monkeypatch.setattr(timing, "STALL_SECONDS", 0)
 
     async def main():
         async with cluster.serving(), hosted(address) as host:
@@ -57,7 +85,7 @@ def test_the_probe_fails_when_the_loop_makes_no_pass(cluster, address, monkeypat
             async def loop():
                 statuses.append(await probe(address))
 
-            assert await host.run(loop, lambda: None, {})
+            await run(host, loop)
             assert statuses == [500]
 
     asyncio.run(main())
@@ -66,14 +94,14 @@ def test_the_probe_fails_when_the_loop_makes_no_pass(cluster, address, monkeypat
 def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address):
     async def main():
         async with cluster.serving(), hosted(address) as host:
-            host.pulse.obstacle, statuses = "no driver", []
+            host.liveness.obstacle, statuses = "no driver", []
 
             async def loop():
                 statuses.append(await probe(address))
-                host.pulse.obstacle = None
+                host.liveness.obstacle = None
                 statuses.append(await probe(address))
 
-            assert await host.run(loop, lambda: None, {})
+            await run(host, loop)
             assert statuses == [500, 200]
 
     asyncio.run(main())
@@ -83,17 +111,17 @@ def test_the_probe_fails_until_an_obstacle_to_starting_is_gone(cluster, address)
 def test_a_probe_that_keeps_failing_logs_one_line(
     cluster, address, caplog, monkeypatch, obstacle, level
 ):
-    monkeypatch.setattr(waking, "STALL_SECONDS", 0)
+    monkeypatch.setattr(timing, "STALL_SECONDS", 0)
     caplog.set_level(logging.INFO, "reslice")
 
     async def main():
         async with cluster.serving(), hosted(address) as host:
 
             async def loop():
-                host.pulse.obstacle = obstacle
+                host.liveness.obstacle = obstacle
                 assert [await probe(address) for _ in range(5)] == [500] * 5
 
-            assert await host.run(loop, lambda: None, {})
+            await run(host, loop)
 
     asyncio.run(main())
     (line,) = caplog.records
@@ -101,7 +129,7 @@ def test_a_probe_that_keeps_failing_logs_one_line(
     assert (obstacle or "no pass") in line.message
 
 
-def test_a_probe_address_that_is_taken_ends_the_process_and_its_loop(cluster):
+def test_a_probe_address_that_is_taken_ends_the_process_and_its_tasks(cluster):
     async def main():
         async with cluster.serving(), hosted(cluster.url.removeprefix("http://")) as host:
             ended = asyncio.Event()
@@ -112,11 +140,25 @@ def test_a_probe_address_that_is_taken_ends_the_process_and_its_loop(cluster):
                 finally:
                     ended.set()
 
+            host.start(loop())
+            await asyncio.sleep(0)
             with pytest.raises(OSError, match="address already in use"):
-                await host.run(loop, lambda: None, {})
+                await run(host, loop)
             assert ended.is_set()
 
     asyncio.run(main())
+
+
+def test_an_error_in_a_started_task_ends_the_process(cluster):
+    async def loop():
+        raise OSError("no socket")
+
+    async def main():
+        async with cluster.serving(), hosted(None) as host:
+            await run(host, loop)
+
+    with pytest.raises(OSError, match="no socket"):
+        asyncio.run(main())
 
 
 @pytest.fixture
@@ -141,7 +183,7 @@ def test_kopf_retries_a_refused_watch_ever_later_and_lists_no_more(cluster, watc
 
         cluster.refuse_watch = refuse
         async with cluster.serving(), hosted(None) as host, asyncio.timeout(60):
-            await host.run(done.wait, lambda: None, {("", "v1", "things"): ""})
+            await run(host, done.wait, lambda: None)
         pauses = [b - a for a, b in itertools.pairwise(times)]
         assert all(pause >= least for pause, least in zip(pauses, (1, 2, 4), strict=True))
         things = [request for request in cluster.requests if request.path.endswith("things")]
@@ -150,12 +192,47 @@ def test_kopf_retries_a_refused_watch_ever_later_and_lists_no_more(cluster, watc
     asyncio.run(main())
 
 
-def test_any_other_error_in_a_watch_ends_the_process_rather_than_leave_it_deaf(cluster, watchable):
+@pytest.mark.parametrize(
+    ("status", "text"),
+    [
+        (200, '{"type": "ERROR", "object": {"code": 500}}\n'),
+        (200, '{"type": "ADD'),
+        (404, "{}"),
+        (400, "{}"),
+    ],
+    ids=["etcd has no leader", "cut short", "CRD removed", "bad request"],
+)
+def test_kopf_outlives_any_error_in_a_watch_and_hears_the_next_change(
+    cluster, watchable, status, text
+):
     async def main():
-        async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
-            cluster.expiries.put_nowait({"type": "ERROR", "object": {"code": 500}})
-            with pytest.raises(Exception, match="watch-stream"):
-                await host.run(asyncio.Event().wait, lambda: None, {("", "v1", "things"): ""})
+        answers, heard = [web.Response(status=status, text=text)], []
+        cluster.refuse_watch = lambda: answers.pop() if answers else None
+        async with (
+            cluster.serving(),
+            hosted(None) as host,
+            running(lambda: run(host, asyncio.Event().wait, lambda: heard.append(1))) as until,
+        ):
+            await until(lambda: len(heard) == 2)  # Once from each list.
+            (thing,) = ANSWERS["/api/v1/things"]["items"]
+            cluster.expiries.put_nowait({"type": "MODIFIED", "object": thing})
+            await until(lambda: len(heard) == 3)
+
+    asyncio.run(main())
+
+
+def test_kopf_outlives_a_garbled_answer_to_its_discovery(cluster, watchable, monkeypatch, caplog):
+    async def main():
+        good, heard = ANSWERS["/api"], []
+        monkeypatch.setitem(ANSWERS, "/api", {})
+        async with (
+            cluster.serving(),
+            hosted(None) as host,
+            running(lambda: run(host, asyncio.Event().wait, lambda: heard.append(1))) as until,
+        ):
+            await until(lambda: "Cannot discover" in caplog.text)
+            monkeypatch.setitem(ANSWERS, "/api", good)
+            await until(lambda: heard)
 
     asyncio.run(main())
 
@@ -183,7 +260,7 @@ def test_kopf_takes_the_same_proxy_as_the_client(
             async with hosted(None) as host, asyncio.timeout(30):
                 woken = asyncio.Event()
                 await host.api.get("/api")
-                await host.run(woken.wait, woken.set, {("", "v1", "things"): ""})
+                await run(host, woken.wait, woken.set)
         # Only to a proxy does a request name the whole URL.
         assert {r.raw_path.startswith(cluster.url) for r in cluster.requests} == {is_proxied}
 
@@ -199,7 +276,7 @@ def test_a_stop_while_kopf_is_still_looking_for_resources_is_a_clean_one(cluster
     async def main():
         asyncio.get_running_loop().set_default_executor(BusyThread())
         async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
-            assert await host.run(loop, lambda: None, {})
+            await run(host, loop)
 
     asyncio.run(main())
 

@@ -7,7 +7,7 @@ import pytest
 
 from reslice.kube.api import ApiError
 from reslice.kube.lease import LEASE_SECONDS, LEASES, RENEW_SECONDS, TERM_SECONDS, Lease, lease_age
-from reslice.kube.waking import STALL_SECONDS, Pulse
+from reslice.kube.timing import STALL_SECONDS, Liveness
 from tests.kube.virtual import Server, in_virtual_time
 
 PATH = f"{LEASES}/lease"
@@ -15,8 +15,8 @@ PATH = f"{LEASES}/lease"
 
 class Candidate:
     def __init__(self, server, name, identity=None):
-        self.pulse = Pulse()
-        self.lease = Lease(server.api(name), "lease", identity or name, self.pulse)
+        self.liveness = Liveness()
+        self.lease = Lease(server.api(name), "lease", identity or name, self.liveness)
         self.terms = []
         self.task = asyncio.create_task(self.lease.run(lambda: self.terms.append(time.monotonic())))
 
@@ -39,7 +39,7 @@ async def watch_over(seconds, *candidates, stuck=None):
         await asyncio.sleep(0.1)
         assert sum(candidate.leads for candidate in candidates) <= 1
         for candidate in set(candidates) - {stuck}:
-            candidate.pulse.beat()
+            candidate.liveness.beat()
 
 
 @in_virtual_time

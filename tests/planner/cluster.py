@@ -4,7 +4,7 @@ import asyncio
 
 from reslice.kube.api import NODES, POLICIES
 from reslice.kube.lease import Lease
-from reslice.kube.waking import Pulse
+from reslice.kube.timing import Liveness
 from reslice.model.nodes import parse_node
 from reslice.planner.loop import Planner
 from tests.kube.virtual import Server
@@ -15,9 +15,9 @@ LARGE = "7g.80gb"
 
 class Replica:
     def __init__(self, server, name):
-        api, self.pulse = server.api(name), Pulse()
-        self.lease = Lease(api, "lease", name, self.pulse)
-        planner = Planner(api, self.pulse, True, self.lease.term)
+        api, self.liveness = server.api(name), Liveness()
+        self.lease = Lease(api, "lease", name, self.liveness)
+        self.planner = planner = Planner(api, self.liveness, True, self.lease.term)
         self._tasks = [
             asyncio.create_task(self.lease.run(planner.wake)),
             asyncio.create_task(planner.run()),

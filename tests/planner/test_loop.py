@@ -8,7 +8,7 @@ import pytest
 from reslice.kube import lease
 from reslice.kube.api import CLAIMS, NODES, PODS, STORAGE_CLASSES
 from reslice.kube.lease import LEASES
-from reslice.kube.waking import STALL_SECONDS
+from reslice.kube.timing import STALL_SECONDS
 from reslice.model.faults import FAULTS, Fault
 from reslice.planner import loop
 from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
@@ -29,7 +29,7 @@ async def test_at_rest_only_the_lease_is_written_and_a_standby_writes_nothing():
     cluster.put(PODS, pod("train", LARGE))
     await asyncio.sleep(1)
     assert (cluster.reserved("train"), cluster.writes("b")) == (["n1"], [])
-    assert not any(replica.pulse.stalled for replica in replicas)
+    assert not any(replica.liveness.stalled for replica in replicas)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ async def test_in_an_outage_the_planner_is_healthy_and_afterwards_it_plans_again
         cluster.meddle = lambda _, trouble=trouble: trouble
         for _ in range(3 * STALL_SECONDS):
             await asyncio.sleep(1)
-            assert not replica.pulse.stalled
+            assert not replica.liveness.stalled
     cluster.meddle = lambda _: None
     await asyncio.sleep(20)
     cluster.put(PODS, pod("train", LARGE))
@@ -236,7 +236,7 @@ async def test_a_plan_that_raises_is_logged_counted_and_tried_again(monkeypatch,
         await asyncio.sleep(1)
         cluster.edit(f"{PODS}/train", {"metadata": {"labels": {"churn": str(number)}}})
     assert len(counted) == caplog.text.count("ZeroDivisionError") == 8
-    assert not replica.pulse.stalled
+    assert not replica.liveness.stalled
 
     monkeypatch.setattr(loop, "plan", plan)
     await asyncio.sleep(30)

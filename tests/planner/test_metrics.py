@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from reslice.kube.api import NODES, PODS
 from reslice.kube.lease import Lease
-from reslice.kube.waking import Pulse
+from reslice.kube.timing import Liveness
 from reslice.model.reasons import Reason
 from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
@@ -20,9 +20,9 @@ OF_A_LEADER = {"plan_age_seconds", "slices", "mig_compute_slices", "waiting_pods
 
 class Scraped:
     def __init__(self, cluster, name="a"):
-        api, pulse, self._metrics = cluster.api(name), Pulse(), PlannerMetrics()
-        lease = Lease(api, "lease", name, pulse)
-        planner = Planner(api, pulse, True, lease.term, self._metrics)
+        api, liveness, self._metrics = cluster.api(name), Liveness(), PlannerMetrics()
+        lease = Lease(api, "lease", name, liveness)
+        planner = Planner(api, liveness, True, lease.term, self._metrics)
         self._tasks = [asyncio.create_task(c) for c in (lease.run(planner.wake), planner.run())]
 
     async def after(self, seconds):

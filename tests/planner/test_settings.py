@@ -7,14 +7,8 @@ from reslice.kube.api import NODES, PODS, POLICIES, SHARING_POLICIES
 from reslice.kube.lease import LEASES
 from reslice.model.nodes import parse_node
 from reslice.model.tables import Table
-from reslice.planner.settings import (
-    LOOK_FOR_CRD_SECONDS,
-    Geometries,
-    Settings,
-    read_settings,
-    reloaded,
-    watch_sharing,
-)
+from reslice.planner.loop import RELIST_SECONDS
+from reslice.planner.settings import Geometries, Settings, read_settings, reloaded
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster
 from tests.support.builders import pod, sharing
@@ -97,9 +91,10 @@ def answering(status):
 @in_virtual_time
 async def test_a_policy_and_its_edit_reach_the_node_at_once_and_then_nothing_is_written():
     cluster = Cluster("n1")
-    await cluster.start()
+    replica = await cluster.start()
     for count in (2, 4):
         cluster.put(SHARING_POLICIES, sharing(replicas=count))
+        replica.planner.settings_changed()
         await asyncio.sleep(0.1)
         assert replicas(cluster) == [count]
         assert cluster.objects[f"{SHARING_POLICIES}/shared"]["status"]["nodes"] == 1
@@ -109,7 +104,7 @@ async def test_a_policy_and_its_edit_reach_the_node_at_once_and_then_nothing_is_
 
 
 @in_virtual_time
-async def test_without_the_crd_the_planner_carves_says_so_once_and_finds_it_later(caplog):
+async def test_with_its_crd_removed_the_planner_carves_says_so_once_and_finds_it_later(caplog):
     cluster = Cluster("n1")
     cluster.meddle = answering(404)
     await cluster.start()
@@ -123,7 +118,7 @@ async def test_without_the_crd_the_planner_carves_says_so_once_and_finds_it_late
 
     cluster.meddle = lambda _: None
     cluster.put(SHARING_POLICIES, sharing(replicas=2))
-    await asyncio.sleep(LOOK_FOR_CRD_SECONDS + 0.1)
+    await asyncio.sleep(RELIST_SECONDS + 0.1)
     assert replicas(cluster) == [2]
 
 
@@ -163,19 +158,3 @@ async def test_an_overloaded_server_is_asked_for_the_settings_ever_less_often():
     cluster.put(PODS, pod("large", LARGE))
     await asyncio.sleep(30)
     assert cluster.reserved("large") == ["n1"]
-
-
-@in_virtual_time
-async def test_a_refused_watch_of_sharing_policies_is_resumed_without_a_list():
-    cluster, changes = Cluster(), []
-    cluster.meddle = lambda request: 429 if "watch" in request.query else None
-    task = asyncio.create_task(watch_sharing(cluster.api("a"), lambda: changes.append(None)))
-    await asyncio.sleep(300)
-    assert len(cluster.requests) < 30
-
-    cluster.put(SHARING_POLICIES, sharing(replicas=2))
-    cluster.meddle = lambda request: None
-    await asyncio.sleep(30)
-
-    assert sum("watch" not in request.query for request in cluster.requests) == 1
-    assert (len(changes), task.cancel()) == (2, True)

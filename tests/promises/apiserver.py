@@ -11,7 +11,7 @@ from typing import NamedTuple
 import aiohttp
 
 from reslice.kube.api import Api, ApiError
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from tests.kube.virtual import Response, merged
 
 EPOCH = 1_800_000_000

@@ -131,14 +131,14 @@ def test_it_does_not_bring_back_a_fault_that_was_cleared_long_ago():
 def test_it_is_not_ready_without_a_driver_while_the_other_serves():
     with installed([LAYOUT]) as world:
         world.node.hardware.fail("nvmlInit", None, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-        pulse = standing_by(world).process.pulse
+        liveness = standing_by(world).process.liveness
         world.run(20)
-        assert pulse.obstacle
+        assert liveness.obstacle
         assert world.saw("Not ready to take over: cannot use the NVIDIA driver")
 
         world.node.hardware.heal()
 
-        world.until(lambda: not pulse.obstacle)
+        world.until(lambda: not liveness.obstacle)
 
 
 def test_a_broken_successor_leaves_the_lock_to_an_agent_that_restarts():
@@ -150,7 +150,7 @@ def test_a_broken_successor_leaves_the_lock_to_an_agent_that_restarts():
         take_over(world, second)
         world.run(60)
 
-        assert second.process.pulse.obstacle
+        assert second.process.liveness.obstacle
         assert not second.process.effects
 
 
@@ -172,7 +172,7 @@ def restart_broken(world, monkeypatch, *pods):
 
 
 def is_ready_and_reports(node):
-    return not node.agent.process.pulse.obstacle, bool(node.annotation("status-error"))
+    return not node.agent.process.liveness.obstacle, bool(node.annotation("status-error"))
 
 
 def test_a_broken_agent_that_is_alone_is_ready_and_reports(monkeypatch):

@@ -14,9 +14,9 @@ import pynvml
 
 from reslice.agent.reconcile import Agent, AgentOptions
 from reslice.agent.runtime.delivery import Delivery
-from reslice.kube.api import POLICIES
+from reslice.kube.api import POLICIES, SHARING_POLICIES
 from reslice.kube.lease import Lease
-from reslice.kube.waking import Pulse
+from reslice.kube.timing import Liveness
 from reslice.model.names import PLANNER_LEASE
 from reslice.planner.loop import Planner
 from tests.promises import promises
@@ -103,8 +103,8 @@ class Node:
         options = AgentOptions(
             self.name, self.kubelet.manager.directory, self.state_file.parent, Delivery(), "never"
         )
-        process.pulse = Pulse()
-        agent = Agent(client, kubelet, process.pulse, options)
+        process.liveness = Liveness()
+        agent = Agent(client, kubelet, process.liveness, options)
         await agent.run(self.state_lock)
 
 
@@ -158,10 +158,11 @@ class World(contextlib.ExitStack):
             self.enter_context(patch)
 
     async def _run_planner(self, process):
-        client, pulse = connect(self.api, process), Pulse()
-        lease = Lease(client, PLANNER_LEASE, process.name, pulse)
-        planner = Planner(client, pulse, nominate=True, term=lease.term)
-        process.spawn(wake_on_events(client, POLICIES, planner.settings_changed))
+        client, liveness = connect(self.api, process), Liveness()
+        lease = Lease(client, PLANNER_LEASE, process.name, liveness)
+        planner = Planner(client, liveness, nominate=True, term=lease.term)
+        for path in POLICIES, SHARING_POLICIES:
+            process.spawn(wake_on_events(client, path, planner.settings_changed))
         renewing = process.spawn(lease.run(planner.wake))
         try:
             await planner.run()

@@ -20,9 +20,9 @@ _CONTEXT.set_forkserver_preload(
         "kubernetes.aio.client.api_client",
         "reslice.agent.reconcile",
         "reslice.cli.main",
-        "reslice.planner.process",
+        "reslice.planner.handlers",
         "reslice.sandbox.driver",
-        "reslice.webhook.process",
+        "reslice.webhook.handlers",
     ]
 )
 _POLLING = threading.Lock()  # A status can be read only once, and each start polls every child.

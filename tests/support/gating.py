@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from reslice.kube.pinning import pinned
+from reslice.kube.gating import pinned
 from reslice.model.names import ASSIGNMENT_ANNOTATION, GATE, REQUEST_ANNOTATION
 from reslice.model.pods import parse_pod
 from reslice.model.requests import ContainerRequest, GpuFilter, MemoryRequest, encode_request

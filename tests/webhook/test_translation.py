@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from reslice.kube.pinning import pinned
+from reslice.kube.gating import pinned
 from reslice.model.assignments import Assignment
 from reslice.model.constraints import REQUIRED
 from reslice.model.names import ASSIGNMENT_ANNOTATION, DURATION_ANNOTATION, GATE, REQUEST_ANNOTATION

@@ -12,6 +12,9 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
+
+import kopf
 
 from reslice.agent.changing.changes import Changes
 from reslice.agent.changing.jobs import JobQueue
@@ -42,7 +45,7 @@ from reslice.agent.watches import Handlers, Watches
 from reslice.kube.api import Api, ApiError
 from reslice.kube.events import EventRecorder
 from reslice.kube.hosting import hosted
-from reslice.kube.waking import Pulse, sleep_until_set
+from reslice.kube.timing import Liveness, sleep_until_set
 from reslice.model.annotations import Spec, Status
 from reslice.model.backoff import RECONNECTING
 from reslice.model.names import APPLICATION_XIDS
@@ -81,14 +84,34 @@ async def run_agent(
         lock = StateLock(options.state_dir, kubelet.plugin_dir)
         if not standby:
             lock.take()
-        agent = Agent(host.api, kubelet, host.pulse, options)
-        await host.run(lambda: agent.run(lock), agent.wake, {})
+        agent = Agent(host.api, kubelet, host.liveness, options)
+        registry = kopf.OperatorRegistry()
+
+        @kopf.on.startup(registry=registry)
+        async def start(**_: Any) -> None:
+            host.start(agent.run(lock))
+
+        @kopf.on.login(registry=registry)
+        async def login(**_: Any) -> kopf.ConnectionInfo:
+            return await host.login()
+
+        @kopf.on.probe(id="loop", registry=registry)
+        async def probe(**_: Any) -> str:
+            return host.check_loop()
+
+        @kopf.on.cleanup(registry=registry)
+        async def stop(**_: Any) -> None:
+            await host.stop()
+
+        await host.run(registry, None)
 
 
 class Agent:
-    def __init__(self, api: Api, kubelet: Kubelet, pulse: Pulse, options: AgentOptions) -> None:
+    def __init__(
+        self, api: Api, kubelet: Kubelet, liveness: Liveness, options: AgentOptions
+    ) -> None:
         self._woken = asyncio.Event()
-        self._pulse = pulse
+        self._liveness = liveness
         self._ignored_xids = options.ignored_xids
         self._cluster = Cluster(api, options.node, options.placeholder_image)
         self._delivery = options.delivery
@@ -105,7 +128,7 @@ class Agent:
         self._recorder = EventRecorder(api, options.node)
         self._pausing = Pausing(api, options.node, options.state_dir, enabled=options.pause_clients)
         self._standby = Standby(
-            self._driver, self._delivery, self._cluster, pulse, options.state_dir
+            self._driver, self._delivery, self._cluster, liveness, options.state_dir
         )
         self._meter = Meter(
             api, options.node, options.metrics_address, reloads_dcgm=options.reload_dcgm_exporter
@@ -162,7 +185,7 @@ class Agent:
             await self._carry_on()
         if self._driver.longest_wait >= IDLE_SECONDS:
             self._rest = min(self._rest, UNSETTLED_SECONDS)
-        self._pulse.beat()
+        self._liveness.beat()
         await sleep_until_set(self._woken, self._rest)
 
     async def _try_pass(self) -> bool:

@@ -17,7 +17,7 @@ from reslice.agent.hardware.nvml.driver import Driver, DriverError
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.checkpoint import Checkpoint
 from reslice.agent.state.locks import Flag, is_raised, raising
-from reslice.kube.waking import Pulse
+from reslice.kube.timing import Liveness
 
 ROUND_SECONDS = 5
 """By then, the other agent has recorded the XIDs of the round before."""
@@ -70,7 +70,12 @@ class Standby:
     """Opens NVML while it waits, which takes seconds, and misses no XID between two agents."""
 
     def __init__(
-        self, driver: Driver, delivery: Delivery, cluster: Cluster, pulse: Pulse, state_dir: Path
+        self,
+        driver: Driver,
+        delivery: Delivery,
+        cluster: Cluster,
+        liveness: Liveness,
+        state_dir: Path,
     ) -> None:
         self._state_dir = state_dir
         self._successor_file = state_dir / "successor"
@@ -78,7 +83,7 @@ class Standby:
         self._driver = driver
         self._delivery = delivery
         self._cluster = cluster
-        self._pulse = pulse
+        self._liveness = liveness
 
     async def await_turn(self, lock: StateLock, checkpoint: Checkpoint) -> None:
         """Return with the lock. A ready pod ends the old one, so only a fit successor is ready."""
@@ -92,8 +97,8 @@ class Standby:
 
     def note_fit(self) -> None:
         """This agent can serve, so its pod may count as started."""
-        if self._pulse.obstacle:
-            self._pulse.obstacle = None
+        if self._liveness.obstacle:
+            self._liveness.obstacle = None
             with contextlib.suppress(OSError):
                 self._successor_file.unlink()
 
@@ -129,7 +134,7 @@ class Standby:
         successor whose predecessor is gone: a DaemonSet deletes an old pod as soon as it is not
         ready. Such a successor stays unready, so that the rollout reaches no other node.
         """
-        self._pulse.obstacle = "NVML is not open yet"
+        self._liveness.obstacle = "NVML is not open yet"
         is_successor, older = lock.is_taken or self._halts_rollout, None
         for round_ in itertools.count():
             if not (obstacle := await self._look()):
@@ -142,9 +147,9 @@ class Standby:
                     self._successor_file.write_text(socket.gethostname())
             if not is_successor:
                 break
-            if obstacle != self._pulse.obstacle:
+            if obstacle != self._liveness.obstacle:
                 _log.warning("Not ready to take over: %s", obstacle)
-            self._pulse.obstacle = obstacle
+            self._liveness.obstacle = obstacle
             if older is False:
                 return
             await asyncio.sleep(RETRY_SECONDS)
@@ -153,10 +158,10 @@ class Standby:
 
     async def _look(self) -> str | None:
         """Why this agent could not serve."""
-        self._pulse.beat()
+        self._liveness.beat()
         if is_raised(self._state_dir, Flag.PAUSING):
             await self._driver.close()  # Our handles would block the other agent's GPU reset.
-            return self._pulse.obstacle
+            return self._liveness.obstacle
         try:
             await self._driver.read()
         except DriverError as error:

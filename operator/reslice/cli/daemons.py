@@ -37,7 +37,7 @@ def run_daemon(
 ) -> None:
     import asyncio
 
-    from reslice.kube.credentials import NoCredentialsError
+    from reslice.kube.kubeconfig import NoCredentialsError
 
     set_up_logging(log_format, **log_fields)
     try:

@@ -34,7 +34,7 @@ def command(
     import secrets
     import socket
 
-    from reslice.planner.process import run_planner
+    from reslice.planner.handlers import run_planner
 
     identity = identity or f"{socket.gethostname()}_{secrets.token_hex(4)}"
     planner = run_planner(

@@ -94,7 +94,7 @@ def command(
     models = _known_models(assume_model)
     lifetime = _seconds(certificate_lifetime, "--certificate-lifetime")
     stale = _seconds(stale_after, "--stale-after")
-    from reslice.webhook.process import Options, run_webhook
+    from reslice.webhook.handlers import Options, run_webhook
 
     options = Options(
         address,

@@ -12,7 +12,7 @@ from http import HTTPStatus
 import aiohttp
 from kubernetes.aio import client
 
-from reslice.kube.credentials import Token
+from reslice.kube.kubeconfig import Token
 from reslice.model.names import (
     GEOMETRY_CONFIGMAP,
     GROUP,

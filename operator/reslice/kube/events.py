@@ -12,7 +12,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from reslice.kube.api import Api, ApiError, namespaced
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.records import Json
 from reslice.model.text import printable
 

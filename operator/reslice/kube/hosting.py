@@ -1,9 +1,14 @@
-"""Runs a loop under kopf, which supplies signals and a few watches, and answers its probes."""
+"""Runs a process's handlers under kopf, and does what all three `handlers.py` have in common.
+
+Of kopf's handlers for objects, register only `on.event`, and return nothing from it: every other
+one makes kopf write an annotation, a status or a finalizer.
+"""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+import time
+from collections.abc import AsyncIterator, Collection, Coroutine, Iterator
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,90 +16,76 @@ from urllib.request import getproxies, proxy_bypass
 
 import kopf
 from aiohttp import web
+from kopf._cogs.clients import scanning, watching
 from kubernetes.aio import client
 
 from reslice.kube.api import REQUEST_SECONDS, Api
-from reslice.kube.credentials import Token, load_configuration
-from reslice.kube.listening import listening
-from reslice.kube.waking import STALL_SECONDS, Pulse
+from reslice.kube.informer import STEADY_SECONDS
+from reslice.kube.kubeconfig import Token, load_configuration
+from reslice.kube.serving import listening
+from reslice.kube.timing import Liveness, Retry
 from reslice.model.backoff import RECONNECTING
-
-Resource = tuple[str, str, str]
-"""Group, version and plural."""
 
 _log = logging.getLogger(__name__)
 
 
 class Host:
+    """A process's connection to the cluster, its background tasks and its probe."""
+
     def __init__(self, connection: client.ApiClient, probe_address: str | None) -> None:
         self._token = Token(connection.configuration)
         self.api = Api(connection, self._token)
-        self.pulse = Pulse()
+        self.liveness = Liveness()
         self._configuration = connection.configuration
         self._probe_address = probe_address
         self._probe_failure: str | None = None
         self._logins = 0
         self._header: str | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._task_ended = asyncio.Event()
 
     async def run(
-        self,
-        loop: Callable[[], Coroutine[Any, Any, None]],
-        wake: Callable[[], None],
-        watches: Mapping[Resource, str],
-        namespace: str | None = None,
-        prepare: Callable[[kopf.OperatorRegistry, kopf.OperatorSettings], None] = lambda *_: None,
-    ) -> bool:
-        """Run `loop` until a signal, or return True if it ends by itself.
+        self, registry: kopf.OperatorRegistry, memo: object, namespace: str | None = None
+    ) -> None:
+        """Run kopf until a signal comes, or a started task ends. Raises what that task raised.
 
-        `watches` maps resources to field selectors. Their events only call `wake`: kopf misses
-        deletions during a gap, so the loop lists again. `prepare` may add handlers.
-
-        kopf raises if a watched resource is removed, or if a watch sends an error other than 410,
-        as an API server without its watch cache does when etcd has no leader.
+        Each handler gets `memo`. With `namespace`, kopf watches namespaced resources only there.
         """
-        registry, stop = kopf.OperatorRegistry(), asyncio.Event()
-        self._logins = 0
-        task = asyncio.create_task(loop())
-        task.add_done_callback(lambda _: stop.set())
-
-        # Only on.event, and returning nothing: every other handler makes kopf write.
-        async def on_event(**_: Any) -> None:
-            wake()
-
-        # After its cleanup handlers, kopf waits five seconds for tasks that still run.
-        async def on_cleanup(**_: Any) -> None:
-            task.cancel()
-            await asyncio.wait([task])
-
-        for resource in watches:
-            kopf.on.event(*resource, registry=registry)(on_event)
-        kopf.on.cleanup(registry=registry)(on_cleanup)
-        kopf.on.login(registry=registry)(self._login)
-        settings = _settings(watches)
-        prepare(registry, settings)
         async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(on_cleanup)  # Also if kopf never starts.
-            # After the loop's first step, in which it may name an obstacle. kopf's own probe
-            # listens on one IP family only, and logs two tracebacks for each failure.
+            stack.push_async_callback(self.stop)  # kopf skips its cleanup if startup was cut short.
+            stack.enter_context(_outliving_api_errors())
             if self._probe_address:
                 await stack.enter_async_context(
-                    listening(self._probe_address, "/healthz", self._probe)
+                    _serving_probes(self._probe_address, registry, memo)
                 )
             await kopf.operator(
                 registry=registry,
-                settings=settings,
+                memo=memo,
+                settings=_settings(),
                 standalone=True,
                 clusterwide=namespace is None,
                 namespaces=[namespace] if namespace else [],
-                stop_flag=stop,
+                stop_flag=self._task_ended,
             )
-        if task.done() and not task.cancelled():
-            task.result()
-            return True
-        return False
+        for task in self._tasks:
+            if not task.cancelled():
+                task.result()
 
-    async def _login(self, **_: Any) -> kopf.ConnectionInfo:
-        """kopf's own login prefers the pod's account to KUBECONFIG: maybe another cluster."""
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        """For `on.startup`: run `work` in the background. Its end ends the process."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._task_ended.set())
+        self._tasks.append(task)
+
+    async def stop(self) -> None:
+        """For `on.cleanup`: cancel what was started. kopf would first wait five seconds for it."""
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def login(self) -> kopf.ConnectionInfo:
+        """For `on.login`. kopf's own login would prefer a pod's account to KUBECONFIG."""
         configuration = self._configuration
         if self._logins and not await self._token.reload(self._header):
             await asyncio.sleep(1)
@@ -112,15 +103,17 @@ class Host:
             proxy_url=configuration.proxy or _proxy_in_environment(configuration.host),
         )
 
-    async def _probe(self, _: web.Request) -> web.Response:
-        cause, level = self.pulse.obstacle, logging.INFO  # An ordinary start has one too.
-        if not cause and self.pulse.stalled:
-            cause, level = f"the loop has made no pass in {STALL_SECONDS} s", logging.ERROR
-        if cause and cause != self._probe_failure:
-            _log.log(level, "The probe fails: %s", cause)
+    def check_loop(self) -> str:
+        """For `on.probe`. Raises if the loop has not started, cannot start, or hangs."""
+        cause, logged = self.liveness.failure, self._probe_failure
         self._probe_failure = cause
-        status = HTTPStatus.INTERNAL_SERVER_ERROR if cause else HTTPStatus.OK
-        return web.json_response({"loop": cause or "running"}, status=status)
+        if not cause:
+            return "running"
+        if cause != logged:
+            # An ordinary start has an obstacle too.
+            hangs = self.liveness.stalled and not self.liveness.obstacle
+            _log.log(logging.ERROR if hangs else logging.INFO, "The probe fails: %s", cause)
+        raise kopf.PermanentError(cause)
 
 
 @contextlib.asynccontextmanager
@@ -131,17 +124,7 @@ async def hosted(probe_address: str | None) -> AsyncIterator[Host]:
         yield Host(connection, probe_address)
 
 
-def _proxy_in_environment(server: str) -> str | None:
-    """The one that the client takes.
-
-    With `trust_env`, aiohttp would look in a thread for each request. If kopf closes the session
-    meanwhile, as it does when a token is refused, the request fails in a way that ends kopf.
-    """
-    url = urlsplit(server)
-    return None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)
-
-
-def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
+def _settings() -> kopf.OperatorSettings:
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True
     settings.posting.enabled = False
@@ -150,7 +133,79 @@ def _settings(watches: Mapping[Resource, str]) -> kopf.OperatorSettings:
     settings.networking.request_timeout = REQUEST_SECONDS
     # By default kopf ends the process during a long outage, and the device plugin with it.
     settings.networking.error_backoffs = RECONNECTING
-    for resource, selector in watches.items():
-        if selector:
-            settings.watching.field_selectors[resource] = selector
     return settings
+
+
+def _serving_probes(
+    address: str, registry: kopf.OperatorRegistry, memo: object
+) -> contextlib.AbstractAsyncContextManager[None]:
+    """Answers /healthz from the `on.probe` handlers, in place of kopf's own server.
+
+    That one listens on one IP family, opens only after `on.startup`, repeats a good answer for ten
+    seconds, and logs two tracebacks for each bad one.
+    """
+    probes: list[Any] = [
+        handler
+        for handler in registry._activities.get_all_handlers()
+        if handler.activity == "probe"
+    ]
+
+    async def answer(_: web.Request) -> web.Response:
+        results, status = {}, HTTPStatus.OK
+        for probe in probes:
+            try:
+                results[probe.id] = await probe.fn(memo=memo)
+            except kopf.PermanentError as error:
+                results[probe.id], status = str(error), HTTPStatus.INTERNAL_SERVER_ERROR
+        return web.json_response(results, status=status)
+
+    return listening(address, "/healthz", answer)
+
+
+@contextlib.contextmanager
+def _outliving_api_errors() -> Iterator[None]:
+    """Makes kopf try its discovery and its watches again, whatever has gone wrong with them.
+
+    kopf retries a request that is refused or gets no answer. But it ends the process if a watch
+    sends an error other than 410, as when etcd has no leader; if a watched CRD is removed; or if
+    a proxy cuts an answer short. It has no setting for these.
+    """
+    scan_resources, infinite_watch = scanning.scan_resources, watching.infinite_watch
+
+    async def scan(**arguments: Any) -> Collection[kopf.Resource]:
+        retry = Retry(RECONNECTING)
+        while True:
+            try:
+                return await scan_resources(**arguments)
+            except Exception as error:
+                _log.warning("Cannot discover the API's resources: %r", error)
+            await asyncio.sleep(retry.fail())
+
+    async def watch(**arguments: Any) -> AsyncIterator[Any]:
+        retry = Retry(RECONNECTING)
+        while True:
+            began = time.monotonic()
+            try:
+                async for event in infinite_watch(**arguments):
+                    yield event
+            except Exception as error:
+                _log.warning("Cannot watch %s: %r", arguments["resource"].plural, error)
+            if time.monotonic() - began >= STEADY_SECONDS:
+                retry.reset()
+            await asyncio.sleep(retry.fail())
+
+    scanning.scan_resources, watching.infinite_watch = scan, watch
+    try:
+        yield
+    finally:
+        scanning.scan_resources, watching.infinite_watch = scan_resources, infinite_watch
+
+
+def _proxy_in_environment(server: str) -> str | None:
+    """The proxy that the client takes.
+
+    With `trust_env`, aiohttp would look in a thread for each request. If kopf closes the session
+    meanwhile, as it does when a token is refused, the request fails in a way that ends kopf.
+    """
+    url = urlsplit(server)
+    return None if proxy_bypass(url.hostname or "") else getproxies().get(url.scheme)

@@ -1,27 +1,36 @@
-"""Picks the cluster and the user as kubectl does.
+"""Picks the cluster and the user as kubectl does, logs in, and keeps the token fresh.
 
 The client library differs: of several files, it takes the last one's current context.
 """
 
+import asyncio
+import contextlib
+import json
 import os
+from asyncio.subprocess import DEVNULL, PIPE
 from collections.abc import Callable
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import yaml
 from kubernetes.aio import client, config
+from kubernetes.aio.config import ConfigException, kube_config
 from kubernetes.aio.config.kube_config import KubeConfigLoader
 from pydantic import Field
 
-from reslice.kube.exec_plugins import let_plugins_prompt
 from reslice.model.records import Json, Record, cause_of
-from reslice.model.text import listed, quoted
+from reslice.model.text import listed, printable, quoted
 
 _FILE_FIELDS = ("certificate-authority", "client-certificate", "client-key", "tokenFile")
 
 
 class KubeconfigError(Exception):
     """Its message never quotes the file, which holds secrets."""
+
+
+class NoCredentialsError(Exception):
+    """A daemon has neither a kubeconfig that it can use nor a pod's account."""
 
 
 class _Context(Record):
@@ -102,7 +111,8 @@ async def log_in(
         "clusters": [{"name": "it", "cluster": cluster}],
         "users": [{"name": "it", "user": user}],
     }
-    let_plugins_prompt()
+    # The client keeps a plugin's stderr until it has failed, and has no setting for that.
+    kube_config.ExecProvider = _ExecPlugin  # type: ignore[attr-defined, assignment]
     loader: KubeConfigLoader = await config.load_kube_config_from_dict(only, "it", configuration)
     return loader
 
@@ -121,3 +131,92 @@ def _rooted(fields: Json | None, folder: Path) -> Json:
     if isinstance(plugin := fields.get("exec"), dict) and "/" in str(plugin.get("command")):
         fields["exec"] = plugin | {"command": str(folder / str(plugin["command"]))}
     return fields
+
+
+def uses_pod_account() -> bool:
+    """KUBECONFIG outranks the pod's own account, as it does for kubectl."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ and not os.environ.get("KUBECONFIG")
+
+
+async def load_configuration() -> client.Configuration:
+    configuration = client.Configuration()
+    wanted = candidates(None)
+    try:
+        if uses_pod_account():
+            config.load_incluster_config(configuration)
+        elif paths := [path for path in wanted if path.exists()]:
+            await log_in(configuration, *chosen(paths, None))
+        else:
+            raise KubeconfigError(f"there is no {listed(wanted)}")
+    # The client does not check a user's shape, and stumbles over a malformed one.
+    except (KubeconfigError, ConfigException, OSError, TypeError, AttributeError) as error:
+        raise NoCredentialsError(
+            f"cannot find a cluster; set KUBECONFIG ({printable(str(error))})"
+        ) from None
+    return configuration
+
+
+class Token:
+    """The bearer token of a configuration that `load_configuration()` returned."""
+
+    def __init__(self, configuration: client.Configuration) -> None:
+        self._configuration = configuration
+        self._lock = asyncio.Lock()
+
+    async def header(self) -> str | None:
+        return await self._configuration.get_api_key_with_prefix("BearerToken")
+
+    async def reload(self, refused: str | None) -> bool:
+        """Returns whether there is another token to try now.
+
+        By itself the client reads a pod's token once a minute, and a kubeconfig never again.
+        """
+        async with self._lock:
+            if await self.header() == refused:
+                # The file may be half written.
+                with contextlib.suppress(NoCredentialsError, ValueError, KeyError):
+                    self._adopt(await load_configuration())
+            return await self.header() != refused
+
+    def _adopt(self, fresh: client.Configuration) -> None:
+        # After `kubectl config use-context`, the token is another cluster's secret.
+        if fresh.host == self._configuration.host:
+            self._configuration.api_key = fresh.api_key
+            self._configuration.refresh_api_key_hook = fresh.refresh_api_key_hook
+
+
+class _ExecPlugin:
+    """Runs a credential plugin so that it can prompt its user, as under kubectl."""
+
+    def __init__(self, section: Any) -> None:
+        """`section` is the client's view of a user's `exec`. It raises for a missing key."""
+        self._version = section["apiVersion"]
+        self._command = [section["command"], *(section.safe_get("args") or ())]
+        self._variables = {each["name"]: each["value"] for each in section.safe_get("env") or ()}
+        self._mode = section.safe_get("interactiveMode")
+
+    async def run(self) -> Json:
+        """Returns the credential. No message quotes the plugin's output, which holds secrets."""
+        is_interactive = self._mode != "Never" and os.isatty(0)
+        if self._mode == "Always" and not is_interactive:
+            raise ConfigException("the credential plugin needs a terminal as standard input")
+        request = {"apiVersion": self._version, "kind": "ExecCredential"}
+        info = json.dumps(request | {"spec": {"interactive": is_interactive}})
+        process = await asyncio.create_subprocess_exec(
+            *self._command,
+            env=os.environ | self._variables | {"KUBERNETES_EXEC_INFO": info},
+            stdin=DEVNULL if self._mode == "Never" else None,
+            stdout=PIPE,
+        )
+        try:
+            output, _ = await process.communicate()
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.kill()  # If we are cancelled, it must not go on reading the terminal.
+        if process.returncode:
+            raise ConfigException(f"the credential plugin ended with status {process.returncode}")
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            answer = json.loads(output)
+            if answer["apiVersion"] == self._version:
+                return dict(answer["status"])
+        raise ConfigException(f"the credential plugin gave no ExecCredential of {self._version}")

@@ -12,7 +12,7 @@ from http import HTTPStatus
 
 from reslice.kube.api import Api, ApiError, ignoring, last_write
 from reslice.kube.informer import Informer
-from reslice.kube.waking import Pulse, sleep_until_set
+from reslice.kube.timing import Liveness, sleep_until_set
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
 from reslice.model.text import printable
@@ -49,12 +49,12 @@ class _Term:
 
 
 class Lease:
-    def __init__(self, api: Api, name: str, identity: str, pulse: Pulse) -> None:
+    def __init__(self, api: Api, name: str, identity: str, liveness: Liveness) -> None:
         self._unlimited = api
         self._api = api.limited(lambda: _REQUEST_SECONDS)
         self._name = name
         self._identity = identity
-        self._pulse = pulse
+        self._liveness = liveness
         self._term: _Term | None = None
         self._holder = ""
         self._version: str | None = None
@@ -96,7 +96,7 @@ class Lease:
 
     async def _take_turn(self) -> None:
         try:
-            if not self._pulse.stalled:
+            if not self._liveness.stalled:
                 with ignoring(HTTPStatus.CONFLICT):
                     await self._claim()
         except ApiError as error:
@@ -104,7 +104,7 @@ class Lease:
             hint = "; nothing is planned without it, so apply manifests/" if refused else ""
             _log.warning("Cannot hold Lease %s/%s: %s%s", NAMESPACE, self._name, error, hint)
         if not self.term():
-            self._end_term("the loop is stuck" if self._pulse.stalled else "no renewal in time")
+            self._end_term("the loop is stuck" if self._liveness.stalled else "no renewal in time")
 
     async def _claim(self) -> None:
         stored = await self._read()

@@ -20,7 +20,7 @@ from reslice.kube.api import (
     ApiError,
 )
 from reslice.kube.informer import Informer
-from reslice.kube.waking import Pulse, sleep_until_set
+from reslice.kube.timing import Liveness, sleep_until_set
 from reslice.model.annotations import is_tampered
 from reslice.model.backoff import RECONNECTING, Backoff
 from reslice.model.budgets import parse_budget
@@ -40,7 +40,7 @@ from reslice.model.storage import (
 from reslice.planner.executor import Executor
 from reslice.planner.metrics import PlannerMetrics
 from reslice.planner.notices import Mishaps
-from reslice.planner.settings import Settings, read_settings, watch_sharing
+from reslice.planner.settings import Settings, read_settings
 from reslice.planner.writer import RETRY_SECONDS
 from reslice.planning.decisions import Plan
 from reslice.planning.plan import PlanCache, plan
@@ -75,7 +75,7 @@ class Planner:
     def __init__(
         self,
         api: Api,
-        pulse: Pulse,
+        liveness: Liveness,
         nominate: bool,
         term: Callable[[], Api | None] | None = None,
         metrics: PlannerMetrics | None = None,
@@ -83,7 +83,7 @@ class Planner:
     ) -> None:
         self._scheduler_names = scheduler_names
         self._api = api
-        self._pulse = pulse
+        self._liveness = liveness
         self._nominate = nominate
         self._term = term or (lambda: api)
         self._metrics = metrics or PlannerMetrics()
@@ -128,7 +128,6 @@ class Planner:
                 tasks.create_task(informer.run())
             tasks.create_task(_watch_once(self._may_evict, self._budgets))
             tasks.create_task(_watch_once(self._needs_classes, self._classes))
-            tasks.create_task(watch_sharing(self._api, self.settings_changed))
             while True:
                 self._begin_round()
                 if (writing := self._term()) is None:
@@ -143,14 +142,14 @@ class Planner:
     def _begin_round(self) -> None:
         # Whatever happens during a round is folded into the next one.
         self._changed.clear()
-        self._pulse.beat()
+        self._liveness.beat()
         self._rest = RELIST_SECONDS
         self._metrics.note_term(self._term)
         if self._pods.synced:
             self._metrics.waits.tidy(self._pods.values)
 
     async def _end_round(self) -> None:
-        self._pulse.beat()
+        self._liveness.beat()
         await sleep_until_set(self._changed, self._rest)
 
     async def _catch_up(self) -> bool:

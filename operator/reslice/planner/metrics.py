@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from reslice.kube.metrics import labelled, zeros
+from reslice.kube.serving import labelled, zeros
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
 from reslice.kube.api import Api, pod_path
-from reslice.kube.gates import remove_gate
-from reslice.kube.pinning import pinned
+from reslice.kube.gating import pinned, ungated
 from reslice.model.names import ASSIGNMENT_ANNOTATION
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
@@ -40,9 +39,9 @@ class Releaser:
             self._assigning[pod.uid] = assignment.node
         try:
             # Our own nomination has changed its version, so the precondition is a new one.
-            raw = await self._api.get(pod_path(pod.namespace, pod.name))
+            raw = await self._api.get(path := pod_path(pod.namespace, pod.name))
             if _essence(parse_pod(raw)) == _essence(pod):
-                raw = await remove_gate(self._api, raw, *_changes(release, raw))
+                raw = await self._api.patch(path, ungated(raw, *_changes(release, raw)))
                 verb = "Released" if pod.has_our_gate else "Reassigned"
                 where = f" on {release.node}" if release.node else ""
                 fields = {"pod": pod.key, "node": release.node, "reason": verb}

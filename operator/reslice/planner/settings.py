@@ -1,6 +1,5 @@
 """The administrator's settings: policies and the geometry ConfigMap."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -16,14 +15,11 @@ from reslice.kube.api import (
     ApiError,
 )
 from reslice.kube.events import Subject
-from reslice.model.backoff import RECONNECTING
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import Policy, parse_policy
 from reslice.model.records import Json, cause_of
 from reslice.model.sharing import Sharing, parse_sharing
 from reslice.model.tables import Table, TableError, files_of, parse_table
-
-LOOK_FOR_CRD_SECONDS = 5
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -85,29 +81,6 @@ def _parsed(objects: Iterable[Json], parse: Callable[[Json], _T]) -> Policies[_T
         except ValueError as error:
             unreadable[name] = cause_of(error)
     return Policies(tuple(values), stored, unreadable)
-
-
-async def watch_sharing(api: Api, on_change: Callable[[], None]) -> None:
-    """Not with kopf, which never finds a CRD that comes later. `read_settings` logs the errors."""
-    version, failures = None, 0
-    while True:
-        try:
-            if version is None:
-                version = (await api.get(SHARING_POLICIES, limit=1))["metadata"]["resourceVersion"]
-                on_change()
-            async for event in api.watch(SHARING_POLICIES, version):
-                version = event["object"]["metadata"]["resourceVersion"]
-                if event["type"] != "BOOKMARK":
-                    on_change()
-            failures = 0
-        except ApiError as error:
-            if error.status in (HTTPStatus.NOT_FOUND, HTTPStatus.GONE):
-                version, failures = None, 0
-            failures += 1
-            pause = RECONNECTING.delay(failures, error.retry_after)
-            await asyncio.sleep(
-                LOOK_FOR_CRD_SECONDS if error.status == HTTPStatus.NOT_FOUND else pause
-            )
 
 
 def reloaded(before: Geometries, configmap: Json | None) -> Geometries:

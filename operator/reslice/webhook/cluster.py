@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from reslice.kube.api import GEOMETRIES_ONLY, NODES, OUR_CONFIGMAPS, POLICIES, SHARING_POLICIES, Api
 from reslice.kube.informer import Informer
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.names import GEOMETRY_CONFIGMAP
 from reslice.model.nodes import Node, parse_node
 from reslice.model.policies import parse_policy

@@ -5,8 +5,8 @@ import logging
 from collections.abc import AsyncIterator
 from http import HTTPStatus
 
-from reslice.kube.api import PODS, Api, ApiError, ignoring, namespaced
-from reslice.kube.gates import remove_gate
+from reslice.kube.api import PODS, Api, ApiError, ignoring, namespaced, pod_path
+from reslice.kube.gating import ungated
 from reslice.model.names import GATE
 from reslice.model.records import Json
 from reslice.webhook.heartbeat import Heartbeat
@@ -32,15 +32,16 @@ async def gated_pods(api: Api, namespace: str | None = None, name: str = "") -> 
 async def release(api: Api, pod: Json) -> bool:
     """False if it has gone, or someone else was quicker."""
     metadata = pod["metadata"]
+    path = pod_path(metadata["namespace"], metadata["name"])
     for _ in range(_ATTEMPTS - 1):
         with ignoring(HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND):
-            await remove_gate(api, pod)
+            await api.patch(path, ungated(pod))
             return True
         found = [p async for p in gated_pods(api, metadata["namespace"], metadata["name"])]
         if not found:
             return False
         (pod,) = found
-    await remove_gate(api, pod)
+    await api.patch(path, ungated(pod))
     return True
 
 

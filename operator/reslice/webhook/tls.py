@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from reslice.kube.api import Api, ApiError, ignoring, namespaced
 from reslice.kube.informer import Informer
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.backoff import RECONNECTING
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json

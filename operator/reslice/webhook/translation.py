@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from reslice.kube.pinning import required_nodes, unpin
+from reslice.kube.gating import required_nodes, unpin
 from reslice.model.assignments import decode_assignment
 from reslice.model.constraints import REQUIRED, parse_constraints
 from reslice.model.durations import parse_duration

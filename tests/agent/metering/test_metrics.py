@@ -9,7 +9,7 @@ import aiohttp
 import pytest
 
 from reslice.agent.metering.exporter import Exporter
-from reslice.kube import metrics
+from reslice.kube import serving
 from tests.agent.metering.host import cgroup, id_of, raw_pod, uid_of
 from tests.agent.metering.node import REPORT, SHARED, series
 from tests.kube.real import running
@@ -138,7 +138,7 @@ def test_a_failure_in_metering_is_logged_once_and_ends_nothing(node, caplog):
 
 
 def test_the_endpoint_opens_once_the_last_agent_has_left_its_port(monkeypatch, caplog):
-    monkeypatch.setattr(metrics, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(serving, "RETRY_SECONDS", 0.01)
 
     async def scrape():
         with socket.create_server(("127.0.0.1", 0)) as predecessor:

@@ -23,7 +23,7 @@ from reslice.agent.deviceplugin.choosing.steering import (
 from reslice.agent.runtime.limits import ALLOWANCE_VARIABLE, limit_variables
 from reslice.agent.state.offers import OfferState
 from reslice.kube.protos import deviceplugin_pb2 as messages
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.shares import uuid_of
 
 if TYPE_CHECKING:

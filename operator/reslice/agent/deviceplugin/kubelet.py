@@ -19,7 +19,7 @@ from reslice.kube.protos import (
     podresources_pb2,
     podresources_pb2_grpc,
 )
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.profiles import WHOLE_GPU, compute_slices, profile_of
 
 CALL_SECONDS = 5

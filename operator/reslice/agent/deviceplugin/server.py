@@ -14,7 +14,7 @@ from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.checkpoint import Checkpoint
 from reslice.agent.state.offers import Offer, Offers, OfferState, with_state
 from reslice.kube.protos import deviceplugin_pb2 as messages
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.layouts import Slice
 from reslice.model.shares import uuid_of
 

@@ -15,7 +15,7 @@ from reslice.agent.background import in_thread
 from reslice.agent.hardware.devices import DeviceAddress, Reading
 from reslice.agent.metering.containers import running_in
 from reslice.agent.metering.processes import Origin, Process, named, pin, send
-from reslice.kube.waking import sleep_until_set
+from reslice.kube.timing import sleep_until_set
 from reslice.model.records import Json
 
 NAME = "dcgm-exporter"

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from reslice.agent.metering.accounts import Account, Books, Gauged
-from reslice.kube.metrics import serve
+from reslice.kube.serving import serve_metrics
 
 _DEVICE = ("gpu", "uuid")
 _CONTAINER = ("namespace", "pod", "container", "resource", *_DEVICE)
@@ -45,7 +45,7 @@ class Exporter(Collector):
         async def render() -> bytes:
             return self.render()
 
-        await serve(address, render)
+        await serve_metrics(address, render)
 
 
 def _of_containers(books: Books, now: float) -> Iterator[Metric]:

@@ -20,8 +20,8 @@ from reslice.agent.metering.exporter import Exporter
 from reslice.agent.metering.notices import EXCEEDED, KILLED, Bulletin
 from reslice.agent.metering.processes import ForeignNamespaceError, Sighting, pin, send, sight
 from reslice.kube.api import Api
-from reslice.kube.credentials import uses_pod_account
 from reslice.kube.events import EventRecorder
+from reslice.kube.kubeconfig import uses_pod_account
 from reslice.model.records import Json
 
 _log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from prometheus_client.registry import Collector
 from reslice.agent.hardware.devices import Reading
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.driver import Driver
-from reslice.kube.metrics import labelled
+from reslice.kube.serving import labelled
 from reslice.model.faults import Fault
 
 

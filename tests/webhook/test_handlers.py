@@ -9,17 +9,17 @@ from unittest.mock import AsyncMock
 import kopf
 import pytest
 
-from reslice.webhook.process import Options, Webhook
+from reslice.webhook.handlers import Options, Process, review_pod
 from tests.support.admitting import MEMORY, catalogue, new_pod
 from tests.support.builders import node, policy
 
 
 def test_a_fault_admits_the_pod_unchanged(monkeypatch, caplog):
     host = SimpleNamespace(api=None)
-    webhook, patch = Webhook(host, None, Options("", None, None, 1, 1, (), 1)), kopf.Patch()
-    monkeypatch.setattr(webhook, "_admitted", lambda *_: 1 / 0)
+    webhook, patch = Process(host, None, Options("", None, None, 1, 1, (), 1)), kopf.Patch()
+    monkeypatch.setattr(webhook.cluster, "catalogue", lambda: 1 / 0)
 
-    asyncio.run(webhook._review(kopf.Body(new_pod({MEMORY: "1Gi"})), patch, []))
+    asyncio.run(review_pod(webhook, kopf.Body(new_pod({MEMORY: "1Gi"})), patch, []))
 
     assert not patch
     assert "Admitting pod team/job unchanged" in caplog.text
@@ -36,10 +36,10 @@ def test_a_fault_admits_the_pod_unchanged(monkeypatch, caplog):
     ids=["sized", "dry run", "refused", "unchanged"],
 )
 def test_each_decision_is_one_line(monkeypatch, caplog, limits, is_dry_run, reasons, words):
-    webhook = Webhook(SimpleNamespace(api=None), None, Options("", None, None, 1, 300, (), 1))
+    webhook = Process(SimpleNamespace(api=None), None, Options("", None, None, 1, 300, (), 1))
     cluster = catalogue(policy(), node("a", ""))
-    monkeypatch.setattr(webhook._cluster, "catalogue", AsyncMock(return_value=cluster))
-    review = webhook._review(kopf.Body(new_pod(limits)), kopf.Patch(), [], dryrun=is_dry_run)
+    monkeypatch.setattr(webhook.cluster, "catalogue", AsyncMock(return_value=cluster))
+    review = review_pod(webhook, kopf.Body(new_pod(limits)), kopf.Patch(), [], dryrun=is_dry_run)
 
     with caplog.at_level(logging.INFO, "reslice"), contextlib.suppress(kopf.AdmissionError):
         asyncio.run(review)

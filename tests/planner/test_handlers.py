@@ -3,12 +3,12 @@
 import asyncio
 
 from reslice.kube import api
-from reslice.planner.process import run_planner
+from reslice.planner.handlers import run_planner
 from tests.kube.loopback import ANSWERS, Cluster, free_address
 from tests.kube.real import probe, running
 
 
-def test_a_planner_without_its_crd_is_healthy_and_goes_on_once_it_has_it(tmp_path, monkeypatch):
+def test_a_planner_is_healthy_while_it_waits_for_each_crd(tmp_path, monkeypatch):
     cluster, address = Cluster(tmp_path, monkeypatch), free_address()
 
     async def main():
@@ -18,8 +18,11 @@ def test_a_planner_without_its_crd_is_healthy_and_goes_on_once_it_has_it(tmp_pat
                 lambda: run_planner(identity="a", nominate=True, probe_address=address)
             ) as until,
         ):
-            assert await probe(address) == 200
-            monkeypatch.setitem(ANSWERS, api.POLICIES, ANSWERS["/api/v1/things"])
+            for path in api.POLICIES, api.SHARING_POLICIES:
+                await until(lambda path=path: cluster.seen.count((path, "old")) >= 2)
+                assert await probe(address) == 200
+                assert (api.NODES, "old") not in cluster.seen
+                monkeypatch.setitem(ANSWERS, path, ANSWERS["/api/v1/things"])
             await until(lambda: (api.NODES, "old") in cluster.seen)
             assert await probe(address) == 200
 

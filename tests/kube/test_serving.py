@@ -18,10 +18,10 @@ import aiohttp
 import pytest
 
 from reslice.cli.daemons import checked_address
-from reslice.kube import metrics
 from reslice.kube.hosting import hosted
+from reslice.kube.serving import serve_metrics
 from reslice.webhook.certificates import issued
-from reslice.webhook.process import Options, Webhook
+from reslice.webhook.handlers import Options, Process, registry
 from reslice.webhook.tls import Identity
 from tests.kube.loopback import Cluster
 
@@ -43,7 +43,7 @@ URLS["webhook"] = "https://{}:9443/pods"
 def test_an_address_with_no_host_answers_on_each_family_of_the_kernel(kernel, hosts):
     if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("user namespaces are not allowed")
-    command = [*UNSHARE, sys.executable, "-m", "tests.kube.test_listening", kernel, *hosts]
+    command = [*UNSHARE, sys.executable, "-m", "tests.kube.test_serving", kernel, *hosts]
     done = subprocess.run(
         command, capture_output=True, text=True, cwd=Path(__file__).parents[2], timeout=100
     )
@@ -72,17 +72,18 @@ async def serve_and_ask(folder, kernel, hosts):
             lose_family(getattr(socket, kernel.removeprefix("no ")))
         identity = Identity(folder)
         identity.use(issued(["webhook"], datetime.now(UTC), timedelta(days=1)).pem)
-        webhook = Webhook(host, identity, Options(addresses[2], None, None, 1, 1, (), 1))
-        webhook._cluster.synced.set()
-        webhook._has_read_lease.set()
+        webhook = Process(host, identity, Options(addresses[2], None, None, 1, 1, (), 1))
+        webhook.cluster.synced.set()
+        webhook.has_read_lease.set()
 
         async def ask():
-            serving = asyncio.create_task(metrics.serve(addresses[1], AsyncMock(return_value=b"")))
             for ip in hosts:
                 answers[ip] = {name: await status_of(url.format(ip)) for name, url in URLS.items()}
-            serving.cancel()
 
-        await host.run(ask, lambda: None, {}, prepare=webhook.register)
+        host.liveness.beat()
+        host.start(serve_metrics(addresses[1], AsyncMock(return_value=b"")))
+        host.start(ask())
+        await host.run(registry, webhook)
     return answers
 
 

@@ -1,7 +1,21 @@
-"""The node affinity with which the planner pins a pod, and which the webhook takes off a copy."""
+"""Patches that let a pod through our scheduling gate, and pin it to a node on the way."""
 
 from reslice.model.constraints import REQUIRED
+from reslice.model.names import GATE
 from reslice.model.records import Json
+
+
+def ungated(raw: Json, annotations: Json | None = None, spec: Json | None = None) -> Json:
+    """A merge patch that removes our gate. It replaces their list, so a changed pod gives 409.
+
+    Only a gated pod's affinity can be narrowed, so such a change of `spec` must go along.
+    """
+    others = [gate for gate in raw["spec"].get("schedulingGates", ()) if gate["name"] != GATE]
+    notes = {"annotations": annotations} if annotations else {}
+    return {
+        "metadata": {"resourceVersion": raw["metadata"]["resourceVersion"], **notes},
+        "spec": {"schedulingGates": others or None, **(spec or {})},
+    }
 
 
 def required_nodes(spec: Json) -> Json | None:

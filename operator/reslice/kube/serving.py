@@ -1,14 +1,14 @@
-"""What the Prometheus endpoints of the planner and the agent share."""
+"""The HTTP server of the probes and the metrics, and what the processes' metrics share."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-
-from reslice.kube.listening import listening
 
 RETRY_SECONDS = 2
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -31,7 +31,30 @@ def zeros(keys: Iterable[str]) -> dict[str, int]:
     return dict.fromkeys(keys, 0)
 
 
-async def serve(address: str, render: Callable[[], Awaitable[bytes]]) -> None:
+def host_and_port(address: str) -> tuple[str | None, int]:
+    """Splits HOST:PORT. For the host None, asyncio listens on each IP family of the kernel."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]") or None, int(port)
+
+
+@contextlib.asynccontextmanager
+async def listening(address: str, path: str, handler: Handler) -> AsyncIterator[None]:
+    """Answers GET requests for `path`. Raises OSError if the address cannot be had."""
+    application = web.Application()
+    application.router.add_get(path, handler)
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, *host_and_port(address)).start()
+        except UnicodeError as error:
+            raise OSError(f"{address} has no valid host name: {error}") from None
+        yield
+    finally:
+        await runner.cleanup()
+
+
+async def serve_metrics(address: str, render: Callable[[], Awaitable[bytes]]) -> None:
     """Keeps trying: the process that this one takes over from may still hold the port."""
 
     async def metrics(_: web.Request) -> web.Response:
