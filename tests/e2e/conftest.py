@@ -47,5 +47,5 @@ def stage(plane, planner):
     planner.start()
     with stage_on(plane) as stage:
         yield stage
-    assert planner.handlers is None or planner.handlers.returncode is None
+    assert planner.process is None or planner.process.returncode is None
     check_log(plane.root / "planner.log")

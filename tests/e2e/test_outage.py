@@ -40,7 +40,7 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
         return asyncio.run(kubelet.allocatable()).get("nvidia.com/mig-7g.80gb", set())
 
     # The planner must miss the deletion, and a restarted server has forgotten it.
-    os.kill(planner.handlers.pid, signal.SIGSTOP)
+    os.kill(planner.process.pid, signal.SIGSTOP)
     try:
         plane.api_server.stop()
         node.stop_agent()
@@ -58,12 +58,12 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
         deployment.install(plane)
         plane.api_server.stop()
     finally:
-        os.kill(planner.handlers.pid, signal.SIGCONT)
+        os.kill(planner.process.pid, signal.SIGCONT)
         plane.api_server.start()
 
     its_node = {"apiVersion": "v1", "kind": "Node", "name": node.name}
     for process, account, bound_to in (
-        (planner.handlers, "reslice-planner", None),
+        (planner.process, "reslice-planner", None),
         (node.agent, "reslice-agent", its_node),
     ):
         process.wait_until(lambda p=process: "Unauthorized" in p.log.read_text(), "a refusal")
@@ -73,7 +73,7 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
     stage.run("replacement", *["4g.40gb"] * 8)
     wait_until(lambda: watches(stage, "partitionpolicies", "cluster"), "the planner's kopf")
     wait_until(lambda: watches(stage, "nodes", "resource"), "the agent's kopf")
-    for log in (planner.handlers.log, node.agent.log):
+    for log in (planner.process.log, node.agent.log):
         # A server that has just started refuses everyone until it has read its roles.
         log.write_text(log.read_text().replace("is forbidden", "was forbidden"))
 

@@ -79,7 +79,7 @@ def test_a_pod_under_another_name_of_kube_scheduler_is_translated_and_gated(stag
 def test_the_planner_takes_the_names_of_kube_scheduler_from_its_flag(stage, planner):
     planner.stop()
     flags = ["--identity=planner", "--scheduler-names=packing"]
-    planner.handlers = deployment.planner(stage.plane, flags)
+    planner.process = deployment.planner(stage.plane, flags)
     stage.stack.callback(planner.stop)
     stage.policy()
 

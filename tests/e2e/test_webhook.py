@@ -327,7 +327,7 @@ def test_certificates_from_files_are_followed_without_the_rights_to_issue_any(st
     socket.create_connection(webhook.address.split(":")).close()  # As the readiness probe does.
     mount(second)
     wait_until(lambda: serves(webhook, second.authority), "the renewed certificate")
-    assert webhook.handlerses.pop().stop(grace=30) == 0
+    assert webhook.processes.pop().stop(grace=30) == 0
 
 
 def health(address):

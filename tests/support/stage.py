@@ -288,7 +288,7 @@ class Stage(Observer):
             assert node.agent is None or node.agent.returncode is None
             check_log(self.plane.root / f"agent-{node.name}.log")
         if self.webhook:
-            assert all(process.returncode is None for process in self.webhook.handlerses)
+            assert all(process.returncode is None for process in self.webhook.processes)
             assert "Traceback" not in self.webhook.log.read_text()
 
 
