@@ -17,7 +17,7 @@ from reslice.model.profiles import resource_of
 from tests.cli.saved import H100, node, pod
 from tests.support import builders
 
-CAPTURES = Path(__file__).parents[2] / "sandbox/captures"
+CAPTURES = Path(__file__).parents[1] / "sandbox/captures"
 WHOLE = "nvidia.com/gpu"
 
 
