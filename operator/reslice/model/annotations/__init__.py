@@ -3,6 +3,13 @@
 Anyone may have edited them, so decoding never raises: it reports what it could not read.
 """
 
+from reslice.model.annotations.devices import (
+    MAX_FAILURES,
+    DeviceReport,
+    DeviceStatus,
+    Step,
+    StepFailure,
+)
 from reslice.model.annotations.instances import (
     decode_labelled,
     decode_layout,
@@ -12,6 +19,7 @@ from reslice.model.annotations.instances import (
 from reslice.model.annotations.keys import PREFIX
 from reslice.model.annotations.spec import Management, Spec, decode_spec, encode_spec, spec_patch
 from reslice.model.annotations.status import (
+    UNREPORTED_SECONDS,
     State,
     Status,
     decode_status,
@@ -21,11 +29,17 @@ from reslice.model.annotations.status import (
 )
 
 __all__ = [
+    "MAX_FAILURES",
     "PREFIX",
+    "UNREPORTED_SECONDS",
+    "DeviceReport",
+    "DeviceStatus",
     "Management",
     "Spec",
     "State",
     "Status",
+    "Step",
+    "StepFailure",
     "decode_labelled",
     "decode_layout",
     "decode_spec",

@@ -2,23 +2,32 @@
 
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 
 from reslice.model import limits
+from reslice.model.annotations.devices import DeviceReport, DeviceStatus, StepFailure
 from reslice.model.annotations.instances import decode_labelled, encode_labelled
 from reslice.model.annotations.keys import PREFIX, one_line, patch, prefixed, read, read_per_gpu
 from reslice.model.faults import FAULTS, Fault
 from reslice.model.hardware import Gpu, decode_hardware, encode_hardware
-from reslice.model.layouts import Instance
+from reslice.model.layouts import Instance, Slice
+from reslice.model.pods import Pod
 from reslice.model.shares import Tally
 from reslice.model.text import printable
 
+UNREPORTED_SECONDS = 30
+"""Without `status-devices`: by then, an agent has long seen a pod that has started."""
+
 _SEAL = f"{PREFIX}status-seal"
+_HAS_DEVICES = ',"hasDeviceStatus":true}'
+"""The end of `hardware` while `status-devices` is kept up. An agent that does not know the latter
+leaves it behind, stale, but rewrites `hardware` without this key."""
 _STATUS_KEY = re.compile(
-    r"hardware|status-((gpu|holders|shares|error)-.*|plan|error|faults|other-plugin|placeholder|seal)"
+    r"hardware|status-(gpu|holders|shares|error)-.*"
+    r"|status-(plan|error|faults|devices|other-plugin|placeholder|seal)"
 )
 
 
@@ -50,6 +59,40 @@ class Status:
     """A device that is absent here is offered whole, under its own name."""
     placeholder_refusal: str | None = None
     """Why the API server would refuse a placeholder. Devices are still created and offered."""
+    devices: DeviceReport | None = None
+    """None from an older agent, from one that does not serve, and on a Node short of bytes."""
+
+    @property
+    def failures(self) -> Mapping[Slice, StepFailure]:
+        """Of the spec that `plan` names, or of a later one that the agent is still at."""
+        return self.devices.failures if self.devices else {}
+
+    def device(self, place: Slice, pods: Iterable[Pod] = ()) -> DeviceStatus:
+        """The agent's word on a device, or else a cautious guess from the other annotations.
+
+        Only the guess needs `pods`, those on the node. It takes whatever exists to be on offer,
+        and names a holder only if there can be no other.
+        """
+        gpu, instance = place
+        state = self.states.get(gpu, {}).get(instance)
+        if self.devices and self.devices.is_readable:
+            return self.devices.device(place, state)
+        key = self.holders.get(gpu, {}).get(instance)
+        tally = self.shares.get(gpu, {}).get(instance)
+        is_alone = tally is None or tally.used == 1
+        holders = {pod.uid: 1 for pod in pods if is_alone and pod.key == key and pod.admitted}
+        return DeviceStatus(state, holders, offered=state is not None, reported=False)
+
+    def accounts_for(self, pod: Pod, now: float) -> bool:
+        """Whether all that the kubelet has given this bound pod shows as in use."""
+        if self.devices and self.devices.is_readable:
+            return pod.uid in self.devices.pods
+        if not pod.admitted:
+            return False
+        if pod.started is None or now >= pod.started + UNREPORTED_SECONDS:
+            return True
+        named = sum(key == pod.key for keys in self.holders.values() for key in keys.values())
+        return named >= sum(pod.slices.values()) > 0
 
 
 def encode_status(status: Status) -> dict[str, str]:
@@ -64,6 +107,8 @@ def encode_status(status: Status) -> dict[str, str]:
 def _ever_leaner(status: Status) -> Iterator[tuple[Status, int]]:
     """Hardware, states and the faults of whole GPUs always stay. A state still says `faulty`."""
     yield status, limits.MAX_MESSAGE
+    status = replace(status, devices=None)
+    yield status, limits.MAX_MESSAGE
     yield status, limits.SHORT_MESSAGE
     yield replace(status, holders={}), limits.SHORT_MESSAGE
     of_gpus = tuple(fault for fault in status.faults if fault.instance is None)
@@ -74,9 +119,12 @@ def _ever_leaner(status: Status) -> Iterator[tuple[Status, int]]:
 def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
     errors = {gpu: printable(error, message_limit) for gpu, error in status.gpu_errors.items()}
     faults = FAULTS.dump_json(status.faults, exclude_defaults=True).decode()
+    hardware = encode_hardware(status.gpus) if status.gpus else None
+    devices = status.devices.text if status.devices and hardware else None
     annotations = prefixed(
         {
-            "hardware": encode_hardware(status.gpus) if status.gpus else None,
+            "hardware": hardware[:-1] + _HAS_DEVICES if hardware and devices else hardware,
+            "status-devices": devices,
             "status-plan": status.plan,
             "status-error": one_line(status.error, message_limit),
             "status-other-plugin": one_line(status.other_plugin, message_limit),
@@ -111,6 +159,7 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
     gpus, bad_hardware = read(annotations, "hardware", decode_hardware)
     states, garbled = read_per_gpu(annotations, "status-gpu", _decode_states, limits.MAX_LAYOUT)
     errors, oversized = read_per_gpu(annotations, "status-error", printable, limits.MAX_ANNOTATION)
+    is_kept_up = annotations.get(PREFIX + "hardware", "").endswith(_HAS_DEVICES)
     return Status(
         plan=one_line(annotations.get(PREFIX + "status-plan"), limits.MAX_PLAN_ID),
         gpus=gpus or (),
@@ -122,6 +171,7 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
         placeholder_refusal=one_line(annotations.get(PREFIX + "status-placeholder")),
         faults=read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
         shares=read_per_gpu(annotations, "status-shares", _decode_tallies, limits.MAX_HOLDERS)[0],
+        devices=read(annotations, "status-devices", DeviceReport)[0] if is_kept_up else None,
     )
 
 
