@@ -1,6 +1,7 @@
 """The cluster fixtures. A failed test that used them shows the ends of the logs."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -43,6 +44,12 @@ def plane(binaries, pytestconfig):
 def kubelet(request, plane):
     """`with kubelet(name, status_seconds=...) as node`, once for each kind of kubelet."""
     return functools.partial({"real": real_node, "stand-in": stand_in_node}[request.param], plane)
+
+
+def pytest_collection_finish():
+    """The collector would walk every imported module and collected test, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _log_sizes(config):

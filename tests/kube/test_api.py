@@ -122,7 +122,7 @@ def test_a_frozen_watch_is_given_up(cluster, monkeypatch):
     async def main():
         async with cluster.serving(), hosted(None) as host, asyncio.timeout(30):
             with pytest.raises(ApiError) as caught:
-                await anext(host.api.watch("/api/v1/things", "1"))
+                await anext(host.api.watch("/api/v1/things", "0"))
             assert caught.value.status == 0
 
     asyncio.run(main())

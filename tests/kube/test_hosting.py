@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import kopf
 import pytest
-from aiohttp import web
 
 from reslice.kube import timing
 from reslice.kube.hosting import hosted
-from tests.kube.loopback import ANSWERS, THINGS, free_address
+from tests.kube.loopback import free_address
 from tests.kube.real import probe, running
+from tests.support.apiserver import Response
 
 
 class BusyThread(ThreadPoolExecutor):
@@ -162,26 +162,23 @@ def test_an_error_in_a_started_task_ends_the_process(cluster):
 
 
 @pytest.fixture
-def watchable(monkeypatch):
-    thing = {"metadata": {"name": "one", "uid": "1", "resourceVersion": "1"}}
-    monkeypatch.setitem(ANSWERS["/api/v1/things"], "items", [thing])
-    # kopf watches nothing until it has found these.
-    namespaces = THINGS | {"name": "namespaces", "kind": "Namespace", "verbs": []}
-    known = [*ANSWERS["/api/v1"]["resources"], namespaces]
-    monkeypatch.setitem(ANSWERS["/api/v1"], "resources", known)
+def watchable(cluster):
+    cluster.server.create("things", {"metadata": {"name": "one"}})
 
 
 def test_kopf_retries_a_refused_watch_ever_later_and_lists_no_more(cluster, watchable):
     async def main():
         times, done = [], asyncio.Event()
 
-        def refuse():
+        def refuse(request):
+            if "watch" not in request.query:
+                return None
             times.append(time.monotonic())
             if len(times) == 4:
                 done.set()
-            return web.json_response({}, status=429 if len(times) % 2 else 503)
+            return 429 if len(times) % 2 else 503
 
-        cluster.refuse_watch = refuse
+        cluster.server.meddle = refuse
         async with cluster.serving(), hosted(None) as host, asyncio.timeout(60):
             await run(host, done.wait, lambda: None)
         pauses = [b - a for a, b in itertools.pairwise(times)]
@@ -205,33 +202,34 @@ def test_kopf_retries_a_refused_watch_ever_later_and_lists_no_more(cluster, watc
 def test_kopf_outlives_any_error_in_a_watch_and_hears_the_next_change(
     cluster, watchable, status, text
 ):
+    async def chunks():
+        yield text.encode()
+
     async def main():
-        answers, heard = [web.Response(status=status, text=text)], []
-        cluster.refuse_watch = lambda: answers.pop() if answers else None
+        answers, heard = [Response(status, chunks=chunks())], []
+        cluster.server.meddle = lambda r: answers.pop() if answers and "watch" in r.query else None
         async with (
             cluster.serving(),
             hosted(None) as host,
             running(lambda: run(host, asyncio.Event().wait, lambda: heard.append(1))) as until,
         ):
             await until(lambda: len(heard) == 2)  # Once from each list.
-            (thing,) = ANSWERS["/api/v1/things"]["items"]
-            cluster.expiries.put_nowait({"type": "MODIFIED", "object": thing})
+            cluster.server.patch("things", "one", {"spec": {"size": 2}})
             await until(lambda: len(heard) == 3)
 
     asyncio.run(main())
 
 
-def test_kopf_outlives_a_garbled_answer_to_its_discovery(cluster, watchable, monkeypatch, caplog):
+def test_kopf_outlives_a_garbled_answer_to_its_discovery(cluster, watchable, caplog):
     async def main():
-        good, heard = ANSWERS["/api"], []
-        monkeypatch.setitem(ANSWERS, "/api", {})
+        cluster.garbled, heard = {"/api"}, []
         async with (
             cluster.serving(),
             hosted(None) as host,
             running(lambda: run(host, asyncio.Event().wait, lambda: heard.append(1))) as until,
         ):
             await until(lambda: "Cannot discover" in caplog.text)
-            monkeypatch.setitem(ANSWERS, "/api", good)
+            cluster.garbled.clear()
             await until(lambda: heard)
 
     asyncio.run(main())

@@ -12,7 +12,8 @@ import pytest
 from reslice.kube.api import NODES, ApiError, namespaced
 from reslice.kube.informer import Informer
 from tests.kube.real import connected, running
-from tests.kube.virtual import Response, Server, in_virtual_time
+from tests.kube.virtual import in_virtual_time
+from tests.support.apiserver import ApiServer, Response
 
 
 class Line:
@@ -199,7 +200,7 @@ class Troubled:
     """An informer of Nodes whose watches get `answer()` for as long as that is set."""
 
     def __init__(self, answer):
-        self.answer, self.server, self.changes = answer, Server(), []
+        self.answer, self.server, self.changes = answer, ApiServer(), []
         self.server.meddle = self._meddle
         self.informer = Informer(self.server.api("a"), NODES, name_of, self._note)
         self._task = asyncio.create_task(self.informer.run())

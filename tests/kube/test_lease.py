@@ -8,7 +8,8 @@ import pytest
 from reslice.kube.api import ApiError
 from reslice.kube.lease import LEASE_SECONDS, LEASES, RENEW_SECONDS, TERM_SECONDS, Lease, lease_age
 from reslice.kube.timing import STALL_SECONDS, Liveness
-from tests.kube.virtual import Server, in_virtual_time
+from tests.kube.virtual import in_virtual_time
+from tests.support.apiserver import ApiServer
 
 PATH = f"{LEASES}/lease"
 
@@ -44,7 +45,7 @@ async def watch_over(seconds, *candidates, stuck=None):
 
 @in_virtual_time
 async def test_of_two_that_start_together_one_leads_for_good_and_the_other_writes_no_more():
-    server = Server()
+    server = ApiServer()
     first, second = Candidate(server, "a"), Candidate(server, "b")
     await watch_over(300, first, second)
     loser = "b" if first.leads else "a"
@@ -54,7 +55,7 @@ async def test_of_two_that_start_together_one_leads_for_good_and_the_other_write
 
 @in_virtual_time
 async def test_a_killed_leader_is_replaced_within_20_s_whatever_its_clock_said():
-    server = Server()
+    server = ApiServer()
     first, second = await pair(server)
     first.task.cancel()
     server.edit(PATH, {"spec": {"renewTime": "2999-01-01T00:00:00.000000Z"}})
@@ -65,7 +66,7 @@ async def test_a_killed_leader_is_replaced_within_20_s_whatever_its_clock_said()
 
 @in_virtual_time
 async def test_a_released_lease_is_taken_at_once_and_a_standby_releases_nothing():
-    server = Server()
+    server = ApiServer()
     first, second = await pair(server)
     await second.lease.release()
     assert server.writes("b") == []
@@ -77,7 +78,7 @@ async def test_a_released_lease_is_taken_at_once_and_a_standby_releases_nothing(
 
 @in_virtual_time
 async def test_a_restart_under_the_same_identity_leads_at_once():
-    server = Server()
+    server = ApiServer()
     first, _ = await pair(server)
     first.task.cancel()
     again = Candidate(server, "again", identity="a")
@@ -88,7 +89,7 @@ async def test_a_restart_under_the_same_identity_leads_at_once():
 @pytest.mark.parametrize("trouble", [500, 3600.0], ids=["refused", "frozen"])
 @in_virtual_time
 async def test_a_leader_that_is_cut_off_ends_its_requests_with_its_term(trouble):
-    server = Server()
+    server = ApiServer()
     first, second = await pair(server)
     writing, renewed = first.lease.term(), server.writes("a")[-1].at
     server.meddle = lambda r: 3600.0 if r.path == "/things" else trouble if r.who == "a" else None
@@ -103,7 +104,7 @@ async def test_a_leader_that_is_cut_off_ends_its_requests_with_its_term(trouble)
 
 @in_virtual_time
 async def test_one_frozen_renewal_does_not_cost_the_term():
-    server = Server()
+    server = ApiServer()
     first, second = await pair(server)
     delays = [3600.0]
     server.meddle = lambda request: delays.pop() if delays and request.method == "PATCH" else None
@@ -113,7 +114,7 @@ async def test_one_frozen_renewal_does_not_cost_the_term():
 
 @in_virtual_time
 async def test_what_was_decided_before_a_freeze_is_not_written_in_the_next_term():
-    only = Candidate(Server(), "a")
+    only = Candidate(ApiServer(), "a")
     await asyncio.sleep(1)
     writing = only.lease.term()
     asyncio.get_running_loop().now += 30
@@ -125,17 +126,17 @@ async def test_what_was_decided_before_a_freeze_is_not_written_in_the_next_term(
 
 @in_virtual_time
 async def test_deleting_the_lease_makes_no_second_leader():
-    server = Server()
+    server = ApiServer()
     first, second = await pair(server)
     server.meddle = lambda request: 500 if request.who == "a" else None
-    del server.objects[PATH]
+    server.delete("leases", "lease")
     await watch_over(20, first, second)
     assert second.leads
 
 
 @in_virtual_time
 async def test_a_leader_that_finds_another_holder_stops_at_once():
-    server = Server()
+    server = ApiServer()
     first, _ = await pair(server)
     writing = first.lease.term()
     server.edit(PATH, {"spec": {"holderIdentity": "someone"}})
@@ -146,7 +147,7 @@ async def test_a_leader_that_finds_another_holder_stops_at_once():
 
 @in_virtual_time
 async def test_a_leader_whose_loop_is_stuck_gives_way():
-    first, second = await pair(Server())
+    first, second = await pair(ApiServer())
     await watch_over(STALL_SECONDS + LEASE_SECONDS + 2 * RENEW_SECONDS, first, second, stuck=first)
     assert second.leads
 
@@ -166,7 +167,7 @@ def test_a_leases_age_is_by_the_api_servers_dates_where_it_has_any(writes, spec,
 
 @in_virtual_time
 async def test_a_missing_right_is_explained(caplog):
-    server = Server()
+    server = ApiServer()
     server.meddle = lambda _: 403
     only = Candidate(server, "a")
     await asyncio.sleep(1)

@@ -1,4 +1,4 @@
-"""Planners with their Lease on the virtual API server. No agent or scheduler runs."""
+"""Planners with their Lease on the fake API server. No agent or scheduler runs."""
 
 import asyncio
 
@@ -7,7 +7,7 @@ from reslice.kube.lease import Lease
 from reslice.kube.timing import Liveness
 from reslice.model.nodes import parse_node
 from reslice.planner.loop import Planner
-from tests.kube.virtual import Server
+from tests.support.apiserver import ApiServer
 from tests.support.builders import node, policy
 
 LARGE = "7g.80gb"
@@ -28,7 +28,7 @@ class Replica:
             assert task.cancel(), task.result()
 
 
-class Cluster(Server):
+class Cluster(ApiServer):
     def __init__(self, *names):
         super().__init__()
         self.put(POLICIES, policy())
@@ -38,8 +38,8 @@ class Cluster(Server):
     async def start(self, name="a"):
         replica = Replica(self, name)
         await asyncio.sleep(1)
-        for path in [path for path in self.objects if path.startswith(NODES)]:
-            self.report(path.rpartition("/")[2], plan=parse_node(self.objects[path]).spec.plan)
+        for node_name, raw in list(self.objects["nodes"].items()):
+            self.report(node_name, plan=parse_node(raw).spec.plan)
         await asyncio.sleep(1)
         return replica
 
@@ -48,11 +48,11 @@ class Cluster(Server):
         self.edit(f"{NODES}/{name}", {"metadata": {"annotations": notes}})
 
     def reserved(self, name):
-        nodes = (parse_node(raw) for _, kind, raw in self.history if kind == NODES)
+        nodes = (parse_node(change.new) for change in self.history if change.kind == "nodes")
         return sorted(
             {n.name for n in nodes for r in n.spec.reservations if r.pod == f"team/{name}"}
         )
 
     def events(self, reason):
-        events = (raw for _, kind, raw in self.history if kind.endswith("/events"))
+        events = (change.new for change in self.history if change.kind == "events")
         return [event["message"] for event in events if event["reason"] == reason]

@@ -10,7 +10,7 @@ from tests.support.builders import pod, sharing
 
 
 def told(cluster):
-    events = (raw for raw in cluster.objects.values() if raw.get("reason") == "NotReplaced")
+    events = (raw for raw in cluster.objects["events"].values() if raw["reason"] == "NotReplaced")
     return [event["involvedObject"]["name"] for event in events]
 
 
@@ -43,7 +43,7 @@ async def test_only_a_refused_bare_slice_pod_is_told_to_come_again_and_only_once
     replica = await cluster.start()
     before = len(cluster.writes())
     await asyncio.sleep(3600)
-    cluster.objects = {path: raw for path, raw in cluster.objects.items() if "/events/" not in path}
+    cluster.objects["events"].clear()
     replica.kill()
     await cluster.start()
     assert len(cluster.events("NotReplaced")) == 2

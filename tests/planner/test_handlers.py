@@ -4,12 +4,13 @@ import asyncio
 
 from reslice.kube import api
 from reslice.planner.handlers import run_planner
-from tests.kube.loopback import ANSWERS, Cluster, free_address
+from tests.kube.loopback import Cluster, free_address
 from tests.kube.real import probe, running
 
 
 def test_a_planner_is_healthy_while_it_waits_for_each_crd(tmp_path, monkeypatch):
     cluster, address = Cluster(tmp_path, monkeypatch), free_address()
+    cluster.missing = {"partitionpolicies", "sharingpolicies"}
 
     async def main():
         async with (
@@ -22,7 +23,7 @@ def test_a_planner_is_healthy_while_it_waits_for_each_crd(tmp_path, monkeypatch)
                 await until(lambda path=path: cluster.seen.count((path, "old")) >= 2)
                 assert await probe(address) == 200
                 assert (api.NODES, "old") not in cluster.seen
-                monkeypatch.setitem(ANSWERS, path, ANSWERS["/api/v1/things"])
+                cluster.missing.remove(path.rpartition("/")[2])
             await until(lambda: (api.NODES, "old") in cluster.seen)
             assert await probe(address) == 200
 

@@ -70,7 +70,7 @@ async def test_in_an_outage_the_planner_is_healthy_and_afterwards_it_plans_again
 async def test_a_new_leader_writes_nothing_until_it_has_seen_what_the_last_one_did(lagging):
     cluster = Cluster("n1", "n2")
     first, _ = await cluster.start("a"), await cluster.start("b")
-    cluster.lag = lambda request: 5 if (request.who, request.path) == ("b", lagging) else 0
+    cluster.lag["b", lagging.rpartition("/")[2]] = 5
     cluster.put(PODS, pod("train", LARGE))
     await asyncio.sleep(0.5)
     first.kill()
@@ -101,7 +101,7 @@ async def test_a_leader_that_thaws_in_mid_pass_writes_to_no_node(monkeypatch):
     monkeypatch.setattr(asyncio, "to_thread", frozen)
     cluster.put(PODS, pod("train", LARGE))
     await asyncio.sleep(40)
-    assert cluster.objects[f"{LEASES}/lease"]["spec"]["holderIdentity"] == "b"
+    assert cluster.read(f"{LEASES}/lease")["spec"]["holderIdentity"] == "b"
     assert (cluster.reserved("train"), cluster.events("Carving")) == ([], [])
 
 
@@ -112,11 +112,11 @@ async def test_a_planner_killed_before_its_nomination_is_followed_by_one_that_no
     cluster.meddle = lambda r: first.kill() or 1.0 if r.path.endswith("train/status") else None
     cluster.put(PODS, pod("train", LARGE))
     await asyncio.sleep(2)
-    assert "nominatedNodeName" not in cluster.objects[f"{PODS}/train"]["status"]
+    assert "nominatedNodeName" not in cluster.read(f"{PODS}/train")["status"]
     cluster.meddle = lambda _: None
     Replica(cluster, "a")
     await asyncio.sleep(1)
-    nominated = cluster.objects[f"{PODS}/train"]["status"]["nominatedNodeName"]
+    nominated = cluster.read(f"{PODS}/train")["status"]["nominatedNodeName"]
     assert cluster.reserved("train") == [nominated]
 
 

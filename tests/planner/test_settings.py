@@ -81,7 +81,7 @@ def test_the_last_good_table_is_carried_from_one_reading_to_the_next():
 
 
 def replicas(cluster):
-    return [rule.replicas for rule in parse_node(cluster.objects[f"{NODES}/n1"]).spec.sharing]
+    return [rule.replicas for rule in parse_node(cluster.read(f"{NODES}/n1")).spec.sharing]
 
 
 def answering(status):
@@ -97,7 +97,7 @@ async def test_a_policy_and_its_edit_reach_the_node_at_once_and_then_nothing_is_
         replica.planner.settings_changed()
         await asyncio.sleep(0.1)
         assert replicas(cluster) == [count]
-        assert cluster.objects[f"{SHARING_POLICIES}/shared"]["status"]["nodes"] == 1
+        assert cluster.read(f"{SHARING_POLICIES}/shared")["status"]["nodes"] == 1
     before = len(cluster.writes())
     await asyncio.sleep(600)
     assert {write.path for write in cluster.writes()[before:]} == {f"{LEASES}/lease"}
@@ -137,7 +137,7 @@ async def test_a_policy_of_another_release_is_told_that_it_is_ignored():
     cluster = Cluster("n1")
     cluster.put(SHARING_POLICIES, sharing(replicas=2, placement="Anyhow"))
     await cluster.start()
-    (ready,) = cluster.objects[f"{SHARING_POLICIES}/shared"]["status"]["conditions"]
+    (ready,) = cluster.read(f"{SHARING_POLICIES}/shared")["status"]["conditions"]
     assert (ready["reason"], replicas(cluster)) == ("InvalidSpec", [])
     assert "placement" in ready["message"]
 

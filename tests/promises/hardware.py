@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import pynvml
 
+from reslice.agent.hardware.nvml.card import Card
 from reslice.sandbox.driver import Machine, SimulatedGpu
-from reslice.sandbox.driver.library import COMMANDS, Library, _gpu_concerned
+from reslice.sandbox.driver.library import COMMANDS, Library, gpu_concerned
 from tests.promises.processes import CURRENT, Blocking
 
 COMMAND_SECONDS = 0.1
@@ -76,6 +77,18 @@ class Nvml:
         return lambda *arguments: CURRENT.get().nvml(symbol, name, arguments)
 
 
+class CardReader(NamedTuple):
+    """Stands in for the `Card` of a periodic reading, which takes over a hundred calls of NVML.
+
+    While the driver answers faithfully, a GPU that has not changed gives its last reading again.
+    """
+
+    index: int
+
+    def read(self):
+        return CURRENT.get().read_gpu(self.index)
+
+
 class Hardware:
     """A30s: with 4 slots and 5 profiles, they fill and fragment quickly."""
 
@@ -96,7 +109,7 @@ class Hardware:
         self.holders_of = lambda uuid: []
         self.on_vanish = lambda uuids: None
         self.attempts = []
-        self._libraries = {}
+        self._libraries, self._readings = {}, {}
         self.work = {}
         self.troubles = []
         self.delays = {}
@@ -235,26 +248,38 @@ class Hardware:
     def connect(self, process):
         library = self._libraries[process] = Library(self._store)
         process.nvml = partial(self._call, process, library)
+        process.read_gpu = partial(self._read_gpu, library)
         process.on_death.append(library.event_sets.free_all)
+
+    def _read_gpu(self, library, index):
+        CURRENT.get().require_life()
+        state = self._store.read()
+        if self.troubles or self.delays or state.troubles or not library.is_open:
+            return Card(index).read()
+        known, reading = self._readings.get(index, (None, None))
+        if known != state.gpus[index]:
+            reading = Card(index).read()
+            self._readings[index] = state.gpus[index], reading
+        return reading
 
     def _call(self, process, library, symbol, name, arguments):
         process.require_life()
-        if self.troubles and (status := self._suffer(name, _gpu_concerned(name, arguments))):
+        if self.troubles and (status := self._suffer(name, gpu_concerned(name, arguments))):
             return status
         call = partial(getattr(library, symbol), *arguments)
         if name in self.delays:
-            return self._delayed(name, _gpu_concerned(name, arguments) or 0, call)
+            return self._delayed(name, gpu_concerned(name, arguments) or 0, call)
         if name not in COMMANDS:
             return call()
         Blocking.current().pause(partial(asyncio.sleep, COMMAND_SECONDS))
-        if name == SET_MODE and (gpu := _gpu_concerned(name, arguments)) is not None:
+        if name == SET_MODE and (gpu := gpu_concerned(name, arguments)) is not None:
             call = partial(self._beside_other_agents, process, gpu, call)
         return process.effect(name, partial(self._command, call))
 
     def _beside_other_agents(self, process, gpu, call):
         """One that has NVML open blocks a reset, like any client."""
         others = (lib for p, lib in self._libraries.items() if p.alive and p is not process)
-        if self.gpus[gpu].client or not any(library._init_count for library in others):
+        if self.gpus[gpu].client or not any(library.is_open for library in others):
             return call()
         self.machine.attach_client(gpu)
         try:

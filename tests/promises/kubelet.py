@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reslice.kube.api import ApiError
-from tests.promises.apiserver import is_finished, is_placeholder, name_of, requests_of
 from tests.promises.devicemanager import CrashError, DeviceManager, RefusedError, uuids_in
 from tests.promises.processes import Process
+from tests.promises.scheduler import requests_of
+from tests.support.apiserver import is_finished, is_placeholder, name_of
 
 START_SECONDS = 0.4
 STOP_SECONDS = 2.3
@@ -73,8 +74,8 @@ class Loss:
 
 class Kubelet:
     def __init__(self, api, scheduler, hardware, directory, tick_seconds):
-        self.name, self.loop = hardware.name, api.loop
-        self.manager = DeviceManager(api.loop, self.name, directory)
+        self.name, self.loop = hardware.name, hardware.loop
+        self.manager = DeviceManager(self.loop, self.name, directory)
         self.pods = {}
         self.refusals, self.starts, self.crashes = [], [], []
         self.answers_list = True
@@ -160,10 +161,10 @@ class Kubelet:
         stored, version = self._api.objects["pods"], self._api.version
         for name in [*self.pods, *stored]:
             self._update(name, stored.get(name))
-        async for _, change in self._api.changes("kubelet", version):
+        async for _, change in self._api.changes("kubelet", ("pods", "nodes"), version):
             if change.kind == "pods":
                 self._update(name_of(change.new or change.old), change.new)
-            elif change.kind == "nodes":
+            else:
                 self._note_told()
 
     def _update(self, name, raw):
@@ -340,7 +341,8 @@ class Kubelet:
         return None
 
     def _note_told(self):
-        counts = self._api.get("nodes", self.name)["status"]["allocatable"]
+        node = self._api.get("nodes", self.name)
+        counts, version = node["status"]["allocatable"], int(node["metadata"]["resourceVersion"])
         for loss in self._losses:
             if int(counts.get(loss.resource, 0)) <= len(self._last_healthy[loss.resource]):
-                loss.told_at = min(loss.told_at, self._api.version)
+                loss.told_at = min(loss.told_at, version)

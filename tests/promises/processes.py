@@ -6,6 +6,7 @@ import heapq
 import itertools
 import math
 import threading
+from collections import deque
 from dataclasses import dataclass
 
 CURRENT = contextvars.ContextVar("process", default=None)
@@ -24,18 +25,48 @@ class _Task(asyncio.Task):
         return self._serial
 
 
+class _Call:
+    """In place of asyncio's handles, whose upkeep costs more than most callbacks here do."""
+
+    __slots__ = "arguments", "callback", "context"
+
+    def __init__(self, callback, arguments, context):
+        self.callback, self.arguments = callback, arguments
+        self.context = contextvars.copy_context() if context is None else context
+
+    def cancel(self):
+        self.callback = self.arguments = None
+
+
 class Loop(asyncio.BaseEventLoop):
     """Jumps from timer to timer. Each task belongs to the process that started it."""
+
+    get_debug = bool  # False, without a Python call for each new future.
 
     def __init__(self, note):
         super().__init__()
         self.now = 1000.0
         self.note = note
         self.processes = []
+        self.ready, self._timers = deque(), []
         self._serials = itertools.count()
 
     def time(self):
         return self.now
+
+    def call_soon(self, callback, *arguments, context=None):
+        self.ready.append(call := _Call(callback, arguments, context))
+        return call
+
+    call_soon_threadsafe = call_soon
+
+    def call_at(self, when, callback, *arguments, context=None):
+        call = _Call(callback, arguments, context)
+        heapq.heappush(self._timers, (when, next(self._serials), call))
+        return call
+
+    def call_later(self, delay, callback, *arguments, context=None):
+        return self.call_at(self.now + delay, callback, *arguments, context=context)
 
     def create_task(self, coro, **options):
         task = _Task(coro, next(self._serials), loop=self, **options)
@@ -52,21 +83,22 @@ class Loop(asyncio.BaseEventLoop):
 
     def advance(self, seconds, until):
         """Returns whether `until`, which is asked whenever time is about to pass, came true."""
-        end = self.now + seconds
+        end, timers = self.now + seconds, self._timers
         asyncio._set_running_loop(self)
         try:
             while True:
                 self._run_ready()
                 if until():
                     return True
-                if not self._scheduled or self._scheduled[0].when() > end:
+                while timers and timers[0][2].callback is None:
+                    heapq.heappop(timers)
+                if not timers or timers[0][0] > end:
                     self.now = max(self.now, end)
                     return False
-                timer = heapq.heappop(self._scheduled)
-                if not timer.cancelled():
-                    # Like a real clock, it never stands still: code may wait for `now > deadline`.
-                    self.now = max(self.now, timer.when()) + 1e-6
-                    self._ready.append(timer)
+                when, _, call = heapq.heappop(timers)
+                # Like a real clock, it never stands still: code may wait for `now > deadline`.
+                self.now = max(self.now, when) + 1e-6
+                self.ready.append(call)
         finally:
             asyncio._set_running_loop(None)
 
@@ -81,18 +113,18 @@ class Loop(asyncio.BaseEventLoop):
 
     def _run_ready(self):
         for _ in range(_BUSY_CALLBACKS):
-            if not self._ready:
+            if not self.ready:
                 return
-            handle = self._ready.popleft()
-            process = handle._context.get(CURRENT)
+            call = self.ready.popleft()
+            process = call.context.get(CURRENT)
             if process and process.parked is not None:
-                process.parked.append(handle)
-            elif not handle.cancelled():
-                handle._run()
+                process.parked.append(call)
+            elif call.callback is not None:
+                try:
+                    call.context.run(call.callback, *call.arguments)
+                except (Exception, asyncio.CancelledError) as error:
+                    self.call_exception_handler({"exception": error})
         raise AssertionError("a task spins without waiting for anything")
-
-    def _write_to_self(self):
-        pass
 
 
 @dataclass
@@ -170,7 +202,7 @@ class Process:
     def thaw(self):
         if self.parked is not None:
             self.loop.note(self.name, "thawed")
-            self.loop._ready.extend(self.parked)
+            self.loop.ready.extend(self.parked)
             self.parked = None
 
 
@@ -190,7 +222,7 @@ class Blocking:
     def __init__(self, function):
         self.began = asyncio.get_running_loop().time()
         self._function = function
-        self._turn, self._back = threading.Semaphore(0), threading.Semaphore(0)
+        self._turn, self._back = _taken_lock(), _taken_lock()
         self._thread = self._awaited = self._outcome = None
 
     @classmethod
@@ -251,6 +283,11 @@ class Blocking:
         except BaseException as error:
             self._outcome = lambda error=error: _raise(error)
         self._back.release()
+
+
+def _taken_lock():
+    (lock := threading.Lock()).acquire()
+    return lock
 
 
 def _raise(error):

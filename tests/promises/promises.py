@@ -8,10 +8,10 @@ import json
 import re
 from collections import Counter
 
-from tests.promises.apiserver import name_of, requests_of
 from tests.promises.devicemanager import uuids_in
 from tests.promises.hardware import resource as own_name
-from tests.promises.scheduler import allowed_nodes
+from tests.promises.scheduler import allowed_nodes, requests_of
+from tests.support.apiserver import name_of
 
 QUIET_SECONDS = 70
 """Longer than every period of the product but the refresh of Events."""
@@ -166,7 +166,7 @@ def every_waiting_pod_is_told_why(world, nodes):
 
 def nothing_is_written(world, since):
     """Promise 8. A pod's Event may be written again, which happens ever more rarely."""
-    for write in itertools.takewhile(lambda w: w.time > since, reversed(world.api.writes)):
+    for write in itertools.takewhile(lambda w: w.at > since, reversed(world.writes)):
         yield f"{write.who} wrote {write.kind} {write.name}"
     for node in world.nodes:
         yield from (f"{a.call} was called" for a in node.hardware.attempts if a.time > since)

@@ -3,17 +3,17 @@
 import asyncio
 from collections import Counter
 
-from tests.promises.apiserver import is_finished, is_placeholder, name_of, requests_of
 from tests.promises.processes import Process
+from tests.support.apiserver import is_finished, is_placeholder, name_of
 
 CYCLE_SECONDS = 0.005
 
 
 class Scheduler:
-    def __init__(self, api):
-        self.process = Process(api.loop, "scheduler")
+    def __init__(self, loop, api):
+        self.process = Process(loop, "scheduler")
         self.saw = {}
-        """By pod: up to which version the cache knew the Nodes when the pod was placed."""
+        """By pod: the newest version of any Node in the cache, when the pod was placed."""
         self.in_flight = {}
         """By pod: the node that it is being bound to. The API does not show this."""
         self._api = api
@@ -34,11 +34,10 @@ class Scheduler:
 
     async def _follow(self, kind):
         """Each kind has a watch of its own, so one can fall behind the other."""
-        async for version, change in self._api.changes(f"scheduler's {kind}", 0):
+        async for version, change in self._api.changes(f"scheduler's {kind}", (kind,), 0):
             if kind == "nodes":
                 self._nodes_version = version
-            if change.kind == kind:
-                self._take(kind, change.old, change.new)
+            self._take(kind, change.old, change.new)
 
     def _take(self, kind, old, new):
         name = name_of(new or old)
@@ -72,7 +71,7 @@ class Scheduler:
         name, nominated = name_of(pod), pod["status"].get("nominatedNodeName")
         nodes = sorted(self._cache["nodes"], key=lambda node: node != nominated)
         if node := next((node for node in nodes if self._fits(pod, node)), None):
-            self._api.loop.note("scheduler", f"places {name} on {node}")
+            self.process.loop.note("scheduler", f"places {name} on {node}")
             self.in_flight[name], self.saw[name] = node, self._nodes_version
             self.process.spawn(self._bind(pod, node))
         else:
@@ -112,6 +111,13 @@ class Scheduler:
         stored = self._api.objects["pods"].get(name_of(pod))
         if stored and not stored["spec"].get("nodeName"):
             self._api.patch("pods", name_of(pod), body)
+
+
+def requests_of(pod):
+    """The pods here have at most one container that asks for devices."""
+    containers = [*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"]]
+    limits = (container.get("resources", {}).get("limits", {}) for container in containers)
+    return {resource: int(count) for each in limits for resource, count in each.items()}
 
 
 def allowed_nodes(pod, nodes):

@@ -107,9 +107,9 @@ def test_a_stalled_scheduler_puts_a_drain_off():
         world.scheduler.process.freeze()
         world.node.order(ONE, drain=ONE)
         assert not world.run(5, until=lambda: not world.node.offered(SMALL))
-        writes = len(world.api.writes)
+        writes = len(world.writes)
         world.run(20)
-        assert len(world.api.writes) == writes
+        assert len(world.writes) == writes
 
         world.scheduler.process.thaw()
 

@@ -20,9 +20,7 @@ def fragmented(world, count=2):
 
 def evicted(world):
     return [
-        w.name
-        for w in world.api.writes
-        if is_eviction(w) and "dryRun" not in w.body["deleteOptions"]
+        w.name for w in world.writes if is_eviction(w) and "dryRun" not in w.body["deleteOptions"]
     ]
 
 
@@ -63,8 +61,8 @@ def test_a_planner_that_is_killed_after_any_write_evicts_one_set(writes):
             world.running(SMALL)
         before = set(world.pods())
         _, large = fragmented(world, 0)
-        done = len(world.api.writes)
-        world.until(lambda: sum(w.who == "planner" for w in world.api.writes[done:]) >= writes)
+        done = len(world.writes)
+        world.until(lambda: sum(w.who == "planner" for w in world.writes[done:]) >= writes)
 
         world.planner.kill()
 
@@ -105,7 +103,7 @@ def test_a_pod_that_has_taken_the_name_of_a_victim_is_not_evicted():
         namesake = {"metadata": {"name": victim}, "spec": {"containers": [{"name": "main"}]}}
         world.api.create("pods", namesake, "team")
 
-        world.until(lambda: any(map(is_eviction, world.api.writes)))
+        world.until(lambda: any(map(is_eviction, world.writes)))
         world.run(1)
 
         assert "deletionTimestamp" not in world.pods()[victim]["metadata"]
@@ -118,7 +116,7 @@ def test_a_budget_that_opens_lets_the_set_go():
         world.api.create(BUDGETS, budget | {"status": status}, "team")
         victims, large = fragmented(world)
         world.run(20)
-        assert not any(map(is_eviction, world.api.writes))
+        assert not any(map(is_eviction, world.writes))
 
         world.api.patch(BUDGETS, "b", {"status": {"disruptionsAllowed": 2}})
 
@@ -141,7 +139,7 @@ def test_a_planner_that_may_not_read_budgets_carves_and_evicts_nothing():
         world.run(20)
 
         world.running(SMALL)
-        assert not any(map(is_eviction, world.api.writes))
+        assert not any(map(is_eviction, world.writes))
         assert any("cannot read PodDisruptionBudgets" in m for m in world.events(large).values())
 
 

@@ -19,9 +19,7 @@ from tests.promises.world import LARGE, SMALL, World, installed
 
 def label_writes(world):
     metadata = (
-        (write.body or {}).get("metadata", {})
-        for write in world.api.writes
-        if write.kind == "nodes"
+        (write.body or {}).get("metadata", {}) for write in world.writes if write.kind == "nodes"
     )
     return [each["labels"] for each in metadata if "labels" in each]
 

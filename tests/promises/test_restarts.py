@@ -101,7 +101,7 @@ def test_every_patch_of_a_planner_carries_a_precondition():
         world.planner.kill()
         world.run(5)
 
-        patches = [w for w in world.api.writes if (w.who, w.method) == ("planner", "PATCH")]
+        patches = [w for w in world.writes if (w.who, w.method) == ("planner", "PATCH")]
         assert {w.kind for w in patches} == {"nodes", "pods", "partitionpolicies", "events"}
         assert [w for w in patches if "resourceVersion" not in w.body.get("metadata", ())] == []
 

@@ -14,11 +14,11 @@ def test_slow_readings_cause_no_writes_and_pods_are_still_carved_for(seconds):
     with installed([ONE_IDLE]) as world:
         world.node.hardware.delays[READ] = [seconds]
         world.run(30)
-        before = len(world.api.writes)
+        before = len(world.writes)
 
         world.run(60)
 
-        assert {write.kind for write in world.api.writes[before:]} <= {"leases"}
+        assert {write.kind for write in world.writes[before:]} <= {"leases"}
         pod = world.submit(LARGE)
         world.until(lambda: world.runs(pod), within=60)
 

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import json
 import logging
+import os
 import random
 import tempfile
 from collections import Counter
@@ -14,22 +15,24 @@ import pynvml
 
 from reslice.agent.reconcile import Agent, AgentOptions
 from reslice.agent.runtime.delivery import Delivery
-from reslice.kube.api import POLICIES, SHARING_POLICIES
+from reslice.kube.api import POLICIES, SHARING_POLICIES, ApiError
 from reslice.kube.lease import Lease
 from reslice.kube.timing import Liveness
 from reslice.model.names import PLANNER_LEASE
 from reslice.planner.loop import Planner
 from tests.promises import promises
-from tests.promises.apiserver import EPOCH, ApiServer, connect, is_finished, is_placeholder
 from tests.promises.daemon import Daemon, wake_on_events
 from tests.promises.devicemanager import Connection
-from tests.promises.hardware import Hardware, Nvml, resource
+from tests.promises.hardware import CardReader, Hardware, Nvml, resource
 from tests.promises.kubelet import Kubelet
 from tests.promises.processes import CURRENT, Blocking, Loop
-from tests.promises.scheduler import Scheduler
+from tests.promises.scheduler import Scheduler, requests_of
+from tests.support.apiserver import EPOCH, ApiServer, is_finished, is_placeholder
 
 SMALL, MEDIUM, LARGE = "1g.6gb", "2g.12gb", "4g.24gb"
 TRACE_LINES = 400
+_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+"""A disk's file system flushes each file that replaces another, as the driver's state does."""
 
 
 class Node:
@@ -98,7 +101,7 @@ class Node:
     async def _run_agent(self, process):
         self.hardware.connect(process)
         process.on_death.append(self.kubelet.manager.interrupt)
-        client, kubelet = connect(self._world.api, process), Connection(self.kubelet, process)
+        client, kubelet = self._world.connect(process), Connection(self.kubelet, process)
         self.state_file.parent.mkdir(exist_ok=True)
         options = AgentOptions(
             self.name, self.kubelet.manager.directory, self.state_file.parent, Delivery(), "never"
@@ -118,15 +121,19 @@ class World(contextlib.ExitStack):
         self._checked = 0
         self._mig_mode = mig_mode
         self._names = Counter()
-        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir=_MEMORY)))
         self.loop = Loop(self.note)
         self.loop.set_exception_handler(
             lambda _, context: self.errors.append(context.get("exception") or context)
         )
         self._divert()
         self.callback(self.loop.shut_down)
-        self.api = ApiServer(self.loop)
-        self.scheduler = Scheduler(self.api)
+        self.api = ApiServer(self.loop.time, self.note)
+        self.api.demands_preconditions = False
+        self.api.meddle = lambda _: CURRENT.get().require_life()
+        self.writes = []
+        """The product's but for its Lease, also those that were refused or changed nothing."""
+        self.scheduler = Scheduler(self.loop, self.api)
         self.nodes = [
             Node(self, f"n{number}", layouts, tick_seconds, forgets_mode)
             for number, layouts in enumerate(nodes, 1)
@@ -151,14 +158,34 @@ class World(contextlib.ExitStack):
             mock.patch.dict(pynvml._nvmlGetFunctionPointer_cache, clear=True),
             mock.patch("reslice.agent.hardware.nvml.worker.in_thread", Blocking.call),
             mock.patch("reslice.agent.hardware.nvml.driver.in_thread", Blocking.call),
+            mock.patch("reslice.agent.hardware.nvml.worker.Card", CardReader),
             mock.patch("os.fsync", fsync),
             mock.patch("reslice.model.backoff.random", random.Random(0)),
             mock.patch.multiple(logging.getLogger("reslice"), handlers=[handler], propagate=False),
         ):
             self.enter_context(patch)
 
+    def connect(self, process):
+        """Returns a client whose writes are side effects, at which the process can be killed."""
+
+        def commit(request, write):
+            def noted():
+                self.writes.append(request._replace(at=self.loop.now))
+                self.note(process.name, _gist(request))
+                try:
+                    return write()
+                except ApiError as error:
+                    self.note("api", f"{error.status}: {error}")
+                    raise
+
+            if request.kind == "leases":
+                return write()
+            return process.effect(f"{request.method} {request.path}", noted)
+
+        return self.api.api(process.name, commit)
+
     async def _run_planner(self, process):
-        client, liveness = connect(self.api, process), Liveness()
+        client, liveness = self.connect(process), Liveness()
         lease = Lease(client, PLANNER_LEASE, process.name, liveness)
         planner = Planner(client, liveness, nominate=True, term=lease.term)
         for path in POLICIES, SHARING_POLICIES:
@@ -316,6 +343,22 @@ class World(contextlib.ExitStack):
             mock.patch("reslice.agent.hardware.nvml.driver.POLL_SECONDS", 5),
         ):
             promises.check_recovery(self, broken, quiet)
+
+
+def _gist(request):
+    """A write, as a line of the trace."""
+    head, body = f"{request.method} {request.kind} {request.name} ", request.body
+    if body is None or request.kind in ("partitionpolicies", "sharingpolicies"):
+        return head
+    if request.kind == "events":
+        return head + f"{body.get('reason', '')}: {body['message']}"
+    if "containers" in body.get("spec", ()):
+        return head + str(requests_of(body))
+    notes = body.get("metadata", {}).get("annotations", {})
+    shown = {k: v for k, v in notes.items() if not k.endswith(("/hardware", "/status-seal"))}
+    shown |= body.get("metadata", {}).get("labels", {})
+    shown |= body.get("status", {}).get("allocatable", {})
+    return head + " ".join(f"{key.rpartition('/')[2]}=[{value}]" for key, value in shown.items())
 
 
 @contextlib.contextmanager

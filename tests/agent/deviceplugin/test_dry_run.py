@@ -7,7 +7,8 @@ import pytest
 
 from reslice.agent.deviceplugin.dry_run import ADMITTED_SECONDS, LONGEST_RETRY_SECONDS, DryRun
 from reslice.model.nodes import parse_node
-from tests.kube.virtual import Response, Server, in_virtual_time
+from tests.kube.virtual import in_virtual_time
+from tests.support.apiserver import ApiServer, Response
 from tests.support.builders import node
 
 SLICE = "nvidia.com/mig-1g.10gb"
@@ -17,7 +18,7 @@ WEBHOOK_DOWN = 'Internal error occurred: failed calling webhook "injector.exampl
 
 class Bench:
     def __init__(self, reported=None):
-        self.server, self.wakes = Server(), []
+        self.server, self.wakes = ApiServer(), []
         self.node = parse_node(node("n", "", notes=reported and {"status-placeholder": reported}))
         self.answer(201)
         self._check = DryRun(self.server.api("agent"), "image", lambda: self.wakes.append(None))

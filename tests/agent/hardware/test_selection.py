@@ -45,7 +45,7 @@ def test_gpus_are_selected_by_index_or_uuid_and_keep_their_indices(boot, selecti
 @pytest.mark.parametrize("by_uuid", [False, True])
 def test_a_hidden_gpu_is_asked_for_its_uuid_at_most(boot, selecting, monkeypatch, by_uuid):
     def counted(self, name, *arguments, call=library.Library._call):
-        calls[name] += library._gpu_concerned(name, arguments) == 0
+        calls[name] += library.gpu_concerned(name, arguments) == 0
         return call(self, name, *arguments)
 
     calls = Counter()

@@ -126,8 +126,12 @@ class Library:
         # Not a method, since pynvml sets `restype` on it.
         self.nvmlErrorString = lambda status: _ERROR_TEXTS.get(status, b"Unknown Error")
 
+    @property
+    def is_open(self) -> bool:
+        return self._init_count > 0
+
     def _call(self, name: str, *arguments: Any) -> int:
-        gpu = _gpu_concerned(name, arguments)
+        gpu = gpu_concerned(name, arguments)
         troubled = self._wait(name, gpu)
         if name in COMMANDS:
             return self._command(name, gpu, arguments)
@@ -190,11 +194,11 @@ class Library:
                 self.event_sets.free_all()
 
     def _require_init(self) -> None:
-        if not self._init_count:
+        if not self.is_open:
             raise Refusal(NVML_ERROR_UNINITIALIZED, "nvmlInit comes first")
 
 
-def _gpu_concerned(name: str, arguments: tuple[Any, ...]) -> int | None:
+def gpu_concerned(name: str, arguments: tuple[Any, ...]) -> int | None:
     if name in CALLS_WITHOUT_GPU:
         return None
     return number(arguments[0]) if name == "nvmlDeviceGetHandleByIndex" else gpu_index(arguments[0])
