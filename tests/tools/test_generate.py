@@ -6,7 +6,7 @@ import pytest
 
 from reslice.model.families import families
 from reslice.model.tables import parse_table
-from reslice.planning.explaining.conditions import geometry_condition
+from reslice.planner.policy_status import geometry_condition
 from tests.planning import oracle
 from tests.support.builders import World, node
 from tools import ROOT

@@ -19,12 +19,12 @@ from reslice.planner.changes import spec_changes
 from reslice.planner.evicting import Evicting
 from reslice.planner.notices import geometry_notice, mishap_notices, notices
 from reslice.planner.patches import write_nomination, write_policy_status, write_spec
+from reslice.planner.policy_status import geometry_condition, policy_statuses, unreadable
 from reslice.planner.releasing import Releaser
 from reslice.planner.settings import Settings
+from reslice.planner.sharing_status import SharingReview
 from reslice.planner.writer import Write, Writer
 from reslice.planning.decisions import Plan, Victim
-from reslice.planning.explaining.conditions import geometry_condition, policy_statuses, unreadable
-from reslice.planning.explaining.sharing_status import SharingReview
 from reslice.planning.placing.nominations import nominations
 from reslice.planning.snapshot import Snapshot
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reslice.planning.explaining.conditions import geometry_condition, policy_statuses
+from reslice.planner.policy_status import geometry_condition, policy_statuses
 from tests.support.builders import A30, H100, World, node, pod, policy, table, told
 
 POOL_A = {"matchLabels": {"pool": "a"}}

@@ -1,7 +1,7 @@
 """A node whose agent reports that a placeholder would be refused."""
 
-from reslice.planning.explaining.conditions import geometry_condition, policy_statuses
-from reslice.planning.explaining.sharing_status import SharingReview
+from reslice.planner.policy_status import geometry_condition, policy_statuses
+from reslice.planner.sharing_status import SharingReview
 from tests.support.builders import World, node, pod, sharing
 
 REFUSED = {"status-placeholder": "a placeholder may not have label team"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reslice.planning.explaining.conditions import geometry_condition, policy_statuses
+from reslice.planner.policy_status import geometry_condition, policy_statuses
 from tests.support.builders import World, changes, node, placed, pod, policy, reasons, running, told
 
 HOUR = 3600

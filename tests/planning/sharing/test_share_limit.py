@@ -2,7 +2,7 @@
 
 import pytest
 
-from reslice.planning.explaining.sharing_status import SharingReview
+from reslice.planner.sharing_status import SharingReview
 from tests.planning.explaining.test_messages import shown
 from tests.support.builders import RELEASED_STATUS, World, node, sharing
 

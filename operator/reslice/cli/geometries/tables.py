@@ -21,7 +21,7 @@ from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.nodes import parse_node
 from reslice.model.tables import Table, TableError, parse_table
 from reslice.model.text import counted
-from reslice.planning.explaining.conditions import table_warnings
+from reslice.planner.policy_status import table_warnings
 from reslice.planning.snapshot import Snapshot
 
 MAX_CHARACTERS = 1 << 22

@@ -15,6 +15,8 @@ from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import listed
+from reslice.planner.policy_status import table_warnings
+from reslice.planner.sharing_status import SharingReview
 from reslice.planning.decisions import (
     Change,
     Eviction,
@@ -24,8 +26,6 @@ from reslice.planning.decisions import (
     Waiting,
     devices_text,
 )
-from reslice.planning.explaining.conditions import table_warnings
-from reslice.planning.explaining.sharing_status import SharingReview
 from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Snapshot
 

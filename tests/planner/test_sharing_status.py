@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from reslice.model.sharing import parse_sharing
-from reslice.planning.explaining.sharing_status import SharingReview
+from reslice.planner.sharing_status import SharingReview
 from tests.planning.explaining.test_messages import shown
 from tests.support.builders import World, node, policy, sharing
 

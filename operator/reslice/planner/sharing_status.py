@@ -1,7 +1,7 @@
 """What a SharingPolicy's status says."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from reslice.model.annotations import State
@@ -13,6 +13,7 @@ from reslice.model.selectors import selects
 from reslice.model.shares import Rule, rule_for, shape_of
 from reslice.model.sharing import MAX_MEMORY_SHARES, SHARE_LIMIT, Sharing, SharingStatus
 from reslice.model.text import counted, listed
+from reslice.planner.policy_status import NodeCache
 from reslice.planning.decisions import Plan
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.ownership import claimants
@@ -30,6 +31,8 @@ class _Finding:
     """Those that it selects."""
     applies: bool
     refusal: Refusal | None
+    reported: str | None
+    """The first problem that the node's agent reports."""
     excess: str | None = None
     """It applies although it breaks the limit on a device's shares."""
     devices: int = 0
@@ -43,22 +46,15 @@ class _Finding:
 
 
 class SharingReview:
-    """Remembers what it found on each node, since few change between two passes."""
+    """Works out the statuses, and looks again only at the nodes that have changed."""
 
     def __init__(self) -> None:
-        self._policies: object = None
-        self._found: dict[str, tuple[Node, Mapping[str, _Finding]]] = {}
+        self._cache = NodeCache(_findings)
 
     def statuses(self, snapshot: Snapshot, plan: Plan) -> dict[str, SharingStatus]:
-        policies = snapshot.sharing, snapshot.policies
-        before = self._found if policies == self._policies else {}
-        self._policies, self._found = policies, {}
         findings: dict[str, list[_Finding]] = {policy.name: [] for policy in snapshot.sharing}
-        for node in sorted(snapshot.nodes if findings else (), key=lambda node: node.name):
-            known = before.get(node.name)
-            found = known[1] if known and known[0] is node else _findings(node, snapshot)
-            self._found[node.name] = node, found
-            for name, finding in found.items():
+        for by_policy in self._cache.findings(snapshot) if findings else ():
+            for name, finding in by_policy.items():
                 findings[name].append(finding)
         return {p.name: _status(p, findings[p.name], plan) for p in snapshot.sharing}
 
@@ -76,7 +72,8 @@ def _finding(policy: Sharing, node: Node, allotment: Allotment, carver: Policy |
     rules, devices = allotment.rules, policy.spec.devices
     own = next((rule for rule in rules if rule.policy == policy.name), None)
     selected = [gpu for gpu in node.status.gpus if devices.selects(gpu)]
-    found = _Finding(node, selected, own is not None, allotment.refusals.get(policy.name))
+    refusal = allotment.refusals.get(policy.name)
+    found = _Finding(node, selected, own is not None, refusal, _reported(node))
     if own and not policy.is_limited:
         found.excess = over_limit(own, rules[: rules.index(own)], node.status.gpus)
     for gpu in node.status.gpus:
@@ -180,9 +177,12 @@ def _problem(found: _Finding, plan: Plan) -> str | None:
     if not found.applies:
         return None
     # The plan knows more, but only of nodes that it carves.
+    return next(iter(plan.problems.get(node.name, ())), found.reported)
+
+
+def _reported(node: Node) -> str | None:
     status = node.status
     causes = (
-        *plan.problems.get(node.name, ()),
         status.error,
         status.other_plugin and f"{OTHER_PLUGIN}: {status.other_plugin}",
         *(f"GPU {gpu}: {cause}" for gpu, cause in sorted(status.gpu_errors.items())),
