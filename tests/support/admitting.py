@@ -5,7 +5,7 @@ from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
 from reslice.model.sharing import parse_sharing
 from reslice.planning.sizing import Catalogue
-from reslice.planning.sizing.menus import Settings, listing, outline
+from reslice.planning.sizing.capacity import Settings, capacity_of, outline
 from reslice.webhook.translation import admit
 from tests.support.builders import pod
 
@@ -23,7 +23,9 @@ def catalogue(*objects, table=None, models=()):
     policies = parsed("PartitionPolicy", parse_policy)
     settings = Settings(policies, parsed("SharingPolicy", parse_sharing), table)
     nodes = filter(None, map(outline, parsed("Node", parse_node)))
-    return Catalogue([found for n in nodes if (found := listing(n, settings))], settings, models)
+    return Catalogue(
+        [found for n in nodes if (found := capacity_of(n, settings))], settings, models
+    )
 
 
 def container(name, limits):

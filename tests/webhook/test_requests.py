@@ -3,7 +3,7 @@
 import pytest
 
 from reslice.model.pods import parse_pod
-from reslice.planning.sizing.refusals import ImpossibleError
+from reslice.planning.sizing import ImpossibleError
 from reslice.webhook.translation import admit
 from tests.support.admitting import (
     CORES,

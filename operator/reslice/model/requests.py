@@ -8,10 +8,8 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from reslice.model.hardware import MAX_GPUS, Gpu
-from reslice.model.layouts import WHOLE, Instance
 from reslice.model.limits import MAX_REQUEST
 from reslice.model.names import GROUP
-from reslice.model.profiles import compute_slices
 from reslice.model.records import Record
 
 OWN_PREFIX = f"{GROUP}/gpu-"
@@ -46,25 +44,6 @@ class ContainerRequest(Record):
     """What it became."""
     shares: int = Field(default=1, ge=1, le=1 << 24)
     """Units of `resource` on each device."""
-
-    def need(self, gpu: Gpu, instance: Instance, usable_mib: int) -> Need | None:
-        """None if the device is too small, even when it is empty."""
-        slots, width, compute, all_compute = _proportions(gpu, instance)
-        # By slots, since two halves of a GPU each have a little less than half of its memory.
-        part = usable_mib * self.memory_percent * width // (100 * slots)
-        mib = part if self.memory_percent else self.memory_mib
-        cores = -(-self.cores * all_compute // compute)
-        is_too_small = self.memory_percent * width > 100 * slots or mib > usable_mib
-        return None if is_too_small or cores > ALL_CORES else Need(mib, cores)
-
-
-def _proportions(gpu: Gpu, instance: Instance) -> tuple[int, int, int, int]:
-    """The device's slots and compute slices, each beside its GPU's."""
-    grid = gpu.grid
-    if instance == WHOLE or grid is None or instance.profile not in grid.by_name:
-        return 1, 1, 1, 1
-    most = max(map(compute_slices, grid.by_name))
-    return grid.by_name[instance.profile].size, grid.width, compute_slices(instance.profile), most
 
 
 class GpuFilter(Record):

@@ -17,7 +17,7 @@ from reslice.model.records import Json
 from reslice.model.sharing import parse_sharing
 from reslice.model.tables import Table, TableError, files_of, parse_table
 from reslice.planning.sizing import Catalogue
-from reslice.planning.sizing.menus import Listing, Settings, listing, outline
+from reslice.planning.sizing.capacity import NodeCapacity, Settings, capacity_of, outline
 
 _TURN_SECONDS = 0.002
 """For how long a rebuild may keep a request waiting."""
@@ -45,8 +45,8 @@ class Cluster:
         self._settled = asyncio.Event()
         """The catalogue reflects the latest settings."""
         self._catalogue = Catalogue((), Settings())
-        self._listings: list[Listing] = []
-        self._known: dict[str, tuple[Node, Listing | None]] = {}
+        self._capacities: list[NodeCapacity] = []
+        self._known: dict[str, tuple[Node, NodeCapacity | None]] = {}
         self._table = Table()
         self._nodes = Informer(api, NODES, slim_node, self._changed.set)
         self._policies = Informer(api, POLICIES, parse_policy, self._settings_changed)
@@ -96,15 +96,15 @@ class Cluster:
         for node in self._nodes.values():
             entry = before.get(node.name)
             if entry is None or entry[0] is not node:
-                entry = node, listing(node, settings)
+                entry = node, capacity_of(node, settings)
                 if time.monotonic() > turn_ends:
                     await asyncio.sleep(0)
                     turn_ends = time.monotonic() + _TURN_SECONDS
             known[node.name] = entry
-        listings = [found for _, found in known.values() if found]
-        if listings != self._listings or not before:
-            self._catalogue = Catalogue(listings, settings, self._models)
-        self._known, self._listings = known, listings
+        capacities = [found for _, found in known.values() if found]
+        if capacities != self._capacities or not before:
+            self._catalogue = Catalogue(capacities, settings, self._models)
+        self._known, self._capacities = known, capacities
         if settings == self._settings():
             self._settled.set()
 

@@ -18,7 +18,7 @@ from reslice.kube.hosting import Host, hosted
 from reslice.kube.serving import host_and_port
 from reslice.model.names import SCHEDULER_NAMES
 from reslice.model.records import Json
-from reslice.planning.sizing.refusals import ImpossibleError
+from reslice.planning.sizing import ImpossibleError
 from reslice.webhook.cluster import Cluster
 from reslice.webhook.heartbeat import Heartbeat
 from reslice.webhook.release import release_while_given_up

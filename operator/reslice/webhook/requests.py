@@ -18,8 +18,8 @@ from reslice.model.requests import (
     MemoryRequest,
 )
 from reslice.model.text import listed, printable, quoted
+from reslice.planning.sizing import ImpossibleError
 from reslice.planning.sizing.packing import Devices
-from reslice.planning.sizing.refusals import ImpossibleError
 
 MEMORY, CORES, COUNT = (OWN_PREFIX + name for name in ("memory", "cores", "count"))
 V_MEMORY, V_PERCENT, V_CORES, V_COUNT = (
@@ -45,8 +45,10 @@ _MEANINGS = {
 }
 
 
-class Request(NamedTuple):
-    wish: MemoryRequest | None
+class Reading(NamedTuple):
+    """What a pod asks for."""
+
+    request: MemoryRequest | None
     devices: Devices
     warnings: list[str]
 
@@ -62,37 +64,37 @@ def written_in(container: Json) -> dict[str, str]:
     return {name: str(n) for name, n in (requests | limits).items() if is_translatable(name)}
 
 
-def read_request(pod: Json, memory_factor: int) -> Request:
+def read_request(pod: Json, memory_factor: int) -> Reading:
     """`memory_factor` is Volcano's `gpuMemoryFactor`. Raises ImpossibleError."""
     spec, notes = pod["spec"], pod["metadata"].get("annotations") or {}
-    asks, warnings, names = [], [], set[str]()
+    asked, warnings, names = [], [], set[str]()
     for container in spec.get("initContainers") or ():
         if written := written_in(container):
             warnings.append(_in_init_container(container["name"], written))
     for container in spec["containers"]:
         numbers = _numbers(container)
         names |= numbers.keys()
-        if ask := _own(container["name"], numbers) or _volcano(container["name"], numbers):
-            asks.append(ask)
+        if each := _own(container["name"], numbers) or _volcano(container["name"], numbers):
+            asked.append(each)
         elif any(numbers.values()) and 0 not in (numbers.get(COUNT), numbers.get(V_COUNT)):
             warnings.append(
                 f"container {container['name']} gets no GPU: as with Volcano, "
                 f"that takes {V_COUNT} or {V_MEMORY}"
             )
-    if not asks:
-        return Request(None, Devices.ANY, warnings)
+    if not asked:
+        return Reading(None, Devices.ANY, warnings)
     is_volcano = any(name.startswith(VOLCANO_PREFIX) for name in names)
     if is_volcano and any(name.startswith(OWN_PREFIX) for name in names):
         raise ImpossibleError(f"use either {OWN_PREFIX}* or {VOLCANO_PREFIX}* in one pod")
-    if len(asks) > MAX_CONTAINERS:
+    if len(asked) > MAX_CONTAINERS:
         raise ImpossibleError(
-            f"{len(asks)} containers ask by memory, and at most {MAX_CONTAINERS} may"
+            f"{len(asked)} containers ask by memory, and at most {MAX_CONTAINERS} may"
         )
     devices = _devices(notes)
     if is_volcano:
-        asks = [_as_volcano_means_it(ask, devices, memory_factor) for ask in asks]
-    wish = MemoryRequest(containers=tuple(asks), gpus=_filter(notes), volcano=is_volcano)
-    return Request(wish, devices, warnings + _misspellings(wish.gpus))
+        asked = [_as_volcano_means_it(each, devices, memory_factor) for each in asked]
+    request = MemoryRequest(containers=tuple(asked), gpus=_filter(notes), volcano=is_volcano)
+    return Reading(request, devices, warnings + _misspellings(request.gpus))
 
 
 def _in_init_container(name: str, written: Mapping[str, str]) -> str:
@@ -149,11 +151,11 @@ def _volcano(container: str, numbers: Mapping[str, int]) -> ContainerRequest | N
 
 
 def _as_volcano_means_it(
-    ask: ContainerRequest, devices: Devices, memory_factor: int
+    each: ContainerRequest, devices: Devices, memory_factor: int
 ) -> ContainerRequest:
     """In its MIG mode, Volcano judges a slice by memory alone."""
-    cores = 0 if devices == Devices.SLICES else ask.cores
-    return ask.model_copy(update={"memory_mib": ask.memory_mib * memory_factor, "cores": cores})
+    cores = 0 if devices == Devices.SLICES else each.cores
+    return each.model_copy(update={"memory_mib": each.memory_mib * memory_factor, "cores": cores})
 
 
 def _devices(notes: Mapping[str, str]) -> Devices:

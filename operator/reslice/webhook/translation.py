@@ -25,9 +25,8 @@ from reslice.model.quantities import amounts
 from reslice.model.records import Json
 from reslice.model.requests import MemoryRequest, decode_request, encode_request
 from reslice.model.text import printable, quoted
-from reslice.planning.sizing import Catalogue
+from reslice.planning.sizing import Catalogue, ImpossibleError
 from reslice.planning.sizing.packing import Devices
-from reslice.planning.sizing.refusals import ImpossibleError
 from reslice.webhook.requests import is_translatable, read_request, written_in
 from reslice.webhook.tolerations import with_gpu_toleration, with_toleration_kept
 
@@ -44,11 +43,13 @@ class Admitted(NamedTuple):
     @property
     def decisions(self) -> list[str]:
         """For the log."""
-        wish = decode_request(
+        request = decode_request(
             (self.pod["metadata"].get("annotations") or {}).get(REQUEST_ANNOTATION)
         )
-        asks = wish.containers if wish else ()
-        sizes = [f"{ask.container} gets {ask.count * ask.shares} {ask.resource}" for ask in asks]
+        asked = request.containers if request else ()
+        sizes = [
+            f"{each.container} gets {each.count * each.shares} {each.resource}" for each in asked
+        ]
         is_gated = {"name": GATE} in (self.pod["spec"].get("schedulingGates") or ())
         return [*sizes, "gated"] if is_gated else sizes
 
@@ -63,7 +64,7 @@ def admit(
     """A new pod. One that was translated before is translated afresh. Raises ImpossibleError."""
     if not _is_sound(original["spec"]):
         return Admitted(original, [])
-    shared = _shared_resources(catalogue)
+    shared = catalogue.shared_resources
 
     def is_slice_or_share(resource: str) -> bool:
         return resource.startswith(MIG_PREFIX) or resource in shared
@@ -77,16 +78,16 @@ def admit(
     spec, notes = pod["spec"], pod["metadata"]["annotations"]
     _forget_assignment(spec, notes.pop(ASSIGNMENT_ANNOTATION, None))
     _restore_request(spec, notes.pop(REQUEST_ANNOTATION, None), notes.get(_DEFAULTS_ANNOTATION, ""))
-    wish, devices, warnings = read_request(pod, memory_factor)
+    request, devices, warnings = read_request(pod, memory_factor)
     written = {c["name"]: found for c in spec["containers"] if (found := written_in(c))}
     for container in _containers(spec):
         _drop(container, written_in(container))
-    if wish:
-        warnings += _translate(pod, wish, devices, written, catalogue)
+    if request:
+        warnings += _translate(pod, request, devices, written, catalogue)
         warnings += [] if may_gate else [NO_PLANNER]
     if not may_gate or spec.get("nodeName"):
         _set_gate(spec, False)
-    elif wish or _is_ordered(spec, catalogue):
+    elif request or _is_ordered(spec, catalogue):
         _set_gate(spec, True)
     if DURATION_ANNOTATION in notes and parse_duration(notes[DURATION_ANNOTATION]) is None:
         text = quoted(notes[DURATION_ANNOTATION], 24)
@@ -121,10 +122,6 @@ def _is_sound(spec: Json) -> bool:
     return 0 < len(names) == len(set(names)) and all(len(name) <= 63 for name in names)
 
 
-def _shared_resources(catalogue: Catalogue) -> set[str]:
-    return {policy.spec.resource_name for policy in catalogue.settings.sharing}
-
-
 def _editable(pod: Json) -> Json:
     metadata = {**pod["metadata"], "annotations": dict(pod["metadata"].get("annotations") or {})}
     return {**pod, "metadata": metadata, "spec": copy.deepcopy(pod["spec"])}
@@ -135,25 +132,25 @@ def _containers(spec: Json) -> list[Json]:
 
 
 def _translate(
-    pod: Json, wish: MemoryRequest, devices: Devices, written: _Written, catalogue: Catalogue
+    pod: Json, request: MemoryRequest, devices: Devices, written: _Written, catalogue: Catalogue
 ) -> list[str]:
-    spec, shared = pod["spec"], _shared_resources(catalogue)
+    spec, shared = pod["spec"], catalogue.shared_resources
     for name in effective_request(spec):
         if _is_plain(name) or name in shared:
             raise ImpossibleError(
                 f"the pod asks both by memory and for {printable(name)}; use one or the other"
             )
     constraints = parse_constraints(spec, "", {})
-    wish, doubt = catalogue.size(wish, devices, constraints, spec.get("nodeName"))
+    request, warning = catalogue.size(request, devices, constraints, spec.get("nodeName"))
     containers = {container["name"]: container for container in spec["containers"]}
-    for ask in wish.containers:
-        _add(containers[ask.container], {ask.resource: str(ask.count * ask.shares)})
-    text = pod["metadata"]["annotations"][REQUEST_ANNOTATION] = encode_request(wish, written)
+    for each in request.containers:
+        _add(containers[each.container], {each.resource: str(each.count * each.shares)})
+    text = pod["metadata"]["annotations"][REQUEST_ANNOTATION] = encode_request(request, written)
     if len(text) > MAX_REQUEST:
         raise ImpossibleError(
             f"the pod's lists of GPU types and UUIDs exceed {MAX_REQUEST >> 10} KiB"
         )
-    return [doubt] if doubt else []
+    return [warning] if warning else []
 
 
 def _is_plain(resource: str) -> bool:
@@ -161,9 +158,7 @@ def _is_plain(resource: str) -> bool:
 
 
 def _is_ordered(spec: Json, catalogue: Catalogue) -> bool:
-    policies = (policy.spec for policy in catalogue.settings.policies)
-    is_ordered = any(policy.ordered and not policy.dry_run for policy in policies)
-    return is_ordered and any(map(_is_plain, effective_request(spec)))
+    return catalogue.has_ordered_policy and any(map(_is_plain, effective_request(spec)))
 
 
 def _set_gate(spec: Json, is_wanted: bool) -> None:
@@ -200,14 +195,14 @@ def _written(text: str | None) -> _Written:
 
 def _restore_request(spec: Json, text: str | None, defaults: str) -> None:
     """Undo an earlier translation. A container whose resource was edited since keeps the edit."""
-    wish, written = decode_request(text), _written(text)
+    request, written = decode_request(text), _written(text)
     containers = {container["name"]: container for container in spec["containers"]}
-    for ask in wish.containers if wish else ():
-        container = containers.get(ask.container, {})
+    for each in request.containers if request else ():
+        container = containers.get(each.container, {})
         limits = amounts((container.get("resources") or {}).get("limits"))
-        if ask.container in written and limits.get(ask.resource) == ask.count * ask.shares:
-            _drop(container, [ask.resource, *_defaulted(container, defaults)])
-            _add(container, written_in(container) or written[ask.container])
+        if each.container in written and limits.get(each.resource) == each.count * each.shares:
+            _drop(container, [each.resource, *_defaulted(container, defaults)])
+            _add(container, written_in(container) or written[each.container])
 
 
 def _defaulted(container: Json, note: str) -> list[str]:

@@ -6,8 +6,7 @@ import pytest
 
 from reslice.model.layouts import Grid
 from reslice.model.pods import parse_pod
-from reslice.planning.sizing import ASSUMED, TAINTED, UNAVAILABLE
-from reslice.planning.sizing.refusals import ImpossibleError
+from reslice.planning.sizing import ASSUMED, TAINTED, UNAVAILABLE, ImpossibleError
 from tests.support.admitting import (
     A100_80,
     CORES,

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from reslice.agent.deviceplugin.callers import CallFacts, RefusalError
+from reslice.agent.deviceplugin.choosing.by_memory import Commitments, Inventory, commitments
 from reslice.agent.deviceplugin.choosing.calls import ContainerCall
-from reslice.agent.deviceplugin.choosing.needs import Commitments, commitments
-from reslice.agent.deviceplugin.choosing.packing import flaw
-from reslice.agent.deviceplugin.choosing.seating import Seating
+from reslice.agent.deviceplugin.choosing.devices import flaw
 from reslice.agent.deviceplugin.choosing.steering import (
     Request,
     for_placeholder,
@@ -87,7 +86,7 @@ class Allocator:
         matters = not are_alike or any(offer.shape.size > 1 for offer in offers)
         return await self._plugin.callers.facts(self._resource, size, matters=matters)
 
-    def _seating(self, facts: CallFacts) -> Seating:
+    def _inventory(self, facts: CallFacts) -> Inventory:
         offers, guide = self._plugin.listed(self._resource), self._plugin.guide
         own = facts.caller.key if facts.caller else None
         others = (call for call in facts.calls if call.key != own)
@@ -96,16 +95,16 @@ class Allocator:
         # An ended pod's slice counts as free, or a plain pod would be sent to a promised one.
         records = self._plugin.checkpoint.allocations
         given = [id_ for id_ in self._plugin.given if records[id_].pod not in facts.ended]
-        return Seating(offers, guide, due, given)
+        return Inventory(offers, guide, due, given)
 
     async def _choose(self, request: Request, facts: CallFacts) -> list[str]:
-        plugin, seating = self._plugin, self._seating(facts)
+        plugin, inventory = self._plugin, self._inventory(facts)
         if caller := facts.caller:
-            ids = seating.choose(caller, request)
+            ids = inventory.choose(caller, request)
             if len(ids) == request.size:
                 return ids
-            if caller.want:
-                raise _refusal(caller, seating.shortage(caller.want, request.available))
+            if caller.entitlement:
+                raise _refusal(caller, inventory.shortage(caller.entitlement, request.available))
         ids = for_placeholder(plugin.listed(self._resource), request, plugin.given)
         if ids and (not self._flaw(ids) or await self._is_placeholder(ids)):
             return ids
@@ -113,7 +112,13 @@ class Allocator:
         if not request.required and any(o.shape.by_memory for o in plugin.listed(self._resource)):
             # An init container's shares are handed on, so they decide the device for its pod.
             room = facts.arriving[0] if len(facts.arriving) == 1 else room
-        terms = seating.spared, plugin.listed(self._resource), request, plugin.guide, seating.given
+        terms = (
+            inventory.spared,
+            plugin.listed(self._resource),
+            request,
+            plugin.guide,
+            inventory.given,
+        )
         return (room > request.size and with_room_for(room, *terms)) or sparing(*terms)
 
     async def _is_placeholder(self, ids: Collection[str]) -> bool:
@@ -160,8 +165,8 @@ class Allocator:
         """
         facts = facts or await self._facts(len(ids))
         await self._require_offered(ids, context)
-        if (caller := facts.caller) and caller.want:
-            if cause := self._seating(facts).flaw(caller.want, ids):
+        if (caller := facts.caller) and caller.entitlement:
+            if cause := self._inventory(facts).flaw(caller.entitlement, ids):
                 raise _refusal(caller, cause)
         elif (cause := self._flaw(ids)) and not await self._is_placeholder(ids):
             raise RefusalError(cause)
@@ -175,8 +180,8 @@ class Allocator:
         if any(offer.shape.shares for offer in offers):
             offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
         response = self._plugin.delivery.response([offer.address.uuid for offer in offers])
-        want, sizes = caller.want if caller else None, self._plugin.guide.sizes
-        needs = [sizes.need(want.ask, o) if want and o.shape.shares else None for o in offers]
+        due, sizes = caller.entitlement if caller else None, self._plugin.guide.sizes
+        needs = [sizes.need(due.request, o) if due and o.shape.shares else None for o in offers]
         response.envs.update(limit_variables(needs))
         if all(offer.shape.mib for offer in offers):
             parts = (offer.shape.mib * counts[offer.address.uuid] for offer in offers)

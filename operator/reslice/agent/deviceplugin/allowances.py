@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from reslice.agent.deviceplugin.choosing.calls import ask_of
-from reslice.agent.deviceplugin.choosing.needs import Sizes
-from reslice.agent.deviceplugin.choosing.packing import rule_of
+from reslice.agent.deviceplugin.choosing.calls import request_of
+from reslice.agent.deviceplugin.choosing.devices import Sizes, rule_of
 from reslice.agent.state.offers import Offer, Offers
 from reslice.agent.state.usage import Grant, Holding
 from reslice.model.hardware import Gpu
@@ -45,8 +44,8 @@ def allowances(
     sizes = Sizes({gpu.index: gpu for gpu in gpus}, rules)
 
     def mebibytes(uid: str, container: str, offer: Offer, count: int) -> int:
-        ask = ask_of(live[uid], container, offer.resource)
-        need = sizes.need(ask, offer) if ask and ask.shares == count else None
+        asked = request_of(live[uid], container, offer.resource)
+        need = sizes.need(asked, offer) if asked and asked.shares == count else None
         return (need and need.mib) or count * offer.shape.mib
 
     counts = Counter((g.pod_uid, g.container, uuid_of(g.device_id), g.resource) for g in held)

@@ -164,7 +164,7 @@ class Callers:
         requests = (
             pod.memory_request for pod, _ in pods if pod.memory_request and not pod.admitted
         )
-        self._expect(ask.resource for request in requests for ask in request.asks)
+        self._expect(each.resource for request in requests for each in request.containers)
 
     def _expect(self, resources: Iterable[str]) -> None:
         now = time.monotonic()

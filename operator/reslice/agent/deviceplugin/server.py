@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Mapping, Sequen
 
 from reslice.agent.deviceplugin.allocator import Allocator, Context
 from reslice.agent.deviceplugin.callers import Callers
-from reslice.agent.deviceplugin.choosing.packing import is_too_small
+from reslice.agent.deviceplugin.choosing.devices import is_too_small
 from reslice.agent.deviceplugin.choosing.steering import Guide
 from reslice.agent.deviceplugin.kubelet import CALL_SECONDS, OPTIONS, Kubelet, KubeletError, Listing
 from reslice.agent.deviceplugin.lingering import LingeringProcesses

@@ -8,9 +8,8 @@ from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
 from reslice.model.text import listed
 from reslice.planning.sharing.demand import untranslated
-from reslice.planning.sizing import Catalogue
-from reslice.planning.sizing.menus import Settings, listing, outline
-from reslice.planning.sizing.refusals import ImpossibleError
+from reslice.planning.sizing import Catalogue, ImpossibleError
+from reslice.planning.sizing.capacity import Settings, capacity_of, outline
 from reslice.planning.snapshot import Snapshot
 from reslice.webhook.translation import admit
 
@@ -29,7 +28,9 @@ def admission(typed: Mapping[str, Json], snapshot: Snapshot) -> Admission:
         return result
     settings = Settings(snapshot.policies, snapshot.sharing, snapshot.table)
     nodes = filter(None, map(outline, snapshot.nodes))
-    catalogue = Catalogue([found for node in nodes if (found := listing(node, settings))], settings)
+    catalogue = Catalogue(
+        [found for node in nodes if (found := capacity_of(node, settings))], settings
+    )
     for key, raw in typed.items():
         try:
             admitted, remarks = admit(_with_names(raw), catalogue, may_gate=True)
@@ -44,8 +45,8 @@ def admission(typed: Mapping[str, Json], snapshot: Snapshot) -> Admission:
         result.warnings.extend(f"Pod {key}: {remark}." for remark in remarks)
         if pod.memory_request:
             limits = (
-                f"{ask.count * ask.shares} x {ask.resource}"
-                for ask in pod.memory_request.containers
+                f"{each.count * each.shares} x {each.resource}"
+                for each in pod.memory_request.containers
             )
             translated.append(f"{key} would ask for {listed(limits, 4, ' and ')}")
     if translated:

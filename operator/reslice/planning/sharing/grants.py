@@ -1,39 +1,56 @@
-"""Which shares of a node a pod would get. The rest of planning knows shares only by this module."""
+"""Which shares of a node a pod would get. The rest of planning knows shares only by this module.
 
-from collections.abc import Collection, Iterable, Sequence, Set
+The rules are in `model/placer.py`. This module tells the placer which devices a node has or could
+carve, and translates between its grants and the assignments that are recorded on pods.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
+from functools import lru_cache
 from typing import NamedTuple
 
+from reslice.model.assignments import AssignedDevice, Assignment
 from reslice.model.hardware import Gpu
-from reslice.model.layouts import Instance, Slice, in_order
+from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import Node
+from reslice.model.placer import (
+    Allocation,
+    Candidate,
+    Candidates,
+    SharedDevice,
+    ShareGrant,
+    grant_for,
+    place_container,
+    place_pod,
+    place_shares,
+    place_spares,
+    size_of,
+)
 from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
-from reslice.model.requests import ANY_GPU, MemoryRequest
+from reslice.model.requests import ANY_GPU, ContainerRequest, MemoryRequest
 from reslice.model.shares import memory_of
-from reslice.planning.gpus.spaces import Gpus
-from reslice.planning.sharing import seating
-from reslice.planning.sharing.seating import Seater, assignment_of, suitable_gpus, suits
-from reslice.planning.sharing.stock import (
-    NO_SHARES,
-    Picker,
-    SharedDevice,
-    ShareFit,
-    ShareGrant,
-    SharePool,
-    pool_of,
-)
+from reslice.planning.gpus.spaces import CREATED, TROUBLED, GpuInfo, Gpus
+from reslice.planning.sharing.pools import NO_SHARES, SharePool, pool_of
 
-__all__ = [
-    "NO_SHARES",
-    "ShareFit",
-    "ShareGrant",
-    "SharePool",
-    "SharedDevice",
-    "assignment_of",
-    "pool_of",
-    "suitable_gpus",
-    "suits",
-]
+__all__ = ["NO_SHARES", "ShareGrant", "SharePool", "SharedDevice", "pool_of"]
+
+
+class ShareFit(NamedTuple):
+    """A node after some grants, and what they cost."""
+
+    gpus: Gpus
+    pool: SharePool
+    cost: int = 0
+    grants: tuple[ShareGrant, ...] = ()
+
+    def plus(self, allocation: Allocation) -> "ShareFit":
+        gpus = dict(self.gpus)
+        for grant in allocation.grants:
+            index, instance = grant.place
+            gpus[index] = gpus[index].taking[instance]
+        pool = self.pool.with_grants(allocation.grants)
+        return ShareFit(gpus, pool, self.cost + allocation.cost, self.grants + allocation.grants)
 
 
 def grant_shares(
@@ -46,31 +63,148 @@ def grant_shares(
     prefer: Collection[Slice] = (),
 ) -> ShareFit | None:
     """Adds one pod's shares of one kind to `fit`, on the devices that the agent would choose."""
-    picker = Picker(kind, may_carve, prefer)
-    return Seater(fit.pool).for_pod(fit, picker, request) if request else picker.for_pod(fit, count)
+    search = _Search(kind, request is not None, may_carve, frozenset(prefer))
+    allocation = _allocate(fit, search, count, request)
+    return allocation and fit.plus(allocation)
+
+
+def share_cost(
+    gpus: Gpus, pool: SharePool, kind: str, count: int, request: MemoryRequest | None
+) -> int | None:
+    """Returns the cost that `grant_shares` would add, without building the node that it leaves."""
+    allocation = _allocate(ShareFit(gpus, pool), _Search(kind, request is not None), count, request)
+    return allocation.cost if allocation else None
 
 
 def grant_spares(
     fit: ShareFit, kind: str, count: int, *, may_carve: bool = True, prefer: Collection[Slice] = ()
 ) -> tuple[ShareFit, int]:
     """Adds shares that the scheduler counts against bound pods, and tells how many are missing."""
-    return Picker(kind, may_carve, prefer).spares(fit, count)
+    if not count:
+        return fit, 0
+    search = _Search(kind, False, may_carve, frozenset(prefer))
+    allocation, missing = place_spares(search.on(fit), count)
+    return fit.plus(allocation) if allocation.grants else fit, missing
 
 
-def count_assignments(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: SharePool) -> ShareFit:
-    """Counts what the bound pods that asked by memory have reserved."""
-    by_memory = [pod for pod in bound if pod.memory_request]
-    return seating.with_assignments(node, by_memory, ShareFit(gpus, pool))._replace(grants=())
+class _Search(NamedTuple):
+    """Which devices to consider."""
+
+    kind: str
+    is_by_memory: bool
+    may_carve: bool = True
+    prefer: frozenset[Slice] = frozenset()
+
+    def on(self, fit: ShareFit) -> Candidates:
+        def candidates(grants: tuple[ShareGrant, ...]) -> Sequence[Candidate]:
+            gpus, pool, *_ = fit.plus(Allocation(grants)) if grants else fit
+            return _candidates(self, pool, tuple(gpus.items()))
+
+        return candidates
 
 
-def assigned_devices(pod: Pod, node: Node) -> list[Slice]:
-    """Returns the devices of this node that the pod's assignment names."""
-    return [place for _, place in seating.assigned_places(pod, node)]
+def _allocate(
+    fit: ShareFit, search: _Search, count: int, request: MemoryRequest | None
+) -> Allocation | None:
+    if request:
+        containers = [c for c in request.containers if kind_of(c.resource) == search.kind]
+        return place_pod(search.on(fit), containers, request.volcano)
+    # The agent chooses among the devices that exist, so a worse way beats a carve.
+    ways = []
+    for allocation in place_shares(search.on(fit), count):
+        if allocation.cost < CREATED:
+            return allocation
+        ways.append(allocation)
+    return min(ways, key=lambda allocation: allocation.cost // CREATED, default=None)
 
 
-def assigned_grants(pod: Pod, node: Node, pool: SharePool) -> list[ShareGrant]:
-    """Returns the shares of this node that the pod's assignment stands for."""
-    return seating.assigned_portions(pod, node, pool)
+@lru_cache(maxsize=1024)
+def _candidates(
+    search: _Search, pool: SharePool, gpus: tuple[tuple[int, GpuInfo], ...]
+) -> Sequence[Candidate]:
+    """Ranks devices by what must be carved. Among those that exist, the placer decides."""
+    found = []
+    for cost, place in _devices(search, pool, dict(gpus)):
+        exists = cost % TROUBLED < CREATED
+        if exists and search.is_by_memory:
+            cost -= cost % CREATED  # Nodes are compared by the placer's figure instead.
+        rank = place not in search.prefer, cost // CREATED, 0 if exists else cost
+        found.append(Candidate(place, pool.device(place), rank, cost))
+    return sorted(found, key=lambda candidate: (candidate.cost, candidate.place))
+
+
+def _devices(search: _Search, pool: SharePool, gpus: Gpus) -> Iterator[tuple[int, Slice]]:
+    for place, device in pool.in_use.items():
+        gpu = gpus.get(place.gpu) if device.kind == search.kind and device.free else None
+        if gpu and not gpu.closed & gpu.rules.masks[place.instance]:
+            yield gpu.troubled * TROUBLED, place
+    for index, gpu in gpus.items():
+        for profile in pool.profiles_for(index, search.kind):
+            for cost, instance in gpu.ways[profile]:
+                if search.may_carve or instance in gpu.idle:
+                    yield cost, Slice(index, instance)
+
+
+def _existing(gpus: Gpus, pool: SharePool, kind: str) -> list[Slice]:
+    """Lists the devices that are on offer as `kind`, or on their way."""
+    places = (Slice(index, i) for index, gpu in gpus.items() for i in in_order(gpu.layout))
+    return [
+        place
+        for place in places
+        if pool.device(place).kind == kind
+        and (place in pool.in_use or place.instance in gpus[place.gpu].idle)
+    ]
+
+
+class Crowding(NamedTuple):
+    """Why the shared devices of a node do not take one container."""
+
+    needed: int
+    objections: dict[Slice, str | None]
+    """By device, words that follow its name. None if the device has room."""
+    large_enough: int
+    """How many of the devices would take the container if they were empty."""
+
+
+def why_no_device(gpus: Gpus, pool: SharePool, request: MemoryRequest) -> Crowding | None:
+    """Returns what the existing devices say against the first container that finds too few."""
+    fit = ShareFit(gpus, pool)
+    for container in request.containers:
+        if (kind := kind_of(container.resource)) not in pool.kinds:
+            continue
+        if placed := place_container(_Search(kind, True).on(fit), container, request.volcano):
+            fit = fit.plus(placed)
+            continue
+        devices = {place: fit.pool.device(place) for place in _existing(fit.gpus, fit.pool, kind)}
+        causes = {place: d.objection(container, request.volcano) for place, d in devices.items()}
+        large_enough = sum(not d.objection_when_empty(container) for d in devices.values())
+        return Crowding(container.count, causes, large_enough) if devices else None
+    return None
+
+
+def suits(request: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
+    """Tells whether the request allows the GPU, and fits the unshared devices that it became.
+
+    One profile's name can stand for different sizes on different models.
+    """
+    for container in request.containers:
+        instance = Instance(kind := kind_of(container.resource), 0)
+        has_it = instance == WHOLE or (gpu.grid is not None and kind in gpu.grid.by_name)
+        is_unshared = has_it and kind not in pool.kinds
+        if is_unshared and (container.shares > 1 or not size_of(gpu, instance).need(container)):
+            return False
+    return request.gpus.allows(gpu)
+
+
+def suitable_gpus(request: MemoryRequest | None, node: Node, pool: SharePool, gpus: Gpus) -> Gpus:
+    """Returns those of `gpus` that suit the request."""
+    if request is None:
+        return gpus
+    is_shared = all(kind_of(container.resource) in pool.kinds for container in request.containers)
+    if is_shared and request.gpus is ANY_GPU:
+        return gpus
+    indices = {gpu.index for gpu in node.status.gpus if suits(request, gpu, pool)}
+    return {index: gpu for index, gpu in gpus.items() if index in indices}
 
 
 def gpu_models(nodes: Iterable[Node]) -> frozenset[Gpu]:
@@ -88,47 +222,106 @@ def request_class(
     """
     if request is None:
         return None
-    containers, fits_everywhere = [], request.gpus == ANY_GPU
-    for at, container in enumerate(request.containers):
-        update: dict[str, object] = {"container": str(at)}
-        if (kind := kind_of(container.resource)) in shared_kinds:
-            fits_everywhere = False
-        else:
-            sizes = [memory_of(gpu, Instance(kind, 0)) for gpu in models]
-            larger = (mib for mib in sizes if mib >= container.memory_mib)
-            update["memory_mib"] = min(larger, default=container.memory_mib)
-        containers.append(container.model_copy(update=update))
-    if fits_everywhere and all(suits(request, gpu, NO_SHARES) for gpu in models):
+    kinds = [kind_of(container.resource) for container in request.containers]
+    is_plain = request.gpus is ANY_GPU and shared_kinds.isdisjoint(kinds)
+    if is_plain and all(suits(request, gpu, NO_SHARES) for gpu in models):
         return None
+    containers = []
+    for at, (container, kind) in enumerate(zip(request.containers, kinds, strict=True)):
+        mib = container.memory_mib
+        if kind not in shared_kinds:
+            sizes = (memory_of(gpu, Instance(kind, 0)) for gpu in models)
+            mib = min((size for size in sizes if size >= mib), default=mib)
+        containers.append(container.model_copy(update={"container": str(at), "memory_mib": mib}))
     return request.model_copy(update={"containers": tuple(containers)})
 
 
-class Crowding(NamedTuple):
-    """Why the shared devices of a node do not take one container."""
+def _assigned(pod: Pod, node: Node) -> Iterator[tuple[ContainerRequest, Slice]]:
+    """Yields no more devices than the pod asks for, since anyone can write the annotation."""
+    if not pod.memory_request or not pod.assignment or pod.assignment.node != node.name:
+        return
+    indices = {gpu.uuid: gpu.index for gpu in node.status.gpus}
+    for container in pod.memory_request.containers:
+        devices = [d for d in pod.assignment.devices if d.container == container.container]
+        for device in devices[: container.count]:
+            if device.uuid in indices:
+                yield container, Slice(indices[device.uuid], device.place.instance)
 
-    needed: int
-    objections: dict[Slice, str | None]
-    """By device, words that follow its name. None if the device has room."""
-    large_enough: int
-    """How many of the devices would take the container if they were empty."""
+
+def assigned_devices(pod: Pod, node: Node) -> list[Slice]:
+    """Returns the devices of this node that the pod's assignment names."""
+    return [place for _, place in _assigned(pod, node)]
 
 
-def why_no_device(gpus: Gpus, pool: SharePool, request: MemoryRequest) -> Crowding | None:
-    """Returns what the existing devices say against the first container that finds too few."""
-    seater, fit = Seater(pool), ShareFit(gpus, pool)
-    for ask in (ask for ask in request.containers if kind_of(ask.resource) in pool.kinds):
-        kind = kind_of(ask.resource)
-        if after := seater.for_container(fit, Picker(kind), ask, request.volcano):
-            fit = after
-            continue
-        rooms = {
-            place: seater.occupancy(fit.pool, place)
-            for index, gpu in fit.gpus.items()
-            for place in (Slice(index, instance) for instance in in_order(gpu.layout))
-            if fit.pool.device(place).kind == kind
-            and (place in fit.pool.in_use or place.instance in gpu.idle)
-        }
-        causes = {place: room.objection(ask, request.volcano) for place, room in rooms.items()}
-        large_enough = sum(not room.device.unfitness(ask) for room in rooms.values())
-        return Crowding(ask.count, causes, large_enough) if rooms else None
-    return None
+def assigned_grants(pod: Pod, node: Node, pool: SharePool) -> list[ShareGrant]:
+    """Returns the pod's assigned devices that are shared under the name which it asks for."""
+    return [
+        grant_for(container, place, device)
+        for container, place in _assigned(pod, node)
+        if pool.is_shared(place)
+        and (device := pool.device(place)).kind == kind_of(container.resource)
+    ]
+
+
+def assignment_of(
+    request: MemoryRequest, node: Node, slices: Collection[Slice], grants: Sequence[ShareGrant]
+) -> Assignment:
+    """Returns the record of a placement. `slices` include the devices of `grants`."""
+    uuids = {gpu.index: gpu.uuid for gpu in node.status.gpus}
+    unshared = sorted(Counter(slices) - Counter(grant.place for grant in grants))
+    devices = []
+    for container in request.containers:
+        name = container.container
+        places = [grant.place for grant in grants if grant.container == name]
+        if not places:
+            alike = [place for place in unshared if place.instance.resource == container.resource]
+            places = alike[: container.count]
+            unshared = [place for place in unshared if place not in places]
+        devices += [
+            AssignedDevice(container=name, gpu=gpu, uuid=uuids[gpu], instance=str(instance))
+            for gpu, instance in sorted(places)
+        ]
+    return Assignment(node=node.name, devices=tuple(devices))
+
+
+def count_assignments(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: SharePool) -> ShareFit:
+    """Counts the memory and cores of the bound pods, and their shares where the agent has not."""
+    if not pool.kinds:
+        return ShareFit(gpus, pool)
+    bound = [pod for pod in bound if pod.memory_request]
+    grants = [grant for pod in bound for grant in assigned_grants(pod, node, pool)]
+    grants += _unrecorded(node, bound, gpus, pool)
+    pool, uncounted = pool.with_loads(grants), []
+    for place in dict.fromkeys(grant.place for grant in grants):
+        device, gpu = pool.device(place), gpus.get(place.gpu)
+        shares = min(device.load.shares - (device.total - device.free), device.free)
+        if shares > 0 and gpu and (place in pool.in_use or place.instance in gpu.idle):
+            uncounted.append(ShareGrant(place, device.kind, shares, spare=True))
+    return ShareFit(gpus, pool).plus(Allocation(tuple(uncounted)))._replace(grants=())
+
+
+def _unrecorded(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: SharePool) -> list[ShareGrant]:
+    """A pod that was bound without an assignment counts on each device that it may have."""
+    unassigned = [pod for pod in bound if not assigned_devices(pod, node)]
+    if not unassigned:
+        return []
+    unexplained = Counter({place: d.total - d.free for place, d in pool.in_use.items()})
+    for pod in (pod for pod in bound if pod.admitted):
+        for grant in assigned_grants(pod, node, pool):
+            unexplained[grant.place] -= grant.shares
+    grants = []
+    for pod in unassigned:
+        containers = pod.memory_request.containers if pod.memory_request else ()
+        for each in containers:
+            places = list(filter(pool.is_shared, _existing(gpus, pool, kind_of(each.resource))))
+            used = [p for p in places if pod.admitted and unexplained[p] >= each.shares]
+            held = [
+                p for p in used if node.status.holders.get(p.gpu, {}).get(p.instance) == pod.key
+            ]
+            if len(containers) == 1 and len(held) == each.count:
+                used = held
+            # Where it is a guess, the shares must not pass for this pod's: they may be plain ones.
+            shares = each.shares if len(used) == each.count else 0
+            places = used if len(used) >= each.count else places
+            grants += [grant_for(each, p, pool.device(p))._replace(shares=shares) for p in places]
+    return grants

@@ -6,9 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from reslice.agent.deviceplugin.callers import Callers
-from reslice.agent.deviceplugin.choosing.calls import Listed, Want, calls_of, suspects
-from reslice.agent.deviceplugin.choosing.needs import Commitments
-from reslice.agent.deviceplugin.choosing.seating import Seating
+from reslice.agent.deviceplugin.choosing.by_memory import Commitments, Inventory
+from reslice.agent.deviceplugin.choosing.calls import Entitlement, Listed, calls_of, suspects
 from reslice.agent.deviceplugin.choosing.steering import Guide
 from reslice.agent.runtime.limits import limit_variables
 from reslice.agent.state.offers import next_offers
@@ -84,8 +83,12 @@ def test_an_init_container_is_told_from_its_heir_although_the_list_omits_it(has_
         callers.note_served(first, SHARED)
     second = asyncio.run(callers.facts(SHARED, 1, matters=True)).caller
 
-    assert (first.container, first.want, first.heirs) == ("init", None, (second.want,))
-    assert (second.container, second.want.ask.memory_mib) == ("main", 1024)
+    assert (first.container, first.entitlement, first.heirs) == (
+        "init",
+        None,
+        (second.entitlement,),
+    )
+    assert (second.container, second.entitlement.request.memory_mib) == ("main", 1024)
 
 
 @pytest.mark.parametrize(
@@ -100,9 +103,9 @@ def test_shares_that_the_kubelet_chose_by_itself_must_be_of_the_assigned_gpu(ids
     terms = rule(share_mib=1024)
     offers = next_offers({}, GPUS, (), (), {device.place: terms.shape(4096) for device in GPUS})
     guide = Guide(rules=[terms], gpus={n: Gpu(n, f"GPU-{n}", "T4", 4096, None) for n in range(4)})
-    seating = Seating(list(offers.values()), guide, Commitments((), {}))
+    inventory = Inventory(list(offers.values()), guide, Commitments((), {}))
 
-    flaw = seating.flaw(Want(ask(2048, shares=2), seats=(seat("GPU-1"),)), ids)
+    flaw = inventory.flaw(Entitlement(ask(2048, shares=2), assigned=(seat("GPU-1"),)), ids)
 
     assert cause in flaw if cause else flaw is None
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reslice.agent.deviceplugin.choosing.packing import flaw
+from reslice.agent.deviceplugin.choosing.devices import flaw
 from reslice.agent.deviceplugin.choosing.steering import Guide, Request, preferred
 from reslice.agent.state.offers import next_offers
 from reslice.model.shares import Rule
@@ -19,7 +19,7 @@ def rule(**terms):
     return Rule(policy="p", gpus=(0, 1, 2, 3), **terms)
 
 
-class Shelf:
+class SharedGpus:
     """GPUs with so many free shares each."""
 
     def __init__(self, free, terms, rules=None):
@@ -61,24 +61,24 @@ class Shelf:
     ],
 )
 def test_shares_go_where_the_policy_says(terms, free, size, counts):
-    shelf = Shelf(free, rule(**terms))
-    ids = shelf.choose(size)
-    assert (shelf.counts(ids), shelf.flaw(ids)) == (counts, None)
+    gpus = SharedGpus(free, rule(**terms))
+    ids = gpus.choose(size)
+    assert (gpus.counts(ids), gpus.flaw(ids)) == (counts, None)
 
 
 def test_the_shares_of_an_init_container_are_kept_and_decide_the_gpu():
-    shelf = Shelf([4, 3], rule(share_mib=1024))
-    assert shelf.choose(2, ["GPU-1::2"]) == ["GPU-1::2", "GPU-1::0"]
+    gpus = SharedGpus([4, 3], rule(share_mib=1024))
+    assert gpus.choose(2, ["GPU-1::2"]) == ["GPU-1::2", "GPU-1::0"]
 
 
 def test_a_share_that_the_kubelet_may_have_forgotten_is_given_last():
-    shelf = Shelf([2, 1], rule(replicas=2))
-    assert shelf.choose(1, given=["GPU-0::0", "GPU-0::1"]) == ["GPU-1::0"]
+    gpus = SharedGpus([2, 1], rule(replicas=2))
+    assert gpus.choose(1, given=["GPU-0::0", "GPU-0::1"]) == ["GPU-1::0"]
 
 
 def test_old_shares_of_memory_do_not_pass_for_two_time_slices():
-    shelf = Shelf([3], rule(share_mib=1024), [rule(replicas=2)])
-    assert "must be as many different devices" in shelf.flaw(shelf.choose(2))
+    gpus = SharedGpus([3], rule(share_mib=1024), [rule(replicas=2)])
+    assert "must be as many different devices" in gpus.flaw(gpus.choose(2))
 
 
 @settings(max_examples=150, derandomize=True, deadline=None)
@@ -90,17 +90,17 @@ def test_old_shares_of_memory_do_not_pass_for_two_time_slices():
     data=st.data(),
 )
 def test_a_request_is_refused_only_if_no_choice_would_do(free, unit, placement, splitting, data):
-    shelf = Shelf(free, rule(placement=placement, allow_splitting=splitting, **unit))
+    gpus = SharedGpus(free, rule(placement=placement, allow_splitting=splitting, **unit))
     size = data.draw(st.integers(1, sum(free)))
 
     def will_do(ids):
-        counts = [count for count in shelf.counts(ids) if count]
+        counts = [count for count in gpus.counts(ids) if count]
         if "replicas" in unit:
             return set(counts) == {1}
         return splitting or len(counts) == 1 or set(counts) == {4}
 
-    ids = shelf.choose(size)
+    ids = gpus.choose(size)
 
-    assert len(set(ids) & set(shelf.free)) == size
-    assert will_do(ids) == any(map(will_do, combinations(shelf.free, size)))
-    assert will_do(ids) == (shelf.flaw(ids) is None)
+    assert len(set(ids) & set(gpus.free)) == size
+    assert will_do(ids) == any(map(will_do, combinations(gpus.free, size)))
+    assert will_do(ids) == (gpus.flaw(ids) is None)

@@ -23,13 +23,18 @@ class Listed(NamedTuple):
     """Its containers that have devices of the resource."""
 
 
-class Want(NamedTuple):
-    """What one container is due."""
+class Entitlement(NamedTuple):
+    """What a container that asks by memory is due."""
 
-    ask: ContainerRequest
+    request: ContainerRequest
     gpus: GpuFilter = ANY_GPU
-    seats: tuple[AssignedDevice, ...] = ()
+    assigned: tuple[AssignedDevice, ...] = ()
     """Empty without an assignment on this node."""
+    volcano: bool = False
+
+    @property
+    def size(self) -> int:
+        return self.request.count * self.request.shares
 
 
 class ContainerCall(NamedTuple):
@@ -40,8 +45,8 @@ class ContainerCall(NamedTuple):
     size: int
     one_off: bool = False
     """An init container, whose devices pass on to the containers after it."""
-    want: Want | None = None
-    heirs: tuple[Want, ...] = ()
+    entitlement: Entitlement | None = None
+    heirs: tuple[Entitlement, ...] = ()
     """Of those containers."""
 
     @property
@@ -49,12 +54,12 @@ class ContainerCall(NamedTuple):
         return self.pod.uid, self.container
 
     @property
-    def terms(self) -> tuple[Want | None, tuple[Want, ...]]:
-        return self.want, self.heirs
+    def terms(self) -> tuple[Entitlement | None, tuple[Entitlement, ...]]:
+        return self.entitlement, self.heirs
 
     @property
     def is_plain(self) -> bool:
-        return not (self.want or self.heirs)
+        return not (self.entitlement or self.heirs)
 
 
 def calls_of(pod: Pod, spec: Json, resource: str, node: str) -> list[ContainerCall]:
@@ -67,29 +72,29 @@ def calls_of(pod: Pod, spec: Json, resource: str, node: str) -> list[ContainerCa
                 name = container["name"]
                 one_off = kind == "initContainers" and container.get("restartPolicy") != "Always"
                 calls.append(
-                    ContainerCall(pod, name, size, one_off, _want(pod, name, resource, node))
+                    ContainerCall(pod, name, size, one_off, _entitlement(pod, name, resource, node))
                 )
-    # An ask that is not true to its container was not written by the webhook.
-    calls = [c if _size(c.want) == c.size else c._replace(want=None) for c in calls]
-    heirs = tuple(call.want for call in calls if call.want and not call.one_off)
-    return [c._replace(heirs=heirs) if c.one_off and not c.want else c for c in calls]
+    # A request that is not true to its container was not written by the webhook.
+    calls = [
+        c if c.entitlement and c.entitlement.size == c.size else c._replace(entitlement=None)
+        for c in calls
+    ]
+    heirs = tuple(call.entitlement for call in calls if call.entitlement and not call.one_off)
+    return [c._replace(heirs=heirs) if c.one_off and not c.entitlement else c for c in calls]
 
 
-def ask_of(pod: Pod, container: str, resource: str) -> ContainerRequest | None:
-    asks = pod.memory_request.containers if pod.memory_request else ()
-    return next((a for a in asks if (a.container, a.resource) == (container, resource)), None)
+def request_of(pod: Pod, container: str, resource: str) -> ContainerRequest | None:
+    requests = pod.memory_request.containers if pod.memory_request else ()
+    return next((r for r in requests if (r.container, r.resource) == (container, resource)), None)
 
 
-def _want(pod: Pod, container: str, resource: str, node: str) -> Want | None:
-    if not (pod.memory_request and (ask := ask_of(pod, container, resource))):
+def _entitlement(pod: Pod, container: str, resource: str, node: str) -> Entitlement | None:
+    if not (pod.memory_request and (request := request_of(pod, container, resource))):
         return None
     assigned = pod.assignment.devices if pod.assignment and pod.assignment.node == node else ()
-    seats = tuple(dict.fromkeys(seat for seat in assigned if seat.container == container))
-    return Want(ask, pod.memory_request.gpus, seats if len(seats) == ask.count else ())
-
-
-def _size(want: Want | None) -> int:
-    return want.ask.count * want.ask.shares if want else 0
+    own = tuple(dict.fromkeys(device for device in assigned if device.container == container))
+    own = own if len(own) == request.count else ()
+    return Entitlement(request, pod.memory_request.gpus, own, pod.memory_request.volcano)
 
 
 def suspects(

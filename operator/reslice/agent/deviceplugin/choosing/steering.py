@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from reslice.agent.deviceplugin.choosing.needs import Sizes
-from reslice.agent.deviceplugin.choosing.packing import Stock, fits, flaw, is_too_small, scattered
+from reslice.agent.deviceplugin.choosing.devices import Sizes, flaw, is_too_small
 from reslice.agent.hardware.devices import Device
 from reslice.agent.state.offers import Offer, OfferState
 from reslice.model.annotations import Spec
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Slice
+from reslice.model.placer import Candidate, place_shares
 from reslice.model.shares import Rule, uuid_of
 from reslice.planning.gpus.topology import best_set
 
@@ -30,6 +30,10 @@ class Guide:
     @property
     def sizes(self) -> Sizes:
         return Sizes(self.gpus, self.rules)
+
+    def in_order(self, offers: Iterable[Offer]) -> list[Offer]:
+        position = {place: index for index, place in enumerate(self.order)}
+        return sorted(offers, key=lambda offer: position.get(offer.place, len(position)))
 
 
 class Request(NamedTuple):
@@ -77,8 +81,7 @@ def preferred(
     A kubelet that is asked for its list during `Allocate` can forget that one allocation, and call
     its devices available. The scheduler has counted on others.
     """
-    position = {place: index for index, place in enumerate(guide.order)}
-    offers = sorted(offers, key=lambda offer: position.get(offer.place, len(position)))
+    offers = guide.in_order(offers)
     turn = {id_: index for index, id_ in enumerate(given)}
     if any(offer.shape.shares > 1 for offer in offers):
         return _shares(offers, request, guide, turn)
@@ -154,7 +157,7 @@ def _best_connected(
 def _shares(
     offers: Sequence[Offer], request: Request, guide: Guide, turn: Mapping[str, int]
 ) -> list[str]:
-    """With no sound choice, it returns the nearest. `Allocate` then says what is wrong with it."""
+    """Returns the best sound choice, or else the nearest. `Allocate` says what that lacks."""
     by_uuid, required = {offer.address.uuid: offer for offer in offers}, set(request.required)
     nearest: list[str] = []
     for ids in _choices(offers, request, guide, turn):
@@ -168,22 +171,39 @@ def _shares(
 def _choices(
     offers: Sequence[Offer], request: Request, guide: Guide, turn: Mapping[str, int]
 ) -> Iterator[list[str]]:
-    required = set(request.required)
-
-    def stocks(offers: Sequence[Offer], avoided: Collection[str]) -> list[Stock]:
-        found = []
-        for offer in offers:
-            forced = [id_ for id_ in offer.ids if id_ in required]
-            free = [i for i in offer.ids if i in request.available and i not in avoided]
-            others = sorted((i for i in free if i not in required), key=lambda i: turn.get(i, -1))
-            found += [Stock(offer, forced + others, len(forced))] if forced or others else []
-        return found
-
+    """Asks the placer about ever more devices. Last come those that may be another pod's."""
     healthy = [offer for offer in offers if offer.healthy]
     usable = [offer for offer in healthy if not is_too_small(offer, guide.rules)]
     clear = [offer for offer in usable if is_clear(offer, guide)]
-    yield from fits(stocks(clear, turn), request.size, guide.rules)
-    for offered, avoided in ((usable, turn), (healthy, turn), (healthy, ())):
-        pool = stocks(offered, avoided)
-        yield from fits(pool, request.size, guide.rules)
-        yield scattered(pool, request.size, guide.rules)
+    undoubted = request._replace(available=set(request.available).difference(turn))
+    yield from _ways(clear, undoubted, guide, turn, scatter=False)
+    for offered, asked in ((usable, undoubted), (healthy, undoubted), (healthy, request)):
+        yield from _ways(offered, asked, guide, turn, scatter=True)
+
+
+def _ways(
+    offers: Sequence[Offer], request: Request, guide: Guide, turn: Mapping[str, int], scatter: bool
+) -> Iterator[list[str]]:
+    required = set(request.required)
+    free = {offer.place: free_ids(offer, request, turn) for offer in offers}
+    candidates = [
+        Candidate(
+            offer.place, guide.sizes.idle(offer)._replace(free=len(ids)), (ids[0] not in required,)
+        )
+        for offer in offers
+        if (ids := free[offer.place])
+    ]
+    for allocation in place_shares(lambda _: candidates, request.size, scatter):
+        yield [id_ for grant in allocation.grants for id_ in free[grant.place][: grant.shares]]
+    if scatter:
+        # Any shares. They are sound only where an init container has left some on several devices.
+        largest = sorted(candidates, key=lambda c: (not c.device.may_split, -c.device.free))
+        ids = [id_ for candidate in largest for id_ in free[candidate.place]]
+        yield sorted(ids, key=lambda id_: id_ not in required)[: request.size]
+
+
+def free_ids(offer: Offer, request: Request, turn: Mapping[str, int]) -> list[str]:
+    """Returns a device's IDs that the call may have: the required ones, then the longest unused."""
+    required = set(request.required)
+    free = [id_ for id_ in offer.ids if id_ in request.available or id_ in required]
+    return sorted(free, key=lambda id_: (id_ not in required, turn.get(id_, -1)))

@@ -1,6 +1,6 @@
 """What each GPU of a node could ever give a pod, whatever runs on it now."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,11 +9,12 @@ from reslice.model.annotations import Spec, State, Status
 from reslice.model.estimates import estimate
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
-from reslice.model.layouts import WHOLE, Grid, Instance, Layout
+from reslice.model.layouts import WHOLE, Grid, Instance, Layout, Slice
 from reslice.model.nodes import Node
+from reslice.model.placer import SharedDevice, idle_device, size_of
 from reslice.model.policies import MigMode, Policy, PolicySpec
 from reslice.model.profiles import variant
-from reslice.model.shares import Rule, memory_of
+from reslice.model.shares import Rule, rule_for, shape_of
 from reslice.model.sharing import Sharing
 from reslice.model.tables import Geometry, Table
 from reslice.planning.gpus.rules import Rules, rules_for
@@ -26,6 +27,8 @@ _PASSING_TAINTS = (
     "karpenter.sh/",
     "ToBeDeletedByClusterAutoscaler",
 )
+_EMPTY: Layout = frozenset()
+_NO_SPEC, _NO_STATUS = Spec(), Status()
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,30 +38,26 @@ class Settings:
     table: Table | None = None
 
 
-class Offer(NamedTuple):
-    """One kind of device."""
+class DeviceType(NamedTuple):
+    """A profile, or the whole GPU, as it would be offered."""
 
     instance: Instance
     resource: str
-    usable_mib: int
-    replicas: int = 0
-    share_mib: int = 0
-
-    @property
-    def is_shared(self) -> bool:
-        return bool(self.replicas or self.share_mib)
+    idle: SharedDevice
+    is_shared: bool
 
     @property
     def most_mib(self) -> int:
-        return self.usable_mib - self.usable_mib % (self.share_mib or 1)
+        idle = self.idle
+        return idle.total * idle.share_mib if idle.by_memory else idle.size.usable_mib
 
 
 @dataclass(frozen=True, eq=False)
-class Menu:
-    """Equal GPUs under equal settings share one, so it is compared by identity."""
+class GpuCapacity:
+    """What one GPU could offer. Equal GPUs under equal settings have the same object."""
 
     gpu: Gpu
-    offers: tuple[Offer, ...]
+    device_types: tuple[DeviceType, ...]
     rules: Rules | None
     """None if it may not be carved."""
     fixed: tuple[str, ...]
@@ -73,15 +72,15 @@ class Menu:
 
 
 @dataclass(frozen=True, slots=True)
-class Listing:
+class NodeCapacity:
     node: Node
     """Only its name, labels, taints and availability."""
     uuids: tuple[str, ...]
-    menus: tuple[Menu, ...]
+    gpus: tuple[GpuCapacity, ...]
 
 
 def outline(node: Node) -> Node | None:
-    """What sizing reads of a node, without all that changes as pods come and go."""
+    """Returns what sizing reads of a node, without all that changes as pods come and go."""
     is_ready = node.ready and bool(node.status.gpus) and not node.status.other_plugin
     status = estimate(node, ()).node.status
     if not status.gpus:
@@ -93,7 +92,7 @@ def outline(node: Node) -> Node | None:
         annotations={},
         spec=Spec(layouts=dict.fromkeys(in_mig_mode, _EMPTY), sharing=node.spec.sharing),
         status=Status(
-            gpus=tuple(replace(gpu, links=()) for gpu in status.gpus),
+            gpus=tuple(replace(gpu, links=()) if gpu.links else gpu for gpu in status.gpus),
             states={gpu: _as_free(_usable(states)) for gpu, states in status.states.items()},
         ),
         taints=taints,
@@ -101,9 +100,6 @@ def outline(node: Node) -> Node | None:
         capacity={},
         allocatable={},
     )
-
-
-_EMPTY: Layout = frozenset()
 
 
 def _usable(states: Mapping[Instance, str]) -> Layout:
@@ -115,28 +111,21 @@ def _as_free(layout: Layout) -> Mapping[Instance, str]:
     return dict.fromkeys(layout, State.FREE)
 
 
-_NO_SPEC, _NO_STATUS = Spec(), Status()
-
-
-def listing(node: Node, settings: Settings) -> Listing | None:
-    """None if reslice does not serve the node's devices."""
+def capacity_of(node: Node, settings: Settings) -> NodeCapacity | None:
+    """Returns what a node's `outline` could offer, or None if reslice does not serve it."""
     policy = next(iter(claimants(node, settings.policies)), UNMANAGED).spec
     rules = allot(node, settings.sharing).rules if settings.sharing else ()
     if policy.dry_run and not rules:
         return None
-    menus = tuple(_menu_of(node, gpu, policy, rules, settings.table) for gpu in node.status.gpus)
+    gpus = tuple(_of_gpu(node, gpu, policy, rules, settings.table) for gpu in node.status.gpus)
     uuids = tuple(gpu.uuid for gpu in node.status.gpus)
-    return Listing(replace(node, spec=_NO_SPEC, status=_NO_STATUS), uuids, menus)
+    return NodeCapacity(replace(node, spec=_NO_SPEC, status=_NO_STATUS), uuids, gpus)
 
 
-def _menu_of(
+def _of_gpu(
     node: Node, gpu: Gpu, policy: PolicySpec, rules: Sequence[Rule], table: Table | None
-) -> Menu:
-    terms = tuple(
-        _Terms(r.profiles, r.resource_name, r.replicas or 0, r.share_mib or 0, r.reserved_mib)
-        for r in rules
-        if gpu.index in r.gpus
-    )
+) -> GpuCapacity:
+    sharing = tuple(_for_any_gpu(rule) for rule in rules if gpu.index in rule.gpus)
     layout = node.status.states.get(gpu.index, {})
     is_whole = gpu.grid is None or WHOLE in layout
     may_carve = gpu.grid is not None and policy.covers(gpu.index) and not policy.dry_run
@@ -144,60 +133,56 @@ def _menu_of(
     if may_switch and policy.mig_mode == MigMode.AUTO:
         can_be_whole = True
     else:
-        is_shared_whole = any(not term.profiles for term in terms)
+        is_shared_whole = any(not rule.profiles for rule in sharing)
         turns_on = gpu.index in node.spec.layouts or (
             policy.mig_mode == MigMode.ENABLE and not is_shared_whole
         )
         can_be_whole = is_whole and not (may_switch and turns_on)
         may_carve = may_carve and not can_be_whole
-    return _menu(
+    return _interned(
         gpu.model,
         gpu.memory_mib,
         gpu.grid,
         can_be_whole,
         None if may_carve else tuple(sorted(i.profile for i in layout if i != WHOLE)),
         table.for_model(gpu.model) if table and may_carve else None,
-        terms,
+        sharing,
     )
 
 
-class _Terms(NamedTuple):
-    profiles: tuple[str, ...]
-    resource: str
-    replicas: int
-    share_mib: int
-    reserved_mib: int
+@lru_cache(maxsize=4096)
+def _for_any_gpu(rule: Rule) -> Rule:
+    return rule.model_copy(update={"policy": "", "gpus": (0,)})
 
 
 @lru_cache(maxsize=4096)
-def _menu(
+def _interned(
     model: str,
     memory_mib: int,
     grid: Grid | None,
     can_be_whole: bool,
     fixed: tuple[str, ...] | None,
     geometries: tuple[Geometry, ...] | None,
-    terms: tuple[_Terms, ...],
-) -> Menu:
+    sharing: tuple[Rule, ...],
+) -> GpuCapacity:
     if grid and not grid.profiles and (family := family_of(model)):
         grid = family.grid  # An older driver lists no profiles while MIG is off.
     gpu = Gpu(0, "", model, memory_mib, grid)
     rules = rules_for(grid, geometries) if grid and fixed is None else None
-    bare = Menu(gpu, (), rules, fixed or ())
+    bare = GpuCapacity(gpu, (), rules, fixed or ())
     slices = [Instance(name, 0) for name in (grid.by_name if grid else ()) if bare.holds((name,))]
     instances = [*slices, WHOLE] if can_be_whole else slices
-    return replace(bare, offers=tuple(_offers(gpu, instances, terms)))
+    return replace(bare, device_types=tuple(_device_types(gpu, instances, sharing)))
 
 
-def _offers(gpu: Gpu, instances: Iterable[Instance], terms: Sequence[_Terms]) -> Iterable[Offer]:
+def _device_types(
+    gpu: Gpu, instances: Iterable[Instance], sharing: Sequence[Rule]
+) -> Iterator[DeviceType]:
     for instance in instances:
-        memory = memory_of(gpu, instance)
-        covering = (t for t in terms if instance.profile in (t.profiles or (WHOLE.profile,)))
-        if term := next(covering, None):
-            usable = max(memory - term.reserved_mib, 0)
-            yield Offer(instance, term.resource, usable, term.replicas, term.share_mib)
-        elif not variant(instance.profile):
-            yield Offer(instance, instance.resource, memory)
+        rule, shape = rule_for(sharing, Slice(0, instance)), shape_of(sharing, gpu, instance)
+        if shape.shares if rule else not variant(instance.profile):
+            idle = idle_device(shape, rule, size_of(gpu, instance, rule))
+            yield DeviceType(instance, shape.resource, idle, bool(rule))
 
 
 @lru_cache(maxsize=1 << 14)
