@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 
 import pytest
 
+from reslice.model.constraints import REQUIRED
 from reslice.model.nodes import parse_node
-from reslice.model.pods import Nomination, effective_request, parse_pod
+from reslice.model.pods import Nomination, Tenure, effective_request, parse_pod
 from tests.support.builders import START, pod
 
 
@@ -105,3 +106,83 @@ def test_a_nomination_is_ours_only_if_the_note_names_that_node(note, ours):
 
 def test_the_note_of_a_nomination_keeps_its_stored_form():
     assert Nomination(node="n1", times=2).model_dump_json() == '{"node":"n1","times":2}'
+
+
+def terms(count, requirements=1):
+    labels = [{f"k{n}-{m}": "v" for m in range(requirements)} for n in range(count)]
+    return {
+        REQUIRED: [{"topologyKey": "zone", "labelSelector": {"matchLabels": x}} for x in labels]
+    }
+
+
+def node_affinity(*terms):
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}
+
+
+def names(count):
+    return [f"n{number}" for number in range(count)]
+
+
+LIMITED = {
+    "terms of pod affinity and topology spread": (
+        64,
+        lambda n: {"affinity": {"podAffinity": terms(1), "podAntiAffinity": terms(n - 1)}},
+    ),
+    "terms of node affinity": (256, lambda n: node_affinity(*[{}] * n)),
+    "label requirements": (
+        256,
+        lambda n: {"nodeSelector": {"a": "b"}, "affinity": {"podAffinity": terms(1, n - 1)}},
+    ),
+    "values in its selectors": (
+        10_000,
+        lambda n: node_affinity(
+            {"matchExpressions": [{"key": "k", "operator": "In", "values": names(n)}]}
+        ),
+    ),
+    "tolerations": (256, lambda n: {"tolerations": [{"key": key} for key in names(n)]}),
+    "host ports": (
+        256,
+        lambda n: {"containers": [{"ports": [{"hostPort": port + 1} for port in range(n)]}]},
+    ),
+    "resources": (
+        64,
+        lambda n: {"containers": [{"resources": {"limits": dict.fromkeys(names(n), 1)}}]},
+    ),
+    "volume claims": (
+        256,
+        lambda n: {"volumes": [{"name": name, "ephemeral": {}} for name in names(n)]},
+    ),
+}
+
+
+@pytest.mark.parametrize("things", LIMITED)
+def test_a_pod_past_a_limit_is_told_which(things):
+    limit, spec_with = LIMITED[things]
+
+    at, past = (
+        parse_pod({"metadata": {"name": "p"}, "spec": spec_with(n)}) for n in (limit, limit + 1)
+    )
+
+    assert at.over_limit is None
+    assert (
+        past.over_limit
+        == f"It has {limit + 1:,} {things}, and reslice plans for at most {limit:,}."
+    )
+
+
+def test_a_bound_pod_past_a_limit_keeps_others_away_and_is_not_moved():
+    def bound(count):
+        metadata = {
+            "annotations": {"reslice.dev/movable": "true"},
+            "ownerReferences": [{"kind": "ReplicaSet", "controller": True}],
+        }
+        raw = pod("p", "1g.10gb", metadata=metadata, affinity={"podAntiAffinity": terms(count)})
+        raw["spec"]["nodeName"] = "n1"
+        raw["spec"]["containers"][0]["ports"] = [{"hostPort": 80}]
+        return parse_pod(raw)
+
+    usual, absurd = bound(64), bound(5000)
+
+    assert (absurd.requests, absurd.slices) == (usual.requests, {"1g.10gb": 1})
+    assert replace(absurd.constraints, over_limit=None) == usual.constraints
+    assert (usual.tenure, absurd.tenure) == (Tenure.MOVABLE, Tenure.EVICTABLE)

@@ -12,6 +12,9 @@ from reslice.model.quantities import amounts
         ("cpu", "0.1", 100),
         ("cpu", "250m", 250),
         ("cpu", "100u", 1),
+        ("cpu", ".5", 500),
+        ("cpu", "+2.", 2000),
+        ("cpu", "-1.5m", -1),
         ("cpu", 1.5, 1500),
         ("memory", "1.5Gi", 3 << 29),
         ("memory", "129e6", 129_000_000),
@@ -29,7 +32,7 @@ def test_quantities_are_counted_as_by_the_scheduler(resource, text, amount):
     assert amounts({resource: text}) == {resource: amount}
 
 
-@pytest.mark.parametrize("text", ["", "Gi", "1GB", "1K", "1 Gi", "1e3Ki", "1,5"])
+@pytest.mark.parametrize("text", ["", ".", "1.2.3", "Gi", "1GB", "1K", "1 Gi", "1e3Ki", "1,5"])
 def test_what_is_no_quantity_is_refused(text):
     with pytest.raises(ValueError, match="is not a quantity"):
         amounts({"memory": text})

@@ -1,10 +1,11 @@
 """What a pod's spec demands of its node and of its neighbours. Preferences are left out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from reslice.model import limits
 from reslice.model.records import Json
 from reslice.model.selectors import (
     NOBODY,
@@ -54,6 +55,8 @@ class Constraints:
     affinity: tuple[PodTerm, ...] = ()
     anti_affinity: tuple[PodTerm, ...] = ()
     spread: tuple[Spread, ...] = ()
+    over_limit: str | None = None
+    """Which limit the pod is past. Only what keeps other pods away is then left here."""
     involves_pods: bool = field(init=False, compare=False, repr=False)
     _hash: int = field(init=False, compare=False, repr=False)
 
@@ -67,31 +70,63 @@ class Constraints:
         return self._hash
 
 
-_shared_constraints = lru_cache(maxsize=4096)(Constraints)
+_UNCONSTRAINED = Constraints()
 
 
 def parse_constraints(spec: Json, namespace: str, labels: Mapping[str, str]) -> Constraints:
-    affinity = spec.get("affinity") or {}
-    selector, spread = spec.get("nodeSelector"), spec.get("topologySpreadConstraints")
-    return _shared_constraints(
+    """Equal constraints are usually one object."""
+    ports = _host_ports(spec)
+    selector, tolerations = spec.get("nodeSelector"), spec.get("tolerations")
+    affinity, spread = spec.get("affinity"), spec.get("topologySpreadConstraints")
+    if not (tolerations or selector or affinity or spread or ports):
+        return _UNCONSTRAINED
+    affinity = affinity or {}
+    return _within_limits(
         selector_from(selector) if selector else (),
         node_terms((affinity.get("nodeAffinity") or {}).get(REQUIRED)),
         tuple(
             [
                 _toleration(t.get("key"), t.get("operator"), t.get("value"), t.get("effect"))
-                for t in spec.get("tolerations") or ()
+                for t in tolerations or ()
             ]
         ),
-        _host_ports(spec),
+        ports,
         _pod_terms(affinity.get("podAffinity"), namespace, labels),
         _pod_terms(affinity.get("podAntiAffinity"), namespace, labels),
-        tuple(
-            _spread(constraint, namespace, labels)
-            for constraint in spread
-            if constraint.get("whenUnsatisfiable") != "ScheduleAnyway"
-        )
-        if spread
-        else (),
+        _spreads(spread, namespace, labels),
+    )
+
+
+@lru_cache(maxsize=4096)
+def _within_limits(*fields: Any) -> Constraints:
+    whole = Constraints(*fields)
+    terms: tuple[PodTerm | Spread, ...] = (*whole.affinity, *whole.anti_affinity, *whole.spread)
+    of_nodes = [term.labels + term.fields for term in whole.node_affinity or ()]
+    excess = limits.first_excess(
+        (len(terms), limits.MAX_POD_TERMS, "terms of pod affinity and topology spread"),
+        (len(whole.tolerations), limits.MAX_TOLERATIONS, "tolerations"),
+        (len(whole.ports), limits.MAX_HOST_PORTS, "host ports"),
+        (len(of_nodes), limits.MAX_LABEL_REQUIREMENTS, "terms of node affinity"),
+    ) or _excess_of([whole.node_selector, *of_nodes], terms)
+    if not excess:
+        return whole
+    # The pod may be bound all the same, and must go on keeping others away.
+    kept = whole.anti_affinity[: limits.MAX_POD_TERMS]
+    while _excess_of([], kept):
+        kept = kept[:-1]
+    return Constraints(ports=whole.ports, anti_affinity=kept, over_limit=excess)
+
+
+def _excess_of(selectors: Iterable[Selector], terms: Iterable[PodTerm | Spread]) -> str | None:
+    requirements = [requirement for selector in selectors for requirement in selector]
+    values = 0
+    for term in terms:
+        requirements += term.peers.selector + (term.peers.namespace_selector or ())
+        values += len(term.peers.namespaces)
+    values += sum([len(requirement.values) for requirement in requirements])
+    return limits.first_excess(
+        (len(requirements), limits.MAX_LABEL_REQUIREMENTS, "label requirements"),
+        (values, limits.MAX_LABEL_VALUES, "values in its selectors"),
     )
 
 
@@ -101,9 +136,9 @@ def _toleration(*fields: object) -> Toleration:
 
 
 def _host_ports(spec: Json) -> tuple[HostPort, ...]:
-    lasting = list(spec.get("containers") or ())
+    lasting = spec.get("containers") or ()
     if init := spec.get("initContainers"):
-        lasting += (container for container in init if container.get("restartPolicy") == "Always")
+        lasting = [*lasting, *(c for c in init if c.get("restartPolicy") == "Always")]
     ports = []
     for container in lasting:
         for port in container.get("ports") or ():
@@ -137,6 +172,15 @@ def _term_peers(term: Json, namespace: str, labels: Mapping[str, str]) -> Peers:
     namespace_selector = _label_selector(term.get("namespaceSelector"))
     default = (namespace,) if namespace_selector is None else ()
     return Peers(selector, tuple(term.get("namespaces") or default), namespace_selector)
+
+
+def _spreads(
+    raw: list[Json] | None, namespace: str, labels: Mapping[str, str]
+) -> tuple[Spread, ...]:
+    if not raw:
+        return ()
+    required = (rule for rule in raw if rule.get("whenUnsatisfiable") != "ScheduleAnyway")
+    return tuple(_spread(rule, namespace, labels) for rule in required)
 
 
 def _spread(raw: Json, namespace: str, labels: Mapping[str, str]) -> Spread:

@@ -1,6 +1,7 @@
-"""Lengths of time, as people write them in an annotation."""
+"""Timestamps, and lengths of time as people write them in an annotation."""
 
 import re
+from datetime import UTC, datetime
 from functools import lru_cache
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
@@ -19,3 +20,14 @@ def _seconds(text: str) -> float | None:
 def parse_duration(text: object) -> float | None:
     """Seconds, from `90s`, `45m`, `1h30m` or `2d`. None for all else: a bare 45 is ambiguous."""
     return _seconds(text.strip().lower()) if isinstance(text, str) and len(text) <= 64 else None
+
+
+def seconds_of(timestamp: object) -> float:
+    """Seconds since the epoch, or 0 for no timestamp. One without a zone is in UTC.
+
+    It may be a datetime, which is what YAML makes of an unquoted timestamp.
+    """
+    if not timestamp:
+        return 0.0
+    moment = datetime.fromisoformat(str(timestamp))
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

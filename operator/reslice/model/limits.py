@@ -1,4 +1,4 @@
-"""How large reslice's annotations may be.
+"""How large reslice's annotations may be, and how complex a pod.
 
 The API server refuses a write that takes all of a Node's annotations, keys included, past 256 KiB.
 Planner and agent cannot see each other's next write, so each keeps to a share of its own.
@@ -23,6 +23,23 @@ MAX_SHARING = 24 << 10
 MAX_ANNOTATION = STATUS_BYTES
 
 MAX_SHARED_RESOURCES = 64
+
+# Of one pod. The API server sets none of these, and each entry is judged against every node or pod.
+MAX_RESOURCES = 64
+MAX_POD_TERMS = 64
+MAX_LABEL_REQUIREMENTS = 256
+MAX_LABEL_VALUES = 10_000
+MAX_TOLERATIONS = 256
+MAX_HOST_PORTS = 256
+MAX_CLAIMS = 256
+
+
+def first_excess(*sizes: tuple[int, int, str]) -> str | None:
+    """Say which limit a pod is past. Each size is a count, its limit, and what is counted."""
+    for count, limit, things in sizes:
+        if count > limit:
+            return f"It has {count:,} {things}, and reslice plans for at most {limit:,}."
+    return None
 
 
 def stored_bytes(annotations: Mapping[str, str]) -> int:

@@ -1,8 +1,8 @@
 """The part of a Pod that decisions depend on."""
 
+import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import field
 from enum import IntEnum
 from functools import lru_cache
 
@@ -10,8 +10,8 @@ from pydantic import Field
 
 from reslice.model.assignments import Assignment, decode_assignment
 from reslice.model.constraints import Constraints, parse_constraints
-from reslice.model.durations import parse_duration
-from reslice.model.limits import MAX_NOMINATION
+from reslice.model.durations import parse_duration, seconds_of
+from reslice.model.limits import MAX_CLAIMS, MAX_NOMINATION, MAX_RESOURCES, first_excess
 from reslice.model.names import (
     ASSIGNMENT_ANNOTATION,
     DEFAULT_SCHEDULER,
@@ -25,8 +25,8 @@ from reslice.model.names import (
     SCHEDULER_NAMES,
 )
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
-from reslice.model.quantities import amounts
-from reslice.model.records import Json, Record
+from reslice.model.quantities import add_amounts, amounts
+from reslice.model.records import Json, Record, frozen_for_mypy
 from reslice.model.requests import MemoryRequest, decode_request
 from reslice.model.resizes import as_counted
 from reslice.model.selectors import labels_of
@@ -49,7 +49,7 @@ class Tenure(IntEnum):
     """It has opted in, and a controller replaces it."""
 
 
-@dataclass(frozen=True, slots=True)
+@frozen_for_mypy
 class Pod:
     namespace: str
     name: str
@@ -91,6 +91,8 @@ class Pod:
     may_preempt: bool = True
     leaves_at: float = 0
     """When the grace period of a terminating pod ends."""
+    over_limit: str | None = None
+    """Which of the limits on a pod's complexity it is past. No place is sought for such a pod."""
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
     is_pending: bool = field(init=False, compare=False)
@@ -104,9 +106,9 @@ class Pod:
             or self.finished
             or self.placeholder
         )
-        object.__setattr__(self, "key", f"{self.namespace}/{self.name}")
-        object.__setattr__(self, "is_pending", not out)
-        object.__setattr__(self, "waits_for_slices", bool(self.slices) and not out)
+        self.key = f"{self.namespace}/{self.name}"  # type: ignore[misc]
+        self.is_pending = not out  # type: ignore[misc]
+        self.waits_for_slices = bool(self.slices) and not out  # type: ignore[misc]
 
     @property
     def nominated_by_us(self) -> bool:
@@ -114,31 +116,40 @@ class Pod:
 
 
 def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> Pod:
-    """Also reads a pod typed by hand, which lacks all that the API server fills in."""
+    """Read a pod as served, or as typed by hand, without all that the API server fills in.
+
+    Most pods of a cluster lack most fields, so a helper runs only if its field is there.
+    """
     metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
     namespace, name = metadata.get("namespace") or "default", metadata["name"]
-    labels = labels_of(metadata)
-    requests, slices = _shared_requests(tuple(effective_request(as_counted(spec, status)).items()))
-    claims, ephemeral_claims = _claims(name, spec)
-    notes, gates = metadata.get("annotations") or {}, spec.get("schedulingGates") or ()
-    has_our_gate = {"name": GATE} in gates
-    wish = decode_request(notes.get(REQUEST_ANNOTATION))
-    wish = wish if wish and wish.is_true_to(requests) else None
-    duration = _duration(notes, spec) if slices else None
+    labels, notes = labels_of(metadata), metadata.get("annotations") or {}
+    requests, slices, has_devices = _shared_requests(
+        tuple(effective_request(as_counted(spec, status)).items())
+    )
+    constraints = parse_constraints(spec, namespace, labels)
+    claims, ephemeral_claims = _claims(name, spec) if "volumes" in spec else ((), ())
+    over_limit = constraints.over_limit
+    if len(requests) > MAX_RESOURCES or claims:
+        over_limit = over_limit or first_excess(
+            (len(requests) - 1, MAX_RESOURCES, "resources"),  # Without `pods`.
+            (len(claims), MAX_CLAIMS, "volume claims"),
+        )
+    gates = spec.get("schedulingGates") or ()
+    has_our_gate = bool(gates) and {"name": GATE} in gates
+    memory_request = _memory_request(notes, requests) if REQUEST_ANNOTATION in notes else None
     deleted = metadata.get("deletionTimestamp")
-    has_devices = bool(slices) or any("/" in resource for resource in requests)
     return Pod(
         namespace=namespace,
         name=name,
         uid=metadata.get("uid") or f"{namespace}/{name}",
-        created=_seconds(metadata.get("creationTimestamp")),
+        created=seconds_of(metadata.get("creationTimestamp")),
         priority=spec.get("priority") or 0,
         requests=requests,
         slices=slices,
-        constraints=parse_constraints(spec, namespace, labels),
+        constraints=constraints,
         node=spec.get("nodeName") or None,
         nominated_node=status.get("nominatedNodeName") or None,
-        nomination=_nomination(notes),
+        nomination=_nomination(notes) if NOMINATION_ANNOTATION in notes else _NEVER_NOMINATED,
         has_other_gate=len(gates) > has_our_gate,
         terminating=bool(deleted),
         finished=status.get("phase") in ("Succeeded", "Failed"),
@@ -151,14 +162,15 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
         claims=claims,
         ephemeral_claims=ephemeral_claims,
         has_our_gate=has_our_gate,
-        memory_request=wish,
-        assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if wish else None,
-        duration=duration,
-        started=(_seconds(status.get("startTime")) or None) if has_devices else None,
-        has_own_scheduler=has_own_scheduler(spec, scheduler_names),
-        tenure=_tenure(metadata, notes, spec) if slices else Tenure.FIXED,
+        memory_request=memory_request,
+        assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if memory_request else None,
+        duration=_duration(notes, spec) if slices else None,
+        started=(seconds_of(status.get("startTime")) or None) if has_devices else None,
+        has_own_scheduler="schedulerName" in spec and has_own_scheduler(spec, scheduler_names),
+        tenure=_tenure(metadata, notes, spec, over_limit) if slices else Tenure.FIXED,
         may_preempt=spec.get("preemptionPolicy") != "Never",
-        leaves_at=_seconds(deleted) if deleted else 0,
+        leaves_at=seconds_of(deleted) if deleted else 0,
+        over_limit=over_limit,
     )
 
 
@@ -177,64 +189,70 @@ def effective_request(spec: Json) -> dict[str, int]:
     peaks = []
     for container in spec.get("initContainers") or ():
         if container.get("restartPolicy") == "Always":
-            _add(total, _request(container))
+            add_amounts(total, _quantities(container))
         else:
-            peaks.append(_add(_request(container), total))
+            # Not a copy of the total: both it and the init containers can be thousands.
+            own = amounts(_quantities(container))
+            peaks += [(name, total.get(name, 0) + more) for name, more in own.items()]
     for container in spec.get("containers") or ():
-        _add(total, _request(container))
-    for peak in peaks:
-        total |= {name: amount for name, amount in peak.items() if amount > total.get(name, 0)}
+        add_amounts(total, _quantities(container))
+    for name, peak in peaks:
+        total[name] = max(total.get(name, 0), peak)
     if pod_level := spec.get("resources"):
         total |= amounts(pod_level.get("requests"))
     if overhead := spec.get("overhead"):
-        _add(total, amounts(overhead))
-    return {name: amount for name, amount in total.items() if amount > 0}
-
-
-def _request(container: Json) -> dict[str, int]:
-    resources = container.get("resources") or {}
-    return amounts((resources.get("limits") or {}) | (resources.get("requests") or {}))
-
-
-def _add(total: dict[str, int], more: Mapping[str, int]) -> dict[str, int]:
-    for name, amount in more.items():
-        total[name] = total.get(name, 0) + amount
+        add_amounts(total, overhead)
+    if total and min(total.values()) <= 0:
+        return {name: count for name, count in total.items() if count > 0}
     return total
+
+
+def _quantities(container: Json) -> Json:
+    resources = container.get("resources") or {}
+    limits, requests = resources.get("limits"), resources.get("requests")
+    return limits | requests if limits and requests else limits or requests or {}
 
 
 @lru_cache(maxsize=4096)
 def _shared_requests(
     request: tuple[tuple[str, int], ...],
-) -> tuple[Mapping[str, int], Mapping[str, int]]:
-    ordered = sorted(request)
-    slices = {profile: n for name, n in ordered if (profile := profile_of(name)) is not None}
-    if whole := dict(ordered).get(WHOLE_GPU):
-        slices[WHOLE_PROFILE] = whole
-    return {**dict(ordered), "pods": 1}, slices
+) -> tuple[Mapping[str, int], Mapping[str, int], bool]:
+    """`Pod.requests`, `Pod.slices`, and whether any resource is an extended one."""
+    requests, slices, has_devices = dict(sorted(request)), {}, False
+    for name in requests:
+        if "/" in name:
+            has_devices = True
+            if (profile := profile_of(name)) is not None:
+                slices[profile] = requests[name]
+    if WHOLE_GPU in requests:
+        slices[WHOLE_PROFILE] = requests[WHOLE_GPU]
+    requests["pods"] = 1
+    return requests, slices, has_devices
 
 
-def _seconds(timestamp: object) -> float:
-    """YAML turns an unquoted timestamp into a datetime."""
-    if not timestamp:
-        return 0.0
-    moment = datetime.fromisoformat(str(timestamp))
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+def _memory_request(notes: Mapping[str, str], requests: Mapping[str, int]) -> MemoryRequest | None:
+    noted = decode_request(notes[REQUEST_ANNOTATION])
+    return noted if noted and noted.is_true_to(requests) else None
 
 
 def _duration(notes: Mapping[str, str], spec: Json) -> float | None:
     """No pod outlives its deadline, whatever its hint says."""
-    known = parse_duration(notes.get(DURATION_ANNOTATION)), spec.get("activeDeadlineSeconds")
-    return min((float(seconds) for seconds in known if seconds), default=None)
+    hint = parse_duration(notes[DURATION_ANNOTATION]) if DURATION_ANNOTATION in notes else None
+    deadline = spec.get("activeDeadlineSeconds")
+    return min(float(deadline), hint or math.inf) if deadline else hint
 
 
-def _tenure(metadata: Json, notes: Mapping[str, str], spec: Json) -> Tenure:
-    """An eviction fails a pod that runs to completion, and its Job may have no retry left."""
+def _tenure(metadata: Json, notes: Mapping[str, str], spec: Json, over_limit: str | None) -> Tenure:
+    """A pod is movable only if its replacement would start, and would be given a place.
+
+    An eviction fails a pod that runs to completion, and its Job may have no retry left.
+    """
     controller = None
     for owner in metadata.get("ownerReferences") or ():
         controller = owner.get("kind") if owner.get("controller") else controller
     if controller in ("DaemonSet", "Node") or "kubernetes.io/config.mirror" in notes:
         return Tenure.FIXED
-    if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job"):
+    if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job") or over_limit:
         return Tenure.EVICTABLE
     return Tenure.MOVABLE if spec.get("restartPolicy", "Always") == "Always" else Tenure.EVICTABLE
 
@@ -248,14 +266,13 @@ def _is_unschedulable(status: Json) -> bool:
 
 def _claims(pod_name: str, spec: Json) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of all of a pod's claims, and of those of its ephemeral volumes."""
-    names: tuple[str, ...] = ()
-    ephemeral: tuple[str, ...] = ()
-    for volume in spec.get("volumes") or ():
+    names, ephemeral = [], []
+    for volume in spec["volumes"] or ():
         if source := volume.get("persistentVolumeClaim"):
-            names += (str(source["claimName"]),)
+            names.append(str(source["claimName"]))
         elif "ephemeral" in volume:
-            ephemeral += (f"{pod_name}-{volume['name']}",)
-    return names + ephemeral, ephemeral
+            ephemeral.append(f"{pod_name}-{volume['name']}")
+    return (*names, *ephemeral), tuple(ephemeral)
 
 
 _NEVER_NOMINATED = Nomination()

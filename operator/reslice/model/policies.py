@@ -1,13 +1,13 @@
 """PartitionPolicy. The CRD is generated from these classes, docstrings included."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from reslice.model.durations import seconds_of
 from reslice.model.hardware import MAX_GPUS
 from reslice.model.profiles import PROFILE_PATTERN, checked_profile
 from reslice.model.records import Json, Record
@@ -167,7 +167,7 @@ class Policy:
 
 def name_and_creation(raw: Json) -> tuple[str, float]:
     metadata = raw["metadata"]
-    return metadata["name"], datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+    return metadata["name"], seconds_of(metadata["creationTimestamp"])
 
 
 def parse_policy(raw: Json) -> Policy:

@@ -11,6 +11,7 @@ class Reason(StrEnum):
     NODE_UNAVAILABLE = "NodeUnavailable"
     NODE_FILTERED = "NodeFiltered"
     TOO_LARGE = "TooLarge"
+    TOO_COMPLEX = "TooComplex"
     MIG_OFF = "MigOff"
     GEOMETRY_INVALID = "GeometryInvalid"
     GEOMETRY_FORBIDS = "GeometryForbids"

@@ -11,14 +11,12 @@ from reslice.model.records import Json
 
 _UNITS = {"cpu": "m", "memory": ""}
 """The resources that can be resized, each with the suffix of its amounts."""
+_STATUSES = (("containers", "containerStatuses"), ("initContainers", "initContainerStatuses"))
 
 
 def as_counted(spec: Json, status: Json) -> Json:
     """The pod's spec, with each request for CPU and memory as the scheduler counts it."""
-    for kind, key in (
-        ("containers", "containerStatuses"),
-        ("initContainers", "initContainerStatuses"),
-    ):
+    for kind, key in _STATUSES:
         if reports := status.get(key):
             by_name = {report.get("name"): report for report in reports if "resources" in report}
             counted = [_container(c, kind, by_name, status) for c in spec.get(kind) or ()]

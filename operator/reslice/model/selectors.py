@@ -49,18 +49,19 @@ def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
 def selector_from(
     labels: Mapping[str, str] | None = None, expressions: Iterable[Json] | None = None
 ) -> Selector:
-    return (
-        *(Requirement(key, "In", (str(value),)) for key, value in sorted((labels or {}).items())),
-        *(
-            Requirement(e["key"], e["operator"], tuple(map(str, e.get("values") or ())))
-            for e in expressions or ()
-        ),
-    )
+    requirements = []
+    for key, value in sorted(labels.items()) if labels else ():
+        requirements.append(Requirement(key, "In", (str(value),)))
+    for expression in expressions or ():
+        values = tuple(map(str, expression.get("values") or ()))
+        requirements.append(Requirement(expression["key"], expression["operator"], values))
+    return tuple(requirements)
 
 
 def labels_of(metadata: Json) -> dict[str, str]:
     """In a file typed by hand, a value may be a number."""
-    return {key: str(value) for key, value in (metadata.get("labels") or {}).items()}
+    labels = metadata.get("labels")
+    return {key: str(value) for key, value in labels.items()} if labels else {}
 
 
 class NodeTerm(NamedTuple):

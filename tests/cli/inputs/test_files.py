@@ -166,6 +166,19 @@ BROKEN = {
         yaml.safe_dump(sharing(replicas=2, resourceName="kubernetes.io/gpu")),
         "resourceName: must not be in kubernetes.io",
     ),
+    "empty quantity": (YAML.replace("3g.40gb: 1", "3g.40gb:"), "500m or 4Gi, not null"),
+    "no such day": (
+        yaml.safe_dump(pod("p", metadata={"creationTimestamp": "2025-02-30T00:00:00Z"})),
+        "metadata.creationTimestamp should be a time such as",
+    ),
+    "misspelt effect": (
+        yaml.safe_dump(NODE | {"spec": {"taints": [{"key": "a", "effect": "Never"}]}}),
+        "taints[0].effect should be 'NoSchedule', 'PreferNoSchedule' or 'NoExecute', not 'Never'",
+    ),
+    "null where a field is required": (
+        yaml.safe_dump(POD | {"spec": {"containers": None}}),
+        "Pod team/train: spec.containers is missing",
+    ),
     "bad quantity": (
         YAML.replace("3g.40gb: 1", "3g.40gb: -1"),
         "Pod team/train: spec.containers[0].resources.limits.nvidia.com/mig-3g.40gb should be",

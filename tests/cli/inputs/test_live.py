@@ -6,7 +6,7 @@ import socket
 import pytest
 import yaml
 
-from reslice.cli.inputs.loading import load
+from reslice.cli.inputs.cluster import load
 from reslice.sandbox import deployment
 from reslice.sandbox.controlplane import control_plane
 from reslice.sandbox.observer import slice_pod

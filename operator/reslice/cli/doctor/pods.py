@@ -6,7 +6,7 @@ from reslice.agent.deviceplugin.other_plugins import looks_like_gpu_plugin
 from reslice.cli.doctor.facts import MPS_CAPABLE, OUR_ROLES, REQUIRED, Daemon, Unplaced, Workloads
 from reslice.cli.importing.places import of_container, program_of
 from reslice.cli.importing.settings import in_force
-from reslice.cli.inputs.troubles import PodStatus
+from reslice.cli.inputs.pod_status import PodStatus
 from reslice.model.constraints import parse_constraints
 from reslice.model.names import GATE, NAMESPACE, PLACEHOLDER_LABEL
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
@@ -111,7 +111,7 @@ def _daemon(role: str, pod: Json) -> Daemon:
 
 
 def _trouble(status: PodStatus) -> str:
-    if cause := status.trouble():
+    if cause := status.problem():
         return cause
     if status.phase != "Running":
         return "its containers have not been started"

@@ -30,7 +30,7 @@ def command(
 ) -> None:
     """Tell why a pod waits, node by node, and what would let it run."""
     from reslice.cli.explain.answers import answer_for, answer_json, find_pod, show_answer
-    from reslice.cli.inputs.loading import load
+    from reslice.cli.inputs.cluster import load
     from reslice.planning.collector import collector_paused
     from reslice.planning.plan import plan
 

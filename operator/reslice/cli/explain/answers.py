@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from reslice.cli.errors import InputError
 from reslice.cli.inputs.cluster import Cluster
+from reslice.cli.inputs.pod_status import problem_in
 from reslice.cli.rendering.plans import (
     NO_BUDGETS,
     show_notes,
@@ -99,9 +100,10 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
 
 
 def _ending(pod: Pod, cluster: Cluster) -> str:
-    if pod.key not in cluster.failed:
+    status = cluster.statuses[pod.key]
+    if status.get("phase") != "Failed":
         return "It has finished, and needs no slice."
-    cause = cluster.troubles.get(pod.key, "its status does not say why")
+    cause = problem_in(status) or "its status does not say why"
     return f"It has failed, and will not be started again: {cause}."
 
 
@@ -120,8 +122,9 @@ def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
         message = f"It does not wait: it is on node {name}."
     else:
         message = f"It is bound to node {name}, whose kubelet has yet to admit it."
-    if trouble := cluster.troubles.get(pod.key):
-        message += f" But {trouble}."
+    has_devices = any("/" in resource for resource in pod.requests)
+    if has_devices and (problem := problem_in(cluster.statuses[pod.key])):
+        message += f" But {problem}."
     return Answer(pod, "Bound", message, name, slices)
 
 

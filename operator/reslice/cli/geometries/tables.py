@@ -10,7 +10,7 @@ import typer
 
 from reslice.cli.errors import InputError, warn
 from reslice.cli.inputs.files import files_in, objects_in, opened, texts_in
-from reslice.cli.inputs.shapes import checked
+from reslice.cli.inputs.validation import ConfigMap, checked
 from reslice.cli.rendering.objects import as_yaml
 from reslice.cli.rendering.screen import Screen
 from reslice.model.annotations import Status
@@ -52,7 +52,7 @@ def read_tables(paths: Iterable[Path]) -> dict[str, str]:
 def _in_configmaps(text: str) -> dict[str, str]:
     """A lone ConfigMap of another name is taken too: it may be nos's."""
     found = [
-        checked("ConfigMap", raw)
+        checked(ConfigMap, raw)
         for raw in objects_in(io.StringIO(text))
         if raw["kind"].lower() == "configmap"
     ]

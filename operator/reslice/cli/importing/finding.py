@@ -9,7 +9,7 @@ from reslice.cli.importing import parted, places, plugin
 from reslice.cli.importing.settings import Setting, in_force, is_the_plugins, notes_on
 from reslice.cli.inputs.files import texts_in
 from reslice.cli.inputs.parsers import YamlParser
-from reslice.cli.inputs.shapes import checked
+from reslice.cli.inputs.validation import ConfigMap, Node, checked
 from reslice.cli.rendering.objects import yaml_text
 from reslice.model.records import Json, cause_of
 from reslice.model.tables import Table, parse_table
@@ -116,7 +116,7 @@ class Findings:
         elif _is_early_table(value):
             self._table([{"models": [m], "allowedGeometries": g} for m, g in value.items()])
         elif value.get("kind") == "Node":
-            metadata = checked("Node", value)["metadata"]
+            metadata = checked(Node, value)["metadata"]
             self.nodes[metadata.get("name", "")] = metadata.get("labels", {})
         elif value.get("kind") in _QUOTAS:
             self.notes.append("Not carried over: nos's elastic quotas. Kueue can take their place.")
@@ -137,7 +137,7 @@ class Findings:
 
     def _wrapper(self, value: Json, key: str, depth: int) -> None:
         if value.get("kind") == "ConfigMap":
-            value = texts_in(checked("ConfigMap", value | {"metadata": {}}))
+            value = texts_in(checked(ConfigMap, value | {"metadata": {}}))
         else:
             self._settings(value, key)
         for name, inner in value.items():

@@ -1,10 +1,14 @@
 """The snapshot that the commands plan on, with what had to be assumed for it."""
 
-from collections.abc import Iterable, Mapping, Set
+import gc
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from reslice.cli.inputs.admission import admission
 from reslice.cli.inputs.estimated_shares import with_tallies
+from reslice.cli.inputs.files import files_in, name_of, objects_in, opened
 from reslice.cli.inputs.inventory import Inventory
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.estimates import estimate
@@ -16,6 +20,7 @@ from reslice.model.records import Json
 from reslice.model.sharing import Sharing, may_wait_for_devices
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed
+from reslice.planning.collector import collector_paused
 from reslice.planning.snapshot import Snapshot
 
 ASSUMED_POLICY = "(assumed)"
@@ -37,9 +42,50 @@ class Cluster:
     """Otherwise there may be PodDisruptionBudgets that were not read."""
     refusals: Mapping[str, str]
     """By key, why the webhook would refuse a typed pod."""
-    failed: Set[str]
-    troubles: Mapping[str, str]
-    """By key, why a pod has failed, or why a bound one with devices does not run."""
+    statuses: Mapping[str, Json]
+    """By key, the whole status of the pods that were asked for by name."""
+
+
+def load(
+    files: Sequence[Path] | None,
+    kubeconfig: Path | None,
+    context: str | None,
+    mig_mode: str,
+    pod_name: str | None = None,
+) -> Cluster:
+    """Read saved files, or else the live cluster.
+
+    `mig_mode` is that of the policy to assume. Pods named `pod_name` are read even if finished.
+    """
+    with collector_paused():
+        inventory = _saved(files, pod_name) if files else _live(kubeconfig, context, pod_name)
+        cluster = cluster_of(inventory, MigMode(mig_mode), None if files else time.time())
+        gc.freeze()  # Or the next collection would walk all that was read.
+    return cluster
+
+
+def _saved(files: Sequence[Path], pod_name: str | None) -> Inventory:
+    inventory = Inventory(pod_name)
+    for path in files_in(files):
+        with opened(path) as text:
+            source = name_of(path)
+            for raw in objects_in(text):
+                inventory.add(raw, source)
+    return inventory
+
+
+def _live(kubeconfig: Path | None, context: str | None, pod_name: str | None) -> Inventory:
+    # Not at the top: the client is slow to import, and files do without it.
+    import asyncio
+
+    from reslice.cli.inputs.connection import connected
+    from reslice.cli.inputs.live import WITHOUT_CLUSTER, read_cluster
+
+    async def read() -> Inventory:
+        async with connected(kubeconfig, context, WITHOUT_CLUSTER) as connection:
+            return await read_cluster(connection, pod_name)
+
+    return asyncio.run(read())
 
 
 def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None) -> Cluster:
@@ -79,8 +125,7 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
         tuple(warnings),
         knows_budgets,
         admitted.refusals,
-        inventory.failed,
-        inventory.troubles,
+        inventory.statuses,
     )
 
 
@@ -101,7 +146,8 @@ def _pods(
             named = tuple(name for name in pod.claims if name not in pod.ephemeral_claims)
             pod = pods[key] = replace(pod, claims=named, ephemeral_claims=())
         if may_wait_for_devices(pod):
-            pod = pods[key] = replace(pod, unschedulable=True, created=pod.created or now)
+            if not (pod.unschedulable and pod.created):
+                pod = pods[key] = replace(pod, unschedulable=True, created=pod.created or now)
         elif not pod.slices:
             continue
         if (name := inventory.class_names.get(key)) is None:

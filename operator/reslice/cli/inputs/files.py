@@ -70,8 +70,12 @@ def objects_in(text: TextIO) -> Iterator[Json]:
     parser = JsonParser(start, text) if _JSON.match(start) else YamlParser(start + text.read())
     empty = True
     for document in parser:
-        if document is not None:
-            empty = False
+        if document is None:
+            continue
+        empty = False
+        if isinstance(document, dict) and not _is_list(document):
+            yield document
+        else:
             yield from _unpacked(document)
     if empty:
         raise InputError(f"the file is empty; {_SAVE}")

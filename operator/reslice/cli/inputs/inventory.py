@@ -1,56 +1,73 @@
-"""A cluster's objects, as the small values that decisions read."""
+"""Collects a cluster's objects, checked and completed as by the API server."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
+from reslice.cli.errors import InputError
+from reslice.cli.inputs import validation
+from reslice.cli.inputs.validation import checked, unknown_fields
 from reslice.model.budgets import BUDGET_KIND, parse_budget
-from reslice.model.names import GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
+from reslice.model.durations import seconds_of
+from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import parse_node
-from reslice.model.pods import parse_pod
-from reslice.model.policies import parse_policy
-from reslice.model.records import Json
-from reslice.model.sharing import parse_sharing
+from reslice.model.pods import Pod, parse_pod
+from reslice.model.policies import PolicySpec, parse_policy
+from reslice.model.records import Json, Record, cause_of
+from reslice.model.requests import OWN_PREFIX, VOLCANO_PREFIX
+from reslice.model.sharing import SharingSpec, parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_storage_class, parse_volume
-from reslice.model.tables import files_of, parse_table
+from reslice.model.tables import Table, files_of, parse_table
+from reslice.model.text import listed
+from reslice.planning.sharing.demand import untranslated
 
-UNDATED = "1970-01-01T00:00:00+00:00"
+UNDATED = "1970-01-01T00:00:00Z"
+
+_SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}
+_GPU_PREFIXES = ("nvidia.com/", OWN_PREFIX, VOLCANO_PREFIX)
+_WORKLOADS = ("CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet")
 
 
 @dataclass(frozen=True, slots=True)
 class Kind:
     name: str
+    schema: type
     parse: Callable[[Json], Any]
     group: str = ""
     namespace: str = ""
     """The default, for a kind that has namespaces."""
 
 
+def _parse_configmap(raw: Json) -> Table:
+    return parse_table(files_of(raw))
+
+
 KINDS = {
     kind.name.lower(): kind
     for kind in (
-        Kind("Node", parse_node),
-        Kind("Pod", parse_pod, namespace="default"),
-        Kind(POLICY_KIND, parse_policy, GROUP),
-        Kind(SHARING_KIND, parse_sharing, GROUP),
-        Kind("ConfigMap", lambda raw: parse_table(files_of(raw)), namespace=NAMESPACE),
-        Kind("PriorityClass", dict, "scheduling.k8s.io"),
-        Kind("Namespace", parse_namespace),
-        Kind("PersistentVolumeClaim", parse_claim, namespace="default"),
-        Kind("PersistentVolume", parse_volume),
-        Kind("StorageClass", parse_storage_class, "storage.k8s.io"),
-        Kind(BUDGET_KIND, parse_budget, "policy", "default"),
+        Kind("Node", validation.Node, parse_node),
+        Kind("Pod", validation.Pod, parse_pod, namespace="default"),
+        Kind(POLICY_KIND, validation.PartitionPolicy, parse_policy, GROUP),
+        Kind(SHARING_KIND, validation.SharingPolicy, parse_sharing, GROUP),
+        Kind("ConfigMap", validation.ConfigMap, _parse_configmap, namespace=NAMESPACE),
+        Kind("PriorityClass", validation.PriorityClass, dict, "scheduling.k8s.io"),
+        Kind("Namespace", validation.Object, parse_namespace),
+        Kind("PersistentVolumeClaim", validation.PersistentVolumeClaim, parse_claim, "", "default"),
+        Kind("PersistentVolume", validation.PersistentVolume, parse_volume),
+        Kind("StorageClass", validation.StorageClass, parse_storage_class, "storage.k8s.io"),
+        Kind(BUDGET_KIND, validation.PodDisruptionBudget, parse_budget, "policy", "default"),
     )
 }
 """By name, in lower case."""
 
 
 class Inventory:
-    """Keeps only our small value for each object: a large cluster's JSON would not fit."""
+    """Keeps only the model's small value for each object: a large cluster's JSON would not fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, pod_name: str | None = None) -> None:
         self.warnings: list[str] = []
         self.has_all_budgets = False
         self.listed: set[str] = set()
@@ -58,18 +75,31 @@ class Inventory:
         self.values: dict[str, dict[str, Any]] = {kind.name: {} for kind in KINDS.values()}
         """By kind and key."""
         self.class_names: dict[str, str] = {}
-        """The PriorityClass of each pod that states no priority."""
+        """The PriorityClass of each pod that waits or holds slices, and states no priority."""
         self.workloads: Counter[str] = Counter()
         """By kind, the typed Jobs and the like that ask for GPUs, and were skipped."""
         self.unadmitted: dict[str, Json] = {}
         """The typed pods that the webhook would translate."""
-        self.failed: set[str] = set()
-        self.troubles: dict[str, str] = {}
-        """By key, why a pod has failed, or why a bound one with devices does not run."""
-        self.times = {UNDATED}
+        self.statuses: dict[str, Json] = {}
+        """By key, the whole status of each pod named `pod_name`."""
+        self._pod_name = pod_name
+        self._sources: dict[str, dict[str, str]] = {kind.name: {} for kind in KINDS.values()}
+        self._uids: set[str] = set()
+        self._times = {UNDATED}
+
+    def add(self, raw: Json, source: str) -> None:
+        """Take in one object of any kind. `source` names its file."""
+        kind = _kind_of(raw["kind"], str(raw.get("apiVersion")))
+        if kind is None:
+            self._skip(raw)
+        elif kind.name != "ConfigMap" or self._is_table(raw):
+            try:
+                self._add(kind, checked(kind.schema, raw), source)
+            except ValueError as error:
+                raise InputError(f"{kind.name} {_name_in(raw)}: {cause_of(error)}") from None
 
     def adopt(self, kind: str, values: Iterable[Any]) -> None:
-        """All of a kind, as its `parse` has made them of the API server's objects."""
+        """Take in all objects of a kind, which its `parse` has already read."""
         self.values[kind] = {
             value.name if kind == "Node" else str(number): value
             for number, value in enumerate(values)
@@ -83,7 +113,97 @@ class Inventory:
         return self.all(kind) if self.values[kind] or kind in self.listed else None
 
     def newest_time(self) -> float:
-        return max(datetime.fromisoformat(time).timestamp() for time in self.times)
+        """The latest time in any object, but `deletionTimestamp`, which lies in the future."""
+        return max(map(seconds_of, self._times))
 
     def note_forbidden(self, path: str) -> None:
         self.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
+
+    def _skip(self, raw: Json) -> None:
+        if raw["kind"] in _WORKLOADS and any(p in str(raw.get("spec")) for p in _GPU_PREFIXES):
+            self.workloads[raw["kind"]] += not raw.get("status")
+        with suppress(ValueError):
+            event = checked(validation.Event, raw)
+            self._times.add(event["metadata"].get("creationTimestamp", UNDATED))
+            self._times.add(event.get("lastTimestamp", UNDATED))
+
+    def _is_table(self, raw: Json) -> bool:
+        name = _name_in(raw)
+        if name in (GEOMETRY_CONFIGMAP, f"{NAMESPACE}/{GEOMETRY_CONFIGMAP}"):
+            return True
+        if name.endswith(f"/{GEOMETRY_CONFIGMAP}"):
+            self.warnings.append(f"ConfigMap {name} is ignored: it belongs in {NAMESPACE}.")
+        return False
+
+    def _add(self, kind: Kind, raw: Json, source: str) -> None:
+        key, sources = self._complete_metadata(kind, raw["metadata"]), self._sources[kind.name]
+        if key in sources:
+            raise ValueError(f"it appears twice, first in {sources[key]}")
+        if kind.name in ("Pod", "Node") and "status" in raw:
+            for condition in raw["status"].get("conditions", ()):
+                self._times.add(condition.get("lastHeartbeatTime", UNDATED))
+                self._times.add(condition.get("lastTransitionTime", UNDATED))
+        if kind.name == "Pod":
+            value = self._parse_pod(key, raw)
+        else:
+            value = self._parse_policy(kind, key, raw) if kind.name in _SPECS else kind.parse(raw)
+        self.values[kind.name][key], sources[key] = value, source
+
+    def _parse_pod(self, key: str, raw: Json) -> Pod:
+        spec, status = raw["spec"], raw.setdefault("status", {})
+        if "startTime" in status:
+            self._times.add(status["startTime"])
+        # Only a pod that says it is Pending may still be waiting for the kubelet.
+        elif spec.get("nodeName") and status.get("phase") != "Pending":
+            status["startTime"] = raw["metadata"]["creationTimestamp"]
+        pod = parse_pod(raw)
+        if "priority" not in spec and (pod.slices or pod.is_pending):
+            self.class_names[key] = spec.get("priorityClassName", "")
+        if pod.name == self._pod_name:
+            self.statuses[key] = status
+        # A pod with a UID of its own has been stored, and the webhook will not see it again.
+        if pod.uid == key and untranslated(pod) and not pod.has_own_scheduler:
+            self.unadmitted[key] = raw
+        return pod
+
+    def _parse_policy(self, kind: Kind, key: str, raw: Json) -> Any:
+        """Name unknown fields in an error too: one that is misspelt is why another is missing."""
+        fields = listed(unknown_fields(_SPECS[kind.name], raw.get("spec", {})))
+        remark = fields and f"this release does not know {fields}"
+        try:
+            policy = kind.parse(raw)
+        except ValueError as error:
+            raise ValueError("; ".join(filter(None, (cause_of(error), remark)))) from None
+        if remark:
+            self.warnings.append(f"Policy {key}: {remark}.")
+        return policy
+
+    def _complete_metadata(self, kind: Kind, metadata: Json) -> str:
+        """Fill in what the API server would have, and return the object's key."""
+        if "name" not in metadata:
+            if "generateName" not in metadata:
+                raise ValueError("metadata.name is missing")
+            metadata["name"] = f"{metadata['generateName']}{len(self.values[kind.name]) + 1}"
+        key: str = metadata["name"]
+        if kind.namespace:
+            metadata["namespace"] = metadata.get("namespace") or kind.namespace
+            key = f"{metadata['namespace']}/{key}"
+        # A pod that was copied and renamed in an editor still has the original's UID.
+        if not metadata.get("uid") or metadata["uid"] in self._uids:
+            metadata["uid"] = key
+        self._uids.add(metadata["uid"])
+        self._times.add(metadata.setdefault("creationTimestamp", UNDATED))
+        return key
+
+
+@lru_cache(maxsize=256)
+def _kind_of(name: str, api_version: str) -> Kind | None:
+    """The group matters: Longhorn and Calico also have a kind named Node."""
+    kind = KINDS.get(name.lower())
+    return kind if kind and api_version.rpartition("/")[0] in ("", kind.group) else None
+
+
+def _name_in(raw: Json) -> str:
+    metadata = raw.get("metadata")
+    parts = map(metadata.get, ("namespace", "name")) if isinstance(metadata, dict) else ()
+    return "/".join(part[:253] for part in parts if part and isinstance(part, str)) or "(unnamed)"

@@ -6,7 +6,6 @@ from kubernetes.aio import client
 
 from reslice.cli.errors import ClusterError, InputError
 from reslice.cli.inputs.connection import refusal
-from reslice.cli.inputs.intake import Intake
 from reslice.cli.inputs.inventory import Inventory
 from reslice.kube.api import (
     BUDGETS,
@@ -44,39 +43,39 @@ RIGHTS = "list nodes, and pods in all namespaces"
 
 async def read_cluster(connection: client.ApiClient, pod_name: str | None = None) -> Inventory:
     """Finished pods are left out, except those named `pod_name`."""
-    api, intake = Api(connection), Intake()
+    api, inventory = Api(connection), Inventory(pod_name)
     try:
-        await _read(api, intake, "Node", NODES)
-        await _read(api, intake, "Pod", PODS, fieldSelector=UNFINISHED)
+        await _read(api, inventory, "Node", NODES)
+        await _read(api, inventory, "Pod", PODS, fieldSelector=UNFINISHED)
         for phase in ("Succeeded", "Failed") if pod_name else ():
             selector = f"metadata.name={pod_name},status.phase={phase}"
             with ignoring(HTTPStatus.BAD_REQUEST):
-                await _read(api, intake, "Pod", PODS, fieldSelector=selector)
+                await _read(api, inventory, "Pod", PODS, fieldSelector=selector)
         for kind, path in OPTIONAL.items():
-            await _read_if_allowed(api, intake, kind, path)
+            await _read_if_allowed(api, inventory, kind, path)
         with ignoring(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
-            await _read(api, intake, BUDGET_KIND, BUDGETS)
-            intake.inventory.has_all_budgets = True
+            await _read(api, inventory, BUDGET_KIND, BUDGETS)
+            inventory.has_all_budgets = True
     except ApiError as error:
         raise ClusterError(refusal(error, connection.configuration.host, RIGHTS)) from None
-    return intake.inventory
+    return inventory
 
 
-async def _read(api: Api, intake: Intake, kind: str, path: str, **query: object) -> None:
+async def _read(api: Api, inventory: Inventory, kind: str, path: str, **query: object) -> None:
     async for page in api.pages(path, **query):
         for raw in page.get("items", [page]):
             try:
-                intake.add(raw | {"kind": kind}, "the cluster")
+                inventory.add(raw | {"kind": kind}, "the cluster")
             except InputError as error:
-                intake.inventory.warnings.append(f"Ignored {error}.")
+                inventory.warnings.append(f"Ignored {error}.")
 
 
-async def _read_if_allowed(api: Api, intake: Intake, kind: str, path: str) -> None:
+async def _read_if_allowed(api: Api, inventory: Inventory, kind: str, path: str) -> None:
     try:
         with ignoring(HTTPStatus.NOT_FOUND):
-            await _read(api, intake, kind, path)
-            intake.inventory.listed.add(kind)
+            await _read(api, inventory, kind, path)
+            inventory.listed.add(kind)
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        intake.inventory.note_forbidden(path)
+        inventory.note_forbidden(path)

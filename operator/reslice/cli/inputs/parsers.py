@@ -27,6 +27,7 @@ ALIAS_FACTOR = 20
 _LOOKAHEAD = MAX_OBJECT_MIB << 20
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 _SPACE = re.compile(r"\s*")
+_BEFORE_OBJECT = re.compile(r",\s*(?=\{)")
 _SEPARATORS = re.compile(r"(?:\s|---|\ufeff)*+")
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 _NO_BREAK = "found a no-break space, as from a web page, where YAML needs a plain one"
@@ -67,14 +68,24 @@ class JsonParser:
             self._expect(":")
             if self._peek() == "[" and key == "items":
                 document[key] = []
-                for _ in self._members("]"):
-                    if with_kind(item := self._value(), document):
+                for item in self._items():
+                    if with_kind(item, document):
                         yield item
                     else:
                         document[key].append(item)
             else:
                 document[key] = self._value()
         return document
+
+    def _items(self) -> Iterator[Any]:
+        """The values of an array. The inner loop is a short cut for objects within the buffer."""
+        for _ in self._members("]"):
+            yield self._value()
+            while len(self._text) - self._at >= _LOOKAHEAD or self._ended:
+                if not (comma := _BEFORE_OBJECT.match(self._text, self._at)):
+                    break
+                self._at = comma.end()
+                yield self._value()
 
     def _members(self, closer: str) -> Iterator[None]:
         """Step into brackets, and pause before each member."""

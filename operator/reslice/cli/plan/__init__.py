@@ -23,7 +23,7 @@ def command(
     context: Context = None,
 ) -> None:
     """Show what would be carved or evicted. Reads the cluster or files, and changes nothing."""
-    from reslice.cli.inputs.loading import load
+    from reslice.cli.inputs.cluster import load
     from reslice.cli.plan.report import plan_json, show_plan
     from reslice.cli.rendering.plans import narrowed
     from reslice.planning.collector import collector_paused

@@ -52,7 +52,7 @@ def command(
     context: Context = None,
 ) -> None:
     """Show the GPUs, who holds them and who waits."""
-    from reslice.cli.inputs.loading import load
+    from reslice.cli.inputs.cluster import load
     from reslice.cli.status.facts import Question, overview_of
     from reslice.cli.status.showing import show
     from reslice.planning.collector import collector_paused

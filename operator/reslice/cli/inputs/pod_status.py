@@ -47,7 +47,7 @@ class _Container(Record):
     state: _State = _State()
     last_state: _State = _State()
 
-    def trouble(self) -> str | None:
+    def problem(self) -> str | None:
         waiting, ended, last = self.state.waiting, self.state.terminated, self.last_state.terminated
         if ended:
             return f"ended with {ended}" if ended.exit_code else None
@@ -81,7 +81,7 @@ class PodStatus(_Cause):
     def containers(self) -> tuple[_Container, ...]:
         return *self.init_container_statuses, *self.container_statuses
 
-    def trouble(self) -> str | None:
+    def problem(self) -> str | None:
         """The first cause. Containers that are killed with their pod only show its effect."""
         return next((printable(cause, 600) for cause in self._causes() if cause), None)
 
@@ -104,13 +104,13 @@ class PodStatus(_Cause):
             if key in (("DisruptionTarget", "True"), ("PodScheduled", "False")):
                 yield str(condition)
         for container in self.containers:
-            if trouble := container.trouble():
-                yield f"container {container.name} {trouble}"
+            if problem := container.problem():
+                yield f"container {container.name} {problem}"
 
 
-def trouble_of(status: Json) -> str | None:
+def problem_in(status: Json) -> str | None:
     """None if the status names no cause, or was mistyped."""
     try:
-        return PodStatus.model_validate(status).trouble()
+        return PodStatus.model_validate(status).problem()
     except ValidationError:
         return None
