@@ -8,7 +8,7 @@ from reslice.agent.state.usage import Grant, Holding
 from reslice.model.hardware import Gpu
 from reslice.model.pods import parse_pod
 from tests.agent.deviceplugin.choosing.test_calls import raw_pod
-from tests.agent.deviceplugin.choosing.test_packing import rule
+from tests.agent.deviceplugin.choosing.test_plain_shares import rule
 from tests.agent.deviceplugin.choosing.test_steering import GPUS
 from tests.agent.state.test_usage import GPU, pod
 from tests.support.assigning import ask

@@ -150,6 +150,18 @@ def test_one_node_must_serve_all_containers():
     assert sized(cluster, {MEMORY: "8Gi"}, {MEMORY: "8Gi"}) == "1 mig-1g.10gb, 1 mig-1g.10gb"
 
 
+def test_containers_that_fit_only_largest_first_are_admitted():
+    cluster = catalogue(sharing(replicas=4), whole("a", 2))
+    limits = [{V_COUNT: 1, V_PERCENT: percent} for percent in (30, 30, 70, 70)]
+    assert sized(cluster, *limits) == ", ".join(["1 gpu.shared"] * 4)
+
+
+def test_more_containers_than_volcano_allows_sharers_are_refused():
+    cluster = catalogue(sharing(shareMiB=1024), whole("a"))
+    assert sized(cluster, *[{V_MEMORY: 1}] * 10)
+    assert "no one node holds all containers" in refusal(cluster, *[{V_MEMORY: 1}] * 11)
+
+
 @pytest.mark.parametrize(
     ("limits", "becomes", "mib"),
     [

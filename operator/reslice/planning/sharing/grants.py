@@ -288,9 +288,12 @@ def count_assignments(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: ShareP
     """Counts the memory and cores of the bound pods, and their shares where the agent has not."""
     if not pool.kinds:
         return ShareFit(gpus, pool)
-    bound = [pod for pod in bound if pod.memory_request]
-    grants = [grant for pod in bound for grant in assigned_grants(pod, node, pool)]
-    grants += _unrecorded(node, bound, gpus, pool)
+    grants: list[ShareGrant] = []
+    for pod in bound:
+        if assigned_devices(pod, node):
+            grants += assigned_grants(pod, node, pool)
+        else:
+            grants += _unassigned_grants(pod, node, gpus, pool)
     pool, uncounted = pool.with_loads(grants), []
     for place in dict.fromkeys(grant.place for grant in grants):
         device, gpu = pool.device(place), gpus.get(place.gpu)
@@ -300,28 +303,19 @@ def count_assignments(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: ShareP
     return ShareFit(gpus, pool).plus(Allocation(tuple(uncounted)))._replace(grants=())
 
 
-def _unrecorded(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: SharePool) -> list[ShareGrant]:
-    """A pod that was bound without an assignment counts on each device that it may have."""
-    unassigned = [pod for pod in bound if not assigned_devices(pod, node)]
-    if not unassigned:
-        return []
-    unexplained = Counter({place: d.total - d.free for place, d in pool.in_use.items()})
-    for pod in (pod for pod in bound if pod.admitted):
-        for grant in assigned_grants(pod, node, pool):
-            unexplained[grant.place] -= grant.shares
-    grants = []
-    for pod in unassigned:
-        containers = pod.memory_request.containers if pod.memory_request else ()
-        for each in containers:
-            places = list(filter(pool.is_shared, _existing(gpus, pool, kind_of(each.resource))))
-            used = [p for p in places if pod.admitted and unexplained[p] >= each.shares]
-            held = [
-                p for p in used if node.status.holders.get(p.gpu, {}).get(p.instance) == pod.key
-            ]
-            if len(containers) == 1 and len(held) == each.count:
-                used = held
-            # Where it is a guess, the shares must not pass for this pod's: they may be plain ones.
-            shares = each.shares if len(used) == each.count else 0
-            places = used if len(used) >= each.count else places
-            grants += [grant_for(each, p, pool.device(p))._replace(shares=shares) for p in places]
-    return grants
+def _unassigned_grants(pod: Pod, node: Node, gpus: Gpus, pool: SharePool) -> Iterator[ShareGrant]:
+    """Counts a pod that was bound without an assignment on each device that it may have."""
+    containers = pod.memory_request.containers if pod.memory_request else ()
+    for container in containers:
+        places = list(filter(pool.is_shared, _existing(gpus, pool, kind_of(container.resource))))
+        held = {
+            place: shares
+            for place in places
+            if (shares := node.status.device(place, [pod]).holders.get(pod.uid))
+        }
+        if sum(held.values()) >= pod.requests[container.resource]:
+            places = list(held)
+        # Where the device is a guess, its used shares may be a plain pod's, and count as such.
+        shares = container.shares if len(places) == len(held) == container.count else 0
+        for place in places:
+            yield grant_for(container, place, pool.device(place))._replace(shares=shares)

@@ -15,7 +15,7 @@ from reslice.agent.state.usage import Grant
 from reslice.model.hardware import Gpu
 from reslice.model.pods import parse_pod
 from reslice.model.requests import Need
-from tests.agent.deviceplugin.choosing.test_packing import rule
+from tests.agent.deviceplugin.choosing.test_plain_shares import rule
 from tests.agent.deviceplugin.choosing.test_steering import GPUS
 from tests.support.assigning import SHARED, ask, notes, seat
 

@@ -5,10 +5,22 @@ from copy import deepcopy
 
 import pytest
 
+from reslice.model.annotations import DeviceReport, DeviceStatus
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.names import ASSIGNMENT_ANNOTATION, PLACEHOLDER_LABEL
 from reslice.model.pods import parse_pod
-from tests.support.builders import A100, H100, asking, node, pod, policy, reasons, sharing, told
+from tests.support.builders import (
+    A100,
+    H100,
+    asking,
+    node,
+    placed,
+    pod,
+    policy,
+    reasons,
+    sharing,
+    told,
+)
 from tests.support.gating import SHARED, GatedWorld, ask, wishing
 
 A100_80 = "NVIDIA A100-SXM4-80GB"
@@ -505,6 +517,19 @@ def test_such_a_pod_counts_on_each_gpu_that_it_may_have():
     world.share("team/stray", "n1", Slice(0, WHOLE))
     world.settle()
     assert world.devices("p01") == "n1 1:whole"
+
+
+@pytest.mark.parametrize(("names_holders", "got"), [(True, "n1 1:whole"), (False, None)])
+def test_beside_another_sharer_only_the_agents_word_tells_which_gpu_it_has(names_holders, got):
+    world = world_of(shared_node(gpus=2), placement="Pack")
+    assert arrive(world, ask(memory_mib=1000)) == ["n1 0:whole"]
+    bound_without_a_record(world, "stray", ask(memory_mib=30000), gpu=0)
+    holders = {raw["metadata"]["uid"]: 1 for raw in world.pods.values()}
+    report = DeviceReport.of({Slice(0, WHOLE): DeviceStatus("used", holders)})
+    world.report("n1", devices=report if names_holders else None)
+    world.add(wishing("large", ask(memory_mib=40000)))
+
+    assert placed(world.plan()).get("large") == got
 
 
 @pytest.mark.parametrize("fate", ["deleted", "cordoned"])
