@@ -8,6 +8,7 @@ from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.limits import MAX_SHARED_RESOURCES
 from reslice.model.nodes import Node
+from reslice.model.selector_index import SelectorIndex
 from reslice.model.selectors import selects
 from reslice.model.shares import MAX_MEBIBYTES, MAX_RULES, Rule, Terms, memory_of, rule_for
 from reslice.model.sharing import MAX_MEMORY_SHARES, Sharing
@@ -28,11 +29,14 @@ class Allotment(NamedTuple):
 
 
 _NOTHING_SHARED = Allotment((), (), {})
-_MOST_KINDS = 1 << 13
+_MOST_KNOWN = 1 << 13
 
 
 def allot(node: Node, policies: Iterable[Sharing]) -> Allotment:
-    """The oldest first, so that adding a policy never changes a device that already has one."""
+    """Turns the policies that select a node into its rules.
+
+    The oldest go first, so that adding a policy never changes a device that already has one.
+    """
     if not node.status.gpus:
         return Allotment(node.spec.sharing, node.spec.shared_resources, {})
     rules: list[Rule] = []
@@ -58,17 +62,22 @@ def _rule(policy: Sharing, node: Node) -> Rule | None:
         profiles=spec.devices.profiles or (),
         **{field: getattr(spec, field) for field in Terms.model_fields},
     )
-    return rule if devices_under(rule, (), gpus) else None
+    return rule if _devices_under(rule, (), gpus) else None
 
 
-def devices_under(
+def _devices_under(
     rule: Rule, older: Sequence[Rule], gpus: Iterable[Gpu]
 ) -> list[tuple[Gpu, Instance]]:
-    """One of each kind that the rule would share, whether it exists or not."""
+    """Lists one device of each profile that the rule would share, whether it exists or not."""
+
+    def instances(gpu: Gpu) -> list[Instance]:
+        known = gpu.grid.by_name if gpu.grid else ()
+        return [Instance(p, 0) for p in known if p in rule.profiles] if rule.profiles else [WHOLE]
+
     return [
         (gpu, instance)
         for gpu in gpus
-        for instance in (WHOLE, *(Instance(p, 0) for p in (gpu.grid.by_name if gpu.grid else ())))
+        for instance in instances(gpu)
         if rule_for((*older, rule), Slice(gpu.index, instance)) is rule
     ]
 
@@ -89,7 +98,7 @@ def _refusal(
 
 
 def _flaw(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
-    devices = devices_under(rule, older, gpus)
+    devices = _devices_under(rule, older, gpus)
     if not devices:
         return Refusal("Overlapped", "older policies share all that it selects")
     if len(older) >= MAX_RULES:
@@ -112,7 +121,7 @@ def _flaw(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | N
 
 
 def _excess(rule: Rule, older: Sequence[Rule], gpus: Sequence[Gpu]) -> Refusal | None:
-    shapes = (rule.shape(memory_of(*device)) for device in devices_under(rule, older, gpus))
+    shapes = (rule.shape(memory_of(*device)) for device in _devices_under(rule, older, gpus))
     most = max((shape.shares for shape in shapes if shape and shape.by_memory), default=0)
     if most <= MAX_MEMORY_SHARES:
         return None
@@ -141,35 +150,26 @@ def _resources(node: Node, rules: Iterable[Rule]) -> tuple[str, ...]:
 
 
 class Allotments:
-    """Remembers `allot` for one set of policies. Most nodes are alike in all that it reads."""
+    """Does `allot` for many nodes under the same policies, once for all nodes that are alike."""
 
     def __init__(self, policies: tuple[Sharing, ...]) -> None:
         self.policies = policies
-        self._by_kind: dict[Hashable, Allotment] = {}
-        self._by_node: dict[str, tuple[Node, Allotment]] = {}
+        self._index = SelectorIndex(policies, lambda p: p.spec.node_selector.requirements)
+        self._known: dict[Hashable, Allotment] = {}
 
     def of(self, node: Node) -> Allotment:
-        if not (self.policies or node.spec.sharing or node.spec.shared_resources):
+        spec, gpus = node.spec, node.status.gpus
+        if not (self.policies or spec.sharing or spec.shared_resources):
             return _NOTHING_SHARED
-        known = self._by_node.get(node.name)
-        if not known or known[0] is not node:
-            if max(len(self._by_kind), len(self._by_node)) > _MOST_KINDS:
-                self._by_kind, self._by_node = {}, {}
-            if (kind := self._kind(node)) not in self._by_kind:
-                self._by_kind[kind] = allot(node, self.policies)
-            known = self._by_node[node.name] = node, self._by_kind[kind]
-        return known[1]
-
-    def _kind(self, node: Node) -> Hashable:
-        gpus = node.status.gpus
-        selected = tuple(
-            selects(spec.node_selector.requirements, node.labels)
-            and tuple(map(spec.devices.selects, gpus))
-            for spec in (policy.spec for policy in self.policies)
-        )
-        return (
-            selected,
+        policies = self._index.selecting(node.labels)
+        key = (
+            tuple([(id(p), *map(p.spec.devices.selects, gpus)) for p in policies]),
             tuple([(gpu.index, gpu.memory_mib, gpu.grid) for gpu in gpus]),
-            node.spec.sharing,
-            tuple([(name, not node.capacity.get(name)) for name in node.spec.shared_resources]),
+            spec.sharing,
+            tuple([(name, not node.capacity.get(name)) for name in spec.shared_resources]),
         )
+        if (known := self._known.get(key)) is None:
+            if len(self._known) >= _MOST_KNOWN:
+                self._known.clear()
+            known = self._known[key] = allot(node, policies)
+        return known

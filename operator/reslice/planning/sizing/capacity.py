@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reslice.model.annotations import Spec, State, Status
@@ -19,7 +19,7 @@ from reslice.model.sharing import Sharing
 from reslice.model.tables import Geometry, Table
 from reslice.planning.gpus.rules import Rules, rules_for
 from reslice.planning.nodes.ownership import UNMANAGED, claimants
-from reslice.planning.sharing.allotment import allot
+from reslice.planning.sharing.allotment import Allotments
 
 _PASSING_TAINTS = (
     "node.kubernetes.io/",
@@ -31,11 +31,15 @@ _EMPTY: Layout = frozenset()
 _NO_SPEC, _NO_STATUS = Spec(), Status()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settings:
     policies: tuple[Policy, ...] = ()
     sharing: tuple[Sharing, ...] = ()
     table: Table | None = None
+
+    @cached_property
+    def allotments(self) -> Allotments:
+        return Allotments(self.sharing)
 
 
 class DeviceType(NamedTuple):
@@ -114,7 +118,7 @@ def _as_free(layout: Layout) -> Mapping[Instance, str]:
 def capacity_of(node: Node, settings: Settings) -> NodeCapacity | None:
     """Returns what a node's `outline` could offer, or None if reslice does not serve it."""
     policy = next(iter(claimants(node, settings.policies)), UNMANAGED).spec
-    rules = allot(node, settings.sharing).rules if settings.sharing else ()
+    rules = settings.allotments.of(node).rules if settings.sharing else ()
     if policy.dry_run and not rules:
         return None
     gpus = tuple(_of_gpu(node, gpu, policy, rules, settings.table) for gpu in node.status.gpus)
