@@ -10,6 +10,7 @@ from reslice.model.quantities import amounts
 from reslice.model.records import Json
 from reslice.model.requests import (
     ALL_CORES,
+    ANY_GPU,
     MAX_CONTAINERS,
     OWN_PREFIX,
     VOLCANO_PREFIX,
@@ -26,6 +27,12 @@ V_MEMORY, V_PERCENT, V_CORES, V_COUNT = (
     VOLCANO_PREFIX + name for name in ("memory", "memory-percentage", "cores", "number")
 )
 MODE_ANNOTATION = f"{VOLCANO_PREFIX}mode"
+_FILTER_ANNOTATIONS = {
+    "types": "nvidia.com/use-gputype",
+    "not_types": "nvidia.com/nouse-gputype",
+    "uuids": f"{VOLCANO_PREFIX}use-gpuuuid",
+    "not_uuids": f"{VOLCANO_PREFIX}nouse-gpuuuid",
+}
 _MODES = {"": Devices.ANY, "mig": Devices.SLICES, "hami-core": Devices.GPUS, "mps": Devices.GPUS}
 _MIB = 1 << 20
 _MOST = {
@@ -167,6 +174,9 @@ def _devices(notes: Mapping[str, str]) -> Devices:
 
 
 def _filter(notes: Mapping[str, str]) -> GpuFilter:
+    if notes.keys().isdisjoint(_FILTER_ANNOTATIONS.values()):
+        return ANY_GPU
+
     def items(key: str) -> tuple[str, ...]:
         parts = [part for line in notes.get(key, "").splitlines() for part in line.split(",")]
         # Volcano does not trim a type, and a space tells "A10 " from an A100.
@@ -175,12 +185,7 @@ def _filter(notes: Mapping[str, str]) -> GpuFilter:
             raise ImpossibleError(f"{key} may list up to 128 items of up to 128 characters")
         return found
 
-    return GpuFilter(
-        types=items("nvidia.com/use-gputype"),
-        not_types=items("nvidia.com/nouse-gputype"),
-        uuids=items(f"{VOLCANO_PREFIX}use-gpuuuid"),
-        not_uuids=items(f"{VOLCANO_PREFIX}nouse-gpuuuid"),
-    )
+    return GpuFilter(**{field: items(key) for field, key in _FILTER_ANNOTATIONS.items()})
 
 
 def _misspellings(gpus: GpuFilter) -> list[str]:

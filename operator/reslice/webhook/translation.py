@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
 from pydantic import TypeAdapter
@@ -123,8 +123,15 @@ def _is_sound(spec: Json) -> bool:
 
 
 def _editable(pod: Json) -> Json:
+    """Copies the parts that this module changes in place."""
     metadata = {**pod["metadata"], "annotations": dict(pod["metadata"].get("annotations") or {})}
-    return {**pod, "metadata": metadata, "spec": copy.deepcopy(pod["spec"])}
+    spec = dict(pod["spec"])
+    for kind in ("containers", "initContainers"):
+        if spec.get(kind):
+            spec[kind] = [dict(container) for container in spec[kind]]
+    if spec.get("affinity"):
+        spec["affinity"] = copy.deepcopy(spec["affinity"])
+    return {**pod, "metadata": metadata, "spec": spec}
 
 
 def _containers(spec: Json) -> list[Json]:
@@ -169,15 +176,17 @@ def _set_gate(spec: Json, is_wanted: bool) -> None:
         spec["schedulingGates"] = [gate for gate in gates if gate != ours]
 
 
-def _drop(container: Json, names: Iterable[str]) -> None:
-    for name in names:
-        for kind in ("limits", "requests"):
-            (container["resources"].get(kind) or {}).pop(name, None)
+def _drop(container: Json, names: Collection[str]) -> None:
+    for kind in ("limits", "requests") if names else ():
+        if before := container["resources"].get(kind):
+            left = {name: quantity for name, quantity in before.items() if name not in names}
+            container["resources"] = {**container["resources"], kind: left}
 
 
 def _add(container: Json, quantities: Mapping[str, str]) -> None:
     for kind in ("limits", "requests"):
-        container["resources"][kind] = {**(container["resources"].get(kind) or {}), **quantities}
+        before = container["resources"].get(kind) or {}
+        container["resources"] = {**container["resources"], kind: {**before, **quantities}}
 
 
 def _written(text: str | None) -> _Written:

@@ -7,6 +7,7 @@ import pytest
 from reslice.model.layouts import Grid
 from reslice.model.pods import parse_pod
 from reslice.planning.sizing import ASSUMED, TAINTED, UNAVAILABLE, ImpossibleError
+from reslice.webhook.translation import admit
 from tests.support.admitting import (
     A100_80,
     CORES,
@@ -18,6 +19,7 @@ from tests.support.admitting import (
     V_PERCENT,
     admitted,
     catalogue,
+    new_pod,
     sized,
 )
 from tests.support.builders import A30, A100, H100, node, policy, sharing, table
@@ -311,3 +313,13 @@ def test_the_planner_finds_a_place_for_whatever_is_admitted(name):
 
     assert len(placed) >= 4
     assert [limits for limits, devices in placed.items() if not devices] == []
+
+
+def test_containers_that_share_their_resources_through_a_yaml_anchor_are_each_sized():
+    pod = new_pod({MEMORY: "8Gi"}, {})
+    first, second = pod["spec"]["containers"]
+    second["resources"] = first["resources"]
+    typed = copy.deepcopy(pod)
+
+    assert parse_pod(admit(pod, CARVED, True).pod).slices == {"1g.10gb": 2}
+    assert pod == typed

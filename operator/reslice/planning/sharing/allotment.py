@@ -157,11 +157,15 @@ class Allotments:
         self._index = SelectorIndex(policies, lambda p: p.spec.node_selector.requirements)
         self._known: dict[Hashable, Allotment] = {}
 
+    def selecting(self, node: Node) -> list[Sharing]:
+        """Returns the policies whose node selector matches."""
+        return self._index.selecting(node.labels)
+
     def of(self, node: Node) -> Allotment:
         spec, gpus = node.spec, node.status.gpus
         if not (self.policies or spec.sharing or spec.shared_resources):
             return _NOTHING_SHARED
-        policies = self._index.selecting(node.labels)
+        policies = self.selecting(node)
         key = (
             tuple([(id(p), *map(p.spec.devices.selects, gpus)) for p in policies]),
             tuple([(gpu.index, gpu.memory_mib, gpu.grid) for gpu in gpus]),

@@ -1,6 +1,6 @@
 """What each GPU of a node could ever give a pod, whatever runs on it now."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -40,6 +40,11 @@ class Settings:
     @cached_property
     def allotments(self) -> Allotments:
         return Allotments(self.sharing)
+
+    @cached_property
+    def geometries(self) -> Callable[[str], tuple[Geometry, ...] | None]:
+        """What the table allows, by model."""
+        return lru_cache(256)(self.table.for_model) if self.table else lambda _: None
 
 
 class DeviceType(NamedTuple):
@@ -121,13 +126,13 @@ def capacity_of(node: Node, settings: Settings) -> NodeCapacity | None:
     rules = settings.allotments.of(node).rules if settings.sharing else ()
     if policy.dry_run and not rules:
         return None
-    gpus = tuple(_of_gpu(node, gpu, policy, rules, settings.table) for gpu in node.status.gpus)
+    gpus = tuple(_of_gpu(node, gpu, policy, rules, settings) for gpu in node.status.gpus)
     uuids = tuple(gpu.uuid for gpu in node.status.gpus)
     return NodeCapacity(replace(node, spec=_NO_SPEC, status=_NO_STATUS), uuids, gpus)
 
 
 def _of_gpu(
-    node: Node, gpu: Gpu, policy: PolicySpec, rules: Sequence[Rule], table: Table | None
+    node: Node, gpu: Gpu, policy: PolicySpec, rules: Sequence[Rule], settings: Settings
 ) -> GpuCapacity:
     sharing = tuple(_for_any_gpu(rule) for rule in rules if gpu.index in rule.gpus)
     layout = node.status.states.get(gpu.index, {})
@@ -149,7 +154,7 @@ def _of_gpu(
         gpu.grid,
         can_be_whole,
         None if may_carve else tuple(sorted(i.profile for i in layout if i != WHOLE)),
-        table.for_model(gpu.model) if table and may_carve else None,
+        settings.geometries(gpu.model) if may_carve else None,
         sharing,
     )
 

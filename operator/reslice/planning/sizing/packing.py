@@ -70,15 +70,16 @@ def cheapest(
     """Translates the containers. `node_types` has counts, and among equals the commonest wins."""
     bounds = []
     for gpus, nodes in node_types.items():
-        least = [_least_cost(gpus, container, demand.devices) for container in demand.containers]
-        if all(least):
-            bounds.append((_total(filter(None, least)), -nodes, gpus))
+        alone = [_cheapest_option(gpus, each, demand.devices) for each in demand.containers]
+        if len(best := tuple(filter(None, alone))) == len(alone):
+            bounds.append((_total(cost for cost, _ in best), -nodes, gpus, best))
+    is_one_device = sum(container.count for container in demand.containers) == 1
     found: list[tuple[tuple[int, ...], int, object, int, tuple[_Option, ...]]] = []
     # Packing is slow, and seldom dearer than each container would be alone.
-    for bound, rarity, gpus in sorted(bounds, key=lambda entry: entry[:2]):
+    for bound, rarity, gpus, best in sorted(bounds, key=lambda entry: entry[:2]):
         if found and min(found)[:2] < (bound, rarity):
             break
-        if chosen := _pack(gpus, demand):
+        if chosen := best if is_one_device else _pack(gpus, demand):
             names = [(container.resource, container.shares) for _, container in chosen]
             found.append((_total(cost for cost, _ in chosen), rarity, names, len(found), chosen))
     return tuple(container for _, container in min(found)[-1]) if found else None
@@ -94,8 +95,6 @@ def _pack(gpus: NodeType, demand: PodDemand) -> tuple[_Option, ...] | None:
     options = [_options(gpus, container, demand.devices) for container in demand.containers]
     if not all(options):
         return None
-    if len(options) == 1 and demand.containers[0].count == 1:
-        return (options[0][0],)
     # The planner makes the same attempts. The tightest leaves the most room for cheap devices.
     for order, tightly in reversed(attempts(demand.containers)):
         placed, chosen = Allocation(), {}
@@ -141,17 +140,21 @@ def _candidates(
     return found
 
 
-def _least_cost(
+def _cheapest_option(
     gpus: Sequence[GpuCapacity], container: ContainerRequest, accepted: Devices
-) -> _Cost | None:
+) -> _Option | None:
     """Returns None if no device is large enough."""
     firsts = (next(_on_gpu(gpu, container, accepted), None) for gpu in dict.fromkeys(gpus))
-    return min((option.cost for option in firsts if option), default=None)
+    return min(filter(None, firsts), key=_by_cost, default=None)
 
 
 def _options(gpus: NodeType, container: ContainerRequest, accepted: Devices) -> list[_Option]:
     options = (o for gpu in dict.fromkeys(gpus) for o in _on_gpu(gpu, container, accepted))
-    return sorted(options, key=lambda option: (option.cost, option.container.resource))
+    return sorted(options, key=_by_cost)
+
+
+def _by_cost(option: _Option) -> tuple[_Cost, str]:
+    return option.cost, option.container.resource
 
 
 def _on_gpu(gpu: GpuCapacity, container: ContainerRequest, accepted: Devices) -> Iterator[_Option]:
@@ -165,8 +168,8 @@ def _on_gpu(gpu: GpuCapacity, container: ContainerRequest, accepted: Devices) ->
 def _cheapest_first(
     gpu: GpuCapacity, is_several: bool, accepted: Devices
 ) -> list[tuple[_Cost, DeviceType]]:
-    devices = filter(accepted.include, gpu.device_types)
-    return sorted((_cost(gpu, device, is_several), device) for device in devices)
+    priced = ((_cost(gpu, d, is_several), d) for d in gpu.device_types if accepted.include(d))
+    return sorted(priced, key=lambda pair: (pair[0], pair[1].resource, pair[1].instance))
 
 
 def _cost(gpu: GpuCapacity, device: DeviceType, is_several: bool) -> _Cost:
@@ -209,7 +212,7 @@ def why_too_large(node_types: Collection[NodeType], demand: PodDemand) -> str:
     largest = _device_text(*max(offered, key=lambda pair: (pair[1].most_mib, pair[1].instance)))
     for container in containers:
         asked = f"container {container.container} asks for {_request_text(container)}"
-        if not _least_cost(gpus, container, accepted):
+        if not _cheapest_option(gpus, container, accepted):
             return f"{asked}, but the largest on offer to this pod is {largest}"
         if (most := _most_devices(node_types, container, demand)) < container.count:
             return f"{asked}, but no node has more than {counted(most, 'such device')}"
