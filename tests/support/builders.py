@@ -1,14 +1,21 @@
 """Kubernetes objects in a line each, and a cluster without I/O that runs in virtual time."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from datetime import UTC, datetime
 
 from reslice.model.annotations import spec_patch, status_patch
+from reslice.model.annotations.devices import (
+    MAX_FAILURES,
+    DeviceReport,
+    DeviceStatus,
+    Step,
+    StepFailure,
+)
 from reslice.model.families import family_of
 from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu, encode_hardware
-from reslice.model.layouts import Instance, Slice, in_order
+from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.policies import parse_policy
@@ -128,12 +135,14 @@ class World:
     """Raw objects, with the planner's writes, an ideal agent, a scheduler and a kubelet.
 
     It starts with a policy that selects every node, unless one is given, and with a running pod
-    for every holder.
+    for every holder. A node has `status-devices` from its agent's first report on.
     """
 
-    def __init__(self, *objects, **snapshot_fields):
+    def __init__(self, *objects, released_agent=False, **snapshot_fields):
         self.now = START
         self.fields = snapshot_fields
+        self.released_agent = released_agent
+        """The agents are of the release that has no `status-devices`."""
         self.planned = None
         """The snapshot of the last `write`."""
         self.nodes, self.pods, self.policies, self.sharing = {}, {}, {}, {}
@@ -154,6 +163,7 @@ class World:
         self.seats = {}
         """By pod key, its shares of each node and device."""
         self.created, self.destroyed, self.writes = [], [], 0
+        self._drained, self._failures, self._parsed = {}, {}, {}
         self.add(*objects)
         if not self.policies:
             self.add(policy())
@@ -175,7 +185,17 @@ class World:
             kinds[raw["kind"]][raw["metadata"]["name"]] = raw
 
     def node(self, name):
-        return parse_node(self.nodes[name])
+        return self._parse(parse_node, self.nodes[name])
+
+    def _pods(self):
+        return [self._parse(parse_pod, raw) for raw in self.pods.values()]
+
+    def _parse(self, parse, raw):
+        """Like an informer, gives the same value until the object changes. Tests edit in place."""
+        key, text = (parse, raw["metadata"]["name"]), repr(raw)
+        if self._parsed.get(key, [None])[0] != text:
+            self._parsed[key] = text, parse(raw)
+        return self._parsed[key][1]
 
     def note(self, name, key):
         return self.nodes[name]["metadata"]["annotations"].get(f"reslice.dev/{key}")
@@ -186,8 +206,8 @@ class World:
     def snapshot(self):
         return Snapshot(
             now=self.now,
-            nodes=tuple(map(parse_node, self.nodes.values())),
-            pods=tuple(map(parse_pod, self.pods.values())),
+            nodes=tuple(map(self.node, self.nodes)),
+            pods=tuple(self._pods()),
             policies=tuple(map(parse_policy, self.policies.values())),
             sharing=tuple(map(parse_sharing, self.sharing.values())),
             **self.fields,
@@ -216,7 +236,7 @@ class World:
         """One pass of every agent."""
         for name in sorted(self.nodes.keys() - self.silent):
             seen = self.node(name)
-            states = dict(seen.status.states)
+            states, undone = dict(seen.status.states), {}
             errors = {gpu: cause for (at, gpu), cause in self.lost.items() if at == name}
             errors |= {f.gpu: f"it has a fault: {f}" for f in seen.status.faults if not f.instance}
             for gpu, target in seen.spec.layouts.items():
@@ -230,6 +250,7 @@ class World:
                     continue
                 if not is_news and destroy - {Instance.parse("whole")}:
                     continue
+                undone[gpu] = target, destroy, create
                 if (destroy or create) and (name, gpu) in self.failing:
                     errors[gpu] = self.failing[name, gpu]
                     continue
@@ -239,6 +260,7 @@ class World:
                     errors[gpu] = "cannot withdraw its idle devices: no room for the placeholder"
                     continue
                 jammed = {i for i in destroy | create if (name, gpu, str(i)) in self.jammed}
+                undone[gpu] = target, jammed & destroy, create if jammed & destroy else jammed
                 if jammed:
                     verb = "destroy" if jammed & destroy else "create"
                     errors[gpu] = f"cannot {verb} {min(jammed & destroy or jammed)}: Unknown Error"
@@ -249,8 +271,58 @@ class World:
                 self.created += map(str, in_order(create))
                 self.destroyed += map(str, in_order(destroy))
             if not seen.status.error:
+                self._note_pass(seen, undone)
                 self.report(name, plan=seen.spec.plan, states=states, gpu_errors=errors)
                 self._count_shares(name)
+
+    def _note_pass(self, seen, undone):
+        """Confirms the drains, and counts a further failure of each step that is left undone."""
+        name, before = seen.name, self._failures.get(seen.name, {})
+        drains = ((gpu, i) for gpu, drain in seen.spec.drains.items() for i in drain)
+        self._drained[name] = {Slice(gpu, i) for gpu, i in drains if (name, gpu) not in self.deaf}
+        self._failures[name] = {}
+        for gpu, (target, destroy, create) in undone.items():
+            step = Step.DESTROY if destroy else Step.CREATE
+            is_switch = WHOLE in destroy | create
+            for place in (Slice(gpu, i) for i in destroy or create if not is_switch):
+                last = before.get((place, target))
+                count, since = (last.count + 1, last.since) if last else (1, int(self.now))
+                failure = StepFailure(step=step, count=min(count, MAX_FAILURES), since=since)
+                self._failures[name][place, target] = failure
+
+    def _device_report(self, seen, status):
+        """A pod that `bind` has admitted shows only once `hold` has given it all its slices."""
+        name, held = seen.name, defaultdict(Counter)
+        for gpu, holders in status.holders.items():
+            for instance, key in holders.items():
+                held[key][Slice(gpu, instance)] = 1
+        for key, seats in self.seats.items():
+            held[key] = Counter({place: n for (at, place), n in seats.items() if at == name})
+        holders, unlocated = defaultdict(dict), []
+        for raw in (raw for key, raw in self.pods.items() if self.where(key) == name):
+            subject = self._parse(parse_pod, raw)
+            is_known = seen.status.devices and subject.uid in seen.status.devices.pods
+            is_seen = is_known or raw["status"].get("phase") == "Running"
+            places = held[subject.key]
+            if places and (is_seen or places.total() >= sum(subject.slices.values())):
+                for place, count in places.items():
+                    holders[place][subject.uid] = count
+            elif is_seen and any("/" in resource for resource in subject.requests):
+                unlocated.append(subject.uid)
+        failures = {place: it for (place, _), it in self._failures.get(name, {}).items()}
+        devices = {place: DeviceStatus(None, {}, False, it) for place, it in failures.items()}
+        for gpu, states in status.states.items():
+            for instance, state in states.items():
+                place = Slice(gpu, instance)
+                is_offered = (
+                    state in ("free", "used")
+                    and place not in self._drained.get(name, ())
+                    and (name, gpu, str(instance)) not in self.squatted
+                )
+                devices[place] = DeviceStatus(
+                    state, holders[place], is_offered, failures.get(place)
+                )
+        return DeviceReport.of(devices, unlocated)
 
     def _count_shares(self, name):
         """A device in use keeps its shape."""
@@ -269,9 +341,7 @@ class World:
 
     def schedule(self):
         """Bind and admit each pod that offered slices can serve. Only node selectors filter."""
-        waiting = [
-            p for p in map(parse_pod, self.pods.values()) if p.is_pending and not p.has_our_gate
-        ]
+        waiting = [p for p in self._pods() if p.is_pending and not p.has_our_gate]
         shared = {policy.spec.resource_name for policy in map(parse_sharing, self.sharing.values())}
         waiting = [p for p in waiting if p.slices or not shared.isdisjoint(p.requests)]
         for subject in sorted(waiting, key=lambda p: (-p.priority, p.created, p.key)):
@@ -286,7 +356,7 @@ class World:
     def room(self, name, profile):
         """The scheduler's arithmetic, drains aside: slices on offer, less all bound requests."""
         status = self.node(name).status
-        bound = (parse_pod(p) for p in self.pods.values() if p["spec"].get("nodeName") == name)
+        bound = (self._parse(parse_pod, p) for n, p in self.pods.items() if self.where(n) == name)
         asked = {p.key: p.slices.get(profile, 0) for p in bound}
         offered = sum(
             state in ("free", "used")
@@ -439,7 +509,11 @@ class World:
 
     def report(self, name, **changes):
         seen = self.node(name)
-        self._patch(name, status_patch(seen.annotations, replace(seen.status, **changes)))
+        status = replace(seen.status, **changes)
+        if "devices" not in changes:
+            devices = None if self.released_agent else self._device_report(seen, status)
+            status = replace(status, devices=devices)
+        self._patch(name, status_patch(seen.annotations, status))
 
     def _patch(self, name, patch):
         metadata = self.nodes[name]["metadata"]

@@ -9,6 +9,7 @@ from benchmarks import referee
 from benchmarks.traces import MODES
 from benchmarks.workloads import WORKLOADS, generate
 from reslice.model.families import families
+from reslice.model.layouts import Slice
 from reslice.model.traces import Job
 from reslice.planning.plan import PlanCache, plan
 from reslice.planning.replay.baselines import replay_static, replay_whole
@@ -132,3 +133,28 @@ def test_an_endless_stream_of_small_pods_starves_no_large_one_whatever_they_stat
     started = times(replay(jobs, FLEET, mode=Mode(True, stated)))
 
     assert started["large"] < 40_000 + 30 * 3600 < stream[-1].arrival_s
+
+
+@pytest.mark.parametrize("released_agent", [False, True])
+def test_a_node_reports_each_devices_holder_and_drain_unless_its_agent_is_older(released_agent):
+    seen = set()
+
+    def decide(snapshot):
+        for node in snapshot.nodes:
+            uids = {pod.key: pod.uid for pod in snapshot.pods if pod.node == node.name}
+            for gpu, states in node.status.states.items():
+                for instance in states:
+                    device = node.status.device(Slice(gpu, instance))
+                    seen.add((device.reported, bool(device.holders), device.offered))
+                    if device.reported:
+                        key = node.status.holders[gpu].get(instance)
+                        assert device.holders == ({uids[key]: 1} if key else {})
+                        assert device.offered == (instance not in node.spec.drains.get(gpu, ()))
+            if node.status.devices:
+                assert node.status.devices.pods == set(uids.values())
+        return plan(snapshot)
+
+    list(replay(small_trace("day-night", 7), FLEET, decide, Mode(released_agent=released_agent)))
+
+    reported = {(True, True, True), (True, False, True), (True, True, False)}
+    assert seen == {(False, False, True)} if released_agent else seen >= reported

@@ -151,18 +151,20 @@ def test_the_kubelet_picks_what_the_real_agent_would_advise(seed):
     layout = decode_layout(",".join(f"1g.10gb@{start}" for start in range(7)))
     places = [Slice(gpu, instance) for gpu in range(3) for instance in sorted(layout)]
     reserved = Reservation("trace/x", "x", tuple(rng.sample(places, 3)), 1000)
-    machine, used = Machine(0, [layout] * 3), []
+    machine, used = Machine(0, [layout] * 3), {}
     machine.comply(Spec(reservations=(reserved,)), fleet_of(1, 3, "H100-80GB").grid)
 
-    for _ in range(60):
+    for step in range(60):
         idle = [SimpleNamespace(place=p, processes=()) for p in places if p not in used]
         if len(idle) > 1 and rng.random() < 0.5:
             count = rng.randint(1, 2)
-            advice = ranking(machine.spec, idle, used)[:count]
-            assert list(machine.admit("trace/p", SMALL, count)) == advice
-            used += advice
+            advice = ranking(machine.spec, idle, list(used))[:count]
+            assert list(machine.admit(f"p{step}", SMALL, count)) == advice
+            used |= dict.fromkeys(advice, f"p{step}")
         elif used:
-            machine.release([used.pop(rng.randrange(len(used)))])
+            name = rng.choice(machine.pods)
+            machine.release(name, [place for place in used if used[place] == name])
+            used = {place: holder for place, holder in used.items() if holder != name}
 
 
 def test_the_planner_sees_what_a_real_cluster_would_show():
@@ -183,7 +185,7 @@ def test_the_planner_sees_what_a_real_cluster_would_show():
     assert node.allocatable["nvidia.com/mig-3g.40gb"] == 1
     assert seen.setbacks == {"plans": script.seen.index(seen)}
     assert seen.nodes[1] is before.nodes[1]
-    assert seen.pods[0] is before.pods[0]
+    assert seen.pods.bound[node.name] is before.pods.bound[node.name]
 
 
 def test_the_planner_is_woken_when_it_asked_to_be():

@@ -10,8 +10,6 @@ from reslice.model.layouts import Layout, Slice
 from reslice.model.traces import Job
 from reslice.planning.replay.machines import Machine
 
-NAMESPACE = "trace"
-
 
 class Start(NamedTuple):
     job: Job
@@ -59,7 +57,7 @@ class Cluster:
     def end_pods(self, now: float) -> None:
         while self._endings and self._endings[0][0] <= now:
             ended = self.running.pop(heapq.heappop(self._endings)[1])
-            self.machines[ended.node].release(ended.slices)
+            self.machines[ended.node].release(ended.job.name, ended.slices)
 
     def schedule(self, now: float) -> list[Start]:
         """Bind nominated pods to their nodes, and then whatever else fits, oldest first."""
@@ -83,7 +81,7 @@ class Cluster:
             ]
             if fitting:
                 # The default scoring spreads by CPU and memory, and takes no account of GPUs.
-                started.append(self._bind(job, min(fitting, key=lambda m: m.pods), now))
+                started.append(self._bind(job, min(fitting, key=lambda m: len(m.pods)), now))
             if not (fitting and queue):
                 queues = [other for other in queues if other is not queue]
         return started
@@ -101,7 +99,7 @@ class Cluster:
     def _bind(self, job: Job, machine: Machine, now: float) -> Start:
         del self.waiting[job.name]
         self._queues[job.profile, job.slices].remove(job)
-        slices = machine.admit(f"{NAMESPACE}/{job.name}", job.profile, job.slices)
+        slices = machine.admit(job.name, job.profile, job.slices)
         start = self.running[job.name] = Start(job, now, machine.index, slices)
         heapq.heappush(self._endings, (start.end_s, job.name))
         return start

@@ -7,6 +7,8 @@ from reslice.model.annotations import Spec, State
 from reslice.model.layouts import Grid, Instance, Layout, Slice, in_order
 from reslice.model.text import listed
 
+NAMESPACE = "trace"
+
 
 class ReplayError(Exception):
     """The planner did what no cluster could follow: a fault in reslice, not in the input."""
@@ -16,7 +18,8 @@ class Machine:
     def __init__(self, index: int, layouts: Sequence[Layout]) -> None:
         self.index = index
         self.spec = Spec()
-        self.pods = 0
+        self.pods: list[str] = []
+        """The names of those that run here, in the order of their starts."""
         self.revision = 0
         """Rises with every change."""
         # A GPU's entry is replaced, never edited: earlier snapshots share it.
@@ -35,7 +38,7 @@ class Machine:
         """
         return len(self._idle[profile]) - self.drained.get(profile, 0)
 
-    def admit(self, holder: str, profile: str, count: int) -> tuple[Slice, ...]:
+    def admit(self, name: str, profile: str, count: int) -> tuple[Slice, ...]:
         """Pick as the agent advises. It is not told for which pod, so any reservation counts."""
         reserved = {piece for reservation in self.spec.reservations for piece in reservation.slices}
         offered = sorted(
@@ -45,19 +48,19 @@ class Machine:
         chosen = tuple(offered[:count])
         for gpu, instance in chosen:
             self.states[gpu] = {**self.states[gpu], instance: State.USED}
-            self.holders[gpu] = {**self.holders[gpu], instance: holder}
+            self.holders[gpu] = {**self.holders[gpu], instance: f"{NAMESPACE}/{name}"}
         self._idle[profile].difference_update(chosen)
-        self.pods += 1
+        self.pods.append(name)
         self.revision += 1
         return chosen
 
-    def release(self, slices: Iterable[Slice]) -> None:
+    def release(self, name: str, slices: Iterable[Slice]) -> None:
         for piece in slices:
             gpu, instance = piece
             self.states[gpu] = {**self.states[gpu], instance: State.FREE}
             self.holders[gpu] = {i: key for i, key in self.holders[gpu].items() if i != instance}
             self._idle[instance.profile].add(piece)
-        self.pods -= 1
+        self.pods.remove(name)
         self.revision += 1
 
     def comply(self, spec: Spec, grid: Grid) -> None:

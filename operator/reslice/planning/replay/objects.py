@@ -4,22 +4,24 @@ An object is rebuilt only when it has changed, because `plan()` skips those that
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from reslice.model.annotations import Status
+from reslice.model.annotations.devices import DeviceReport, DeviceStatus
 from reslice.model.hardware import Gpu
+from reslice.model.layouts import Instance, Layout, Slice
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import Policy, PolicySpec
 from reslice.model.profiles import resource_of
 from reslice.model.traces import Job
-from reslice.planning.replay.cluster import NAMESPACE, Cluster, Start
+from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
-from reslice.planning.replay.machines import Machine
+from reslice.planning.replay.machines import NAMESPACE, Machine
 from reslice.planning.setbacks import Setback
-from reslice.planning.snapshot import Snapshot
+from reslice.planning.snapshot import Pods, Snapshot
 
 _ROOM_FOR_PODS = {"pods": 10_000}
 
@@ -29,6 +31,8 @@ class Mode(NamedTuple):
     """The policy has `ordered: true`, and every pod arrives with our gate."""
     stated: Callable[[Job], float | None] = lambda _: None
     """The duration that a pod gives in its annotation."""
+    released_agent: bool = False
+    """The agents are of the release that has no `status-devices`."""
 
 
 UNORDERED, ORDERED = Mode(), Mode(True)
@@ -38,18 +42,20 @@ KNOWN_DURATIONS = Mode(True, lambda job: job.duration_s)
 class Objects:
     def __init__(self, cluster: Cluster, fleet: Fleet, mode: Mode) -> None:
         self._cluster, self._stated = cluster, mode.stated
+        self._released_agent = mode.released_agent
         self._policies = (Policy("default", 0, PolicySpec(ordered=mode.ordered)),)
         self._nodes = [_blank_node(machine.index, fleet) for machine in cluster.machines]
         self._revisions = [-1] * fleet.nodes
         self._waiting: dict[str, Pod] = {}
-        self._running: dict[str, Pod] = {}
+        self._bound: dict[str, tuple[Pod, ...]] = {}
         self.machines = {n.name: m for n, m in zip(self._nodes, cluster.machines, strict=True)}
 
     def snapshot(self, now: float, setbacks: Mapping[str, Setback]) -> Snapshot:
         for at, machine in enumerate(self._cluster.machines):
             if self._revisions[at] != machine.revision:
                 self._revisions[at] = machine.revision
-                self._nodes[at] = _reported(self._nodes[at], machine)
+                self._nodes[at] = _reported(self._nodes[at], machine, self._released_agent)
+                self._note_pods(self._nodes[at].name, machine)
         gated = self._cluster.gated
         self._waiting = {
             name: known
@@ -57,12 +63,16 @@ class Objects:
             else self._waiting_pod(job)
             for name, job in self._cluster.waiting.items()
         }
-        self._running = {
-            name: self._running.get(name) or self._running_pod(start)
-            for name, start in self._cluster.running.items()
-        }
-        pods = (*self._running.values(), *self._waiting.values())
+        pods = Pods(dict(self._bound), tuple(self._waiting.values()))
         return Snapshot(now, tuple(self._nodes), pods, self._policies, setbacks=setbacks)
+
+    def _note_pods(self, node: str, machine: Machine) -> None:
+        known = {pod.name: pod for pod in self._bound.get(node, ())}
+        if list(known) != machine.pods:
+            running = self._cluster.running
+            self._bound[node] = tuple(
+                known.get(name) or self._running_pod(running[name]) for name in machine.pods
+            )
 
     def _pod(self, job: Job, **fields: Any) -> Pod:
         template, duration = _template(job.profile, job.slices), self._stated(job)
@@ -89,10 +99,36 @@ def _blank_node(index: int, fleet: Fleet) -> Node:
     return replace(parse_node({"metadata": {"name": name, "uid": name}}), status=Status(gpus=gpus))
 
 
-def _reported(node: Node, machine: Machine) -> Node:
-    status = Status(
-        machine.spec.plan, node.status.gpus, dict(machine.states), dict(machine.holders)
-    )
+@dataclass(frozen=True)
+class _Report(DeviceReport):
+    """Answers as `status-devices` would. A replay has no time to write and parse its text."""
+
+    holders: Mapping[int, Mapping[Instance, str]]
+    drains: Mapping[int, Layout]
+
+    @property
+    def is_readable(self) -> bool:
+        return True
+
+    def device(self, place: Slice, state: str | None) -> DeviceStatus:
+        gpu, instance = place
+        key = self.holders.get(gpu, {}).get(instance)
+        is_offered = state is not None and instance not in self.drains.get(gpu, ())
+        return DeviceStatus(state, {_uid(key): 1} if key else {}, is_offered)
+
+    @cached_property
+    def pods(self) -> frozenset[str]:
+        return frozenset(_uid(key) for keys in self.holders.values() for key in keys.values())
+
+
+def _uid(key: str) -> str:
+    return key.removeprefix(f"{NAMESPACE}/")
+
+
+def _reported(node: Node, machine: Machine, released_agent: bool) -> Node:
+    states, holders = dict(machine.states), dict(machine.holders)
+    devices = None if released_agent else _Report("", holders, machine.spec.drains)
+    status = Status(machine.spec.plan, node.status.gpus, states, holders, devices=devices)
     capacity = {resource_of(p): count for p, count in machine.existing.items()} | _ROOM_FOR_PODS
     offered = {resource_of(p): machine.existing[p] - count for p, count in machine.drained.items()}
     return replace(
