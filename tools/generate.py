@@ -11,9 +11,11 @@ from reslice.model.buildable import complete_entry
 from reslice.model.families import Family, families
 from reslice.model.records import Json
 from tools import ROOT
-from tools.chart import chart_files
 from tools.crd import partition_crd, sharing_crd
 from tools.reference import fields_page, flags_page
+
+_IN_THE_CHART = ("base/*", "webhook/**/*", "monitoring/*", "overlays/gpu-operator/*")
+_NOT_IN_THE_CHART = ("kustomization.yaml", "monitoring/planner.yaml")
 
 
 def derived_files() -> dict[Path, str]:
@@ -26,7 +28,8 @@ def derived_files() -> dict[Path, str]:
         **crds,
         # A copy, since kustomize reads no file outside its folder.
         ROOT / "manifests/base/crds.yaml": all_crds,
-        **chart_files(all_crds),
+        **_chart_files(),
+        ROOT / "manifests/chart/files/base/crds.yaml": all_crds,
         ROOT / "docs/flags.md": flags_page(),
         ROOT / "docs/fields.md": fields_page([partition_crd(), sharing_crd()]),
         **{
@@ -35,6 +38,17 @@ def derived_files() -> dict[Path, str]:
             if family.profiles
         },
         **_grpc_stubs(),
+    }
+
+
+def _chart_files() -> dict[Path, str]:
+    """Copies of the manifests, since Helm, too, reads no file outside its folder."""
+    manifests = ROOT / "manifests"
+    return {
+        manifests / "chart/files" / path.relative_to(manifests): path.read_text()
+        for pattern in _IN_THE_CHART
+        for path in manifests.glob(pattern)
+        if path.is_file() and not any(map(path.match, _NOT_IN_THE_CHART))
     }
 
 
@@ -62,4 +76,5 @@ def _grpc_stubs() -> dict[Path, str]:
 
 if __name__ == "__main__":
     for path, text in derived_files().items():
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)

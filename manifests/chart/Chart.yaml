@@ -1,4 +1,3 @@
-# Generated from the kustomize manifests by `make generate`.
 apiVersion: v2
 name: reslice
 description: A Kubernetes operator that carves NVIDIA GPUs into the MIG slices that pending pods ask for

@@ -1,9 +1,11 @@
-# What an agent of release 0.1 creates on the node admission-home. Such agents run under today's
-# admission policies during an update, and after a rollback, so this file never changes.
+# What an agent of the release, commit fd18ed5, creates on the node admission-home. Such agents run
+# under today's admission policies during an update, so this file changes only with a release.
 metadata:
   generateName: reslice-placeholder-
   namespace: reslice-system
   labels: {reslice.dev/placeholder: ad65a1c1e27bf076}
+  ownerReferences:
+  - {apiVersion: v1, kind: Node, name: admission-home, uid: a-uid}
 spec:
   affinity:
     nodeAffinity:
@@ -17,9 +19,12 @@ spec:
   - {operator: Exists}
   priorityClassName: reslice-placeholder
   restartPolicy: Never
+  activeDeadlineSeconds: 120
   terminationGracePeriodSeconds: 1
   automountServiceAccountToken: false
   enableServiceLinks: false
+  imagePullSecrets:
+  - {name: reslice_cannot_exist}
   volumes:
   - name: absent
     configMap: {name: reslice-never-create-this}

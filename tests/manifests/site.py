@@ -1,6 +1,5 @@
 """A cluster, and its administrator's clone, in which the documented commands run."""
 
-import re
 import shlex
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
@@ -59,11 +58,8 @@ class Site:
         # No Service works here, so the API server calls the webhook's process.
         url = f"url: https://{self._address}/pods"
         service = "service: {namespace: reslice-system, name: reslice-webhook, path: /pods}"
-        replace_in(clone / "manifests/webhook/configuration.yaml", {service: url})
-        template = clone / "manifests/chart/templates/mutatingwebhookconfiguration.yaml"
-        text, count = re.subn(r"service:\n(      .*\n)+", f"{url}\n", template.read_text())
-        assert count == 1
-        template.write_text(text)
+        for folder in ("manifests", "manifests/chart/files"):
+            replace_in(clone / folder / "webhook/configuration.yaml", {service: url})
 
     def shell(self, script, nodes=None):
         """`NODES` names these nodes, or else all. `NODE` names the first."""

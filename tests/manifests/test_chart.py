@@ -2,14 +2,16 @@
 
 import json
 import re
+import tomllib
+from itertools import cycle, product
 
 import pytest
 import yaml
 
 from tests.manifests.editing import replace_in
-from tests.support.helm import EVERYTHING, HelmError, helm, rendered
-from tools.chart import CHART, kustomized_choices
-from tools.kustomizing import MANIFESTS, copy_of_manifests, in_order, kustomized
+from tests.manifests.kustomizing import MANIFESTS, copy_of_manifests, in_order, kustomized
+from tests.support.helm import CHART, EVERYTHING, HelmError, helm, rendered
+from tools import ROOT
 
 ON = {
     "gpu-operator": "driver.source=gpu-operator",
@@ -26,12 +28,31 @@ def pods(values):
     return {it["metadata"]["name"]: it["spec"]["template"]["spec"] for it in workloads}
 
 
-def test_it_agrees_with_kustomize_for_every_choice_of_options():
-    choices = kustomized_choices((MANIFESTS / "base/crds.yaml").read_text())
-    for choice, objects in choices.items():
-        settings = [f"--set={ON[name]}" for name in choice]
-        text = helm("template", CHART, "--set=kubelet.dir=/var/lib/k0s/kubelet", *settings)
-        assert in_order(yaml.load_all(text, yaml.CSafeLoader)) == objects, sorted(choice)
+# The options of the agent and the others change different objects, so each pair need not meet.
+OF_THE_AGENT = product([(), ("gpu-operator",)], [(), ("driver-root",)], [(), ("spare-agent",)])
+OF_THE_REST = product(
+    [(), ("webhook",), ("webhook", "webhook/cert-manager")], [(), ("monitoring",)]
+)
+CHOICES = [sum(agent + rest, ()) for agent, rest in zip(OF_THE_AGENT, cycle(OF_THE_REST))]
+
+
+@pytest.mark.parametrize("choice", CHOICES, ids="+".join)
+def test_it_agrees_with_kustomize_for_every_choice_of_options(choice):
+    overlay = "gpu-operator" if "gpu-operator" in choice else "host-driver"
+    components = ["kubelet-dir", *(name for name in choice if name != overlay)]
+    settings = [f"--set={ON[name]}" for name in choice]
+
+    text = helm("template", CHART, "--set=kubelet.dir=/var/lib/k0s/kubelet", *settings)
+
+    with copy_of_manifests() as folder:
+        expected = kustomized(folder, overlay, components)
+    assert in_order(yaml.load_all(text, yaml.CSafeLoader)) == expected
+
+
+def test_its_version_is_the_projects():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == project["version"]
 
 
 def test_every_component_and_overlay_is_an_option():

@@ -14,9 +14,9 @@ from reslice.model.names import NAMESPACE
 from reslice.model.selectors import selector_from, selects
 from reslice.sandbox.client import ApiError
 from reslice.sandbox.deployment import objects_in
+from tests.manifests.kustomizing import MANIFESTS
 from tests.support.helm import EVERYTHING, rendered
 from tests.support.kubectl import ROOT, kubectl
-from tools.kustomizing import MANIFESTS
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("accounts")]
 

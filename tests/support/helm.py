@@ -4,9 +4,10 @@ import subprocess
 import yaml
 
 from reslice.sandbox.binaries import cache_directory
-from tools.chart import CHART
+from tools import ROOT
 from tools.programs import program
 
+CHART = ROOT / "manifests/chart"
 EVERYTHING = {
     "driver": {"source": "gpu-operator", "root": "/opt/gpu/driver"},
     "kubelet": {"dir": "/var/lib/k0s/kubelet/"},

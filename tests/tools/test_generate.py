@@ -30,8 +30,7 @@ def test_no_derived_file_has_lost_its_source(derived):
         "docs/flags.md",
         "geometries/allowed/*.yaml",
         "manifests/base/crds.yaml",
-        "manifests/chart/Chart.yaml",
-        "manifests/chart/templates/*.yaml",
+        "manifests/chart/files/**/*.*",
         "operator/**/*_pb2*.py",
         "operator/**/*_pb2.pyi",
     )

@@ -1,14 +1,12 @@
-{{- /* Generated from the kustomize manifests by `make generate`. */}}
-{{- if .Values.createNamespace }}
----
 apiVersion: v1
 kind: Namespace
 metadata:
   name: reslice-system
+  # Deleting it would delete the geometry tables.
   annotations:
     argocd.argoproj.io/sync-options: Prune=false,Delete=false
     helm.sh/resource-policy: keep
     kustomize.toolkit.fluxcd.io/prune: disabled
   labels:
+    # The agent is privileged and uses the host's process IDs and folders.
     pod-security.kubernetes.io/enforce: privileged
-{{- end }}

@@ -28,7 +28,16 @@ def kustomized(folder: Path, overlay: str, components: Sequence[str]) -> list[Js
     chosen = {"resources": [f"overlays/{overlay}"], "components": list(components)}
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | chosen))
     text = subprocess.check_output([kubernetes_binaries() / "kubectl", "kustomize", folder])
-    return in_order(yaml.load_all(text, yaml.CSafeLoader))
+    return in_order(map(_as_written, yaml.load_all(text, yaml.CSafeLoader)))
+
+
+def _as_written(value, key=None):
+    """kustomize puts blank lines around the indented lines of a folded CEL expression."""
+    if isinstance(value, dict):
+        return {key: _as_written(inner, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_as_written, value))
+    return value.replace("\n\n", "\n") if key == "expression" else value
 
 
 def in_order(objects: Iterable[Json]) -> list[Json]:

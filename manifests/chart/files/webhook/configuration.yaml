@@ -1,0 +1,55 @@
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: reslice
+  annotations:
+    # Or AKS would add its own namespaces to the selector, and each later apply would conflict.
+    admissions.enforcer/disabled: "true"
+webhooks:
+  - name: pods.reslice.dev
+    admissionReviewVersions: [v1]
+    # No caBundle, so that applying this again keeps the one that is there.
+    clientConfig:
+      service: {namespace: reslice-system, name: reslice-webhook, path: /pods}
+    failurePolicy: Ignore
+    timeoutSeconds: 3
+    sideEffects: None
+    # A later webhook may add a container, a node selector or a toleration.
+    reinvocationPolicy: IfNeeded
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods]}
+    namespaceSelector:
+      matchExpressions:
+        - key: kubernetes.io/metadata.name
+          operator: NotIn
+          values: [kube-system, kube-public, kube-node-lease, reslice-system]
+        - {key: kubernetes.azure.com/managedby, operator: NotIn, values: [aks]}
+    matchConditions:
+      # Shares can have any name. They matter only if the pod has a toleration of that name, as
+      # ExtendedResourceToleration adds. Volcano serves its own names itself.
+      - name: created-with-gpus
+        expression: >-
+          request.operation != 'CREATE'
+          || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+            [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})]
+              .exists(names, names.exists(name, name.startsWith('volcano.sh/vgpu-')
+                ? object.spec.?schedulerName.orValue('') != 'volcano'
+                : name.startsWith('reslice.dev/gpu-')
+                  || name == 'nvidia.com/gpu' || name.startsWith('nvidia.com/mig-')
+                  || name.contains('/') && object.spec.?tolerations.orValue([])
+                    .exists(toleration, toleration.?key.orValue('') == name))))
+          || ['reslice.dev/request', 'reslice.dev/assignment'].exists(key,
+            key in object.metadata.?annotations.orValue({}))
+      # `kubectl apply` puts a translated request back, and takes an added toleration away.
+      - name: updated-to-as-written
+        expression: >-
+          request.operation != 'UPDATE'
+          || 'reslice.dev/request' in oldObject.metadata.?annotations.orValue({})
+            && (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
+              [container.?resources.?limits.orValue({}), container.?resources.?requests.orValue({})]
+                .exists(names, names.exists(name,
+                  name.startsWith('reslice.dev/gpu-') || name.startsWith('volcano.sh/vgpu-'))))
+          || size(object.spec.?tolerations.orValue([])
+              .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))
+            < size(oldObject.spec.?tolerations.orValue([])
+              .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))

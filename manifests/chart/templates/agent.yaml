@@ -1,0 +1,49 @@
+{{- $daemonSet := .Files.Get "files/base/agent.yaml" | fromYaml }}
+{{- $pod := $daemonSet.spec.template.spec }}
+{{- $agent := first $pod.containers }}
+
+{{- /* As the component kubelet-dir. */}}
+{{- range $pod.volumes }}
+  {{- if eq .name "pod-resources" }}
+    {{- $_ := set .hostPath "path" (print $.Values.kubelet.dir "/pod-resources" | clean) }}
+  {{- else if eq .name "device-plugins" }}
+    {{- $_ := set .hostPath "path" (clean $.Values.kubelet.devicePluginsDir) }}
+  {{- end }}
+{{- end }}
+
+{{- /* As the overlay gpu-operator, and then the component driver-root. Each mounts the driver's parent folder. */}}
+{{- $hostPath := "" }}
+{{- $mountPath := "" }}
+{{- if eq .Values.driver.source "gpu-operator" }}
+  {{- $patch := .Files.Get "files/overlays/gpu-operator/agent.yaml" | fromYaml }}
+  {{- range (first $patch.spec.template.spec.containers).env }}
+    {{- include "reslice.setEnv" (list $agent (dict .name .value)) }}
+  {{- end }}
+  {{- $hostPath = "/run/nvidia" }}
+  {{- $mountPath = "/run/nvidia" }}
+{{- end }}
+{{- with .Values.driver.root }}
+  {{- $hostPath = clean . | dir }}
+  {{- $mountPath = "/driver-parent" }}
+  {{- $env := dict "RESLICE_HOST_DRIVER_ROOT" (clean .) "RESLICE_DRIVER_ROOT" (print $mountPath "/" (base .)) }}
+  {{- include "reslice.setEnv" (list $agent $env) }}
+{{- end }}
+{{- if $hostPath }}
+  {{- $volume := dict "name" "driver" "hostPath" (dict "path" $hostPath "type" "DirectoryOrCreate") }}
+  {{- $mount := dict "name" "driver" "mountPath" $mountPath "mountPropagation" "HostToContainer" }}
+  {{- $_ := set $pod "volumes" (append $pod.volumes $volume) }}
+  {{- $_ := set $agent "volumeMounts" (append $agent.volumeMounts $mount) }}
+{{- end }}
+
+{{- /* As the component spare-agent. */}}
+{{- if .Values.agent.spare }}
+  {{- $spare := deepCopy $agent }}
+  {{- $_ := set $spare "name" "spare" }}
+  {{- $_ := set $spare "args" (append $spare.args "--probe-address=:8081") }}
+  {{- $_ := set $spare "ports" (list (dict "name" "spare" "containerPort" 8081)) }}
+  {{- $_ := set $spare.startupProbe.httpGet "port" "spare" }}
+  {{- $_ := set $spare.livenessProbe.httpGet "port" "spare" }}
+  {{- $_ := set $pod "containers" (append $pod.containers $spare) }}
+{{- end }}
+
+{{- include "reslice.workload" (list . $daemonSet .Values.agent) }}

@@ -1,0 +1,13 @@
+{{- range list "crds" "admission" "rbac" "priorityclass" "quota" }}
+---
+{{ $.Files.Get (printf "files/base/%s.yaml" .) }}
+{{- end }}
+{{- if .Values.createNamespace }}
+---
+{{ .Files.Get "files/base/namespace.yaml" }}
+{{- end }}
+---
+{{ .Files.Get "files/base/geometries.yaml" }}
+{{- with .Values.geometries }}
+data: {{ toJson . }}
+{{- end }}
