@@ -70,9 +70,9 @@ class Trial:
         for _, pod in self.waiting:
             if self.whole.allowed(pod) & ~before[pod.key]:
                 self.seen["opened by assume"] += 1
-            for objection in self.whole.objections(pod):
-                if objection.nodes & before[pod.key]:
-                    self.seen[f"{objection.filter} closed by assume"] += 1
+            for rejection in self.whole.rejections(pod):
+                if rejection.nodes & before[pod.key]:
+                    self.seen[f"{rejection.filter} closed by assume"] += 1
 
     def compare(self):
         disputed = self.waiting
@@ -111,10 +111,10 @@ class Trial:
         allowed = self.whole.allowed(pod)
         assert self.part.allowed(pod) == allowed & self.managed
         ours = Counter({PASSED: allowed.bit_count()})
-        for objection in self.whole.objections(pod):
-            label = SCHEDULERS_LABEL.get(objection.filter, objection.filter)
+        for rejection in self.whole.rejections(pod):
+            label = SCHEDULERS_LABEL.get(rejection.filter, rejection.filter)
             if label in REASONS.values():
-                ours[label] += objection.nodes.bit_count()
+                ours[label] += rejection.nodes.bit_count()
         agreed = (
             barred[PASSED] == len(self.scene.names) - len(self._refused(pod))
             and free[PASSED] == ours[PASSED]
@@ -124,7 +124,7 @@ class Trial:
 
     def _record(self, pod):
         self.seen["verdicts"] += len(self.scene.names)
-        self.seen.update(f"{objection.filter} refused" for objection in self.whole.objections(pod))
+        self.seen.update(f"{rejection.filter} refused" for rejection in self.whole.rejections(pod))
         if self.whole.allowed(pod):
             self.seen.update(f"{label} passed" for label, uses in USES.items() if uses(pod))
 

@@ -135,8 +135,8 @@ WORDING = {
 @pytest.mark.parametrize("expected", WORDING)
 def test_a_node_is_refused_by_the_first_filter_that_it_fails(expected):
     filters, asking, *_ = judge(*WORDING[expected], **STORAGE)
-    (objection,) = (found for found in filters.objections(asking) if found.nodes & 1)
-    assert f"{objection.filter}: {objection.describe(0)}" == expected
+    (rejection,) = (found for found in filters.rejections(asking) if found.nodes & 1)
+    assert f"{rejection.filter}: {rejection.describe(0)}" == expected
     assert not filters.allowed(asking) & 1
 
 
@@ -225,21 +225,21 @@ def judged_scene(seed, **sizes):
 
 def verdict(filters, asking):
     return {
-        position: (objection.filter, objection.describe(position))
-        for objection in filters.objections(asking)
-        for position in positions(objection.nodes)
+        position: (rejection.filter, rejection.describe(position))
+        for rejection in filters.rejections(asking)
+        for position in positions(rejection.nodes)
     }
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_objections_share_out_the_refused_nodes_and_are_the_same_within_a_kind(seed):
+def test_rejections_share_out_the_refused_nodes_and_are_the_same_within_a_kind(seed):
     filters, pods = judged_scene(seed)
     for placed in pods[::4]:
         if allowed := filters.allowed(placed):
             filters.assume(placed, positions(allowed)[0])
     verdicts = {}
     for asking in pods:
-        sets = [filters.allowed(asking), *(found.nodes for found in filters.objections(asking))]
+        sets = [filters.allowed(asking), *(found.nodes for found in filters.rejections(asking))]
         assert sorted(p for nodes in sets for p in positions(nodes)) == list(range(12))
         found = verdict(filters, asking)
         assert verdicts.setdefault(filters.kind(asking), found) == found
@@ -292,4 +292,4 @@ def test_resources_follow_any_sequence_of_assume_and_forget(different_amounts):
 
 def test_with_no_candidate_nothing_is_allowed_and_nothing_objects():
     filters, asking = judge(waiting(requests={"cpu": "1"}, **spread(), **port(80)), nodes=[])
-    assert (filters.allowed(asking), filters.objections(asking)) == (0, [])
+    assert (filters.allowed(asking), filters.rejections(asking)) == (0, [])

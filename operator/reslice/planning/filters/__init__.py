@@ -1,33 +1,68 @@
-"""The scheduler's required filters, so that nothing is carved where a pod cannot run."""
+"""The scheduler's required filters, so that nothing is carved where a pod cannot run.
 
-from collections import defaultdict
+    nodesets    NodeUnschedulable, TaintToleration, NodeAffinity
+    resources   NodeResourcesFit, NodePorts
+    volumes     VolumeBinding, VolumeZone, VolumeRestrictions
+    topology    PodTopologySpread, InterPodAffinity
+    selections  which pods the selectors of those two select
+    changes     what has changed since the last plan
+
+Each filter has two parts. An index of the cluster is immutable, and passes from plan to plan. The
+pods that one plan has assumed are laid over it, and stay with that plan.
+"""
+
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
-from reslice.model.constraints import Constraints
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU
-from reslice.planning.filters.exclusive import ExclusiveClaims, may_preempt
-from reslice.planning.filters.neighbours import Neighbours, is_bound
-from reslice.planning.filters.nodesets import NodeSets
-from reslice.planning.filters.objections import Objection, saying
-from reslice.planning.filters.peers import NamespaceLabels
-from reslice.planning.filters.ports import Ports
-from reslice.planning.filters.resources import Resources
-from reslice.planning.filters.volumes import Volumes
+from reslice.planning.filters.changes import NO_PODS, Changes, PodState, pod_changes
+from reslice.planning.filters.nodesets import NodeSets, Rejection, saying
+from reslice.planning.filters.resources import NodePorts, NodeResourcesFit, PortUsers
+from reslice.planning.filters.selections import Selections
+from reslice.planning.filters.topology import PodTopology
+from reslice.planning.filters.volumes import (
+    Storage,
+    VolumeBinding,
+    VolumeRestrictions,
+    cannot_mount,
+)
 from reslice.planning.snapshot import Pods, Snapshot
 
-__all__ = ["Filters", "Objection"]
+__all__ = ["Filters", "NodeSets", "Objection", "Rejection"]
+
+Objection = Rejection
+
+_SPARE_KINDS = 1024
+
+
+class _Indexes(NamedTuple):
+    """What one plan's filters pass to the next. Nothing in here depends on an assumed pod."""
+
+    pods: PodState = NO_PODS
+    candidates: NodeSets | None = None
+    cluster: NodeSets | None = None
+    """The candidates, and then the other nodes. None unless a pod selects other pods."""
+    storage: Storage = Storage()
+    ports: PortUsers = PortUsers()
+    selections: Selections = Selections()
+
+
+_NOTHING = _Indexes()
 
 
 class Filters:
     """Judges the pods of one plan. In a set of nodes, bit i stands for `candidates[i]`.
 
     `spare[i]` is that node's allocatable less its bound pods' requests. The snapshot's unbound pods
-    are ignored: only those in `waiting` can be judged. MIG resources, whole GPUs and shares are
-    left to the caller. `previous` only saves time.
+    are ignored: only those in `waiting` can be judged, though `suitable` takes any pod. MIG
+    resources, whole GPUs and shares are left to the caller.
+
+    `previous` only saves time: the work is then for the objects that are not the very same. None of
+    its assumed pods carry over, it is not kept, and another thread may go on using it.
     """
 
     def __init__(
@@ -38,184 +73,187 @@ class Filters:
         waiting: Sequence[Pod],
         previous: "Filters | None" = None,
     ) -> None:
-        nodes, namespaces = snapshot.nodes, snapshot.namespaces
-        pods = [*chain.from_iterable(Pods.of(snapshot.pods).bound.values()), *waiting]
-        self._candidates = NodeSets(candidates)
-        self._resources = Resources(spare, {WHOLE_GPU, *snapshot.shared_resources})
-        self._pods, self._claims = pods, snapshot.claims
-        self._storage = snapshot.claims, snapshot.volumes, snapshot.storage_classes
-        self._suitable: dict[Constraints, int] = {}
-        self._kinds: dict[Hashable, int] = {}
-        self._known: dict[Hashable, tuple[int, Pod]] = {}
-        self._involved: defaultdict[Constraints, list[Pod]] = defaultdict(list)
-        for pod in pods:
-            if pod.constraints.involves_pods:
-                self._involved[pod.constraints].append(pod)
-        self._neighbours = None
-        if any(c.affinity or c.anti_affinity or c.spread for c in self._involved):
-            others = [node for node in nodes if node.name not in self._candidates.positions]
-            cluster = NodeSets([*candidates, *others]) if others else self._candidates
-            self._neighbours = Neighbours(
-                cluster, pods, self._involved, NamespaceLabels(namespaces)
-            )
+        old = previous._indexes if previous else _NOTHING
+        pods = pod_changes(old.pods, PodState(Pods.of(snapshot.pods).bound, tuple(waiting)))
+        nodes = _node_sets(old.candidates, candidates, waiting)
+        storage, outdated = old.storage.updated(snapshot, pods)
+        ports, selections = old.ports, old.selections
+        # In many clusters no pod has ever had a host port, an affinity or a spread constraint.
+        if selections is not _NOTHING.selections or pods.any_involves_pods():
+            ports = ports.updated(pods)
+            selections, reselected = selections.updated(pods, snapshot.namespaces)
+            outdated = [*outdated, *reselected]
+        cluster = None
+        if selections.in_use.labels:
+            others = [node for node in snapshot.nodes if node.name not in nodes.positions]
+            cluster = _node_sets(old.cluster, [*candidates, *others], waiting) if others else nodes
+        self._indexes: _Indexes = _Indexes(pods.now, nodes, cluster, storage, ports, selections)
+
+        self._candidates = nodes
+        self._topology = PodTopology(cluster, selections) if cluster else None
+        planned = {WHOLE_GPU, *snapshot.shared_resources}
+        digits = previous._resources.known_digits if previous else {}
+        self._resources: NodeResourcesFit = NodeResourcesFit(spare, planned, digits)
+
+        self._kinds: dict[int, Hashable | None] = {}
+        """By `id`, for every waiting pod. None until it is asked for."""
+        self._distinct_kinds: dict[Hashable, Hashable] = {}
+        """Makes equal kinds the same object, which is faster to compare."""
+        if previous and nodes is old.candidates:
+            self._inherit_kinds(previous, pods.waiting, outdated)
+        else:
+            self._kinds = dict.fromkeys(map(id, waiting))
+
+    def _inherit_kinds(
+        self, previous: "Filters", waiting: Changes[Pod], outdated: Iterable[Pod]
+    ) -> None:
+        self._kinds, self._distinct_kinds = previous._kinds.copy(), previous._distinct_kinds
+        for pod in waiting.removed:
+            self._kinds.pop(id(pod), None)
+        for pod in chain(waiting.added, outdated):
+            self._kinds[id(pod)] = None
+        if len(self._distinct_kinds) > 2 * len(self._kinds) + _SPARE_KINDS:
+            self._distinct_kinds = {kind: kind for kind in self._kinds.values()}
 
     @cached_property
-    def _ports(self) -> Ports:
-        pods = [pod for c, alike in self._involved.items() if c.ports for pod in alike]
-        waiting = [pod for pod in pods if pod.waits_for_slices]
-        return Ports(self._candidates, filter(is_bound, pods), waiting)
+    def _ports(self) -> NodePorts:
+        return NodePorts(self._candidates, self._indexes.ports)
 
     @cached_property
-    def _volumes(self) -> Volumes:
-        return Volumes(self._candidates, *self._storage)
+    def _binding(self) -> VolumeBinding:
+        return VolumeBinding(self._candidates, self._indexes.storage)
 
     @cached_property
-    def _exclusive(self) -> ExclusiveClaims:
-        return ExclusiveClaims(self._claims or (), self._pods)
+    def _restrictions(self) -> VolumeRestrictions:
+        return VolumeRestrictions(self._candidates, self._indexes.storage, self._indexes.pods.bound)
+
+    def suitable(self, pod: Pod) -> int:
+        """The nodes that pass the filters which no other pod has a part in."""
+        return self._candidates.match(pod.constraints).suitable
+
+    def allowed(self, pod: Pod) -> int:
+        """The nodes that pass every filter, given the pods assumed so far."""
+        constraints = pod.constraints
+        nodes = self._resources.narrow(self._candidates.match(constraints).suitable, pod.requests)
+        if pod.node:
+            nodes &= self._candidates.named(pod.node)
+        if constraints.ports:
+            nodes = _without(nodes, self._ports.rejections(pod))
+        if pod.claims:
+            nodes = 0 if self.unmountable(pod) else _without(nodes, self._volume_rejections(pod))
+        if self._topology and nodes:
+            nodes = _without(nodes, self._topology.rejections(pod))
+        return nodes
+
+    def rejections(self, pod: Pod) -> list[Rejection]:
+        """Each refused node under the first filter that it fails, in the scheduler's order.
+
+        Call `describe` before the next `assume` or `forget`: it reads the numbers of the moment.
+        """
+        found, left = [], self._candidates.all
+        for label, refused, describe in self._overlapping_rejections(pod):
+            if nodes := left & refused:
+                found.append(Rejection(label, nodes, describe))
+                left ^= nodes
+            if not left:
+                break
+        return found
+
+    objections = rejections
+
+    def _overlapping_rejections(self, pod: Pod) -> Iterator[Rejection]:
+        if claim := self.unmountable(pod):
+            yield cannot_mount(claim, self._candidates.all)
+        if pod.node:
+            others = ~self._candidates.named(pod.node)
+            yield Rejection("node name", others, saying(f"is not the pod's node, {pod.node}"))
+        yield from self._candidates.rejections(pod.constraints)
+        if pod.constraints.ports:
+            yield from self._ports.rejections(pod)
+        yield from self._resources.rejections(pod.requests)
+        if pod.claims:
+            yield from self._volume_rejections(pod)
+        if self._topology:
+            yield from self._topology.rejections(pod)
+
+    def _volume_rejections(self, pod: Pod) -> Iterator[Rejection]:
+        return chain(self._restrictions.rejections(pod), self._binding.rejections(pod))
+
+    def lacking(self, pod: Pod, position: int) -> Iterator[tuple[str, int]]:
+        """How much more of each resource `candidates[position]` would need."""
+        return self._resources.lacking(position, pod.requests)
 
     def unmountable(self, pod: Pod) -> str | None:
         """The claim that keeps the pod off every node, and why, as "claim data, which ..."."""
         if not pod.claims:
             return None
-        if problem := self._volumes.problem(pod):
-            return problem
-        holders = self._exclusive.holders(pod)
-        return next(
-            (_in_use(n, other) for n, other in holders if not may_preempt(pod, other)), None
-        )
+        return self._binding.problem(pod) or self._restrictions.problem(pod)
 
     def claim_holders(self, pod: Pod) -> list[Pod]:
-        """The pods that have one of its ReadWriteOncePod claims."""
-        return [holder for _, holder in self._exclusive.holders(pod)] if pod.claims else []
-
-    def suitable(self, pod: Pod) -> int:
-        """The nodes that pass the filters which no other pod has a part in."""
-        constraints = pod.constraints
-        nodes = self._suitable.get(constraints)
-        if nodes is None:
-            nodes = _without(self._candidates.all, self._candidates.objections(constraints))
-            self._suitable[constraints] = nodes
-        return nodes
-
-    def allowed(self, pod: Pod) -> int:
-        """The nodes that pass every filter, given the pods assumed so far."""
-        nodes = self._resources.narrow(self.suitable(pod), pod.requests)
-        if pod.node:
-            nodes &= self._candidates.named(pod.node)
-        if pod.constraints.ports:
-            nodes = _without(nodes, self._ports.objections(pod))
-        if pod.claims:
-            nodes = 0 if self.unmountable(pod) else _without(nodes, self._volume_objections(pod))
-        if self._neighbours:
-            for rule in self._neighbours.role(pod).rules:
-                nodes ^= nodes & rule.refused()
-        return nodes
-
-    def lacking(self, pod: Pod, position: int) -> Iterator[tuple[str, int]]:
-        """How much more of each resource `candidates[position]` would need."""
-        return self._resources.lacking(position, pod.requests)
+        """The pods that have one of the pod's ReadWriteOncePod claims."""
+        return [holder for _, holder in self._restrictions.holders(pod)] if pod.claims else []
 
     def assume(self, pod: Pod, position: int) -> None:
         """Count a waiting pod as running on `candidates[position]`."""
         self._resources.take(position, pod.requests, 1)
         # What matters to no other waiting pod is not recorded, so `forget` need not undo it.
         if pod.constraints.ports and self._ports.is_contested(pod):
-            self._ports.take(pod, 1 << position)
+            self._ports.assume(pod, position)
         if pod.claims:
             self.assume_claims(pod)
-        if self._neighbours and self._neighbours.is_entangled(pod):
-            for residents in self._neighbours.role(pod).joins:
-                residents.append((pod, position))
+        if self._topology and self._topology.is_contested(pod):
+            self._topology.assume(pod, position)
 
     def assume_claims(self, pod: Pod) -> None:
         """Keep a waiting pod's ReadWriteOncePod claims from the others, wherever it will run."""
-        if self._has_contested_claim(pod):
-            self._exclusive.take(pod)
-
-    def _has_contested_claim(self, pod: Pod) -> bool:
-        return bool(pod.claims) and self._exclusive.is_contested(pod)
+        if pod.claims and self._restrictions.is_contested(pod):
+            self._restrictions.assume(pod)
 
     def forget(self, pod: Pod, position: int) -> None:
         """Undo `assume`, for an independent pod."""
         self._resources.take(position, pod.requests, -1)
 
     def is_independent(self, pod: Pod) -> bool:
-        """Resources aside, its place matters to no other waiting pod, nor theirs to it."""
+        """Resources aside, the pod's place matters to no other waiting pod, nor theirs to it."""
         if pod.constraints.ports and self._ports.is_contested(pod):
             return False
-        if pod.claims and self._has_contested_claim(pod):
+        if pod.claims and self._restrictions.is_contested(pod):
             return False
-        return not (self._neighbours and self._neighbours.is_entangled(pod))
+        return not (self._topology and self._topology.is_contested(pod))
 
     def kind(self, pod: Pod) -> Hashable:
         """Equal for pods of one namespace, with equal requests, that every filter treats alike."""
-        if self._neighbours or pod.claims or pod.node or pod.memory_request:
-            return self._kind_by_value(pod)
-        # Pods of one template share these objects, which are slow to hash.
-        identity = pod.namespace, id(pod.constraints), id(pod.requests)
-        if identity not in self._known:
-            self._known[identity] = self._kind_by_value(pod), pod  # The pod keeps the IDs in use.
-        return self._known[identity][0]
+        kind = self._kinds.get(id(pod))
+        if kind is None:
+            kind = frozenset([self._traits(pod)])  # Unlike a tuple, it remembers its hash.
+            kind = self._distinct_kinds.setdefault(kind, kind)
+            if id(pod) in self._kinds:
+                self._kinds[id(pod)] = kind
+        return kind
 
-    def _kind_by_value(self, pod: Pod) -> int:
-        traits = (
+    def _traits(self, pod: Pod) -> Hashable:
+        mounts: tuple[Hashable, ...] = ()
+        if pod.claims:
+            rival = pod.uid if self._restrictions.is_contested(pod) else None
+            mounts = rival, self._binding.problem(pod), *self._binding.rejections(pod)
+        return (
             pod.namespace,
             pod.constraints,
             pod.node,
             pod.memory_request,
-            self._has_contested_claim(pod) and pod.uid,
-            self._neighbours and self._neighbours.role(pod),
-            (self._volumes.problem(pod), *self._volumes.objections(pod)) if pod.claims else (None,),
+            (self._topology and self._indexes.selections.including(pod)) or None,
+            mounts if any(mounts) else None,
             *pod.requests.items(),
         )
-        return self._kinds.setdefault(traits, len(self._kinds))
-
-    def objections(self, pod: Pod) -> list[Objection]:
-        """Each refused node under the first filter that it fails, in the scheduler's order.
-
-        Call `describe` before the next `assume` or `forget`: it reads the numbers of the moment.
-        """
-        found, left = [], self._candidates.all
-        for label, refused, describe in self._overlapping_objections(pod):
-            if nodes := left & refused:
-                found.append(Objection(label, nodes, describe))
-                left ^= nodes
-        return found
-
-    def _overlapping_objections(self, pod: Pod) -> Iterator[Objection]:
-        if claim := self.unmountable(pod):
-            yield _cannot_mount(claim, self._candidates.all)
-        if pod.node:
-            others = ~self._candidates.named(pod.node)
-            yield Objection("node name", others, saying(f"is not the pod's node, {pod.node}"))
-        yield from self._candidates.objections(pod.constraints)
-        if pod.constraints.ports:
-            yield from self._ports.objections(pod)
-        yield from self._resources.objections(pod.requests)
-        if pod.claims:
-            yield from self._volume_objections(pod)
-        if self._neighbours:
-            for rule in self._neighbours.role(pod).rules:
-                yield Objection(rule.filter, rule.refused(), rule.describe)
-
-    def _volume_objections(self, pod: Pod) -> Iterator[Objection]:
-        # The scheduler preempts only on the node that the pod gets, and only if its slices exist.
-        for name, holder in self._exclusive.holders(pod):
-            yield _cannot_mount(_in_use(name, holder), ~self._candidates.named(holder.node or ""))
-        yield from self._volumes.objections(pod)
 
 
-def _in_use(claim: str, holder: Pod) -> str:
-    use = "in use by" if holder.node else "about to be used by"
-    return f"claim {claim}, which is ReadWriteOncePod and {use} pod {holder.name}"
+def _node_sets(old: NodeSets | None, nodes: Sequence[Node], waiting: Sequence[Pod]) -> NodeSets:
+    return old.updated(nodes, waiting) if old else NodeSets(nodes)
 
 
-def _cannot_mount(claim: str, nodes: int) -> Objection:
-    return Objection("volume", nodes, saying(f"cannot mount the pod's {claim}"))
-
-
-def _without(nodes: int, objections: Iterable[Objection]) -> int:
-    for found in objections:
-        if found.nodes:
-            nodes ^= nodes & found.nodes
+def _without(nodes: int, rejections: Iterable[Rejection]) -> int:
+    for rejection in rejections:
+        nodes ^= nodes & rejection.nodes
+        if not nodes:
+            break
     return nodes

@@ -1,0 +1,142 @@
+"""What has changed since the last plan, and tables that follow the changes.
+
+An unchanged object is the very same object, so nothing here looks inside one. The last plan may
+still be in use in another thread, so a table is never edited: a change copies what it touches.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, count
+from operator import attrgetter, is_not
+from types import MappingProxyType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from reslice.model.pods import Pod
+
+_T = TypeVar("_T")
+_K = TypeVar("_K")
+_MOST_DERIVED = 64
+_INVOLVES_PODS = attrgetter("constraints.involves_pods")
+
+EMPTY: Mapping[Any, Any] = MappingProxyType({})
+
+
+class Changes(NamedTuple, Generic[_T]):
+    """An object that was modified is both removed and added."""
+
+    removed: Sequence[_T]
+    added: Sequence[_T]
+
+    def signed(self) -> Iterator[tuple[_T, int]]:
+        for each in self.removed:
+            yield each, -1
+        for each in self.added:
+            yield each, 1
+
+
+def replaced(old: Iterable[object], new: Iterable[object]) -> Iterator[int]:
+    """The positions at which the two hold different objects."""
+    return compress(count(), map(is_not, old, new))
+
+
+def changes(old: Sequence[_T], new: Sequence[_T]) -> Changes[_T]:
+    if old and new:
+        shorter = min(len(old), len(new))
+        head = next(replaced(old, new), shorter)
+        old, new = old[head:], new[head:]
+    if old and new:
+        tail = next(replaced(reversed(old), reversed(new)), min(len(old), len(new)))
+        old, new = old[: len(old) - tail], new[: len(new) - tail]
+    if old and new and (kept := set(map(id, old)).intersection(map(id, new))):
+        old = [each for each in old if id(each) not in kept]
+        new = [each for each in new if id(each) not in kept]
+    return Changes(old, new)
+
+
+class PodState(NamedTuple):
+    """The pods that the filters know."""
+
+    bound: Mapping[str, Sequence[Pod]]
+    """By node."""
+    waiting: Sequence[Pod]
+
+
+NO_PODS = PodState(EMPTY, ())
+
+
+class PodChanges(NamedTuple):
+    now: PodState
+    nodes: Sequence[str]
+    """The nodes whose pods may have changed."""
+    bound: Changes[Pod]
+    """Only pods that are on their node, by `is_on_node`."""
+    waiting: Changes[Pod]
+
+    def from_nothing(self) -> "PodChanges":
+        """The changes that fill an empty table."""
+        return pod_changes(NO_PODS, self.now)
+
+    def any_involves_pods(self) -> bool:
+        """Whether an added pod has a host port, an affinity, an anti-affinity or a spread."""
+        return any(map(_INVOLVES_PODS, chain(self.bound.added, self.waiting.added)))
+
+
+def pod_changes(before: PodState, now: PodState) -> PodChanges:
+    old, new = before.bound, now.bound
+    nodes = list(compress(new, map(is_not, new.values(), map(old.get, new))))
+    if len(old) + len([node for node in nodes if node not in old]) != len(new):
+        nodes += old.keys() - new.keys()
+    removed: list[Pod] = []
+    added: list[Pod] = []
+    for node in nodes:
+        on_node = changes(old.get(node, ()), new.get(node, ()))
+        removed += filter(is_on_node, on_node.removed)
+        added += filter(is_on_node, on_node.added)
+    return PodChanges(now, nodes, Changes(removed, added), changes(before.waiting, now.waiting))
+
+
+def is_on_node(pod: Pod) -> bool:
+    """Whether a bound pod counts in the filters. A terminating pod does, except in a spread."""
+    return bool(pod.node) and not (pod.finished or pod.placeholder)
+
+
+class Counts(dict[_T, int]):
+    """One row of a table: how often each value occurs."""
+
+    __slots__ = ("_derived",)
+    _derived: dict[Hashable, Any]
+
+    def derived(self, key: Hashable, compute: Callable[[], _K]) -> _K:
+        """`compute()`, remembered by all plans that share this row. `key` names its other input."""
+        known = getattr(self, "_derived", None)
+        if known is None or len(known) > _MOST_DERIVED:
+            known = self._derived = {}
+        if key not in known:
+            known[key] = compute()
+        value: _K = known[key]
+        return value
+
+
+Table = Mapping[_K, Counts[_T]]
+"""No row is empty, and no count is zero."""
+
+
+def recounted(table: Table[_K, _T], steps: Iterable[tuple[_K, _T, int]]) -> Table[_K, _T]:
+    """The table after adding to the count of a value in a row, for each (row, value, amount)."""
+    edited: dict[_K, Counts[_T]] = {}
+    for key, value, amount in steps:
+        row = edited.get(key)
+        if row is None:
+            row = edited[key] = Counts(table.get(key, ()))
+        if total := row.get(value, 0) + amount:
+            row[value] = total
+        else:
+            del row[value]
+    # A pod whose status changed is removed and added. Its rows keep what was derived from them.
+    edited = {key: row for key, row in edited.items() if row != table.get(key, {})}
+    if not edited:
+        return table
+    updated = {**table, **edited}
+    for key, row in edited.items():
+        if not row:
+            del updated[key]
+    return updated
