@@ -1,4 +1,4 @@
-"""How a command fails. `habits.Commands` turns these errors into a message and a status."""
+"""How a command fails. `main.Commands` turns these errors into a message and a status."""
 
 from typing import NoReturn
 

@@ -7,7 +7,10 @@ from typing import Annotated, Any
 
 import typer
 
+from reslice.model.names import SCHEDULER_NAMES
 from reslice.model.text import quoted
+
+USUAL_SCHEDULER_NAMES = ",".join(SCHEDULER_NAMES)
 
 
 class Format(StrEnum):
@@ -36,6 +39,10 @@ def output_option(text: str) -> Any:
     return typer.Option("--output", "-o", envvar="RESLICE_OUTPUT", help=text)
 
 
+def mig_mode_option(text: str) -> Any:
+    return typer.Option(envvar="RESLICE_MIG_MODE", case_sensitive=False, help=text)
+
+
 def _checked_namespace(name: str | None) -> str | None:
     # An empty one, from an unset shell variable, must not come to mean all.
     if name is not None and not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", name):
@@ -55,14 +62,27 @@ OnlyNamespace = Annotated[
 ]
 Output = Annotated[Format, output_option("JSON leaves nothing out.")]
 Mode = Annotated[
-    AssumedMode,
-    typer.Option(
-        envvar="RESLICE_MIG_MODE",
-        case_sensitive=False,
-        help="The migMode to assume where no PartitionPolicy exists.",
-    ),
+    AssumedMode, mig_mode_option("The migMode to assume where no PartitionPolicy exists.")
 ]
 Kubeconfig = Annotated[
     Path | None, typer.Option(envvar="RESLICE_KUBECONFIG", help="As for kubectl.")
 ]
 Context = Annotated[str | None, typer.Option(envvar="RESLICE_CONTEXT", help="As for kubectl.")]
+SchedulerNames = Annotated[
+    str,
+    typer.Option(
+        envvar="RESLICE_SCHEDULER_NAMES",
+        metavar="NAME,...",
+        help="The profiles of kube-scheduler, whose pods count as those of default-scheduler. "
+        "Give planner and webhook the same.",
+    ),
+]
+
+
+def scheduler_names_in(text: str) -> frozenset[str]:
+    names = frozenset(filter(None, map(str.strip, text.split(","))))
+    for name in sorted(names):
+        if re.search(r"[\s;]", name):
+            message = f"{quoted(name)} is no scheduler's name; separate names by commas"
+            raise typer.BadParameter(message, param_hint="--scheduler-names")
+    return names

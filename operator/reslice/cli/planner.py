@@ -6,7 +6,7 @@ import typer
 
 from reslice.cli.daemons import MetricsAddress, ProbeAddress, run_daemon
 from reslice.cli.logs import LogFormat, LogFormatOption
-from reslice.cli.schedulers import USUAL_NAMES, SchedulerNames, scheduler_names_in
+from reslice.cli.options import USUAL_SCHEDULER_NAMES, SchedulerNames, scheduler_names_in
 
 
 def command(
@@ -25,7 +25,7 @@ def command(
             "once, so no two running planners may share one. Default: unique to this process.",
         ),
     ] = None,
-    scheduler_names: SchedulerNames = USUAL_NAMES,
+    scheduler_names: SchedulerNames = USUAL_SCHEDULER_NAMES,
     probe_address: ProbeAddress = None,
     metrics_address: MetricsAddress = None,
     log_format: LogFormatOption = LogFormat.TEXT,

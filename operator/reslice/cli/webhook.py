@@ -7,7 +7,7 @@ import typer
 
 from reslice.cli.daemons import ProbeAddress, checked_address, run_daemon
 from reslice.cli.logs import LogFormat, LogFormatOption
-from reslice.cli.schedulers import USUAL_NAMES, SchedulerNames, scheduler_names_in
+from reslice.cli.options import USUAL_SCHEDULER_NAMES, SchedulerNames, scheduler_names_in
 from reslice.model.durations import parse_duration
 from reslice.model.text import quoted
 
@@ -86,7 +86,7 @@ def command(
             help="MiB in one unit of volcano.sh/vgpu-memory: Volcano's gpuMemoryFactor.",
         ),
     ] = 1,
-    scheduler_names: SchedulerNames = USUAL_NAMES,
+    scheduler_names: SchedulerNames = USUAL_SCHEDULER_NAMES,
     probe_address: ProbeAddress = None,
     log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:

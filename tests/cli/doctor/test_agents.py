@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from reslice.cli.doctor import report, symptoms
+from reslice.cli.doctor import failing_pods, report
 from reslice.cli.doctor.checks import examine
 from reslice.kube.api import ApiError
 from tests.cli.doctor.neighbours import ago, ours
@@ -217,8 +217,8 @@ EVENTS = [event("BackOff", "Back-off", 1), event("Unhealthy", PROBE, 5), event("
 CAUSE = "Not ready to take over: no libnvidia-ml.so.1 below /nowhere"
 
 
-def with_symptoms(server, known):
-    return asyncio.run(symptoms.with_symptoms(server, known))
+def with_events_and_logs(server, known):
+    return asyncio.run(failing_pods.with_events_and_logs(server, known))
 
 
 @pytest.mark.parametrize(
@@ -230,7 +230,7 @@ def with_symptoms(server, known):
     ],
 )
 def test_the_cause_of_a_failed_probe_comes_from_the_log_and_the_events(logs):
-    known = with_symptoms(Server(EVENTS, logs), facts(AGENT, newer(age=45)))
+    known = with_events_and_logs(Server(EVENTS, logs), facts(AGENT, newer(age=45)))
 
     message = only("RolloutHalted", known).message
 
@@ -239,9 +239,9 @@ def test_the_cause_of_a_failed_probe_comes_from_the_log_and_the_events(logs):
 
 @pytest.mark.parametrize("logs", [{}, {"present": None}], ids=["forbidden", "silent"])
 def test_a_log_that_cannot_be_read_costs_only_its_words(logs, monkeypatch):
-    monkeypatch.setattr(symptoms, "SECONDS", 0.05)
+    monkeypatch.setattr(failing_pods, "LOG_SECONDS", 0.05)
 
-    known = with_symptoms(Server(EVENTS, logs), facts(newer()))
+    known = with_events_and_logs(Server(EVENTS, logs), facts(newer()))
 
     assert codes(known) == ["blocker AgentDown"]
     assert only("AgentDown", known).message.endswith(f"{PROBE}.")
@@ -250,7 +250,7 @@ def test_a_log_that_cannot_be_read_costs_only_its_words(logs, monkeypatch):
 def test_few_logs_are_read_and_none_of_sound_pods():
     server = Server([], {"present": "Error: x"})
 
-    with_symptoms(server, facts(AGENT))
+    with_events_and_logs(server, facts(AGENT))
     assert server.asked == []
-    with_symptoms(server, facts(*(ours("agent", f"n{n}", ready=False) for n in range(100))))
+    with_events_and_logs(server, facts(*(ours("agent", f"n{n}", ready=False) for n in range(100))))
     assert len(server.asked) == 2

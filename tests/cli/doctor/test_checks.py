@@ -11,8 +11,8 @@ from reslice.cli.doctor import report
 from reslice.cli.doctor.checks import examine
 from reslice.cli.doctor.facts import Facts, Refusal, Right
 from reslice.cli.doctor.findings import Command
-from reslice.cli.doctor.pods import PodCensus
-from reslice.cli.doctor.shipped import read_shipped
+from reslice.cli.doctor.pods import WorkloadsBuilder
+from reslice.cli.doctor.reading import read_shipped
 from reslice.model.data import data_folder
 from reslice.model.nodes import parse_node
 from reslice.model.policies import parse_policy
@@ -59,9 +59,9 @@ def facts(*raw, objects=None, **fields):
     def of(kind):
         return [item for item in raw if item["kind"] == kind]
 
-    census = PodCensus()
+    workloads = WorkloadsBuilder()
     for item in of("Pod"):
-        census.add(item)
+        workloads.add(item)
     policies = of("PartitionPolicy") or [policy()]
     sound = Facts(
         SHIPPED,
@@ -70,7 +70,7 @@ def facts(*raw, objects=None, **fields):
         served=frozenset(SHIPPED.crds),
         crds=SHIPPED.crds,
         nodes=list(map(parse_node, of("Node") or [node("n1", "")])),
-        workloads=census.result(),
+        workloads=workloads.result(),
         daemon_sets={},
         policies=list(map(parse_policy, policies)),
         sharing=list(map(parse_sharing, of("SharingPolicy"))),

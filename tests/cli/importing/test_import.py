@@ -5,7 +5,7 @@ import textwrap
 import pytest
 import yaml
 
-from reslice.cli.importing.boards import PCI_DEVICES
+from reslice.cli.importing.parted import PCI_DEVICES
 from reslice.model.families import families
 from reslice.model.tables import parse_table
 from reslice.sandbox import deployment

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from reslice.cli.doctor.facts import REQUIRED, Daemon, Facts
+from reslice.cli.doctor.facts import Daemon, Facts
+from reslice.cli.doctor.failing_pods import events_and_logs_of, looks_at, without_numbers
 from reslice.cli.doctor.findings import (
     Command,
     Finding,
@@ -12,13 +13,12 @@ from reslice.cli.doctor.findings import (
     kubectl,
     labelling,
 )
-from reslice.cli.doctor.rollouts import looks_at
-from reslice.cli.doctor.symptoms import symptoms_of, without_numbers
 from reslice.model.annotations import is_tampered
+from reslice.model.constraints import parse_constraints
 from reslice.model.names import NAMESPACE
 from reslice.model.nodes import Node
 from reslice.model.records import Json
-from reslice.model.selectors import node_terms, selector_from, selects
+from reslice.model.selectors import Requirement
 from reslice.model.text import listed
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.progress import ANSWER_SECONDS, asked_at
@@ -27,7 +27,7 @@ _PRESENT = "nvidia.com/gpu.present"
 _SHAPE = "reslice-agent-placeholder-shape"
 
 
-class _Trouble(NamedTuple):
+class _Problem(NamedTuple):
     code: str
     message: str
     severity: Severity | None = None
@@ -39,18 +39,18 @@ def agents(facts: Facts) -> Iterator[Finding]:
         return
     pods = facts.daemons("agent")
     groups: dict[tuple[str, str, Severity], tuple[str, list[Node]]] = {}
-    troubles = [
-        (node, trouble._replace(severity=trouble.severity or severity))
+    problems = [
+        (node, problem._replace(severity=problem.severity or severity))
         for node, severity in facts.concerned
-        for trouble in _troubles(node, pods.get(node.name), facts)
+        for problem in _problems(node, pods.get(node.name), facts)
     ]
     # Wherever it is, an agent that fails holds up the next update of all.
     concerned = {node.name for node, _ in facts.concerned}
     for node in (node for node in facts.nodes or () if node.name not in concerned and node.ready):
         pod = pods.get(node.name)
-        if pod and not pod.leaving and (trouble := _of_the_pod(node, pod, facts)):
-            troubles.append((node, trouble))
-    for node, (code, message, weight) in troubles:
+        if pod and not pod.leaving and (problem := _of_the_pod(node, pod, facts)):
+            problems.append((node, problem))
+    for node, (code, message, weight) in problems:
         key = code, without_numbers(message), weight or Severity.WARNING
         groups.setdefault(key, (message, []))[1].append(node)
     for (code, _, severity), (message, nodes) in sorted(
@@ -62,84 +62,81 @@ def agents(facts: Facts) -> Iterator[Finding]:
             yield Finding(severity, code, message, names, fix=fix)
         else:
             look = _looks(code, nodes[0], pods.get(names[0]))
-            said = symptoms_of([pods[name] for name in names if name in pods], facts)
+            said = events_and_logs_of([pods[name] for name in names if name in pods], facts)
             yield Finding(severity, code, message + said, names, look=look)
 
 
-def _troubles(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Trouble]:
+def _problems(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Problem]:
     if outage := _outage(node, pod, facts):
         yield outage
         return
     asked = asked_at(node, facts.now)
     if asked and facts.now - asked >= ANSWER_SECONDS:
-        yield _Trouble("AgentLags", f"The agent has owed a plan for {facts.now - asked:.0f} s.")
+        yield _Problem("AgentLags", f"The agent has owed a plan for {facts.now - asked:.0f} s.")
     if is_tampered(node.annotations):
-        yield _Trouble("AgentError", "The agent's annotations were edited, and not restored.")
+        yield _Problem("AgentError", "The agent's annotations were edited, and not restored.")
     if refusal := node.status.placeholder_refusal:
         message = (
             f"No idle slice can be withdrawn, because the API server refuses the agent's "
             f"placeholder pods: {refusal.rstrip('.')}. Exempt the namespace {NAMESPACE} from what "
             f"changes or limits pods, or add the change to alsoAllowed in the policy {_SHAPE}."
         )
-        yield _Trouble("PlaceholderRefused", message)
+        yield _Problem("PlaceholderRefused", message)
     for gpu, error in node.status.gpu_errors.items():
         severity = Severity.BLOCKER if "not offered" in error else Severity.WARNING
-        yield _Trouble("GpuError", f"GPU {gpu}: {error}.", severity)
+        yield _Problem("GpuError", f"GPU {gpu}: {error}.", severity)
     for gpu, words in faults_in_words(node).items():
-        yield _Trouble("GpuFault", f"GPU {gpu}: {words}.", Severity.WARNING)
+        yield _Problem("GpuFault", f"GPU {gpu}: {words}.", Severity.WARNING)
     if pod and (template := facts.agent_template):
         wanted = template["containers"][0]["image"]
         if pod.image != wanted:
             message = f"The agent still runs {pod.image}, and its DaemonSet has {wanted}."
-            yield _Trouble("AgentOutdated", message, Severity.WARNING)
+            yield _Problem("AgentOutdated", message, Severity.WARNING)
 
 
-def _outage(node: Node, pod: Daemon | None, facts: Facts) -> _Trouble | None:
+def _outage(node: Node, pod: Daemon | None, facts: Facts) -> _Problem | None:
     template = facts.agent_template
     if not node.ready:
-        return _Trouble("NodeNotReady", "The node is not ready.", Severity.WARNING)
-    if pod and (trouble := _of_the_pod(node, pod, facts)):
-        return trouble
-    if template and not pod and not _admits(template, node.labels):
-        message = f"The agent's DaemonSet does not select the node.{_unmet(template, node.labels)}"
-        return _Trouble("AgentNotScheduled", message)
+        return _Problem("NodeNotReady", "The node is not ready.", Severity.WARNING)
+    if pod and (problem := _of_the_pod(node, pod, facts)):
+        return problem
+    if template and not pod and (unmet := _unmet(template, node.labels)):
+        wanted = listed(" ".join((r.key, r.operator, *r.values[:3])) for r in unmet)
+        message = f"The agent's DaemonSet does not select the node. It wants: {wanted}."
+        return _Problem("AgentNotScheduled", message)
     if template and facts.workloads and not pod:
         cause = f" It reports: {facts.agent_refusal}." if facts.agent_refusal else ""
         severity = Severity.BLOCKER if cause else None
-        return _Trouble("AgentMissing", f"The agent's DaemonSet has no pod there.{cause}", severity)
+        return _Problem("AgentMissing", f"The agent's DaemonSet has no pod there.{cause}", severity)
     if node.status.error:
-        return _Trouble("AgentError", f"The agent reports: {node.status.error}.", Severity.BLOCKER)
+        return _Problem("AgentError", f"The agent reports: {node.status.error}.", Severity.BLOCKER)
     if not node.status.gpus:
-        return _Trouble("AgentSilent", "No agent has reported the GPUs.")
+        return _Problem("AgentSilent", "No agent has reported the GPUs.")
     return None
 
 
-def _of_the_pod(node: Node, pod: Daemon, facts: Facts) -> _Trouble | None:
+def _of_the_pod(node: Node, pod: Daemon, facts: Facts) -> _Problem | None:
     if not pod.ready:
-        code, message = "AgentDown", f"The agent's pod is not ready: {pod.trouble}."
+        code, message = "AgentDown", f"The agent's pod is not ready: {pod.problem}."
     elif pod.crashes(facts.now):
         code, message = "AgentDown", f"The agent keeps ending: {pod.restarts}."
     else:
         return None
     if node.status.error:
         code, message = "AgentError", f"{message} It last reported: {node.status.error}."
-    return _Trouble(code, message, Severity.BLOCKER)
+    return _Problem(code, message, Severity.BLOCKER)
 
 
-def _unmet(template: Json, labels: Mapping[str, str]) -> str:
-    """What the nearest of the alternatives wants."""
-    terms = node_terms(template.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED))
-    always = selector_from(template.get("nodeSelector"))
-    selectors = [(*always, *term.labels) for term in terms or ()] or [always]
-    unmet = min(([r for r in wanted if not r.holds(labels)] for wanted in selectors), key=len)
-    return f" It wants: {listed(' '.join((r.key, r.operator, *r.values[:3])) for r in unmet)}."
+def _unmet(template: Json, labels: Mapping[str, str]) -> list[Requirement]:
+    """What the labels lack for the nearest of the pod template's alternatives."""
+    wanted = parse_constraints(template, NAMESPACE, {})
+    alternatives = [term.labels for term in wanted.node_affinity or ()] or [()]
+    selectors = (wanted.node_selector + alternative for alternative in alternatives)
+    return min(([r for r in selector if not r.holds(labels)] for selector in selectors), key=len)
 
 
 def _admits(template: Json, labels: Mapping[str, str]) -> bool:
-    terms = node_terms(template.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED))
-    return selects(selector_from(template.get("nodeSelector")), labels) and (
-        terms is None or any(selects(term.labels, labels) for term in terms)
-    )
+    return not _unmet(template, labels)
 
 
 def _needs_only_the_label(nodes: list[Node], facts: Facts) -> bool:

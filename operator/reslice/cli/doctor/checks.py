@@ -1,48 +1,45 @@
 """All checks of a cluster, in the order in which their fixes are safe to run."""
 
 from reslice.cli.doctor import (
+    agent_settings,
     agents,
     autoscalers,
-    delivery,
+    failing_pods,
     handover,
     installation,
     labels,
     policies,
-    resources,
-    rivals,
-    rollouts,
-    sharing,
+    resource_names,
 )
 from reslice.cli.doctor.facts import Facts
-from reslice.cli.doctor.findings import Finding
-from reslice.cli.doctor.selecting import with_selectors
+from reslice.cli.doctor.findings import Finding, with_selectors
 
 _CHECKS = (
     installation.kubernetes_version,
     installation.callers_rights,
-    delivery.driver,
+    agent_settings.driver,
     installation.not_installed,
     installation.definitions,
     installation.accounts,
     installation.planner,
     installation.webhook,
-    delivery.device_lists,
+    agent_settings.device_lists,
     agents.agents,
-    rollouts.agent_rollout,
+    failing_pods.agent_rollout,
     labels.left_paused,
     # It undoes any carving, so it leaves before there is a policy.
-    rivals.mig_managers,
-    sharing.single_strategy,
-    sharing.time_slices,
+    handover.mig_managers,
+    resource_names.single_strategy,
+    resource_names.time_slices,
     policies.policies,
     policies.mig_capability,
     labels.unstable_selectors,
-    resources.driver_upgrades,
-    resources.gpu_taint,
+    resource_names.driver_upgrades,
+    resource_names.gpu_taint,
     handover.obstacles,
     handover.index_names,
     # Last: from then until the agent serves, the node offers no GPU.
-    rivals.plugins,
+    handover.plugins,
     handover.mps_daemons,
     labels.single_strategy,
     autoscalers.cluster_autoscaler,

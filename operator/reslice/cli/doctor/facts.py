@@ -15,7 +15,6 @@ from reslice.model.sharing import Sharing
 from reslice.planning.nodes.ownership import claimants
 
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
-REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 MPS_CAPABLE = "nvidia.com/mps.capable"
 OPERATORS_PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
 OUR_ROLES = ("agent", "planner", "webhook")
@@ -65,7 +64,7 @@ class Daemon:
     name: str
     node: str
     ready: bool
-    trouble: str
+    problem: str
     """Why it is not ready."""
     image: str
     env: Mapping[str, str]
@@ -154,7 +153,7 @@ class Facts:
     events: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The last warning about each object in our namespace, by kind and name."""
     logs: Mapping[str, str] = field(default_factory=dict)
-    """The last complaint of some pods of ours that ail, by name."""
+    """The last complaint of some pods of ours that fail, by name."""
 
     def is_absent(self, resource: str) -> bool:
         return resource in self.objects and self.objects[resource] is None
@@ -193,7 +192,7 @@ class Facts:
 
     @cached_property
     def concerned(self) -> list[tuple[Node, Severity]]:
-        """The nodes that reslice serves or may come to, each with what trouble there amounts to.
+        """The nodes that reslice serves or may come to, each with what a problem there amounts to.
 
         Where policies exist and leave a node out, its present plugin is meant to stay.
         """

@@ -1,22 +1,148 @@
-"""Checks of what would be lost in the moment that NVIDIA's plugin leaves a node."""
+"""Checks for other device plugins and MIG managers, and for what is lost when they leave."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from reslice.cli.doctor.facts import MPS_CAPABLE, OPERATORS_PLUGIN, Daemon, Facts, has_opted_out
-from reslice.cli.doctor.findings import Command, Finding, Severity, in_our_namespace, kubectl
+from reslice.cli.doctor.facts import (
+    GKE_ACCELERATOR,
+    MPS_CAPABLE,
+    OPERATORS_PLUGIN,
+    Daemon,
+    Facts,
+    has_opted_out,
+)
+from reslice.cli.doctor.findings import (
+    Command,
+    Finding,
+    Severity,
+    in_our_namespace,
+    kubectl,
+    labelling,
+)
 from reslice.cli.doctor.pods import env_of
 from reslice.cli.doctor.policies import is_in_mig_mode
 from reslice.cli.importing.settings import are_whole_gpus, visible_gpus
+from reslice.model.constraints import REQUIRED
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
+from reslice.model.names import GROUP
 from reslice.model.nodes import Node
 from reslice.model.profiles import WHOLE_GPU
+from reslice.model.records import Json
 from reslice.model.text import listed, printable
+
+_MIG_MANAGER = "nvidia.com/gpu.deploy.mig-manager"
+_NOS = "nos.nebuly.com/gpu-partitioning"
+_NO_GKE_PLUGIN = "gke-no-default-nvidia-gpu-device-plugin"
+_NO_OTHER_PLUGIN = f"{GROUP}/no-other-plugin"
+_LAST = (
+    "Do this last: running pods keep their devices, but no GPU pod starts until an agent serves "
+    "the node."
+)
 
 _GPUS = "RESLICE_GPUS"
 _MPS_LABELS = {(MPS_CAPABLE, "true"), ("cloud.google.com/gke-gpu-sharing-strategy", "mps")}
 _DRAIN = "kubectl drain NODE --ignore-daemonsets"
+
+
+class _Other(NamedTuple):
+    """Another program that offers or carves the GPUs."""
+
+    words: str
+    label: str | None = None
+    """The change that sends it away."""
+    daemon_set: tuple[str, str] | None = None
+    """One that has yet to be taught that label."""
+
+
+def mig_managers(facts: Facts) -> Iterator[Finding]:
+    pods = facts.daemons("mig-manager")
+    groups: dict[tuple[Severity, _Other], list[str]] = defaultdict(list)
+    for node, severity in facts.concerned:
+        if node.name in pods or node.labels.get(_MIG_MANAGER) == "true":
+            other = _Other("NVIDIA's MIG manager", f"{_MIG_MANAGER}=false")
+            groups[_weighed(severity, node.name in pods, facts), other].append(node.name)
+        if _NOS in node.labels:
+            groups[severity, _Other("nos", f"{_NOS}-")].append(node.name)
+    for (severity, other), names in groups.items():
+        message = f"{other.words} would undo the slices that reslice carves."
+        yield Finding(severity, "OtherMigManager", message, tuple(names), _fix(other, names, facts))
+
+
+def _weighed(severity: Severity, is_seen: bool, facts: Facts) -> Severity:
+    """The GPU Operator sets its labels also for the parts that are turned off."""
+    return severity if is_seen or facts.workloads is None else Severity.WARNING
+
+
+def plugins(facts: Facts) -> Iterator[Finding]:
+    pods = facts.daemons("plugin")
+    groups: dict[tuple[Severity, _Other], list[Node]] = defaultdict(list)
+    # Fixes are pasted one after another, so the plugin's is held back until it is safe.
+    waits = {name: finding.code for finding in obstacles(facts) for name in finding.nodes}
+    for node, severity in facts.concerned:
+        pod = pods.get(node.name)
+        is_seen = bool(pod or node.status.other_plugin)
+        if is_seen or node.labels.get(OPERATORS_PLUGIN) == "true":
+            other = _other_plugin(node, pod, facts)
+            if code := waits.get(node.name):
+                other = _Other(f"the present plugin, which must stay until {code} is resolved")
+            groups[_weighed(severity, is_seen, facts), other].append(node)
+    for (severity, other), nodes in groups.items():
+        names = tuple(node.name for node in nodes)
+        message = f"The agent does not serve beside {other.words}."
+        if fix := _fix(other, list(names), facts):
+            yield Finding(severity, "OtherPlugin", f"{message} {_LAST}", names, fix)
+            continue
+        if seen := nodes[0].status.other_plugin:
+            message += f" On {names[0]}, it reports: {seen}."
+        look = _pods_on(names[0])
+        yield Finding(severity, "OtherPlugin", message, names, look=(look,))
+
+
+def _other_plugin(node: Node, pod: Daemon | None, facts: Facts) -> _Other:
+    is_labelled = node.labels.get(OPERATORS_PLUGIN) == "true"
+    if OPERATORS_PLUGIN in pod.node_selector if pod else is_labelled:
+        return _Other("the GPU Operator's device plugin", f"{OPERATORS_PLUGIN}=false")
+    if not (pod and pod.daemon_set):
+        return _Other("another GPU device plugin")
+    is_gkes = pod.namespace == "kube-system" and pod.name.startswith("nvidia-gpu-device-plugin")
+    if is_gkes and GKE_ACCELERATOR in node.labels:
+        words = (
+            "GKE's device plugin. Give the node pool this label too, and install the driver "
+            "yourself on new nodes, since that pod also installs it"
+        )
+        return _Other(words, f"{_NO_GKE_PLUGIN}=true")
+    words, key = f"DaemonSet {pod.namespace}/{pod.daemon_set}", (pod.namespace, pod.daemon_set)
+    if key not in (facts.daemon_sets or {}):
+        return _Other(words)
+    words += ". The patch restarts its other pods; keep it where you keep that DaemonSet"
+    return _Other(words, f"{_NO_OTHER_PLUGIN}=true", key)
+
+
+def _fix(other: _Other, names: list[str], facts: Facts) -> tuple[Command, ...]:
+    if other.label is None:
+        return ()
+    label = labelling(names, other.label)
+    if other.daemon_set is None or facts.daemon_sets is None:
+        return (label,)
+    namespace, name = other.daemon_set
+    patch = json.dumps(_avoiding(facts.daemon_sets[other.daemon_set]), separators=(",", ":"))
+    return label, kubectl("-n", namespace, "patch", "daemonset", name, "--type=merge", "-p", patch)
+
+
+def _avoiding(template: Json) -> Json:
+    """The terms are alternatives, so each must leave the labelled nodes out."""
+    away = {"key": _NO_OTHER_PLUGIN, "operator": "DoesNotExist"}
+    required = template.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED, {})
+    terms = [
+        term
+        | {"matchExpressions": [*(e for e in term.get("matchExpressions", ()) if e != away), away]}
+        for term in required.get("nodeSelectorTerms") or [{}]
+    ]
+    affinity = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}
+    return {"spec": {"template": {"spec": {"affinity": affinity}}}}
 
 
 def obstacles(facts: Facts) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from reslice.cli.doctor.facts import Facts
+from reslice.cli.doctor.failing_pods import deployments, events_and_logs_of
 from reslice.cli.doctor.findings import (
     Command,
     Finding,
@@ -15,8 +16,6 @@ from reslice.cli.doctor.findings import (
     in_our_namespace,
     kubectl,
 )
-from reslice.cli.doctor.rollouts import deployments
-from reslice.cli.doctor.symptoms import symptoms_of
 from reslice.kube.lease import LEASE_SECONDS, lease_age
 from reslice.model.names import PLACEHOLDER_PRIORITY_CLASS
 from reslice.model.policies import EvictionMode
@@ -192,7 +191,7 @@ def _down(facts: Facts, role: str, severity: Severity, message: str) -> Finding:
         return Finding(severity, code, message + said, look=(look,))
     pod = pods[0]
     looks = in_our_namespace("describe", "pod", pod.name), in_our_namespace("logs", pod.name)
-    said = "" if pod.ready else f" Pod {pod.name}: {pod.trouble}.{symptoms_of(pods, facts)}"
+    said = "" if pod.ready else f" Pod {pod.name}: {pod.problem}.{events_and_logs_of(pods, facts)}"
     return Finding(severity, code, message + said, look=looks)
 
 

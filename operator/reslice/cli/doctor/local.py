@@ -22,7 +22,7 @@ _NO_PERMISSION = "Insufficient Permissions"
 def examine(inventory: Inventory, driver_root: Path | None = None) -> list[Finding]:
     found = [finding for board in inventory.boards for finding in _compared(board)]
     for gpu in inventory.gpus:
-        found += _troubles(gpu, driver_root)
+        found += _problems(gpu, driver_root)
         if gpu.board is not None:
             found += _mode(gpu, inventory.boards[gpu.board])
     if not inventory.gpus:
@@ -75,7 +75,7 @@ def _differences(board: ListedBoard, family: Family) -> Iterator[str]:
                 yield f"{name} has {field} {json.dumps(real)}, not {json.dumps(known)}"
 
 
-def _troubles(gpu: ListedGpu, driver_root: Path | None) -> Iterator[Finding]:
+def _problems(gpu: ListedGpu, driver_root: Path | None) -> Iterator[Finding]:
     if gpu.error == _NO_PERMISSION:
         message = f"Only root may list the instances of GPU {gpu.index}."
         root = [f"--driver-root={driver_root}"] if driver_root else []

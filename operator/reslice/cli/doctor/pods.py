@@ -1,13 +1,12 @@
-"""Boils a cluster's pods down, page by page: there may be 100,000."""
-
-from datetime import datetime
+"""Collects what the checks need of a cluster's pods, page by page: there may be 100,000."""
 
 from reslice.agent.deviceplugin.other_plugins import looks_like_gpu_plugin
-from reslice.cli.doctor.facts import MPS_CAPABLE, OUR_ROLES, REQUIRED, Daemon, Unplaced, Workloads
-from reslice.cli.importing.places import of_container, program_of
+from reslice.cli.doctor.facts import MPS_CAPABLE, OUR_ROLES, Daemon, Unplaced, Workloads
+from reslice.cli.importing.containers import of_container, program_of
 from reslice.cli.importing.settings import in_force
 from reslice.cli.inputs.pod_status import PodStatus
-from reslice.model.constraints import parse_constraints
+from reslice.model.constraints import REQUIRED, parse_constraints
+from reslice.model.durations import seconds_of
 from reslice.model.names import GATE, NAMESPACE, PLACEHOLDER_LABEL
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.records import Json
@@ -22,7 +21,7 @@ _APPS = {
 """By the GPU Operator's label `app`."""
 
 
-class PodCensus:
+class WorkloadsBuilder:
     def __init__(self) -> None:
         self._daemons: list[Daemon] = []
         self._gated: list[str] = []
@@ -89,19 +88,18 @@ def _daemon(role: str, pod: Json) -> Daemon:
     status = PodStatus.model_validate(pod.get("status", {}))
     main = _runs(pod, "nvidia-device-plugin") or spec["containers"][0]
     settings = in_force(of_container(main)) if role == "plugin" else {}
-    created = metadata.get("creationTimestamp")
     return Daemon(
         role=role,
         namespace=metadata["namespace"],
         name=metadata["name"],
         node=spec.get("nodeName") or _meant_for(spec),
         ready=_condition(pod, "Ready").get("status") == "True",
-        trouble=_trouble(status),
+        problem=_problem(status),
         image=spec["containers"][0].get("image", ""),
         env=env_of(spec),
         node_selector=spec.get("nodeSelector", {}),
         daemon_set=_daemon_set(pod),
-        created=datetime.fromisoformat(created).timestamp() if created else 0,
+        created=seconds_of(metadata.get("creationTimestamp")),
         leaving="deletionTimestamp" in metadata,
         restarts=status.restarts(),
         retried_at=status.retried_at(),
@@ -110,7 +108,7 @@ def _daemon(role: str, pod: Json) -> Daemon:
     )
 
 
-def _trouble(status: PodStatus) -> str:
+def _problem(status: PodStatus) -> str:
     if cause := status.problem():
         return cause
     if status.phase != "Running":

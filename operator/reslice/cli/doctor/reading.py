@@ -2,20 +2,23 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import replace
 from http import HTTPStatus
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
-from reslice.cli.doctor.facts import Facts, Refusal, Right
-from reslice.cli.doctor.pods import PodCensus
-from reslice.cli.doctor.shipped import read_shipped
-from reslice.cli.doctor.symptoms import with_symptoms
+import yaml
+
+from reslice.cli.doctor.facts import Facts, Refusal, Right, Shipped
+from reslice.cli.doctor.failing_pods import with_events_and_logs
+from reslice.cli.doctor.pods import WorkloadsBuilder
 from reslice.cli.errors import ClusterError
 from reslice.cli.inputs.connection import connected, refusal
 from reslice.kube.api import UNFINISHED, Api, ApiError
 from reslice.model import names
+from reslice.model.data import data_folder
 from reslice.model.nodes import Node, parse_node
 from reslice.model.policies import parse_policy
 from reslice.model.records import Json, cause_of
@@ -63,7 +66,7 @@ class _Reader:
         facts = await self._installation()
         facts = await self._with_workloads(await self._with_nodes(facts))
         facts = await self._with_rights(await self._with_policies(facts))
-        facts = await with_symptoms(self._api, facts)
+        facts = await with_events_and_logs(self._api, facts)
         return replace(facts, refusals=list(dict.fromkeys(self._refusals)))
 
     async def _installation(self) -> Facts:
@@ -114,9 +117,9 @@ class _Reader:
         return replace(facts, nodes=nodes, runtimes=runtimes, overlays=overlays)
 
     async def _with_workloads(self, facts: Facts) -> Facts:
-        census = PodCensus()
-        if await self._each(Right("list", "", "pods"), census.add, fieldSelector=UNFINISHED):
-            facts = replace(facts, workloads=census.result())
+        workloads = WorkloadsBuilder()
+        if await self._each(Right("list", "", "pods"), workloads.add, fieldSelector=UNFINISHED):
+            facts = replace(facts, workloads=workloads.result())
         if (found := await self._list("apps", "daemonsets")) is None:
             return facts
         sets = {(raw["metadata"]["namespace"], raw["metadata"]["name"]): raw for raw in found}
@@ -221,3 +224,37 @@ def _path(right: Right) -> str:
     root = f"/apis/{right.group}/{_VERSIONS.get(right.group, 'v1')}" if right.group else "/api/v1"
     scope = right.namespace and f"namespaces/{right.namespace}"
     return "/".join(filter(None, (root, scope, right.resource, right.name)))
+
+
+def read_shipped() -> Shipped:
+    """Read this release's own CRDs and manifests, which a cluster is compared with."""
+    crds, manifests = data_folder("crds"), data_folder("manifests")
+    rbac = [raw for part in ("base", "webhook") for raw in _objects(manifests / part / "rbac.yaml")]
+    rights: dict[str, list[Right]] = {}
+    for account, right in _granted(rbac):
+        rights.setdefault(account, []).append(right)
+    definitions = (raw for path in sorted(crds.glob("*.yaml")) for raw in _objects(path))
+    return Shipped(
+        str(crds),
+        str(manifests),
+        {
+            raw["spec"]["names"]["plural"]: raw
+            for raw in definitions
+            if raw["kind"] == "CustomResourceDefinition"
+        },
+        rights,
+    )
+
+
+def _objects(path: Path) -> list[Json]:
+    return list(filter(None, yaml.load_all(path.read_bytes(), yaml.CSafeLoader)))
+
+
+def _granted(objects: list[Json]) -> Iterator[tuple[str, Right]]:
+    rules = {(raw["kind"], raw["metadata"]["name"]): raw.get("rules") for raw in objects}
+    for binding in (raw for raw in objects if "roleRef" in raw):
+        role, namespace = binding["roleRef"], binding["metadata"].get("namespace", "")
+        for subject, rule in product(binding["subjects"], rules[role["kind"], role["name"]] or ()):
+            names = rule.get("resourceNames", [""])
+            parts = product(rule["verbs"], rule["apiGroups"], rule["resources"], [namespace], names)
+            yield from ((subject["name"], Right(*part)) for part in parts)

@@ -1,4 +1,4 @@
-"""`reslice import`. `finding` reads the configs, and `conversion` makes policies of them."""
+"""`reslice import`. `search` reads the configs, and `conversion` makes policies of them."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -79,7 +79,7 @@ def command(
     It prints them, and changes nothing. What cannot be carried over is named on standard error.
     """
     from reslice.cli.importing.conversion import Options, convert
-    from reslice.cli.importing.finding import Findings
+    from reslice.cli.importing.search import Findings
     from reslice.cli.inputs.files import files_in, name_of, opened
     from reslice.cli.rendering.objects import as_json, as_yaml
 

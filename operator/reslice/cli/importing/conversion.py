@@ -9,9 +9,9 @@ from pydantic import TypeAdapter
 
 from reslice.cli.errors import InputError
 from reslice.cli.importing import parted, plugin, policies
-from reslice.cli.importing.allowing import Allowed
-from reslice.cli.importing.finding import Findings
+from reslice.cli.importing.geometries import Allowed
 from reslice.cli.importing.policies import NOS_LABEL, SINGLE_LABEL, STRATEGY_LABEL, Draft, Term
+from reslice.cli.importing.search import Findings
 from reslice.cli.rendering.objects import yaml_text
 from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, VERSION

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, model_validator
 
+from reslice.cli.importing.containers import leaves
 from reslice.cli.importing.parted import is_profile
-from reslice.cli.importing.places import leaves
 from reslice.cli.importing.settings import Setting, notes_on
 from reslice.model.profiles import WHOLE_GPU, profile_of
 from reslice.model.records import Json, Record

@@ -138,7 +138,7 @@ def selector(terms: tuple[Term, ...]) -> Json:
     return {k: v for k, v in (("matchLabels", labels), ("matchExpressions", others)) if v}
 
 
-def object_name(wish: str, taken: set[str]) -> str:
-    stem = "-".join(["imported", *re.findall("[a-z0-9]+", wish.lower())])[:58].rstrip("-")
+def object_name(preferred: str, taken: set[str]) -> str:
+    stem = "-".join(["imported", *re.findall("[a-z0-9]+", preferred.lower())])[:58].rstrip("-")
     names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(taken) + 2))
     return next(name for name in names if name not in taken)

@@ -1,7 +1,7 @@
 """Guesses which shares the bound pods hold, on a node where no agent has counted them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from reslice.model.annotations import State
@@ -9,14 +9,13 @@ from reslice.model.layouts import Instance, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.shares import Shape, Tally, shape_of
-from reslice.model.sharing import Sharing
-from reslice.planning.sharing.allotment import allot
+from reslice.planning.sharing.allotment import Allotments
 
 
-def with_tallies(node: Node, bound: Sequence[Pod], policies: Iterable[Sharing]) -> Node:
+def with_tallies(node: Node, bound: Sequence[Pod], allotments: Allotments) -> Node:
     """Fill in the shares that `bound` hold. The same object if there is nothing to guess."""
     status = node.status
-    if status.shares or not bound or not (rules := allot(node, policies).rules):
+    if status.shares or not bound or not (rules := allotments.of(node).rules):
         return node
     shapes = {
         Slice(gpu.index, instance): shape_of(rules, gpu, instance)
@@ -33,7 +32,7 @@ def with_tallies(node: Node, bound: Sequence[Pod], policies: Iterable[Sharing]) 
             for place, shape in shapes.items()
             if shape.resource == resource and (holders[place] in asked or not holders[place])
         }
-        used = _seat(asked, devices, holders)
+        used = _spread(asked, devices, holders)
         for place, shape in devices.items():
             if shape.shares and (used[place] or holders[place]):
                 tally = Tally(resource, used[place], shape.shares)
@@ -41,7 +40,7 @@ def with_tallies(node: Node, bound: Sequence[Pod], policies: Iterable[Sharing]) 
     return replace(node, status=replace(status, shares=shares)) if shares else node
 
 
-def _seat(
+def _spread(
     asked: Mapping[str, int], devices: Mapping[Slice, Shape], holders: Mapping[Slice, str | None]
 ) -> Counter[Slice]:
     """Named holders go first, to their own devices. The others spread, which promises least."""

@@ -64,8 +64,8 @@ def slice_json(piece: Slice) -> Json:
     return {"gpu": piece.gpu, "profile": piece.instance.profile, "start": piece.instance.start}
 
 
-def slices_json(slices: Iterable[Slice], portions: Iterable[ShareGrant]) -> list[Json]:
-    shares = {p.place: {"resource": resource_of(p.kind), "shares": p.shares} for p in portions}
+def slices_json(slices: Iterable[Slice], grants: Iterable[ShareGrant]) -> list[Json]:
+    shares = {p.place: {"resource": resource_of(p.kind), "shares": p.shares} for p in grants}
     return [slice_json(piece) | shares.get(piece, {}) for piece in slices]
 
 

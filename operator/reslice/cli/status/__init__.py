@@ -12,6 +12,7 @@ from reslice.cli.options import (
     Files,
     Kubeconfig,
     OnlyNamespace,
+    mig_mode_option,
     output_option,
 )
 
@@ -42,11 +43,7 @@ def command(
     ] = Form.TEXT,
     mig_mode: Annotated[
         AssumedMode,
-        typer.Option(
-            envvar="RESLICE_MIG_MODE",
-            case_sensitive=False,
-            help="The migMode to assume where the files hold no PartitionPolicy.",
-        ),
+        mig_mode_option("The migMode to assume where the files hold no PartitionPolicy."),
     ] = AssumedMode.KEEP,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -71,6 +68,6 @@ def command(
 
     import asyncio
 
-    from reslice.cli.status.following import follow, look
+    from reslice.cli.status.live import follow, look
 
     asyncio.run((follow if watch else look)(question, kubeconfig, context))

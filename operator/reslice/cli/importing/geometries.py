@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from reslice.cli.importing import parted
-from reslice.cli.importing.boards import OTHER_PROFILES
+from reslice.cli.importing.parted import OTHER_PROFILES
 from reslice.model.families import Family, family_of, model_key
 from reslice.model.records import Json
 from reslice.model.tables import Geometry, Table

@@ -31,7 +31,7 @@ def driver(facts: Facts) -> Iterator[Finding]:
     names = [node.name for node, _ in facts.concerned]
     if broken := [drivers[name] for name in names if name in drivers and not drivers[name].ready]:
         pod = broken[0]
-        message = f"The GPU Operator's driver pod is not ready: {pod.trouble}."
+        message = f"The GPU Operator's driver pod is not ready: {pod.problem}."
         look = (kubectl("-n", pod.namespace, "logs", pod.name, "--all-containers", "--tail=50"),)
         nodes = tuple(pod.node for pod in broken)
         yield Finding(Severity.WARNING, "DriverNotReady", message, nodes, look=look)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reslice.cli.errors import InputError
-from reslice.cli.importing import parted, places, plugin
+from reslice.cli.importing import containers, parted, plugin
 from reslice.cli.importing.settings import Setting, in_force, is_the_plugins, notes_on
 from reslice.cli.inputs.files import texts_in
 from reslice.cli.inputs.parsers import YamlParser
@@ -148,15 +148,15 @@ class Findings:
     def _settings(self, value: Json, key: str) -> None:
         """Of the GPU Operator, of the plugin's own chart, or of the plugin's pod."""
         self._of_the_operator(value, key)
-        program, stated = places.program_of(value), places.of_container(value)
-        if key == "devicePlugin" or places.are_values(value):
+        program, stated = containers.program_of(value), containers.of_container(value)
+        if key == "devicePlugin" or containers.are_values(value):
             config = value["config"] if isinstance(value.get("config"), dict) else {}
             self.plugins_configmap = _text_at(config, "name") or self.plugins_configmap
             self.default_plugin = _text_at(config, "default") or self.default_plugin
             if key == "devicePlugin" and _text_at(config, "name"):
                 self.fallbacks = ("empty",)  # The GPU Operator's choice.
             self._placement(value)
-            self._of_the_plugin([*places.of_values(value), *stated], value)
+            self._of_the_plugin([*containers.of_values(value), *stated], value)
         elif program == "config-manager":
             self._of_the_config_manager(stated)
         elif program == "nvidia-device-plugin" or (
@@ -196,7 +196,7 @@ class Findings:
             self.fallbacks = tuple(word.strip() for word in fallbacks.split(","))
 
     def _placement(self, spec: Json) -> None:
-        if labels := places.narrowing_labels(spec):
+        if labels := containers.narrowing_labels(spec):
             self.notes.append(
                 f"Not carried over: the plugin runs only on some nodes, by "
                 f"{listed(map(quoted, labels), 3)}. Narrow the policies' nodeSelector likewise, "
@@ -210,7 +210,7 @@ def _entries(value: Json, key: str) -> list[Json]:
 
 
 def _runs_the_plugin(spec: Json) -> bool:
-    return "nvidia-device-plugin" in map(places.program_of, _entries(spec, "containers"))
+    return "nvidia-device-plugin" in map(containers.program_of, _entries(spec, "containers"))
 
 
 def _configs_volume(spec: Json) -> str | None:
