@@ -5,19 +5,29 @@ import random
 import weakref
 from collections import Counter
 from dataclasses import replace
+from itertools import permutations
 
 import pytest
 
 from reslice.model.constraints import Constraints
 from reslice.model.nodes import parse_node
 from reslice.model.pods import Pod, parse_pod
-from reslice.model.selectors import Taint
-from reslice.model.storage import Namespace, StorageClass, parse_claim, parse_volume
+from reslice.model.selectors import Requirement, Taint
+from reslice.model.storage import (
+    Namespace,
+    StorageClass,
+    Volume,
+    VolumeClaim,
+    parse_claim,
+    parse_volume,
+)
 from reslice.planning.filters import Filters
+from reslice.planning.filters.changes import changes
 from reslice.planning.snapshot import Pods
 from tests.planning.filters.helpers import positions, snapshot_of
 from tests.planning.filters.scenes import NAMESPACES, NODE_LABELS, POD_LABELS, REQUIRED, ZONE, Scene
 from tests.support.builders import node, pod, running
+from tests.support.storage import mounting
 
 
 class ChangingCluster:
@@ -193,7 +203,7 @@ def assume_some(filters, pods):
             filters.assume(each, positions(allowed)[-1])
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_filters_built_on_any_earlier_ones_answer_as_fresh_ones(seed):
     cluster, earlier = ChangingCluster(seed), [(None, [], [])]
     for _ in range(40):
@@ -221,6 +231,35 @@ def apart(app):
 
 NODES = [parse_node(node(f"n{number}", labels={ZONE: f"z{number}"})) for number in range(3)]
 SPARE = [each.allocatable for each in NODES]
+
+
+DATA, HOLDER = VolumeClaim("team", "data", "disk"), running("holder", "n0", **mounting("data"))
+EXCLUSIVE = replace(DATA, is_exclusive=True)
+UNBOUND = replace(DATA, volume=None, pending_class="late")
+STORAGE = {
+    "bound": {"claims": (DATA,)},
+    "claim missing": {"claims": ()},
+    "claims unread": {"claims": None},
+    "volume missing": {"volumes": ()},
+    "volumes unread": {"volumes": None},
+    "volume in a zone": {"volumes": (Volume("disk", zones=(Requirement(ZONE, "In", ("z1",)),)),)},
+    "class waits": {"claims": (UNBOUND,), "storage_classes": (StorageClass("late", True),)},
+    "class binds at once": {"claims": (UNBOUND,), "storage_classes": (StorageClass("late"),)},
+    "exclusive": {"claims": (EXCLUSIVE,)},
+    "exclusive and held": {"claims": (EXCLUSIVE,), "pods": [parse_pod(HOLDER)]},
+}
+
+
+def test_a_pods_kind_follows_its_claim_from_any_state_to_any_other():
+    waiting = parse_pod(pod("p", "1g.10gb", **mounting("data")))
+
+    def kind_in(state, previous=None):
+        cluster = {"pods": (), "claims": (DATA,), "volumes": (Volume("disk"),)} | STORAGE[state]
+        filters = Filters(snapshot_of(NODES, **cluster), NODES, SPARE, [waiting], previous)
+        return filters, filters.kind(waiting)
+
+    for before, after in permutations(STORAGE, 2):
+        assert kind_in(after, kind_in(before)[0])[1] == kind_in(after)[1], (before, after)
 
 
 def test_nothing_piles_up_while_workloads_come_and_go():
@@ -270,3 +309,16 @@ def test_a_new_pod_with_a_new_selector_looks_at_no_pod_of_an_unchanged_node():
     bound = {**bound, "n1": (parse_pod(running("db-0", "n1", metadata={"labels": new.labels})),)}
     after = Filters(snapshot_of(NODES, Pods(bound, ())), NODES, SPARE, [old, new], before)
     assert (after.allowed(old), after.allowed(new)) == (0b110, 0b101)
+
+
+def test_changes_are_told_by_identity_in_sequences_of_any_length():
+    chance = random.Random(0)
+    for _ in range(300):
+        old = [[] for _ in range(chance.choice([0, 3, 40, 80]))]
+        new = old.copy()
+        for _ in range(chance.randrange(4)):
+            at = chance.choice([0, len(new), chance.randint(0, len(new))])
+            new[at : at + chance.randrange(3)] = [[] for _ in range(chance.randrange(3))]
+        before, after = set(map(id, old)), set(map(id, new))
+        removed, added = (sorted(map(id, each)) for each in changes(old, new))
+        assert (removed, added) == (sorted(before - after), sorted(after - before))

@@ -19,7 +19,7 @@ from typing import NamedTuple
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU
-from reslice.planning.filters.changes import NO_PODS, Changes, PodState, pod_changes
+from reslice.planning.filters.changes import NO_PODS, Changes, PodChanges, PodState
 from reslice.planning.filters.nodesets import NodeSets, Rejection, saying
 from reslice.planning.filters.resources import NodePorts, NodeResourcesFit, PortUsers
 from reslice.planning.filters.selections import Selections
@@ -74,12 +74,12 @@ class Filters:
         previous: "Filters | None" = None,
     ) -> None:
         old = previous._indexes if previous else _NOTHING
-        pods = pod_changes(old.pods, PodState(Pods.of(snapshot.pods).bound, tuple(waiting)))
+        pods = PodChanges(old.pods, PodState(Pods.of(snapshot.pods).bound, tuple(waiting)))
         nodes = _node_sets(old.candidates, candidates, waiting)
         storage, outdated = old.storage.updated(snapshot, pods)
         ports, selections = old.ports, old.selections
         # In many clusters no pod has ever had a host port, an affinity or a spread constraint.
-        if selections is not _NOTHING.selections or pods.any_involves_pods():
+        if selections is not _NOTHING.selections or pods.may_involve_pods():
             ports = ports.updated(pods)
             selections, reselected = selections.updated(pods, snapshot.namespaces)
             outdated = [*outdated, *reselected]
@@ -167,7 +167,8 @@ class Filters:
         if pod.node:
             others = ~self._candidates.named(pod.node)
             yield Rejection("node name", others, saying(f"is not the pod's node, {pod.node}"))
-        yield from self._candidates.rejections(pod.constraints)
+        if self.suitable(pod) != self._candidates.all:
+            yield from self._candidates.rejections(pod.constraints)
         if pod.constraints.ports:
             yield from self._ports.rejections(pod)
         yield from self._resources.rejections(pod.requests)

@@ -5,8 +5,9 @@ still be in use in another thread, so a table is never edited: a change copies w
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain, compress, count
-from operator import attrgetter, is_not
+from functools import cached_property
+from itertools import compress, count
+from operator import is_not
 from types import MappingProxyType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -14,8 +15,8 @@ from reslice.model.pods import Pod
 
 _T = TypeVar("_T")
 _K = TypeVar("_K")
+_SHORT = 32
 _MOST_DERIVED = 64
-_INVOLVES_PODS = attrgetter("constraints.involves_pods")
 
 EMPTY: Mapping[Any, Any] = MappingProxyType({})
 
@@ -39,11 +40,9 @@ def replaced(old: Iterable[object], new: Iterable[object]) -> Iterator[int]:
 
 
 def changes(old: Sequence[_T], new: Sequence[_T]) -> Changes[_T]:
-    if old and new:
-        shorter = min(len(old), len(new))
-        head = next(replaced(old, new), shorter)
+    if len(old) > _SHORT and len(new) > _SHORT:  # Skipping a common head and tail is much faster.
+        head = next(replaced(old, new), min(len(old), len(new)))
         old, new = old[head:], new[head:]
-    if old and new:
         tail = next(replaced(reversed(old), reversed(new)), min(len(old), len(new)))
         old, new = old[: len(old) - tail], new[: len(new) - tail]
     if old and new and (kept := set(map(id, old)).intersection(map(id, new))):
@@ -63,35 +62,42 @@ class PodState(NamedTuple):
 NO_PODS = PodState(EMPTY, ())
 
 
-class PodChanges(NamedTuple):
-    now: PodState
-    nodes: Sequence[str]
-    """The nodes whose pods may have changed."""
-    bound: Changes[Pod]
-    """Only pods that are on their node, by `is_on_node`."""
-    waiting: Changes[Pod]
+class PodChanges:
+    def __init__(self, before: PodState, now: PodState) -> None:
+        self._before, self.now = before, now
+        self.waiting = changes(before.waiting, now.waiting)
+        old, new = before.bound, now.bound
+        self.nodes = list(compress(new, map(is_not, new.values(), map(old.get, new))))
+        """The nodes whose pods may have changed."""
+        if len(old) + len([node for node in self.nodes if node not in old]) != len(new):
+            self.nodes += old.keys() - new.keys()
 
     def from_nothing(self) -> "PodChanges":
         """The changes that fill an empty table."""
-        return pod_changes(NO_PODS, self.now)
+        return PodChanges(NO_PODS, self.now)
 
-    def any_involves_pods(self) -> bool:
-        """Whether an added pod has a host port, an affinity, an anti-affinity or a spread."""
-        return any(map(_INVOLVES_PODS, chain(self.bound.added, self.waiting.added)))
+    def may_involve_pods(self) -> bool:
+        """False only if no added pod has a host port, an affinity, an anti-affinity or a spread."""
+        for pods in self.waiting.added, *map(self.now.bound.get, self.nodes):
+            for pod in pods or ():
+                if pod.constraints.involves_pods:
+                    return True
+        return False
 
+    @cached_property
+    def bound(self) -> Changes[Pod]:
+        """Only the pods that count, by `is_on_node`."""
+        removed: list[Pod] = []
+        added: list[Pod] = []
+        for node in self.nodes:
+            on_node = changes(self._before.bound.get(node, ()), self.now.bound.get(node, ()))
+            removed += filter(is_on_node, on_node.removed)
+            added += filter(is_on_node, on_node.added)
+        return Changes(removed, added)
 
-def pod_changes(before: PodState, now: PodState) -> PodChanges:
-    old, new = before.bound, now.bound
-    nodes = list(compress(new, map(is_not, new.values(), map(old.get, new))))
-    if len(old) + len([node for node in nodes if node not in old]) != len(new):
-        nodes += old.keys() - new.keys()
-    removed: list[Pod] = []
-    added: list[Pod] = []
-    for node in nodes:
-        on_node = changes(old.get(node, ()), new.get(node, ()))
-        removed += filter(is_on_node, on_node.removed)
-        added += filter(is_on_node, on_node.added)
-    return PodChanges(now, nodes, Changes(removed, added), changes(before.waiting, now.waiting))
+    @cached_property
+    def bound_involving_pods(self) -> Changes[Pod]:
+        return Changes(*([p for p in pods if p.constraints.involves_pods] for pods in self.bound))
 
 
 def is_on_node(pod: Pod) -> bool:

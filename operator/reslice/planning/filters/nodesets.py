@@ -179,24 +179,26 @@ class NodeSets:
         return self.all ^ self.tolerated(tolerations)
 
     def match(self, constraints: Constraints) -> NodeMatch:
+        """The answer is kept until `updated` drops it, some time after the pod has gone."""
         found = self._matches.get(constraints)
         if found is None:
-            uncordoned = self.all
-            if self._cordoned and not _tolerates(constraints.tolerations, _CORDON):
-                uncordoned ^= self._cordoned
-            tolerated = self.tolerated(constraints.tolerations)
-            selector = self.selected(constraints.node_selector)
-            affinity = self.matching(constraints.node_affinity)
-            # The scheduler would bind a pod that tolerates the not-ready taint. It could not start.
-            suitable = self._ready & uncordoned & tolerated & selector & affinity
-            found = NodeMatch(uncordoned, tolerated, selector, affinity, suitable)
-            self._matches[constraints] = found
+            found = self._matches[constraints] = self._match(constraints)
         return found
 
+    def _match(self, constraints: Constraints) -> NodeMatch:
+        uncordoned = self.all
+        if self._cordoned and not _tolerates(constraints.tolerations, _CORDON):
+            uncordoned ^= self._cordoned
+        tolerated = self.tolerated(constraints.tolerations)
+        selector = self.selected(constraints.node_selector)
+        affinity = self.matching(constraints.node_affinity)
+        # The scheduler would bind a pod that tolerates the not-ready taint. It could not start.
+        suitable = self._ready & uncordoned & tolerated & selector & affinity
+        return NodeMatch(uncordoned, tolerated, selector, affinity, suitable)
+
     def rejections(self, constraints: Constraints) -> list[Rejection]:
-        match, everywhere = self.match(constraints), self.all
-        if match.suitable == everywhere:
-            return []
+        # Not stored: the webhook asks about pods without end, and never calls `updated`.
+        match, everywhere = self._matches.get(constraints) or self._match(constraints), self.all
         taint = partial(self._describe_taint, constraints.tolerations)
         return [
             Rejection("cordon", everywhere ^ match.uncordoned, _CORDONED),

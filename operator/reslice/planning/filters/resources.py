@@ -179,7 +179,7 @@ class PortUsers(NamedTuple):
 
     def updated(self, pods: PodChanges) -> "PortUsers":
         return PortUsers(
-            recounted(self.bound, _port_steps(pods.bound)),
+            recounted(self.bound, _port_steps(pods.bound_involving_pods)),
             recounted(self.waiting, _port_steps(pods.waiting)),
         )
 

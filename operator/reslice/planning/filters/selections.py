@@ -242,7 +242,7 @@ class Selections(NamedTuple):
         ]
         avoided_steps: list[tuple[Selection, tuple[str, str], int]] = [
             ((peers,), (key, pod.node or ""), sign)
-            for pod, sign in pods.bound.signed()
+            for pod, sign in pods.bound_involving_pods.signed()
             for peers, key in pod.constraints.anti_affinity
         ]
         users, avoided = recounted(self.users, user_steps), recounted(self.avoided, avoided_steps)
