@@ -1,5 +1,7 @@
 PYTHON ?= python3
 SEED ?= 1
+# How many control planes run side by side. Each keeps a third of a core busy.
+CLUSTERS ?= 3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --require-hashes --requirement
 LINK := $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
@@ -12,15 +14,18 @@ BENCHMARKS ?= node topology update takeover burst scale cliffs live webhook trac
 demo: .venv/.demo
 	$(BIN)/reslice demo
 
+# Without bytecode, each of the tests' many Python processes would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 # Cluster tests mostly wait, so the others run beside them.
 test: .venv/.dev
 	$(MAKE) --jobs=2 --keep-going --output-sync --no-print-directory test-cluster test-rest
 
 test-cluster: .venv/.dev
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -m cluster -n $(CLUSTERS) --dist loadfile --no-loadscope-reorder
 
 test-rest: .venv/.dev
-	nice $(BIN)/pytest -m "not cluster"
+	nice $(BIN)/pytest -m "not cluster" -n auto --maxprocesses 8 --dist worksteal
 
 # Needs root. Builds the Dockerfile, and runs the image as pods on real clusters.
 test-shipped: .venv/.dev

@@ -1,10 +1,14 @@
-"""The cluster fixtures. A failed test that used them shows the ends of the logs."""
+"""The cluster fixtures, of which each worker has its own, and settings that save time.
+
+A failed test that used the cluster shows the ends of the logs.
+"""
 
 import functools
 import gc
 import os
 
 import pytest
+import typer.testing
 
 from reslice.sandbox import deployment
 from reslice.sandbox.binaries import kubernetes_binaries
@@ -24,6 +28,16 @@ def _forked_daemons():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(deployment, "Process", Forked)
         patch.setenv("KUBECONFIG", os.devnull)  # The fork server must not know the user's cluster.
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _savings():
+    with pytest.MonkeyPatch.context() as patch:
+        # Typer would build all commands anew for each call, which takes longer than most run.
+        patch.setattr(typer.testing, "_get_command", functools.cache(typer.main.get_command))
+        # Kubernetes' programs spend much of a short life collecting garbage.
+        patch.setenv("GOGC", "400")
         yield
 
 

@@ -46,10 +46,16 @@ def allowed(model, geometries, layout):
 
 @cache
 def every_layout(model):
-    layouts = [frozenset()]
-    for place in (place for name in profiles_of(model) for place in places(model, name)):
-        layouts += [old | {place} for old in layouts if buildable(model, old | {place})]
-    return layouts
+    layouts = {frozenset(): frozenset()}  # With the slots that each takes.
+    for name, profile in profiles_of(model).items():
+        for place in places(model, name):
+            slots = frozenset(range(place[1], place[1] + profile.size))
+            layouts |= {
+                old | {place}: taken | slots
+                for old, taken in layouts.items()
+                if taken.isdisjoint(slots) and buildable(model, old | {place})
+            }
+    return list(layouts)
 
 
 def can_serve(model, geometries, gpus, wanted):

@@ -3,6 +3,7 @@
 They are imported before their environment is set, so they must not read it at import.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -63,6 +64,7 @@ class _Child:
 
 
 def _run(argv, env, log, guard):
+    gc.freeze()  # A collection would touch, and so copy, every page of the parent.
     os.setsid()
     with guard:
         os.write(guard.fileno(), f"{os.getpid()}\n".encode())

@@ -102,8 +102,9 @@ def control_plane(binaries: Path, api_server_flags: Sequence[str] = ()) -> Itera
             f"--initial-cluster=default={peer_url}",
             "--unsafe-no-fsync",
             # Else, on etcd 3.4, a watch with no resourceVersion fails on a quiet resource.
+            # The API server waits 3 s for such a notice. Each one costs CPU for every kind.
             # Not a flag: an etcd that has dropped the option would refuse to start.
-            ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL="250ms",
+            ETCD_EXPERIMENTAL_WATCH_PROGRESS_NOTIFY_INTERVAL="1s",
         ).wait_until(lambda: _listens(etcd_port), "etcd to listen")
 
         kubeconfig = kubeconfig_at(api_port, "kubeconfig")
