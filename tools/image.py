@@ -16,7 +16,7 @@ from tools import ROOT
 from tools.lock import LOCK
 
 # A command imports these only when it runs, so --help would miss a missing dependency.
-_PROCESSES = "reslice.planner.handlers", "reslice.agent.reconcile", "reslice.webhook.handlers"
+_PROCESSES = "reslice.planner.handlers", "reslice.agent.handlers", "reslice.webhook.handlers"
 _MACHINES = "x86_64", "aarch64"
 _GLIBC_MINOR = 41  # Of Debian 13, the image's base.
 

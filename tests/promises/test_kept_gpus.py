@@ -5,9 +5,9 @@ from functools import partial
 import pynvml
 import pytest
 
+from reslice.agent.handlers import AgentOptions
 from reslice.agent.hardware.nvml import readiness
 from reslice.agent.hardware.selection import EVERY_GPU, Selection
-from reslice.agent.reconcile import AgentOptions
 from reslice.model.hardware import decode_hardware
 from tests.promises.world import LARGE, MEDIUM, SMALL, World, installed
 

@@ -53,10 +53,11 @@ def test_a_pod_that_goes_while_the_watch_is_broken_frees_its_slice():
 @pytest.mark.parametrize("status", [429, 503])
 def test_an_overloaded_server_is_asked_ever_less_and_the_devices_stay(monkeypatch, status):
     with installed([f"{SMALL}@0"]) as world:
-        node = world.node
+        node, pod = world.node, world.running(SMALL)
+        world.run(1)
         with monkeypatch.context() as overload:
             reads = count_reads(world, overload, status)
-            node.annotate("note", "a change")
+            world.finish(pod)  # Its record ends only with a consistent list.
             assert not world.run(120, until=lambda: not node.offered(SMALL))
         assert 5 <= len({int(at) for at in reads}) <= 12
 

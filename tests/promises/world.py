@@ -13,7 +13,7 @@ from unittest import mock
 
 import pynvml
 
-from reslice.agent.reconcile import Agent, AgentOptions
+from reslice.agent.handlers import AgentOptions, build_agent
 from reslice.agent.runtime.delivery import Delivery
 from reslice.kube.api import POLICIES, SHARING_POLICIES, ApiError
 from reslice.kube.lease import Lease
@@ -107,7 +107,7 @@ class Node:
             self.name, self.kubelet.manager.directory, self.state_file.parent, Delivery(), "never"
         )
         process.liveness = Liveness()
-        agent = Agent(client, kubelet, process.liveness, options)
+        agent = build_agent(client, kubelet, process.liveness, options)
         await agent.run(self.state_lock)
 
 

@@ -19,7 +19,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "pytest",  # Each child runs the parent's main script again.
         "kubernetes.aio.client.api_client",
-        "reslice.agent.reconcile",
+        "reslice.agent.handlers",
         "reslice.cli.main",
         "reslice.planner.handlers",
         "reslice.sandbox.driver",

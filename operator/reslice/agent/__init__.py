@@ -1,5 +1,10 @@
-"""The node process. Start at loop.py.
+"""The node process. handlers.py puts it together, and reconcile.py is its loop.
 
-Each pass reads `gpus`, works out their `state`, tells the `kubelet`, and leaves the rest to
-`changing`. The kubelet's calls are answered from `choosing` and `runtime`.
+Each pass reads the `hardware`, works out the node's `state`, has the back end offer the devices,
+reports on the Node, and leaves the rest to `changing`. The loop knows two protocols only:
+
+    backend.Backend      how the kubelet gets devices    deviceplugin/
+    hardware.Hardware    how GPUs are read and changed   hardware/nvml/
+
+`runtime` prepares devices for containers under any back end, and `metering` watches their use.
 """

@@ -1,59 +1,48 @@
-"""The agent's share of the API: its Node, the pods on it, and its placeholders."""
+"""The agent's share of the API: its Node, and the pods on it.
+
+A pass reads both from watches, which can lag. Before anything that a stale answer would make
+unsafe, such as freeing a record or withdrawing a device, call `pods` or `read`. These ask for a
+consistent answer, which may come from etcd, so an idle agent calls neither.
+"""
 
 import asyncio
-import contextlib
 import logging
+import math
 import socket
 import time
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from reslice.agent.deviceplugin.placeholder import (
-    NO_DEVICE,
-    pinned_to,
-    placeholder_pod,
-    placeholder_selector,
-)
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, ApiError, namespaced
-from reslice.model.annotations import Status, status_patch
+from reslice.kube.informer import Informer
+from reslice.model.annotations import Spec, Status, status_patch
 from reslice.model.names import NAMESPACE
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
 
-ARRIVAL_SECONDS = 0.5
-"""For listing the pods during an allocation. Every new pod on the node waits meanwhile."""
+RELIST_SECONDS = 30
+"""Only while the watches cannot be trusted."""
+RECONNECTING_SECONDS = 30
+"""After an outage, the scheduler's watches come back one by one, each after its own back-off. It
+could see a pod go, and not the Node's lower count. A long outage doubles that time."""
 
-_OUR_PODS = namespaced(NAMESPACE, "pods")
+OUR_PODS = namespaced(NAMESPACE, "pods")
 _AGENTS = "app.kubernetes.io/name=reslice,app.kubernetes.io/component=agent"
+
 _log = logging.getLogger(__name__)
-
-
-def pods_selector(node: str) -> str:
-    return f"spec.nodeName={node},{UNFINISHED}"
-
-
-def boot_of(node: Json) -> str:
-    return str(node.get("status", {}).get("nodeInfo", {}).get("bootID", ""))
-
-
-def parsed_pods(raw_pods: Iterable[Json]) -> tuple[Pod, ...]:
-    pods = []
-    for raw in raw_pods:
-        with contextlib.suppress(ValueError):  # A quantity beyond any node's means.
-            pods.append(parse_pod(raw))
-    return tuple(pods)
 
 
 @dataclass(frozen=True, slots=True)
 class View:
+    """The Node and its unfinished pods, at one time."""
+
     node: Node
+    boot: str
+    """The Node's boot ID."""
     pods: tuple[Pod, ...]
     raw_pods: tuple[Json, ...]
-    placeholders: tuple[Pod, ...]
-    boot: str = ""
-    probes: tuple[Pod, ...] = ()
-    read_at: float = field(default_factory=lambda: time.monotonic())
 
     def awaits_admission(self, resources: Collection[str]) -> bool:
         """Whether a pod is bound that the kubelet may have yet to give one of these."""
@@ -66,41 +55,86 @@ class View:
         return stand and not self.awaits_admission(lowered)
 
 
+class _StoredNode(NamedTuple):
+    node: Node
+    boot: str
+    version: str
+    """So that every write wakes the loop, also one that changes nothing that `Node` keeps."""
+
+
+class _StoredPod(NamedTuple):
+    raw: Json
+    pod: Pod | None
+
+
+_Versions = frozenset[tuple[str, str]]
+"""The UID and resource version of each pod that has a part in devices."""
+
+
 class Cluster:
-    def __init__(self, api: Api, node: str, placeholder_image: str) -> None:
-        self._api = api
-        self._node = node
-        self._node_uid = ""
+    def __init__(self, api: Api, node: str, wake: Callable[[], None]) -> None:
+        self.api = api
+        self.node = node
+        self.on_spec: Callable[[Spec], None] = lambda _: None
+        """Hears of a changed Node at once, even while a pass is held up."""
+        self.scheduler_back_at = -math.inf
+        """By when the scheduler has surely caught up after the last outage."""
+        self._wake = wake
         self._path = f"{NODES}/{node}"
-        self._image = placeholder_image
+        self._on_node = f"spec.nodeName={node},{UNFINISHED}"
+        self._nodes = Informer(
+            api, NODES, _stored_node, self._note_node, fieldSelector=f"metadata.name={node}"
+        )
+        self._pods = Informer(api, PODS, _stored_pod, self._note_pods, fieldSelector=self._on_node)
+        self._node_uid = ""
+        """As last read. A watch that lags may still show an earlier Node of that name."""
+        self._watched_node: tuple[Node, str] | None = None
+        self._watched_pods: _Versions | None = None
+        self._unwatched_list: _Versions | None = None
+        """The last list, until the watch shows the same. Before that, the watch may be behind."""
+        self._last_read: View | None = None
+        self._read_due_at = -math.inf
+
+    async def run(self) -> None:
+        await asyncio.gather(self._nodes.run(self._note_break), self._pods.run(self._note_break))
 
     async def view(self) -> View:
-        node, raw_pods, placeholders = await asyncio.gather(
-            self._api.get(self._path),
-            self._api.list(PODS, fieldSelector=pods_selector(self._node)),
-            self.placeholders(),
-        )
+        """From the watches, or else from a consistent read, which serves until `expect_news`."""
+        nodes = [stored for stored in self._nodes.values() if stored.node.uid == self._node_uid]
+        if nodes and self._nodes.synced and self._pods.synced and self._unwatched_list is None:
+            self.expect_news()  # The last read is older than this view.
+            return _view(nodes[0], self._pods.values())
+        if self._last_read and time.monotonic() < self._read_due_at:
+            return self._last_read
+        return await self.read()
+
+    async def read(self) -> View:
+        self._last_read, self._read_due_at = None, time.monotonic() + RELIST_SECONDS
+        node, pods = await asyncio.gather(self.api.get(self._path), self._list_pods())
         self._node_uid = node["metadata"]["uid"]
-        ours = list(map(parse_pod, placeholders))
-        guards = tuple(pod for pod in ours if NO_DEVICE not in pod.requests)
-        probes = tuple(pod for pod in ours if NO_DEVICE in pod.requests)
-        return View(
-            parse_node(node),
-            parsed_pods(raw_pods),
-            tuple(raw_pods),
-            guards,
-            boot_of(node),
-            probes,
-        )
+        self._nodes.update(node)
+        self._last_read = _view(_stored_node(node), pods)
+        return self._last_read
 
     async def pods(self) -> list[Json]:
-        return await self._api.list(PODS, fieldSelector=pods_selector(self._node))
+        self.expect_news()
+        return [stored.raw for stored in await self._list_pods()]
+
+    def expect_news(self) -> None:
+        """Has the next view read anew, unless the watches can be trusted."""
+        self._read_due_at = -math.inf
+
+    def note_outage(self) -> None:
+        """Call about once a second while it lasts."""
+        soonest = time.monotonic() + RECONNECTING_SECONDS
+        later = min(self.scheduler_back_at + 2, soonest + RECONNECTING_SECONDS)
+        self.scheduler_back_at = max(soonest, later)
 
     async def has_older_agent(self) -> bool | None:
         """Whether an update keeps an earlier agent's pod on this node. None if unknown."""
         try:
-            found = await self._api.list(
-                _OUR_PODS, fieldSelector=pods_selector(self._node), labelSelector=_AGENTS
+            found = await self.api.list(
+                OUR_PODS, fieldSelector=self._on_node, labelSelector=_AGENTS
             )
         except ApiError:
             return None
@@ -109,41 +143,90 @@ class Cluster:
         ours = born.get(socket.gethostname())  # A pod's host name is its own name.
         return None if ours is None else any(stamp < ours for stamp in born.values())
 
-    async def arriving(self, resource: str) -> list[int] | None:
-        """How many each pod that awaits admission asks for, placeholders aside. None if unknown."""
-        try:
-            async with asyncio.timeout(ARRIVAL_SECONDS):
-                pods = parsed_pods(await self.pods())
-        except (ApiError, TimeoutError):
-            return None
-        new = (pod for pod in pods if not (pod.admitted or pod.placeholder))
-        return [pod.requests[resource] for pod in new if resource in pod.requests]
-
-    async def report(self, node: Node, status: Status) -> bool:
-        """Returns whether anything had to be written."""
+    async def report(self, node: Node, status: Status) -> None:
+        """Writes those of the status annotations that differ."""
         if patch := status_patch(node.annotations, status):
-            await self._api.patch(self._path, {"metadata": {"annotations": patch}})
+            await self._patch(self._path, {"metadata": {"annotations": patch}})
             for key, value in patch.items():
                 if value and ("error" in key or "other-plugin" in key):
                     _log.warning("%s: %s", key, value)
-        return bool(patch)
 
     async def set_counts(self, capacity: Mapping[str, int], allocatable: Mapping[str, int]) -> None:
         status = {
             "capacity": {resource: str(count) for resource, count in capacity.items()},
             "allocatable": {resource: str(count) for resource, count in allocatable.items()},
         }
-        await self._api.patch(f"{self._path}/status", {"status": status})
+        await self._patch(f"{self._path}/status", {"status": status})
 
-    async def placeholders(self) -> list[Json]:
-        """Another node's agent could copy our label, but may not pin a pod to this node."""
-        found = await self._api.list(_OUR_PODS, labelSelector=placeholder_selector(self._node))
-        return [pod for pod in found if pod["spec"].get("affinity") == pinned_to(self._node)]
+    async def _patch(self, path: str, body: Json) -> None:
+        self.expect_news()
+        self._nodes.update(await self.api.patch(path, body))
 
-    async def create_placeholder(self, counts: Mapping[str, int]) -> str:
-        body = placeholder_pod(self._node, self._node_uid, counts, self._image)
-        pod = await self._api.create(_OUR_PODS, body)
-        return str(pod["metadata"]["name"])
+    async def _list_pods(self) -> list[_StoredPod]:
+        pods = list(map(_stored_pod, await self.api.list(PODS, fieldSelector=self._on_node)))
+        listed = _versions(pods)
+        self._unwatched_list = None if listed == self._watched_pods else listed
+        return pods
 
-    async def delete_placeholder(self, name: str) -> None:
-        await self._api.delete(f"{_OUR_PODS}/{name}")
+    def _note_break(self) -> None:
+        """A read during the gap may show a pod that comes and goes unseen by the watch."""
+        self._watched_node = self._watched_pods = None
+        self.note_outage()
+
+    def _note_node(self) -> None:
+        for node, boot, _ in self._nodes.values():
+            before, self._watched_node = self._watched_node, (node, boot)
+            if self._watched_node != before:
+                self.expect_news()
+                self.on_spec(node.spec)
+        self._wake()
+
+    def _note_pods(self) -> None:
+        before, self._watched_pods = self._watched_pods, _versions(self._pods.values())
+        if self._watched_pods == self._unwatched_list:
+            self._unwatched_list = None
+        if self._watched_pods != before:
+            self.expect_news()
+            self._wake()
+
+
+def parsed_pods(raw_pods: Iterable[Json]) -> tuple[Pod, ...]:
+    return tuple(pod for _, pod in map(_stored_pod, raw_pods) if pod)
+
+
+def _view(stored: _StoredNode, pods: Collection[_StoredPod]) -> View:
+    parsed = tuple(pod for _, pod in pods if pod)
+    return View(stored.node, stored.boot, parsed, tuple(raw for raw, _ in pods))
+
+
+def _stored_node(raw: Json) -> _StoredNode:
+    boot = str(raw.get("status", {}).get("nodeInfo", {}).get("bootID", ""))
+    return _StoredNode(parse_node(raw), boot, raw["metadata"]["resourceVersion"])
+
+
+def _stored_pod(raw: Json) -> _StoredPod:
+    try:
+        return _StoredPod(raw, parse_pod(raw))
+    except ValueError:  # A quantity beyond any node's means.
+        return _StoredPod(raw, None)
+
+
+def _versions(pods: Iterable[_StoredPod]) -> _Versions:
+    about = (raw["metadata"] for raw, _ in pods if _concerns_devices(raw))
+    return frozenset((metadata["uid"], metadata["resourceVersion"]) for metadata in about)
+
+
+def _concerns_devices(pod: Json) -> bool:
+    """Whether it asks for an extended resource, which a SharingPolicy may name, or offers one."""
+    containers = (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
+    amounts = (
+        c.get("resources", {}).get(f) or () for c in containers for f in ("limits", "requests")
+    )
+    return any("/" in name for names in amounts for name in names) or is_device_plugin(pod)
+
+
+def is_device_plugin(pod: Json) -> bool:
+    """Whether it is someone else's pod that mounts the kubelet's folder for device plugins."""
+    volumes = pod["spec"].get("volumes", ())
+    paths = (volume.get("hostPath", {}).get("path", "") for volume in volumes)
+    return pod["metadata"]["namespace"] != NAMESPACE and any("device-plugins" in p for p in paths)

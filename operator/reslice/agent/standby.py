@@ -13,7 +13,7 @@ from pathlib import Path
 
 from reslice.agent.background import in_thread
 from reslice.agent.cluster import Cluster
-from reslice.agent.hardware.nvml.driver import Driver, DriverError
+from reslice.agent.hardware import DriverError, Hardware
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.checkpoint import Checkpoint
 from reslice.agent.state.locks import Flag, is_raised, raising
@@ -71,7 +71,7 @@ class Standby:
 
     def __init__(
         self,
-        driver: Driver,
+        hardware: Hardware,
         delivery: Delivery,
         cluster: Cluster,
         liveness: Liveness,
@@ -80,7 +80,7 @@ class Standby:
         self._state_dir = state_dir
         self._successor_file = state_dir / "successor"
         """Names a pod that came to replace another, and has never been able to serve."""
-        self._driver = driver
+        self._hardware = hardware
         self._delivery = delivery
         self._cluster = cluster
         self._liveness = liveness
@@ -116,14 +116,14 @@ class Standby:
         turn = asyncio.create_task(take())
         try:
             while True:
-                handled = len(self._driver.xids)
+                handled = len(self._hardware.xids)
                 await asyncio.wait([turn], timeout=ROUND_SECONDS)
                 if turn.done():
                     break
-                del self._driver.xids[:handled]
+                del self._hardware.xids[:handled]
                 if not await self._look():
                     self.note_fit()
-            self._driver.forget(before=turn.result())
+            self._hardware.forget(before=turn.result())
         finally:
             turn.cancel()
 
@@ -153,17 +153,17 @@ class Standby:
             if older is False:
                 return
             await asyncio.sleep(RETRY_SECONDS)
-            self._driver.xids.clear()
+            self._hardware.xids.clear()
         self.note_fit()
 
     async def _look(self) -> str | None:
         """Why this agent could not serve."""
         self._liveness.beat()
         if is_raised(self._state_dir, Flag.PAUSING):
-            await self._driver.close()  # Our handles would block the other agent's GPU reset.
+            await self._hardware.close()  # Our handles would block the other agent's GPU reset.
             return self._liveness.obstacle
         try:
-            await self._driver.read()
+            await self._hardware.read()
         except DriverError as error:
             return str(error)
         return await self._delivery.check()

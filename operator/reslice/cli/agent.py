@@ -171,8 +171,8 @@ def command(
 ) -> None:
     """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
     ignored = _xids(ignore_xids)
+    from reslice.agent.handlers import AgentOptions, run_agent
     from reslice.agent.hardware.selection import Selection
-    from reslice.agent.reconcile import AgentOptions, run_agent
     from reslice.agent.runtime.delivery import Delivery
     from reslice.agent.runtime.extras import Feature
     from reslice.agent.runtime.settings import Settings, Strategy, parse_mounts

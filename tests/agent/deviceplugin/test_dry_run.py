@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from reslice.agent.deviceplugin.dry_run import ADMITTED_SECONDS, LONGEST_RETRY_SECONDS, DryRun
+from reslice.agent.deviceplugin.dry_run import ADMITTED_SECONDS, RETRY, DryRun
 from reslice.model.nodes import parse_node
 from tests.kube.virtual import in_virtual_time
 from tests.support.apiserver import ApiServer, Response
@@ -63,7 +63,7 @@ async def test_a_refusal_that_begins_later_is_reported_until_it_ends(status, mes
     assert await bench.after(3600) == message
     assert bench.refusal(serving=False) is None
     bench.answer(201)
-    assert await bench.after(LONGEST_RETRY_SECONDS) is None
+    assert await bench.after(RETRY.cap) is None
     assert len(bench.wakes) == 2
 
 

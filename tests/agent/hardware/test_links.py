@@ -14,6 +14,7 @@ from reslice.agent.hardware.nvml import links
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.driver import Driver
 from reslice.model.annotations import Status, decode_status, encode_status
+from reslice.model.backoff import Backoff
 from reslice.model.families import family_of
 from reslice.model.hardware import MAX_GPUS, Gpu
 from reslice.model.limits import STATUS_BYTES, stored_bytes
@@ -48,7 +49,7 @@ def rows(driver):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(links, "FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(links, "ASKING_AGAIN", Backoff(0, 0))
 
 
 @pytest.mark.parametrize(
@@ -96,7 +97,7 @@ def test_errors_take_nothing_away_and_what_they_hid_is_asked_again(boot, driver,
 
 def test_later_passes_do_not_ask_again(boot, driver, monkeypatch):
     calls, call = Counter(), Library._call
-    monkeypatch.setattr(links, "FIRST_PAUSE_SECONDS", 600)
+    monkeypatch.setattr(links, "ASKING_AGAIN", Backoff(600, 600))
     monkeypatch.setattr(Library, "_call", lambda *a: calls.update([a[1]]) or call(*a))
     boot(*wired("bridges", [WHOLE] * 4))
     read(driver)

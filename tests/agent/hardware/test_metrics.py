@@ -8,7 +8,7 @@ from reslice.agent.hardware.devices import Reading
 from reslice.agent.hardware.nvml import calls
 from reslice.agent.hardware.nvml.calls import if_answered
 from reslice.agent.hardware.nvml.driver import Driver
-from reslice.agent.hardware.nvml.metrics import DriverMetrics
+from reslice.agent.metering.exporter import Exporter
 from reslice.model.faults import Fault
 
 
@@ -19,7 +19,7 @@ def values(metrics, name):
 
 @pytest.fixture
 def metrics():
-    return DriverMetrics(Driver(lambda: None, lambda: None))
+    return Driver(lambda: None, lambda: None)
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,10 @@ def test_no_call_goes_past_the_count():
     assert [name for name in names if callable(getattr(pynvml, name))] == []
 
 
-def test_a_gpu_is_unhealthy_while_it_is_unreadable_or_has_a_fault(metrics):
+def test_a_gpu_is_unhealthy_while_it_is_unreadable_or_has_a_fault():
+    metrics = Exporter()
     readings = {0: Reading(), 1: Reading(error="lost"), 2: Reading()}
-    metrics.note(readings, [Fault(gpu=2, uuid="GPU-2", instance="1g.10gb@0", xid=94)])
+    metrics.note_health(readings, [Fault(gpu=2, uuid="GPU-2", instance="1g.10gb@0", xid=94)])
     assert values(metrics, "gpu_healthy") == {"0": 1, "1": 0, "2": 0}
-    metrics.note({0: Reading(), 1: Reading()}, [])
+    metrics.note_health({0: Reading(), 1: Reading()}, [])
     assert values(metrics, "gpu_healthy") == {"0": 1, "1": 1}

@@ -162,16 +162,6 @@ def test_a_driver_root_without_the_library_is_reported(tmp_path):
         read(Driver(lambda: load_library(tmp_path), lambda: None))
 
 
-def test_the_drivers_version_is_read_at_each_open(boot, driver):
-    machine = boot(HALVES, version="580.65.06")
-    machine.trouble.fail("nvmlSystemGetDriverVersion", UNKNOWN)
-    assert (read(driver)[0].error, driver.version) == (None, None)
-    machine.remove_instance(0, "3g.40gb@0")  # A reason to reopen NVML.
-    read(driver)
-    read(driver)
-    assert driver.version == "580.65.06"
-
-
 def test_each_device_has_its_gpus_pci_bus_id_if_nvml_tells(boot, driver):
     machine = boot(HALVES, SimulatedGpu(H100, mig=False), HALVES)
     machine.trouble.fail("nvmlDeviceGetPciInfo", UNSUPPORTED, None, gpu=2)

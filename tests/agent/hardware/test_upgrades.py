@@ -40,8 +40,11 @@ def test_a_mismatch_from_the_start_is_reported_until_the_module_fits(boot, drive
 
 
 def test_a_library_that_the_loader_finds_replaced_ends_the_agent(boot):
+    loads = []
+
     def load():
-        if driver.version:
+        loads.append(None)
+        if len(loads) > 1:
             raise LibraryReplacedError("another file is there")
 
     machine, driver = boot(HALVES), Driver(load, lambda: None)

@@ -5,11 +5,10 @@ import asyncio
 import pynvml
 import pytest
 
-from reslice.agent.hardware.devices import Job
+from reslice.agent.hardware.devices import Job, Xid
 from reslice.agent.hardware.nvml import driver as driver_module
 from reslice.agent.hardware.nvml import worker
 from reslice.agent.hardware.nvml.driver import Driver, DriverError
-from reslice.agent.hardware.nvml.xids import Xid
 from reslice.model.annotations import decode_layout
 from reslice.sandbox.driver import SimulatedGpu
 from tests.sandbox.test_driver import A100, H100, booting

@@ -7,7 +7,7 @@ import subprocess
 import time
 import uuid
 
-from reslice.agent.hardware.nvml.readiness import HOST_PID_NAMESPACE
+from reslice.agent.hardware.devices import HOST_PID_NAMESPACE
 
 TICK = 1 / os.sysconf("SC_CLK_TCK")
 

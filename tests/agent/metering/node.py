@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from reslice.agent.deviceplugin.allowances import Allowance
 from reslice.agent.hardware.nvml.card import Card
 from reslice.agent.metering.meter import Meter
+from reslice.agent.state.usage import Allowance
 from reslice.model.shares import Rule
 from reslice.sandbox.driver import SimulatedGpu
 from tests.agent.metering.host import cgroup_of, raw_pod, uid_of

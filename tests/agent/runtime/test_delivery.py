@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from reslice.agent.deviceplugin.response import response_for
 from reslice.agent.runtime.delivery import Delivery, Obstacles
 from reslice.agent.runtime.extras import Feature
 from reslice.agent.runtime.settings import Strategy
@@ -32,7 +33,7 @@ def respond(host, run):
         chosen = map(Strategy, strategies)
         delivery = host.delivery(*chosen, pass_device_specs=pass_device_specs, **changes)
         assert run(delivery.prepare(devices)) == Obstacles()
-        return delivery.response([device.address.uuid for device in devices])
+        return response_for(delivery.prepared([device.address.uuid for device in devices]))
 
     return respond
 
@@ -41,7 +42,7 @@ def test_a_bare_agent_gives_a_container_one_variable_and_needs_no_node(run):
     delivery = Delivery()
     assert run(delivery.prepare([slice_of(0, 7, minor=None), whole(1)])) == Obstacles()
     expected = ContainerAllocateResponse(envs={"NVIDIA_VISIBLE_DEVICES": "MIG-0-7,GPU-1"})
-    assert delivery.response(UUIDS) == expected
+    assert response_for(delivery.prepared(UUIDS)) == expected
 
 
 def test_envvar_alone_prepares_nothing(host, respond):
@@ -123,11 +124,11 @@ def test_a_capability_node_that_cannot_be_created_is_named(host, run, monkeypatc
 def test_what_goes_away_is_noticed_and_a_pod_on_its_way_is_still_admitted(host, run, gone):
     delivery = host.delivery(Strategy.CDI_CRI)
     run(delivery.prepare(DEVICES))
-    before = delivery.response(UUIDS)
+    before = response_for(delivery.prepared(UUIDS))
     host.remove(gone)
 
     assert run(delivery.prepare(DEVICES, UUIDS)).of(["MIG-0-7"])
-    assert delivery.response(UUIDS) == before
+    assert response_for(delivery.prepared(UUIDS)) == before
 
     host.install_driver(OPERATOR_DRIVER)
     assert run(delivery.prepare(DEVICES, UUIDS)) == Obstacles()

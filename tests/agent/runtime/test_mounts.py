@@ -3,7 +3,8 @@ import asyncio
 import pytest
 from typer.testing import CliRunner
 
-from reslice.agent import reconcile
+from reslice.agent import handlers
+from reslice.agent.deviceplugin.response import response_for
 from reslice.agent.runtime.settings import parse_mounts
 from reslice.cli import agent
 from reslice.cli.main import app
@@ -14,7 +15,7 @@ from tests.support.staged_driver import whole
 def start(monkeypatch):
     """Returns the command's result, and the options with which the agent would run."""
     started = []
-    monkeypatch.setattr(reconcile, "run_agent", lambda options, *_, **__: options)
+    monkeypatch.setattr(handlers, "run_agent", lambda options, *_, **__: options)
     monkeypatch.setattr(agent, "run_daemon", lambda options, *_, **__: started.append(options))
 
     def start(*flags, **env):
@@ -35,7 +36,7 @@ def start(monkeypatch):
 def test_a_container_gets_the_mounts_read_only_unless_asked(start, flags, env):
     _, options = start("--device-list-strategy=volume-mounts", *flags, **env)
     asyncio.run(options.delivery.prepare([whole(0)]))
-    mounts = options.delivery.response(["GPU-0"]).mounts
+    mounts = response_for(options.delivery.prepared(["GPU-0"])).mounts
     assert [(m.host_path, m.container_path, m.read_only) for m in mounts] == [
         ("/dev/null", "/var/run/nvidia-container-devices/GPU-0", False),
         ("/opt/tools", "/tools", True),

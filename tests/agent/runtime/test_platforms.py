@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from reslice.agent.deviceplugin.response import response_for
 from reslice.agent.runtime import ctk, gpu_operator
 from reslice.agent.runtime.delivery import Obstacles
 from reslice.agent.runtime.gpu_operator import Presence, presence
@@ -39,7 +40,7 @@ def strategies_of(response):
 
 def serve(run, delivery):
     assert run(delivery.prepare(DEVICES)) == Obstacles()
-    return delivery.response(["MIG-0-1"])
+    return response_for(delivery.prepared(["MIG-0-1"]))
 
 
 def with_files(host, files):

@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from reslice.agent.hardware.devices import Device, DeviceAddress, Reading
-from reslice.agent.hardware.nvml.xids import Xid
+from reslice.agent.hardware.devices import Device, DeviceAddress, Reading, Xid
 from reslice.agent.state.health import broken_gpus, faults_from, standing, uncleared
 from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import next_offers

@@ -1,15 +1,16 @@
 """What must be done to make each GPU match its spec, and when to try again."""
 
+import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from reslice.agent.hardware.devices import HELD_BY_CLIENT, Job, Reading
-from reslice.model.annotations import Spec, State, Status
-from reslice.model.layouts import WHOLE, Instance, Layout
+from reslice.model.annotations import MAX_FAILURES, Spec, State, Status, Step, StepFailure
+from reslice.model.backoff import Backoff
+from reslice.model.layouts import WHOLE, Instance, Layout, Slice
 from reslice.model.policies import MigMode
 
-FIRST_RETRY_SECONDS = 0.5
-LONGEST_RETRY_SECONDS = 300
+RETRY = Backoff(first=0.5, cap=300)
 QUICK_RETRIES = 3
 """Their devices stay withdrawn: a new placeholder would have to wait for the old one to go."""
 
@@ -69,7 +70,9 @@ class JobQueue:
         self._failures: dict[int, Failure] = {}
         self.errors: dict[int, str] = {}
         self.jobs: list[Job] = []
+        self.failed_steps: dict[Slice, StepFailure] = {}
         self._running: set[int] = set()
+        self._newly_failed: set[int] = set()
 
     def review(
         self,
@@ -99,6 +102,7 @@ class JobQueue:
             or (gpu in self._running and spec.layouts[gpu] == failure.target)
         }
         self.errors |= {gpu: failure.message for gpu, failure in self._failures.items()}
+        self._count_failed_steps()
 
     def _review_gpu(
         self, spec: Spec, gpu: int, reading: Reading, states: Mapping[Instance, str]
@@ -140,7 +144,7 @@ class JobQueue:
         """Starts their back-off anew, since the cause is about to end."""
         for gpu in gpus:
             failure = self._failures[gpu]
-            retry_at = min(failure.retry_at, now + FIRST_RETRY_SECONDS * 2)
+            retry_at = min(failure.retry_at, now + RETRY.delay(2))
             self._failures[gpu] = replace(failure, count=1, retry_at=retry_at)
 
     @property
@@ -163,5 +167,25 @@ class JobQueue:
 
     def failed(self, job: Job, message: str, now: float) -> None:
         count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
-        pause = min(FIRST_RETRY_SECONDS * 2 ** min(count - 1, 16), LONGEST_RETRY_SECONDS)
-        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now, now + pause)
+        retry_at = now + RETRY.delay(count)
+        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now, retry_at)
+        self._newly_failed.add(job.gpu)
+
+    def _count_failed_steps(self) -> None:
+        """What a failed job has left undone shows in the next one, once its GPU is read back."""
+        steps = {p: failure for p, failure in self.failed_steps.items() if p.gpu in self._failures}
+        self._newly_failed &= self._failures.keys()
+        for job in (job for job in self.jobs if job.gpu in self._newly_failed):
+            self._newly_failed.remove(job.gpu)
+            earlier = {place: steps.pop(place) for place in list(steps) if place.gpu == job.gpu}
+            if job.switch is not None:
+                continue
+            # Nothing is created until all that must go has gone.
+            doomed = job.destroy - job.target
+            step = Step.DESTROY if doomed else Step.CREATE
+            for place in (Slice(job.gpu, instance) for instance in doomed or job.create):
+                old = earlier.get(place)
+                count = min(old.count + 1, MAX_FAILURES) if old else 1
+                since = old.since if old else int(time.time())
+                steps[place] = StepFailure(step=step, count=count, since=since)
+        self.failed_steps = steps

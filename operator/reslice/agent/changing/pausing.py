@@ -23,6 +23,7 @@ from reslice.agent.changing.jobs import Failure, JobQueue
 from reslice.agent.hardware.devices import Reading
 from reslice.agent.state.locks import Flag, is_raised, raising
 from reslice.kube.api import NODES, Api, ApiError
+from reslice.kube.timing import Retry
 from reslice.model.backoff import Backoff
 from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
@@ -94,8 +95,7 @@ class Pausing:
         self._pauses = Pauses()
         self._flag = contextlib.ExitStack()
         self._may_be_paused = False
-        self._refusals = 0
-        self._retry_at = -math.inf
+        self._restoring = Retry(RELABELLING)
 
     async def restore_if_due(self, node: Node) -> None:
         """Call in every pass, also in one that can read neither the GPUs nor the kubelet."""
@@ -103,14 +103,17 @@ class Pausing:
         if ends_at is not None and now >= ends_at:
             self._become(self._pauses.ended(now))
         self._may_be_paused |= bool(_having(node.labels, PAUSED))
-        if self._pauses.ends_at is not None or not self._may_be_paused or now < self._retry_at:
+        if (
+            self._pauses.ends_at is not None
+            or not self._may_be_paused
+            or self._restoring.seconds_left
+        ):
             return
         try:
             await self._restore()
         except ApiError as error:
             _log.warning("Cannot restore the GPU Operator's clients yet: %s", error)
-            self._refusals += 1
-            self._retry_at = time.monotonic() + RELABELLING.delay(self._refusals)
+            self._restoring.fail()
 
     async def follow(
         self, node: Node, readings: Mapping[int, Reading], queue: JobQueue
@@ -172,7 +175,8 @@ class Pausing:
         if clients := await self._relabel(PAUSED, DEPLOYED):
             what = "Restored the GPU Operator's %s"
             _log.info(what, clients, extra={"reason": "ClientsRestored"})
-        self._may_be_paused, self._refusals = False, 0
+        self._may_be_paused = False
+        self._restoring.reset()
 
     async def _relabel(self, old: str, new: str, conflicts: int = _CONFLICTS) -> str:
         """Returns the clients' names. The precondition keeps another's pause from being undone."""

@@ -1,1 +1,5 @@
-"""The device plugin, and what it asks of the kubelet. Start at plugin.py."""
+"""The back end that is a kubelet device plugin. Start at backend.py.
+
+server.py and allocator.py answer the kubelet's calls, from what plugin.py keeps and choosing/
+decides. withdrawal.py holds the order of steps in which a device leaves the offer.
+"""

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import grpc
 
@@ -19,14 +19,13 @@ from reslice.agent.deviceplugin.choosing.steering import (
     sparing,
     with_room_for,
 )
+from reslice.agent.deviceplugin.plugin import Plugin
+from reslice.agent.deviceplugin.response import response_for
 from reslice.agent.runtime.limits import ALLOWANCE_VARIABLE, limit_variables
 from reslice.agent.state.offers import OfferState
 from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.timing import sleep_until_set
 from reslice.model.shares import uuid_of
-
-if TYPE_CHECKING:
-    from reslice.agent.deviceplugin.server import Plugin
 
 VACATING_SECONDS = 0.5
 PRE_START_SECONDS = 25
@@ -40,7 +39,7 @@ _log = logging.getLogger(__name__)
 class Allocator:
     """Serves one resource. The kubelet admits no other pod while it waits for an answer."""
 
-    def __init__(self, plugin: "Plugin", resource: str) -> None:
+    def __init__(self, plugin: Plugin, resource: str) -> None:
         self._plugin = plugin
         self._resource = resource
         self._advised: dict[frozenset[str], CallFacts] = {}
@@ -128,7 +127,7 @@ class Allocator:
         )
         if set(ids) != {id_ for offer in draining for id_ in offer.ids}:
             return False
-        requests = await self._plugin.callers.cluster.arriving(self._resource)
+        requests = await self._plugin.callers.arriving(self._resource)
         return requests is not None and all(count < len(ids) for count in requests)
 
     def _flaw(self, ids: Collection[str]) -> str | None:
@@ -147,7 +146,7 @@ class Allocator:
             ]
         await self._require_offered(ids, context)
         self._plugin.note_allocation(self._resource, ids)
-        self._plugin.wake()  # First, so that no pass judges the new record by an older pod list.
+        self._plugin.wake()
         await self._plugin.checkpoint.allocate(self._resource, ids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
         await self._require_offered(ids, context)
@@ -179,7 +178,7 @@ class Allocator:
         offers = [self._plugin.offers[self._resource, uuid] for uuid in counts]
         if any(offer.shape.shares for offer in offers):
             offers.sort(key=lambda offer: (offer.place.gpu, offer.place.instance.start))
-        response = self._plugin.delivery.response([offer.address.uuid for offer in offers])
+        response = response_for(self._plugin.delivery.prepared([o.address.uuid for o in offers]))
         due, sizes = caller.entitlement if caller else None, self._plugin.guide.sizes
         needs = [sizes.need(due.request, o) if due and o.shape.shares else None for o in offers]
         response.envs.update(limit_variables(needs))

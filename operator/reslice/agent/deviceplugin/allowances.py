@@ -2,25 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from reslice.agent.deviceplugin.choosing.calls import request_of
 from reslice.agent.deviceplugin.choosing.devices import Sizes, rule_of
 from reslice.agent.state.offers import Offer, Offers
-from reslice.agent.state.usage import Grant, Holding
+from reslice.agent.state.usage import Allowance, Grant, Holding
 from reslice.model.hardware import Gpu
 from reslice.model.pods import Pod
 from reslice.model.shares import Rule, uuid_of
-
-
-class Allowance(NamedTuple):
-    pod_uid: str
-    container: str
-    uuid: str
-    resource: str
-    mib: int
-    rule: Rule | None
-    """None if no policy shares the device under this name any more."""
 
 
 def allowances(

@@ -7,9 +7,10 @@ from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from reslice.agent.backend import KubeletError
 from reslice.agent.cluster import Cluster, View, parsed_pods
 from reslice.agent.deviceplugin.choosing.calls import ContainerCall, calls_of, suspects
-from reslice.agent.deviceplugin.kubelet import Kubelet, KubeletError
+from reslice.agent.deviceplugin.kubelet import Kubelet
 from reslice.agent.state.usage import Grant
 from reslice.kube.api import ApiError
 from reslice.model.annotations import Spec
@@ -21,6 +22,8 @@ from reslice.model.shares import rule_for
 from reslice.model.text import listed
 
 LOOK_SECONDS = 2
+ARRIVAL_SECONDS = 0.5
+"""For a list that only tells the placeholder from other pods."""
 PATIENCE_SECONDS = 10
 """For finding out whose call it is. Every new pod on the node waits meanwhile."""
 RETRY_SECONDS = 0.2
@@ -52,9 +55,10 @@ class CallFacts(NamedTuple):
 
 class Callers:
     def __init__(self, cluster: Cluster, kubelet: Kubelet, node: str) -> None:
-        self.cluster = cluster
+        self._cluster = cluster
         self._kubelet = kubelet
         self._node = node
+        self._view: View | None = None
         self._pods: Sequence[tuple[Pod, Json]] = ()
         self._seen: deque[set[str]] = deque(maxlen=2)
         self._reservations: Sequence[Reservation] = ()
@@ -64,6 +68,9 @@ class Callers:
         """Stands in for a checkpoint that cannot be read."""
 
     def note(self, view: View) -> None:
+        if view == self._view:
+            return
+        self._view = view
         self._api_hangs = False
         self._seen.append({pod.key for pod in view.pods})
         self.note_spec(view.node.spec)
@@ -102,6 +109,16 @@ class Callers:
                     _log.warning("Serving %s to an unknown pod: no API server answers", resource)
                     return facts
             await asyncio.sleep(RETRY_SECONDS)
+
+    async def arriving(self, resource: str) -> list[int] | None:
+        """How many each pod that awaits admission asks for, placeholders aside. None if unknown."""
+        try:
+            async with asyncio.timeout(ARRIVAL_SECONDS):
+                pods = parsed_pods(await self._cluster.pods())
+        except (ApiError, TimeoutError):
+            return None
+        new = (pod for pod in pods if not (pod.admitted or pod.placeholder))
+        return [pod.requests[resource] for pod in new if resource in pod.requests]
 
     async def _caller(
         self, facts: CallFacts, resource: str, size: int, is_fresh: bool
@@ -152,7 +169,7 @@ class Callers:
         """The last pass may be older than the pod that is being admitted."""
         try:
             async with asyncio.timeout(LOOK_SECONDS):
-                raw_pods = await self.cluster.pods()
+                raw_pods = await self._cluster.pods()
         except (ApiError, TimeoutError) as error:
             self._api_hangs = isinstance(error, TimeoutError)
             return False

@@ -13,14 +13,15 @@ from http import HTTPStatus
 from reslice.agent.deviceplugin.placeholder import NO_DEVICE, placeholder_pod
 from reslice.agent.state.usage import PLACEHOLDER_PREFIX
 from reslice.kube.api import Api, ApiError, namespaced
+from reslice.kube.timing import Retry
+from reslice.model.backoff import Backoff
 from reslice.model.names import NAMESPACE
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 
 ADMITTED_SECONDS = 1800
 """Between two dry runs that succeed. Each passes through every admission webhook of the cluster."""
-FIRST_RETRY_SECONDS = 5
-LONGEST_RETRY_SECONDS = 300
+RETRY = Backoff(first=5, cap=300)
 _NO_VERDICT = (HTTPStatus.UNAUTHORIZED, HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 _log = logging.getLogger(__name__)
@@ -52,13 +53,13 @@ class DryRun:
         return self._refusal
 
     async def run(self) -> None:
-        retry = FIRST_RETRY_SECONDS
+        retry = Retry(RETRY)
         while await self._serving.wait():
             if await self._try():
-                pause, retry = ADMITTED_SECONDS, FIRST_RETRY_SECONDS
+                retry.reset()
+                await asyncio.sleep(ADMITTED_SECONDS)
             else:
-                pause, retry = retry, min(2 * retry, LONGEST_RETRY_SECONDS)
-            await asyncio.sleep(pause)
+                await asyncio.sleep(retry.fail())
 
     async def _try(self) -> bool:
         try:

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 from pydantic import AliasPath, BaseModel, Field
 
+from reslice.agent.backend import KubeletError
 from reslice.agent.deviceplugin.choosing.calls import Listed
 from reslice.agent.state.usage import Grant, Holding
 from reslice.kube.protos import (
@@ -30,10 +31,6 @@ SOCKET_PREFIX = "reslice-"
 OPTIONS = deviceplugin_pb2.DevicePluginOptions(
     pre_start_required=True, get_preferred_allocation_available=True
 )
-
-
-class KubeletError(Exception):
-    pass
 
 
 class _Entry(BaseModel):
@@ -165,6 +162,12 @@ ANSWER_SECONDS = 0.25
 
 
 class Listing:
+    """Asks the kubelet who holds what, but never in the middle of an allocation.
+
+    Such a call can make the kubelet forget that allocation. If it is the placeholder's, the kubelet
+    then finds no room for a pod that is on its way to another slice.
+    """
+
     def __init__(self, kubelet: Kubelet) -> None:
         self._kubelet = kubelet
         self._quiet_until = 0.0

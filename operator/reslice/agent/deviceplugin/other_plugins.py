@@ -6,9 +6,9 @@ import socket
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from reslice.agent.cluster import is_device_plugin
 from reslice.agent.deviceplugin.kubelet import SOCKET_PREFIX
 from reslice.agent.state.usage import Holding
-from reslice.model.names import NAMESPACE
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.records import Json
 from reslice.model.text import listed, printable
@@ -87,10 +87,5 @@ def _key(pod: Json) -> str:
 
 
 def looks_like_gpu_plugin(pod: Json) -> bool:
-    spec = pod["spec"]
-    paths = [volume.get("hostPath", {}).get("path", "") for volume in spec.get("volumes", ())]
-    return (
-        pod["metadata"]["namespace"] != NAMESPACE
-        and any("device-plugins" in path for path in paths)
-        and any(_GPU_IMAGE.match(container["image"]) for container in spec["containers"])
-    )
+    containers = pod["spec"]["containers"]
+    return is_device_plugin(pod) and any(_GPU_IMAGE.match(c["image"]) for c in containers)

@@ -2,17 +2,17 @@
 
 import asyncio
 import contextlib
-import math
 import time
 from collections import Counter
 from collections.abc import Collection, Mapping
 from http import HTTPStatus
 
+from reslice.agent.backend import KubeletError, NotWithdrawnError
 from reslice.agent.cluster import Cluster, View
-from reslice.agent.deviceplugin.kubelet import POLL_SECONDS, KubeletError
-from reslice.agent.deviceplugin.placeholder import holdup
-from reslice.agent.deviceplugin.scheduler_probe import SchedulerProbe
-from reslice.agent.deviceplugin.server import Plugin
+from reslice.agent.deviceplugin.kubelet import POLL_SECONDS
+from reslice.agent.deviceplugin.placeholder import Placeholders, SchedulerProbe
+from reslice.agent.deviceplugin.plugin import Plugin
+from reslice.agent.deviceplugin.server import Servers
 from reslice.agent.state.offers import Holders, OfferState, full_devices, offered_again, with_state
 from reslice.kube.api import ApiError
 from reslice.model.layouts import Slice
@@ -27,39 +27,29 @@ GUARD_SECONDS = 3
 """A placeholder hides idle slices of other GPUs, so it does not wait out a slow destroy."""
 LINGER_SECONDS = 1
 """The scheduler must see the lower count before it sees the placeholder go."""
-RECONNECTING_SECONDS = 30
-"""After an outage, the scheduler's watches come back one by one, each after its own back-off. It
-would see a placeholder go, and not the lower count. A long outage doubles that time."""
 LEAVING_SECONDS = 15
 """For how long an old placeholder is waited for. One takes up to 7 s to go."""
 
 
-class NotWithdrawnError(Exception):
-    pass
-
-
 class Withdrawals:
-    def __init__(self, cluster: Cluster, plugin: Plugin) -> None:
+    def __init__(
+        self, cluster: Cluster, plugin: Plugin, servers: Servers, placeholders: Placeholders
+    ) -> None:
         self._cluster = cluster
         self._plugin = plugin
-        self._probe = SchedulerProbe(cluster)
+        self._servers = servers
+        self._placeholders = placeholders
+        self._probe = SchedulerProbe(placeholders)
         self._first_seen: dict[str, float] = {}
         self._guarded: dict[str, Collection[Slice]] = {}
         self._lowered_at = time.monotonic()
-        self._scheduler_back_at = -math.inf
-
-    def note_outage(self) -> None:
-        """Call about once a second while it lasts."""
-        soonest = time.monotonic() + RECONNECTING_SECONDS
-        later = min(self._scheduler_back_at + 2, soonest + RECONNECTING_SECONDS)
-        self._scheduler_back_at = max(soonest, later)
 
     async def advertise(self, node: Node | None) -> None:
         """Once the kubelet has our lists, put their counts on the Node, which saves up to 10 s.
 
         Only confirmed counts: a pod that is bound on a false one fails for good.
         """
-        listed = {resource: self._plugin.listed(resource) for resource in self._plugin.resources}
+        listed = {resource: self._plugin.listed(resource) for resource in self._servers.resources}
         healthy = {
             r: {i for o in offers if o.healthy for i in o.ids} for r, offers in listed.items()
         }
@@ -71,7 +61,7 @@ class Withdrawals:
             if time.monotonic() > deadline:
                 # A kubelet that is late to notice our predecessor's end can take it for ours.
                 for resource in (r for r, ids in healthy.items() if ids and not known.get(r)):
-                    self._plugin.register_again(resource)
+                    self._servers.register_again(resource)
                 raise KubeletError(f"the kubelet has not taken our devices in {CONFIRM_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
         capacity = {r: sum(offer.shape.size for offer in offers) for r, offers in listed.items()}
@@ -83,29 +73,34 @@ class Withdrawals:
 
     async def release_placeholders(self, view: View, being_destroyed: set[Slice]) -> bool:
         """Delete each one whose work is done, a crash's leftovers too. True if there was any."""
+        await self._placeholders.follow(view)
         now = time.monotonic()
-        self._first_seen = {p.name: self._first_seen.get(p.name, now) for p in view.placeholders}
-        standing = [p.name for p in view.placeholders if not p.terminating]
+        self._first_seen = {
+            p.name: self._first_seen.get(p.name, now) for p in self._placeholders.guards
+        }
+        standing = [p.name for p in self._placeholders.guards if not p.terminating]
         self._guarded = {name: self._guarded.get(name, ()) for name in standing}
-        await self._probe.listen(view)
-        bound = {p.name for p in view.placeholders if p.node and not p.finished}
+        await self._probe.listen()
+        bound = {p.name for p in self._placeholders.guards if p.node and not p.finished}
         unheard = bound if self._probe.awake_since < self._lowered_at + BINDING_SECONDS else ()
         for name, places in self._guarded.items():
             if name in unheard:
                 if now >= self._lowered_at + BINDING_SECONDS:
                     await self._probe.ask()
                 continue
-            guards = being_destroyed.intersection(places)
-            if guards and now < self._first_seen[name] + GUARD_SECONDS:
+            is_needed = being_destroyed.intersection(places)
+            if is_needed and now < self._first_seen[name] + GUARD_SECONDS:
                 continue
-            if now >= max(self._lowered_at + LINGER_SECONDS, self._scheduler_back_at):
-                await self._cluster.delete_placeholder(name)
+            if now >= max(self._lowered_at + LINGER_SECONDS, self._cluster.scheduler_back_at):
+                await self._placeholders.delete(name)
         return bool(standing) or self._probe.is_awaited
 
     def must_wait(self, view: View, places: Collection[Slice]) -> bool:
         """An old placeholder still counts against allocatable, and may leave no room for a new."""
         horizon = time.monotonic() - LEAVING_SECONDS
-        leaving = [p for p in view.placeholders if self._first_seen.get(p.name, 0) > horizon]
+        leaving = [
+            p for p in self._placeholders.guards if self._first_seen.get(p.name, 0) > horizon
+        ]
         for resource, count in self._on_offer(places).items():
             promised = sum(pod.requests.get(resource, 0) for pod in view.pods)
             if count > self._healthy(resource) - promised and any(
@@ -123,13 +118,13 @@ class Withdrawals:
         counts = self._on_offer(holders)
         if not counts or view.awaits_admission(counts):
             return
-        if time.monotonic() < self._scheduler_back_at or self._probe.is_awaited:
+        if time.monotonic() < self._cluster.scheduler_back_at or self._probe.is_awaited:
             return
         lowered = {resource: self._healthy(resource) - count for resource, count in counts.items()}
         await self._cluster.set_counts({}, lowered)
         await self._probe.ask()
         await asyncio.sleep(BINDING_SECONDS)
-        later = await self._probe.answer()
+        later = await self._cluster.read() if await self._probe.is_answered() else None
         staying = {p.key for p in later.pods} if later and later.is_calm_at(lowered) else set()
         steady = {place: pods for place, pods in holders.items() if pods <= staying}
         marked = await self._still_held(steady)
@@ -151,13 +146,13 @@ class Withdrawals:
 
     async def stand_down(self) -> None:
         """Stop serving. The scheduler is told first: the kubelet would take up to 10 s."""
-        if nothing := dict.fromkeys(self._plugin.resources, 0):
+        if nothing := dict.fromkeys(self._servers.resources, 0):
             with contextlib.suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(CONFIRM_SECONDS):
                     await self._let_last_pods_in(nothing)
-                    await self._plugin.stop()
+                    await self._servers.stop()
                     await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
-        await self._plugin.stop()
+        await self._servers.stop()
 
     async def let_last_pods_in(self, places: Collection[Slice]) -> None:
         """Tell the scheduler first of devices that must leave the offer without a placeholder."""
@@ -171,7 +166,7 @@ class Withdrawals:
         while True:
             await self._cluster.set_counts({}, lowered)
             await asyncio.sleep(BINDING_SECONDS)
-            if (await self._cluster.view()).is_calm_at(lowered):
+            if (await self._cluster.read()).is_calm_at(lowered):
                 return
 
     async def withdraw(
@@ -196,14 +191,14 @@ class Withdrawals:
         finally:
             self._mark(places, OfferState.WITHDRAWN if held else OfferState.OFFERED)
             if name and not held:
-                await self._cluster.delete_placeholder(name)
+                await self._placeholders.delete(name)
         if held:
             await self.advertise(None)
         return held
 
     async def _create_placeholder(self, counts: Counter[str]) -> str:
         try:
-            return await self._cluster.create_placeholder(counts)
+            return await self._placeholders.create(counts)
         except ApiError as error:
             if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.INTERNAL_SERVER_ERROR:
                 raise
@@ -224,8 +219,7 @@ class Withdrawals:
             if len(held) == count:
                 raise NotWithdrawnError("the kubelet gave the placeholder pod other devices")
             await asyncio.sleep(POLL_SECONDS)
-        ours = [p for p in await self._cluster.placeholders() if p["metadata"]["name"] == name]
-        cause = holdup(ours[0]) if ours else "it was deleted"
+        cause = await self._placeholders.holdup(name)
         raise NotWithdrawnError(
             f"the placeholder pod got no devices in {PLACEHOLDER_SECONDS} s: {cause}"
         )

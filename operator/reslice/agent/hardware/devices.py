@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple
 
 from reslice.model.hardware import Gpu
@@ -10,6 +11,17 @@ from reslice.model.layouts import WHOLE, Layout, Slice
 STILL_PENDING = "the switch is pending until the GPU is reset or the node rebooted"
 HELD_BY_CLIENT = "a monitoring client such as DCGM may hold the GPU"
 CANCELLING = "cancel the pending switch of its MIG mode"
+HOST_PID_NAMESPACE = "pid:[4026531836]"
+"""The kernel gives the first namespace this number on every machine."""
+MPS_NAME = b"nvidia-cuda-mps"
+"""Of the control daemon and its servers alike: the kernel keeps 15 characters of a name."""
+
+
+class ComputeMode(IntEnum):
+    """Those that keep programs out, by NVML's numbers."""
+
+    PROHIBITED = 2
+    EXCLUSIVE_PROCESS = 3
 
 
 class ProcessMemory(NamedTuple):
@@ -50,7 +62,7 @@ class Device:
     memory: tuple[ProcessMemory, ...] = field(default=(), compare=False)
     """Each process once. Empty after any error. Figures that change are no news."""
     compute_mode: int | None = None
-    """One of NVML_COMPUTEMODE_*. None if NVML would not tell."""
+    """A `ComputeMode`, or another of NVML's. None if NVML would not tell."""
 
     @property
     def resource(self) -> str:
@@ -106,3 +118,12 @@ class Job(NamedTuple):
         if WHOLE in self.destroy - self.target:
             return True
         return False if WHOLE in self.create else None
+
+
+class Xid(NamedTuple):
+    """A hardware error, by NVIDIA's number."""
+
+    gpu: int
+    gpu_instance_id: int | None
+    """None if it concerns the whole GPU."""
+    number: int

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from reslice.agent.deviceplugin.allowances import Allowance
 from reslice.agent.metering.processes import Origin
+from reslice.agent.state.usage import Allowance
 from reslice.kube.events import Subject
 from reslice.model.names import MEMORY_LIMIT_ANNOTATION
 from reslice.model.quantities import amounts

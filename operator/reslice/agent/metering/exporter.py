@@ -2,15 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from signal import Signals
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from reslice.agent.hardware.devices import Reading
 from reslice.agent.metering.accounts import Account, Books, Gauged
-from reslice.kube.serving import serve_metrics
+from reslice.kube.serving import labelled, serve_metrics
+from reslice.model.faults import Fault
 
 _DEVICE = ("gpu", "uuid")
 _CONTAINER = ("namespace", "pod", "container", "resource", *_DEVICE)
@@ -22,8 +24,13 @@ class Exporter(Collector):
     def __init__(self) -> None:
         self.books = Books()
         self.signals = Counter({Signals.SIGTERM: 0, Signals.SIGKILL: 0})
+        self._healthy: dict[str, bool] = {}
         self.registry = CollectorRegistry()
         self.registry.register(self)
+
+    def note_health(self, readings: Mapping[int, Reading], faults: Iterable[Fault]) -> None:
+        faulty = {fault.gpu for fault in faults}
+        self._healthy = {str(g): not (r.error or g in faulty) for g, r in readings.items()}
 
     def render(self) -> bytes:
         return generate_latest(self.registry)
@@ -40,6 +47,8 @@ class Exporter(Collector):
         for signal, count in self.signals.items():
             kills.add_metric([signal.name], count)
         yield kills
+        text = "1 if a GPU can be read, and neither it nor one of its instances has a fault."
+        yield labelled(GaugeMetricFamily, "reslice_gpu_healthy", text, "gpu", self._healthy)
 
     async def serve(self, address: str) -> None:
         async def render() -> bytes:

@@ -10,7 +10,6 @@ from signal import Signals
 from typing import NamedTuple
 
 from reslice.agent.background import in_thread
-from reslice.agent.deviceplugin.allowances import Allowance
 from reslice.agent.hardware.devices import Reading
 from reslice.agent.metering.accounts import Books, Charge, books_of, gauged
 from reslice.agent.metering.containers import limits_of, running_in
@@ -19,6 +18,7 @@ from reslice.agent.metering.enforcement import Excess, Excesses, Sent, excesses,
 from reslice.agent.metering.exporter import Exporter
 from reslice.agent.metering.notices import EXCEEDED, KILLED, Bulletin
 from reslice.agent.metering.processes import ForeignNamespaceError, Sighting, pin, send, sight
+from reslice.agent.state.usage import Allowance
 from reslice.kube.api import Api
 from reslice.kube.events import EventRecorder
 from reslice.kube.kubeconfig import uses_pod_account

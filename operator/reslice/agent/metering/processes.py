@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from reslice.agent.hardware.nvml.readiness import HOST_PID_NAMESPACE, MPS_NAME
+from reslice.agent.hardware.devices import HOST_PID_NAMESPACE, MPS_NAME
 
 _ID = "[0-9a-f]{64}"
 # A static pod's UID is a hash without hyphens. systemd's names have underscores instead.

@@ -6,20 +6,19 @@ import logging
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from reslice.agent.background import in_thread
+from reslice.agent.hardware import LibraryReplacedError
 from reslice.agent.hardware.devices import Device
-from reslice.agent.hardware.nvml.upgrades import LibraryReplacedError
 from reslice.agent.runtime import cdi
 from reslice.agent.runtime.ctk import CommonEdits
 from reslice.agent.runtime.device_nodes import SHARED_NODES, DeviceNodes, nodes_of
 from reslice.agent.runtime.discovery import Installation, Platform, find_driver, platform_of
 from reslice.agent.runtime.gpu_operator import TOOLKIT_READY, Presence, ToolkitWait
-from reslice.agent.runtime.response import response_for
-from reslice.agent.runtime.roots import Root
 from reslice.agent.runtime.settings import CDI, Settings
 from reslice.agent.runtime.toolkit import Toolkit, find_toolkit
-from reslice.kube.protos.deviceplugin_pb2 import ContainerAllocateResponse
+from reslice.agent.state.checkpoint import boot_id
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +34,14 @@ class Obstacles:
         return self.of_node or next(filter(None, map(self.by_uuid.get, uuids)), None)
 
 
+class Prepared(NamedTuple):
+    platform: Platform
+    shared_nodes: Sequence[str]
+    """The device nodes that every container gets."""
+    devices: Mapping[str, DeviceNodes]
+    """By UUID."""
+
+
 class Delivery:
     """Looks at the host anew on every pass, since drivers and toolkits come and go under it."""
 
@@ -43,7 +50,7 @@ class Delivery:
         self.common_edits = CommonEdits(settings.nvidia_ctk, settings.cdi_dir)
         self.obstacles = Obstacles()
         """As the last `prepare` found them."""
-        self._host = Root(settings.host_root) if settings.host_root else None
+        self._host = settings.host
         record = state_dir and state_dir / "toolkit-ready"
         self._toolkit_wait = self._host and ToolkitWait(self._host, record)
         self._toolkit: Toolkit | None = None
@@ -86,18 +93,18 @@ class Delivery:
                 self.obstacles = Obstacles(_of_node(error))
             return self.obstacles
 
-    def response(self, uuids: Sequence[str]) -> ContainerAllocateResponse:
-        """Answer `Allocate` for one container, from what was true when its devices were offered.
+    def prepared(self, uuids: Sequence[str]) -> Prepared:
+        """What one container needs for these devices, as it was when they were offered.
 
-        It cannot fail: a refusal would end the pod for good. `PreStartContainer` waits instead.
+        It cannot fail: a refused allocation would end the pod for good.
         """
         assert self._platform, "only a prepared device is on offer"
-        return response_for(self._platform, self._shared_nodes, {u: self._nodes[u] for u in uuids})
+        return Prepared(self._platform, self._shared_nodes, {u: self._nodes[u] for u in uuids})
 
     async def _prepare(self, devices: Sequence[Device], wanted: Collection[str]) -> dict[str, str]:
         platform, common = await self._examine()
         if platform.uses_cdi or platform.pass_device_specs:
-            nodes, causes = await in_thread(lambda: self._survey(platform, devices))
+            nodes, causes = await in_thread(lambda: self._find_nodes(platform, devices))
             self._shared_nodes = tuple(filter(platform.driver.dev.has, SHARED_NODES))
         else:
             nodes, causes = {d.address.uuid: DeviceNodes() for d in devices if d.address}, {}
@@ -138,7 +145,7 @@ class Delivery:
         if not (self._host and self._toolkit_wait):
             return None
         toolkit, before = find_toolkit(self._host, self.settings.cdi_dir), self._toolkit
-        boot = Root(self.settings.kernel_root).text("/proc/sys/kernel/random/boot_id").strip()
+        boot = boot_id(self.settings.kernel_root)
         if not self._toolkit_wait.is_over(f"{boot} {driver.stamp}", toolkit):
             raise OSError(f"waiting for the GPU Operator's toolkit, and its {TOOLKIT_READY}")
         # The Operator deletes its toolkit before each install. Meanwhile no strategy works.
@@ -147,7 +154,7 @@ class Delivery:
         self._toolkit = toolkit
         return toolkit
 
-    def _survey(
+    def _find_nodes(
         self, platform: Platform, devices: Iterable[Device]
     ) -> tuple[dict[str, DeviceNodes], dict[str, str]]:
         nodes, causes = {}, {}

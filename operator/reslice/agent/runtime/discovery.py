@@ -70,31 +70,31 @@ class Platform:
 
 def find_driver(settings: Settings) -> Installation:
     """Raises OSError if the folder that should hold the driver does not."""
-    host = Root(settings.host_root) if settings.host_root else None
+    host = settings.host
     on_host, dev_on_host = settings.host_driver_root or _SLASH, settings.host_dev_root
     if settings.driver_root:
         root = Root(settings.driver_root, on_host)
+        library = find_library(root.seen)
     elif host is None:
         root = Root(on_host, on_host)
         return Installation(root, Root(dev_on_host, dev_on_host) if dev_on_host else root)
     elif settings.host_driver_root:
         root = host.below(on_host)
+        library = find_library(root.seen)
     else:
-        root = _first_with_a_driver(host)
-    library = find_library(root.seen)
+        root, library = _first_with_a_driver(host)
     dev = root if host is None and dev_on_host is None else _dev_root(root, host, dev_on_host)
     found = library.stat()
     return Installation(root, dev, library, (found.st_dev, found.st_ino, found.st_mtime_ns))
 
 
-def _first_with_a_driver(host: Root) -> Root:
+def _first_with_a_driver(host: Root) -> tuple[Root, Path]:
     """The host's own comes last: it may keep the files of a driver that is no longer used."""
     validated = gpu_operator.validated_driver_root(host)
     folders = (validated,) if validated else (gpu_operator.DRIVER, GKE_DRIVER, _SLASH)
     for root in map(host.below, folders):
         with contextlib.suppress(FileNotFoundError):
-            find_library(root.seen)
-            return root
+            return root, find_library(root.seen)
     raise FileNotFoundError(
         f"{LIBRARY} is in no library folder below the host's {' or '.join(map(str, folders))}: "
         "the NVIDIA driver is not installed yet, or --host-driver-root must name its folder"
@@ -110,7 +110,7 @@ def _dev_root(driver: Root, host: Root | None, chosen: Path | None) -> Root:
 
 
 def platform_of(settings: Settings, driver: Installation, toolkit: Toolkit | None) -> Platform:
-    host = Root(settings.host_root) if settings.host_root else None
+    host = settings.host
     strategies = toolkit.strategies if toolkit else frozenset({Strategy.ENVVAR})
     mounts = {mount.container_path: mount for mount in settings.mounts}
     is_hosts = toolkit is not None and not toolkit.is_operators
@@ -121,17 +121,17 @@ def platform_of(settings: Settings, driver: Installation, toolkit: Toolkit | Non
     features = enabled(settings.features, loaded_modules(settings.kernel_root) if host else ())
     sees_host = settings.driver_root and driver.root.on_host == _SLASH
     return Platform(
-        driver,
-        host or (driver.root if sees_host else None),
-        settings.strategies or strategies,
-        settings.pass_device_specs,
-        settings.cdi_hook or (toolkit and toolkit.hook) or _DEFAULT_HOOK,
-        tuple(mounts.values()),
-        features,
-        extras_of(features, settings.imex_channels, driver.root, driver.dev),
-        required if settings.pass_device_specs else (),
-        not settings.strategies,
-        not settings.strategies and Strategy.ENVVAR in strategies and is_hosts,
+        driver=driver,
+        host=host or (driver.root if sees_host else None),
+        strategies=settings.strategies or strategies,
+        pass_device_specs=settings.pass_device_specs,
+        cdi_hook=settings.cdi_hook or (toolkit and toolkit.hook) or _DEFAULT_HOOK,
+        mounts=tuple(mounts.values()),
+        features=features,
+        extras=extras_of(features, settings.imex_channels, driver.root, driver.dev),
+        required_nodes=required if settings.pass_device_specs else (),
+        is_detected=not settings.strategies,
+        cdi_is_optional=not settings.strategies and Strategy.ENVVAR in strategies and is_hosts,
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from reslice.agent.runtime.extras import Feature
+from reslice.agent.runtime.roots import Root
 from reslice.model.text import quoted
 
 DEVICES_FOLDER = "/var/run/nvidia-container-devices"
@@ -84,3 +85,7 @@ class Settings:
     imex_channels: tuple[int, ...] = ()
     kernel_root: Path = Path("/")
     """Holds proc/ and sys/."""
+
+    @property
+    def host(self) -> Root | None:
+        return Root(self.host_root) if self.host_root else None

@@ -11,13 +11,14 @@ from typing import Literal
 
 from pydantic import Field
 
+from reslice.agent.state.offers import Offers
 from reslice.agent.state.shapes import Former
 from reslice.agent.state.usage import Allocation
 from reslice.model.faults import Fault
 from reslice.model.records import Record, cause_of
 from reslice.model.shares import Rule
 
-BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+BOOT_ID = Path("proc/sys/kernel/random/boot_id")
 
 _log = logging.getLogger(__name__)
 
@@ -35,11 +36,11 @@ class _Stored(Record):
 
 
 class Checkpoint:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, kernel_root: Path = Path("/")) -> None:
         self._path = directory / "state.json"
         self._writing = asyncio.Lock()
         self._complaint = ""
-        self._boot = _boot_id()
+        self._boot = boot_id(kernel_root)
         self.reload()
 
     def reload(self) -> None:
@@ -58,6 +59,10 @@ class Checkpoint:
     def offered_since_boot(self) -> tuple[tuple[str, str], ...]:
         """Empty for the first agent after a reboot: no pod is on its way to an older offer."""
         return () if self._has_rebooted else self.offered
+
+    def awaited(self, offers: Offers) -> set[tuple[str, str]]:
+        """What the last agent offered, and this one has not seen yet."""
+        return set(self.offered) - offers.keys()
 
     async def note_offers(
         self, offered: Iterable[tuple[str, str]], shapes: Mapping[str, Former] | None = None
@@ -134,8 +139,8 @@ class Checkpoint:
         draft.replace(self._path)
 
 
-def _boot_id() -> str:
+def boot_id(kernel_root: Path) -> str:
     try:
-        return BOOT_ID.read_text().strip()
+        return (kernel_root / BOOT_ID).read_text().strip()
     except OSError:
         return ""

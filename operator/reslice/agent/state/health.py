@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Collection, Container, Iterable, Mapping
 
-from reslice.agent.hardware.devices import Reading
-from reslice.agent.hardware.nvml.xids import Xid
+from reslice.agent.hardware.devices import Reading, Xid
 from reslice.model.annotations import PREFIX
 from reslice.model.faults import MAX_MARK, Fault
 from reslice.model.layouts import WHOLE, Slice

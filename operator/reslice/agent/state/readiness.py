@@ -2,9 +2,7 @@
 
 from collections.abc import Collection
 
-import pynvml
-
-from reslice.agent.hardware.devices import Device, Reading
+from reslice.agent.hardware.devices import ComputeMode, Device, Reading
 from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import Offers
 from reslice.model.layouts import Slice
@@ -42,10 +40,10 @@ def unready(
 
 def _compute_mode(device: Device, reading: Reading, shares: int, has_mounts: bool) -> str | None:
     cure = f"`nvidia-smi -i {device.place.gpu} -c DEFAULT` ends that"
-    if device.compute_mode == pynvml.NVML_COMPUTEMODE_PROHIBITED:
+    if device.compute_mode == ComputeMode.PROHIBITED:
         return f"its compute mode PROHIBITED admits no CUDA program; {cure}"
     has_mps = has_mounts if reading.mps_runs is None else reading.mps_runs
-    is_exclusive = device.compute_mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+    is_exclusive = device.compute_mode == ComputeMode.EXCLUSIVE_PROCESS
     if is_exclusive and shares > 1 and not has_mps:
         return (
             f"it has {shares} shares, but with no MPS daemon in sight its compute mode "

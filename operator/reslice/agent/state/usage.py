@@ -15,7 +15,7 @@ from reslice.model.annotations import State
 from reslice.model.names import NAMESPACE
 from reslice.model.pods import Pod
 from reslice.model.records import Record
-from reslice.model.shares import Shape, uuid_of
+from reslice.model.shares import Rule, Shape, uuid_of
 
 PLACEHOLDER_PREFIX = "reslice-placeholder-"
 
@@ -50,8 +50,18 @@ class Allocation(Record):
     resource: str
     pod: str | None = None
     """Unknown until the kubelet's list shows it: `Allocate` does not name the pod."""
-    shared: bool = False
-    """Only in older state, which kept one record for all the shares of a device."""
+
+
+class Allowance(NamedTuple):
+    """How much of a shared device's memory one container may use."""
+
+    pod_uid: str
+    container: str
+    uuid: str
+    resource: str
+    mib: int
+    rule: Rule | None
+    """None if no policy shares the device under this name any more."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,8 @@ class Usage:
     allocations: Mapping[str, Allocation]
     """By device ID. Includes every holding but the placeholders'."""
     grants: tuple[Grant, ...] = ()
+    pods: tuple[Pod, ...] = ()
+    """Those on the node, as they were before the kubelet was asked."""
 
     @cached_property
     def _by_uuid(self) -> dict[str, dict[str, Allocation]]:
@@ -92,7 +104,7 @@ class Usage:
     def held_unbeknown(self, device: Device, shape: Shape) -> bool:
         """Held under another name or ID, so the kubelet would give it to a second pod."""
         held, ids = self.records(device), {i for uuid in device.uuids for i in shape.ids(uuid)}
-        renamed = any(a.shared or a.resource != shape.resource for a in held.values())
+        renamed = any(a.resource != shape.resource for a in held.values())
         return renamed or not ids.issuperset(held)
 
 
@@ -143,14 +155,13 @@ def settle(
     others = {
         u: a for u, a in allocations.items() if u not in listed and (u, a.resource) not in parked
     }
-    known = Counter((a.pod, a.resource) for a in others.values() if a.pod and not a.shared)
+    known = Counter((a.pod, a.resource) for a in others.values() if a.pod)
     unexplained = unlisted - known
 
     def may_be_held(uuid: str, allocation: Allocation) -> bool:
-        if allocation.pod is None or allocation.shared:
+        if allocation.pod is None:
             # Kept for a process alone, a nameless record would pass for that of a live pod.
-            is_asked_for = any(allocation.resource == name for _, name in unexplained)
-            return is_asked_for or (allocation.shared and uuid in busy)
+            return any(allocation.resource == name for _, name in unexplained)
         # A restarting kubelet lists nothing for a moment, so its silence frees no device.
         return uuid in busy or unlisted[allocation.pod, allocation.resource] > 0
 

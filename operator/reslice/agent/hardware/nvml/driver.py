@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import pynvml
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from reslice.agent.background import BackgroundCall, in_thread
-from reslice.agent.hardware.devices import Job, Reading
-from reslice.agent.hardware.nvml.calls import if_answered, nvml
+from reslice.agent.hardware import DriverError, LibraryReplacedError
+from reslice.agent.hardware.devices import Job, Reading, Xid
+from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.links import Paths, link_scores
-from reslice.agent.hardware.nvml.upgrades import LibraryReplacedError, Opener
+from reslice.agent.hardware.nvml.upgrades import Opener
 from reslice.agent.hardware.nvml.worker import HUNG_SECONDS, GpuWorker
-from reslice.agent.hardware.nvml.xids import Xid, XidWatch
+from reslice.agent.hardware.nvml.xids import XidWatch
 from reslice.agent.hardware.selection import EVERY_GPU, Selection
+from reslice.kube.serving import labelled
 from reslice.model.text import listed
 
 PATIENCE_SECONDS = 0.5
@@ -30,22 +33,16 @@ DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
 _log = logging.getLogger(__name__)
 
 
-class DriverError(Exception):
-    pass
-
-
 class Driver:
+    """Implements `Hardware`."""
+
     def __init__(
         self, load: Callable[[], None], wake: Callable[[], None], selection: Selection = EVERY_GPU
     ) -> None:
         """`load` is called before each nvmlInit, off the event loop. It may raise OSError."""
-        self.version: str | None = None
-        """The driver's, as of the last nvmlInit that succeeded. None if NVML would not tell."""
         self.xids: list[Xid] = []
         self.failures: list[tuple[Job, str]] = []
-        """Both grow until their reader empties them."""
         self.hidden: frozenset[int] = frozenset()
-        """The GPUs that `selection` leaves out. They have no reading, and keep their indices."""
         self._selection = selection
         self._unmatched: list[str] = []
         self._load = load
@@ -82,7 +79,6 @@ class Driver:
             worker.forget(before)
 
     async def run(self) -> None:
-        """Watch for XIDs."""
         try:
             while True:
                 await asyncio.sleep(POLL_SECONDS)
@@ -95,11 +91,6 @@ class Driver:
                 call.task.cancel()
 
     async def read(self, *, thorough: bool = False) -> dict[int, Reading]:
-        """Raises DriverError only until the GPUs have been seen. After that, each has an error.
-
-        `thorough` waits longer for a GPU's first reading, so that no status goes without it.
-        LibraryReplacedError means that the process must end, so that the next loads NVML anew.
-        """
         known = len(self._workers)
         if self._counting is None or self._counting.is_over:
             self._counting = BackgroundCall(self._recount, self._wake)
@@ -126,14 +117,22 @@ class Driver:
         return self._linked(readings)
 
     async def close(self) -> None:
-        """Lets go of the GPUs until the next `read`. Does nothing while a call is under way."""
+        """Does nothing while a call is under way."""
         if self._open and (self._counting is None or self._counting.is_over):
             self._counting = BackgroundCall(self._let_go, self._wake)
             await self._counting.wait(FIRST_PATIENCE_SECONDS)
 
     def start(self, job: Job) -> None:
-        """Its end wakes the loop. Until the GPU has been read back, readings show it as running."""
         self._workers[job.gpu].start(job, lambda cause: self.failures.append((job, cause)))
+
+    def collect(self) -> Iterator[Metric]:
+        """For Prometheus."""
+        text = "NVML calls that have returned."
+        yield labelled(CounterMetricFamily, "reslice_nvml_calls", text, "call", nvml.calls)
+        text = "NVML calls that have failed."
+        yield labelled(CounterMetricFamily, "reslice_nvml_errors", text, "call", nvml.errors)
+        text = "For how long the slowest GPU's current reading or change has lasted."
+        yield GaugeMetricFamily("reslice_nvml_wait_seconds", text, self.longest_wait)
 
     @property
     def _is_tracing(self) -> bool:
@@ -225,4 +224,3 @@ class Driver:
         self._load()
         self._opener.open()
         self._open = True
-        self.version = if_answered(nvml.nvmlSystemGetDriverVersion)

@@ -4,8 +4,6 @@ None of it is essential, and it hardly ever changes. So answers are kept and onl
 error takes nothing away from the `hardware` annotation.
 """
 
-import math
-import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,12 +14,13 @@ import pynvml
 
 from reslice.agent.hardware.devices import Device, Reading
 from reslice.agent.hardware.nvml.calls import ABSENT, UNSUPPORTED, nvml, unless
+from reslice.kube.timing import Retry
+from reslice.model.backoff import Backoff
 from reslice.model.families import family_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
 
-FIRST_PAUSE_SECONDS = 5
-LONGEST_PAUSE_SECONDS = 3600
+ASKING_AGAIN = Backoff(first=5, cap=3600)
 NVLINK_SCORE = 100
 PATH_SCORES = {
     pynvml.NVML_TOPOLOGY_SYSTEM: 10,
@@ -37,21 +36,6 @@ _GUESTS = (
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
     pynvml.NVML_GPU_VIRTUALIZATION_MODE_VGPU,
 )
-
-
-class _Backoff:
-    """A timer whose pause doubles each time."""
-
-    def __init__(self) -> None:
-        self._pause, self._next = FIRST_PAUSE_SECONDS, -math.inf
-
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._next
-
-    def postpone(self) -> None:
-        self._next = time.monotonic() + self._pause
-        self._pause = min(2 * self._pause, LONGEST_PAUSE_SECONDS)
 
 
 class _Pci(NamedTuple):
@@ -94,7 +78,7 @@ class WiringWatch:
 
     def __init__(self) -> None:
         self.known = Wiring()
-        self._backoff = _Backoff()
+        self._retry = Retry(ASKING_AGAIN)
 
     def complete(self, reading: Reading) -> Reading:
         if reading.gpu is None:
@@ -102,10 +86,10 @@ class WiringWatch:
         uuid, whole = reading.gpu.uuid, WHOLE in reading.layout
         known = self.known if self.known.uuid == uuid else Wiring(uuid)
         if (uuid, whole) != (self.known.uuid, self.known.whole):
-            self._backoff = _Backoff()
-        if self._backoff.is_due:
+            self._retry = Retry(ASKING_AGAIN)
+        if not self._retry.seconds_left:
             self.known = _looked_at(reading.gpu.index, replace(known, whole=whole))
-            self._backoff.postpone()
+            self._retry.fail()
         devices = tuple(map(self.known.with_bus_id, reading.devices))
         return replace(reading, gpu=self.known.applied_to(reading.gpu), devices=devices)
 
@@ -117,10 +101,10 @@ class Paths:
         self.scores: dict[frozenset[str], int] = {}
         """By the two UUIDs."""
         self._asked: set[frozenset[str]] = set()
-        self._backoff = _Backoff()
+        self._retry = Retry(ASKING_AGAIN)
 
     def due(self, gpus: list[Gpu]) -> list[tuple[Gpu, Gpu]]:
-        settled = self.scores if self._backoff.is_due else self._asked
+        settled = self._asked if self._retry.seconds_left else self.scores
         return [(a, b) for a, b in combinations(gpus, 2) if _pair(a, b) not in settled]
 
     def trace(self, pairs: list[tuple[Gpu, Gpu]]) -> bool:
@@ -129,7 +113,7 @@ class Paths:
             if (score := _insisting(_path_score, a.index, b.index)) is not None:
                 self.scores[_pair(a, b)] = score
             self._asked.add(_pair(a, b))
-        self._backoff.postpone()
+        self._retry.fail()
         return any(self.scores.get(_pair(a, b)) for a, b in pairs)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import pynvml
 
-from reslice.agent.hardware.devices import Reading
+from reslice.agent.hardware.devices import HOST_PID_NAMESPACE, MPS_NAME, ComputeMode, Reading
 from reslice.agent.hardware.nvml.calls import ABSENT, nvml, unless
 
 WAIT_SECONDS = 300
@@ -72,10 +72,6 @@ def _cause(info: Any) -> str | None:
 
 
 PROC = Path("/proc")
-HOST_PID_NAMESPACE = "pid:[4026531836]"
-"""The kernel gives the first namespace this number on every machine."""
-MPS_NAME = b"nvidia-cuda-mps"
-"""Of the control daemon and its servers alike: the kernel keeps 15 characters of a name."""
 RESTART_SECONDS = 60
 """A daemon that restarts within this time takes no share off offer."""
 
@@ -95,7 +91,7 @@ class ComputeModeWatch:
         }
         devices = tuple(replace(d, compute_mode=self._modes[d.uuids]) for d in reading.devices)
         reading = replace(reading, devices=devices)
-        if pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS not in self._modes.values():
+        if ComputeMode.EXCLUSIVE_PROCESS not in self._modes.values():
             return reading
         if _daemon_runs():
             self._seen_at = time.monotonic()

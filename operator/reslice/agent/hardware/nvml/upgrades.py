@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pynvml
 
+from reslice.agent.hardware import LibraryReplacedError
 from reslice.agent.hardware.nvml.calls import nvml
 
 MISMATCH = (
@@ -14,10 +15,6 @@ MISMATCH = (
     "as after an upgrade that awaits a reboot"
 )
 _MAPS = Path("/proc/self/maps")
-
-
-class LibraryReplacedError(OSError):
-    """The NVML library on disk is no longer the one that this process has loaded."""
 
 
 class Opener:

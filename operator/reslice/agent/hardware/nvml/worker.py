@@ -10,13 +10,13 @@ from dataclasses import replace
 import pynvml
 
 from reslice.agent.background import BackgroundCall, in_thread
-from reslice.agent.hardware.devices import Job, Reading
+from reslice.agent.hardware.devices import Job, Reading, Xid
 from reslice.agent.hardware.nvml.actuator import Actuator
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.card import Card, RefusedError
 from reslice.agent.hardware.nvml.links import WiringWatch
 from reslice.agent.hardware.nvml.readiness import ComputeModeWatch, FabricWatch
-from reslice.agent.hardware.nvml.xids import Xid, XidWatch
+from reslice.agent.hardware.nvml.xids import XidWatch
 from reslice.agent.hardware.selection import Selection
 
 HUNG_SECONDS = 10

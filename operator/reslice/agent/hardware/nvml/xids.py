@@ -3,23 +3,17 @@
 import contextlib
 import logging
 from ctypes import c_void_p, cast
-from typing import Any, NamedTuple
+from typing import Any
 
 import pynvml
 
+from reslice.agent.hardware.devices import Xid
 from reslice.agent.hardware.nvml.calls import UNSUPPORTED, nvml
 
 _WHOLE_GPU = 0xFFFFFFFF
 _BATCH = 64
 
 _log = logging.getLogger(__name__)
-
-
-class Xid(NamedTuple):
-    gpu: int
-    gpu_instance_id: int | None
-    """None if it concerns the whole GPU."""
-    number: int
 
 
 class XidWatch:

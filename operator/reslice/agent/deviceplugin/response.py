@@ -1,10 +1,9 @@
 """The answer to the kubelet's `Allocate` for one container."""
 
-from collections.abc import Mapping, Sequence
 from uuid import uuid4
 
 from reslice.agent.runtime.cdi import qualified_name
-from reslice.agent.runtime.device_nodes import DeviceNodes
+from reslice.agent.runtime.delivery import Prepared
 from reslice.agent.runtime.discovery import Platform
 from reslice.agent.runtime.extras import IMEX
 from reslice.agent.runtime.settings import DEVICES_FOLDER, Strategy
@@ -13,10 +12,8 @@ from reslice.kube.protos.deviceplugin_pb2 import ContainerAllocateResponse
 _VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 
 
-def response_for(
-    platform: Platform, shared_nodes: Sequence[str], devices: Mapping[str, DeviceNodes]
-) -> ContainerAllocateResponse:
-    """`devices` are the container's, by UUID."""
+def response_for(prepared: Prepared) -> ContainerAllocateResponse:
+    platform, shared_nodes, devices = prepared
     response = ContainerAllocateResponse()
     channels = [extra for extra in platform.extras if extra.class_ == IMEX]
     _name_for_runtime(response, platform, list(devices), [channel.name for channel in channels])
