@@ -134,7 +134,7 @@ class SharedDevice(NamedTuple):
             free_mib = min(free_mib, self.free * self.share_mib)
         if (volcano and sharers >= VOLCANO_SHARERS) if self.by_memory else self.free < shares:
             return f"has {counted(sharers, 'sharer')}, which is the limit"
-        if self.free < shares or need.mib > free_mib:
+        if (shares * self.share_mib if self.by_memory else need.mib) > free_mib:
             return f"has {free_mib} of {usable_mib} usable MiB free"
         if need.cores == ALL_CORES and sharers:
             return f"has {counted(sharers, 'sharer')}, and the pod wants all of its cores"

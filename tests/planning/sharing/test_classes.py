@@ -1,5 +1,6 @@
 """What lets the planner judge like requests, and like nodes, only once."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -33,6 +34,18 @@ def test_a_request_that_its_profile_holds_on_every_model_counts_as_a_plain_one()
 def test_sizes_that_the_same_models_hold_have_one_class():
     one, other = (request(container=f"c{mib}", memory_mib=mib) for mib in (9800, 9801))
     assert request_class(one, MODELS, set()) == request_class(other, MODELS, set()) is not None
+
+
+@pytest.mark.parametrize(
+    ("units", "is_one_class"), [([1024], True), ([1024, 1000], False), ([1024, 0], False)]
+)
+def test_sizes_with_as_many_shares_have_one_class_unless_some_node_tells_them_apart(
+    units, is_one_class
+):
+    requests = (request(SHARED, memory_mib=mib, shares=8) for mib in (8000, 8001))
+    kinds = {(SHARED, unit) for unit in units}
+    classes = {request_class(each, MODELS, {SHARED}, kinds) for each in requests}
+    assert (len(classes) == 1) == is_one_class
 
 
 @settings(max_examples=200, derandomize=True, deadline=None)

@@ -72,7 +72,20 @@ def share_cost(
     gpus: Gpus, pool: SharePool, kind: str, count: int, request: MemoryRequest | None
 ) -> int | None:
     """Returns the cost that `grant_shares` would add, without building the node that it leaves."""
-    allocation = _allocate(ShareFit(gpus, pool), _Search(kind, request is not None), count, request)
+    return _cost(tuple(gpus.items()), pool, kind, count, request)
+
+
+@lru_cache(maxsize=4096)
+def _cost(
+    gpus: tuple[tuple[int, GpuInfo], ...],
+    pool: SharePool,
+    kind: str,
+    count: int,
+    request: MemoryRequest | None,
+) -> int | None:
+    """Searches once for all nodes that are in the same state."""
+    search = _Search(kind, request is not None)
+    allocation = _allocate(ShareFit(dict(gpus), pool), search, count, request)
     return allocation.cost if allocation else None
 
 
@@ -118,7 +131,7 @@ def _allocate(
     return min(ways, key=lambda allocation: allocation.cost // CREATED, default=None)
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=8192)
 def _candidates(
     search: _Search, pool: SharePool, gpus: tuple[tuple[int, GpuInfo], ...]
 ) -> Sequence[Candidate]:
@@ -214,11 +227,15 @@ def gpu_models(nodes: Iterable[Node]) -> frozenset[Gpu]:
 
 
 def request_class(
-    request: MemoryRequest | None, models: frozenset[Gpu], shared_kinds: Set[str]
+    request: MemoryRequest | None,
+    models: frozenset[Gpu],
+    shared_kinds: Set[str],
+    units: Set[tuple[str, int]] = frozenset(),
 ) -> MemoryRequest | None:
     """Returns one request for all that fit on the same nodes at the same cost.
 
-    None means that the pod fits wherever a plain request for its resources would.
+    None means that the pod fits wherever a plain request for its resources would. `units`
+    joins those of all pools. Memory is rounded up to the next size that makes a difference.
     """
     if request is None:
         return None
@@ -229,8 +246,10 @@ def request_class(
     containers = []
     for at, (container, kind) in enumerate(zip(request.containers, kinds, strict=True)):
         mib = container.memory_mib
-        if kind not in shared_kinds:
-            sizes = (memory_of(gpu, Instance(kind, 0)) for gpu in models)
+        amounts = [container.shares * unit for name, unit in units if name == kind]
+        # Among time slices, each MiB can decide whether a device has room.
+        if kind not in shared_kinds or (amounts and all(amounts)):
+            sizes = (*amounts, *(memory_of(gpu, Instance(kind, 0)) for gpu in models))
             mib = min((size for size in sizes if size >= mib), default=mib)
         containers.append(container.model_copy(update={"container": str(at), "memory_mib": mib}))
     return request.model_copy(update={"containers": tuple(containers)})

@@ -22,6 +22,11 @@ class _IdleDevices:
     all: _ByGpuAndProfile
     shared: _ByGpuAndProfile
 
+    @cached_property
+    def units(self) -> frozenset[tuple[str, int]]:
+        devices = (device for of_gpu in self.shared.values() for device in of_gpu.values())
+        return frozenset((d.kind, d.share_mib if d.by_memory else 0) for d in devices)
+
 
 @dataclass(frozen=True, eq=False)
 class SharePool:
@@ -53,6 +58,11 @@ class SharePool:
     def when_idle(self) -> _ByGpuAndProfile:
         """By GPU and profile, what an idle or new device is offered as, where a rule shares it."""
         return self._idle.shared
+
+    @property
+    def units(self) -> frozenset[tuple[str, int]]:
+        """Each kind with the MiB of its shares, or with 0 for time slices."""
+        return self._idle.units
 
     def is_shared(self, place: Slice) -> bool:
         return place in self.in_use or place.instance.profile in self.when_idle.get(place.gpu, ())
