@@ -36,7 +36,8 @@ def taking_half_made_for_free(real, gpu, states, target):
 
 
 def without_numbers(real, *arguments):
-    return (n._replace(message=re.sub(r"\d", "", n.message)) for n in real(*arguments))
+    notice = real(*arguments)
+    return notice and notice._replace(message=re.sub(r"\d", "", notice.message))
 
 
 def forgetting_the_last_status(real, cluster, node, status):
@@ -106,7 +107,7 @@ MUTANTS = {
         "no_node_holds_up_another: .* waits, but fits on n2",
     ),
     "7: an Event has no numbers": Mutant(
-        "reslice.planner.notices:notices",
+        "reslice.planner.notices:PodNotices.of",
         without_numbers,
         test_settling.test_a_pod_that_finds_no_room_is_told_why,
         r"every_waiting_pod_is_told_why: .* was last told: \w",

@@ -6,7 +6,7 @@ from reslice.kube.api import NODES, POLICIES
 from reslice.kube.lease import Lease
 from reslice.kube.timing import Liveness
 from reslice.model.nodes import parse_node
-from reslice.planner.loop import Planner
+from reslice.planner.reconcile import Planner
 from tests.support.apiserver import ApiServer
 from tests.support.builders import node, policy
 

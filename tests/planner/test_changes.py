@@ -4,7 +4,7 @@ import pytest
 
 from reslice.model.annotations import Spec, decode_layout
 from reslice.model.shares import Rule
-from reslice.planner.changes import spec_changes
+from reslice.planner.apply import spec_changes
 
 SMALL, LARGE = decode_layout("1g.10gb@0"), decode_layout("7g.80gb@0")
 RULE = Rule(policy="notebooks", gpus=(0, 1), resource_name="nvidia.com/gpu.shared", replicas=4)

@@ -7,7 +7,7 @@ import pytest
 
 from reslice.kube.api import ApiError, namespaced
 from reslice.model.pods import parse_pod
-from reslice.planner.evicting import AGAIN_SECONDS, Evicting
+from reslice.planner.evicting import AGAIN_SECONDS, Evictions
 from reslice.planning.decisions import Eviction, Victim
 from reslice.sandbox import client
 from reslice.sandbox.processes import wait_until
@@ -24,7 +24,7 @@ class Answering:
 
     def __init__(self, *errors):
         self._errors, self.counted = list(errors), []
-        self.evicting = Evicting(self, self.counted.append)
+        self.evicting = Evictions(self, self.counted.append)
 
     async def create(self, _, body, **query):
         if "dryRun" not in query and self._errors:
@@ -121,7 +121,7 @@ def guarded(plane):
 def test_admission_is_told_that_a_dry_run_is_one(plane, guarded):
     async def main():
         async with connected(plane.kubeconfig) as api:
-            evicting = Evicting(api, lambda _: None)
+            evicting = Evictions(api, lambda _: None)
             assert await evicting._evict(guarded, dry_run=True)
             with pytest.raises(ApiError, match="dryRun"):
                 await evicting._evict(guarded, dry_run=False)

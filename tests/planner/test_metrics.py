@@ -9,8 +9,8 @@ from reslice.kube.api import NODES, PODS
 from reslice.kube.lease import Lease
 from reslice.kube.timing import Liveness
 from reslice.model.reasons import Reason
-from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
+from reslice.planner.reconcile import Planner
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster
 from tests.support.builders import asking, pod
@@ -102,3 +102,18 @@ async def test_a_wait_runs_from_creation_or_the_last_foreign_gate_to_the_binding
     assert seen["pod_wait_seconds_count"] == {"": 2}
     assert seen["pod_wait_seconds_sum"][""] == pytest.approx(1100 + 3, abs=1.5)
     assert (await standby.after(0))["pod_wait_seconds_count"] == {"": 0}
+
+
+@in_virtual_time
+async def test_a_pod_that_was_deleted_or_bound_unseen_has_no_wait():
+    cluster = Cluster("n1")
+    leader = Scraped(cluster)
+    for name in "deleted", "unseen":
+        cluster.put(PODS, pod(name, LARGE))
+    await asyncio.sleep(2)
+    cluster.delete("pods", "deleted")
+    await asyncio.sleep(1)
+    cluster.expire_watches()
+    await asyncio.sleep(0.1)
+    bind(cluster, "unseen")
+    assert (await leader.after(5))["pod_wait_seconds_count"] == {"": 0}

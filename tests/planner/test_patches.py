@@ -11,8 +11,8 @@ from reslice.model.names import NAMESPACE
 from reslice.model.nodes import parse_node
 from reslice.model.pods import Nomination, parse_pod
 from reslice.model.policies import Condition, PolicyStatus
-from reslice.planner import patches
-from reslice.planner.patches import write_nomination, write_policy_status, write_spec
+from reslice.planner import report
+from reslice.planner.apply import write_nomination, write_spec
 from reslice.sandbox import deployment
 from tests.kube.real import connected
 
@@ -79,6 +79,12 @@ def policy(write, create):
     return create(POLICIES, apiVersion="reslice.dev/v1alpha1", kind="PartitionPolicy", spec=spec)
 
 
+async def write_policy_status(api, stored, wanted):
+    patch = report.status_patch(stored, wanted)
+    path = f"{POLICIES}/{stored['metadata']['name']}/status"
+    return await api.patch(path, patch) if patch else stored
+
+
 def status(ready, message, **fields):
     condition = Condition(type="Ready", status=ready, reason="Because", message=message)
     return PolicyStatus(nodes=1, conditions=(condition,), **fields)
@@ -96,7 +102,7 @@ def test_a_policys_status_is_written_only_if_it_differs(write, policy):
 def test_a_conditions_time_moves_only_with_its_status(write, policy, monkeypatch):
     years = []
     for year, wanted in enumerate([("True", "a"), ("True", "b"), ("False", "b")], 2001):
-        monkeypatch.setattr(patches, "timestamp", lambda year=year: f"{year}-01-01T00:00:00Z")
+        monkeypatch.setattr(report, "timestamp", lambda year=year: f"{year}-01-01T00:00:00Z")
         policy = write(write_policy_status, policy, status(*wanted))
         years.append(policy["status"]["conditions"][0]["lastTransitionTime"][:4])
     assert years == ["2001", "2001", "2003"]

@@ -7,7 +7,7 @@ import pytest
 
 from reslice.model.assignments import AssignedDevice, Assignment
 from reslice.model.pods import parse_pod
-from reslice.planner.releasing import Releaser
+from reslice.planner.apply import Releases
 from reslice.planning.decisions import Release
 from tests.support.gating import ask, wishing
 
@@ -19,7 +19,7 @@ class OnePod:
         self.raw = wishing("a", ask(memory_mib=1000))
         self.raw["metadata"]["resourceVersion"] = "1"
         self.release = Release(parse_pod(deepcopy(self.raw)), "it fits", "n1", RECORD)
-        self.releaser = Releaser(self, self._take_in)
+        self.releaser = Releases(self, self._take_in)
         self.patches, self.unsettled = [], None
 
     def _take_in(self, _):
@@ -32,8 +32,8 @@ class OnePod:
         self.patches.append(body)
         return self.raw
 
-    def write(self, shunned=()):
-        for write in self.releaser.writes([self.release], shunned).values():
+    def write(self, avoided=()):
+        for write in self.releaser.writes([self.release], avoided).values():
             asyncio.run(write())
         return self.patches
 
@@ -63,7 +63,7 @@ def test_a_pod_that_has_changed_since_the_plan_is_planned_again(part, change):
 
 
 def test_nothing_is_released_to_a_node_whose_reservation_is_unwritten():
-    assert OnePod().write(shunned={"n1"}) == []
+    assert OnePod().write(avoided={"n1"}) == []
 
 
 def test_a_node_is_unsettled_until_the_answer_has_been_taken_in():

@@ -7,8 +7,7 @@ from reslice.kube.api import NODES, PODS, POLICIES, SHARING_POLICIES
 from reslice.kube.lease import LEASES
 from reslice.model.nodes import parse_node
 from reslice.model.tables import Table
-from reslice.planner.loop import RELIST_SECONDS
-from reslice.planner.settings import Geometries, Settings, read_settings, reloaded
+from reslice.planner.settings import RELIST_SECONDS, Geometries, Settings, read_settings, reloaded
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster
 from tests.support.builders import pod, sharing

@@ -19,7 +19,7 @@ from reslice.kube.api import POLICIES, SHARING_POLICIES, ApiError
 from reslice.kube.lease import Lease
 from reslice.kube.timing import Liveness
 from reslice.model.names import PLANNER_LEASE
-from reslice.planner.loop import Planner
+from reslice.planner.reconcile import Planner
 from tests.promises import promises
 from tests.promises.daemon import Daemon, wake_on_events
 from tests.promises.devicemanager import Connection

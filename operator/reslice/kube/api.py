@@ -11,6 +11,7 @@ from http import HTTPStatus
 
 import aiohttp
 from kubernetes.aio import client
+from pydantic_core import from_json
 
 from reslice.kube.kubeconfig import Token
 from reslice.model.names import (
@@ -142,7 +143,7 @@ class Api:
         async with self._open("GET", path, None, query, lambda: limits) as response:
             on_open()
             async for line in _lines(response):
-                event = json.loads(line)
+                event = _decoded(line)
                 if event["type"] == "ERROR":
                     status = event["object"]
                     pause = _seconds((status.get("details") or {}).get("retryAfterSeconds", 0))
@@ -171,7 +172,7 @@ class Api:
                 asyncio.timeout(min(self._seconds_left(), REQUEST_SECONDS)),
                 self._open(method, path, body, query, limits) as response,
             ):
-                return json.loads(await response.read()), response
+                return _decoded(await response.read()), response
         except TimeoutError:
             raise ApiError(0, f"{method} {path}: timed out") from None
 
@@ -227,10 +228,19 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         yield rest
 
 
+def _decoded(text: bytes) -> Json:
+    """pydantic's parser is the faster, but refuses deep nesting and lone surrogates."""
+    try:
+        decoded: Json = from_json(text)
+    except ValueError:
+        decoded = json.loads(text)
+    return decoded
+
+
 def _message(refusal: str) -> str:
     """The API server sends a Status. A proxy in front of it may send anything."""
     try:
-        return str(json.loads(refusal)["message"])
+        return str(from_json(refusal)["message"])
     except (ValueError, KeyError, TypeError):
         return refusal
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import hashlib
+import heapq
+import itertools
 import logging
 import math
 import time
@@ -13,12 +15,16 @@ from typing import NamedTuple
 
 from reslice.kube.api import Api, ApiError, namespaced
 from reslice.kube.timing import sleep_until_set
+from reslice.model.backoff import Backoff
 from reslice.model.records import Json
 from reslice.model.text import printable
 
 REFRESH_SECONDS = 30 * 60
 """The API server drops an Event after an hour."""
-LONGEST_PAUSE_SECONDS = 300
+_REPEATING = Backoff(first=1, cap=300)
+"""After a failure, and between new messages for one reason on anything but a pod."""
+_REWORDING = Backoff(first=1, factor=8, cap=REFRESH_SECONDS)
+"""Between new messages for one reason on a pod, whose numbers change all day."""
 
 _log = logging.getLogger(__name__)
 
@@ -45,27 +51,25 @@ class Notice(NamedTuple):
 class Told:
     notice: Notice
     at: float
-    repeats: int
-    """Attempts for this reason, after the first."""
+    attempts: int
+    """For this reason."""
     failed: bool
+
+    @property
+    def pause_ends(self) -> float:
+        is_pods = self.notice.subject.kind == "Pod" and not self.failed
+        return self.at + (_REWORDING if is_pods else _REPEATING).delay(self.attempts)
 
 
 def due_at(notice: Notice, told: Told | None) -> float:
-    """A new cause is told at once. Retries wait ever longer, as do numbers: they change all day."""
+    """A new reason is told at once. Retries and new messages wait ever longer."""
     if told is None or told.notice.reason != notice.reason:
         return 0
     if told.notice == notice and not told.failed:
         # Only a pod has no status in which the cause would outlast the Event.
         refreshed = notice.subject.kind == "Pod" and notice.refreshed and not notice.once
         return told.at + REFRESH_SECONDS if refreshed else math.inf
-    return told.at + _pause(told)
-
-
-def _pause(told: Told) -> float:
-    repeats = min(told.repeats, 16)
-    if told.failed or told.notice.subject.kind != "Pod":
-        return min(1 << repeats, LONGEST_PAUSE_SECONDS)
-    return min(1 << 3 * repeats, REFRESH_SECONDS)
+    return told.pause_ends
 
 
 def _log_fields(notice: Notice) -> dict[str, str]:
@@ -87,35 +91,62 @@ class EventRecorder:
         self._standing: dict[Subject, Notice] = {}
         self._news: dict[Subject, Notice] = {}
         self._told: dict[Subject, Told] = {}
+        self._queue: list[tuple[float, int, Subject]] = []
+        """A heap, by when each is due. Only a subject's entry with its latest ticket counts."""
+        self._tickets: dict[Subject, int] = {}
+        self._counter = itertools.count()
         self._changed = asyncio.Event()
+        self.caught_up = asyncio.Event()
+        """Set while no new reason waits to be posted."""
 
     def record(self, notices: Iterable[Notice], news: Iterable[Notice] = ()) -> None:
-        """Replace what holds now.
-
-        A warning that ends before it is posted is dropped. `news` is posted first, over or not.
-        """
+        """Replace all that holds now. `news` is posted first, whether it is over or not."""
         self._news |= {notice.subject: notice for notice in news}
-        self._standing = {notice.subject: notice for notice in notices}
-        self._told = {s: told for s, told in self._told.items() if s in self._standing}
-        for subject, notice in self._standing.items():
+        standing = {notice.subject: notice for notice in notices}
+        for subject in self._standing.keys() - standing.keys():
+            self.withdraw(subject)
+        for notice in standing.values():
+            self.put(notice)
+        self._changed.set()
+
+    def put(self, notice: Notice) -> None:
+        """Replace what holds for one subject. What is no warning is posted even if it ends."""
+        subject = notice.subject
+        if self._standing.get(subject) != notice:
+            self._standing[subject] = notice
             if not notice.warning and not due_at(notice, self._told.get(subject)):
                 self._news[subject] = notice
-        self._changed.set()
+            self._enqueue(subject)
+            self.caught_up.clear()
+            self._changed.set()
+
+    def withdraw(self, subject: Subject) -> None:
+        """A warning that ends before it is posted is dropped."""
+        for by_subject in self._standing, self._told, self._tickets:
+            by_subject.pop(subject, None)
+
+    def pause_ends(self, subject: Subject) -> float:
+        """Before when a new message for the same reason would not be posted."""
+        return told.pause_ends if (told := self._told.get(subject)) else 0
 
     async def run(self) -> None:
         while True:
-            self._changed.clear()
-            for subject in sorted(self._standing, key=self._due_at):
-                await self._post_news()
-                if self._due_at(subject) <= time.monotonic():
-                    await self._post(self._standing[subject])
             await self._post_news()
-            soonest = min(map(self._due_at, self._standing), default=math.inf)
-            await sleep_until_set(self._changed, min(soonest - time.monotonic(), REFRESH_SECONDS))
+            self._changed.clear()
+            while self._queue and self._tickets.get(self._queue[0][2]) != self._queue[0][1]:
+                heapq.heappop(self._queue)
+            due = self._queue[0][0] if self._queue else math.inf
+            if due > 0:
+                self.caught_up.set()
+            if due <= time.monotonic():
+                await self._post(self._standing[heapq.heappop(self._queue)[2]])
+            else:
+                await sleep_until_set(self._changed, min(due - time.monotonic(), REFRESH_SECONDS))
 
-    def _due_at(self, subject: Subject) -> float:
-        notice = self._standing.get(subject)
-        return due_at(notice, self._told.get(subject)) if notice else math.inf
+    def _enqueue(self, subject: Subject) -> None:
+        ticket = self._tickets[subject] = next(self._counter)
+        if (due := due_at(self._standing[subject], self._told.get(subject))) < math.inf:
+            heapq.heappush(self._queue, (due, ticket, subject))
 
     async def _post_news(self) -> None:
         while self._news:
@@ -127,17 +158,20 @@ class EventRecorder:
     async def _post(self, notice: Notice) -> None:
         """One attempt, so that an Event that keeps failing holds up no other."""
         subject, told = notice.subject, self._told.get(notice.subject)
-        repeats = told.repeats + 1 if told and told.notice.reason == notice.reason else 0
+        attempts = told.attempts + 1 if told and told.notice.reason == notice.reason else 1
         try:
             await self._write(notice)
         except ApiError as error:
             about = subject.kind, subject.name, error
             _log.warning("Cannot post an Event on %s %s: %s", *about, extra=_log_fields(notice))
-            self._told[subject] = Told(notice, time.monotonic(), repeats, failed=True)
+            failed = True
         else:
             words = subject.kind, subject.name, notice.reason, notice.message
             _log.info("%s %s: %s: %s", *words, extra=_log_fields(notice))
-            self._told[subject] = Told(notice, time.monotonic(), repeats, failed=False)
+            failed = False
+        if subject in self._standing:
+            self._told[subject] = Told(notice, time.monotonic(), attempts, failed)
+            self._enqueue(subject)
 
     async def _write(self, notice: Notice) -> None:
         subject, now = notice.subject, timestamp()

@@ -8,19 +8,30 @@ import logging
 import time
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from reslice.kube.api import Api, ApiError
+from reslice.kube.timing import Retry
 from reslice.model.backoff import RECONNECTING
-from reslice.model.records import Json
+from reslice.model.records import Json, cause_of
 
 BACKLOG_SECONDS = 1
 """For a resumed watch to bring what it has missed. The server does not mark the end of that."""
 STEADY_SECONDS = 15
 """After a watch that has lasted so long, the pauses start small again."""
+_TURN_SECONDS = 0.01
+"""For how long parsing may keep the event loop from other tasks, such as renewing a Lease."""
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
+
+
+class Unreadable(NamedTuple):
+    """An object that could not be parsed."""
+
+    namespace: str | None
+    name: str
+    cause: str
 
 
 class Informer(Generic[_T]):
@@ -32,14 +43,23 @@ class Informer(Generic[_T]):
         path: str,
         parse: Callable[[Json], _T | None],
         on_change: Callable[[], None],
+        on_update: Callable[[_T | None, _T | None], None] = lambda *_: None,
+        /,
         **query: object,
     ) -> None:
+        """`on_update` gets the old and the new value of each object, for an index to be kept."""
+        self.unreadable: dict[str, Unreadable] = {}
+        """By UID."""
         self._api = api
         self._path = path
         self._parse = parse
         self._on_change = on_change
+        self._on_update = on_update
         self._query = query
         self._entries: dict[str, tuple[int, _T]] = {}
+        self._values: tuple[_T, ...] | None = None
+        self._parsing_seconds = 0.0
+        """Since the other tasks were last let run."""
         self._watching = False
         self._opened_at: float | None = None
         # Resource versions. Within one kind of object, the API server's can be compared as numbers.
@@ -62,7 +82,10 @@ class Informer(Generic[_T]):
         self._awaited = newest
 
     def values(self) -> tuple[_T, ...]:
-        return tuple(value for _, value in self._entries.values())
+        """The very same tuple, for as long as nothing changes."""
+        if self._values is None:
+            self._values = tuple([value for _, value in self._entries.values()])
+        return self._values
 
     def update(self, raw: Json) -> None:
         """Take in the answer to a write of ours, so that the next decision builds on it."""
@@ -71,7 +94,7 @@ class Informer(Generic[_T]):
 
     async def run(self, on_break: Callable[[], None] = lambda: None) -> None:
         """Lists only when the watch cannot be resumed: a list is what costs the server most."""
-        must_list, failures, expiries = True, 0, 0
+        must_list, outage, expiries = True, Retry(RECONNECTING), Retry(RECONNECTING)
         while True:
             self._opened_at = None
             try:
@@ -79,30 +102,44 @@ class Informer(Generic[_T]):
                     await self._list()
                     must_list = False
                 await self._watch()
-                failures = expiries = 0
+                outage.reset()
+                expiries.reset()
             except ApiError as error:
                 self._watching = False
                 on_break()
                 must_list |= not _is_passing(error)
                 if self._opened_at and time.monotonic() - self._opened_at >= STEADY_SECONDS:
-                    failures = expiries = 0
+                    outage.reset()
+                    expiries.reset()
                 if error.status == HTTPStatus.GONE:
-                    # The server answers again, so the pauses of an outage before this are over.
-                    failures = expiries = expiries + 1
+                    outage.reset()  # The server answers again.
+                    await asyncio.sleep(expiries.fail(error.retry_after))
                 else:
-                    failures += 1
                     _log.warning("Cannot watch %s: %s", self._path, error)
-                await asyncio.sleep(RECONNECTING.delay(failures, error.retry_after))
+                    await asyncio.sleep(outage.fail(error.retry_after))
 
     async def _list(self) -> None:
-        entries, self._awaited = {}, 0
+        entries, self._awaited, listed = {}, 0, set()
         async for page in self._api.pages(self._path, **self._query):
             version: str = page["metadata"]["resourceVersion"]
             for raw in page["items"]:
+                listed.add(uid := raw["metadata"]["uid"])
                 if (value := self._parsed(raw)) is not None:
-                    entries[raw["metadata"]["uid"]] = int(raw["metadata"]["resourceVersion"]), value
-        self._entries, self._watching, self._reached = entries, True, int(version)
+                    entries[uid] = int(raw["metadata"]["resourceVersion"]), value
+                await self._let_others_run()
+        before, self._entries, self._values = self._entries, entries, None
+        for uid, (_, value) in entries.items():
+            self._on_update(before.pop(uid, (0, None))[1], value)
+        for _, value in before.values():
+            self._on_update(value, None)
+        self.unreadable = {uid: entry for uid, entry in self.unreadable.items() if uid in listed}
+        self._watching, self._reached = True, int(version)
         self._on_change()
+
+    async def _let_others_run(self) -> None:
+        if self._parsing_seconds > _TURN_SECONDS:
+            self._parsing_seconds = 0
+            await asyncio.sleep(0)
 
     async def _watch(self) -> None:
         timers: list[asyncio.TimerHandle] = []
@@ -121,6 +158,7 @@ class Informer(Generic[_T]):
                 self._reached = int(event["object"]["metadata"]["resourceVersion"])
                 if self.synced and not was_synced:
                     self._on_change()
+                await self._let_others_run()
         finally:
             for timer in timers:
                 timer.cancel()
@@ -135,20 +173,32 @@ class Informer(Generic[_T]):
         # What has left the selector gets no further event, however new our own write to it is.
         if version < known_version and kind != "DELETED":
             return
+        was_unreadable = self.unreadable.pop(uid, None)
         value = None if kind == "DELETED" else self._parsed(raw)
         if value is None:
             self._entries.pop(uid, None)
         else:
             self._entries[uid] = version, value
-        if value != known:
+        if value is not known:
+            self._values = None
+            self._on_update(known, value)
+        if value != known or was_unreadable != self.unreadable.get(uid):
             self._on_change()
 
     def _parsed(self, raw: Json) -> _T | None:
+        metadata, began = raw["metadata"], time.monotonic()
         try:
-            return self._parse(raw)
-        except ValueError as error:
-            _log.warning("Ignoring %s in %s: %s", raw["metadata"]["name"], self._path, error)
+            value = self._parse(raw)
+        except Exception as error:  # A fault in the parser, too, must cost only this object.
+            _log.warning("Ignoring %s in %s: %s", metadata["name"], self._path, error)
+            cause = cause_of(error) if isinstance(error, ValueError) else repr(error)
+            about = metadata.get("namespace"), metadata["name"]
+            self.unreadable[metadata["uid"]] = Unreadable(*about, cause)
             return None
+        finally:
+            self._parsing_seconds += time.monotonic() - began
+        self.unreadable.pop(metadata["uid"], None)
+        return value
 
 
 def _is_passing(error: ApiError) -> bool:

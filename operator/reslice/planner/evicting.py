@@ -25,7 +25,7 @@ _UNANSWERED = (0, HTTPStatus.BAD_GATEWAY, HTTPStatus.GATEWAY_TIMEOUT)
 _log = logging.getLogger(__name__)
 
 
-class Evicting:
+class Evictions:
     def __init__(self, api: Api, on_evicted: Callable[[Victim], None]) -> None:
         self._api = api
         self._on_evicted = on_evicted
@@ -34,22 +34,22 @@ class Evicting:
         """Until when a pod counts as evicted, by its UID."""
         self._refused: dict[str, tuple[float, str]] = {}
         """Until when a pod is spared, and why."""
-        self._resting: dict[str, float] = {}
+        self._paused: dict[str, float] = {}
         """When a set that failed may be tried again, by the UID of the pod that it serves."""
 
     def answers(self) -> tuple[Set[str], Mapping[str, str]]:
         """For a snapshot: the pods that count as evicted, and the refusals."""
         now = time.monotonic()
         self._evicted = {uid: end for uid, end in self._evicted.items() if now < end}
-        self._resting = {uid: end for uid, end in self._resting.items() if now < end}
+        self._paused = {uid: end for uid, end in self._paused.items() if now < end}
         self._refused = {uid: entry for uid, entry in self._refused.items() if now < entry[0]}
         return frozenset(self._evicted), {uid: why for uid, (_, why) in self._refused.items()}
 
     @property
-    def rest(self) -> float:
+    def next_pass_in(self) -> float:
         """Seconds until an entry ends."""
         refusals = (end for end, _ in self._refused.values())
-        ends = [*self._evicted.values(), *self._resting.values(), *refusals]
+        ends = [*self._evicted.values(), *self._paused.values(), *refusals]
         return min(ends, default=math.inf) - time.monotonic()
 
     def writes(self, evictions: Iterable[Eviction], unwritten: Set[str]) -> dict[str, Write]:
@@ -58,7 +58,7 @@ class Evicting:
             for eviction in evictions
             if eviction.due
             and eviction.node not in unwritten
-            and eviction.pod.uid not in self._resting
+            and eviction.pod.uid not in self._paused
         }
 
     async def _carry_out(self, eviction: Eviction) -> None:
@@ -75,7 +75,7 @@ class Evicting:
                     self.recorder.record((), [notice])
         except ApiError as error:
             pause = max(AGAIN_SECONDS, error.retry_after)
-            self._resting[eviction.pod.uid] = time.monotonic() + pause
+            self._paused[eviction.pod.uid] = time.monotonic() + pause
         if gone:
             message = to_served_pod(eviction, gone)
             notice = Notice(subject_of(eviction.pod), "RoomMade", message, warning=False)

@@ -22,8 +22,8 @@ from reslice.model.names import (
     SHARING_PLURAL,
     VERSION,
 )
-from reslice.planner.loop import Planner
 from reslice.planner.metrics import PlannerMetrics
+from reslice.planner.reconcile import Planner
 
 LOOK_FOR_CRDS_SECONDS = 1
 

@@ -1,6 +1,8 @@
-"""The Events that a plan calls for."""
+"""What the planner's Events say. Nothing here does I/O."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import logging
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from reslice.kube.events import Notice, Subject
 from reslice.model.layouts import WHOLE
@@ -9,79 +11,155 @@ from reslice.model.pods import Pod
 from reslice.model.policies import Condition
 from reslice.model.reasons import Reason
 from reslice.model.text import listed
-from reslice.planning.decisions import Plan
+from reslice.planner.policy_status import LEFT_OUT, PLANNING_FAILED
+from reslice.planner.quarantine import LeftOut
+from reslice.planning.decisions import Placement, Plan, Waiting
 from reslice.planning.snapshot import Snapshot
 
+CARVING = "Carving"
+REASON_UNKNOWN = "ReasonUnknown"
 
-def notices(snapshot: Snapshot, plan: Plan, unwritten: Collection[str]) -> Iterator[Notice]:
-    reserved = {r.uid for node in snapshot.nodes for r in node.spec.reservations}
-    for placement in plan.placements:
+_log = logging.getLogger(__name__)
+
+
+class PodNotices:
+    """What one plan has to say to each pending pod. `unwritten` are the nodes that lack its spec.
+
+    A fault in working out one pod's reason costs only that pod's reason.
+    """
+
+    def __init__(self, snapshot: Snapshot, plan: Plan, unwritten: Collection[str]) -> None:
+        self._snapshot = snapshot
+        self._plan = plan
+        self._unwritten = unwritten
+        self._has_logged = False
+
+    def of(self, pod: Pod) -> Notice | None:
+        try:
+            if placement := self._placements.get(pod.uid):
+                return self._of_placement(placement)
+            waiting = self._waiting.get(pod.uid)
+        except Exception as error:
+            self._log_failure(pod)
+            message = (
+                "It has no place yet, and is still planned for. Working out why has failed "
+                f"({type(error).__name__}). That is a bug in reslice; see the planner's log."
+            )
+            return Notice(subject_of(pod), REASON_UNKNOWN, message)
+        if waiting and waiting.is_ours:
+            return Notice(subject_of(pod), waiting.reason, waiting.message)
+        return None
+
+    def reason_of(self, pod: Pod) -> str | None:
+        """The reason in `of(pod)`, without the cost of its message."""
+        try:
+            if placement := self._placements.get(pod.uid):
+                return self._reason_of_placement(placement)
+            waiting = self._waiting.get(pod.uid)
+            return waiting.reason if waiting and waiting.is_ours else None
+        except Exception:
+            self._log_failure(pod)
+            return REASON_UNKNOWN
+
+    def places(self, pod: Pod) -> bool:
+        return pod.uid in self._placements
+
+    def of_new_carves(self) -> Iterator[tuple[Pod, Notice]]:
+        """For the placements on nodes whose spec this plan changes."""
+        specs = self._plan.specs
+        for placement in self._plan.placements if specs else ():
+            if placement.node in specs and (notice := self._of_placement(placement)):
+                yield placement.pod, notice
+
+    @cached_property
+    def _placements(self) -> Mapping[str, Placement]:
+        return {placement.pod.uid: placement for placement in self._plan.placements}
+
+    @cached_property
+    def _waiting(self) -> Mapping[str, Waiting]:
+        return {waiting.pod.uid: waiting for waiting in self._plan.waiting}
+
+    @cached_property
+    def _reserved_before(self) -> set[str]:
+        nodes = (node for node in self._snapshot.nodes if node.name in self._unwritten)
+        return {reservation.uid for node in nodes for reservation in node.spec.reservations}
+
+    def _reason_of_placement(self, placement: Placement) -> str | None:
+        if placement.trouble:
+            return Reason.CARVE_FAILED
+        if placement.node in self._unwritten and placement.pod.uid not in self._reserved_before:
+            return None
+        return CARVING if placement.carving else None
+
+    def _of_placement(self, placement: Placement) -> Notice | None:
+        subject, node = subject_of(placement.pod), placement.node
+        if not (reason := self._reason_of_placement(placement)):
+            return None
         if placement.trouble:
             what = f"{placement.devices} yet: {placement.trouble}"
-            message = f"Node {placement.node} has not provided {what}. Its agent is trying again."
-            yield Notice(subject_of(placement.pod), Reason.CARVE_FAILED, message)
-        elif placement.carving and (
-            placement.node not in unwritten or placement.pod.uid in reserved
-        ):
-            is_whole = all(piece.instance == WHOLE for piece in placement.slices)
-            verb = "Turning MIG off to provide" if is_whole else "Carving"
-            message = f"{verb} {placement.devices} of node {placement.node}."
-            yield Notice(subject_of(placement.pod), "Carving", message, warning=False)
-    for waiting in plan.waiting:
-        if waiting.is_ours:
-            yield Notice(subject_of(waiting.pod), waiting.reason, waiting.message)
-    for node in snapshot.nodes:
-        if problems := plan.problems.get(node.name):
-            yield _node_notice(node, problems)
+            message = f"Node {node} has not provided {what}. Its agent is trying again."
+            return Notice(subject, reason, message)
+        is_whole = all(piece.instance == WHOLE for piece in placement.slices)
+        verb = "Turning MIG off to provide" if is_whole else "Carving"
+        return Notice(subject, reason, f"{verb} {placement.devices} of node {node}.", warning=False)
+
+    def _log_failure(self, pod: Pod) -> None:
+        """Once for each plan, since one fault may strike thousands of pods."""
+        if not self._has_logged:
+            _log.exception("Cannot work out why pod %s waits", pod.key, extra={"pod": pod.key})
+        self._has_logged = True
 
 
-class Mishaps:
-    """What agents have newly reported. It can be over before a plan has seen it."""
-
-    def __init__(self) -> None:
-        self._standing: dict[str, list[str]] = {}
-        self._new: dict[str, dict[str, None]] = {}
-
-    def note(self, node: Node) -> None:
-        before, causes = self._standing.pop(node.name, []), _reported(node)
-        if causes:
-            self._standing[node.name] = causes
-        if new := [cause for cause in causes if cause not in before]:
-            self._new.setdefault(node.name, {}).update(dict.fromkeys(new))
-
-    def take(self) -> Mapping[str, Collection[str]]:
-        """By node, since the last call."""
-        new, self._new = self._new, {}
-        return new
+def of_problems(snapshot: Snapshot, plan: Plan) -> Iterator[Notice]:
+    troubled = {name: problems for name, problems in plan.problems.items() if problems}
+    for node in snapshot.nodes if troubled else ():
+        if node.name in troubled:
+            yield _node_problem(node, troubled[node.name])
 
 
-def mishap_notices(
-    snapshot: Snapshot, plan: Plan, mishaps: Mapping[str, Collection[str]]
+def of_new_errors(
+    snapshot: Snapshot, plan: Plan, new_errors: Mapping[str, Collection[str]]
 ) -> Iterator[Notice]:
-    for node in snapshot.nodes:
-        if node.name in mishaps and node.name in plan.problems:
-            standing = _reported(node)
-            over = [f"{cause} (now over)" for cause in mishaps[node.name] if cause not in standing]
+    """An agent's error can be over before a plan has seen it."""
+    for node in snapshot.nodes if new_errors else ():
+        if node.name in new_errors and node.name in plan.problems:
+            standing = agent_errors(node)
+            over = [f"{e} (now over)" for e in new_errors[node.name] if e not in standing]
             if problems := [*over, *plan.problems[node.name]]:
-                yield _node_notice(node, problems)
+                yield _node_problem(node, problems)
 
 
-def _reported(node: Node) -> list[str]:
+def of_left_out(entries: Iterable[LeftOut]) -> Iterator[Notice]:
+    """A policy is told in its status instead."""
+    for entry in entries:
+        if isinstance(entry.culprit, Pod | Node):
+            message = LEFT_OUT.format(cause=entry.cause)
+            yield Notice(subject_of(entry.culprit), PLANNING_FAILED, message)
+
+
+def of_unreadable(causes: Iterable[tuple[Subject, str]]) -> Iterator[Notice]:
+    for subject, cause in causes:
+        message = f"reslice cannot read this {subject.kind.lower()}, and plans without it: {cause}"
+        yield Notice(subject, "Unreadable", message, refreshed=False)
+
+
+def of_geometry(configmap: Subject, condition: Condition) -> Notice:
+    warning = condition.reason != "GeometryLoaded"
+    return Notice(configmap, condition.reason, condition.message, warning)
+
+
+def agent_errors(node: Node) -> list[str]:
     status = node.status
     errors = [f"GPU {gpu}: {cause}" for gpu, cause in sorted(status.gpu_errors.items())]
     faults = [f"GPU {fault.gpu}: {fault}" for fault in status.faults]
     return [*filter(None, [status.error]), *errors, *faults]
 
 
-def _node_notice(node: Node, problems: Sequence[str]) -> Notice:
-    subject = Subject("Node", None, node.name, node.uid)
-    return Notice(subject, "NodeProblem", listed(problems, 3, "; "))
+def subject_of(subject: Pod | Node) -> Subject:
+    if isinstance(subject, Node):
+        return Subject("Node", None, subject.name, subject.uid)
+    return Subject("Pod", subject.namespace, subject.name, subject.uid)
 
 
-def geometry_notice(configmap: Subject, condition: Condition) -> Notice:
-    warning = condition.reason != "GeometryLoaded"
-    return Notice(configmap, condition.reason, condition.message, warning)
-
-
-def subject_of(pod: Pod) -> Subject:
-    return Subject("Pod", pod.namespace, pod.name, pod.uid)
+def _node_problem(node: Node, problems: Sequence[str]) -> Notice:
+    return Notice(subject_of(node), "NodeProblem", listed(problems, 3, "; "))

@@ -1,13 +1,15 @@
 """What a PartitionPolicy's status says, and what is doubtful about a geometry table."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from reslice.model.families import family_of, model_key
 from reslice.model.layouts import WHOLE
 from reslice.model.nodes import Node
 from reslice.model.policies import Condition, MigMode, Policy, PolicyStatus, condition
+from reslice.model.selector_index import SelectorIndex
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.decisions import Plan
@@ -16,6 +18,11 @@ from reslice.planning.nodes.ownership import claimants
 from reslice.planning.snapshot import Snapshot
 
 SHOWN_CHANGES = 20
+PLANNING_FAILED = "PlanningFailed"
+LEFT_OUT = (
+    "Plans fail with this object ({cause}), so they leave it out, and try it again from time to "
+    "time. That is a bug in reslice; see the planner's log."
+)
 
 _T = TypeVar("_T")
 
@@ -23,21 +30,28 @@ _T = TypeVar("_T")
 class NodeCache(Generic[_T]):
     """Keeps a finding for each node until the node or a policy changes."""
 
-    def __init__(self, find: Callable[[Node, Snapshot], _T]) -> None:
-        self._find = find
+    def __init__(self, finder: Callable[[Snapshot], Callable[[Node], _T]]) -> None:
+        """`finder` indexes a snapshot's policies, and returns the function that judges a node."""
+        self._finder = finder
+        self._find: Callable[[Node], _T] | None = None
         self._policies: object = None
         self._found: dict[str, tuple[Node, _T]] = {}
 
     def findings(self, snapshot: Snapshot) -> list[_T]:
         """In the order of the nodes' names."""
         policies = snapshot.policies, snapshot.sharing
-        before, found = self._found if policies == self._policies else {}, {}
+        if not self._find or policies != self._policies:
+            self._policies, self._find, self._found = policies, self._finder(snapshot), {}
+        found = {}
         for node in snapshot.nodes:
-            known = before.get(node.name)
-            is_same = known is not None and known[0] is node
-            found[node.name] = known if known and is_same else (node, self._find(node, snapshot))
-        self._policies, self._found = policies, found
+            known = self._found.get(node.name)
+            found[node.name] = known if known and known[0] is node else (node, self._find(node))
+        self._found = found
         return [found[name][1] for name in sorted(found)]
+
+
+def indexed(policies: Iterable[Policy]) -> SelectorIndex[Policy]:
+    return SelectorIndex(policies, lambda policy: policy.spec.node_selector.requirements)
 
 
 class _Finding(NamedTuple):
@@ -99,7 +113,7 @@ class PolicyReview:
     """Works out the statuses, and looks again only at the nodes that have changed."""
 
     def __init__(self) -> None:
-        self._cache = NodeCache(_finding)
+        self._cache = NodeCache(lambda snapshot: partial(_finding, indexed(snapshot.policies)))
 
     def statuses(
         self, snapshot: Snapshot, plan: Plan, geometry: Condition
@@ -140,8 +154,12 @@ def unreadable(cause: str) -> Condition:
     return condition("Ready", False, "InvalidSpec", message)
 
 
-def _finding(node: Node, snapshot: Snapshot) -> _Finding | None:
-    if not (policies := claimants(node, snapshot.policies)):
+def left_out(cause: str) -> Condition:
+    return condition("Ready", False, PLANNING_FAILED, LEFT_OUT.format(cause=cause))
+
+
+def _finding(index: SelectorIndex[Policy], node: Node) -> _Finding | None:
+    if not (policies := claimants(node, index.selecting(node.labels))):
         return None
     grids = {gpu.index: gpu.grid for gpu in node.status.gpus if gpu.grid}
     covered = [index for index in grids if policies[0].spec.covers(index)]

@@ -1,7 +1,7 @@
 """What a SharingPolicy's status says."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from reslice.model.annotations import State
@@ -9,16 +9,15 @@ from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.policies import Condition, MigMode, Policy, condition
-from reslice.model.selectors import selects
 from reslice.model.shares import Rule, rule_for, shape_of
 from reslice.model.sharing import MAX_MEMORY_SHARES, SHARE_LIMIT, Sharing, SharingStatus
 from reslice.model.text import counted, listed
-from reslice.planner.policy_status import NodeCache
+from reslice.planner.policy_status import NodeCache, indexed
 from reslice.planning.decisions import Plan
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.ownership import claimants
 from reslice.planning.nodes.survey import OTHER_PLUGIN
-from reslice.planning.sharing.allotment import Allotment, Refusal, allot, over_limit
+from reslice.planning.sharing.allotment import Allotment, Allotments, Refusal, over_limit
 from reslice.planning.snapshot import Snapshot
 
 
@@ -49,7 +48,7 @@ class SharingReview:
     """Works out the statuses, and looks again only at the nodes that have changed."""
 
     def __init__(self) -> None:
-        self._cache = NodeCache(_findings)
+        self._cache = NodeCache(_finder)
 
     def statuses(self, snapshot: Snapshot, plan: Plan) -> dict[str, SharingStatus]:
         findings: dict[str, list[_Finding]] = {policy.name: [] for policy in snapshot.sharing}
@@ -59,13 +58,17 @@ class SharingReview:
         return {p.name: _status(p, findings[p.name], plan) for p in snapshot.sharing}
 
 
-def _findings(node: Node, snapshot: Snapshot) -> dict[str, _Finding]:
-    ours = [p for p in snapshot.sharing if selects(p.spec.node_selector.requirements, node.labels)]
-    if not (ours and node.has_gpus):
-        return {}
-    allotment = allot(node, ours)
-    carver = next(iter(claimants(node, snapshot.policies)), None)
-    return {policy.name: _finding(policy, node, allotment, carver) for policy in ours}
+def _finder(snapshot: Snapshot) -> Callable[[Node], dict[str, _Finding]]:
+    allotments, carvers = Allotments(snapshot.sharing), indexed(snapshot.policies)
+
+    def findings(node: Node) -> dict[str, _Finding]:
+        if not (node.has_gpus and (ours := allotments.selecting(node))):
+            return {}
+        allotment = allotments.of(node)
+        carver = next(iter(claimants(node, carvers.selecting(node.labels))), None)
+        return {policy.name: _finding(policy, node, allotment, carver) for policy in ours}
+
+    return findings
 
 
 def _finding(policy: Sharing, node: Node, allotment: Allotment, carver: Policy | None) -> _Finding:

@@ -5,40 +5,25 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
 from http import HTTPStatus
 
 from reslice.kube.api import ApiError
+from reslice.kube.timing import Retry
+from reslice.model.backoff import Backoff
 
 PATIENCE_SECONDS = 0.5
 """A pass goes on once none of its writes has ended for this long."""
 SLOW_SECONDS = 5
 RETRY_SECONDS = 1
 CONFLICT_SECONDS = 0.05
-LONGEST_SHUN_SECONDS = 60
+AVOIDING = Backoff(first=SLOW_SECONDS / 2, cap=60)
+"""For how long plans avoid an object that cannot be written, from its second failure in a row."""
 AT_ONCE = 64
 """Fewer than the client's 100 connections, or the Lease's renewal would queue behind a burst."""
 
 _log = logging.getLogger(__name__)
 
 Write = Callable[[], Awaitable[None]]
-
-
-@dataclass(frozen=True, slots=True)
-class _Failure:
-    cause: str
-    count: int
-    at: float
-
-    @property
-    def shunned_until(self) -> float:
-        """Plans avoid an object from its second failure in a row, for ever longer."""
-        pause = (
-            min(SLOW_SECONDS << min(self.count - 2, 8), LONGEST_SHUN_SECONDS)
-            if self.count > 1
-            else 0
-        )
-        return self.at + pause
 
 
 class Writer:
@@ -50,7 +35,8 @@ class Writer:
         self._slots = asyncio.Semaphore(AT_ONCE)
         self._under_way: dict[str, float] = {}
         """When each write was sent. Infinite while it waits for a slot."""
-        self._failures: dict[str, _Failure] = {}
+        self._failures: dict[str, tuple[Retry, str]] = {}
+        """With the last cause."""
         self._retry_at = math.inf
 
     async def write(self, writes: Mapping[str, Write]) -> set[str]:
@@ -72,19 +58,18 @@ class Writer:
     def begin_pass(self) -> dict[str, str]:
         """Returns the objects that a plan should not count on for now, each with the cause."""
         now = time.monotonic()
-        self._failures = {
-            what: failure
-            for what, failure in self._failures.items()
-            if now < failure.shunned_until + LONGEST_SHUN_SECONDS
-        }
-        shunned = {w: f for w, f in self._failures.items() if now < f.shunned_until}
+        avoided, self._retry_at = {}, math.inf
+        for what, (retry, cause) in list(self._failures.items()):
+            if now >= retry.not_before + AVOIDING.cap:
+                del self._failures[what]
+            elif retry.failures > 1 and retry.seconds_left:
+                avoided[what] = cause
+                self._retry_at = min(self._retry_at, retry.not_before)
         slow = [what for what, sent in self._under_way.items() if now >= sent + SLOW_SECONDS]
-        self._retry_at = min((f.shunned_until for f in shunned.values()), default=math.inf)
-        causes = {what: failure.cause for what, failure in shunned.items()}
-        return causes | dict.fromkeys(slow, f"no answer in {SLOW_SECONDS} s")
+        return avoided | dict.fromkeys(slow, f"no answer in {SLOW_SECONDS} s")
 
     @property
-    def rest(self) -> float:
+    def next_pass_in(self) -> float:
         """Seconds until a write calls for another pass."""
         now = time.monotonic()
         turning_slow = (min(sent, now) + SLOW_SECONDS - now for sent in self._under_way.values())
@@ -95,7 +80,7 @@ class Writer:
             async with self._slots:
                 self._under_way[what] = time.monotonic()
                 await write()
-        except ApiError as error:
+        except Exception as error:  # A fault in one object's patch must not end the process.
             self._note(what, error)
             return False
         finally:
@@ -103,15 +88,15 @@ class Writer:
         self._failures.pop(what, None)
         return True
 
-    def _note(self, what: str, error: ApiError) -> None:
-        now = time.monotonic()
-        outdated = error.status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
-        self._retry_at = min(
-            self._retry_at, now + (CONFLICT_SECONDS if outdated else RETRY_SECONDS)
-        )
+    def _note(self, what: str, error: Exception) -> None:
+        status = error.status if isinstance(error, ApiError) else None
+        outdated = status in (HTTPStatus.CONFLICT, HTTPStatus.NOT_FOUND)
+        pause = CONFLICT_SECONDS if outdated else RETRY_SECONDS
+        self._retry_at = min(self._retry_at, time.monotonic() + pause)
         if not outdated:
             kind, _, name = what.partition(" ")
             fields = {kind: name} if kind in ("node", "pod") else {}
-            _log.warning("Cannot write %s: %s", what, error, extra=fields)
-            count = self._failures[what].count if what in self._failures else 0
-            self._failures[what] = _Failure(str(error), count + 1, now)
+            _log.warning("Cannot write %s: %s", what, error, extra=fields, exc_info=status is None)
+            retry = self._failures[what][0] if what in self._failures else Retry(AVOIDING)
+            retry.fail()
+            self._failures[what] = retry, str(error)

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from reslice.kube.api import Api, ApiError, ignoring, namespaced
 from reslice.kube.informer import Informer
-from reslice.kube.timing import sleep_until_set
+from reslice.kube.timing import Retry, sleep_until_set
 from reslice.model.backoff import RECONNECTING
 from reslice.model.names import NAMESPACE
 from reslice.model.records import Json
@@ -81,18 +81,17 @@ async def issue_own(identity: Identity, api: Api, lifetime: timedelta) -> None:
             selector = f"metadata.name={name}"
             informer = Informer(api, path, _version, changed.set, fieldSelector=selector)
             tasks.create_task(informer.run())
-        failures = 0
+        retry = Retry(RECONNECTING)
         while True:
             changed.clear()
             rest: float = _RETRY_SECONDS
             try:
                 with ignoring(HTTPStatus.CONFLICT):  # The other replica was quicker.
                     rest = min(await _renew(identity, api, lifetime), _LONGEST_REST)
-                failures = 0
+                retry.reset()
             except (ApiError, OSError) as error:
                 _log.warning("Cannot keep the certificate up to date: %s", error)
-                failures += 1
-                rest = RECONNECTING.delay(failures, getattr(error, "retry_after", 0))
+                rest = retry.fail(getattr(error, "retry_after", 0))
             await sleep_until_set(changed, rest)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from reslice.model.layouts import Grid
-from reslice.planner.notices import notices
+from reslice.planner.notices import PodNotices
 from reslice.planning.nodes.modes import FIRST_PAUSE_SECONDS, SETTLING_SECONDS, TRYING_SECONDS
 from tests.support.builders import (
     A100,
@@ -46,7 +46,8 @@ def switches(world):
 
 def events(world):
     snapshot, decided = world.snapshot(), world.plan()
-    return {n.subject.name: n.message for n in notices(snapshot, decided, ())}
+    notices = filter(None, map(PodNotices(snapshot, decided, ()).of, snapshot.pods))
+    return {notice.subject.name: notice.message for notice in notices}
 
 
 def test_whole_gpus_go_by_priority_also_where_they_have_no_mig():

@@ -6,12 +6,18 @@ from reslice.model.annotations import decode_layout
 from reslice.model.families import family_of
 from reslice.model.nodes import parse_node
 from reslice.model.profiles import compute_slices
-from reslice.planner.census import MAX_PROFILES, Capacity, capacity, census, lost_to_fragmentation
+from reslice.planner.metrics import (
+    MAX_PROFILES,
+    Capacity,
+    capacity,
+    count_slices,
+    lost_to_fragmentation,
+)
 from tests.support.builders import H100, node
 
 
-def census_of(*gpus):
-    return census([parse_node(node(f"n{number}", gpu)) for number, gpu in enumerate(gpus)])
+def counts_of(*gpus):
+    return count_slices([parse_node(node(f"n{number}", gpu)) for number, gpu in enumerate(gpus)])
 
 
 @pytest.mark.parametrize(
@@ -55,7 +61,7 @@ def test_of_all_layouts_with_the_same_profiles_the_best_loses_nothing(model):
 
 def test_idle_slices_are_in_nobodys_way_and_a_whole_gpu_has_no_mig_capacity():
     scattered = "1g.10gb@0=a/b,1g.10gb@4=split"
-    counts = census_of(scattered, scattered, "1g.10gb@0,1g.10gb@4", "whole=a/c")
+    counts = counts_of(scattered, scattered, "1g.10gb@0,1g.10gb@4", "whole=a/c")
     assert counts.capacity == Capacity(held=4, available=13, fragmented=4)
     assert counts.slices == {
         ("1g.10gb", "used"): 2,
@@ -67,7 +73,7 @@ def test_idle_slices_are_in_nobodys_way_and_a_whole_gpu_has_no_mig_capacity():
 
 def test_forged_annotations_make_a_bounded_number_of_series():
     forged = [f"1g.{number}gb@0=state{number}" for number in range(100, 400)]
-    slices = census_of(*forged, "7g.80gb@0", "7g.80gb@0").slices
+    slices = counts_of(*forged, "7g.80gb@0", "7g.80gb@0").slices
     assert (len(slices), sum(slices.values())) == (MAX_PROFILES + 1, 302)
     assert slices["7g.80gb", "free"] == 2
     assert {state for _, state in slices} == {"free", "other"}

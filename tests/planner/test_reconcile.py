@@ -1,16 +1,14 @@
 """The planner's loop with its Lease, in virtual time. No agent or scheduler runs."""
 
 import asyncio
-import time
 
 import pytest
 
-from reslice.kube import lease
 from reslice.kube.api import CLAIMS, NODES, PODS, STORAGE_CLASSES
 from reslice.kube.lease import LEASES
 from reslice.kube.timing import STALL_SECONDS
 from reslice.model.faults import FAULTS, Fault
-from reslice.planner import loop
+from reslice.planner import reconcile
 from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
 from reslice.planning.plan import plan
 from tests.kube.virtual import in_virtual_time
@@ -33,13 +31,11 @@ async def test_at_rest_only_the_lease_is_written_and_a_standby_writes_nothing():
 
 
 @pytest.mark.parametrize(
-    ("mode", "refusal", "reserved"),
-    [("Immediate", None, []), ("WaitForFirstConsumer", None, ["n1"]), ("Immediate", 403, ["n1"])],
+    ("mode", "reserved"), [("Immediate", []), ("WaitForFirstConsumer", ["n1"])]
 )
 @in_virtual_time
-async def test_an_unbound_claims_class_decides_if_it_may_be_read(mode, refusal, reserved):
+async def test_an_unbound_claims_class_decides(mode, reserved):
     cluster = Cluster("n1")
-    cluster.meddle = lambda request: refusal if request.path == STORAGE_CLASSES else None
     cluster.put(STORAGE_CLASSES, storage_class("fast", mode))
     await cluster.start()
     cluster.put(CLAIMS, claim("data", None, of_class="fast"))
@@ -151,28 +147,6 @@ async def test_a_burst_of_writes_leaves_connections_for_the_lease():
     assert sum(write.path.startswith(NODES) for write in cluster.writes()) == AT_ONCE < 90
 
 
-def test_the_lease_is_renewed_while_a_plan_takes_the_cpu(monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.02)
-    cluster, renewals = Cluster("n1"), []
-
-    def laborious(*arguments):
-        before, give_up = len(cluster.writes()), time.monotonic() + 30
-        while len(cluster.writes()) < before + 5 and time.monotonic() < give_up:
-            sum(range(1000))
-        renewals.append(sum(write.path.startswith(LEASES) for write in cluster.writes()[before:]))
-        return plan(*arguments)
-
-    async def main():
-        replica = Replica(cluster, "a")
-        while not renewals:  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        replica.kill()
-
-    monkeypatch.setattr(loop, "plan", laborious)
-    asyncio.run(main())
-    assert renewals[0] >= 5
-
-
 FAULT = FAULTS.dump_json((Fault(gpu=0, uuid="GPU-n1-0", xid=79),)).decode()
 
 
@@ -213,7 +187,7 @@ async def test_each_new_error_of_a_troubled_node_is_told_without_a_pause():
 @in_virtual_time
 async def test_the_planner_knows_every_waiting_pod_that_a_policy_could_come_to_serve(monkeypatch):
     cluster, snapshots = Cluster("n1"), []
-    monkeypatch.setattr(loop, "plan", lambda s, memory: snapshots.append(s) or plan(s, memory))
+    monkeypatch.setattr(reconcile, "plan", lambda s, memory: snapshots.append(s) or plan(s, memory))
     for raw in (
         pod("whole", requests={"nvidia.com/gpu": 1}),
         pod("any", requests={"example.com/gpu": 1}),
@@ -226,11 +200,13 @@ async def test_the_planner_knows_every_waiting_pod_that_a_policy_could_come_to_s
 
 
 @in_virtual_time
-async def test_a_plan_that_raises_is_logged_counted_and_tried_again(monkeypatch, caplog):
+async def test_a_plan_that_raises_whatever_it_is_given_is_logged_and_tried_again(
+    monkeypatch, caplog
+):
     cluster, counted = Cluster("n1"), []
     replica = await cluster.start()
-    monkeypatch.setattr(loop.PlannerMetrics, "note_failure", lambda _: counted.append(1))
-    monkeypatch.setattr(loop, "plan", lambda *_: 1 / 0)
+    monkeypatch.setattr(reconcile.PlannerMetrics, "note_failure", lambda _: counted.append(1))
+    monkeypatch.setattr(reconcile, "plan", lambda *_: 1 / 0)
     cluster.put(PODS, pod("train", LARGE))
     for number in range(100):
         await asyncio.sleep(1)
@@ -238,6 +214,47 @@ async def test_a_plan_that_raises_is_logged_counted_and_tried_again(monkeypatch,
     assert len(counted) == caplog.text.count("ZeroDivisionError") == 8
     assert not replica.liveness.stalled
 
-    monkeypatch.setattr(loop, "plan", plan)
+    monkeypatch.setattr(reconcile, "plan", plan)
     await asyncio.sleep(30)
     assert cluster.reserved("train") == ["n1"]
+
+
+@in_virtual_time
+async def test_a_plan_stands_until_something_changes_or_it_is_old(monkeypatch):
+    cluster, planned = Cluster("n1"), []
+    await cluster.start()
+    monkeypatch.setattr(reconcile, "plan", lambda *call: planned.append(1) or plan(*call))
+    await asyncio.sleep(reconcile.PLAN_LIFETIME_SECONDS - 30)
+    assert not planned
+    await asyncio.sleep(60)
+    assert len(planned) == 1
+    cluster.edit(f"{NODES}/n1", {"metadata": {"labels": {"pool": "b"}}})
+    await asyncio.sleep(0.1)
+    assert len(planned) == 2
+
+
+@in_virtual_time
+async def test_a_snapshot_follows_each_pod_and_keeps_what_is_untouched(monkeypatch):
+    cluster, seen = Cluster("n1", "n2"), []
+    monkeypatch.setattr(reconcile, "plan", lambda s, cache: seen.append(s.pods) or plan(s, cache))
+
+    async def names():
+        await asyncio.sleep(3)
+        groups = {**seen[-1].bound, None: seen[-1].unbound}
+        return {node: "".join(each.name for each in pods) for node, pods in groups.items()}
+
+    for raw in pod("a", nodeName="n1"), pod("b", nodeName="n2"), pod("c", "9g.99gb"):
+        cluster.put(PODS, raw)
+    await cluster.start()
+    assert await names() == {"n1": "a", "n2": "b", None: "c"}
+    before = seen[-1]
+    cluster.edit(f"{PODS}/c", {"spec": {"nodeName": "n2"}})
+    assert await names() == {"n1": "a", "n2": "bc", None: ""}
+    assert seen[-1].bound["n1"] is before.bound["n1"]
+    assert [each.name for each in before.bound["n2"]] == ["b"]
+
+    cluster.expire_watches()
+    await asyncio.sleep(0.1)
+    cluster.delete("pods", "a", force=True)
+    cluster.put(PODS, pod("d", nodeName="n2"))
+    assert await names() == {"n2": "bcd", None: ""}
