@@ -1,8 +1,10 @@
-"""The kubelet's device manager: what plugins list, and which pod has which ID."""
+"""The kubelet's device manager in virtual time: what plugins list, and which pod has which ID.
+
+The choice of IDs and the checkpoint are the stand-in kubelet's, which the contract tests check.
+"""
 
 import asyncio
 import contextlib
-import json
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -10,20 +12,18 @@ from reslice.agent.deviceplugin.choosing.calls import Listed
 from reslice.agent.deviceplugin.kubelet import Kubelet, KubeletError
 from reslice.agent.state.usage import Holding
 from reslice.kube.protos import deviceplugin_pb2 as messages
+from reslice.sandbox.kubelet.devicemanager import (
+    Allocation,
+    AllocationError,
+    Grant,
+    write_checkpoint,
+)
 
 RPC_SECONDS = 0.002
 
 
 def uuids_in(ids):
     return [id_.split("::")[0] for id_ in ids]
-
-
-class RefusedError(Exception):
-    """An error from the plugin, or too few devices."""
-
-
-class CrashError(Exception):
-    pass
 
 
 class Endpoint(NamedTuple):
@@ -34,7 +34,7 @@ class Endpoint(NamedTuple):
 
 class _Context:
     async def abort(self, _, message):
-        raise RefusedError(message)
+        raise AllocationError(message)
 
 
 class DeviceManager:
@@ -47,6 +47,8 @@ class DeviceManager:
         """False stands for a format that the agent cannot read."""
         self.takes_advice = True
         """False: as when a Topology Manager leaves it no choice."""
+        self.aligned = set()
+        """IDs to which a Topology Manager narrows the choice, while one of them is free."""
         self.up = True
         self.list_lag = RPC_SECONDS
         self.endpoints = {}
@@ -114,14 +116,14 @@ class DeviceManager:
     async def call(self, resource, method, request):
         await asyncio.sleep(RPC_SECONDS)
         if (endpoint := self.endpoints.get(resource)) is None:
-            raise RefusedError(f"{method}: the plugin is gone")
+            raise AllocationError(f"{method}: the plugin is gone")
 
         answers = []
 
         async def answer():
             try:
                 response = await getattr(endpoint.servicer, method)(request, _Context())
-            except RefusedError as error:
+            except AllocationError as error:
                 response = error
             endpoint.process.effect(f"answer {method}", lambda: answers.append(response))
 
@@ -130,8 +132,8 @@ class DeviceManager:
         if not task.cancelled():
             task.result()
         [response] = answers or ["the plugin died"]
-        if isinstance(response, str | RefusedError):
-            raise RefusedError(f"{method}: {response}")
+        if isinstance(response, str | AllocationError):
+            raise AllocationError(f"{method}: {response}")
         await asyncio.sleep(RPC_SECONDS)
         return response
 
@@ -143,35 +145,29 @@ class DeviceManager:
 
     async def allocate(self, pod, resource, active):
         """Returns the devices that the container is told of."""
-        count = pod.requests[resource]
         self.tidy(active)
         taken = {uuid for (_, name), ids in self.grants.items() if name == resource for uuid in ids}
-        available = sorted(self.healthy(resource) - (taken - self._forgotten))
-        if len(available) < count:
-            raise RefusedError(f"requested {count} of {resource}, available {len(available)}")
-        request = messages.PreferredAllocationRequest()
-        request.container_requests.add(available_deviceIDs=available, allocation_size=count)
-        preferred = []
+        free = self.healthy(resource) - (taken - self._forgotten)
+        free = free & self.aligned or free
+        allocation = Allocation(pod.container, resource, pod.requests[resource], free, order=sorted)
+        advice = None
         if self.takes_advice:
-            answer = await self.call(resource, "GetPreferredAllocation", request)
-            preferred = [id_ for id_ in answer.container_responses[0].deviceIDs if id_ in available]
-        ids = pod.granted[resource] = list(dict.fromkeys([*preferred, *available]))[:count]
-        request = messages.AllocateRequest()
-        request.container_requests.add(devices_ids=ids)
-        self.allocating = ids
+            question = allocation.preference_request()
+            advice = await self.call(resource, "GetPreferredAllocation", question)
+        request = allocation.choose(advice)
+        self.allocating = pod.granted[resource] = ids = allocation.ids
         self._forgotten -= set(ids)
         try:
             answer = await self.call(resource, "Allocate", request)
         finally:
             self.allocating = []
-        if unlisted := set(ids) - self.listed[resource].keys():
-            raise CrashError(f"Allocate succeeded for {unlisted}, which is no longer listed")
+        grant = allocation.grant(answer, self.listed[resource].keys())
         self.grants[pod.uid, resource] = ids
         self._containers[pod.uid] = pod.container
         pod.sharing |= {uuid for uuid in uuids_in(ids) if f"{uuid}::1" in self.listed[resource]}
         self._write_checkpoint()
-        pod.environment |= answer.container_responses[0].envs
-        return answer.container_responses[0].envs["NVIDIA_VISIBLE_DEVICES"].split(",")
+        pod.environment |= grant.envs
+        return grant.envs["NVIDIA_VISIBLE_DEVICES"].split(",")
 
     async def pre_start(self, pod):
         for resource, ids in pod.granted.items():
@@ -179,13 +175,12 @@ class DeviceManager:
             await self.call(resource, "PreStartContainer", request)
 
     def _write_checkpoint(self):
-        entries = [
-            {"PodUID": uid, "ResourceName": resource, "DeviceIDs": {"-1": ids}}
-            | {"ContainerName": self._containers.get(uid, "")}
+        grants = (
+            (uid, Grant(self._containers.get(uid, ""), resource, ids, {}))
             for (uid, resource), ids in self.grants.items()
-        ]
+        )
         if self.keeps_checkpoint:
-            self.checkpoint.write_text(json.dumps({"Data": {"PodDeviceEntries": entries}}))
+            write_checkpoint(self.checkpoint.parent, grants)
 
 
 class Connection(Kubelet):

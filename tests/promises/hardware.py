@@ -96,7 +96,7 @@ class Hardware:
         self.loop, self.name = loop, name
         gpus = [SimulatedGpu("A30", mig=layout != "whole") for layout in layouts]
         self.machine = Machine.create(directory, gpus)
-        self._store = self.machine._store
+        self._store = self.machine.store
         with self._store.edit() as state:
             for gpu in state.gpus:
                 gpu.uuid = f"GPU-{name}-{gpu.index}"  # By default it follows the directory.

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from reslice.kube.api import ApiError
-from tests.promises.devicemanager import CrashError, DeviceManager, RefusedError, uuids_in
+from reslice.sandbox.kubelet.devicemanager import AllocationError, Crash
+from reslice.sandbox.kubelet.nodestatus import status_patch
+from reslice.sandbox.kubelet.plugins import Count
+from tests.promises.devicemanager import DeviceManager, uuids_in
 from tests.promises.processes import Process
 from tests.promises.scheduler import requests_of
 from tests.support.apiserver import is_finished, is_placeholder, name_of
@@ -195,10 +198,10 @@ class Kubelet:
                 for resource in [r for r in pod.requests if r in self.manager.listed]:
                     active = {other.uid for other in self.pods.values()}
                     told += await self.manager.allocate(pod, resource, active)
-            except RefusedError as error:
+            except AllocationError as error:
                 self._refuse(pod, str(error), self._excuse(pod, resource))
                 continue
-            except CrashError as error:
+            except Crash as error:
                 self.crashes.append(str(error))
                 self._note(f"crashes: {error}")
                 return
@@ -230,7 +233,7 @@ class Kubelet:
             return
         await asyncio.sleep(START_SECONDS)
         while pod.name in self.pods and not pod.stopping:
-            with contextlib.suppress(RefusedError):
+            with contextlib.suppress(AllocationError):
                 if self._awake:
                     await self.manager.pre_start(pod)
                     break
@@ -288,18 +291,11 @@ class Kubelet:
             await self._api.reachable()
             read = self._api.get("nodes", self.name)["status"]
             lists = self.manager.listed.items()
-            true = {
-                "capacity": {r: str(len(devices)) for r, devices in lists},
-                "allocatable": {r: str(sum(devices.values())) for r, devices in lists},
-                "nodeInfo": {"bootID": f"boot-{self.boots}"},
-            }
-            patch = {
-                part: {key: value for key, value in values.items() if read[part].get(key) != value}
-                for part, values in true.items()
-            }
+            counts = {r: Count(len(devices), sum(devices.values())) for r, devices in lists}
+            patch = status_patch(read, counts, f"boot-{self.boots}")
             await asyncio.sleep(0.01)
-            if any(patch.values()) and not self._api.down:
-                self._note(f"tick: {patch['allocatable']}")
+            if patch and not self._api.down:
+                self._note(f"tick: {patch.get('allocatable', {})}")
                 self._api.patch("nodes", self.name, {"status": patch})
             await asyncio.sleep(self._tick_seconds)
 

@@ -1,7 +1,5 @@
 """GPUs that are kept from pods: by `--gpus`, by their fabric, or by their compute mode."""
 
-from functools import partial
-
 import pynvml
 import pytest
 
@@ -14,15 +12,6 @@ from tests.promises.world import LARGE, MEDIUM, SMALL, World, installed
 SHARED = "nvidia.com/gpu.shared"
 IN_PROGRESS = pynvml.NVML_GPU_FABRIC_STATE_IN_PROGRESS
 COMPLETED = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED
-
-
-@pytest.fixture
-def select(monkeypatch):
-    def select(selection):
-        options = partial(AgentOptions, gpus=selection)
-        monkeypatch.setattr("tests.promises.world.AgentOptions", options)
-
-    return select
 
 
 @pytest.fixture
@@ -41,9 +30,10 @@ def errors(node):
 
 
 @pytest.mark.parametrize("gpus", [Selection.parse("2"), Selection(frozenset(), {"gpu-n1-2"})])
-def test_hidden_gpus_are_never_offered_changed_or_faulted_on(select, gpus):
-    select(gpus)
-    with installed(["whole", f"{SMALL}@0", "whole"], mig_mode="Enable") as world:
+def test_hidden_gpus_are_never_offered_changed_or_faulted_on(gpus):
+    with installed(
+        ["whole", f"{SMALL}@0", "whole"], mig_mode="Enable", agent={"gpus": gpus}
+    ) as world:
         node = world.node
         assert world.places_of(world.running(LARGE)) == [f"n1 GPU 2 {LARGE}@0"]
         waiting = [world.submit(profile) for profile in ("whole", SMALL, MEDIUM)]
@@ -54,21 +44,20 @@ def test_hidden_gpus_are_never_offered_changed_or_faulted_on(select, gpus):
         assert (indices(node), errors(node), node.annotation("status-faults")) == ([2], {}, None)
 
 
-def test_a_node_with_none_of_the_listed_gpus_offers_nothing(select):
-    select(Selection.parse("5"))
-    with installed(["whole"], mig_mode="Enable") as world:
+def test_a_node_with_none_of_the_listed_gpus_offers_nothing():
+    with installed(["whole"], mig_mode="Enable", agent={"gpus": Selection.parse("5")}) as world:
         world.run(30)
         assert (world.node.allocatable("whole"), world.node.hardware.attempts) == (0, [])
         assert world.saw("--gpus names 5")
 
 
-def test_a_pod_keeps_a_gpu_that_becomes_hidden_and_nobody_gets_it_next(select):
+def test_a_pod_keeps_a_gpu_that_becomes_hidden_and_nobody_gets_it_next():
     with installed([f"{LARGE}@0", f"{SMALL}@0"]) as world:
         node = world.node
         pod = world.running(LARGE, cuda=True)
         node.hardware.machine.raise_xid(0, 79)
         world.until(lambda: node.annotation("status-faults"))
-        select(Selection.parse("1"))
+        world.agent_options["gpus"] = Selection.parse("1")
         node.agent.stop()
         world.until(lambda: indices(node) == [1] and not errors(node), 30)
         assert (node.annotation("status-faults"), node.annotation("spec-gpu-0")) == (None, None)
@@ -79,7 +68,7 @@ def test_a_pod_keeps_a_gpu_that_becomes_hidden_and_nobody_gets_it_next(select):
         assert not world.run(30, lambda: world.runs(heir))
         assert node.hardware.layout(0) == f"{LARGE}@0"
 
-        select(EVERY_GPU)
+        world.agent_options["gpus"] = EVERY_GPU
         node.agent.stop()
         world.until(lambda: world.runs(heir), 30)
 

@@ -1,7 +1,6 @@
 """The GPU Operator's clients, and a standby agent, around a switch that resets the GPU."""
 
 import contextlib
-import functools
 import itertools
 
 import pynvml
@@ -9,12 +8,11 @@ import pytest
 
 from reslice.agent.changing.pausing import PAUSE_SECONDS, PAUSED
 from reslice.kube.api import ApiError
-from tests.promises import world as worlds
 from tests.promises.gpu_operator import DCGM, DISCOVERY, EXPORTER, LABELS, NVSM, GpuOperator
 from tests.promises.hardware import READ, SET_MODE
 from tests.promises.test_standby import standing_by, take_over
 from tests.promises.test_switches import CARVED, error, is_on_offer, is_pending, serving, switches
-from tests.promises.world import LARGE, SMALL, World, installed
+from tests.promises.world import LARGE, SMALL, World, installed, polling_every
 
 
 def label_writes(world):
@@ -71,12 +69,10 @@ def test_only_clients_that_are_deployed_are_paused_and_restored():
 
 
 @pytest.mark.parametrize("case", ["Hopper", "no client", "Keep", "another error", "turned off"])
-def test_nothing_is_paused_unless_that_is_needed_and_allowed(case, monkeypatch):
-    if case == "turned off":
-        options = functools.partial(worlds.AgentOptions, pause_clients=False)
-        monkeypatch.setattr(worlds, "AgentOptions", options)
+def test_nothing_is_paused_unless_that_is_needed_and_allowed(case):
+    agent = {"pause_clients": False} if case == "turned off" else {}
     mode = "Keep" if case == "Keep" else "Enable"
-    with serving("whole", mode=mode, forgets_mode=case == "Hopper") as world:
+    with serving("whole", mode=mode, forgets_mode=case == "Hopper", agent=agent) as world:
         GpuOperator(world)
         if case == "no client":
             world.node.hardware.machine.detach_client(0)
@@ -165,10 +161,8 @@ def test_the_clients_are_restored_after_an_outage_and_after_a_lost_answer():
 
 
 @pytest.mark.parametrize("mode", ["Enable", "Auto"])
-def test_pauses_that_do_not_help_are_bounded_and_ever_rarer(mode, monkeypatch):
-    monkeypatch.setattr("reslice.agent.deviceplugin.server.WATCH_SECONDS", 30)
-    monkeypatch.setattr("reslice.agent.hardware.nvml.driver.POLL_SECONDS", 30)
-    with World(["whole"], mig_mode=mode) as world:
+def test_pauses_that_do_not_help_are_bounded_and_ever_rarer(mode):
+    with polling_every(30), World(["whole"], mig_mode=mode) as world:
         operator = GpuOperator(world)
         operator.held_by_host = {0}
         world.install().submit(SMALL)
@@ -182,7 +176,7 @@ def test_pauses_that_do_not_help_are_bounded_and_ever_rarer(mode, monkeypatch):
 
 
 def test_a_gpu_that_can_never_be_reset_does_not_keep_another_waiting_for_long():
-    with serving("whole", "whole", mode="Enable") as world:
+    with polling_every(30), serving("whole", "whole", mode="Enable") as world:
         operator = GpuOperator(world)
         operator.held_by_host = {0}
         world.node.order("", "whole")

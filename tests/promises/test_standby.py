@@ -46,7 +46,7 @@ def test_an_agent_acts_only_with_the_lock_and_keeps_it_while_a_destroy_may_land(
 def standing_by(world):
     node = world.node
     node.state_lock, node.agent.restart_seconds = Lock(), None
-    second = Daemon(world, node.agent.name, node._run_agent)
+    second = Daemon(world, node.agent.name, node.run_agent)
     second.start()
     world.run(0.3)
     return second

@@ -58,12 +58,10 @@ def test_a_pod_that_is_placed_but_bound_only_later_keeps_its_slice():
         assert "got no devices in 5 s: no room" in error
 
 
-def test_a_placeholder_that_the_kubelet_gives_another_slice_withdraws_nothing(monkeypatch):
+def test_a_placeholder_that_the_kubelet_gives_another_slice_withdraws_nothing():
     with installed([ONE, ONE]) as world:
         spare = world.node.hardware.uuid(1, ONE)
-        monkeypatch.setattr(
-            "reslice.agent.deviceplugin.allocator.for_placeholder", lambda *_: [spare]
-        )
+        world.node.kubelet.manager.aligned = {spare}
         world.scheduler.hold_binds()
         pod = world.submit(SMALL)
         world.until(lambda: pod in world.scheduler.in_flight)

@@ -8,6 +8,7 @@ import os
 import random
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -49,7 +50,7 @@ class Node:
         self.kubelet = Kubelet(
             world.api, world.scheduler, self.hardware, directory / "kubelet", tick_seconds
         )
-        self.agent = Daemon(world, f"{name} agent", self._run_agent)
+        self.agent = Daemon(world, f"{name} agent", self.run_agent)
 
     @property
     def raw(self):
@@ -98,7 +99,7 @@ class Node:
         self.hardware.reboot(new_uuids)
         self.kubelet.reboot(seconds)
 
-    async def _run_agent(self, process):
+    async def run_agent(self, process):
         self.hardware.connect(process)
         process.on_death.append(self.kubelet.manager.interrupt)
         client, kubelet = self._world.connect(process), Connection(self.kubelet, process)
@@ -106,6 +107,7 @@ class Node:
         options = AgentOptions(
             self.name, self.kubelet.manager.directory, self.state_file.parent, Delivery(), "never"
         )
+        options = replace(options, **self._world.agent_options)
         process.liveness = Liveness()
         agent = build_agent(client, kubelet, process.liveness, options)
         await agent.run(self.state_lock)
@@ -114,10 +116,14 @@ class Node:
 class World(contextlib.ExitStack):
     """Promises 1 to 3 are checked whenever time passes. A failure shows the trace."""
 
-    def __init__(self, *nodes, mig_mode="Keep", tick_seconds=10, forgets_mode=False, planners=1):
+    def __init__(
+        self, *nodes, mig_mode="Keep", tick_seconds=10, forgets_mode=False, planners=1, agent=()
+    ):
         """Each node is a list of its GPUs' layouts, such as `["1g.6gb@0 2g.12gb@2", "whole"]`."""
         super().__init__()
         self.trace, self.errors = [], []
+        self.agent_options = dict(agent)
+        """Fields of `AgentOptions`, for each agent that starts from now on."""
         self._checked = 0
         self._mig_mode = mig_mode
         self._names = Counter()
@@ -337,12 +343,18 @@ class World(contextlib.ExitStack):
     def settle(self, broken=(), quiet=promises.QUIET_SECONDS):
         self.heal(but=broken)
         self.run(min(quiet, 5))
-        # No kubelet restarts and no XID comes any more, and polling for them is most of the cost.
-        with (
-            mock.patch("reslice.agent.deviceplugin.server.WATCH_SECONDS", 5),
-            mock.patch("reslice.agent.hardware.nvml.driver.POLL_SECONDS", 5),
-        ):
+        with polling_every(5):
             promises.check_recovery(self, broken, quiet)
+
+
+@contextlib.contextmanager
+def polling_every(seconds):
+    """For long waits in which no kubelet restarts and no XID comes: those polls are their cost."""
+    with (
+        mock.patch("reslice.agent.deviceplugin.server.WATCH_SECONDS", seconds),
+        mock.patch("reslice.agent.hardware.nvml.driver.POLL_SECONDS", seconds),
+    ):
+        yield
 
 
 def _gist(request):

@@ -96,9 +96,9 @@ def test_errors_take_nothing_away_and_what_they_hid_is_asked_again(boot, driver,
 
 
 def test_later_passes_do_not_ask_again(boot, driver, monkeypatch):
-    calls, call = Counter(), Library._call
+    calls, call = Counter(), Library.call
     monkeypatch.setattr(links, "ASKING_AGAIN", Backoff(600, 600))
-    monkeypatch.setattr(Library, "_call", lambda *a: calls.update([a[1]]) or call(*a))
+    monkeypatch.setattr(Library, "call", lambda *a: calls.update([a[1]]) or call(*a))
     boot(*wired("bridges", [WHOLE] * 4))
     read(driver)
     assert calls[PATH] == 6

@@ -228,7 +228,7 @@ def test_only_an_instance_that_one_compute_instance_fills_has_an_address(boot, d
 def test_hoppers_1g_20gb_gets_the_compute_profile_with_all_its_multiprocessors(boot, driver):
     machine = boot(H100)
     assert perform(driver, create="1g.20gb@2") is None
-    (device,) = machine._store.read().gpus[0].devices
+    (device,) = machine.gpu(0).devices
     assert device.profile.multiprocessors == 26
 
 
@@ -445,13 +445,13 @@ def test_a_read_error_does_not_bring_back_what_was_just_destroyed(boot, driver):
 
 
 def test_nvml_never_runs_on_the_event_loops_thread(boot, driver, monkeypatch):
-    threads, call = {}, Library._call
+    threads, call = {}, Library.call
 
     def spy(library, name, *arguments):
         threads.setdefault(name, set()).add(threading.current_thread())
         return call(library, name, *arguments)
 
-    monkeypatch.setattr(Library, "_call", spy)
+    monkeypatch.setattr(Library, "call", spy)
     boot(HALVES)
     assert perform(driver, "3g.40gb@0,3g.40gb@4", "whole") is None
     read(driver)

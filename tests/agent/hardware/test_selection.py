@@ -44,12 +44,12 @@ def test_gpus_are_selected_by_index_or_uuid_and_keep_their_indices(boot, selecti
 
 @pytest.mark.parametrize("by_uuid", [False, True])
 def test_a_hidden_gpu_is_asked_for_its_uuid_at_most(boot, selecting, monkeypatch, by_uuid):
-    def counted(self, name, *arguments, call=library.Library._call):
+    def counted(self, name, *arguments, call=library.Library.call):
         calls[name] += library.gpu_concerned(name, arguments) == 0
         return call(self, name, *arguments)
 
     calls = Counter()
-    monkeypatch.setattr(library.Library, "_call", counted)
+    monkeypatch.setattr(library.Library, "call", counted)
     machine = boot(HALVES, HALVES)
     driver = selecting(machine.gpu_uuid(1) if by_uuid else "1")
     assert [list(read(driver)) for _ in range(3)] == [[1]] * 3
@@ -88,7 +88,7 @@ def test_a_uuid_is_followed_to_its_new_index(boot, selecting):
     wanted = machine.gpu_uuid(1)
     driver = selecting(wanted)
     read(driver)
-    with machine._store.edit() as state:
+    with machine.store.edit() as state:
         state.gpus[0].uuid, state.gpus[1].uuid = wanted, state.gpus[0].uuid
     machine.trouble.fail("nvmlDeviceGetCount", UNKNOWN)
     read(driver)

@@ -54,7 +54,7 @@ def replica(report, folder):
 
 
 def first_board(machine):
-    board = machine._store.read().gpus[0].board
+    board = machine.gpu(0).board
     return board._replace(profiles=sorted(board.profiles))
 
 
@@ -63,8 +63,8 @@ def test_it_only_asks_and_names_nothing_that_identifies_the_machine(tmp_path, mo
     machine = Machine.create(tmp_path, gpus)
     machine.add_instance(0, "2g.20gb@2", "none")
     pid = machine.start_process(machine.instances(0)["1g.10gb@0"])
-    before, calls, call = (tmp_path / "state.json").read_bytes(), [], Library._call
-    monkeypatch.setattr(Library, "_call", lambda *them: calls.append(them[1]) or call(*them))
+    before, calls, call = (tmp_path / "state.json").read_bytes(), [], Library.call
+    monkeypatch.setattr(Library, "call", lambda *them: calls.append(them[1]) or call(*them))
 
     results = local(machine), local(machine, "-o", "json")
 

@@ -118,7 +118,7 @@ def add_gpm(machine):
     def metrics(query):
         for metric in target(query).metrics[: target(query).numMetrics]:
             is_known = metric.metricId == pynvml.NVML_GPM_METRIC_SM_UTIL
-            metric.value = machine._store.read().gpus[0].utilisation if is_known else float("nan")
+            metric.value = machine.gpu(0).utilisation if is_known else float("nan")
 
     calls = {
         "QueryDeviceSupport": lambda _, out: setattr(target(out), "isSupportedDevice", 1),

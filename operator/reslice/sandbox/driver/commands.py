@@ -37,9 +37,7 @@ def create_gpu_instance(call: Call, handle: Any, profile_id: Any, placement: Any
 
 def destroy_gpu_instance(call: Call, handle: Any) -> None:
     gpu, instance = call.gpu_instance(handle)
-    call.attempt(
-        gpu, str(instance), next((device.uuid for device in gpu.devices_of(instance)), None)
-    )
+    call.attempt(gpu, str(instance), gpu.uuid_of(instance))
     gpu.destroy_instance(instance)
 
 

@@ -19,10 +19,12 @@ from pynvml import (
     NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
 )
 
+from reslice.model.text import quoted
 from reslice.sandbox.driver.boards import Board, ComputeProfile, GpuProfile, Vm
 from reslice.sandbox.driver.wiring import Port
 
 ProcessKind = Literal["compute", "graphics", "mps"]
+Compute = Literal["full", "none", "partial"]
 
 NO_ID = 0xFFFFFFFF
 
@@ -123,6 +125,30 @@ class Gpu:
 
     def devices_of(self, instance: GpuInstance) -> list[ComputeInstance]:
         return [device for device in self.devices if device.parent.serial == instance.serial]
+
+    def uuid_of(self, instance: GpuInstance) -> str | None:
+        """Of its first MIG device, if it has one."""
+        return next((device.uuid for device in self.devices_of(instance)), None)
+
+    def instance(self, text: str) -> GpuInstance:
+        for instance in self.instances:
+            if str(instance) == text:
+                return instance
+        raise ValueError(f"GPU {self.index} has no instance {quoted(text)}")
+
+    def add_instance(self, name: str, start: int, compute: Compute) -> GpuInstance:
+        """Creates a GPU instance by its profile's name, with a compute instance of that extent."""
+        profile = next((p for p in self.board.profiles if p.name == name), None)
+        if profile is None:
+            raise ValueError(f"{self.board.name} has no profile {name}")
+        *partials, full = self.board.compute_profiles(profile)
+        choices = {"full": [full], "partial": partials}.get(compute, [])
+        if not choices and compute != "none":
+            raise ValueError(f"{name} has no {quoted(compute)} compute instance")
+        instance = self.create_instance(profile, start, profile.size)
+        if choices:
+            self.create_device(instance, choices[0])
+        return instance
 
     def create_instance(self, profile: GpuProfile, start: int, size: int) -> GpuInstance:
         self.require_mig_on()

@@ -122,7 +122,7 @@ class Library:
         if not store.read().old_driver:
             symbols |= {name + "V": name for name in _VERSIONED_QUERIES}
         for symbol, name in symbols.items():
-            setattr(self, symbol, partial(self._call, name))
+            setattr(self, symbol, partial(self.call, name))
         # Not a method, since pynvml sets `restype` on it.
         self.nvmlErrorString = lambda status: _ERROR_TEXTS.get(status, b"Unknown Error")
 
@@ -130,7 +130,8 @@ class Library:
     def is_open(self) -> bool:
         return self._init_count > 0
 
-    def _call(self, name: str, *arguments: Any) -> int:
+    def call(self, name: str, *arguments: Any) -> int:
+        """Every symbol leads here, with its name in pynvml."""
         gpu = gpu_concerned(name, arguments)
         troubled = self._wait(name, gpu)
         if name in COMMANDS:

@@ -5,19 +5,17 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import pynvml
 
 from reslice.model.layouts import Instance
 from reslice.model.text import quoted
 from reslice.sandbox.driver.boards import SimulatedGpu, board_of
-from reslice.sandbox.driver.gpus import NO_ID, Gpu, GpuInstance, Process, ProcessKind
+from reslice.sandbox.driver.gpus import NO_ID, Compute, Gpu, GpuInstance, Process, ProcessKind
 from reslice.sandbox.driver.library import Library
-from reslice.sandbox.driver.store import Change, Edit, State, Store, Xid
+from reslice.sandbox.driver.store import Action, Change, Edit, State, Store, Xid
 from reslice.sandbox.driver.troubles import Troublemaker
-
-Compute = Literal["full", "none", "partial"]
 
 
 class Machine:
@@ -28,8 +26,8 @@ class Machine:
 
     def __init__(self, directory: Path) -> None:
         self.directory = directory.resolve()
-        self._store = Store(self.directory)
-        self.trouble = Troublemaker(self._store)
+        self.store = Store(self.directory)
+        self.trouble = Troublemaker(self.store)
         self._displaced: list[Any] = []
 
     @classmethod
@@ -62,7 +60,7 @@ class Machine:
     def install(self) -> None:
         """Make this process's pynvml talk to this machine. It starts uninitialized."""
         self._displaced.append(pynvml.nvmlLib)
-        _put_under_pynvml(Library(self._store))
+        _put_under_pynvml(Library(self.store))
 
     def uninstall(self) -> None:
         if self._displaced:
@@ -72,63 +70,62 @@ class Machine:
     # Looking
 
     def gpu_count(self) -> int:
-        return len(self._store.read().gpus)
+        return len(self.store.read().gpus)
+
+    def gpu(self, index: int) -> Gpu:
+        """As it is now. It must not be changed."""
+        return self.store.read().gpu(index)
 
     def gpu_uuid(self, gpu: int) -> str:
-        return self._store.read().gpu(gpu).uuid
+        return self.gpu(gpu).uuid
 
     def minor_number(self, gpu: int) -> int:
-        return self._store.read().gpu(gpu).minor
+        return self.gpu(gpu).minor
 
     def mig_enabled(self, gpu: int) -> bool:
-        return self._store.read().gpu(gpu).mig
+        return self.gpu(gpu).mig
 
     def mig_pending(self, gpu: int) -> bool:
         """The mode that a reset would bring."""
-        return self._store.read().gpu(gpu).pending_mig
+        return self.gpu(gpu).pending_mig
 
     def instances(self, gpu: int) -> dict[str, str | None]:
         """Each instance, left to right, with the UUID of its first MIG device if it has one."""
-        found = self._store.read().gpu(gpu)
+        found = self.gpu(gpu)
         return {
-            str(instance): _first_uuid(found, instance)
+            str(instance): found.uuid_of(instance)
             for instance in sorted(found.instances, key=lambda instance: instance.start)
         }
 
     def changes(self) -> list[Change]:
         """Every attempt to change a GPU through NVML, oldest first. A held call has none yet."""
-        return self._store.changes()
+        return self.store.changes()
 
     def edits(self) -> list[Edit]:
         """What was done from outside since the machine was created, oldest first."""
-        return self._store.edits()
+        return self.store.edits()
 
     def is_watched(self, gpu: int) -> bool:
         """Whether a live process would hear of an XID on this GPU."""
-        return self._store.is_present(self._store.read().gpu(gpu).watch_mark)
+        return self.store.is_present(self.gpu(gpu).watch_mark)
 
     # Handling the hardware
 
     def add_instance(self, gpu: int, instance: str, compute: Compute = "full") -> None:
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             found = state.gpu(gpu)
-            _add_instance(found, instance, compute)
-            made = _first_uuid(found, found.instances[-1])
-            self._store.log_edit(
-                state, Edit("add_instance", gpu, instance, made, None, time.time())
-            )
+            made = found.uuid_of(_add_instance(found, instance, compute))
+            self._log(state, "add_instance", gpu, instance, made)
 
     def remove_instance(self, gpu: int, instance: str) -> None:
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             found = state.gpu(gpu)
-            doomed = _instance(found, instance)
-            gone = _first_uuid(found, doomed)
+            doomed = found.instance(instance)
+            gone = found.uuid_of(doomed)
             for device in found.devices_of(doomed):
                 found.destroy_device(device)
             found.destroy_instance(doomed)
-            self._store.log_edit(
-                state, Edit("remove_instance", gpu, instance, gone, None, time.time())
-            )
+            self._log(state, "remove_instance", gpu, instance, gone)
 
     def start_process(
         self,
@@ -142,7 +139,7 @@ class Machine:
 
         `pid` may be a real process's. It is listed until `end_process`, even if that has ended.
         """
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             for gpu in state.gpus:
                 if uuid in ([device.uuid for device in gpu.devices] if gpu.mig else [gpu.uuid]):
                     if pid is None:
@@ -153,11 +150,11 @@ class Machine:
 
     def set_process_memory(self, pid: int, memory_mib: int | None) -> None:
         """On each device that it uses. None: the driver has no figure."""
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             _change_process(state, pid, memory_mib=memory_mib)
 
     def set_process_utilisation(self, pid: int, percent: int) -> None:
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             _change_process(state, pid, utilisation=percent)
 
     def set_utilisation(self, gpu: int, percent: int) -> None:
@@ -176,7 +173,7 @@ class Machine:
 
     def end_process(self, pid: int) -> None:
         """Harmless if it has ended already, as after a reboot."""
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             for gpu in state.gpus:
                 gpu.processes = [process for process in gpu.processes if process.pid != pid]
 
@@ -190,37 +187,48 @@ class Machine:
             found.client = None
 
     def load_driver(self) -> None:
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             state.driver_loaded = True
 
     def reboot(self, new_uuids: bool = False) -> None:
         """With `new_uuids`, no MIG device ever gets a UUID from before. GPUs keep theirs."""
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             for gpu in state.gpus:
                 gpu.reboot(new_uuids)
-            self._store.log_edit(state, Edit("reboot", None, None, None, None, time.time()))
+            self._log(state, "reboot")
 
     def lose_gpu(self, gpu: int) -> None:
         """Until a reboot, every call on it returns GPU_IS_LOST. This raises no XID."""
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             state.gpu(gpu).lost = True
-            self._store.log_edit(state, Edit("lose_gpu", gpu, None, None, None, time.time()))
+            self._log(state, "lose_gpu", gpu)
 
     def raise_xid(self, gpu: int, xid: int, instance: str | None = None) -> None:
         """Report a fault of one instance or of the whole GPU, to those who watch it right now."""
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             found = state.gpu(gpu)
             instance_id, compute_id, hit = NO_ID, NO_ID, None
             if instance:
-                faulty = _instance(found, instance)
-                instance_id, hit = faulty.id, _first_uuid(found, faulty)
+                faulty = found.instance(instance)
+                instance_id, hit = faulty.id, found.uuid_of(faulty)
                 compute_id = next((device.id for device in found.devices_of(faulty)), NO_ID)
             state.xids.append(Xid(gpu, found.resets, xid, instance_id, compute_id))
-            self._store.log_edit(state, Edit("raise_xid", gpu, instance, hit, xid, time.time()))
+            self._log(state, "raise_xid", gpu, instance, hit, xid)
+
+    def _log(
+        self,
+        state: State,
+        action: Action,
+        gpu: int | None = None,
+        instance: str | None = None,
+        uuid: str | None = None,
+        xid: int | None = None,
+    ) -> None:
+        self.store.log_edit(state, Edit(action, gpu, instance, uuid, xid, time.time()))
 
     @contextmanager
     def _editing(self, gpu: int) -> Iterator[Gpu]:
-        with self._store.edit() as state:
+        with self.store.edit() as state:
             yield state.gpu(gpu)
 
 
@@ -236,27 +244,6 @@ def _change_process(state: State, pid: int, **figures: Any) -> None:
         gpu.processes = [p._replace(**figures) if p.pid == pid else p for p in gpu.processes]
 
 
-def _instance(gpu: Gpu, text: str) -> GpuInstance:
-    for instance in gpu.instances:
-        if str(instance) == text:
-            return instance
-    raise ValueError(f"GPU {gpu.index} has no instance {quoted(text)}")
-
-
-def _first_uuid(gpu: Gpu, instance: GpuInstance) -> str | None:
-    return next((device.uuid for device in gpu.devices_of(instance)), None)
-
-
-def _add_instance(gpu: Gpu, text: str, compute: Compute) -> None:
+def _add_instance(gpu: Gpu, text: str, compute: Compute) -> GpuInstance:
     wanted = Instance.parse(text)
-    profile = next((p for p in gpu.board.profiles if p.name == wanted.profile), None)
-    if profile is None:
-        raise ValueError(f"{gpu.board.name} has no profile {wanted.profile}")
-    instance = gpu.create_instance(profile, wanted.start, profile.size)
-    *partials, full = gpu.board.compute_profiles(profile)
-    if compute == "full":
-        gpu.create_device(instance, full)
-    elif compute == "partial" and partials:
-        gpu.create_device(instance, partials[0])
-    elif compute != "none":
-        raise ValueError(f"{wanted.profile} has no {quoted(compute)} compute instance")
+    return gpu.add_instance(wanted.profile, wanted.start, compute)

@@ -14,6 +14,8 @@ from pynvml import NVML_ERROR_GPU_IS_LOST
 from reslice.model.text import counted
 from reslice.sandbox.driver.gpus import Gpu
 
+Action = Literal["add_instance", "remove_instance", "reboot", "lose_gpu", "raise_xid"]
+
 _VERSION_BYTES = 8
 
 
@@ -39,7 +41,7 @@ class Change(NamedTuple):
 class Edit(NamedTuple):
     """Something that befell the hardware from outside NVML."""
 
-    action: Literal["add_instance", "remove_instance", "reboot", "lose_gpu", "raise_xid"]
+    action: Action
     gpu: int | None
     """None for a reboot."""
     instance: str | None

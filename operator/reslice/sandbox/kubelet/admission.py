@@ -1,18 +1,21 @@
 """Gives a bound pod its devices, or rejects it for good, with the real kubelet's reasons."""
 
-import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence, Set
 
 import grpc
 
-from reslice.kube.protos import deviceplugin_pb2 as api
 from reslice.model.pods import effective_request
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
-from reslice.sandbox.kubelet.checkpoint import write_checkpoint
+from reslice.sandbox.kubelet.devicemanager import (
+    Allocation,
+    AllocationError,
+    Grant,
+    write_checkpoint,
+)
 from reslice.sandbox.kubelet.plugins import Plugins
-from reslice.sandbox.kubelet.workloads import Grant, Workload, containers, is_one_off
+from reslice.sandbox.kubelet.workloads import Workload, containers, is_one_off
 
 _UNHEALTHY = "cannot allocate unhealthy devices"
 
@@ -21,10 +24,6 @@ class Rejection(Exception):
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(f"Pod was rejected: {message}")
         self.reason = reason
-
-
-class Crash(Exception):
-    """The real kubelet would have died here."""
 
 
 def allocate(workload: Workload, everyone: Sequence[Workload], plugins: Plugins) -> None:
@@ -48,7 +47,8 @@ def allocate(workload: Workload, everyone: Sequence[Workload], plugins: Plugins)
                 free = healthy - _held(g for each in everyone for g in each.grants)[resource]
                 grant = _grant(name, resource, size, reusable[resource], free, plugins)
                 workload.grants += (grant,)
-                write_checkpoint(plugins.directory, everyone)
+                grants = ((w.pod["metadata"]["uid"], g) for w in everyone for g in w.grants)
+                write_checkpoint(plugins.directory, grants)
                 ids = set(grant.ids)
             if is_one_off(container, workload.spec):
                 reusable[resource] |= ids
@@ -94,45 +94,15 @@ def _held(grants: Iterable[Grant]) -> dict[str, set[str]]:
 def _grant(
     container: str, resource: str, size: int, reusable: Set[str], free: Set[str], plugins: Plugins
 ) -> Grant:
-    plugin = plugins.connection(resource)
-    ids = _shuffled(reusable)[:size]
-    needed = size - len(ids)
-    if needed > len(free):
-        raise _unexpected(
-            f"requested number of devices unavailable for {resource}. "
-            f"Requested: {needed}, Available: {len(free)}"
-        )
+    plugin, advice = plugins.connection(resource), None
     try:
-        preferred: set[str] = set()
-        if needed and plugin.has_preferences:
-            question = api.ContainerPreferredAllocationRequest(
-                available_deviceIDs=_shuffled({*free, *ids}),
-                must_include_deviceIDs=ids,
-                allocation_size=size,
-            )
-            answers = plugin.stub.GetPreferredAllocation(
-                api.PreferredAllocationRequest(container_requests=[question])
-            ).container_responses
-            preferred = {device for answer in answers[:1] for device in answer.deviceIDs}
-        # Health is not looked at again: what was free before the call can still be chosen.
-        ids += (_shuffled(free & preferred) + _shuffled(free - preferred))[:needed]
-        request = api.ContainerAllocateRequest(devices_ids=_shuffled(set(ids)))
-        answers = plugin.stub.Allocate(
-            api.AllocateRequest(container_requests=[request])
-        ).container_responses
+        allocation = Allocation(container, resource, size, free, reusable)
+        if allocation.needed and plugin.has_preferences:
+            advice = plugin.stub.GetPreferredAllocation(allocation.preference_request())
+        answer = plugin.stub.Allocate(allocation.choose(advice))
+        return allocation.grant(answer, plugins.listings()[resource].listed)
     except grpc.RpcError as error:
-        raise _unexpected(
-            f"rpc error: code = {error.code().name} desc = {error.details()}"
-        ) from None
-    except ValueError as error:  # The plugin disconnected between the calls.
+        cause = f"rpc error: code = {error.code().name} desc = {error.details()}"
+        raise _unexpected(cause) from None
+    except (AllocationError, ValueError) as error:  # ValueError: the plugin has disconnected.
         raise _unexpected(str(error)) from None
-    if not answers:
-        raise _unexpected("no containers return in allocation response")
-    if unlisted := set(ids) - plugins.listings()[resource].listed:
-        raise Crash(f"{resource} unlisted {', '.join(sorted(unlisted))}, yet Allocate succeeded")
-    return Grant(container, resource, frozenset(ids), dict(answers[0].envs))
-
-
-def _shuffled(ids: Set[str]) -> list[str]:
-    """The real kubelet iterates over Go maps, so no plugin may rely on an order."""
-    return random.sample(list(ids), len(ids))

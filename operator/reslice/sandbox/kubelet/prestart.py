@@ -6,8 +6,9 @@ from collections.abc import Callable
 import grpc
 
 from reslice.kube.protos import deviceplugin_pb2 as api
+from reslice.sandbox.kubelet.devicemanager import Grant
 from reslice.sandbox.kubelet.plugins import Plugins
-from reslice.sandbox.kubelet.workloads import Grant, Workload
+from reslice.sandbox.kubelet.workloads import Workload
 
 DEADLINE_SECONDS = 30
 RETRY_SECONDS = 1  # The real one takes up to 15 s.

@@ -13,18 +13,10 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from reslice.model.records import Json
+from reslice.sandbox.kubelet.devicemanager import Grant
 
 _SLEEP = re.compile(r"(?:\S*sh -c )?(?:\S*/)?sleep (\d+(?:\.\d+)?|inf|infinity)([smhd]?)")
 _UNITS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
-
-
-class Grant(NamedTuple):
-    """A plugin's answer to Allocate."""
-
-    container: str
-    resource: str
-    ids: frozenset[str]
-    envs: Mapping[str, str]
 
 
 class Run(NamedTuple):
