@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from reslice.model.constraints import Constraints
 from reslice.model.pods import Pod
-from reslice.model.selectors import NOBODY, Peers, Requirement
+from reslice.model.selectors import Peers, Requirement
 from reslice.model.storage import NAME_LABEL, Namespace
 from reslice.planning.filters.changes import (
     EMPTY,
@@ -115,30 +115,54 @@ class SelectionIndex(NamedTuple):
             yield pod, found
 
 
+def _words_of(pods: Sequence[Pod]) -> frozenset[str]:
+    """The namespaces, label keys and label values of some pods."""
+    words = {pod.namespace for pod in pods}
+    for pod in pods:
+        words.update(pod.labels, pod.labels.values())
+    return frozenset(words)
+
+
+def _words_needed(selection: Selection) -> list[Sequence[str]]:
+    """A pod in the selection has one word of each."""
+    needed: list[Sequence[str]] = [requirement.values for requirement in _listings(selection)]
+    needed += [(r.key,) for peers in selection for r in peers.selector if r.operator == "Exists"]
+    return needed + [peers.namespaces for peers in selection if peers.namespace_selector is None]
+
+
+def _merged(needs: Sequence[Sequence[Sequence[str]]]) -> list[set[str]]:
+    """Whatever has one word of each list of any of `needs` has one word of each of these sets."""
+    return [set(chain.from_iterable(column)) for column in zip(*needs, strict=False)]
+
+
 class _Sieve:
-    """Quickly drops most of the pods that are in none of some selections."""
+    """Quickly drops most of the nodes and pods that have no part in any of some selections."""
 
     def __init__(self, selections: Sequence[Selection]) -> None:
         self._selections = selections
-        listings = [_listings(each) for each in selections if NOBODY not in each]
-        self._values = [
-            {value for requirement in column for value in requirement.values}
-            for column in (zip(*listings, strict=False) if listings else [()])
-        ]
-        """A pod in any of the selections has a label value from each of these sets."""
+        self._values = _merged([[r.values for r in _listings(each)] for each in selections])
+        self._words = _merged(list(map(_words_needed, selections)))
 
-    def nodes(self, label_values: Mapping[str, frozenset[str]]) -> Iterable[str]:
-        nodes: Iterable[str] = label_values
-        for values in self._values:
-            nodes = [node for node in nodes if not values.isdisjoint(label_values[node])]
+    def nodes(self, words_by_node: Mapping[str, frozenset[str]]) -> Iterable[str]:
+        nodes: Iterable[str] = words_by_node
+        for words in self._words:
+            nodes = [node for node in nodes if not words.isdisjoint(words_by_node[node])]
         return nodes
 
     def pods(
         self, pods: Iterable[Pod], namespaces: _NamespaceLabels
     ) -> Iterator[tuple[Pod, frozenset[Selection]]]:
         """The pods that are in any of the selections, each with those that it is in."""
-        for values in self._values:
+        for values in self._values:  # The usual case, in a third of the time.
             pods = [pod for pod in pods if not values.isdisjoint(pod.labels.values())]
+        for words in self._words[len(self._values) :]:
+            pods = [
+                pod
+                for pod in pods
+                if pod.namespace in words
+                or not words.isdisjoint(pod.labels)
+                or not words.isdisjoint(pod.labels.values())
+            ]
         if pods:
             index = SelectionIndex().changed((), self._selections)
             yield from (found for found in index.including(pods, namespaces) if found[1])
@@ -152,23 +176,22 @@ class BoundMembers(NamedTuple):
     """Each pod's node, and whether the pod is terminating."""
     unused: Sequence[Selection] = ()
     """The latest that no waiting pod uses any more. A workload's next replica will use it again."""
-    label_values: Mapping[str, frozenset[str]] | None = None
-    """By node, those of its pods, so that a new selection need not look at each pod."""
+    words: Mapping[str, frozenset[str]] | None = None
+    """By node, `_words_of` its pods, so that a new selection need not look at each pod."""
 
     def updated(
         self, pods: PodChanges, used: Changes[Selection], namespaces: _NamespaceLabels
     ) -> "BoundMembers":
         """`used` are the selections that waiting pods have ceased and begun to use."""
-        if self.label_values is None and not used.added:
+        if self.words is None and not used.added:
             return self
         bound = pods.now.bound
-        label_values = dict(self.label_values or {})
-        for node in bound if self.label_values is None else pods.nodes:
+        words = dict(self.words or {})
+        for node in bound if self.words is None else pods.nodes:
             if node in bound:
-                values = (pod.labels.values() for pod in bound[node] if pod.labels)
-                label_values[node] = frozenset(chain.from_iterable(values))
+                words[node] = _words_of(bound[node])
             else:
-                del label_values[node]
+                del words[node]
 
         steps: list[tuple[Selection, tuple[str, bool], int]] = []
         if self.counted.labels:
@@ -176,7 +199,7 @@ class BoundMembers(NamedTuple):
             steps += _member_steps(self.counted.including(pods.bound.added, namespaces), 1)
         if new := [each for each in used.added if each not in self.counted.labels]:
             sieve = _Sieve(new)
-            likely = chain.from_iterable(map(bound.__getitem__, sieve.nodes(label_values)))
+            likely = chain.from_iterable(map(bound.__getitem__, sieve.nodes(words)))
             steps += _member_steps(sieve.pods(likely, namespaces), 1)
         members = recounted(self.members, steps)
 
@@ -189,7 +212,7 @@ class BoundMembers(NamedTuple):
             for selection in dropped:
                 members.pop(selection, None)
         index = self.counted.changed(dropped, new)
-        return BoundMembers(index, members, unused[-_MOST_UNUSED:], label_values)
+        return BoundMembers(index, members, unused[-_MOST_UNUSED:], words)
 
 
 def _member_steps(
