@@ -32,9 +32,7 @@ from reslice.planning.filters.volumes import (
 )
 from reslice.planning.snapshot import Pods, Snapshot
 
-__all__ = ["Filters", "NodeSets", "Objection", "Rejection"]
-
-Objection = Rejection
+__all__ = ["Filters", "NodeSets", "Rejection"]
 
 _SPARE_KINDS = 1024
 

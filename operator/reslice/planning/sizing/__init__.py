@@ -90,8 +90,8 @@ class Catalogue:
     ) -> Iterator[tuple[Counter[NodeType], str | None]]:
         """A taint is no ground for a refusal: Kueue adds tolerations later."""
         allowed = self._allowed(constraints, node)
-        objected = union(objection.nodes for objection in self._nodes.objections(constraints))
-        yield self._node_types(allowed if node else allowed & ~objected, gpus), None
+        rejected = union(rejection.nodes for rejection in self._nodes.rejections(constraints))
+        yield self._node_types(allowed if node else allowed & ~rejected, gpus), None
         if node:
             return
         tainted = self._nodes.repelling(constraints.tolerations)
