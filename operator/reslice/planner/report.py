@@ -188,7 +188,9 @@ class PodEvents:
             self._has_new_plan.set()
 
     async def _keep_scanning(self) -> None:
+        pause = 0.0
         while await self._has_new_plan.wait():
+            await asyncio.sleep(pause)  # Before the scan, so that it serves a whole burst of plans.
             self._has_new_plan.clear()
             assert self._latest
             began, used, pods = time.monotonic(), self._latest, list(self._pods.values())
@@ -205,7 +207,7 @@ class PodEvents:
                     heapq.heappush(self._to_reword, (pause_ends, pod.uid))
             self._on_scan(waiting)
             self._has_work.set()
-            await asyncio.sleep(_pause_after(time.monotonic() - began))
+            pause = _pause_after(time.monotonic() - began)
 
     async def _ask(self, question: Callable[[Pod], _T], pods: Iterable[Pod]) -> list[_T]:
         """Asks about each pod in a thread, in short turns. Two questions never run at once."""
