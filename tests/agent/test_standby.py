@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from reslice.agent.standby import StateLock
+from reslice.agent.state.locks import StateLock
 
 
 def test_a_waiting_agent_gets_the_lock_once_it_is_released(tmp_path):

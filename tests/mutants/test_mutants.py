@@ -75,7 +75,7 @@ MUTANTS = {
         "no_pod_fails_or_lacks_its_device: .* failed admission",
     ),
     "3: a container does not wait for the last holder's process": Mutant(
-        "reslice.agent.deviceplugin.lingering:LingeringProcesses.note_allocation",
+        "reslice.agent.deviceplugin.plugin:LingeringProcesses.note_allocation",
         returning(None),
         test_use.test_a_pod_starts_only_once_the_process_of_its_force_deleted_forerunner_has_ended,
         "nothing_is_given_twice_or_advertised_falsely: .* started beside",

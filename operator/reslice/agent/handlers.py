@@ -18,8 +18,9 @@ from reslice.agent.hardware.selection import EVERY_GPU, Selection
 from reslice.agent.metering.meter import Meter
 from reslice.agent.reconcile import Agent
 from reslice.agent.runtime.delivery import Delivery
-from reslice.agent.standby import Standby, StateLock
+from reslice.agent.standby import Standby
 from reslice.agent.state.checkpoint import Checkpoint
+from reslice.agent.state.locks import StateLock
 from reslice.kube.api import Api
 from reslice.kube.hosting import Host, hosted
 from reslice.kube.timing import Liveness

@@ -21,9 +21,10 @@ from reslice.agent.hardware.devices import Reading, Xid
 from reslice.agent.metering.meter import Meter
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.runtime.gpu_operator import presence
-from reslice.agent.standby import Standby, StateLock
+from reslice.agent.standby import Standby
 from reslice.agent.state.checkpoint import Checkpoint
 from reslice.agent.state.health import broken_gpus, faults_from, is_early, standing, uncleared
+from reslice.agent.state.locks import StateLock
 from reslice.agent.state.node import NodeState, gpus_of
 from reslice.agent.state.report import device_report
 from reslice.agent.state.shapes import reported_shapes, sharing_flaw

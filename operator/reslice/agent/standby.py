@@ -2,21 +2,17 @@
 
 import asyncio
 import contextlib
-import fcntl
 import itertools
 import logging
-import os
 import socket
 import time
-from functools import partial
 from pathlib import Path
 
-from reslice.agent.background import in_thread
 from reslice.agent.cluster import Cluster
 from reslice.agent.hardware import DriverError, Hardware
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.checkpoint import Checkpoint
-from reslice.agent.state.locks import Flag, is_raised, raising
+from reslice.agent.state.locks import Flag, StateLock, is_raised, raising
 from reslice.kube.timing import Liveness
 
 ROUND_SECONDS = 5
@@ -24,46 +20,6 @@ ROUND_SECONDS = 5
 RETRY_SECONDS = 1
 
 _log = logging.getLogger(__name__)
-
-
-class StateLock:
-    """Keeps a second agent off the node. It ends with the process at the latest."""
-
-    def __init__(self, directory: Path, *others: Path) -> None:
-        """`others` keep the lock if someone deletes `directory`. Older agents lock only that."""
-        directory.mkdir(parents=True, exist_ok=True)
-        folders = dict.fromkeys(path.resolve() for path in (directory, *others) if path.is_dir())
-        self._descriptors = {path: os.open(path, os.O_RDONLY) for path in folders}
-
-    def take(self) -> None:
-        for path, descriptor in self._descriptors.items():
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise OSError(f"another agent is using {path}") from None
-
-    @property
-    def is_taken(self) -> bool:
-        """Whether another agent has it."""
-        try:
-            self.take()
-        except OSError:
-            return True
-        finally:
-            self.release()
-        return False
-
-    async def wait(self) -> None:
-        try:
-            self.take()
-        except OSError as error:
-            _log.info("Standing by: %s", error)
-            for descriptor in self._descriptors.values():
-                await in_thread(partial(fcntl.flock, descriptor, fcntl.LOCK_EX))
-
-    def release(self) -> None:
-        for descriptor in self._descriptors.values():
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 class Standby:

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from reslice.agent.hardware.driver_root import LIBRARY, load_library, provide_capability_nodes
+from reslice.agent.hardware.driver_root import LIBRARY, load_library
+from reslice.agent.runtime.device_nodes import provide_capability_nodes
 
 
 @pytest.fixture

@@ -8,8 +8,7 @@ import sys
 import pynvml
 import pytest
 
-from reslice.agent.hardware.nvml.driver import Driver, DriverError
-from reslice.agent.hardware.nvml.upgrades import MISMATCH, LibraryReplacedError
+from reslice.agent.hardware.nvml.driver import MISMATCH, Driver, DriverError, LibraryReplacedError
 from tests.agent.hardware.test_nvml import HALVES, UNKNOWN, read
 
 WRONG_VERSION = pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH

@@ -31,8 +31,8 @@ class WatchedMeter(Meter):
         super().__init__(*arguments)
         self.done = asyncio.Event()
 
-    async def take_stock(self):
-        await super().take_stock()
+    async def measure(self):
+        await super().measure()
         self.done.set()
 
 

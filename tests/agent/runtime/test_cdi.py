@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from reslice.agent.hardware.nvml.upgrades import LibraryReplacedError
+from reslice.agent.hardware.nvml.driver import LibraryReplacedError
 from reslice.agent.runtime import ctk
 from reslice.agent.runtime.cdi import SPEC_FILE
 from reslice.agent.runtime.delivery import Obstacles

@@ -11,8 +11,7 @@ from pynvml import NVML_GPU_FABRIC_STATE_NOT_STARTED as NOT_STARTED
 
 from reslice.agent.hardware.nvml import readiness
 from reslice.agent.state.node import NodeState, devices_of
-from reslice.agent.state.offers import next_offers
-from reslice.agent.state.readiness import unready
+from reslice.agent.state.offers import next_offers, unready
 from reslice.agent.state.usage import Allocation, Usage
 from reslice.model.shares import Rule
 from reslice.sandbox.driver import SimulatedGpu

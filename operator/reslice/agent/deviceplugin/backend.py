@@ -22,8 +22,14 @@ from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.state.checkpoint import Checkpoint
 from reslice.agent.state.health import faulty_places
 from reslice.agent.state.node import NodeState, devices_of, gpus_of
-from reslice.agent.state.offers import Offers, OfferState, full_devices, next_offers, with_state
-from reslice.agent.state.readiness import unready
+from reslice.agent.state.offers import (
+    Offers,
+    OfferState,
+    full_devices,
+    next_offers,
+    unready,
+    with_state,
+)
 from reslice.agent.state.shapes import Former
 from reslice.agent.state.usage import Allocation, Allowance, Usage, recovered, settle
 from reslice.kube.events import EventRecorder, Notice, Subject

@@ -31,6 +31,12 @@ SOCKET_PREFIX = "reslice-"
 OPTIONS = deviceplugin_pb2.DevicePluginOptions(
     pre_start_required=True, get_preferred_allocation_available=True
 )
+ALLOCATING_SECONDS = 1
+"""An allocation that takes longer is not waited for: its `Allocate` may never come."""
+RECORDING_SECONDS = 0.1
+"""For the kubelet to take in the answer to `Allocate`."""
+ANSWER_SECONDS = 0.25
+"""For a list that is already asked for. Every new pod on the node waits meanwhile."""
 
 
 class _Entry(BaseModel):
@@ -151,14 +157,6 @@ async def _channel(socket: Path) -> AsyncIterator[grpc.aio.Channel]:
         if error.code() == grpc.StatusCode.UNKNOWN:  # Its own errors have no other code.
             raise KubeletError(f"the kubelet at {socket} refuses: {error.details()}") from None
         raise KubeletError(f"cannot reach the kubelet at {socket}: {error.code().name}") from None
-
-
-ALLOCATING_SECONDS = 1
-"""An allocation that takes longer is not waited for: its `Allocate` may never come."""
-RECORDING_SECONDS = 0.1
-"""For the kubelet to take in the answer to `Allocate`."""
-ANSWER_SECONDS = 0.25
-"""For a list that is already asked for. Every new pod on the node waits meanwhile."""
 
 
 class Listing:

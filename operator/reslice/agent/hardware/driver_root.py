@@ -1,12 +1,12 @@
-"""The folder that holds NVIDIA's driver: its NVML library and its device nodes."""
+"""Finds NVIDIA's driver, and other files, below a folder that stands for the host's root."""
 
 import contextlib
 import ctypes
 import os
 import re
-import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 LIBRARY = "libnvidia-ml.so.1"
 STANDARD_FOLDERS = (
@@ -105,40 +105,31 @@ def resolve(root: Path, path: str | Path) -> Path:
     return root / "/".join(here)
 
 
-def provide_capability_nodes(
-    root: Path, proc: Path, gpu_minor: int, gpu_instance_id: int, compute_instance_id: int
-) -> list[str]:
-    """Name a slice's two capability nodes, after making sure that they exist below `root`.
+class Root(NamedTuple):
+    """A folder that the agent sees at one path and the host at another."""
 
-    NVML creates them only in its caller's own /dev, which the container runtime never sees.
-    """
-    instance = proc / f"driver/nvidia/capabilities/gpu{gpu_minor}/mig/gi{gpu_instance_id}"
-    (major,) = _numbers(proc / "devices", r"(\d+) nvidia-caps$")
-    paths = []
-    for access in (instance / "access", instance / f"ci{compute_instance_id}/access"):
-        minor, mode = _numbers(access, r"DeviceFileMinor: (\d+)", r"DeviceFileMode: (\d+)")
-        path = f"dev/nvidia-caps/nvidia-cap{minor}"
-        _make_node(root / path, major, minor, mode)
-        paths.append(f"/{path}")
-    return paths
+    seen: Path
+    on_host: Path = Path("/")
 
+    def find(self, path: str | Path) -> Path:
+        """Where the agent sees a path of this root. Absolute links stay inside the root."""
+        return resolve(self.seen, path)
 
-def _numbers(file: Path, *patterns: str) -> Iterator[int]:
-    text = file.read_text()
-    for pattern in patterns:
-        if not (match := re.search(pattern, text, re.MULTILINE)):
-            raise OSError(f"{file} has no line that matches '{pattern}'")
-        yield int(match[1])
+    def has(self, path: str | Path) -> bool:
+        return self.find(path).exists()
 
+    def text(self, path: str | Path) -> str:
+        """A file's content, or nothing if it is absent."""
+        file = self.find(path)
+        return file.read_text(errors="replace") if file.is_file() else ""
 
-def _make_node(node: Path, major: int, minor: int, mode: int) -> None:
-    number = os.makedev(major, minor)
-    # The major number can change when the kernel module is loaded again.
-    if node.is_char_device() and node.stat().st_rdev != number:
-        node.unlink()
-    if not node.exists():
-        node.parent.mkdir(exist_ok=True)
-        try:
-            os.mknod(node, stat.S_IFCHR | mode, number)
-        except OSError as error:
-            raise OSError(f"cannot create {node}: {error.strerror}") from error
+    def glob(self, pattern: str) -> list[str]:
+        """The paths that match. Only the last part may have wildcards."""
+        path = Path(pattern)
+        return sorted(str(path.parent / it.name) for it in self.find(path.parent).glob(path.name))
+
+    def host_path(self, path: str | Path) -> str:
+        return f"{str(self.on_host).rstrip('/')}/{str(path).lstrip('/')}"
+
+    def below(self, path: Path) -> "Root":
+        return Root(self.find(path), Path(self.host_path(path)))

@@ -13,7 +13,7 @@ from signal import SIGHUP
 
 from reslice.agent.background import in_thread
 from reslice.agent.hardware.devices import DeviceAddress, Reading
-from reslice.agent.metering.containers import running_in
+from reslice.agent.metering.accounts import running_in
 from reslice.agent.metering.processes import Origin, Process, named, pin, send
 from reslice.kube.timing import sleep_until_set
 from reslice.model.records import Json

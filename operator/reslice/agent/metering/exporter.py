@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from reslice.agent.hardware.devices import Reading
-from reslice.agent.metering.accounts import Account, Books, Gauged
+from reslice.agent.metering.accounts import Account, DeviceSample, MemoryUse
 from reslice.kube.serving import labelled, serve_metrics
 from reslice.model.faults import Fault
 
@@ -19,10 +19,10 @@ _CONTAINER = ("namespace", "pod", "container", "resource", *_DEVICE)
 
 
 class Exporter(Collector):
-    """Each scrape is made from the latest books, so no series outlives its container."""
+    """Each scrape is made from the latest figures, so no series outlives its container."""
 
     def __init__(self) -> None:
-        self.books = Books()
+        self.use = MemoryUse()
         self.signals = Counter({Signals.SIGTERM: 0, Signals.SIGKILL: 0})
         self._healthy: dict[str, bool] = {}
         self.registry = CollectorRegistry()
@@ -37,8 +37,8 @@ class Exporter(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = time.monotonic()
-        yield from _of_containers(self.books, now)
-        yield from _of_devices(self.books, now)
+        yield from _of_containers(self.use, now)
+        yield from _of_devices(self.use, now)
         kills = CounterMetricFamily(
             "reslice_gpu_process_kills",
             "Signals sent to processes of containers above their allowance.",
@@ -57,7 +57,7 @@ class Exporter(Collector):
         await serve_metrics(address, render)
 
 
-def _of_containers(books: Books, now: float) -> Iterator[Metric]:
+def _of_containers(use: MemoryUse, now: float) -> Iterator[Metric]:
     memory = GaugeMetricFamily(
         "reslice_container_gpu_memory_bytes",
         "Memory that a container's processes hold on a device.",
@@ -73,7 +73,7 @@ def _of_containers(books: Books, now: float) -> Iterator[Metric]:
         "Part of the multiprocessors' time that a container's processes use. Not under MIG.",
         labels=_CONTAINER,
     )
-    for account in books.accounts:
+    for account in use.accounts:
         labels, figures = _container_labels(account), [c.figure for c in account.charges]
         if account.limit:
             allowance.add_metric(labels, account.limit.mib << 20)
@@ -86,7 +86,7 @@ def _of_containers(books: Books, now: float) -> Iterator[Metric]:
     yield from (memory, allowance, utilisation)
 
 
-def _of_devices(books: Books, now: float) -> Iterator[Metric]:
+def _of_devices(use: MemoryUse, now: float) -> Iterator[Metric]:
     unattributed = GaugeMetricFamily(
         "reslice_gpu_unattributed_memory_bytes",
         "Memory of a device's processes that belong to no known container.",
@@ -97,7 +97,7 @@ def _of_devices(books: Books, now: float) -> Iterator[Metric]:
         "Part of the time in which a GPU ran a kernel. Not under MIG.",
         labels=_DEVICE,
     )
-    for device, mib in books.unattributed:
+    for device, mib in use.unattributed:
         if device.is_fresh(now):
             unattributed.add_metric(_device_labels(device), mib << 20)
             if device.utilisation is not None:
@@ -105,7 +105,7 @@ def _of_devices(books: Books, now: float) -> Iterator[Metric]:
     yield from (unattributed, utilisation)
 
 
-def _device_labels(device: Gauged) -> list[str]:
+def _device_labels(device: DeviceSample) -> list[str]:
     return [str(device.place.gpu), device.uuid]
 
 

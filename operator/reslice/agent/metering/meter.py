@@ -11,12 +11,26 @@ from typing import NamedTuple
 
 from reslice.agent.background import in_thread
 from reslice.agent.hardware.devices import Reading
-from reslice.agent.metering.accounts import Books, Charge, books_of, gauged
-from reslice.agent.metering.containers import limits_of, running_in
+from reslice.agent.metering.accounts import (
+    Charge,
+    MemoryUse,
+    device_samples,
+    limits_of,
+    memory_use,
+    running_in,
+)
 from reslice.agent.metering.dcgm import Reloader
-from reslice.agent.metering.enforcement import Excess, Excesses, Sent, excesses, signals_due
+from reslice.agent.metering.enforcement import (
+    EXCEEDED,
+    KILLED,
+    Excess,
+    Excesses,
+    PodNotices,
+    Sent,
+    excesses,
+    signals_due,
+)
 from reslice.agent.metering.exporter import Exporter
-from reslice.agent.metering.notices import EXCEEDED, KILLED, Bulletin
 from reslice.agent.metering.processes import ForeignNamespaceError, Sighting, pin, send, sight
 from reslice.agent.state.usage import Allowance
 from reslice.kube.api import Api
@@ -44,7 +58,7 @@ class Meter:
         self._sample = Sample({}, (), ())
         self._sampled = asyncio.Event()
         self._excesses: Excesses = {}
-        self._exceeded, self._killed = Bulletin(EXCEEDED), Bulletin(KILLED)
+        self._exceeded, self._killed = PodNotices(EXCEEDED), PodNotices(KILLED)
         # An EventRecorder holds one notice for each pod.
         self._recorders = {b: EventRecorder(api, node) for b in (self._exceeded, self._killed)}
         self._complaints: dict[str, str] = {}
@@ -74,33 +88,33 @@ class Meter:
         try:
             while True:
                 await self._sampled.wait()
-                await self.take_stock()
+                await self.measure()
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def take_stock(self) -> None:
+    async def measure(self) -> None:
         """One round, on the latest sample."""
         self._sampled.clear()
         try:
-            books = self.exporter.books = await self._books(self._sample)
-            self._excesses = excesses(self._excesses, books.accounts, time.monotonic())
+            use = self.exporter.use = await self._memory_use(self._sample)
+            self._excesses = excesses(self._excesses, use.accounts, time.monotonic())
             for excess in list(self._excesses.values()):
                 self._exceeded.note_excess(excess, time.monotonic())
                 await self._enforce(excess)
         except Exception as error:
             self._excesses = {}
             self._complain("Cannot meter the GPUs", error)
-        for bulletin, recorder in self._recorders.items():
-            recorder.record(bulletin.notices(time.monotonic()))
+        for kind, recorder in self._recorders.items():
+            recorder.record(kind.notices(time.monotonic()))
 
-    async def _books(self, sample: Sample) -> Books:
-        devices = gauged(sample.readings.values())
+    async def _memory_use(self, sample: Sample) -> MemoryUse:
+        devices = device_samples(sample.readings.values())
         containers = [container for pod in sample.pods for container in running_in(pod)]
         pids = {figure.pid for device in devices for figure in device.figures or ()}
         identifiable = any(container.origin.container_id for container in containers)
         sightings = await self._sight(pids) if pids and identifiable else {}
-        return books_of(devices, sightings, containers, limits_of(sample.pods, sample.allowances))
+        return memory_use(devices, sightings, containers, limits_of(sample.pods, sample.allowances))
 
     async def _sight(self, pids: Iterable[int]) -> dict[int, Sighting]:
         try:

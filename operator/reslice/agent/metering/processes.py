@@ -1,4 +1,4 @@
-"""The node's processes, through /proc. The kernel may block a read, so do it in a thread."""
+"""The node's processes and their containers, through /proc. A read may block: use a thread."""
 
 import io
 import os
@@ -18,6 +18,9 @@ _POD = re.compile(r"(?:.*kubepods.*-)?pod([0-9a-f][0-9a-f_-]{31,35})(?:\.slice)?
 _CONTAINER = re.compile(rf"(?:(?:cri-containerd|crio|docker)[-:])?({_ID})(?:\.scope)?")
 _DELEGATED = re.compile(rf"user\.slice|.*\.scope|.*{_ID}")
 """A login session, or a container that is no pod's. Its owner names the cgroups below it."""
+PROC = Path("/proc")
+_START_TIME = 19
+"""Among the fields of /proc/PID/stat that follow the name."""
 
 
 class Origin(NamedTuple):
@@ -48,11 +51,6 @@ def _outermost(path: str) -> Origin | None:
         if _DELEGATED.fullmatch(name):
             return None
     return None
-
-
-PROC = Path("/proc")
-_START_TIME = 19
-"""Among the fields of /proc/PID/stat that follow the name."""
 
 
 class Process(NamedTuple):

@@ -1,12 +1,15 @@
 """The device nodes through which a container reaches a GPU or a slice."""
 
 import contextlib
+import os
+import re
+import stat
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from reslice.agent.hardware.devices import DeviceAddress
-from reslice.agent.hardware.driver_root import provide_capability_nodes
-from reslice.agent.runtime.roots import Root
+from reslice.agent.hardware.driver_root import Root
 
 CONTROL_NODES = ("/dev/nvidiactl", "/dev/nvidia-uvm", "/dev/nvidia-uvm-tools")
 SHARED_NODES = (*CONTROL_NODES, "/dev/nvidia-modeset")
@@ -52,3 +55,42 @@ def _compute_nodes(device: DeviceAddress, dev: Root, proc: Path) -> tuple[str, .
         raise OSError("NVML reports no compute instance for the slice")
     ids = (device.minor, device.gpu_instance_id, device.compute_instance_id)
     return (gpu, *provide_capability_nodes(dev.seen, proc, *ids))
+
+
+def provide_capability_nodes(
+    root: Path, proc: Path, gpu_minor: int, gpu_instance_id: int, compute_instance_id: int
+) -> list[str]:
+    """Name a slice's two capability nodes, after making sure that they exist below `root`.
+
+    NVML creates them only in its caller's own /dev, which the container runtime never sees.
+    """
+    instance = proc / f"driver/nvidia/capabilities/gpu{gpu_minor}/mig/gi{gpu_instance_id}"
+    (major,) = _numbers(proc / "devices", r"(\d+) nvidia-caps$")
+    paths = []
+    for access in (instance / "access", instance / f"ci{compute_instance_id}/access"):
+        minor, mode = _numbers(access, r"DeviceFileMinor: (\d+)", r"DeviceFileMode: (\d+)")
+        path = f"dev/nvidia-caps/nvidia-cap{minor}"
+        _make_node(root / path, major, minor, mode)
+        paths.append(f"/{path}")
+    return paths
+
+
+def _numbers(file: Path, *patterns: str) -> Iterator[int]:
+    text = file.read_text()
+    for pattern in patterns:
+        if not (match := re.search(pattern, text, re.MULTILINE)):
+            raise OSError(f"{file} has no line that matches '{pattern}'")
+        yield int(match[1])
+
+
+def _make_node(node: Path, major: int, minor: int, mode: int) -> None:
+    number = os.makedev(major, minor)
+    # The major number can change when the kernel module is loaded again.
+    if node.is_char_device() and node.stat().st_rdev != number:
+        node.unlink()
+    if not node.exists():
+        node.parent.mkdir(exist_ok=True)
+        try:
+            os.mknod(node, stat.S_IFCHR | mode, number)
+        except OSError as error:
+            raise OSError(f"cannot create {node}: {error.strerror}") from error

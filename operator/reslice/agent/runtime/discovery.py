@@ -4,11 +4,10 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from reslice.agent.hardware.driver_root import GKE_DRIVER, LIBRARY, find_library
+from reslice.agent.hardware.driver_root import GKE_DRIVER, LIBRARY, Root, find_library
 from reslice.agent.runtime import gpu_operator
 from reslice.agent.runtime.device_nodes import CONTROL_NODES
 from reslice.agent.runtime.extras import Extra, Feature, enabled, extras_of, loaded_modules
-from reslice.agent.runtime.roots import Root
 from reslice.agent.runtime.settings import CDI, HostMount, Settings, Strategy
 from reslice.agent.runtime.toolkit import Toolkit
 

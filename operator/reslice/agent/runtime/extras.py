@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from reslice.agent.runtime.roots import Root
+from reslice.agent.hardware.driver_root import Root
 
 
 class Feature(StrEnum):

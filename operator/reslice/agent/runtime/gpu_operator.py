@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 from pathlib import Path
 
-from reslice.agent.runtime.roots import Root
+from reslice.agent.hardware.driver_root import Root
 from reslice.agent.runtime.toolkit import Toolkit
 from reslice.model.records import Json
 

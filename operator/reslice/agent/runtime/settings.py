@@ -6,8 +6,8 @@ from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from reslice.agent.hardware.driver_root import Root
 from reslice.agent.runtime.extras import Feature
-from reslice.agent.runtime.roots import Root
 from reslice.model.text import quoted
 
 DEVICES_FOLDER = "/var/run/nvidia-container-devices"
@@ -15,6 +15,8 @@ DEVICES_FOLDER = "/var/run/nvidia-container-devices"
 
 
 class HostMount(NamedTuple):
+    """A path of the host that every container with a device is given."""
+
     host_path: str
     container_path: str
     read_only: bool = True

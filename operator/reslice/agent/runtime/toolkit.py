@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from reslice.agent.hardware.driver_root import GKE_DRIVER
-from reslice.agent.runtime.roots import Root
+from reslice.agent.hardware.driver_root import GKE_DRIVER, Root
 from reslice.agent.runtime.settings import CDI, Strategy
 
 _OPERATOR_FOLDERS = (Path("/usr/local/nvidia/toolkit"), GKE_DRIVER / "toolkit")

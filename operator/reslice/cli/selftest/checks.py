@@ -15,9 +15,8 @@ import pynvml
 from reslice.agent.hardware import DriverError
 from reslice.agent.hardware.nvml.calls import UNSUPPORTED, if_answered, nvml
 from reslice.agent.hardware.nvml.card import RefusedError
-from reslice.agent.hardware.nvml.driver import Driver
+from reslice.agent.hardware.nvml.driver import Driver, loaded_files
 from reslice.agent.hardware.nvml.inventory import Inventory
-from reslice.agent.hardware.nvml.upgrades import loaded_files
 from reslice.agent.hardware.nvml.worker import HUNG_SECONDS
 from reslice.cli.doctor.findings import Severity
 from reslice.cli.doctor.local import examine

@@ -10,24 +10,6 @@ import pynvml
 
 UNSUPPORTED = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
 ABSENT = (*UNSUPPORTED, pynvml.NVML_ERROR_INVALID_ARGUMENT)
-
-
-def unless(errors: tuple[int, ...], query: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError as error:
-        if error.value in errors:
-            return None
-        raise
-
-
-def if_answered(query: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return query(*arguments)
-    except pynvml.NVMLError:
-        return None
-
-
 _CHANGES = {
     "nvmlDeviceSetMigMode": "set_mig_mode",
     "nvmlDeviceCreateGpuInstanceWithPlacement": "create_instance",
@@ -44,6 +26,22 @@ _ROUTINE_ANSWERS = (
     pynvml.NVML_ERROR_TIMEOUT,
 )
 """How a sound driver says no such thing, bring a larger buffer, or no event yet."""
+
+
+def unless(errors: tuple[int, ...], query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in errors:
+            return None
+        raise
+
+
+def if_answered(query: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return query(*arguments)
+    except pynvml.NVMLError:
+        return None
 
 
 class CountedNvml:

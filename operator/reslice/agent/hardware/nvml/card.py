@@ -40,6 +40,8 @@ _MISCOUNTED_FAMILY = "A30"
 """NVML can get its `instanceCount` wrong, so NVIDIA's mig-parted does not trust that either."""
 _NO_DEVICE_THERE = (pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_INVALID_ARGUMENT)
 """Only the first is documented for an empty index, but NVIDIA's go-nvlib allows for both."""
+_SAMPLE_SECONDS = 5
+"""How old a sample of a process's utilisation may be. NVML takes at least one a second."""
 
 
 class RefusedError(Exception):
@@ -314,10 +316,6 @@ def _profile_info(query: Callable[..., Any], *arguments: Any) -> Any:
         if error.value in ABSENT:
             return None
         raise
-
-
-_SAMPLE_SECONDS = 5
-"""How old a sample of a process's utilisation may be. NVML takes at least one a second."""
 
 
 def processes_on(handles: list[Any]) -> tuple[ProcessMemory, ...] | None:

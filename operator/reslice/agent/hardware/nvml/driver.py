@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pynvml
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,7 +16,6 @@ from reslice.agent.hardware import DriverError, LibraryReplacedError
 from reslice.agent.hardware.devices import Job, Reading, Xid
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.links import Paths, link_scores
-from reslice.agent.hardware.nvml.upgrades import Opener
 from reslice.agent.hardware.nvml.worker import HUNG_SECONDS, GpuWorker
 from reslice.agent.hardware.nvml.xids import XidWatch
 from reslice.agent.hardware.selection import EVERY_GPU, Selection
@@ -29,6 +29,11 @@ FIRST_PATIENCE_SECONDS = 3
 POLL_SECONDS = 0.5
 DISPLAY_ADAPTERS = ("DGX Display", "NVIDIA DGX Display")
 """NVML counts the card that drives a DGX Station's monitor. NVIDIA's plugin does not offer it."""
+MISMATCH = (
+    "its library and its kernel module are of different versions, "
+    "as after an upgrade that awaits a reboot"
+)
+_MAPS = Path("/proc/self/maps")
 
 _log = logging.getLogger(__name__)
 
@@ -224,3 +229,43 @@ class Driver:
         self._load()
         self._opener.open()
         self._open = True
+
+
+class Opener:
+    """Calls nvmlInit, and judges whether a restart could cure a mismatch of versions.
+
+    A process cannot swap a library that it has loaded, so after an upgrade the agent must end.
+
+    A host's packages can be newer than its loaded module for weeks. A new agent gets the same
+    error there, and must stay to report it. So a mismatch ends the agent only if something has
+    changed since the library first answered: the answer, or the library's file.
+    """
+
+    def __init__(self) -> None:
+        self._first: tuple[bool, set[str]] | None = None
+
+    def open(self) -> None:
+        """Blocks. Raises LibraryReplacedError if a restart may help, else NVMLError or OSError."""
+        try:
+            nvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+                raise
+            if error.value != pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH:
+                self._first = self._first or (False, set())
+                raise
+            now = True, loaded_files()
+            self._first = self._first or now
+            if now != self._first:
+                raise LibraryReplacedError("the loaded NVML no longer fits its module") from error
+            raise OSError(MISMATCH) from error
+        self._first = False, set()
+
+
+def loaded_files() -> set[str]:
+    """The paths of this process's NVML. The kernel adds "(deleted)" to one that was replaced."""
+    try:
+        lines = _MAPS.read_text(errors="replace").splitlines()
+    except OSError:
+        return set()
+    return {line.split(maxsplit=5)[-1] for line in lines if "/libnvidia-ml.so" in line}

@@ -21,6 +21,10 @@ from reslice.agent.hardware.nvml.calls import ABSENT, nvml, unless
 WAIT_SECONDS = 300
 """A GPU whose registration has failed still works alone, so it is not kept back for ever."""
 _NO_SUCH_QUERY = (*ABSENT, pynvml.NVML_ERROR_ARGUMENT_VERSION_MISMATCH)
+PROC = Path("/proc")
+RESTART_SECONDS = 60
+"""A daemon that restarts within this time takes no share off offer."""
+
 
 _log = logging.getLogger(__name__)
 
@@ -69,11 +73,6 @@ def _cause(info: Any) -> str | None:
     if info.status != pynvml.NVML_SUCCESS:
         return f"the GPU could not join the NVSwitch fabric: {pynvml.NVMLError(info.status)}"
     return None
-
-
-PROC = Path("/proc")
-RESTART_SECONDS = 60
-"""A daemon that restarts within this time takes no share off offer."""
 
 
 class ComputeModeWatch:
