@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from reslice.kube.api import CLAIMS, NODES, PODS, STORAGE_CLASSES
+from reslice.kube.api import BUDGETS, CLAIMS, NODES, PODS, POLICIES, STORAGE_CLASSES
 from reslice.kube.lease import LEASES
 from reslice.kube.timing import STALL_SECONDS
 from reslice.model.faults import FAULTS, Fault
@@ -13,7 +13,7 @@ from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
 from reslice.planning.plan import plan
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster, Replica
-from tests.support.builders import pod
+from tests.support.builders import pod, policy
 from tests.support.storage import claim, mounting, storage_class
 
 
@@ -258,3 +258,15 @@ async def test_a_snapshot_follows_each_pod_and_keeps_what_is_untouched(monkeypat
     cluster.delete("pods", "a", force=True)
     cluster.put(PODS, pod("d", nodeName="n2"))
     assert await names() == {"n2": "bcd", None: ""}
+
+
+@pytest.mark.parametrize("eviction", ["Never", "Preempt"])
+@in_virtual_time
+async def test_budgets_are_read_only_for_evictions_and_no_carve_needs_them(eviction):
+    cluster = Cluster("n1")
+    cluster.put(POLICIES, policy(eviction=eviction))
+    cluster.meddle = lambda request: 403 if request.path == BUDGETS else None
+    cluster.put(PODS, pod("train", LARGE))
+    await cluster.start()
+    assert cluster.reserved("train") == ["n1"]
+    assert any(request.path == BUDGETS for request in cluster.requests) == (eviction != "Never")

@@ -124,6 +124,25 @@ def test_a_budget_that_opens_lets_the_set_go():
         assert evicted(world) == victims
 
 
+def test_a_planner_that_may_not_read_budgets_carves_and_evicts_nothing():
+    with installed([""]) as world:
+        answer = world.api.answer
+
+        def with_old_rights(method, path, *rest):
+            if BUDGETS in path:
+                raise ApiError(403, "forbidden")
+            return answer(method, path, *rest)
+
+        world.api.answer = with_old_rights
+        _, large = fragmented(world)
+
+        world.run(20)
+
+        world.running(SMALL)
+        assert not any(map(is_eviction, world.writes))
+        assert any("cannot read PodDisruptionBudgets" in m for m in world.events(large).values())
+
+
 def test_the_slice_of_a_victim_of_the_same_profile_goes_to_the_pod():
     with installed([""]) as world:
         world.running(LARGE)

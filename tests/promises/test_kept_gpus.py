@@ -3,7 +3,6 @@
 import pynvml
 import pytest
 
-from reslice.agent.handlers import AgentOptions
 from reslice.agent.hardware.nvml import readiness
 from reslice.agent.hardware.selection import EVERY_GPU, Selection
 from reslice.model.hardware import decode_hardware

@@ -50,9 +50,11 @@ class Cluster:
         self._claims = Informer(api, CLAIMS, parse_claim, on_change)
         self._volumes = Informer(api, VOLUMES, parse_volume, on_change)
         self._classes = Informer(api, STORAGE_CLASSES, parse_storage_class, on_change)
-        self._budgets = Informer(api, BUDGETS, parse_budget, on_change)
         storage = self._claims, self._volumes, self._classes
-        self._informers = self.nodes, self.pods, self._namespaces, *storage, self._budgets
+        self._informers = self.nodes, self.pods, self._namespaces, *storage
+        self._budgets = Informer(api, BUDGETS, parse_budget, on_change)
+        """No plan waits for them: a cluster that evicts nothing may withhold the right to list."""
+        self._may_evict = asyncio.Event()
         self._pod_index = PodIndex()
         self._new_errors: dict[str, dict[str, None]] = {}
 
@@ -60,6 +62,8 @@ class Cluster:
         async with asyncio.TaskGroup() as tasks:
             for informer in self._informers:
                 tasks.create_task(informer.run())
+            await self._may_evict.wait()
+            await self._budgets.run()
 
     @property
     def synced(self) -> bool:
@@ -80,8 +84,8 @@ class Cluster:
                 else node
                 for node in nodes
             )
-        # Budgets change with every rollout, and that should cost no plan where nothing is evicted.
-        may_evict = any(policy.spec.eviction != EvictionMode.NEVER for policy in policies)
+        if any(policy.spec.eviction != EvictionMode.NEVER for policy in policies):
+            self._may_evict.set()
         return Snapshot(
             now=time.time(),
             nodes=nodes,
@@ -93,7 +97,7 @@ class Cluster:
             volumes=self._volumes.values(),
             storage_classes=self._classes.values(),
             sharing=settings.sharing.values,
-            budgets=self._budgets.values() if may_evict else (),
+            budgets=self._budgets.values() if self._budgets.synced else None,
         )
 
     def unreadable(self) -> Iterator[tuple[Subject, str]]:
