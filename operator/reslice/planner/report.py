@@ -10,6 +10,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -103,8 +104,24 @@ def _about_nodes(decision: Decision) -> object:
     return decision.snapshot.nodes, decision.plan.problems, decision.plan.rehearsed
 
 
-def _pause_after(seconds: float) -> float:
-    return min(seconds / BACKGROUND_SHARE - seconds, LONGEST_PAUSE_SECONDS)
+class _Pace:
+    """Keeps a job to its share of the time."""
+
+    def __init__(self) -> None:
+        self.not_before = 0.0
+        self._seconds = 0.0
+
+    async def wait(self) -> None:
+        """A costly job also gives a head start to the Event of the pod that has caused it."""
+        await asyncio.sleep(max(self.not_before - time.monotonic(), min(self._seconds, 1)))
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self._seconds = time.monotonic() - began
+        pause = min(self._seconds / BACKGROUND_SHARE - self._seconds, LONGEST_PAUSE_SECONDS)
+        self.not_before = time.monotonic() + pause
 
 
 class PodEvents:
@@ -155,18 +172,18 @@ class PodEvents:
         self._has_new_plan.set()
 
     async def _keep_telling(self) -> None:
-        reword_at = 0.0
+        pace = _Pace()
         while True:
             await self._recorder.caught_up.wait()
             self._has_work.clear()
-            due = max(self._to_reword[0][0], reword_at) if self._to_reword else math.inf
+            due = max(self._to_reword[0][0], pace.not_before) if self._to_reword else math.inf
             if urgent := self._changed_pods or self._changed_reasons:
                 await self._word([urgent.popitem()[0] for _ in range(min(len(urgent), BATCH))])
-            elif due <= (began := time.monotonic()):
-                await self._word(list(self._take_due()))
-                reword_at = time.monotonic() + _pause_after(time.monotonic() - began)
+            elif due <= time.monotonic():
+                with pace.timed():
+                    await self._word(list(self._take_due()))
             elif self._to_reword:
-                await sleep_until_set(self._has_work, due - began)
+                await sleep_until_set(self._has_work, due - time.monotonic())
             else:
                 await self._has_work.wait()
 
@@ -188,26 +205,28 @@ class PodEvents:
             self._has_new_plan.set()
 
     async def _keep_scanning(self) -> None:
-        pause = 0.0
+        pace = _Pace()
         while await self._has_new_plan.wait():
-            await asyncio.sleep(pause)  # Before the scan, so that it serves a whole burst of plans.
+            await pace.wait()
             self._has_new_plan.clear()
-            assert self._latest
-            began, used, pods = time.monotonic(), self._latest, list(self._pods.values())
-            reasons = await self._ask(used.reason_of, pods)
-            waiting: Counter[str] = Counter()
-            for pod, reason in zip(reversed(pods), reversed(reasons), strict=True):
-                if reason and not used.places(pod):
-                    waiting[reason] += 1
-                if reason != self._told.get(pod.uid):
-                    self._changed_reasons[pod.uid] = None
-                elif reason and pod.uid not in self._in_heap:
-                    self._in_heap.add(pod.uid)
-                    pause_ends = self._recorder.pause_ends(subject_of(pod))
-                    heapq.heappush(self._to_reword, (pause_ends, pod.uid))
-            self._on_scan(waiting)
+            with pace.timed():
+                await self._scan()
             self._has_work.set()
-            pause = _pause_after(time.monotonic() - began)
+
+    async def _scan(self) -> None:
+        assert self._latest
+        used, pods = self._latest, list(reversed(self._pods.values()))
+        waiting: Counter[str] = Counter()
+        for pod, reason in zip(pods, await self._ask(used.reason_of, pods), strict=True):
+            if reason and not used.places(pod):
+                waiting[reason] += 1
+            if reason != self._told.get(pod.uid):
+                self._changed_reasons[pod.uid] = None
+            elif reason and pod.uid not in self._in_heap:
+                self._in_heap.add(pod.uid)
+                pause_ends = self._recorder.pause_ends(subject_of(pod))
+                heapq.heappush(self._to_reword, (pause_ends, pod.uid))
+        self._on_scan(waiting)
 
     async def _ask(self, question: Callable[[Pod], _T], pods: Iterable[Pod]) -> list[_T]:
         """Asks about each pod in a thread, in short turns. Two questions never run at once."""
@@ -252,6 +271,7 @@ class Statuses:
         self._reread_settings = reread_settings
         self._recorder = EventRecorder(api)
         self._partitioning, self._sharing = PolicyReview(), SharingReview()
+        self._pace = _Pace()
         self._inputs: _StatusInputs | None = None
         self._changed = asyncio.Event()
 
@@ -265,6 +285,7 @@ class Statuses:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._recorder.run())
             while await self._changed.wait():
+                await self._pace.wait()
                 self._changed.clear()
                 if not self._inputs or await self._write(self._inputs):
                     retry.reset()
@@ -275,18 +296,15 @@ class Statuses:
 
     async def _write(self, inputs: _StatusInputs) -> bool:
         """Returns whether every status is written."""
-        began = time.monotonic()
         try:
-            geometry, writes = await in_thread(partial(self._outdated, inputs))
+            with self._pace.timed():
+                geometry, writes = await in_thread(partial(self._outdated, inputs))
         except Exception:
             _log.exception("Cannot work out the policies' statuses")
             return False
-        pause = _pause_after(time.monotonic() - began)
         configmap = inputs.settings.geometries.configmap
         self._recorder.record([notices.of_geometry(configmap, geometry)] if configmap else [])
-        unwritten = await self._writer.write(writes)
-        await asyncio.sleep(pause)
-        return not unwritten
+        return not await self._writer.write(writes)
 
     def _outdated(self, inputs: _StatusInputs) -> tuple[Condition, dict[str, Write]]:
         """The state of the geometry table, and a write for each status that differs."""
