@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from reslice.model import limits
+import msgspec
+
+from reslice.model import limits, pod_object
+from reslice.model.pod_object import PodSpec
 from reslice.model.records import Json
 from reslice.model.selectors import (
     NOBODY,
@@ -74,22 +77,19 @@ _UNCONSTRAINED = Constraints()
 
 
 def parse_constraints(spec: Json, namespace: str, labels: Mapping[str, str]) -> Constraints:
+    return constraints_of(msgspec.convert(spec, PodSpec), namespace, labels)
+
+
+def constraints_of(spec: PodSpec, namespace: str, labels: Mapping[str, str]) -> Constraints:
     """Equal constraints are usually one object."""
-    ports = _host_ports(spec)
-    selector, tolerations = spec.get("nodeSelector"), spec.get("tolerations")
-    affinity, spread = spec.get("affinity"), spec.get("topologySpreadConstraints")
-    if not (tolerations or selector or affinity or spread or ports):
+    ports, spread = _host_ports(spec), spec.topology_spread_constraints
+    if not (spec.tolerations or spec.node_selector or spec.affinity or spread or ports):
         return _UNCONSTRAINED
-    affinity = affinity or {}
+    affinity = spec.affinity or {}
     return _within_limits(
-        selector_from(selector) if selector else (),
+        selector_from(spec.node_selector) if spec.node_selector else (),
         node_terms((affinity.get("nodeAffinity") or {}).get(REQUIRED)),
-        tuple(
-            [
-                _toleration(t.get("key"), t.get("operator"), t.get("value"), t.get("effect"))
-                for t in tolerations or ()
-            ]
-        ),
+        _tolerations(spec.tolerations or ()),
         ports,
         _pod_terms(affinity.get("podAffinity"), namespace, labels),
         _pod_terms(affinity.get("podAntiAffinity"), namespace, labels),
@@ -131,20 +131,22 @@ def _excess_of(selectors: Iterable[Selector], terms: Iterable[PodTerm | Spread])
 
 
 @lru_cache(maxsize=1024)
-def _toleration(*fields: object) -> Toleration:
-    return Toleration(*(str(value or "") for value in fields))
+def _tolerations(stated: tuple[pod_object.Toleration, ...]) -> tuple[Toleration, ...]:
+    return tuple(
+        Toleration(t.key or "", t.operator or "", str(t.value or ""), t.effect or "")
+        for t in stated
+    )
 
 
-def _host_ports(spec: Json) -> tuple[HostPort, ...]:
-    lasting = spec.get("containers") or ()
-    if init := spec.get("initContainers"):
-        lasting = [*lasting, *(c for c in init if c.get("restartPolicy") == "Always")]
+def _host_ports(spec: PodSpec) -> tuple[HostPort, ...]:
+    lasting = spec.containers or []
+    if spec.init_containers:
+        lasting = lasting + [c for c in spec.init_containers if c.restart_policy == "Always"]
     ports = []
     for container in lasting:
-        for port in container.get("ports") or ():
-            if number := port.get("containerPort" if spec.get("hostNetwork") else "hostPort"):
-                protocol, address = port.get("protocol") or "TCP", port.get("hostIP") or ANY_ADDRESS
-                ports.append(HostPort(int(number), protocol, address))
+        for port in container.ports or ():
+            if number := port.container_port if spec.host_network else port.host_port:
+                ports.append(HostPort(number, port.protocol or "TCP", port.host_ip or ANY_ADDRESS))
     return tuple(ports)
 
 

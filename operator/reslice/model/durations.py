@@ -22,12 +22,9 @@ def parse_duration(text: object) -> float | None:
     return _seconds(text.strip().lower()) if isinstance(text, str) and len(text) <= 64 else None
 
 
-def seconds_of(timestamp: object) -> float:
-    """Seconds since the epoch, or 0 for no timestamp. One without a zone is in UTC.
-
-    It may be a datetime, which is what YAML makes of an unquoted timestamp.
-    """
+def seconds_of(timestamp: datetime | str | None) -> float:
+    """Seconds since the epoch, or 0 for no timestamp. One without a zone is in UTC."""
     if not timestamp:
         return 0.0
-    moment = datetime.fromisoformat(str(timestamp))
+    moment = datetime.fromisoformat(timestamp) if isinstance(timestamp, str) else timestamp
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

@@ -6,10 +6,12 @@ from dataclasses import field
 from enum import IntEnum
 from functools import lru_cache
 
+import msgspec
 from pydantic import Field
 
+from reslice.model import pod_object
 from reslice.model.assignments import Assignment, decode_assignment
-from reslice.model.constraints import Constraints, parse_constraints
+from reslice.model.constraints import Constraints, constraints_of
 from reslice.model.durations import parse_duration, seconds_of
 from reslice.model.limits import MAX_CLAIMS, MAX_NOMINATION, MAX_RESOURCES, first_excess
 from reslice.model.names import (
@@ -24,12 +26,13 @@ from reslice.model.names import (
     REQUEST_ANNOTATION,
     SCHEDULER_NAMES,
 )
+from reslice.model.pod_object import Metadata, PodObject, PodSpec, PodStatus, Quantities
 from reslice.model.profiles import WHOLE_GPU, WHOLE_PROFILE, profile_of
 from reslice.model.quantities import add_amounts, amounts
 from reslice.model.records import Json, Record, frozen_for_mypy
 from reslice.model.requests import MemoryRequest, decode_request
 from reslice.model.resizes import as_counted
-from reslice.model.selectors import labels_of
+from reslice.model.text import quoted
 
 
 class Nomination(Record):
@@ -115,49 +118,56 @@ class Pod:
         return self.nominated_node is not None and self.nominated_node == self.nomination.node
 
 
-def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> Pod:
-    """Read a pod as served, or as typed by hand, without all that the API server fills in.
+_NO_STATUS = PodStatus()
+_OUR_GATE = pod_object.SchedulingGate(GATE)
 
-    Most pods of a cluster lack most fields, so a helper runs only if its field is there.
-    """
-    metadata, spec, status = raw["metadata"], raw["spec"], raw.get("status") or {}
-    namespace, name = metadata.get("namespace") or "default", metadata["name"]
-    labels, notes = labels_of(metadata), metadata.get("annotations") or {}
+
+def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> Pod:
+    """Read a pod as served, or as typed by hand, without all that the API server fills in."""
+    return pod_of(msgspec.convert(raw, PodObject), scheduler_names)
+
+
+def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) -> Pod:
+    """Most pods of a cluster lack most fields, so a helper runs only if its field is there."""
+    metadata, spec, status = raw.metadata, raw.spec, raw.status or _NO_STATUS
+    namespace, name = metadata.namespace or "default", metadata.name
+    labels = {key: str(value) for key, value in metadata.labels.items()} if metadata.labels else {}
+    notes = metadata.annotations or {}
     requests, slices, has_devices = _shared_requests(
-        tuple(effective_request(as_counted(spec, status)).items())
+        tuple(_total_request(as_counted(spec, status)).items())
     )
-    constraints = parse_constraints(spec, namespace, labels)
-    claims, ephemeral_claims = _claims(name, spec) if "volumes" in spec else ((), ())
+    constraints = constraints_of(spec, namespace, labels)
+    claims, ephemeral_claims = _claims(name, spec.volumes) if spec.volumes else ((), ())
     over_limit = constraints.over_limit
     if len(requests) > MAX_RESOURCES or claims:
         over_limit = over_limit or first_excess(
             (len(requests) - 1, MAX_RESOURCES, "resources"),  # Without `pods`.
             (len(claims), MAX_CLAIMS, "volume claims"),
         )
-    gates = spec.get("schedulingGates") or ()
-    has_our_gate = bool(gates) and {"name": GATE} in gates
+    gates = spec.scheduling_gates or ()
+    has_our_gate = _OUR_GATE in gates
     memory_request = _memory_request(notes, requests) if REQUEST_ANNOTATION in notes else None
-    deleted = metadata.get("deletionTimestamp")
+    deleted = metadata.deletion_timestamp
     return Pod(
         namespace=namespace,
         name=name,
-        uid=metadata.get("uid") or f"{namespace}/{name}",
-        created=seconds_of(metadata.get("creationTimestamp")),
-        priority=spec.get("priority") or 0,
+        uid=metadata.uid or f"{namespace}/{name}",
+        created=seconds_of(metadata.creation_timestamp),
+        priority=spec.priority or 0,
         requests=requests,
         slices=slices,
         constraints=constraints,
-        node=spec.get("nodeName") or None,
-        nominated_node=status.get("nominatedNodeName") or None,
+        node=spec.node_name or None,
+        nominated_node=status.nominated_node_name or None,
         nomination=_nomination(notes) if NOMINATION_ANNOTATION in notes else _NEVER_NOMINATED,
         has_other_gate=len(gates) > has_our_gate,
-        terminating=bool(deleted),
-        finished=status.get("phase") in ("Succeeded", "Failed"),
-        admitted="startTime" in status,
-        unschedulable=_is_unschedulable(status),
+        terminating=deleted is not None,
+        finished=status.phase in ("Succeeded", "Failed"),
+        admitted=status.start_time is not None,
+        unschedulable=_is_unschedulable(status.conditions) if status.conditions else False,
         # The namespace matters: any user can put the label on a pod.
         placeholder=namespace == NAMESPACE and PLACEHOLDER_LABEL in labels,
-        version=metadata.get("resourceVersion", ""),
+        version=metadata.resource_version or "",
         labels=labels,
         claims=claims,
         ephemeral_claims=ephemeral_claims,
@@ -165,10 +175,10 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
         memory_request=memory_request,
         assignment=decode_assignment(notes.get(ASSIGNMENT_ANNOTATION)) if memory_request else None,
         duration=_duration(notes, spec) if slices else None,
-        started=(seconds_of(status.get("startTime")) or None) if has_devices else None,
-        has_own_scheduler="schedulerName" in spec and has_own_scheduler(spec, scheduler_names),
+        started=(seconds_of(status.start_time) or None) if has_devices else None,
+        has_own_scheduler=_is_other_scheduler(spec.scheduler_name, scheduler_names),
         tenure=_tenure(metadata, notes, spec, over_limit) if slices else Tenure.FIXED,
-        may_preempt=spec.get("preemptionPolicy") != "Never",
+        may_preempt=spec.preemption_policy != "Never",
         leaves_at=seconds_of(deleted) if deleted else 0,
         over_limit=over_limit,
     )
@@ -176,40 +186,45 @@ def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> P
 
 def has_own_scheduler(spec: Json, scheduler_names: Container[str]) -> bool:
     """Whether another scheduler than kube-scheduler, which has these names, binds the pod."""
-    name = spec.get("schedulerName") or DEFAULT_SCHEDULER
-    return name != DEFAULT_SCHEDULER and name not in scheduler_names
+    return _is_other_scheduler(spec.get("schedulerName"), scheduler_names)
+
+
+def _is_other_scheduler(name: str | None, scheduler_names: Container[str]) -> bool:
+    return name not in (None, "", DEFAULT_SCHEDULER) and name not in scheduler_names
 
 
 def effective_request(spec: Json) -> dict[str, int]:
-    """The most that a pod needs at once.
+    """The most that a pod needs at once, of each resource that it needs at all."""
+    total = _total_request(msgspec.convert(spec, PodSpec))
+    return {name: count for name, count in total.items() if count > 0}
 
-    Init containers run one at a time, each beside the sidecars that are listed before it.
-    """
+
+def _total_request(spec: PodSpec) -> dict[str, int]:
+    """Init containers run one at a time, each beside the sidecars that are listed before it."""
     total: dict[str, int] = {}
     peaks = []
-    for container in spec.get("initContainers") or ():
-        if container.get("restartPolicy") == "Always":
+    for container in spec.init_containers or ():
+        if container.restart_policy == "Always":
             add_amounts(total, _quantities(container))
         else:
             # Not a copy of the total: both it and the init containers can be thousands.
             own = amounts(_quantities(container))
             peaks += [(name, total.get(name, 0) + more) for name, more in own.items()]
-    for container in spec.get("containers") or ():
+    for container in spec.containers or ():
         add_amounts(total, _quantities(container))
     for name, peak in peaks:
         total[name] = max(total.get(name, 0), peak)
-    if pod_level := spec.get("resources"):
-        total |= amounts(pod_level.get("requests"))
-    if overhead := spec.get("overhead"):
-        add_amounts(total, overhead)
-    if total and min(total.values()) <= 0:
-        return {name: count for name, count in total.items() if count > 0}
+    if spec.resources:
+        total |= amounts(spec.resources.requests)
+    if spec.overhead:
+        add_amounts(total, spec.overhead)
     return total
 
 
-def _quantities(container: Json) -> Json:
-    resources = container.get("resources") or {}
-    limits, requests = resources.get("limits"), resources.get("requests")
+def _quantities(container: pod_object.Container) -> Quantities:
+    if not container.resources:
+        return {}
+    limits, requests = container.resources.limits, container.resources.requests
     return limits | requests if limits and requests else limits or requests or {}
 
 
@@ -218,12 +233,16 @@ def _shared_requests(
     request: tuple[tuple[str, int], ...],
 ) -> tuple[Mapping[str, int], Mapping[str, int], bool]:
     """`Pod.requests`, `Pod.slices`, and whether any resource is an extended one."""
-    requests, slices, has_devices = dict(sorted(request)), {}, False
-    for name in requests:
-        if "/" in name:
+    requests, slices, has_devices = {}, {}, False
+    for name, count in sorted(request):
+        if count < 0:
+            raise ValueError(f"its request for {quoted(name)} is negative")
+        if count:
+            requests[name] = count
+        if count and "/" in name:
             has_devices = True
             if (profile := profile_of(name)) is not None:
-                slices[profile] = requests[name]
+                slices[profile] = count
     if WHOLE_GPU in requests:
         slices[WHOLE_PROFILE] = requests[WHOLE_GPU]
     requests["pods"] = 1
@@ -235,43 +254,47 @@ def _memory_request(notes: Mapping[str, str], requests: Mapping[str, int]) -> Me
     return noted if noted and noted.is_true_to(requests) else None
 
 
-def _duration(notes: Mapping[str, str], spec: Json) -> float | None:
+def _duration(notes: Mapping[str, str], spec: PodSpec) -> float | None:
     """No pod outlives its deadline, whatever its hint says."""
     hint = parse_duration(notes[DURATION_ANNOTATION]) if DURATION_ANNOTATION in notes else None
-    deadline = spec.get("activeDeadlineSeconds")
+    deadline = spec.active_deadline_seconds
     return min(float(deadline), hint or math.inf) if deadline else hint
 
 
-def _tenure(metadata: Json, notes: Mapping[str, str], spec: Json, over_limit: str | None) -> Tenure:
+def _tenure(
+    metadata: Metadata, notes: Mapping[str, str], spec: PodSpec, over_limit: str | None
+) -> Tenure:
     """A pod is movable only if its replacement would start, and would be given a place.
 
     An eviction fails a pod that runs to completion, and its Job may have no retry left.
     """
     controller = None
-    for owner in metadata.get("ownerReferences") or ():
-        controller = owner.get("kind") if owner.get("controller") else controller
+    for owner in metadata.owner_references or ():
+        controller = owner.kind if owner.controller else controller
     if controller in ("DaemonSet", "Node") or "kubernetes.io/config.mirror" in notes:
         return Tenure.FIXED
     if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job") or over_limit:
         return Tenure.EVICTABLE
-    return Tenure.MOVABLE if spec.get("restartPolicy", "Always") == "Always" else Tenure.EVICTABLE
+    return Tenure.MOVABLE if spec.restart_policy in (None, "Always") else Tenure.EVICTABLE
 
 
-def _is_unschedulable(status: Json) -> bool:
-    for condition in status.get("conditions") or ():
-        if condition["type"] == "PodScheduled":
-            return bool(condition.get("reason") == "Unschedulable")
+def _is_unschedulable(conditions: list[pod_object.Condition]) -> bool:
+    for condition in conditions:
+        if condition.type == "PodScheduled":
+            return condition.reason == "Unschedulable"
     return False
 
 
-def _claims(pod_name: str, spec: Json) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _claims(
+    pod_name: str, volumes: list[pod_object.Volume]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The names of all of a pod's claims, and of those of its ephemeral volumes."""
     names, ephemeral = [], []
-    for volume in spec["volumes"] or ():
-        if source := volume.get("persistentVolumeClaim"):
-            names.append(str(source["claimName"]))
-        elif "ephemeral" in volume:
-            ephemeral.append(f"{pod_name}-{volume['name']}")
+    for volume in volumes:
+        if volume.persistent_volume_claim:
+            names.append(volume.persistent_volume_claim.claim_name)
+        elif volume.ephemeral is not None:
+            ephemeral.append(f"{pod_name}-{volume.name}")
     return (*names, *ephemeral), tuple(ephemeral)
 
 

@@ -66,6 +66,7 @@ def resource_of(kind: str) -> str:
     return WHOLE_GPU if kind == WHOLE_PROFILE else kind
 
 
+@lru_cache(maxsize=1024)
 def profile_of(resource: str) -> str | None:
     """The profile that a resource name asks for, which need not exist. None if it is not MIG."""
     if not resource.startswith(MIG_PREFIX) or resource == MIG_PREFIX + WHOLE_PROFILE:

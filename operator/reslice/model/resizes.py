@@ -6,46 +6,65 @@ the three amounts counts. A request that the kubelet has found infeasible does n
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
+from reslice.model.pod_object import (
+    Container,
+    ContainerStatus,
+    PodSpec,
+    PodStatus,
+    Quantities,
+    Resources,
+)
 from reslice.model.quantities import amounts
-from reslice.model.records import Json
 
 _UNITS = {"cpu": "m", "memory": ""}
 """The resources that can be resized, each with the suffix of its amounts."""
-_STATUSES = (("containers", "containerStatuses"), ("initContainers", "initContainerStatuses"))
 
 
-def as_counted(spec: Json, status: Json) -> Json:
+def as_counted(spec: PodSpec, status: PodStatus) -> PodSpec:
     """The pod's spec, with each request for CPU and memory as the scheduler counts it."""
-    for kind, key in _STATUSES:
-        if reports := status.get(key):
-            by_name = {report.get("name"): report for report in reports if "resources" in report}
-            counted = [_container(c, kind, by_name, status) for c in spec.get(kind) or ()]
-            spec = spec | {kind: counted}
-    if "resources" in status and (asked := (spec.get("resources") or {}).get("requests")):
+    if reports := status.container_statuses:
+        by_name = {report.name: report for report in reports}
+        counted = [_container(c, by_name, status) for c in spec.containers or ()]
+        spec = replace(spec, containers=counted)
+    if reports := status.init_container_statuses:
+        by_name = {report.name: report for report in reports}
+        counted = [
+            _container(c, by_name, status) if c.restart_policy == "Always" else c
+            for c in spec.init_containers or ()
+        ]
+        spec = replace(spec, init_containers=counted)
+    if status.resources and spec.resources and (asked := spec.resources.requests):
         # The pod's own status includes the overhead, which is added again later.
-        larger = _requests(asked, status, status, amounts(spec.get("overhead")))
-        spec = spec | {"resources": {"requests": {name: larger[name] for name in asked}}}
+        larger = _requests(asked, status, status, amounts(spec.overhead))
+        spec = replace(spec, resources=Resources(requests={name: larger[name] for name in asked}))
     return spec
 
 
-def _container(container: Json, kind: str, reports: Mapping[str, Json], status: Json) -> Json:
-    report = reports.get(str(container.get("name")))
-    if not report or (kind == "initContainers" and container.get("restartPolicy") != "Always"):
+def _container(
+    container: Container, reports: Mapping[str | None, ContainerStatus], status: PodStatus
+) -> Container:
+    report = reports.get(container.name)
+    if not (report and report.resources):
         return container
-    resources = container.get("resources") or {}
-    asked = resources.get("requests")
-    if asked == report["resources"].get("requests") == report.get("allocatedResources", asked):
+    resources = container.resources or Resources()
+    asked = resources.requests
+    if asked == report.resources.requests and report.allocated_resources in (None, asked):
         return container
-    asked = (resources.get("limits") or {}) | (asked or {})
-    return container | {"resources": {"requests": _requests(asked, report, status, {})}}
+    asked = (resources.limits or {}) | (asked or {})
+    return replace(container, resources=Resources(requests=_requests(asked, report, status, {})))
 
 
-def _requests(asked: Json, report: Json, status: Json, overhead: Mapping[str, int]) -> Json:
+def _requests(
+    asked: Quantities,
+    report: ContainerStatus | PodStatus,
+    status: PodStatus,
+    overhead: Mapping[str, int],
+) -> Quantities:
     """`report` is the status of the container, or of the pod, whose requests are `asked`."""
-    granted = [
-        amounts(report["resources"].get("requests")),
-        amounts(report.get("allocatedResources")),
-    ]
+    applied = report.resources.requests if report.resources else None
+    granted = [amounts(applied), amounts(report.allocated_resources)]
     wanted, counted = {} if _is_infeasible(status) else amounts(asked), dict(asked)
     for name, unit in _UNITS.items():
         held = max(each.get(name, 0) for each in granted) - overhead.get(name, 0)
@@ -53,8 +72,8 @@ def _requests(asked: Json, report: Json, status: Json, overhead: Mapping[str, in
     return counted
 
 
-def _is_infeasible(status: Json) -> bool:
-    for condition in status.get("conditions") or ():
-        if condition["type"] == "PodResizePending":
-            return bool(condition.get("reason") == "Infeasible")
-    return status.get("resize") == "Infeasible"  # Before Kubernetes 1.33.
+def _is_infeasible(status: PodStatus) -> bool:
+    for condition in status.conditions or ():
+        if condition.type == "PodResizePending":
+            return condition.reason == "Infeasible"
+    return status.resize == "Infeasible"  # Before Kubernetes 1.33.

@@ -47,11 +47,11 @@ def selects(selector: Selector, labels: Mapping[str, str]) -> bool:
 
 
 def selector_from(
-    labels: Mapping[str, str] | None = None, expressions: Iterable[Json] | None = None
+    labels: Mapping[str, object] | None = None, expressions: Iterable[Json] | None = None
 ) -> Selector:
-    requirements = []
-    for key, value in sorted(labels.items()) if labels else ():
-        requirements.append(Requirement(key, "In", (str(value),)))
+    requirements = (
+        [Requirement(k, "In", (str(labels[k]),)) for k in sorted(labels)] if labels else []
+    )
     for expression in expressions or ():
         values = tuple(map(str, expression.get("values") or ()))
         requirements.append(Requirement(expression["key"], expression["operator"], values))

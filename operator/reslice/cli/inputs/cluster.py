@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from reslice.cli.inputs.admission import admission
@@ -70,7 +71,7 @@ def _saved(files: Sequence[Path], pod_name: str | None) -> Inventory:
     for path in files_in(files):
         with opened(path) as text:
             source = name_of(path)
-            for raw in objects_in(text):
+            for raw in objects_in(text, partial(inventory.add_stored_pod, source=source)):
                 inventory.add(raw, source)
     return inventory
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from reslice.cli.errors import InputError
-from reslice.cli.inputs.parsers import JsonParser, YamlParser, with_kind
+from reslice.cli.inputs.parsers import JsonParser, Taker, YamlParser, with_kind
 from reslice.model.records import Json
 from reslice.model.tables import files_of
 from reslice.model.text import listed, quoted
@@ -62,12 +62,14 @@ def texts_in(configmap: Json) -> dict[str, str]:
     }
 
 
-def objects_in(text: TextIO) -> Iterator[Json]:
-    """Every object, each with its `kind`."""
+def objects_in(text: TextIO, take: Taker | None = None) -> Iterator[Json]:
+    """Every object, each with its `kind`, but for the items of a JSON List that `take` accepts."""
     start = text.read(4096)
     if _PRINTED_FOR_PEOPLE.match(start):
         raise InputError(f"this is a table or a description that kubectl printed; {_SAVE}")
-    parser = JsonParser(start, text) if _JSON.match(start) else YamlParser(start + text.read())
+    parser = (
+        JsonParser(start, text, take) if _JSON.match(start) else YamlParser(start + text.read())
+    )
     empty = True
     for document in parser:
         if document is None:

@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import msgspec
+
 from reslice.cli.errors import InputError
 from reslice.cli.inputs import validation
 from reslice.cli.inputs.validation import checked, unknown_fields
 from reslice.model.budgets import BUDGET_KIND, parse_budget
+from reslice.model.constraints import Constraints
 from reslice.model.durations import seconds_of
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
 from reslice.model.nodes import parse_node
-from reslice.model.pods import Pod, parse_pod
+from reslice.model.pod_object import PodObject
+from reslice.model.pods import Pod, parse_pod, pod_of
 from reslice.model.policies import PolicySpec, parse_policy
 from reslice.model.records import Json, Record, cause_of
 from reslice.model.requests import OWN_PREFIX, VOLCANO_PREFIX
@@ -28,6 +32,7 @@ UNDATED = "1970-01-01T00:00:00Z"
 
 _SPECS: dict[str, type[Record]] = {POLICY_KIND: PolicySpec, SHARING_KIND: SharingSpec}
 _GPU_PREFIXES = ("nvidia.com/", OWN_PREFIX, VOLCANO_PREFIX)
+_POD_DECODER = msgspec.json.Decoder(PodObject)
 _WORKLOADS = ("CronJob", "DaemonSet", "Deployment", "Job", "ReplicaSet", "StatefulSet")
 
 
@@ -86,6 +91,9 @@ class Inventory:
         self._sources: dict[str, dict[str, str]] = {kind.name: {} for kind in KINDS.values()}
         self._uids: set[str] = set()
         self._times = {UNDATED}
+        self._newest = 0.0
+        self._valid: set[tuple[Constraints, str | None]] = set()
+        """The constraints and preemption policies that `validation` has passed."""
 
     def add(self, raw: Json, source: str) -> None:
         """Take in one object of any kind. `source` names its file."""
@@ -97,6 +105,24 @@ class Inventory:
                 self._add(kind, checked(kind.schema, raw), source)
             except ValueError as error:
                 raise InputError(f"{kind.name} {_name_in(raw)}: {cause_of(error)}") from None
+
+    def add_stored_pod(self, text: msgspec.Raw, source: str) -> bool:
+        """Take in a pod's JSON if it is as the API server stores it. Otherwise, call `add`.
+
+        Nearly all objects of a saved cluster are such pods, and need no completing. Decoding
+        checks their types, and the rest of the check is done once for all that are alike.
+        """
+        try:
+            raw = _POD_DECODER.decode(text)
+            pod = pod_of(raw)
+            if not self._is_as_stored(raw, pod) or pod.name == self._pod_name:
+                return False
+            self._note_pod(raw, pod)
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+            return False  # An affinity can hold anything here. `add` says what is wrong.
+        self._uids.add(pod.uid)
+        self.values["Pod"][pod.key], self._sources["Pod"][pod.key] = pod, source
+        return True
 
     def adopt(self, kind: str, values: Iterable[Any]) -> None:
         """Take in all objects of a kind, which its `parse` has already read."""
@@ -114,7 +140,7 @@ class Inventory:
 
     def newest_time(self) -> float:
         """The latest time in any object, but `deletionTimestamp`, which lies in the future."""
-        return max(map(seconds_of, self._times))
+        return max(self._newest, *map(seconds_of, self._times))
 
     def note_forbidden(self, path: str) -> None:
         self.warnings.append(f"You may not read {path}, so the planner may decide otherwise.")
@@ -139,7 +165,7 @@ class Inventory:
         key, sources = self._complete_metadata(kind, raw["metadata"]), self._sources[kind.name]
         if key in sources:
             raise ValueError(f"it appears twice, first in {sources[key]}")
-        if kind.name in ("Pod", "Node") and "status" in raw:
+        if kind.name == "Node" and "status" in raw:
             for condition in raw["status"].get("conditions", ()):
                 self._times.add(condition.get("lastHeartbeatTime", UNDATED))
                 self._times.add(condition.get("lastTransitionTime", UNDATED))
@@ -151,20 +177,40 @@ class Inventory:
 
     def _parse_pod(self, key: str, raw: Json) -> Pod:
         spec, status = raw["spec"], raw.setdefault("status", {})
-        if "startTime" in status:
-            self._times.add(status["startTime"])
         # Only a pod that says it is Pending may still be waiting for the kubelet.
-        elif spec.get("nodeName") and status.get("phase") != "Pending":
-            status["startTime"] = raw["metadata"]["creationTimestamp"]
-        pod = parse_pod(raw)
-        if "priority" not in spec and (pod.slices or pod.is_pending):
-            self.class_names[key] = spec.get("priorityClassName", "")
+        if spec.get("nodeName") and status.get("phase") != "Pending":
+            status.setdefault("startTime", raw["metadata"]["creationTimestamp"])
+        typed = msgspec.convert(raw, PodObject)
+        pod = pod_of(typed)
+        self._note_pod(typed, pod)
+        self._valid.add((pod.constraints, typed.spec.preemption_policy))
         if pod.name == self._pod_name:
             self.statuses[key] = status
         # A pod with a UID of its own has been stored, and the webhook will not see it again.
         if pod.uid == key and untranslated(pod) and not pod.has_own_scheduler:
             self.unadmitted[key] = raw
         return pod
+
+    def _is_as_stored(self, raw: PodObject, pod: Pod) -> bool:
+        is_complete = raw.spec.containers and raw.status and pod.created and pod.uid != pod.key
+        return bool(
+            (raw.kind, raw.api_version) == ("Pod", "v1")
+            and is_complete
+            and (pod.admitted or not pod.node)
+            and len(pod.name.split()) == 1
+            and (pod.constraints, raw.spec.preemption_policy) in self._valid
+            and pod.uid not in self._uids
+            and pod.key not in self._sources["Pod"]
+        )
+
+    def _note_pod(self, raw: PodObject, pod: Pod) -> None:
+        if status := raw.status:
+            newest = max(self._newest, pod.created, pod.started or seconds_of(status.start_time))
+            for condition in status.conditions or ():
+                newest = max(newest, seconds_of(condition.last_transition_time))
+            self._newest = newest
+        if raw.spec.priority is None and (pod.slices or pod.is_pending):
+            self.class_names[pod.key] = raw.spec.priority_class_name or ""
 
     def _parse_policy(self, kind: Kind, key: str, raw: Json) -> Any:
         """Name unknown fields in an error too: one that is misspelt is why another is missing."""

@@ -1,15 +1,17 @@
 """JSON and YAML, read one object at a time, so that a large List is never in memory whole.
 
 Numbers stay text, since only the field can tell: `gpu.count: 8` is a label. Each parser yields
-the items of a List that it has taken out, and then the document with the rest.
+the items of a List that it has taken out, and then the document with the rest. `JsonParser` can
+first offer an item as text, to a caller that has a quicker way to read it.
 """
 
 import json
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, TextIO
 
+import msgspec
 import yaml
 
 from reslice.cli.errors import InputError
@@ -24,12 +26,18 @@ FREE_ALIAS_VALUES = 500_000
 ALIAS_FACTOR = 20
 """Aliases may repeat `FREE_ALIAS_VALUES`, and this many more for each value that is written."""
 
+Taker = Callable[[msgspec.Raw], bool]
+"""Is offered the text of an object, and says whether it has dealt with it."""
+
+_BATCH = 1 << 18
+_BATCH_DECODER = msgspec.json.Decoder(list[msgspec.Raw])
 _LOOKAHEAD = MAX_OBJECT_MIB << 20
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, strict=False)
 _SPACE = re.compile(r"\s*")
-_BEFORE_OBJECT = re.compile(r",\s*(?=\{)")
+_BETWEEN_OBJECTS = re.compile(r'\}\s*,\s*(\{\s*"\w+")')
 _SEPARATORS = re.compile(r"(?:\s|---|\ufeff)*+")
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
+_TOO_DEEP = "nested too deep for a Kubernetes object"
 _NO_BREAK = "found a no-break space, as from a web page, where YAML needs a plain one"
 _PASTED = {
     r"\s*```": "found a Markdown fence; remove it",
@@ -49,8 +57,8 @@ def with_kind(item: Any, document: Json) -> bool:
 class JsonParser:
     """Walks the outermost braces itself, and leaves each value in them to `json`."""
 
-    def __init__(self, start: str, rest: TextIO) -> None:
-        self._text, self._rest = start, rest
+    def __init__(self, start: str, rest: TextIO, take: Taker | None = None) -> None:
+        self._text, self._rest, self._take = start, rest, take
         self._at = self._lines_before = 0
         self._ended = False
 
@@ -78,14 +86,42 @@ class JsonParser:
         return document
 
     def _items(self) -> Iterator[Any]:
-        """The values of an array. The inner loop is a short cut for objects within the buffer."""
+        """The values of an array, less those that `take` accepts."""
+        singly = 0
         for _ in self._members("]"):
+            start = self._at
             yield self._value()
-            while len(self._text) - self._at >= _LOOKAHEAD or self._ended:
-                if not (comma := _BEFORE_OBJECT.match(self._text, self._at)):
-                    break
-                self._at = comma.end()
-                yield self._value()
+            singly -= self._at - start
+            if self._take and singly <= 0:
+                batch = self._batch()
+                singly = 0 if batch else _BATCH
+                for text in batch:
+                    if not self._take(text):
+                        yield self._decoded(text)
+
+    def _batch(self) -> list[msgspec.Raw]:
+        """Step over the objects that follow the one just read, without building them.
+
+        They are taken to end where the same separator and first key last appear. If that is
+        inside an object, or the text is flawed, it does not decode, and nothing is returned.
+        """
+        between = _BETWEEN_OBJECTS.match(self._text, self._at - 1)
+        if not between:
+            return []
+        start = between.start(1)
+        end = self._text.rfind(between[0], start, start + _BATCH) + 1
+        try:
+            batch = _BATCH_DECODER.decode(f"[{self._text[start:end]}]") if end else []
+        except (ValueError, RecursionError):
+            return []
+        self._at = end or self._at
+        return batch
+
+    def _decoded(self, text: msgspec.Raw) -> Any:
+        try:
+            return _DECODER.decode(bytes(text).decode())
+        except RecursionError:
+            raise self._error(_TOO_DEEP, self._at) from None
 
     def _members(self, closer: str) -> Iterator[None]:
         """Step into brackets, and pause before each member."""
@@ -121,7 +157,7 @@ class JsonParser:
             at = len(self._text) if error.msg.startswith("Unterminated") else error.pos
             raise self._error(error.msg.lower(), at) from None
         except RecursionError:
-            raise self._error("nested too deep for a Kubernetes object", self._at) from None
+            raise self._error(_TOO_DEEP, self._at) from None
         return value
 
     def _error(self, cause: str, at: int) -> InputError:

@@ -1,6 +1,7 @@
 """The check that the API server would have made of a saved or typed object.
 
-The classes declare the fields that decisions read. Other fields pass unchecked.
+The classes declare the fields that decisions read, and other fields pass unchecked. The check also
+converts what was typed as text. `Inventory.add_stored_pod` spares most pods of a saved cluster.
 """
 
 import json
@@ -46,9 +47,8 @@ def _expecting(what: str) -> GetPydanticSchema:
     )
 
 
-def _valid_time(text: str) -> str:
-    datetime.fromisoformat(text)
-    return text
+def _as_rfc_3339(text: str) -> str:
+    return datetime.fromisoformat(text).isoformat()
 
 
 def _as_text(value: bool | None) -> str:
@@ -60,7 +60,7 @@ Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31), _expecting("a whole number 
 Time = Annotated[
     str,
     Field(pattern="^[12]"),
-    AfterValidator(_valid_time),
+    AfterValidator(_as_rfc_3339),
     _expecting("a time such as 2025-01-31T12:00:00Z"),
 ]
 Value = Annotated[
@@ -178,6 +178,7 @@ class Port(TypedDict, total=False):
 
 
 class Container(TypedDict, total=False):
+    name: Value
     resources: Resources
     restartPolicy: str
     ports: list[Port]
@@ -190,6 +191,11 @@ class ClaimSource(TypedDict, total=False):
 class PodVolume(TypedDict, total=False):
     name: Required[str]
     persistentVolumeClaim: ClaimSource
+    ephemeral: Json
+
+
+class SchedulingGate(TypedDict, total=False):
+    name: str
 
 
 class PodSpec(TypedDict, total=False):
@@ -199,7 +205,7 @@ class PodSpec(TypedDict, total=False):
     overhead: Quantities
     nodeName: str
     nodeSelector: dict[str, Value]
-    schedulingGates: list[Json]
+    schedulingGates: list[SchedulingGate]
     schedulerName: str
     activeDeadlineSeconds: Int32
     priority: Int32
@@ -226,6 +232,7 @@ class PodStatus(Allocated, total=False):
     phase: str
     startTime: Time
     nominatedNodeName: str
+    resize: str
     conditions: list[Condition]
     # Without these, the pod counts as its spec says.
     containerStatuses: OnErrorOmit[list[ContainerStatus]]

@@ -26,7 +26,11 @@ def raw_pod(name, asks=(), containers=None, init=None, admitted=False, **metadat
 
     spec = {"containers": listed(containers or {"main": 1}), "initContainers": listed(init or {})}
     metadata |= {"name": name, "uid": name, "annotations": notes(asks) if asks else {}}
-    return {"metadata": metadata, "spec": spec, "status": {"startTime": ""} if admitted else {}}
+    return {
+        "metadata": metadata,
+        "spec": spec,
+        "status": {"startTime": "1970-01-01T00:00:00Z"} if admitted else {},
+    }
 
 
 def calls(*arguments, **options):
