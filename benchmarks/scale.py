@@ -33,7 +33,7 @@ def carried_out(snapshot, decided):
             gpu: {instance: "used" if instance in holders[gpu] else "free" for instance in layout}
             for gpu, layout in spec.layouts.items()
         }
-        spec = replace(spec, reservations=tuple(r for r in spec.reservations if r.held))
+        spec = replace(spec, reservations=tuple(r for r in spec.reservations if r.is_hold))
         status = replace(old, plan=spec.plan, states=states, holders=holders)
         return replace(node, spec=spec, status=status)
 

@@ -18,7 +18,14 @@ from reslice.model.families import families
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Grid, Instance, Slice
 from reslice.model.profiles import Profile
-from reslice.model.reservations import Reservation
+from reslice.model.reservations import (
+    Cooldown,
+    EvictionFor,
+    HoldFor,
+    ModeSwitch,
+    Phase,
+    Reservation,
+)
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 SMALL, LARGE = Instance("1g.10gb+me", 0), Instance("3g.40gb", 4)
@@ -36,7 +43,7 @@ SPEC = Spec(
     management=Management(name="default", mig_mode="Keep"),
     reservations=(
         Reservation("ns/p", "u1", (Slice(0, LARGE),), 1800000020),
-        Reservation("ns/q", "u2", (Slice(1, LARGE),), 1800001800, held=True),
+        Reservation("ns/q", "u2", (Slice(1, LARGE),), 1800001800, Phase.HELD),
     ),
     drains={0: frozenset({SMALL})},
 )
@@ -140,12 +147,20 @@ words = st.text("abz019-./", min_size=1, max_size=12)
 labelled = layouts.flatmap(
     lambda layout: st.fixed_dictionaries(dict.fromkeys(sorted(layout), words))
 )
-reservations = st.builds(
-    Reservation,
-    pod=words,
-    uid=words,
-    slices=st.lists(st.builds(Slice, indices, instances), max_size=3).map(tuple),
-    until=st.integers(0, 2**33),
+slices = st.lists(st.builds(Slice, indices, instances), min_size=1, max_size=3).map(tuple)
+times = st.integers(0, 2**33)
+reservations = st.one_of(
+    st.builds(Reservation, words, words, slices, times, st.just(phase), st.booleans(), victims)
+    for phase, victims in [
+        (Phase.PLACED, st.just(())),
+        (Phase.HELD, st.just(())),
+        (Phase.EVICTING, st.lists(words, min_size=1, max_size=2).map(tuple)),
+    ]
+)
+cooldowns = st.one_of(
+    st.builds(Cooldown, st.builds(ModeSwitch, indices), times, st.integers(0, 9), words),
+    st.builds(Cooldown, st.builds(HoldFor, words, words), times, st.just(0), st.just("")),
+    st.builds(Cooldown, st.builds(EvictionFor, words), times, st.integers(0, 1), st.just("")),
 )
 gpus = st.builds(Gpu, indices, words, words, st.integers(0, 2**20), st.none() | grids)
 
@@ -159,10 +174,37 @@ gpus = st.builds(Gpu, indices, words, words, st.integers(0, 2**20), st.none() | 
         management=st.none() | st.builds(Management, name=words, mig_mode=words),
         reservations=st.lists(reservations, max_size=3).map(tuple),
         garbled=st.just({}),
+        cooldowns=st.lists(cooldowns, max_size=3).map(tuple),
     )
 )
 def test_a_spec_round_trips(spec):
     assert decode_spec(encode_spec(spec)) == spec
+
+
+def test_each_released_form_of_a_reservation_is_read_and_written_back_unchanged():
+    stored = (
+        '[{"pod":"","uid":"eviction:u3","slices":[],"until":60,"failures":1},'
+        '{"pod":"","uid":"mode:2","slices":[],"until":240,"failures":3,"cause":"busy"},'
+        '{"pod":"a/1","uid":"u1","slices":["0:1g.10gb@6"],"until":20,"assigned":true},'
+        '{"pod":"a/2","uid":"u2","slices":["1:1g.10gb@6"],"until":1800,"held":true},'
+        '{"pod":"a/3","uid":"u3","slices":["2:whole"],"until":60,"held":true,"victims":["v"]},'
+        '{"pod":"a/4","uid":"u4","slices":[],"until":600,"held":true}]'
+    )
+    annotations = {"reslice.dev/spec-reservations": stored}
+
+    spec = decode_spec(annotations)
+
+    assert [(r.uid, r.phase, r.assigned, r.victims) for r in spec.reservations] == [
+        ("u1", Phase.PLACED, True, ()),
+        ("u2", Phase.HELD, False, ()),
+        ("u3", Phase.EVICTING, False, ("v",)),
+    ]
+    assert spec.cooldowns == (
+        Cooldown(EvictionFor("u3"), 60, 1),
+        Cooldown(ModeSwitch(2), 240, 3, "busy"),
+        Cooldown(HoldFor("a/4", "u4"), 600),
+    )
+    assert encode_spec(spec) == annotations
 
 
 @seeded

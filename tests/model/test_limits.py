@@ -53,13 +53,14 @@ def test_a_status_that_is_too_large_sheds_long_errors_then_holders_then_faults_o
     assert {fault.gpu for fault in read.faults if fault.instance is None} == set(range(gpus))
 
 
-def test_reservations_without_slices_go_first_and_what_stays_is_not_written_again():
+def test_cooldowns_go_first_and_what_stays_is_not_written_again():
     spec = fullest_spec(16, resting=1000)
 
     stored = encode_spec(spec)
 
     assert 56 << 10 < len(stored["reslice.dev/spec-reservations"]) <= 64 << 10
-    assert set(fullest_spec(16).reservations) < set(spec.reservations)
+    assert fullest_spec(16).reservations == spec.reservations
+    assert 0 < len(spec.cooldowns) < 1000
     assert decode_spec(stored) == spec
 
 

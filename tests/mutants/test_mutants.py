@@ -95,7 +95,7 @@ MUTANTS = {
         "everything_is_repaired: .* is half made",
     ),
     "5: a first spec leaves out the idle slices": Mutant(
-        "reslice.planning.nodes.specs:_layouts",
+        "reslice.planning.specs:_layouts",
         lambda real, *arguments: dict.fromkeys(real(*arguments), frozenset()),
         test_settling.test_installing_adopts_every_gpu_as_it_is,
         "installing_changes_no_gpu: installing caused",

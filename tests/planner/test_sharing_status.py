@@ -6,7 +6,7 @@ import pytest
 
 from reslice.model.sharing import parse_sharing
 from reslice.planner.sharing_status import SharingReview
-from tests.planning.explaining.test_messages import shown
+from tests.planning.explain.test_messages import shown
 from tests.support.builders import World, node, policy, sharing
 
 SHARED = "nvidia.com/gpu.shared"

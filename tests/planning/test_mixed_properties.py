@@ -56,7 +56,7 @@ def test_each_pod_gets_what_it_asked_for_or_a_reason_and_no_device_is_overbooked
     answered = [entry.pod.name for entry in (*decided.placements, *decided.waiting)]
     assert sorted(answered) == sorted(name for name in world.pods if not world.where(name))
     for waiting in decided.waiting:
-        assert len(decided.verdicts(waiting.pod)) == len(world.nodes)
+        assert len(decided.explanation.verdicts(waiting.pod.uid)) == len(world.nodes)
     left = {}
     for placement in decided.placements:
         seen, got = world.node(placement.node), Counter()

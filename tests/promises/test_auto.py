@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from reslice.planning.nodes.modes import FIRST_PAUSE_SECONDS, SETTLING_SECONDS
+from reslice.planning.nodes.modes import AFTER_FAILURE, SETTLING_SECONDS
 from tests.promises.hardware import CREATE, SET_MODE
 from tests.promises.world import LARGE, MEDIUM, SMALL, World, installed
 
@@ -82,9 +82,9 @@ def test_a_blocked_switch_backs_off_and_succeeds_once_the_client_has_gone(layout
         world.until(lambda: "2 attempts" in world.events(pod).get("SwitchFailed", ""), within=100)
         world.until(lambda: not is_pending(world, 0), within=20)
         pauses = [b.time - a.time for a, b in itertools.pairwise(switches(world))]
-        assert max(pauses) > FIRST_PAUSE_SECONDS - 15
+        assert max(pauses) > AFTER_FAILURE.first - 15
         world.node.hardware.machine.detach_client(0)
-        world.until(lambda: world.runs(pod), within=2 * FIRST_PAUSE_SECONDS + 10)
+        world.until(lambda: world.runs(pod), within=2 * AFTER_FAILURE.first + 10)
 
 
 def test_after_a_reboot_that_turns_mig_off_each_gpu_gets_its_mode_back():
@@ -96,7 +96,7 @@ def test_after_a_reboot_that_turns_mig_off_each_gpu_gets_its_mode_back():
 
 
 def test_a_whole_gpu_is_drained_for_a_slice_that_has_starved(monkeypatch):
-    monkeypatch.setattr("reslice.planning.placing.holds.STARVING_SECONDS", 20)
+    monkeypatch.setattr("reslice.planning.strategies.overtaken.STARVING_SECONDS", 20)
     with installed(["whole"], mig_mode="Auto") as world:
         first = world.running("whole")
         starving = world.submit(SMALL)

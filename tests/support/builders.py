@@ -23,7 +23,7 @@ from reslice.model.profiles import resource_of
 from reslice.model.shares import Tally, shape_of
 from reslice.model.sharing import parse_sharing
 from reslice.model.tables import parse_table
-from reslice.planning.placing.nominations import nominations
+from reslice.planning.nominations import nominations
 from reslice.planning.plan import plan
 from reslice.planning.snapshot import Snapshot
 
@@ -220,7 +220,7 @@ class World:
         """One pass of the planner."""
         snapshot = self.planned = self.snapshot()
         decided = plan(snapshot)
-        self.fields["setbacks"] = decided.setbacks
+        self.fields["retries"] = decided.retries
         for name, spec in decided.specs.items():
             self._patch(name, spec_patch(self.node(name).annotations, spec))
             self.writes += 1

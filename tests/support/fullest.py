@@ -5,7 +5,7 @@ from reslice.model.families import family_of
 from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Slice
-from reslice.model.reservations import Reservation
+from reslice.model.reservations import Cooldown, HoldFor, Reservation
 
 GRID = family_of("NVIDIA H100 80GB HBM3").grid
 CARVED = frozenset(GRID.placements("1g.10gb"))
@@ -39,12 +39,14 @@ def fullest_status(count, letter="e"):
 
 
 def fullest_spec(count, resting=0):
-    """Every slice drains and is reserved. `resting` more pods are on record without slices."""
+    """Every slice drains and is reserved. `resting` more pods have a cooldown."""
     layouts = dict.fromkeys(range(count), CARVED)
     slices = [Slice(gpu, instance) for gpu in layouts for instance in sorted(CARVED)]
     reservations = [
-        *(Reservation(longest_key(f"a{n}"), UID, (), 2**39, held=True) for n in range(resting)),
-        *(Reservation(longest_key(f"b{n}"), UID, (s,), 2**39) for n, s in enumerate(slices)),
+        Reservation(longest_key(f"b{n}"), UID, (s,), 2**39) for n, s in enumerate(slices)
     ]
+    cooldowns = tuple(Cooldown(HoldFor(longest_key(f"a{n}"), UID), 2**39) for n in range(resting))
     management = Management(name="p" * 253, mig_mode="Enable")
-    return Spec(PLAN, layouts, management, tuple(sorted(reservations)), drains=layouts)
+    return Spec(
+        PLAN, layouts, management, tuple(sorted(reservations)), drains=layouts, cooldowns=cooldowns
+    )

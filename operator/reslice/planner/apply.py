@@ -18,7 +18,8 @@ from reslice.model.records import Json
 from reslice.planner.cluster import Cluster
 from reslice.planner.evicting import Evictions
 from reslice.planner.writer import Write, Writer
-from reslice.planning.decisions import Plan, Release, Victim
+from reslice.planning.decisions import Release, Victim
+from reslice.planning.plan import Plan
 from reslice.planning.snapshot import Snapshot
 
 _log = logging.getLogger(__name__)

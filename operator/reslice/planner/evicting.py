@@ -13,7 +13,7 @@ from reslice.model.pods import Pod
 from reslice.planner.notices import subject_of
 from reslice.planner.writer import Write
 from reslice.planning.decisions import Eviction, Victim
-from reslice.planning.eviction.words import to_served_pod, to_victim
+from reslice.planning.explain.evictions import to_served_pod, to_victim
 
 AGAIN_SECONDS = 5
 ACCEPTED_SECONDS = 60

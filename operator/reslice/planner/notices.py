@@ -13,7 +13,8 @@ from reslice.model.reasons import Reason
 from reslice.model.text import listed
 from reslice.planner.policy_status import LEFT_OUT, PLANNING_FAILED
 from reslice.planner.quarantine import LeftOut
-from reslice.planning.decisions import Placement, Plan, Waiting
+from reslice.planning.decisions import Placement, Waiting
+from reslice.planning.plan import Plan
 from reslice.planning.snapshot import Snapshot
 
 CARVING = "Carving"

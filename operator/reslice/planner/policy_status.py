@@ -12,9 +12,9 @@ from reslice.model.policies import Condition, MigMode, Policy, PolicyStatus, con
 from reslice.model.selector_index import SelectorIndex
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed, quoted
-from reslice.planning.decisions import Plan
 from reslice.planning.gpus.rules import rules_for
 from reslice.planning.nodes.ownership import claimants
+from reslice.planning.plan import Plan
 from reslice.planning.snapshot import Snapshot
 
 SHOWN_CHANGES = 20
@@ -129,7 +129,9 @@ class PolicyReview:
         for policy in snapshot.policies:
             findings, overlap = won[policy.name], _overlapped(lost[policy.name])
             names = {found.node.name for found in findings} if policy.spec.dry_run else ()
-            changes = [change for change in plan.rehearsed if change.node in names] if names else []
+            changes = (
+                [change for change in plan.dry_run_changes if change.node in names] if names else []
+            )
             if snapshot.table is None:
                 ready = condition("Ready", False, geometry.reason, geometry.message)
             elif not findings and lost[policy.name]:

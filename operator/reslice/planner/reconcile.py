@@ -21,7 +21,7 @@ from reslice.planner.report import Reporter
 from reslice.planner.settings import RELIST_SECONDS, SettingsReader
 from reslice.planner.threads import in_thread
 from reslice.planner.writer import RETRY_SECONDS, Writer
-from reslice.planning.placing.nominations import nominations
+from reslice.planning.nominations import nominations
 from reslice.planning.plan import PlanCache, plan
 from reslice.planning.snapshot import Pods, Snapshot
 
@@ -124,7 +124,7 @@ class Planner:
         snapshot = self._cluster.snapshot(self._settings.current, applier.unwritable_nodes())
         evicted, refusals = applier.evictions.answers()
         if self._last:
-            snapshot = replace(snapshot, setbacks=self._last.plan.setbacks)
+            snapshot = replace(snapshot, retries=self._last.plan.retries)
         return replace(snapshot, evicted=evicted, refusals=refusals)
 
     async def _decide(self, snapshot: Snapshot) -> Decision:

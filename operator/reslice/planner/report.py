@@ -101,7 +101,7 @@ class Reporter:
 
 
 def _about_nodes(decision: Decision) -> object:
-    return decision.snapshot.nodes, decision.plan.problems, decision.plan.rehearsed
+    return decision.snapshot.nodes, decision.plan.problems, decision.plan.dry_run_changes
 
 
 class _Pace:

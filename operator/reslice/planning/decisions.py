@@ -1,23 +1,22 @@
-"""What `plan()` yields."""
+"""The decisions of which a plan consists."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
 
-from reslice.model.annotations import Spec
 from reslice.model.assignments import Assignment
 from reslice.model.layouts import WHOLE, Layout, Slice, in_order
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
-from reslice.planning.collector import collector_paused
-from reslice.planning.setbacks import Setback
 from reslice.planning.sharing.grants import ShareGrant
 
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
+    """A pod without a place, and why."""
+
     pod: Pod
     reason: Reason
     message: str
@@ -27,6 +26,8 @@ class Waiting:
 
 @dataclass(frozen=True, slots=True)
 class Placement:
+    """The devices that a pod is about to get."""
+
     pod: Pod
     node: str
     slices: tuple[Slice, ...]
@@ -44,8 +45,8 @@ class Placement:
         return devices_text(self.slices, self.shares)
 
 
-def devices_text(slices: Iterable[Slice], portions: Iterable[ShareGrant] = ()) -> str:
-    shares = {p.place: f"{counted(p.shares, 'share')} of " for p in portions if not p.spare}
+def devices_text(slices: Iterable[Slice], grants: Iterable[ShareGrant] = ()) -> str:
+    shares = {p.place: f"{counted(p.shares, 'share')} of " for p in grants if not p.spare}
     return listed(
         shares.get(piece, "") + (f"GPU {piece.gpu}" if piece.instance == WHOLE else str(piece))
         for piece in slices
@@ -54,10 +55,27 @@ def devices_text(slices: Iterable[Slice], portions: Iterable[ShareGrant] = ()) -
 
 @dataclass(frozen=True, slots=True)
 class Hold:
+    """Space that is kept clear for a pod while the pods in it end, or are evicted."""
+
     pod: Pod
     node: str
     slices: tuple[Slice, ...]
     until: int
+    slots: Mapping[int, int]
+    """By GPU, the slots that no other pod gets, as bits."""
+    victims: tuple[str, ...] = ()
+    """The UIDs of the pods that are evicted for it."""
+
+
+class Unplaced(Enum):
+    NO_ROOM = auto()
+    """The plan's explanation works out why."""
+    UNTRIED = auto()
+    """The pod is new, and the scheduler may yet find it a slice that exists."""
+
+
+Outcome = Placement | Hold | Waiting | Unplaced
+"""What a plan has for one pod. It is `Waiting` where the cause is not a lack of room."""
 
 
 class Victim(NamedTuple):
@@ -126,44 +144,3 @@ class Change:
         text = "; ".join(steps).replace("remove whole", "turn MIG on")
         text = text.replace("create whole", "turn MIG off")
         return f"{self.node} GPU {self.gpu}: {text}"
-
-
-class Explanations(Protocol):
-    def waiting(self) -> Iterable[Waiting]: ...
-    def verdicts(self, pod: Pod) -> list[Verdict]: ...
-    def advice(self, pod: Pod) -> Eviction | None: ...
-
-
-@dataclass(frozen=True)
-class Plan:
-    placements: tuple[Placement, ...]
-    holds: tuple[Hold, ...]
-    evictions: tuple[Eviction, ...]
-    """Each has a hold."""
-    releases: tuple[Release, ...]
-    changes: tuple[Change, ...]
-    """How the wanted layouts differ from what exists."""
-    rehearsed: tuple[Change, ...]
-    """The same for nodes under `dryRun`, where nothing is written."""
-    specs: Mapping[str, Spec]
-    """What each node's spec annotations should say, where they should change."""
-    problems: Mapping[str, tuple[str, ...]]
-    """What is wrong on managed nodes."""
-    setbacks: Mapping[str, Setback]
-    review_at: float | None
-    """When the passing of time alone may change the plan."""
-    explainer: Explanations = field(compare=False, repr=False)
-
-    @cached_property
-    def waiting(self) -> tuple[Waiting, ...]:
-        """Worded on first use, so that carving need not wait for it."""
-        with collector_paused():
-            return tuple(self.explainer.waiting())
-
-    def verdicts(self, pod: Pod) -> list[Verdict]:
-        """One for each managed node, the nearest to serving a waiting pod first."""
-        return self.explainer.verdicts(pod)
-
-    def advice(self, pod: Pod) -> Eviction | None:
-        """The set that `eviction: Defragment` would choose for a pod that has none."""
-        return self.explainer.advice(pod)

@@ -11,9 +11,7 @@ from reslice.model.policies import Policy
 from reslice.model.sharing import Sharing
 from reslice.model.storage import Namespace, StorageClass, Volume, VolumeClaim
 from reslice.model.tables import Table
-from reslice.planning.setbacks import (
-    Setback,
-)
+from reslice.planning.retries import NO_RETRIES, RetryState
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +55,8 @@ class Snapshot:
     policies: tuple[Policy, ...]
     table: Table | None = field(default_factory=Table)
     """None if the ConfigMap is broken and no good table is known."""
-    setbacks: Mapping[str, Setback] = field(default_factory=dict)
-    """From the previous plan. `Lapses` are under their pod's UID."""
+    retries: RetryState = NO_RETRIES
+    """From the previous plan."""
     namespaces: tuple[Namespace, ...] = ()
     claims: tuple[VolumeClaim, ...] | None = ()
     """None if they were not read. A claim then rules out no node, but its pod evicts nothing."""

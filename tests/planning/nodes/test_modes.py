@@ -4,7 +4,7 @@ import pytest
 
 from reslice.model.layouts import Grid
 from reslice.planner.notices import PodNotices
-from reslice.planning.nodes.modes import FIRST_PAUSE_SECONDS, SETTLING_SECONDS, TRYING_SECONDS
+from reslice.planning.nodes.modes import AFTER_FAILURE, SETTLING_SECONDS, TRYING_SECONDS
 from tests.support.builders import (
     A100,
     World,
@@ -239,7 +239,7 @@ def test_a_switch_that_keeps_failing_is_tried_ever_less_often(gpu, waiting):
     )
     assert "That makes 6 attempts" in told(world.run(3600))
     del world.failing["n1", 0]
-    world.run(32 * FIRST_PAUSE_SECONDS)
+    world.run(32 * AFTER_FAILURE.first)
     assert world.where("p") == "n1"
 
 

@@ -174,7 +174,9 @@ def test_a_dry_run_writes_nothing_and_says_what_it_would_do():
     world = World(node("n1", "1g.10gb@0", "whole=team/a"), rehearsal, pod("p", "7g.80gb"))
     decided = world.run(3600)
     assert (world.writes, decided.changes, decided.placements) == (0, (), ())
-    assert list(map(str, decided.rehearsed)) == ["n1 GPU 0: remove 1g.10gb@0; create 7g.80gb@0"]
+    assert list(map(str, decided.dry_run_changes)) == [
+        "n1 GPU 0: remove 1g.10gb@0; create 7g.80gb@0"
+    ]
     assert told(decided) == (
         "DryRun: Policy default is a dry run. Otherwise the pod would get 7g.80gb@0 on GPU 0 of "
         "node n1, at the cost of 1 idle slice."

@@ -52,7 +52,7 @@ def test_whenever_an_agent_dies_its_pod_moves_and_no_other_follows_until_it_retu
     world.run(ANSWER_SECONDS)
     assert world.where("p") == "n2"
     if new_leader:
-        del world.fields["setbacks"]
+        del world.fields["retries"]
     world.add(pod("q", "7g.80gb"))
     world.settle()
     assert world.where("q") == "n2"

@@ -8,11 +8,12 @@ import pytest
 from reslice.agent.deviceplugin.choosing.steering import ranking
 from reslice.model.annotations import Spec, decode_layout
 from reslice.model.layouts import Instance, Slice
-from reslice.model.reservations import Reservation
+from reslice.model.reservations import Phase, Reservation
 from reslice.model.traces import Job
 from reslice.planning.replay.fleet import fleet_of
 from reslice.planning.replay.machines import Machine, ReplayError
 from reslice.planning.replay.timeline import replay
+from reslice.planning.retries import NO_RETRIES
 
 SMALL, HALF, FULL = "1g.10gb", "3g.40gb", "7g.80gb"
 HALVES = "3g.40gb@0,3g.40gb@4"
@@ -26,7 +27,7 @@ def spec(*gpus, drain="", reserved=()):
 
 def reservation(name, *instances, gpu=0, held=False):
     slices = tuple(Slice(gpu, Instance.parse(text)) for text in instances)
-    return (Reservation(f"trace/{name}", name, slices, 1000, held),)
+    return (Reservation(f"trace/{name}", name, slices, 1000, Phase.HELD if held else Phase.PLACED),)
 
 
 class Script:
@@ -40,7 +41,7 @@ class Script:
         specs = self.steps[max(at for at in self.steps if at <= snapshot.now)]
         return SimpleNamespace(
             specs={node.name: one for node, one in zip(snapshot.nodes, specs, strict=True)},
-            setbacks={"plans": len(self.seen)},
+            retries={"plans": len(self.seen)},
             releases=(),
             review_at=min((at for at in self.steps if at > snapshot.now), default=None),
         )
@@ -58,7 +59,7 @@ def test_a_freed_slice_goes_to_its_oldest_waiter_before_the_planner_can_recarve(
         idle = not any(pod.node for pod in snapshot.pods)
         large_waits = any(pod.name == "large" for pod in snapshot.pods)
         specs = {"node-0000": spec("7g.80gb@0" if large_waits else "3g.40gb@4")} if idle else {}
-        return SimpleNamespace(specs=specs, setbacks={}, releases=(), review_at=None)
+        return SimpleNamespace(specs=specs, retries=NO_RETRIES, releases=(), review_at=None)
 
     jobs = [
         Job("first", 0, 100, HALF),
@@ -183,7 +184,7 @@ def test_the_planner_sees_what_a_real_cluster_would_show():
     assert node.status.holders == {0: {Instance(HALF, 4): "trace/a"}}
     assert node.status.plan == node.spec.plan == "1-1"
     assert node.allocatable["nvidia.com/mig-3g.40gb"] == 1
-    assert seen.setbacks == {"plans": script.seen.index(seen)}
+    assert seen.retries == {"plans": script.seen.index(seen)}
     assert seen.nodes[1] is before.nodes[1]
     assert seen.pods.bound[node.name] is before.pods.bound[node.name]
 
@@ -196,7 +197,9 @@ def test_the_planner_is_woken_when_it_asked_to_be():
 
 def test_a_planner_that_reviews_for_ever_and_serves_nobody_does_not_hang_the_replay():
     def dithers(snapshot):
-        return SimpleNamespace(releases=(), specs={}, setbacks={}, review_at=snapshot.now + 60)
+        return SimpleNamespace(
+            releases=(), specs={}, retries=NO_RETRIES, review_at=snapshot.now + 60
+        )
 
     assert starts([Job("a", 0, 10, FULL)], dithers) == {}
 
@@ -205,7 +208,7 @@ def test_plans_that_never_come_to_rest_are_a_fault():
     def flaps(snapshot):
         layout = "" if snapshot.nodes[0].status.states[0] else "1g.10gb@0"
         return SimpleNamespace(
-            releases=(), specs={"node-0000": spec(layout)}, setbacks={}, review_at=None
+            releases=(), specs={"node-0000": spec(layout)}, retries=NO_RETRIES, review_at=None
         )
 
     with pytest.raises(ReplayError, match="do not come to rest"):

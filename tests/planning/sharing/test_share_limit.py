@@ -3,7 +3,7 @@
 import pytest
 
 from reslice.planner.sharing_status import SharingReview
-from tests.planning.explaining.test_messages import shown
+from tests.planning.explain.test_messages import shown
 from tests.support.builders import RELEASED_STATUS, World, node, sharing
 
 

@@ -24,7 +24,8 @@ from reslice.model.policies import EvictionMode
 from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
-from reslice.planning.decisions import Eviction, Placement, Plan, Verdict, devices_text
+from reslice.planning.decisions import Eviction, Placement, Verdict, devices_text
+from reslice.planning.plan import Plan
 from reslice.planning.sharing.demand import wanted_by
 from reslice.planning.sharing.grants import ShareGrant
 
@@ -75,8 +76,13 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
         return Answer(pod, "Placeholder", message, pod.node)
     if pod.node:
         return _bound(pod, pod.node, cluster)
-    if told := next((w for w in plan.waiting if w.pod.key == pod.key and not w.pod.slices), None):
-        return Answer(pod, "Waiting", told.message, reason=told.reason)
+    return _pending(pod, cluster, plan)
+
+
+def _pending(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
+    waiting = plan.explanation.waiting(pod.uid)
+    if waiting and waiting.reason in (Reason.NOT_TRANSLATED, Reason.TOO_COMPLEX):
+        return Answer(pod, "Waiting", waiting.message, reason=waiting.reason)
     if not wanted_by(pod, {policy.spec.resource_name for policy in cluster.snapshot.sharing}):
         asked = sorted(name for name in pod.requests if "/" in name)
         only = f", only for {listed(asked)}" if asked else ""
@@ -87,15 +93,16 @@ def answer_for(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
         return Answer(pod, "Gated", message)
     if placed := next((p for p in plan.placements if p.pod.key == pod.key), None):
         return _placed(placed, plan)
-    waiting = next(w for w in plan.waiting if w.pod.key == pod.key)
+    if waiting is None:
+        return Answer(pod, "Waiting", "The scheduler has not looked at it yet.")
     return Answer(
         pod,
         "Waiting",
         waiting.message,
         reason=waiting.reason,
-        verdicts=plan.verdicts(waiting.pod),
+        verdicts=plan.explanation.verdicts(pod.uid),
         eviction=next((e for e in plan.evictions if e.pod.key == pod.key), None),
-        advice=plan.advice(waiting.pod),
+        advice=plan.explanation.advice(pod.uid),
     )
 
 

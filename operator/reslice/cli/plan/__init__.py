@@ -31,7 +31,7 @@ def command(
 
     with collector_paused():
         cluster = load(files, kubeconfig, context, mig_mode)
-        decided = narrowed(plan(cluster.snapshot), namespace)
+        decided = narrowed(plan(cluster.snapshot), cluster.snapshot, namespace)
     if output == Format.JSON:
         print(json.dumps(plan_json(cluster, decided)))
     else:

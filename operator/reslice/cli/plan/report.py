@@ -21,11 +21,8 @@ from reslice.model.layouts import WHOLE, Grid, Slice
 from reslice.model.nodes import Node
 from reslice.model.records import Json
 from reslice.model.text import counted, printable
-from reslice.planning.decisions import (
-    Change,
-    Plan,
-    devices_text,
-)
+from reslice.planning.decisions import Change, devices_text
+from reslice.planning.plan import Plan
 
 SHOWN_GPUS = 16
 SHOWN_LINES = 24
@@ -37,7 +34,7 @@ def plan_json(cluster: Cluster, plan: Plan) -> Json:
         "waiting": list(map(waiting_json, plan.waiting)),
         "changes": [
             *map(change_json, plan.changes),
-            *(change_json(change) | {"dryRun": True} for change in plan.rehearsed),
+            *(change_json(change) | {"dryRun": True} for change in plan.dry_run_changes),
         ],
         "evictions": [entry for eviction in plan.evictions for entry in victims_json(eviction)],
         "holds": [
@@ -80,10 +77,10 @@ def show_plan(cluster: Cluster, plan: Plan) -> None:
 
 
 def _summary(cluster: Cluster, plan: Plan) -> str:
-    changing = len(plan.changes) + len(plan.rehearsed)
+    changing = len(plan.changes) + len(plan.dry_run_changes)
     gpus = f"{counted(changing, 'GPU')} would change" if changing else "Nothing would change"
-    if plan.rehearsed:
-        gpus += f" ({len(plan.rehearsed)} only in a dry run)"
+    if plan.dry_run_changes:
+        gpus += f" ({len(plan.dry_run_changes)} only in a dry run)"
     if victims := sum(len(eviction.remaining) for eviction in plan.evictions):
         gpus = f"{counted(victims, 'pod')} would be evicted" + f", and {gpus}" * bool(changing)
     pods = len(plan.placements) + len(plan.waiting)
@@ -99,7 +96,7 @@ def _show_changes(screen: Screen, cluster: Cluster, plan: Plan) -> None:
         for piece in placed.slices:
             names.setdefault((placed.node, piece), []).append(placed.pod.name)
     takers = {place: counted(len(n), "pod") if n[1:] else n[0] for place, n in names.items()}
-    changes = [(c, False) for c in plan.changes] + [(c, True) for c in plan.rehearsed]
+    changes = [(c, False) for c in plan.changes] + [(c, True) for c in plan.dry_run_changes]
     for change, dry_run in screen.first(changes, SHOWN_GPUS):
         node = nodes[change.node]
         gpu = next(gpu for gpu in node.status.gpus if gpu.index == change.gpu)

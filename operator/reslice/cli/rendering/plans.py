@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from reslice.cli.inputs.cluster import ASSUMED_POLICY, Cluster, node_warnings
 from reslice.cli.rendering.screen import Screen
 from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.layouts import WHOLE, Slice, in_order
-from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
 from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.reasons import Reason
@@ -17,15 +16,8 @@ from reslice.model.records import Json
 from reslice.model.text import listed
 from reslice.planner.policy_status import table_warnings
 from reslice.planner.sharing_status import SharingReview
-from reslice.planning.decisions import (
-    Change,
-    Eviction,
-    Placement,
-    Plan,
-    Verdict,
-    Waiting,
-    devices_text,
-)
+from reslice.planning.decisions import Change, Eviction, Placement, Waiting, devices_text
+from reslice.planning.plan import Plan
 from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Snapshot
 
@@ -33,30 +25,16 @@ SHOWN_CAUSES = 12
 NO_BUDGETS = "No PodDisruptionBudget was read. One may protect the pods that would be evicted."
 
 
-@dataclass(frozen=True)
-class _OfNamespace:
-    whole: Plan
-    namespace: str
-
-    def waiting(self) -> Iterable[Waiting]:
-        return (w for w in self.whole.waiting if w.pod.namespace == self.namespace)
-
-    def verdicts(self, pod: Pod) -> list[Verdict]:
-        return self.whole.verdicts(pod)
-
-    def advice(self, pod: Pod) -> Eviction | None:
-        return self.whole.advice(pod)
-
-
-def narrowed(plan: Plan, namespace: str | None) -> Plan:
+def narrowed(plan: Plan, snapshot: Snapshot, namespace: str | None) -> Plan:
     """With one namespace's placements, holds and waiting pods. Changes and evictions all stay."""
     if not namespace:
         return plan
+    ours = {pod.uid for pod in snapshot.pods if pod.namespace == namespace}
     return replace(
         plan,
         placements=tuple(p for p in plan.placements if p.pod.namespace == namespace),
         holds=tuple(hold for hold in plan.holds if hold.pod.namespace == namespace),
-        explainer=_OfNamespace(plan, namespace),
+        outcomes={uid: it for uid, it in plan.outcomes.items() if uid in ours},
     )
 
 

@@ -60,7 +60,7 @@ def _node(facts: NodeFacts, usage: Usage | None) -> Json:
             {
                 "pod": r.pod,
                 "slices": list(map(slice_json, r.slices)),
-                "held": r.held,
+                "held": r.is_hold,
                 "until": time_text(r.until),
             }
             for r in facts.reservations

@@ -15,10 +15,10 @@ from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.reservations import Reservation
 from reslice.model.text import listed, quoted
-from reslice.planning.decisions import Change, Placement, Plan
+from reslice.planning.decisions import Change, Placement
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.ownership import claimants
-from reslice.planning.plan import plan
+from reslice.planning.plan import Plan, plan
 
 DRAWN_GPUS = 32
 """With more, and no node named, a summary takes the pictures' place."""
@@ -87,7 +87,7 @@ def as_it_is(cluster: Cluster) -> Cluster:
 
 def overview_of(cluster: Cluster, question: Question) -> Overview:
     snapshot = cluster.snapshot
-    decided = narrowed(plan(snapshot), question.namespace)
+    decided = narrowed(plan(snapshot), snapshot, question.namespace)
     bound = bound_pods(snapshot.pods)
     nodes = tuple(
         _facts(node, cluster, decided.problems, tuple(bound.get(node.name, ())))

@@ -114,7 +114,7 @@ def _in_flight(facts: NodeFacts) -> Iterator[str]:
     if facts.drains:
         yield f"draining {devices_text(facts.drains)}"
     for r in facts.reservations:
-        if r.held:
+        if r.is_hold:
             yield f"holding {devices_text(r.slices)} for {r.pod}, until {time_text(r.until)}"
     for victim, pod in facts.evictions:
         yield f"evicting {victim.key} for {pod}" + " (terminating)" * victim.terminating

@@ -18,6 +18,7 @@ from reslice.model.annotations.keys import (
 from reslice.model.layouts import Layout
 from reslice.model.records import Record
 from reslice.model.reservations import (
+    Cooldown,
     Reservation,
     decode_reservations,
     encode_reservations,
@@ -55,21 +56,24 @@ class Spec:
     shared_resources: tuple[str, ...] = ()
     """The names under which the agent may offer shares. Its admission policy reads them."""
     sharing_garbled: str | None = None
+    cooldowns: tuple[Cooldown, ...] = ()
 
     def __post_init__(self) -> None:
         # Not on encoding: a spec that differs from its stored form would be written for ever.
-        if self.reservations:
-            object.__setattr__(self, "reservations", storable(self.reservations))
+        if self.reservations or self.cooldowns:
+            reservations, cooldowns = storable(self.reservations, self.cooldowns)
+            object.__setattr__(self, "reservations", reservations)
+            object.__setattr__(self, "cooldowns", cooldowns)
 
 
 def encode_spec(spec: Spec) -> dict[str, str]:
-    reservations = encode_reservations(spec.reservations) if spec.reservations else None
+    rows: list[Reservation | Cooldown] = [*spec.reservations, *spec.cooldowns]
     sharing = RULES.dump_json(spec.sharing, exclude_defaults=True) if spec.sharing else b""
     return prefixed(
         {
             "spec-plan": spec.plan,
             "spec-policy": spec.management.model_dump_json() if spec.management else None,
-            "spec-reservations": reservations,
+            "spec-reservations": encode_reservations(rows) if rows else None,
             "spec-sharing": sharing.decode() or None,
             "spec-shared-resources": ",".join(spec.shared_resources) or None,
             **{f"spec-gpu-{gpu}": encode_layout(layout) for gpu, layout in spec.layouts.items()},
@@ -84,11 +88,13 @@ def decode_spec(annotations: Mapping[str, str]) -> Spec:
     management, _ = read(
         annotations, "spec-policy", Management.model_validate_json, limits.MAX_POLICY
     )
-    reservations, _ = read(annotations, "spec-reservations", decode_reservations)
+    rows, _ = read(annotations, "spec-reservations", decode_reservations)
+    reservations, cooldowns = rows or ((), ())
     drains, _ = read_per_gpu(annotations, "spec-drain", decode_layout, limits.MAX_LAYOUT)
     plan = one_line(annotations.get(PREFIX + "spec-plan"), limits.MAX_PLAN_ID)
     plan_is_clean = plan is not None and plan == annotations[PREFIX + "spec-plan"]
-    understood = len(layouts) + len(drains) + plan_is_clean + bool(management) + bool(reservations)
+    understood = len(layouts) + len(drains) + plan_is_clean + bool(management)
+    understood += bool(reservations or cooldowns)
     sharing, cause = read(annotations, "spec-sharing", RULES.validate_json, limits.MAX_SHARING)
     names, _ = read(annotations, "spec-shared-resources", _names, limits.MAX_SHARING)
     untidy = understood + bool(sharing) + bool(names) < len(keys_of(annotations, _SPEC_KEY))
@@ -96,13 +102,14 @@ def decode_spec(annotations: Mapping[str, str]) -> Spec:
         plan,
         layouts,
         management,
-        reservations or (),
+        reservations,
         garbled,
         drains,
         untidy,
         sharing or (),
         names or (),
         cause,
+        cooldowns,
     )
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.profiles import compute_slices
+from reslice.planning.gpus.gpuinfo import DESTROYED, IMPOSSIBLE, GpuInfo, Gpus, least_cost
 from reslice.planning.gpus.mixing import share_out
-from reslice.planning.gpus.spaces import DESTROYED, IMPOSSIBLE, GpuInfo, Gpus, least_cost
 
 SEARCH_STEPS = 200
 """Per pod and node, beyond one for each slice. Steps, not time, so that plans repeat."""
@@ -20,50 +20,50 @@ class Fit(NamedTuple):
     slices: tuple[Slice, ...]
 
 
-def fit(spaces: Gpus, wanted: Mapping[str, int]) -> Fit | None:
+def fit(gpus: Gpus, wanted: Mapping[str, int]) -> Fit | None:
     """Best fit, largest slice first, backtracking where that fails or destroys needlessly."""
     if sum(wanted.values()) == 1:
-        return best_slice(spaces, *wanted)
+        return best_slice(gpus, *wanted)
     if WHOLE.profile in wanted:
-        return _with_whole_gpus(spaces, wanted)
-    if not all(best_slice(spaces, p) for p in wanted) or not has_capacity(spaces.values(), wanted):
+        return _with_whole_gpus(gpus, wanted)
+    if not all(best_slice(gpus, p) for p in wanted) or not has_capacity(gpus.values(), wanted):
         return None
-    return _fit_several(tuple(spaces.items()), tuple(largest_first(spaces.values(), wanted)))
+    return _fit_several(tuple(gpus.items()), tuple(largest_first(gpus.values(), wanted)))
 
 
-def _with_whole_gpus(spaces: Gpus, wanted: Mapping[str, int]) -> Fit | None:
+def _with_whole_gpus(gpus: Gpus, wanted: Mapping[str, int]) -> Fit | None:
     rest = dict(wanted)
     count, cost_of = rest.pop(WHOLE.profile), least_cost(WHOLE.profile)
-    cheapest = sorted((cost_of(gpu), index) for index, gpu in spaces.items())[:count]
+    cheapest = sorted((cost_of(gpu), index) for index, gpu in gpus.items())[:count]
     if len(cheapest) < count or cheapest[-1][0] == IMPOSSIBLE:
         return None
-    gpus = tuple(Slice(index, WHOLE) for _, index in cheapest)
-    slices = fit(taking(spaces, gpus), rest) if rest else Fit(0, ())
-    return slices and Fit(slices.cost + sum(cost for cost, _ in cheapest), gpus + slices.slices)
+    whole = tuple(Slice(index, WHOLE) for _, index in cheapest)
+    slices = fit(taking(gpus, whole), rest) if rest else Fit(0, ())
+    return slices and Fit(slices.cost + sum(cost for cost, _ in cheapest), whole + slices.slices)
 
 
-def best_slice(spaces: Gpus, profile: str) -> Fit | None:
-    costs = map(least_cost(profile), spaces.values())
-    least, chosen = min(zip(costs, spaces, strict=True), default=(IMPOSSIBLE, 0))
+def best_slice(gpus: Gpus, profile: str) -> Fit | None:
+    costs = map(least_cost(profile), gpus.values())
+    least, chosen = min(zip(costs, gpus, strict=True), default=(IMPOSSIBLE, 0))
     if least == IMPOSSIBLE:
         return None
-    return Fit(least, (Slice(chosen, spaces[chosen].options[profile][0].instance),))
+    return Fit(least, (Slice(chosen, gpus[chosen].options[profile][0].instance),))
 
 
-def taking(spaces: Gpus, slices: Iterable[Slice]) -> Gpus:
-    after = dict(spaces)
+def taking(gpus: Gpus, slices: Iterable[Slice]) -> Gpus:
+    after = dict(gpus)
     for gpu, instance in slices:
         after[gpu] = after[gpu].taking[instance]
     return after
 
 
-def largest_first(spaces: Collection[GpuInfo], wanted: Mapping[str, int]) -> list[str]:
+def largest_first(gpus: Collection[GpuInfo], wanted: Mapping[str, int]) -> list[str]:
     """One entry for each slice, but at most one more of a profile than the GPUs have slots.
 
     A pod may ask for billions, and one too many is enough to show that they do not fit.
     """
-    order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(spaces, p), p))
-    most = MAX_SLOTS * len(spaces) + 1
+    order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(gpus, p), p))
+    most = MAX_SLOTS * len(gpus) + 1
     return [profile for profile in order for _ in range(min(wanted[profile], most))]
 
 
@@ -90,27 +90,27 @@ def _fit_several(gpus: tuple[tuple[int, GpuInfo], ...], profiles: tuple[str, ...
     return _mixed(dict(gpus), Counter(profiles)) if best is None and stack else best
 
 
-def _extensions(spaces: Gpus, partial: Fit, profile: str) -> list[Fit]:
+def _extensions(gpus: Gpus, partial: Fit, profile: str) -> list[Fit]:
     # GPUs in the same state are interchangeable, so only the first of them is tried.
-    firsts = {space: gpu for gpu, space in reversed(list(taking(spaces, partial.slices).items()))}
+    firsts = {info: gpu for gpu, info in reversed(list(taking(gpus, partial.slices).items()))}
     return sorted(
         Fit(partial.cost + cost, (*partial.slices, Slice(gpu, instance)))
-        for space, gpu in firsts.items()
-        for cost, instance in space.options[profile]
+        for info, gpu in firsts.items()
+        for cost, instance in info.options[profile]
     )
 
 
-def _mixed(spaces: Gpus, wanted: Mapping[str, int]) -> Fit | None:
-    slices = share_out(spaces, wanted, {p: _size(spaces.values(), p) for p in wanted})
+def _mixed(gpus: Gpus, wanted: Mapping[str, int]) -> Fit | None:
+    slices = share_out(gpus, wanted, {p: _size(gpus.values(), p) for p in wanted})
     if slices is None:
         return None
     # Idle slices first, or a limit on counts could cost one of them its place.
-    ordered = sorted(slices, key=lambda piece: piece.instance not in spaces[piece.gpu].idle)
+    ordered = sorted(slices, key=lambda piece: piece.instance not in gpus[piece.gpu].idle)
     cost = 0
     for piece in ordered:
-        options = spaces[piece.gpu].options[piece.instance.profile]
+        options = gpus[piece.gpu].options[piece.instance.profile]
         cost += next(price for price, instance in options if instance == piece.instance)
-        spaces = taking(spaces, [piece])
+        gpus = taking(gpus, [piece])
     return Fit(cost, tuple(ordered))
 
 
@@ -119,9 +119,9 @@ class Amount(NamedTuple):
     slots: int
 
 
-def needed(spaces: Collection[GpuInfo], wanted: Mapping[str, int]) -> Amount:
+def needed(gpus: Collection[GpuInfo], wanted: Mapping[str, int]) -> Amount:
     return Amount(
-        compute_of(wanted), sum(_size(spaces, profile) * count for profile, count in wanted.items())
+        compute_of(wanted), sum(_size(gpus, profile) * count for profile, count in wanted.items())
     )
 
 
@@ -132,18 +132,18 @@ def compute_of(wanted: Mapping[str, int]) -> int:
     return total
 
 
-def unclaimed(spaces: Collection[GpuInfo]) -> Amount:
-    return Amount(sum([s.free_compute for s in spaces]), sum([s.free_slots for s in spaces]))
+def unclaimed(gpus: Collection[GpuInfo]) -> Amount:
+    return Amount(sum([s.free_compute for s in gpus]), sum([s.free_slots for s in gpus]))
 
 
-def has_capacity(spaces: Collection[GpuInfo], wanted: Mapping[str, int]) -> bool:
+def has_capacity(gpus: Collection[GpuInfo], wanted: Mapping[str, int]) -> bool:
     """Whether the totals suffice, whatever the shapes."""
-    have = unclaimed(spaces)
-    if compute_of(wanted) > have.compute or not all(_size(spaces, p) for p in wanted):
+    have = unclaimed(gpus)
+    if compute_of(wanted) > have.compute or not all(_size(gpus, p) for p in wanted):
         return False
-    return needed(spaces, wanted).slots <= have.slots
+    return needed(gpus, wanted).slots <= have.slots
 
 
-def _size(spaces: Collection[GpuInfo], profile: str) -> int:
-    known = (rules.grid.by_name.get(profile) for rules in {space.rules for space in spaces})
+def _size(gpus: Collection[GpuInfo], profile: str) -> int:
+    known = (rules.grid.by_name.get(profile) for rules in {info.rules for info in gpus})
     return min((p.size for p in known if p), default=0)

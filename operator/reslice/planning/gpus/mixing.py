@@ -11,7 +11,7 @@ from typing import NamedTuple
 from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import Instance, Slice
 from reslice.model.profiles import compute_slices
-from reslice.planning.gpus.spaces import GpuInfo, Gpus
+from reslice.planning.gpus.gpuinfo import GpuInfo, Gpus
 
 MIXING_STEPS = 10_000
 """Per pod and node. A step considers one load for one GPU."""
@@ -28,11 +28,11 @@ class _Loads(NamedTuple):
 
 
 def share_out(
-    spaces: Gpus, wanted: Mapping[str, int], sizes: Mapping[str, int]
+    gpus: Gpus, wanted: Mapping[str, int], sizes: Mapping[str, int]
 ) -> tuple[Slice, ...] | None:
     """Within its steps it misses no way, though it may not find the cheapest."""
     request = tuple((profile, min(count, MAX_SLOTS)) for profile, count in wanted.items())
-    gpus = [(gpu, _loads(space, request)) for gpu, space in spaces.items()]
+    loads_of = [(gpu, _loads(info, request)) for gpu, info in gpus.items()]
     slots = tuple(sizes[profile] for profile in wanted)
     measures = [  # Of what a GPU can run out of: slots, compute, media engines and each profile.
         slots,
@@ -40,7 +40,7 @@ def share_out(
         tuple(int("+me" in profile) for profile in wanted),
         *(tuple(int(other == profile) for other in wanted) for profile in wanted),
     ]
-    most = [[max(_weight(n, m) for n in loads.fullest) for m in measures] for _, loads in gpus]
+    most = [[max(_weight(n, m) for n in loads.fullest) for m in measures] for _, loads in loads_of]
     room = [[sum(column) for column in zip(*most[at:], strict=True)] for at in range(len(gpus))]
     steps = MIXING_STEPS
 
@@ -54,7 +54,7 @@ def share_out(
         limits = list(zip(measures, room[at], strict=True))
         if any(_weight(missing, measure) > left for measure, left in limits):
             return None
-        gpu, (ways, fullest) = gpus[at]
+        gpu, (ways, fullest) = loads_of[at]
         steps -= len(fullest)
 
         def strain(load: _Counts) -> tuple[list[float], _Counts]:
@@ -78,9 +78,9 @@ def _weight(counts: _Counts, measure: _Counts) -> int:
 
 
 @lru_cache(maxsize=256)
-def _loads(space: GpuInfo, request: tuple[tuple[str, int], ...]) -> _Loads:
+def _loads(info: GpuInfo, request: tuple[tuple[str, int], ...]) -> _Loads:
     """Of ways with the same counts in the same slots, only the cheapest is built upon."""
-    masks = space.rules.grid.masks
+    masks = info.rules.grid.masks
     found: dict[tuple[_Counts, int], tuple[int, _Way]] = {((0,) * len(request), 0): (0, ())}
     for at, (profile, most) in enumerate(request):
         latest = found
@@ -88,13 +88,13 @@ def _loads(space: GpuInfo, request: tuple[tuple[str, int], ...]) -> _Loads:
             longer = [
                 (cost + price, (*way, instance), _added(counts, at), occupied | masks[instance])
                 for (counts, occupied), (cost, way) in latest.items()
-                for price, instance in space.options[profile]
+                for price, instance in info.options[profile]
                 if not occupied & masks[instance]
             ]
             latest = {
                 (counts, occupied): (cost, way)
                 for cost, way, counts, occupied in sorted(longer, reverse=True)
-                if space.idle.issuperset(way) or space.rules.allows(space.taken.union(way))
+                if info.idle.issuperset(way) or info.rules.allows(info.taken.union(way))
             }
             found |= latest
     dearest_first = sorted(found.items(), key=lambda entry: entry[1], reverse=True)

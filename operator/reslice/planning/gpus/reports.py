@@ -6,8 +6,8 @@ from typing import NamedTuple
 from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Grid, Instance, Layout
 from reslice.model.tables import Table
+from reslice.planning.gpus.gpuinfo import NOTHING_FAILING, PLAIN, GpuInfo, gpu_info
 from reslice.planning.gpus.rules import Rules, rules_for
-from reslice.planning.gpus.spaces import NO_JAMS, PLAIN, GpuInfo, space
 
 
 class Rulebook:
@@ -46,7 +46,7 @@ def report_of(rules: Rules, states: tuple[tuple[Instance, str], ...]) -> Report:
         rules.grid.flaw(layout) if in_mig_mode and not rules.without_table.allows(layout) else None
     )
     at_rest = (
-        space(rules, used, layout - used, True, False, 0, NO_JAMS, PLAIN)
+        gpu_info(rules, used, layout - used, True, False, 0, NOTHING_FAILING, PLAIN)
         if in_mig_mode and not flaw
         else None
     )

@@ -1,107 +1,95 @@
-"""Under `migMode: Auto`: which mode a GPU is heading for, and whether it may be switched now.
-
-What holds a switch back is stored among the node's reservations, so it outlasts the planner.
-"""
+"""Under `migMode: Auto`: which mode a GPU is heading for, and whether it may be switched now."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reslice.model.backoff import Backoff
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Layout
 from reslice.model.nodes import Node
-from reslice.model.reservations import Reservation
+from reslice.model.reservations import Cooldown, ModeSwitch
 from reslice.model.text import printable
+from reslice.planning.gpus.gpuinfo import Lock
 from reslice.planning.gpus.reports import Report
-from reslice.planning.gpus.spaces import Lock
 from reslice.planning.nodes.progress import in_flight
 
 SETTLING_SECONDS = 120
 """After a pod has caused a switch, for how long the GPU keeps its new mode."""
 TRYING_SECONDS = 5
 """By then the agent has tried four times."""
-FIRST_PAUSE_SECONDS = 60
-LONGEST_PAUSE_SECONDS = 3600
+AFTER_FAILURE = Backoff(first=60, cap=3600)
 REMEMBERED_SECONDS = 600
-"""After a pause, for how long a further failure doubles it."""
+"""After a cooldown, for how long a further failure doubles the next."""
 MAX_CAUSE = 200
 
 IGNORED = "its agent has answered the plan without carrying it out"
 
 
-class Course(NamedTuple):
+class Mode(NamedTuple):
     is_switching: bool
-    """Its spec names the other mode, and still stands."""
+    """The GPU's spec names the other mode, and still stands."""
     lock: Lock
-    rest: Reservation | None
+    cooldown: Cooldown | None
 
 
-def settling(gpu: int, now: float, before: Reservation | None) -> Reservation:
-    failures = before.failures if before else 0
-    return Reservation("", _key(gpu), (), int(now) + SETTLING_SECONDS, failures=failures)
+def settling(gpu: int, now: float, before: Cooldown | None) -> Cooldown:
+    """Returns the cooldown that begins with a switch."""
+    return Cooldown(ModeSwitch(gpu), int(now) + SETTLING_SECONDS, before.failures if before else 0)
 
 
-def stored_rests(node: Node, now: float) -> dict[int, Reservation]:
-    """By GPU. The clock may have been set back since they were written."""
-    stored = {r.uid: r for r in node.spec.reservations if not r.pod}
-    return {
-        gpu.index: rest._replace(
-            until=min(rest.until, int(now) + _length(rest)), cause=printable(rest.cause, MAX_CAUSE)
-        )
-        for gpu in node.status.gpus
-        if (rest := stored.get(_key(gpu.index))) and now < _forgotten_at(rest)
-    }
+def stored_cooldown(node: Node, gpu: int, now: float) -> Cooldown | None:
+    for stored in node.spec.cooldowns:
+        if stored.subject == ModeSwitch(gpu) and now < _forgotten_at(stored):
+            # The clock may have been set back since it was written.
+            until = min(stored.until, int(now) + _length(stored))
+            return stored._replace(until=until, cause=printable(stored.cause, MAX_CAUSE))
+    return None
 
 
-def turning_points(rest: Reservation, is_failing: bool) -> Iterator[int]:
-    yield from (rest.until, _forgotten_at(rest))
+def deadlines(cooldown: Cooldown, is_failing: bool) -> Iterator[int]:
+    """Yields the times at which a cooldown changes what may be planned."""
+    yield from (cooldown.until, _forgotten_at(cooldown))
     if is_failing:
-        yield _given_up_at(rest)
+        yield _given_up_at(cooldown)
 
 
-def course_of(
-    node: Node, gpu: Gpu, report: Report, spec: Layout | None, rest: Reservation | None, now: float
-) -> Course:
-    error = node.status.gpu_errors.get(gpu.index)
+def mode_of(node: Node, gpu: Gpu, report: Report, spec: Layout | None, now: float) -> Mode:
+    error, cooldown = node.status.gpu_errors.get(gpu.index), stored_cooldown(node, gpu.index, now)
     if spec is not None and (WHOLE in spec) != (WHOLE in report.layout):
-        attempt = rest if rest and not rest.cause else None
+        attempt = cooldown if cooldown and not cooldown.cause else None
         if report.used or gpu.switch_needs_reboot:
-            rest = None if attempt else rest  # Nothing was switched, so nothing has to settle.
+            cooldown = None if attempt else cooldown  # Nothing was switched, so nothing settles.
         elif in_flight(node) or not (error or report.layout - {WHOLE}):
-            return Course(True, Lock.SETTLING, rest)
+            return Mode(True, Lock.SETTLING, cooldown)
         elif error:
-            attempt = attempt or settling(gpu.index, now, rest)
+            attempt = attempt or settling(gpu.index, now, cooldown)
             if now < _given_up_at(attempt):
-                return Course(True, Lock.SETTLING, attempt)
-            rest = _failed(attempt, error, now)
+                return Mode(True, Lock.SETTLING, attempt)
+            cooldown = _failed(attempt, error, now)
         elif attempt:
-            rest = _failed(attempt, IGNORED, now)
+            cooldown = _failed(attempt, IGNORED, now)
         # Otherwise someone else has turned MIG on and made slices, which are adopted.
     if gpu.switch_needs_reboot:
-        return Course(False, Lock.REBOOT, rest)
-    if rest and now < rest.until:
-        return Course(False, Lock.FAILED if rest.cause else Lock.SETTLING, rest)
-    return Course(False, Lock.FAILED if error else Lock.NONE, rest)
+        return Mode(False, Lock.REBOOT, cooldown)
+    if cooldown and now < cooldown.until:
+        return Mode(False, Lock.FAILED if cooldown.cause else Lock.SETTLING, cooldown)
+    return Mode(False, Lock.FAILED if error else Lock.NONE, cooldown)
 
 
-def _failed(attempt: Reservation, cause: str, now: float) -> Reservation:
-    rest = attempt._replace(failures=attempt.failures + 1, cause=printable(cause, MAX_CAUSE))
-    return rest._replace(until=int(now) + _length(rest))
+def _failed(attempt: Cooldown, cause: str, now: float) -> Cooldown:
+    failed = attempt._replace(failures=attempt.failures + 1, cause=printable(cause, MAX_CAUSE))
+    return failed._replace(until=int(now) + _length(failed))
 
 
-def _key(gpu: int) -> str:
-    return f"mode:{gpu}"
-
-
-def _length(rest: Reservation) -> int:
-    if not rest.cause:
+def _length(cooldown: Cooldown) -> int:
+    if not cooldown.cause:
         return SETTLING_SECONDS
-    doublings = min(max(rest.failures - 1, 0), 16)
-    return min(FIRST_PAUSE_SECONDS << doublings, LONGEST_PAUSE_SECONDS)
+    return int(AFTER_FAILURE.delay(max(cooldown.failures, 1)))
 
 
-def _given_up_at(attempt: Reservation) -> int:
+def _given_up_at(attempt: Cooldown) -> int:
     return attempt.until - SETTLING_SECONDS + TRYING_SECONDS
 
 
-def _forgotten_at(rest: Reservation) -> int:
-    return rest.until + (REMEMBERED_SECONDS if rest.cause else 0)
+def _forgotten_at(cooldown: Cooldown) -> int:
+    return cooldown.until + (REMEMBERED_SECONDS if cooldown.cause else 0)

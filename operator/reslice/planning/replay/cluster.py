@@ -92,7 +92,7 @@ class Cluster:
             (self.waiting[reservation.uid], machine)
             for machine in self.machines
             for reservation in machine.spec.reservations
-            if not reservation.held and reservation.uid in self.waiting
+            if not reservation.is_hold and reservation.uid in self.waiting
         ]
         return sorted(nominated, key=lambda pair: _age(pair[0]))
 

@@ -20,7 +20,7 @@ from reslice.model.traces import Job
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import NAMESPACE, Machine
-from reslice.planning.setbacks import Setback
+from reslice.planning.retries import RetryState
 from reslice.planning.snapshot import Pods, Snapshot
 
 _ROOM_FOR_PODS = {"pods": 10_000}
@@ -50,7 +50,7 @@ class Objects:
         self._bound: dict[str, tuple[Pod, ...]] = {}
         self.machines = {n.name: m for n, m in zip(self._nodes, cluster.machines, strict=True)}
 
-    def snapshot(self, now: float, setbacks: Mapping[str, Setback]) -> Snapshot:
+    def snapshot(self, now: float, retries: RetryState) -> Snapshot:
         for at, machine in enumerate(self._cluster.machines):
             if self._revisions[at] != machine.revision:
                 self._revisions[at] = machine.revision
@@ -64,7 +64,7 @@ class Objects:
             for name, job in self._cluster.waiting.items()
         }
         pods = Pods(dict(self._bound), tuple(self._waiting.values()))
-        return Snapshot(now, tuple(self._nodes), pods, self._policies, setbacks=setbacks)
+        return Snapshot(now, tuple(self._nodes), pods, self._policies, retries=retries)
 
     def _note_pods(self, node: str, machine: Machine) -> None:
         known = {pod.name: pod for pod in self._bound.get(node, ())}

@@ -1,19 +1,18 @@
 """Virtual time: who acts when."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
 from reslice.model.traces import Job
-from reslice.planning.decisions import Plan
-from reslice.planning.plan import PlanCache, plan
+from reslice.planning.plan import Plan, PlanCache, plan
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.machines import ReplayError
 from reslice.planning.replay.objects import UNORDERED, Mode, Objects
-from reslice.planning.setbacks import Setback
+from reslice.planning.retries import NO_RETRIES, RetryState
 from reslice.planning.snapshot import Snapshot
 
 MAX_FRUITLESS_PLANS = 100
@@ -27,7 +26,7 @@ def replay(
 ) -> Iterator[Start]:
     """Yield each pod as it starts. The GPUs begin empty, with MIG on, under one policy."""
     cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node, mode.ordered)
-    planner = _Planner(cluster, fleet, decide or partial(plan, memory=PlanCache()), mode)
+    planner = _Planner(cluster, fleet, decide or partial(plan, cache=PlanCache()), mode)
     return _run(cluster, (job for job in jobs if fits_a_node(job, fleet)), planner)
 
 
@@ -44,7 +43,7 @@ class _Planner:
     def __init__(self, cluster: Cluster, fleet: Fleet, decide: Decide, mode: Mode) -> None:
         self._cluster, self._grid, self._decide = cluster, fleet.grid, decide
         self._objects = Objects(cluster, fleet, mode)
-        self._setbacks: Mapping[str, Setback] = {}
+        self._retries: RetryState = NO_RETRIES
         self.review_at: float | None = None
 
     def settle(self, now: float) -> Iterator[Start]:
@@ -61,10 +60,10 @@ class _Planner:
         specs = (machine.spec for machine in self._cluster.machines)
         if not self._cluster.waiting and not any(s.reservations or s.drains for s in specs):
             # With no keepReady, a plan only serves waiting pods and takes back what it promised.
-            self._setbacks, self.review_at = {}, None
+            self._retries, self.review_at = NO_RETRIES, None
             return False
-        decided = self._decide(self._objects.snapshot(now, self._setbacks))
-        self._setbacks, self.review_at = decided.setbacks, decided.review_at
+        decided = self._decide(self._objects.snapshot(now, self._retries))
+        self._retries, self.review_at = decided.retries, decided.review_at
         if self.review_at is not None and self.review_at <= now:
             raise ReplayError(f"the plan at {now} s asks for a review at {self.review_at} s")
         for release in decided.releases:
@@ -80,7 +79,7 @@ class _Planner:
 
 def _is_news(spec: Spec, before: Spec) -> bool:
     """A hold, or the end of a reservation, gives neither scheduler nor planner anything to do."""
-    promised = {reservation for reservation in spec.reservations if not reservation.held}
+    promised = {reservation for reservation in spec.reservations if not reservation.is_hold}
     is_same = (spec.plan, spec.layouts, spec.drains) == (before.plan, before.layouts, before.drains)
     return not (is_same and promised.issubset(before.reservations))
 

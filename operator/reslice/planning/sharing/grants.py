@@ -30,7 +30,7 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
 from reslice.model.requests import ANY_GPU, ContainerRequest, MemoryRequest
 from reslice.model.shares import memory_of
-from reslice.planning.gpus.spaces import CREATED, TROUBLED, GpuInfo, Gpus
+from reslice.planning.gpus.gpuinfo import CREATED, TROUBLED, GpuInfo, Gpus
 from reslice.planning.sharing.pools import NO_SHARES, SharePool, pool_of
 
 __all__ = ["NO_SHARES", "ShareGrant", "SharePool", "SharedDevice", "pool_of"]
@@ -149,7 +149,7 @@ def _candidates(
 def _devices(search: _Search, pool: SharePool, gpus: Gpus) -> Iterator[tuple[int, Slice]]:
     for place, device in pool.in_use.items():
         gpu = gpus.get(place.gpu) if device.kind == search.kind and device.free else None
-        if gpu and not gpu.closed & gpu.rules.masks[place.instance]:
+        if gpu and not gpu.held & gpu.rules.masks[place.instance]:
             yield gpu.troubled * TROUBLED, place
     for index, gpu in gpus.items():
         for profile in pool.profiles_for(index, search.kind):

@@ -1,1 +1,0 @@
-"""What users read: why a pod waits (`reasons.py`), and the status of each policy."""

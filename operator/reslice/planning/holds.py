@@ -1,0 +1,94 @@
+"""Opens, renews and ends holds. Strategies and preemption only say which holds they want.
+
+A hold closes slots to all entries after its own. An eviction is a hold with victims. Stored holds
+come into force only with their own priority, so that they keep no higher one waiting.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from reslice.model.reservations import Phase
+from reslice.planning.decisions import Hold, Placement
+from reslice.planning.demand import Entry
+from reslice.planning.nodes.choices import choice_on
+from reslice.planning.nodes.regions import can_hold
+from reslice.planning.preemption import Preemptor
+from reslice.planning.preemption.search import outranked_holds
+from reslice.planning.state import CycleState
+from reslice.planning.strategies import expiry, hold_on
+from reslice.planning.strategies.ordered import is_chosen_anew
+
+
+def open_hold(state: CycleState, hold: Hold) -> None:
+    """An eviction takes the place of its pod's own hold, and of those behind it on its GPUs."""
+    if hold.victims:
+        entry = state.entries[hold.pod.uid]
+        state.hold_cooldowns.pop(entry.key, None)
+        if entry.key in state.holds:
+            end_hold(state, entry.key)
+        for other in outranked_holds(state, entry, state.nodes[hold.node]):
+            if not other.slots.keys().isdisjoint(hold.slots):
+                end_hold(state, other.pod.uid)
+    node = state.nodes[hold.node]
+    # Its end must not open the slots that another hold has too.
+    own = {index: slots & ~node.gpus[index].held for index, slots in hold.slots.items()}
+    hold = state.holds[hold.pod.uid] = hold if own == hold.slots else replace(hold, slots=own)
+    state.nodes.put(node.with_hold(hold))
+    state.filters.assume_claims(hold.pod)
+
+
+def open_holds(state: CycleState, holds: Iterable[Hold]) -> None:
+    """Each is open before the next is asked for."""
+    for hold in holds:
+        open_hold(state, hold)
+
+
+def end_hold(state: CycleState, key: str) -> None:
+    hold = state.holds.pop(key)
+    state.nodes.put(state.nodes[hold.node].without_hold(hold), makes_room=True)
+
+
+def resume_holds(state: CycleState, tier: Sequence[Entry], preemptor: Preemptor) -> None:
+    """Renews the stored holds of one priority, and places their entries if they fit by now."""
+    if not (entries := [entry for entry in tier if entry.key in state.stored]):
+        return
+    for phase in Phase.EVICTING, Phase.HELD:
+        for entry in (e for e in entries if state.stored[e.key].reservation.phase is phase):
+            hold = preemptor.renew(entry) if phase is Phase.EVICTING else _renew(state, entry)
+            if hold:
+                open_hold(state, hold)
+    for entry in entries:
+        if hold := state.holds.get(entry.key):
+            is_placed = _place_holder(state, entry, hold)
+            if hold.victims:
+                (preemptor.end if is_placed else preemptor.keep)(entry)
+
+
+def store_cooldowns(state: CycleState) -> None:
+    """Keeps the cooldown after an expired hold on record, until its entry is served."""
+    for key, (name, cooldown) in state.hold_cooldowns.items():
+        if not isinstance(state.outcomes.get(key), Placement):
+            state.store(name, cooldown)
+
+
+def _renew(state: CycleState, entry: Entry) -> Hold | None:
+    name, stored = state.stored[entry.key]
+    node = state.nodes[name]
+    if stored.until <= state.now or is_chosen_anew(state, entry):
+        return None
+    if node.is_in(state.live_nodes_for(entry)) and can_hold(node, stored.slices, entry.pod.slices):
+        until = min(stored.until, expiry(entry, node, state.now))
+        return hold_on(node, entry, stored.slices, until)
+    return None
+
+
+def _place_holder(state: CycleState, entry: Entry, hold: Hold) -> bool:
+    """Places it in its held space if that has cleared, or else wherever it fits."""
+    pod, node, choice = entry.pod, state.nodes[hold.node], None
+    if node.is_in(state.live_nodes_for(entry)):
+        choice = choice_on(node.without_hold(hold), pod.slices, pod.memory_request)
+    if not (choice := choice or state.best(entry)):
+        return False
+    end_hold(state, entry.key)
+    state.reserve(entry, choice, cleared=bool(hold.victims))
+    return True

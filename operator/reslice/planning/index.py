@@ -1,0 +1,127 @@
+"""The managed nodes during one plan, grouped so that no question about them takes a scan.
+
+A set of nodes is an integer, in which bit i stands for the node at position i.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from copy import copy
+from itertools import compress, count
+from operator import is_not
+from typing import Any, Generic, Self, TypeVar
+
+from reslice.planning.bitsets import members
+from reslice.planning.nodes.nodeinfo import NodeInfo
+
+_K = TypeVar("_K", bound=Hashable)
+_MOST_GROUPINGS = 512
+_UNSEEN: Any = object()
+
+
+class Grouping(Generic[_K]):
+    """The nodes by the value of one pure function. Only a node that has changed is judged again."""
+
+    def __init__(self, key: Callable[..., _K], arguments: tuple[Hashable, ...]) -> None:
+        self._key, self._arguments = key, arguments
+        self._judged: list[NodeInfo | None] = []
+        self._values: list[_K] = []
+        self._groups: dict[_K, int] = {}
+        self._changes: list[int] | None = None
+        self._read = 0
+
+    def of(self, nodes: list[NodeInfo], changes: list[int]) -> Mapping[_K, int]:
+        """`changes` is a growing list of the positions at which `nodes` was changed."""
+        if changes is not self._changes:
+            if len(nodes) != len(self._judged):
+                self._judged, self._values = [None] * len(nodes), [_UNSEEN] * len(nodes)
+                self._groups = {}
+            self._judge(nodes, compress(count(), map(is_not, nodes, self._judged)))
+            self._changes, self._read = changes, len(changes)
+        elif self._read < len(changes):
+            self._judge(nodes, changes[self._read :])
+            self._read = len(changes)
+        return self._groups
+
+    def _judge(self, nodes: list[NodeInfo], positions: Iterable[int]) -> None:
+        key, arguments, groups = self._key, self._arguments, self._groups
+        judged, values = self._judged, self._values
+        for position in positions:
+            if (node := nodes[position]) is judged[position]:
+                continue
+            old, new = values[position], key(node, *arguments)
+            judged[position], values[position] = node, new
+            if new != old:
+                groups[new] = groups.get(new, 0) | (bit := 1 << position)
+                if old is not _UNSEEN and (rest := groups.pop(old) ^ bit):
+                    groups[old] = rest
+
+
+class Groupings(dict[tuple[Any, ...], Grouping[Any]]):
+    """By function and arguments. They last from plan to plan, and serve one thread at a time."""
+
+    def __missing__(self, key: tuple[Any, ...]) -> Grouping[Any]:
+        if len(self) >= _MOST_GROUPINGS:
+            del self[next(iter(self))]
+        grouping = self[key] = Grouping(key[0], key[1:])
+        return grouping
+
+
+class NodeIndex:
+    def __init__(
+        self, nodes: Iterable[NodeInfo], positions: Mapping[str, int], groupings: Groupings
+    ) -> None:
+        self._nodes, self._positions, self._groupings = list(nodes), positions, groupings
+        self._changes: list[int] = []
+
+    @property
+    def names(self) -> Iterable[str]:
+        return self._positions
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __iter__(self) -> Iterator[NodeInfo]:
+        return iter(self._nodes)
+
+    def __getitem__(self, name: str) -> NodeInfo:
+        return self._nodes[self._positions[name]]
+
+    def get(self, name: str | None) -> NodeInfo | None:
+        position = self._positions.get(name or "")
+        return None if position is None else self._nodes[position]
+
+    def at(self, position: int) -> NodeInfo:
+        return self._nodes[position]
+
+    def among(self, nodes: int) -> Iterator[NodeInfo]:
+        return map(self._nodes.__getitem__, members(nodes))
+
+    def put(self, node: NodeInfo) -> None:
+        self._nodes[node.position] = node
+        self._changes.append(node.position)
+
+    def fork(self, groupings: Groupings | None = None) -> Self:
+        """Returns a copy for a trial. One for another thread needs `groupings` of its own."""
+        other = copy(self)
+        other._nodes, other._changes = self._nodes.copy(), []
+        other._groupings = self._groupings if groupings is None else groupings
+        return other
+
+    def by(self, key: Callable[..., _K], *arguments: Hashable) -> Mapping[_K, int]:
+        """Returns the nodes by `key(node, *arguments)`. It is valid until the next change."""
+        return self._groupings[key, *arguments].of(self._nodes, self._changes)
+
+    def where(self, key: Callable[..., bool], *arguments: Hashable) -> int:
+        return self.by(key, *arguments).get(True, 0)
+
+    def ascending(
+        self, nodes: int, key: Callable[..., Any], *arguments: Hashable
+    ) -> Iterator[NodeInfo]:
+        """Yields `nodes` by their key, and then by name."""
+        groups = self.by(key, *arguments)
+        for value in sorted(groups):
+            if found := groups[value] & nodes:
+                yield from self.among(found)
+
+
+def set_of(nodes: Iterable[NodeInfo]) -> int:
+    return sum(1 << node.position for node in nodes)

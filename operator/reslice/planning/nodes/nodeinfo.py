@@ -1,0 +1,88 @@
+"""A managed node as far as a plan has filled it."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from reslice.model.layouts import Slice
+from reslice.model.requests import MemoryRequest
+from reslice.model.reservations import Cooldown, Phase, Reservation
+from reslice.planning.decisions import Hold, Placement
+from reslice.planning.gpus.fitting import taking
+from reslice.planning.gpus.gpuinfo import Gpus
+from reslice.planning.nodes.observed import Observed
+from reslice.planning.sharing.grants import ShareGrant, SharePool, suitable_gpus
+
+_T = TypeVar("_T")
+
+
+class NodeInfo(NamedTuple):
+    """Each step of a plan makes a new one, so a trial is undone by dropping its result."""
+
+    name: str
+    position: int
+    """Its bit in a set of nodes."""
+    observed: Observed
+    gpus: Gpus
+    pool: SharePool
+    debt: Mapping[str, int]
+    reservations: tuple[Reservation, ...] = ()
+    """For its spec. A stored reservation ends unless each plan makes it again."""
+    cooldowns: tuple[Cooldown, ...] = ()
+    """Likewise, but for those of MIG modes, which follow from `gpus`."""
+    placements: tuple[Placement, ...] = ()
+    undrained: frozenset[Slice] = frozenset()
+    """Instances in held space that need not drain, since only gated pods want their profile."""
+
+    @staticmethod
+    def of(observed: Observed, position: int) -> "NodeInfo":
+        name = observed.node.name
+        return NodeInfo(name, position, observed, observed.gpus, observed.pool, observed.debt)
+
+    def recall(self, compute: Callable[..., _T], *arguments: Hashable) -> _T:
+        """Returns `compute(self, *arguments)`, from an earlier plan if the node is as observed."""
+        if self.gpus is not self.observed.gpus or self.reservations or self.cooldowns:
+            return compute(self, *arguments)
+        return self.observed.remember((compute, arguments), compute, self, *arguments)
+
+    def is_in(self, nodes: int) -> bool:
+        return bool(nodes >> self.position & 1)
+
+    def assume(self, slices: Sequence[Slice], grants: Sequence[ShareGrant] = ()) -> "NodeInfo":
+        """Returns the node with these devices taken. They include the spares that it needs."""
+        debt, pool = self.debt, self.pool
+        if debt:
+            paid = {pool.device(piece).kind for piece in slices}
+            debt = {kind: count for kind, count in debt.items() if kind not in paid}
+        pool = pool.with_grants(grants) if grants else pool
+        return self._replace(gpus=taking(self.gpus, slices), pool=pool, debt=debt)
+
+    def with_hold(self, hold: Hold) -> "NodeInfo":
+        phase = Phase.EVICTING if hold.victims else Phase.HELD
+        pod, gpus = hold.pod, dict(self.gpus)
+        for index, slots in hold.slots.items():
+            gpus[index] = gpus[index].but(held=gpus[index].held | slots)
+        stored = Reservation(pod.key, pod.uid, hold.slices, hold.until, phase, False, hold.victims)
+        return self._replace(gpus=gpus, reservations=(*self.reservations, stored))
+
+    def without_hold(self, hold: Hold) -> "NodeInfo":
+        gpus = dict(self.gpus)
+        for index, slots in hold.slots.items():
+            gpus[index] = gpus[index].but(held=gpus[index].held & ~slots)
+        others = tuple([r for r in self.reservations if r.uid != hold.pod.uid])
+        return self._replace(gpus=gpus, reservations=others)
+
+    def gpus_for(self, request: MemoryRequest | None) -> Gpus:
+        """Returns the GPUs that are of a type and a size that the request allows."""
+        if request is None:
+            return self.gpus
+        return suitable_gpus(request, self.observed.node, self.pool, self.gpus)
+
+    def restricts(self, request: MemoryRequest | None) -> bool:
+        """Whether some GPUs here will not do for the request, which the scheduler cannot know."""
+        return len(self.gpus_for(request)) < len(self.gpus)
+
+    def with_spares(self, wanted: Mapping[str, int]) -> Mapping[str, int]:
+        """Returns what must be idle here before the scheduler sees room for `wanted`."""
+        if not self.debt:
+            return wanted
+        return {profile: count + self.debt.get(profile, 0) for profile, count in wanted.items()}

@@ -1,0 +1,38 @@
+"""The nodes whose GPUs another plugin offers. A gated pod with room there is let go."""
+
+from collections import Counter
+
+from reslice.model.pods import Pod
+from reslice.planning.bitsets import members, union
+from reslice.planning.filters.nodesets import NodeSets
+from reslice.planning.state import CycleState
+
+
+class OtherPlugins:
+    def __init__(self, state: CycleState) -> None:
+        ours = {node.name for node in state.nodes if node.observed.is_served}
+        snapshot = state.snapshot
+        self._spare = {
+            node.name: Counter(node.allocatable)
+            for node in snapshot.nodes
+            if node.name not in ours
+            and any(n and name.startswith("nvidia.com/") for name, n in node.allocatable.items())
+        }
+        self._nodes = NodeSets([node for node in snapshot.nodes if node.name in self._spare])
+        for name, spare in self._spare.items():
+            for pod in state.pods.bound.get(name, ()):
+                if not (pod.finished or pod.placeholder):
+                    spare.subtract(pod.requests)
+
+    def node_for(self, pod: Pod) -> str | None:
+        nodes = self._nodes
+        if not nodes.all:
+            return None
+        refused = union(rejection.nodes for rejection in nodes.rejections(pod.constraints))
+        for name in (nodes.nodes[at].name for at in members(nodes.all & ~refused)):
+            if all(self._spare[name][resource] >= n for resource, n in pod.requests.items()):
+                return name
+        return None
+
+    def take(self, pod: Pod, node: str) -> None:
+        self._spare[node].subtract(pod.requests)

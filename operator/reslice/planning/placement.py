@@ -1,0 +1,107 @@
+"""Gives one entry its place: by its strategy, after failed attempts, or only in a dry run."""
+
+from collections.abc import Iterable, Set
+
+from reslice.model.profiles import is_slice
+from reslice.model.reasons import Reason
+from reslice.model.text import counted
+from reslice.planning.decisions import devices_text
+from reslice.planning.demand import Entry
+from reslice.planning.gpus.gpuinfo import CREATED, DESTROYED, SWITCHED, TROUBLED
+from reslice.planning.index import set_of
+from reslice.planning.nodes.choices import Choice, choice_on
+from reslice.planning.nodes.nodeinfo import NodeInfo
+from reslice.planning.retries import Attempts
+from reslice.planning.scoring import cheapest
+from reslice.planning.state import CycleState
+from reslice.planning.strategies import Strategy
+
+
+def place(state: CycleState, entry: Entry, strategy: Strategy) -> bool:
+    """Reserves a place for the entry if it has one. Returns whether it now has an outcome."""
+    attempts = state.attempts.get(entry.key)
+    if choice := _retry(state, entry, attempts) if attempts else strategy.choose(entry):
+        state.reserve(entry, choice)
+        return True
+    return attempts is not None and _waits_for_retry(state, entry, attempts)
+
+
+def dry_run(state: CycleState, entries: Iterable[Entry]) -> None:
+    """Tells entries without a place what they would get on nodes whose policy is a dry run."""
+    for entry in state.unplaced(entries) if state.nodes.dry_run else ():
+        if entry.key not in state.holds:
+            _dry_run(state, entry)
+
+
+def _dry_run(state: CycleState, entry: Entry) -> bool:
+    nodes = state.nodes
+    if not nodes.with_room(entry.demand) & nodes.dry_run:
+        return False
+    if not (choice := nodes.best(entry, state.filters.allowed(entry.pod) & nodes.dry_run)):
+        return False
+    node, cost, slices, grants = choice
+    is_offered = node.observed.is_served or not any(map(is_slice, entry.demand.wanted))
+    if is_offered and cost % TROUBLED < CREATED and all(map(node.observed.exists, slices)):
+        state.expect(entry, choice)
+        return True
+    state.assume(entry, choice)
+    price = counted(cost % SWITCHED // DESTROYED, "idle slice")
+    if switches := cost % TROUBLED // SWITCHED:
+        price += f" and the MIG mode of {counted(switches, 'GPU')}"
+    message = (
+        f"Policy {node.observed.policy.name} is a dry run. Otherwise the pod would get "
+        f"{devices_text(slices, grants)} of node {node.name}, at the cost of {price}."
+    )
+    state.tell(entry, Reason.DRY_RUN, message)
+    return True
+
+
+def _retry(state: CycleState, entry: Entry, attempts: Attempts) -> Choice | None:
+    """After a pause, tries new places first, and carves in an old one only if the slice is gone.
+
+    A failed carve is no reason to leave a sound place unused, even during the pause.
+    """
+    is_pausing = state.now < attempts.retry_at
+    if is_pausing and attempts.reason != Reason.CARVE_FAILED:
+        return None
+    pod, nodes, declined = entry.pod, state.live_nodes_for(entry), attempts.declined_nodes
+    failed = _named(state, {name for name, _ in attempts.failed_gpus} - declined, nodes)
+    choices = [state.nodes.best(entry, nodes & ~set_of([*failed, *_named(state, declined, nodes)]))]
+    for node in failed:
+        sound = {
+            i: gpu for i, gpu in node.gpus.items() if (node.name, i) not in attempts.failed_gpus
+        }
+        choices.append(choice_on(node._replace(gpus=sound), pod.slices, pod.memory_request))
+    untried = cheapest(choices)
+    if is_pausing:
+        return untried if untried and untried.cost < TROUBLED else None
+    return untried or state.nodes.best(
+        entry, nodes & ~_declined_with_slices(state, entry, attempts)
+    )
+
+
+def _waits_for_retry(state: CycleState, entry: Entry, attempts: Attempts) -> bool:
+    """Tells the entry, and returns True, if it waits for that and not for lack of room."""
+    if state.now < attempts.retry_at:
+        state.reviews.append(attempts.retry_at)
+    elif _dry_run(state, entry):
+        return True
+    elif not _declined_with_slices(state, entry, attempts):
+        return False
+    message = (
+        f"{attempts.cause} That makes {counted(attempts.count, 'attempt')}; another follows after"
+        f" {attempts.pause} s if there is a place to try."
+    )
+    state.tell(entry, attempts.reason, message)
+    return True
+
+
+def _declined_with_slices(state: CycleState, entry: Entry, attempts: Attempts) -> int:
+    """Returns the nodes that the scheduler has declined for a pod although they have its slices."""
+    pod, nodes = entry.pod, _named(state, attempts.declined_nodes, state.live_nodes_for(entry))
+    choices = filter(None, (choice_on(node, pod.slices, pod.memory_request) for node in nodes))
+    return set_of(choice.node for choice in choices if choice.cost % TROUBLED < CREATED)
+
+
+def _named(state: CycleState, names: Set[str], among: int) -> list[NodeInfo]:
+    return [node for node in map(state.nodes.get, sorted(names)) if node and node.is_in(among)]

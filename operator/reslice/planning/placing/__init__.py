@@ -1,1 +1,0 @@
-"""Gives waiting pods a place among all nodes, or holds one. Start at `serving.py`."""

@@ -1,0 +1,272 @@
+"""Chooses whom to evict for the entries that a plan leaves over, and sees each set through.
+
+A set becomes a hold that names its victims, and is stored on their node. In later plans their
+slices drain, they are evicted, and the entry takes the cleared space.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from reslice.model.policies import EvictionMode
+from reslice.planning.decisions import Eviction, Hold
+from reslice.planning.demand import Entry
+from reslice.planning.nodes.nodeinfo import NodeInfo
+from reslice.planning.other_plugins import OtherPlugins
+from reslice.planning.preemption import sets
+from reslice.planning.preemption.draining import Drain, drain_of
+from reslice.planning.preemption.limits import Rate
+from reslice.planning.preemption.moves import Mover
+from reslice.planning.preemption.search import Claims, Finder, frees_enough
+from reslice.planning.preemption.sets import VictimSet
+from reslice.planning.preemption.victims import moved_among, slices_of
+from reslice.planning.scoring import Nodes
+from reslice.planning.state import CycleState
+
+DRAIN_SECONDS = 2
+"""The agent lowers a node's counts first, and withdraws the slices once no bind is on its way."""
+DOUBT_SECONDS = 10
+"""Where the count cannot tell the victims' slices from others that were asked to drain."""
+LAST_CALL_SECONDS = 15
+"""So close to its end, a hold might not outlast its victims."""
+
+GUARDED = "a disruption budget protects pods in its way"
+UNKNOWN_BUDGETS = "the planner cannot read PodDisruptionBudgets"
+UNKNOWN_CLAIMS = "PersistentVolumeClaims were not read, so it is not known that the pod could start"
+
+
+class Preemptor:
+    def __init__(self, state: CycleState) -> None:
+        self._state, self._snapshot = state, state.snapshot
+        self._rate, self._claims = Rate(state), Claims(state)
+        self._preempting = self._moving = 0
+        if any(policy.spec.eviction != EvictionMode.NEVER for policy in state.snapshot.policies):
+            by_mode = state.nodes.by(_eviction_mode)
+            self._moving = by_mode.get(EvictionMode.DEFRAGMENT, 0)
+            self._preempting = by_mode.get(EvictionMode.PREEMPT, 0) | self._moving
+        self._stored: dict[str, VictimSet] = {}
+        self._standing: dict[str, VictimSet] = {}
+        """By key, the stored sets that have been renewed, and the new ones."""
+        self._avoided: dict[str, list[int]] = {}
+        self._holdups: dict[str, str] = {}
+        self._guarded: set[str] = set()
+        """The entries whose search for a set has failed, and has met a budget."""
+        self.evictions: dict[str, Eviction] = {}
+        """By key, once `conclude` has run."""
+        self.drained: dict[tuple[str, str], float] = {}
+        self._claim_stored_sets()
+
+    def renew(self, entry: Entry) -> Hold | None:
+        """Returns the hold of the entry's stored set, or ends the set if it no longer stands."""
+        chosen = self._stored[entry.key]
+        node = self._set_troubled(chosen.node, self._avoided[entry.key], False)
+        self._standing[entry.key] = chosen
+        if self._stands(chosen, node):
+            return sets.hold_for(chosen, node)
+        self.end(entry)
+        return None
+
+    def keep(self, entry: Entry) -> None:
+        """Counts the entry against the resources of the node that is being cleared for it."""
+        state, chosen = self._state, self._standing[entry.key]
+        node = state.nodes[chosen.node]
+        if not frees_enough(state, entry.pod, node, chosen.victims):
+            self._holdups[entry.key] = "the node would have too little left for the pod"
+        state.filters.assume(entry.pod, node.position)
+
+    def end(self, entry: Entry) -> None:
+        chosen = self._standing.pop(entry.key)
+        self._claims.remove(chosen)
+        if not chosen.has_begun:
+            self._rate.refund(entry.key)
+
+    def preempt(self, unplaced: Sequence[Entry]) -> Iterator[Hold]:
+        """Yields holds whose victims all have a lower priority."""
+        return self._choose(unplaced, self._preempting & self._state.nodes.live, moves=False)
+
+    def defragment(self, unplaced: Sequence[Entry]) -> Iterator[Hold]:
+        """Yields holds whose victims may also be movable pods that have a place elsewhere."""
+        return self._choose(unplaced, self._moving & self._state.nodes.live, moves=True)
+
+    def conclude(self) -> None:
+        for chosen in self._standing.values():
+            node = self._state.nodes[chosen.node]
+            holdup = self._holdup(chosen, node)
+            due = not holdup and self._is_due(chosen, node)
+            refusals = (self._snapshot.refusals.get(victim.uid) for victim in chosen.remaining)
+            holdup = holdup or next(filter(None, refusals), None)
+            eviction = sets.eviction_of(chosen, node)
+            self.evictions[chosen.entry.key] = replace(eviction, due=due, holdup=holdup)
+        self._rate.store()
+
+    def why_not(self, entry: Entry) -> str | None:
+        """Says why an entry gets no set now, whether or not there is one."""
+        state, among = self._state, self._preempting & self._state.nodes.live
+        if not (among := among and among & state.filters.suitable(entry.pod)):
+            return None
+        limit = self._objection_to(entry) or self._objection(bool(self._moving & among))
+        return limit or (GUARDED if entry.key in self._guarded else None)
+
+    def finder_on(self, nodes: Nodes) -> Finder:
+        """Returns a finder for `advice` and `dry_run`, which change nothing."""
+        return Finder(self._state, nodes, self._claims, nodes.live | nodes.dry_run)
+
+    def advice(self, finder: Finder, entry: Entry) -> Eviction | None:
+        """Returns what would be evicted if every policy had `eviction: Defragment`."""
+        return self._what_if(finder, entry, finder.replacing_on, finder.replacing_on)
+
+    def dry_run(self, finder: Finder, entry: Entry) -> Eviction | None:
+        """Returns what the policies that are a dry run would evict."""
+        among = self._preempting & finder.nodes.dry_run
+        return self._what_if(finder, entry, among, among & self._moving) if among else None
+
+    def _claim_stored_sets(self) -> None:
+        """Whatever their priority, sets that are under way keep their victims and their budget."""
+        state = self._state
+        for key, (name, hold) in state.stored.items():
+            if hold.victims and key in state.entries and key not in state.outcomes:
+                entry, node = state.entries[key], state.nodes[name]
+                self._stored[key] = sets.victim_set(
+                    self._snapshot, entry, node, hold.slices, hold.victims, hold.until
+                )
+        for chosen in sorted(self._stored.values(), key=lambda s: (not s.has_begun, s.entry.turn)):
+            key, gpus = chosen.entry.key, state.nodes[chosen.node].gpus
+            if not self._claims.budgets.covers(chosen.remaining):
+                self._holdups[key] = "a disruption budget no longer allows the set"
+            self._claims.add(chosen)
+            # A higher priority may take the set's space, but only if no other GPU will do.
+            self._avoided[key] = [i for i in chosen.gpus if i in gpus and not gpus[i].troubled]
+            self._set_troubled(chosen.node, self._avoided[key], True)
+
+    def _set_troubled(self, name: str, indices: Sequence[int], troubled: bool) -> NodeInfo:
+        node = self._state.nodes[name]
+        changed = {index: node.gpus[index].but(troubled=troubled) for index in indices}
+        self._state.nodes.put(node := node._replace(gpus={**node.gpus, **changed}))
+        return node
+
+    def _choose(self, unplaced: Sequence[Entry], among: int, moves: bool) -> Iterator[Hold]:
+        state, budgets = self._state, self._claims.budgets
+        if not among or self._objection(moves):
+            return
+        # The likes of the entries that got no set, and whether a budget was in their way.
+        failed: dict[Hashable, bool] = {}
+        for entry in unplaced:
+            pod = entry.pod
+            if entry.key in self._standing or self._objection_to(entry):
+                continue
+            # The search for an entry with a hold may count on that space too.
+            kind = entry.key if entry.key in state.holds else state.kind(entry)
+            like = kind, pod.priority, pod.may_preempt, pod.tenure, pod.has_own_scheduler
+            if like not in failed:
+                refusals = budgets.refusals
+                if found := self._may_evict_for(entry) and self._finder.find(entry, among, moves):
+                    yield self._begin(found)
+                    if self._objection(moves):
+                        return
+                    continue
+                failed[like] = budgets.refusals > refusals
+            if failed[like]:
+                self._guarded.add(entry.key)
+
+    def _begin(self, chosen: VictimSet) -> Hold:
+        entry = chosen.entry
+        self._standing[entry.key] = chosen
+        self._claims.add(chosen)
+        self.keep(entry)
+        if chosen.remaining:
+            self._rate.count(entry.key, chosen.node)
+        return sets.hold_for(chosen, self._state.nodes[chosen.node])
+
+    def _objection_to(self, entry: Entry) -> str | None:
+        if entry.pod.claims and self._snapshot.claims is None:
+            return UNKNOWN_CLAIMS
+        return self._rate.objection_to(entry.key)
+
+    def _objection(self, moves: bool) -> str | None:
+        if self._snapshot.budgets is None:
+            return UNKNOWN_BUDGETS
+        # A second move would count on the place that the first one's replacements are to take.
+        if moves and any(chosen.moves for chosen in self._standing.values()):
+            return "pods are being moved for another pod, and one such set goes at a time"
+        return self._rate.objection
+
+    def _may_evict_for(self, entry: Entry) -> bool:
+        """Not for a pod that has declined slices, nor for one whose scheduler's mind is unknown."""
+        pod, attempts = entry.pod, self._state.attempts.get(entry.key)
+        if pod.has_own_scheduler or (attempts and attempts.declined_nodes):
+            return False
+        # The scheduler has not looked at a gated pod, and may well have a place for it.
+        return not (pod.has_our_gate and not pod.memory_request and self._others.node_for(pod))
+
+    def _what_if(
+        self, finder: Finder, entry: Entry, preempting: int, moving: int
+    ) -> Eviction | None:
+        if entry.key in self._standing or not self._may_evict_for(entry):
+            return None
+        found = finder.find(entry, preempting, False) or finder.find(entry, moving, True)
+        return (
+            sets.eviction_of(found, finder.nodes[found.node]) if found and found.remaining else None
+        )
+
+    def _stands(self, chosen: VictimSet, node: NodeInfo) -> bool:
+        """Once a pod has been evicted, the set is worth waiting for until its time is up."""
+        state = self._state
+        allowed = state.filters.allowed(replace(chosen.entry.pod, requests={})) & state.nodes.live
+        if chosen.until <= state.now or not node.is_in(allowed):
+            return False
+        is_refused = any(victim.uid in self._snapshot.refusals for victim in chosen.remaining)
+        is_refused |= chosen.entry.key in self._holdups
+        is_wanted = chosen.has_begun or (sets.is_permitted(chosen, node) and not is_refused)
+        return is_wanted and sets.is_possible(chosen, node)
+
+    def _holdup(self, chosen: VictimSet, node: NodeInfo) -> str | None:
+        state, entry = self._state, chosen.entry
+        if not chosen.remaining:
+            return None
+        if self._snapshot.budgets is None:
+            return UNKNOWN_BUDGETS
+        if not sets.is_permitted(chosen, node):
+            return "the policy or a victim no longer allows it"
+        if entry.key in self._holdups:
+            return self._holdups[entry.key]
+        if not sets.suffices(chosen, node.without_hold(state.holds[entry.key])):
+            return "a slice whose pod is not known is in the way"
+        if sets.has_idle_victim(chosen, node):
+            return "a victim is no longer known to hold a slice"
+        moved = moved_among(chosen.remaining, entry.pod)
+        mover = Mover(state, state.nodes, state.nodes.live)
+        if moved and not mover.all_fit(entry.pod, node, chosen.victims, moved, self._finder.steps):
+            return "the replacements no longer fit elsewhere"
+        return None
+
+    def _is_due(self, chosen: VictimSet, node: NodeInfo) -> bool:
+        """Whether the victims' slices have been off offer for long enough to evict them."""
+        key, now, is_due = chosen.entry.key, self._state.now, False
+        if chosen is not self._stored.get(key) or not chosen.remaining:
+            return False
+        remaining = {victim.uid for victim in chosen.remaining}
+        drain = drain_of(node, [s for s, _ in slices_of(node, remaining) if s.gpu in chosen.gpus])
+        for name, states, seconds in (
+            ("drained", {Drain.DONE}, DRAIN_SECONDS),
+            ("likely drained", {Drain.DONE, Drain.LIKELY}, DOUBT_SECONDS),
+        ):
+            known = self._snapshot.retries.drained.get((key, name))
+            if drain in states:
+                since = self.drained[key, name] = now if known is None else min(known, now)
+                self._state.reviews.append(since + seconds)
+                is_due |= since + seconds <= now
+            elif drain is Drain.UNCHANGED and known is not None:
+                self.drained[key, name] = known  # Or each carve on a busy node restarts the wait.
+        return is_due and now < chosen.until - LAST_CALL_SECONDS
+
+    @cached_property
+    def _finder(self) -> Finder:
+        return Finder(self._state, self._state.nodes, self._claims, self._state.nodes.live)
+
+    @cached_property
+    def _others(self) -> OtherPlugins:
+        return OtherPlugins(self._state)
+
+
+def _eviction_mode(node: NodeInfo) -> EvictionMode:
+    return node.observed.policy.spec.eviction

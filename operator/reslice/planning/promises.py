@@ -1,0 +1,239 @@
+"""What earlier plans and the scheduler have promised. It is kept first, whatever the priorities."""
+
+from collections import defaultdict
+from functools import partial
+
+from reslice.model.layouts import Slice
+from reslice.model.pods import Pod
+from reslice.model.reasons import Reason
+from reslice.model.reservations import Reservation
+from reslice.model.text import counted
+from reslice.planning.decisions import Unplaced, devices_text
+from reslice.planning.demand import Entry
+from reslice.planning.gpus.gpuinfo import CREATED
+from reslice.planning.nodes.choices import Choice, idle_choice
+from reslice.planning.nodes.debts import unclaimed_shares
+from reslice.planning.nodes.nodeinfo import NodeInfo
+from reslice.planning.nodes.observed import Observed
+from reslice.planning.nodes.progress import in_flight, is_switching
+from reslice.planning.retries import Attempts
+from reslice.planning.sharing.demand import request_text
+from reslice.planning.sharing.grants import assigned_devices, assigned_grants
+from reslice.planning.state import CycleState
+
+RENEW_BELOW_SECONDS = 12
+"""While a carve lasts, its pod keeps more time than the scheduler's longest back-off of 10 s."""
+VERDICT_SECONDS = 3
+"""How long the scheduler gets to find a new pod a slice that exists, on any node."""
+
+_UNSERVED = "its kubelet offers 0 slices, as when the agent is not running"
+
+
+def keep_promises(state: CycleState) -> None:
+    """Gives an outcome to each entry that is on its way somewhere. The firmest promise is first."""
+    for uid in state.admitted.keys() & state.stored.keys():
+        _keep_until_bound(state, *state.stored[uid])
+    carves = {key for key, stored in state.stored.items() if not stored.reservation.is_hold}
+    entries = [
+        entry
+        for entry in state.entries.values()
+        if not ((pod := entry.pod).unschedulable or pod.has_our_gate)
+        or pod.nominated_node
+        or pod.assignment
+        or entry.key in carves
+    ]
+    resume = partial(_resume_reservation, uncounted=defaultdict(list))
+    for keep in _keep_assignment, _keep_nomination, resume, _tell_if_stranded, _leave_to_scheduler:
+        for entry in entries:
+            if entry.key not in state.outcomes:
+                keep(state, entry)
+
+
+def _keep_until_bound(state: CycleState, name: str, reservation: Reservation) -> None:
+    """Without its reservation, the next plan would carve again for a pod that has its slices."""
+    node, until = state.nodes[name], min(reservation.until, state.new_expiry)
+    kept = reservation._replace(until=until)
+    state.nodes.put(node._replace(reservations=(*node.reservations, kept)))
+
+
+def _reservation_on(state: CycleState, entry: Entry, node: NodeInfo) -> Reservation | None:
+    name, reservation = state.stored.get(entry.key) or (None, None)
+    return reservation if name == node.name and reservation and not reservation.is_hold else None
+
+
+def _keep_assignment(state: CycleState, entry: Entry) -> None:
+    """A pod past its gate can be bound at any moment, so its devices are its own while it waits."""
+    pod = entry.pod
+    node = state.nodes.get(pod.assignment.node) if pod.assignment else None
+    if node is None or pod.has_our_gate or node.observed.outage:
+        return
+    if node.pool.kinds.isdisjoint(pod.slices) and not node.restricts(pod.memory_request):
+        return
+    places = dict.fromkeys(assigned_devices(pod, node.observed.node), True)
+    reservation = _reservation_on(state, entry, node)
+    until = min(reservation.until, state.new_expiry) if reservation else 0
+    choice, is_complete = idle_choice(node, pod, places, must_exist=True)
+    # The agent's count can outrun the pod's own update, and its shares then seem taken.
+    is_on_its_way = until > state.now or not pod.unschedulable
+    if not is_complete or (is_on_its_way and set(choice.slices) != set(places)):
+        if not places or not all(_is_there(node, pod, place) for place in places):
+            return
+        grants = assigned_grants(pod, node.observed.node, node.pool)
+        choice = Choice(node, 0, tuple(places), tuple(grants))
+    if until > state.now:
+        state.reserve(entry, choice, until)
+    elif is_on_its_way or set(choice.slices) != set(places):
+        state.expect(entry, choice)
+    else:
+        state.assume(entry, choice)
+        message = (
+            f"Node {node.name} keeps {devices_text(places, choice.grants)} for it, but the "
+            "scheduler has not placed the pod there; its FailedScheduling Event says why."
+        )
+        state.tell(entry, Reason.SLICE_NOT_TAKEN, message)
+        _tell_if_stranded(state, entry)
+
+
+def _is_there(node: NodeInfo, pod: Pod, place: Slice) -> bool:
+    gpu = node.gpus.get(place.gpu)
+    is_usable = gpu is not None and (place in node.pool.in_use or place.instance in gpu.idle)
+    return is_usable and node.pool.device(place).kind in pod.slices
+
+
+def _keep_nomination(state: CycleState, entry: Entry) -> None:
+    """Keeps the slices that a pod awaits on the node where the scheduler makes room for it."""
+    pod, node = entry.pod, state.nodes.get(entry.pod.nominated_node)
+    if not node or node.observed.outage or pod.nominated_by_us:
+        return
+    if _reservation_on(state, entry, node):
+        return
+    # A slice that is still being carved is another pod's, whose reservation keeps it in the spec.
+    choice, is_complete = idle_choice(node, pod, {}, must_exist=True)
+    bound = node.observed.bound
+    if leaving := sum(other.terminating and other.priority < pod.priority for other in bound):
+        state.assume(entry, choice)
+        message = (
+            f"The scheduler is making room for {request_text(pod)} on node {node.name}, "
+            f"where {counted(leaving, 'pod')} must first end."
+        )
+        state.tell(entry, Reason.PREEMPTING, message)
+    elif is_complete:
+        state.expect(entry, choice)
+
+
+def _resume_reservation(state: CycleState, entry: Entry, uncounted: dict[str, list[Pod]]) -> None:
+    """`uncounted` collects, by node, the pods that seem to wait although they have their shares."""
+    name, reservation = state.stored.get(entry.key) or ("", None)
+    if reservation is None or reservation.is_hold:
+        return
+    pod, node, now, until = entry.pod, state.nodes[name], state.now, reservation.until
+    observed = node.observed
+    # Behind our gate, a pod has had no chance to take what was there.
+    if until <= now and not (pod.has_our_gate and all(map(observed.exists, reservation.slices))):
+        before = state.attempts.get(entry.key)
+        state.attempts[entry.key] = _after_expiry(before, reservation, observed)
+    if until <= now or observed.outage:
+        return
+    if any(observed.is_given_up(s.gpu) and not observed.exists(s) for s in reservation.slices):
+        return
+    # The scheduler may have given the very slices to another pod. Any like them will do.
+    meant = {piece: False for r in observed.node.spec.reservations for piece in r.slices}
+    choice, is_complete = idle_choice(node, pod, meant | dict.fromkeys(reservation.slices, True))
+    if is_complete:
+        if node.is_in(state.filters.allowed(pod)):
+            _renew(state, entry, choice, reservation)
+    elif _has_its_shares(pod, node, uncounted[name]):
+        uncounted[name].append(pod)
+        state.reserve(entry, Choice(node, 0, ()), min(until, state.new_expiry), reservation.slices)
+    elif any(gpu in node.gpus and i in node.gpus[gpu].taken for gpu, i in reservation.slices):
+        state.lost_slices[entry.key] = pod.nomination.times
+
+
+def _renew(state: CycleState, entry: Entry, choice: Choice, reservation: Reservation) -> None:
+    node, observed, until = choice.node, choice.node.observed, reservation.until
+    spares = []
+    if len(reservation.slices) > len(choice.slices):
+        others = (spare for spare in observed.set_aside if spare not in choice.slices)
+        spares = [spare for spare in others if node.pool.device(spare).kind in entry.pod.slices]
+    slices = (*choice.slices, *spares)
+    switching = (is_switching(observed.node, piece.gpu, state.now) for piece in slices)
+    if (in_flight(observed.node) or any(switching)) and not all(map(observed.exists, slices)):
+        if until - state.now <= RENEW_BELOW_SECONDS:
+            until = state.new_expiry
+        state.reviews.append(until - RENEW_BELOW_SECONDS)
+    state.reserve(entry, choice, min(until, state.new_expiry), spares)
+
+
+def _has_its_shares(pod: Pod, node: NodeInfo, uncounted: list[Pod]) -> bool:
+    """The agent's count can outrun the pod's own update. Carving for it again would be waste."""
+    if pod.has_our_gate or not node.pool.kinds.issuperset(pod.slices):
+        return False
+    known = [*node.observed.bound, *uncounted]
+    return all(unclaimed_shares(node.observed.node, known, k) >= n for k, n in pod.slices.items())
+
+
+def _after_expiry(before: Attempts | None, expired: Reservation, observed: Observed) -> Attempts:
+    if before and before.last_expiry == expired.until:
+        return before  # The write that removes the reservation has not landed yet.
+    name, problems, devices = (
+        observed.node.name,
+        observed.gpu_problems,
+        devices_text(expired.slices),
+    )
+    declined = before.declined_nodes if before else frozenset()
+    failed = before.failed_gpus if before else frozenset()
+    missing = [s for s in expired.slices if not observed.exists(s) or s.gpu in problems]
+    if missing or observed.outage or observed.is_unserved:
+        gpus = {piece.gpu for piece in missing or expired.slices}
+        causes = "; ".join(problems[gpu] for gpu in sorted(gpus) if gpu in problems)
+        otherwise = _UNSERVED if observed.is_unserved else "its agent did not make it"
+        reason = Reason.CARVE_FAILED
+        cause = f"Node {name} did not provide {devices}: {observed.outage or causes or otherwise}."
+        failed |= {(name, gpu) for gpu in gpus}
+    else:
+        reason = Reason.SLICE_NOT_TAKEN
+        cause = (
+            f"Node {name} offered {devices}, but the scheduler did not place the pod there; "
+            "its FailedScheduling Event says why."
+        )
+        declined |= {name}
+    count = before.count + 1 if before else 1
+    return Attempts(count, expired.until, reason, cause, declined, failed)
+
+
+def _tell_if_stranded(state: CycleState, entry: Entry) -> None:
+    """Kubernetes lets nobody undo a pin to a node, so the pod is told the only way out."""
+    pod = entry.pod
+    if not (pod.assignment and pod.unschedulable):
+        return
+    name = pod.assignment.node
+    pin, terms = ("metadata.name", "In", name), pod.constraints.node_affinity or ()
+    if not any((r.key, r.operator, *r.values) == pin for term in terms for r in term.fields):
+        return
+    node = state.nodes.get(name)
+    if node is None:
+        fate = "is gone or no longer managed"
+    elif node.observed.outage:
+        fate = f"is unavailable: {node.observed.outage}"
+    elif node.observed.node.cordoned:
+        fate = "is cordoned"
+    else:
+        return
+    message = (
+        f"It was pinned to node {name}, which {fate}. A pin cannot be undone: to run it "
+        "elsewhere, delete the pod and create it anew."
+    )
+    state.tell(entry, Reason.NODE_UNAVAILABLE, message)
+
+
+def _leave_to_scheduler(state: CycleState, entry: Entry) -> None:
+    """A new pod that the scheduler has not refused may be on its way to a free slice."""
+    pod = entry.pod
+    if pod.unschedulable or pod.has_our_gate or state.now >= pod.created + VERDICT_SECONDS:
+        return
+    state.reviews.append(int(pod.created) + VERDICT_SECONDS)
+    choice = state.best(entry)
+    if choice and choice.cost < CREATED and all(map(choice.node.observed.exists, choice.slices)):
+        state.expect(entry, choice)
+    else:
+        state.outcomes[entry.key] = Unplaced.UNTRIED

@@ -1,0 +1,220 @@
+"""A plan in the making."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from reslice.model.layouts import Slice
+from reslice.model.pods import Pod
+from reslice.model.reasons import Reason
+from reslice.model.reservations import Cooldown, HoldFor, Phase, Reservation
+from reslice.planning.cache import PlanCache
+from reslice.planning.decisions import Hold, Outcome, Placement, Waiting
+from reslice.planning.demand import Entry
+from reslice.planning.demand.pods import holding_already
+from reslice.planning.gpus.gpuinfo import Gpus
+from reslice.planning.nodes.choices import Choice
+from reslice.planning.nodes.nodeinfo import NodeInfo
+from reslice.planning.sharing.grants import ShareGrant
+from reslice.planning.snapshot import Pods, Snapshot
+
+RESERVATION_SECONDS = 20
+HOLD_COOLDOWN_SECONDS = 600
+"""After a hold has expired, before its pod gets another."""
+
+
+class Stored(NamedTuple):
+    """A reservation of an earlier plan, and the node whose spec has it."""
+
+    node: str
+    reservation: Reservation
+
+
+class CycleState:
+    """The nodes as the plan has filled them so far, and the outcome of each entry that has one."""
+
+    def __init__(self, snapshot: Snapshot, cache: PlanCache) -> None:
+        self.pods = pods = Pods.of(snapshot.pods)
+        self.snapshot = snapshot = replace(snapshot, pods=pods)
+        self.now = now = snapshot.now
+        self.new_expiry = int(now) + RESERVATION_SECONDS
+        """Of a reservation made now. It also caps stored ones, in case the clock was set back."""
+
+        waiting, self.others, *_ = cache.pending(snapshot, pods.unbound)
+        self.waiting = list(waiting.values())
+        reserving = [n for n in snapshot.nodes if n.spec.reservations or n.spec.cooldowns]
+        self.admitted = holding_already(reserving, waiting, now)
+        """By UID, the node of each pod that only seems to wait."""
+        bound = dict(pods.bound)
+        for uid, name in self.admitted.items():
+            bound[name] = (*bound.get(name, ()), waiting[uid])
+        self.nodes = cache.nodes(snapshot, bound)
+        self.filters = cache.filters(snapshot, self.nodes, self.waiting)
+        if self.admitted:
+            waiting = {uid: pod for uid, pod in waiting.items() if uid not in self.admitted}
+        self.entries: Mapping[str, Entry] = cache.entries(waiting, self.nodes, self.filters)
+        """By key, in turn."""
+
+        self.stored: dict[str, Stored] = {}
+        self.stored_cooldowns: list[tuple[str, Cooldown]] = []
+        for node in reserving:
+            if (info := self.nodes.get(node.name)) and not info.observed.policy.spec.dry_run:
+                self.stored |= {r.uid: Stored(node.name, r) for r in node.spec.reservations}
+                self.stored_cooldowns += [(node.name, it) for it in node.spec.cooldowns]
+        self.hold_cooldowns = self._hold_cooldowns()
+        """By key, the node and the cooldown of each entry that gets no hold for now."""
+
+        present, retries = self._is_present, snapshot.retries
+        # The clock may have been set back since.
+        self.attempts = {
+            key: replace(attempts, last_expiry=min(attempts.last_expiry, int(now)))
+            for key, attempts in retries.entries.items()
+            if present(key)
+        }
+        self.lost_slices = {key: n for key, n in retries.lost_slices.items() if present(key)}
+
+        self.outcomes: dict[str, Outcome] = {}
+        """By key. A hold is not yet among them, since its entry may still get a place."""
+        self.holds: dict[str, Hold] = {}
+        self.reviews: list[float] = []
+        """Times at which the plan may change with nothing else happening."""
+
+    def unplaced(self, entries: Iterable[Entry]) -> list[Entry]:
+        outcomes = self.outcomes
+        return [entry for entry in entries if entry.key not in outcomes]
+
+    def kind(self, entry: Entry) -> Hashable:
+        """Returns a value that is equal for entries which fit in the same places."""
+        return entry.key if entry.key in self.attempts else self.filters.kind(entry.pod)
+
+    def alike(self, entries: Iterable[Entry]) -> list[list[Entry]]:
+        """Groups the entries of one priority by their kind, and keeps their order."""
+        groups: dict[Hashable, list[Entry]] = {}
+        for entry in entries:
+            groups.setdefault(self.kind(entry), []).append(entry)
+        return list(groups.values())
+
+    def live_nodes_for(self, entry: Entry) -> int:
+        """Returns where the scheduler's filters allow the entry, and the plan is carried out."""
+        return self.filters.allowed(entry.pod) & self.nodes.live
+
+    def best(self, entry: Entry) -> Choice | None:
+        # Most of a backlog has no room anywhere, which is far cheaper to see than the filters.
+        if not self.nodes.with_room(entry.demand):
+            return None
+        return self.nodes.best(entry, self.live_nodes_for(entry))
+
+    def assume(self, entry: Entry, choice: Choice) -> None:
+        """Counts the devices and the node's resources as the entry's, for the rest of this plan."""
+        self._assume(entry, choice, None, None)
+
+    def expect(self, entry: Entry, choice: Choice) -> None:
+        """Notes that the entry will get devices that exist, with no help from us."""
+        grants = tuple([grant for grant in choice.grants if not grant.spare])
+        placement = Placement(entry.pod, choice.node.name, choice.slices, False, None, grants)
+        self._assume(entry, choice, placement, None)
+
+    def reserve(
+        self,
+        entry: Entry,
+        choice: Choice,
+        until: int | None = None,
+        counted: Sequence[Slice] = (),
+        cleared: bool = False,
+    ) -> None:
+        """Gives the entry the place, which is carved if need be.
+
+        Spares are reserved with the entry's own devices, so that it shares their fate. `counted`
+        are further devices to reserve, which the node has as taken already.
+        """
+        pod, node, observed = entry.pod, choice.node, choice.node.observed
+        slices, until = tuple(sorted((*choice.slices, *counted))), until or self.new_expiry
+        missing = [piece.gpu for piece in slices if not observed.exists(piece)]
+        if observed.failures and any(map(observed.is_given_up, missing)):
+            until = min(until, self._expiry_of_attempt(entry, node, slices))
+        trouble = next(filter(None, map(observed.gpu_problems.get, missing)), None)
+        grants = tuple([grant for grant in choice.grants if not grant.spare])
+        own = _without_spares(pod, node, slices, grants) if observed.owed else slices
+        placement = Placement(pod, node.name, own, bool(missing), trouble, grants, cleared)
+        is_assigned = pod.memory_request is not None
+        reservation = Reservation(pod.key, pod.uid, slices, until, Phase.PLACED, is_assigned)
+        self._assume(entry, choice, placement, reservation)
+
+    def take_back(self, entries: Sequence[Entry], gpus: Mapping[int, Gpus]) -> None:
+        """Undoes `reserve` for independent entries that want only slices.
+
+        `gpus` has their nodes' GPUs without them, by position: a taken slice has destroyed the idle
+        ones in its way, which the node no longer shows.
+        """
+        keys = {entry.key for entry in entries}
+        for position, before in gpus.items():
+            node = self.nodes.at(position)
+            for pod in (it.pod for it in node.placements if it.pod.uid in keys):
+                self.filters.forget(pod, position)
+                del self.outcomes[pod.uid]
+            node = node._replace(
+                gpus=before,
+                placements=tuple([it for it in node.placements if it.pod.uid not in keys]),
+                reservations=tuple([it for it in node.reservations if it.uid not in keys]),
+            )
+            self.nodes.put(node, makes_room=True)
+
+    def tell(self, entry: Entry, reason: Reason, message: str) -> None:
+        """Notes that the entry waits for a cause of its own, rather than for lack of room."""
+        self.outcomes[entry.key] = Waiting(entry.pod, reason, message)
+
+    def store(self, name: str, cooldown: Cooldown) -> None:
+        node = self.nodes[name]
+        self.nodes.put(node._replace(cooldowns=(*node.cooldowns, cooldown)))
+
+    def _assume(
+        self,
+        entry: Entry,
+        choice: Choice,
+        placement: Placement | None,
+        reservation: Reservation | None,
+    ) -> None:
+        # The choice may have been made on a trial's version of the node.
+        node = self.nodes.at(choice.node.position).assume(choice.slices, choice.grants)
+        if placement:
+            self.outcomes[entry.key] = placement
+            reservations = (*node.reservations, reservation) if reservation else node.reservations
+            node = node._replace(
+                placements=(*node.placements, placement), reservations=reservations
+            )
+        self.filters.assume(entry.pod, node.position)
+        self.nodes.put(node)
+
+    def _expiry_of_attempt(self, entry: Entry, node: NodeInfo, slices: tuple[Slice, ...]) -> int:
+        """With nowhere better to go, a failing carve runs its course and is not begun anew."""
+        name, old = self.stored.get(entry.key) or (None, None)
+        is_same = old and not old.is_hold and (name, old.slices) == (node.name, slices)
+        return old.until if old and is_same and old.until > self.now else self.new_expiry
+
+    def _is_present(self, key: str) -> bool:
+        return key in self.entries or key in self.admitted
+
+    def _hold_cooldowns(self) -> dict[str, tuple[str, Cooldown]]:
+        expired = [
+            (name, Cooldown(HoldFor(hold.pod, hold.uid), hold.until + HOLD_COOLDOWN_SECONDS))
+            for name, hold in self.stored.values()
+            if hold.phase is Phase.HELD and hold.until <= self.now
+        ]
+        latest = int(self.now) + HOLD_COOLDOWN_SECONDS
+        return {
+            subject.uid: (name, Cooldown(subject, min(until, latest)))
+            for name, (subject, until, *_) in (*self.stored_cooldowns, *expired)
+            if isinstance(subject, HoldFor) and until > self.now and subject.uid in self.entries
+        }
+
+
+def _without_spares(
+    pod: Pod, node: NodeInfo, slices: tuple[Slice, ...], grants: Sequence[ShareGrant]
+) -> tuple[Slice, ...]:
+    own = (
+        piece
+        for profile, count in pod.slices.items()
+        if profile not in node.pool.kinds
+        for piece in [s for s in slices if node.pool.device(s).kind == profile][-count:]
+    )
+    return tuple(sorted([*own, *(grant.place for grant in grants)]))

@@ -1,0 +1,146 @@
+"""Under best fit: which space to hold for a pod that others keep overtaking.
+
+The scheduler hands each freed slice to the next pod of its profile, so a busy GPU never changes
+shape by itself.
+"""
+
+import heapq
+import math
+from collections.abc import Iterator, Sequence, Set
+from functools import cached_property
+from itertools import islice
+
+from reslice.model.layouts import WHOLE
+from reslice.model.pods import Pod
+from reslice.model.profiles import compute_slices
+from reslice.planning.decisions import Hold
+from reslice.planning.demand import Demand, Entry
+from reslice.planning.gpus.fitting import compute_of, largest_profile
+from reslice.planning.nodes.nodeinfo import NodeInfo
+from reslice.planning.nodes.regions import Region, best_region, fewest_blockers
+from reslice.planning.state import CycleState
+from reslice.planning.strategies import STARVING_SECONDS, expiry, hold_on, most_holds
+from reslice.planning.strategies.ordered import holds_in_turn
+
+AFTER_SECONDS = 300
+"""For a large pod behind smaller ones, and for any pod behind lower priorities."""
+LEAST_COMPUTE = 3
+"""Of a large pod."""
+FEW_BLOCKERS = 2
+
+_MOST_ATTEMPTS = 16
+_RIVALS_HEARD = 32
+_NODES_TRIED = 16
+
+_Rivals = Sequence[tuple[Pod, int]]
+"""Waiting pods, each with the nodes that it may run on."""
+
+
+class Overtaken:
+    def __init__(self, state: CycleState) -> None:
+        self._state, self._now = state, state.now
+        self._attempts = _MOST_ATTEMPTS if state.snapshot.may_hold else 0
+
+    def holds(self, unplaced: Sequence[Entry]) -> Iterator[Hold]:
+        """Yields the new holds of one priority."""
+        state = self._state
+        if not (unplaced and self._may_hold()):
+            return
+        groups = state.alike(unplaced)
+        oldest = heapq.nsmallest(_RIVALS_HEARD, groups, key=lambda alike: alike[0].pod.created)
+        rivals = [alike[0].pod for alike in oldest]
+        for alike in groups:
+            if not self._may_hold():
+                return  # The end of a hold brings the next plan.
+            if holds_in_turn(state, alike[0]):
+                continue
+            for entry in alike:
+                if entry.key in state.holds or entry.key in state.hold_cooldowns:
+                    continue
+                if not (
+                    hold := self._is_due(entry) and self._may_hold() and self._find(entry, rivals)
+                ):
+                    break
+                yield hold
+
+    def _may_hold(self) -> bool:
+        return self._attempts > 0 and len(self._state.holds) < self._most_holds
+
+    @cached_property
+    def _most_holds(self) -> int:
+        return most_holds(self._state.nodes, -1)
+
+    @cached_property
+    def _lowest_priority(self) -> float:
+        return min(self._state.nodes.by(_lowest_priority), default=math.inf)
+
+    def _is_due(self, entry: Entry) -> bool:
+        pod = entry.pod
+        starving_at = math.ceil(pod.created + STARVING_SECONDS)
+        is_urgent = entry.demand.compute >= LEAST_COMPUTE or pod.priority > self._lowest_priority
+        due_at = math.ceil(pod.created + AFTER_SECONDS) if is_urgent else starving_at
+        self._state.reviews += due_at, starving_at
+        return self._now >= due_at
+
+    def _find(self, entry: Entry, oldest: Sequence[Pod]) -> Hold | None:
+        state, pod = self._state, entry.pod
+        if not (allowed := state.live_nodes_for(entry)):
+            return None
+        self._attempts -= 1
+        nearest = state.nodes.ascending(allowed, fewest_blockers, largest_profile(pod.slices))
+        nodes = list(islice(nearest, _NODES_TRIED))
+        rivals = [(other, state.filters.allowed(other)) for other in oldest]
+        if not any(self._is_being_overtaken(pod, node, rivals) for node in nodes):
+            return None
+        # The first hold may drain whatever younger pods want, so that no pod starves.
+        # Further ones are made only where they cost little.
+        is_first = all(holds_in_turn(state, state.entries[key]) for key in state.holds)
+        horizon = pod.created if is_first else (pod.created + self._now) / 2
+        needy = [
+            (next(iter(other.slices)), wanted_on)
+            for other, wanted_on in rivals
+            if other.created < horizon and other is not pod and sum(other.slices.values()) == 1
+        ]
+        most, regions = math.inf if is_first else FEW_BLOCKERS, []
+        for node in nodes:
+            spared = {profile for profile, wanted_on in needy if node.is_in(wanted_on)}
+            outranks = self._is_starving(pod) or pod.priority > node.observed.lowest_priority
+            below = math.inf if outranks else entry.demand.compute
+            kinds = node.observed.profiles | {WHOLE.profile}
+            drainable = frozenset([p for p in kinds - spared if compute_slices(p) < below])
+            if region := node.recall(_region, entry.demand, most, drainable):
+                regions.append((region, node))
+        if not regions:
+            return None
+        region, node = min(regions, key=lambda choice: choice[0][:2])
+        return hold_on(node, entry, region.slices, expiry(entry, node, self._now))
+
+    def _is_starving(self, pod: Pod) -> bool:
+        return self._now >= pod.created + STARVING_SECONDS
+
+    def _is_being_overtaken(self, pod: Pod, node: NodeInfo, rivals: _Rivals) -> bool:
+        """It has happened, and lately or with more to come. Once, long ago, is no starvation."""
+        younger = [other for other in node.observed.contenders if other.created > pod.created]
+        ahead = [other for other in younger if self._overtakes(other, pod)]
+        lately = pod.created + (self._now - pod.created) / 4
+        coming = (other for other, nodes in rivals if node.is_in(nodes))
+        return bool(ahead) and (
+            any(other.created > lately for other in ahead)
+            or any(self._overtakes(other, pod) for other in coming)
+        )
+
+    def _overtakes(self, other: Pod, pod: Pod) -> bool:
+        if other.created <= pod.created or other.priority > pod.priority:
+            return False
+        if not other.slices or other.slices == pod.slices:
+            return False
+        is_smaller = compute_of(other.slices) < compute_of(pod.slices)
+        return is_smaller or other.priority < pod.priority or self._is_starving(pod)
+
+
+def _lowest_priority(node: NodeInfo) -> float:
+    return node.observed.lowest_priority
+
+
+def _region(node: NodeInfo, demand: Demand, most: float, drainable: Set[str]) -> Region | None:
+    return best_region(node, demand.wanted, demand.memory_request, most, drainable)
