@@ -204,7 +204,7 @@ def observe(inputs: NodeInputs) -> Observed:
     if unserved or now >= late_at:
         gpus = {index: gpu.but(troubled=True) for index, gpu in gpus.items()}
     is_undated = asked is None and in_flight(node)
-    reviews = _reviews(read, silent_at)
+    reviews = _reviews(read, [late_at, silent_at] if asked else [])
 
     if any(pod.memory_request for pod in bound):
         gpus, pool, *_ = count_assignments(node, bound, gpus, pool)
@@ -220,7 +220,7 @@ def observe(inputs: NodeInputs) -> Observed:
         has_table=rulebook.table is not None,
         bound=bound,
         made_at=now,
-        expires=now if is_undated else _expiry(node, read, now, [late_at, *reviews]),
+        expires=now if is_undated else _expiry(node, read, now, [*reviews]),
         reviews=reviews,
         outage=_outage(node, policy, now >= silent_at),
         is_unserved=unserved,
@@ -285,8 +285,7 @@ def _with_traits(node: Node, read: NodeGpus, pool: SharePool) -> Gpus:
     }
 
 
-def _reviews(read: NodeGpus, silent_at: float) -> list[float]:
-    times = [silent_at] if silent_at < math.inf else []
+def _reviews(read: NodeGpus, times: list[float]) -> list[float]:
     for gpu, cooldown in read.cooldowns.items():
         times += deadlines(cooldown, gpu in read.problems)
     for failures in read.failures.values():
