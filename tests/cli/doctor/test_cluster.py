@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from reslice.cli.doctor.agents import _admits
+from reslice.cli.doctor.agents import selects_node
 from reslice.sandbox import deployment
 from reslice.sandbox.client import pod_path, write_kubeconfig
 from reslice.sandbox.controlplane import control_plane
@@ -80,7 +80,7 @@ class Patient:
             spec = pod["spec"]
             if pod["metadata"]["labels"]["app"] == "plugin":
                 spec = self.client.get(HELM_PLUGIN)["spec"]["template"]["spec"]
-            if not _admits(spec, labels[pod["spec"]["nodeName"]]):
+            if not selects_node(spec, labels[pod["spec"]["nodeName"]]):
                 self.client.delete(pod_path(pod), gracePeriodSeconds=0)
 
     def writes(self):

@@ -140,3 +140,25 @@ def test_a_container_that_is_being_created_is_no_trouble(tmp_path):
     saved = save(tmp_path, node("n1", ""), pod("p", "1g.10gb", nodeName="n1", status=status))
 
     assert "But" not in as_json("explain", "p", "-f", saved)["message"]
+
+
+def test_a_hint_is_only_for_the_pod_that_was_asked_about(tmp_path):
+    pods = pod("slice", "1g.10gb"), pod("typo", "1g.11gb")
+    path = save(tmp_path, node("n1", "whole=free"), *pods)
+
+    def has_hint(name):
+        return "--mig-mode Enable" in str(as_json("explain", name, "-f", path)["warnings"])
+
+    assert (has_hint("slice"), has_hint("typo")) == (True, False)
+
+
+def test_a_pod_past_a_limit_is_told_so_and_holds_up_no_other(tmp_path):
+    tolerations = [{"key": f"k{number}", "operator": "Exists"} for number in range(5000)]
+    pods = pod("absurd", "7g.80gb", tolerations=tolerations), pod("usual", "1g.10gb")
+    path = save(tmp_path, node("n1", ""), *pods)
+
+    answer = as_json("explain", "absurd", "-f", path)
+
+    assert (answer["reason"], answer["nodes"]) == ("TooComplex", [])
+    assert answer["message"] == "It has 5,000 tolerations, and reslice plans for at most 256."
+    assert as_json("explain", "usual", "-f", path)["state"] == "Placed"

@@ -135,13 +135,13 @@ def _unmet(template: Json, labels: Mapping[str, str]) -> list[Requirement]:
     return min(([r for r in selector if not r.holds(labels)] for selector in selectors), key=len)
 
 
-def _admits(template: Json, labels: Mapping[str, str]) -> bool:
+def selects_node(template: Json, labels: Mapping[str, str]) -> bool:
     return not _unmet(template, labels)
 
 
 def _needs_only_the_label(nodes: list[Node], facts: Facts) -> bool:
     template = facts.agent_template or {}
-    return all(_admits(template, {**node.labels, _PRESENT: "true"}) for node in nodes)
+    return all(selects_node(template, {**node.labels, _PRESENT: "true"}) for node in nodes)
 
 
 def _looks(code: str, node: Node, pod: Daemon | None) -> tuple[Command, ...]:

@@ -24,7 +24,7 @@ from reslice.model.policies import EvictionMode
 from reslice.model.reasons import Reason
 from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
-from reslice.planning.decisions import Eviction, Placement, Verdict, devices_text
+from reslice.planning.decisions import Eviction, Placement, Verdict, Waiting, devices_text
 from reslice.planning.plan import Plan
 from reslice.planning.sharing.demand import wanted_by
 from reslice.planning.sharing.grants import ShareGrant
@@ -164,7 +164,7 @@ def answer_json(answer: Answer, cluster: Cluster, plan: Plan) -> Json:
         "evictions": victims_json(answer.eviction) if answer.eviction else [],
         "advice": answer.advice and _advice_json(answer.advice),
         "estimated": cluster.estimated,
-        "warnings": warnings(_with_advice(cluster, answer, plan), plan),
+        "warnings": warnings(_with_advice(cluster, answer, plan), plan, _shown(answer, plan)),
     }
 
 
@@ -180,6 +180,12 @@ def _advice_json(advice: Eviction) -> Json:
 def _mode_for(advice: Eviction) -> EvictionMode:
     moves = any(victim.moved for victim in advice.victims)
     return EvictionMode.DEFRAGMENT if moves else EvictionMode.PREEMPT
+
+
+def _shown(answer: Answer, plan: Plan) -> list[Waiting]:
+    """Only this pod: to word the reasons of a whole backlog takes long."""
+    waiting = plan.explanation.waiting(answer.pod.uid) if answer.reason else None
+    return [waiting] if waiting else []
 
 
 def _with_advice(cluster: Cluster, answer: Answer, plan: Plan) -> Cluster:
@@ -218,7 +224,7 @@ def show_answer(answer: Answer, cluster: Cluster, plan: Plan) -> None:
         for alike in screen.first(list(group.values()), SHOWN_PER_REASON):
             _show_verdicts(screen, alike)
     if answer.node or answer.reason:
-        show_notes(screen, _with_advice(cluster, answer, plan), plan)
+        show_notes(screen, _with_advice(cluster, answer, plan), plan, _shown(answer, plan))
 
 
 def _show_victims(screen: Screen, eviction: Eviction) -> None:

@@ -47,7 +47,7 @@ def plan_json(cluster: Cluster, plan: Plan) -> Json:
             for hold in plan.holds
         ],
         "estimated": cluster.estimated,
-        "warnings": warnings(cluster, plan),
+        "warnings": warnings(cluster, plan, plan.waiting),
         "now": time_text(cluster.snapshot.now),
     }
 
@@ -73,7 +73,7 @@ def show_plan(cluster: Cluster, plan: Plan) -> None:
         screen.say(f"{hold.pod.key}: {devices_text(hold.slices)} of {hold.node}, until {until}", 2)
     if plan.waiting:
         show_waiting(screen, plan.waiting)
-    show_notes(screen, cluster, plan)
+    show_notes(screen, cluster, plan, plan.waiting)
 
 
 def _summary(cluster: Cluster, plan: Plan) -> str:

@@ -1,7 +1,7 @@
 """The parts of a plan that `plan`, `explain` and `status` all show, as JSON and for people."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -94,17 +94,20 @@ def change_json(change: Change) -> Json:
     }
 
 
-def warnings(cluster: Cluster, plan: Plan, of_nodes: bool = True) -> list[str]:
+def warnings(
+    cluster: Cluster, plan: Plan, shown: Sequence[Waiting], of_nodes: bool = True
+) -> list[str]:
+    """What was assumed or is amiss, with hints for the waiting pods that are `shown`."""
     found = []
     policy = next(iter(cluster.snapshot.policies), None)
     if policy and policy.name == ASSUMED_POLICY:
         found.append("No PartitionPolicy was found, so every GPU node counts as managed.")
-        blocked = any(waiting.reason == Reason.MIG_OFF for waiting in plan.waiting)
+        blocked = any(waiting.reason == Reason.MIG_OFF for waiting in shown)
         if blocked and policy.spec.mig_mode == MigMode.KEEP:
             found.append("To see what turning MIG on would give, add --mig-mode Enable.")
-        if any(waiting.reason == Reason.MIG_ON for waiting in plan.waiting):
+        if any(waiting.reason == Reason.MIG_ON for waiting in shown):
             found.append("To see what turning MIG off would give, add --mig-mode Auto.")
-    found += _sharing_warnings(cluster.snapshot, plan)
+    found += _sharing_warnings(cluster.snapshot, plan, shown)
     found += cluster.warnings
     if not cluster.knows_budgets and any(eviction.remaining for eviction in plan.evictions):
         found.append(NO_BUDGETS)
@@ -112,13 +115,13 @@ def warnings(cluster: Cluster, plan: Plan, of_nodes: bool = True) -> list[str]:
     return found + node_warnings(plan.problems if of_nodes else {})
 
 
-def _sharing_warnings(snapshot: Snapshot, plan: Plan) -> Iterator[str]:
+def _sharing_warnings(snapshot: Snapshot, plan: Plan, shown: Sequence[Waiting]) -> Iterator[str]:
     """What the status of a policy would say against it. Nodes have warnings of their own."""
     for name, status in sorted(SharingReview().statuses(snapshot, plan).items()):
         ready = next(c for c in status.conditions if c.type == "Ready")
         if ready.status == "False" and ready.reason != "NodeProblem":
             yield f"SharingPolicy {name}: {ready.message}"
-    if not snapshot.sharing and any(WHOLE.profile in w.pod.slices for w in plan.waiting):
+    if not snapshot.sharing and any(WHOLE.profile in w.pod.slices for w in shown):
         products = {node.name: node.labels.get(PRODUCT_LABEL, "") for node in snapshot.nodes}
         if single := [name for name, product in products.items() if split_product(product)[1]]:
             yield (
@@ -127,8 +130,10 @@ def _sharing_warnings(snapshot: Snapshot, plan: Plan) -> Iterator[str]:
             )
 
 
-def show_notes(screen: Screen, cluster: Cluster, plan: Plan, of_nodes: bool = True) -> None:
-    notes = warnings(cluster, plan, of_nodes)
+def show_notes(
+    screen: Screen, cluster: Cluster, plan: Plan, shown: Sequence[Waiting], of_nodes: bool = True
+) -> None:
+    notes = warnings(cluster, plan, shown, of_nodes)
     if cluster.estimated:
         notes.insert(
             0,

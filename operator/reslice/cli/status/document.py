@@ -42,7 +42,9 @@ def document(overview: Overview, readings: Mapping[str, Reading]) -> Json:
         "placements": list(map(placement_json, overview.placed)),
         "waiting": list(map(waiting_json, overview.plan.waiting)),
         "estimated": overview.cluster.estimated,
-        "warnings": warnings(overview.cluster, overview.plan, of_nodes=False),
+        "warnings": warnings(
+            overview.cluster, overview.plan, overview.plan.waiting, of_nodes=False
+        ),
     }
 
 

@@ -41,7 +41,7 @@ def draw(screen: Screen, overview: Overview, readings: Mapping[str, Reading]) ->
     _section(screen, "Placed, and not bound yet", placed)
     if waiting := overview.plan.waiting:
         show_waiting(screen, waiting, briefly=len(waiting) > MANY_WAITING)
-    show_notes(screen, overview.cluster, overview.plan, of_nodes=False)
+    show_notes(screen, overview.cluster, overview.plan, overview.plan.waiting, of_nodes=False)
     if not overview.is_detailed:
         screen.heading("`reslice status NODE` draws a node, and -o wide all of them.")
 
