@@ -9,8 +9,8 @@ from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.planner import apply, reconcile
 from reslice.planner import cluster as view
-from reslice.planner.notices import PodNotices
 from reslice.planner.quarantine import MOST_SEARCHES, READMITTING
+from reslice.planning.explain import Explanation
 from reslice.planning.plan import plan
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster
@@ -178,12 +178,8 @@ async def test_a_pod_or_node_that_cannot_be_parsed_is_told_so(monkeypatch, error
 
 @in_virtual_time
 async def test_a_pod_whose_reason_fails_is_told_so_and_the_others_theirs(monkeypatch):
-    class Faulty(dict):
-        def get(self, uid):
-            return 1 / 0 if "bad" in uid else super().get(uid)
-
-    real = PodNotices._waiting.func
-    monkeypatch.setattr(PodNotices, "_waiting", property(lambda self: Faulty(real(self))))
+    real = Explanation.waiting
+    monkeypatch.setattr(Explanation, "waiting", lambda e, u: 1 / 0 if "bad" in u else real(e, u))
     cluster = Cluster("n1")
     for name in "a", "bad", "c":
         cluster.put(PODS, pod(name, HOPELESS))

@@ -10,8 +10,8 @@ from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 
 import aiohttp
+import msgspec
 from kubernetes.aio import client
-from pydantic_core import from_json
 
 from reslice.kube.kubeconfig import Token
 from reslice.model.names import (
@@ -229,10 +229,10 @@ async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
 
 
 def _decoded(text: bytes) -> Json:
-    """pydantic's parser is the faster, but refuses deep nesting and lone surrogates."""
+    """msgspec is twice as fast, but refuses a lone surrogate, which Python's own parser reads."""
     try:
-        decoded: Json = from_json(text)
-    except ValueError:
+        decoded: Json = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeError):
         decoded = json.loads(text)
     return decoded
 
@@ -240,7 +240,7 @@ def _decoded(text: bytes) -> Json:
 def _message(refusal: str) -> str:
     """The API server sends a Status. A proxy in front of it may send anything."""
     try:
-        return str(from_json(refusal)["message"])
+        return str(json.loads(refusal)["message"])
     except (ValueError, KeyError, TypeError):
         return refusal
 

@@ -171,7 +171,7 @@ class Informer(Generic[_T]):
         uid, version = raw["metadata"]["uid"], int(raw["metadata"]["resourceVersion"])
         known_version, known = self._entries.get(uid, (0, None))
         # What has left the selector gets no further event, however new our own write to it is.
-        if version < known_version and kind != "DELETED":
+        if version <= known_version and kind != "DELETED":
             return
         was_unreadable = self.unreadable.pop(uid, None)
         value = None if kind == "DELETED" else self._parsed(raw)

@@ -13,7 +13,7 @@ from reslice.model.reasons import Reason
 from reslice.model.text import listed
 from reslice.planner.policy_status import LEFT_OUT, PLANNING_FAILED
 from reslice.planner.quarantine import LeftOut
-from reslice.planning.decisions import Placement, Waiting
+from reslice.planning.decisions import Placement
 from reslice.planning.plan import Plan
 from reslice.planning.snapshot import Snapshot
 
@@ -37,9 +37,9 @@ class PodNotices:
 
     def of(self, pod: Pod) -> Notice | None:
         try:
-            if placement := self._placements.get(pod.uid):
+            if isinstance(placement := self._plan.outcomes.get(pod.uid), Placement):
                 return self._of_placement(placement)
-            waiting = self._waiting.get(pod.uid)
+            waiting = self._plan.explanation.waiting(pod.uid)
         except Exception as error:
             self._log_failure(pod)
             message = (
@@ -52,18 +52,18 @@ class PodNotices:
         return None
 
     def reason_of(self, pod: Pod) -> str | None:
-        """The reason in `of(pod)`, without the cost of its message."""
+        """The reason in `of(pod)`. Pods that are alike share the work of finding it."""
         try:
-            if placement := self._placements.get(pod.uid):
+            if isinstance(placement := self._plan.outcomes.get(pod.uid), Placement):
                 return self._reason_of_placement(placement)
-            waiting = self._waiting.get(pod.uid)
+            waiting = self._plan.explanation.waiting(pod.uid)
             return waiting.reason if waiting and waiting.is_ours else None
         except Exception:
             self._log_failure(pod)
             return REASON_UNKNOWN
 
     def places(self, pod: Pod) -> bool:
-        return pod.uid in self._placements
+        return isinstance(self._plan.outcomes.get(pod.uid), Placement)
 
     def of_new_carves(self) -> Iterator[tuple[Pod, Notice]]:
         """For the placements on nodes whose spec this plan changes."""
@@ -71,14 +71,6 @@ class PodNotices:
         for placement in self._plan.placements if specs else ():
             if placement.node in specs and (notice := self._of_placement(placement)):
                 yield placement.pod, notice
-
-    @cached_property
-    def _placements(self) -> Mapping[str, Placement]:
-        return {placement.pod.uid: placement for placement in self._plan.placements}
-
-    @cached_property
-    def _waiting(self) -> Mapping[str, Waiting]:
-        return {waiting.pod.uid: waiting for waiting in self._plan.waiting}
 
     @cached_property
     def _reserved_before(self) -> set[str]:
