@@ -108,7 +108,10 @@ class SharedDevice(NamedTuple):
 
     def objection_when_empty(self, container: ContainerRequest) -> str | None:
         """Says why it could never take the container. A resource's unit can differ by node."""
-        if not (need := self.size.need(container)):
+        return self._mismatch(container, self.size.need(container))
+
+    def _mismatch(self, container: ContainerRequest, need: Need | None) -> str | None:
+        if not need:
             return f"is too small, with {self.size.usable_mib} usable MiB"
         if self.by_memory and need.mib > container.shares * self.share_mib:
             return f"has shares of {self.share_mib} MiB, and the pod was sized for other shares"
@@ -120,9 +123,8 @@ class SharedDevice(NamedTuple):
         """Says why it has no room for the container, in words that follow the device's name."""
         if self.is_outdated:
             return "is shared on older terms until its pods have ended"
-        if (cause := self.objection_when_empty(container)) or not (
-            need := self.size.need(container)
-        ):
+        need = self.size.need(container)
+        if (cause := self._mismatch(container, need)) or not need:
             return cause
         return self.lack_of_room(container.shares, need, volcano)
 
@@ -262,6 +264,10 @@ def _most_memory(device: SharedDevice, missing: int) -> int:
 
 
 def _by_placement(device: SharedDevice, missing: int) -> tuple[float, ...]:
+    return _by_part_in_use(device)
+
+
+def _by_part_in_use(device: SharedDevice) -> tuple[float, ...]:
     """Spread prefers the device with the least part of its shares in use, and Pack the most."""
     used = 1 - device.free / device.total
     return (-used, device.free) if device.packs else (used, -device.free)
@@ -343,6 +349,32 @@ def _by_reservations(device: SharedDevice, tightly: bool) -> tuple[int, int]:
     if tightly or device.packs:
         return -mib, 100 - min(100 * mib // (device.size.usable_mib or 1), 100)
     return sharers, sharers
+
+
+class RankedDevices:
+    """Candidates in the placer's order, to tell quickly what many requests for one device cost."""
+
+    def __init__(self, candidates: Sequence[Candidate], is_by_memory: bool) -> None:
+        order = partial(_by_reservations, tightly=False) if is_by_memory else _by_part_in_use
+        self._candidates = sorted(candidates, key=lambda c: (c.rank, order(c.device)))
+        self.may_combine = any(
+            not device.by_memory or device.may_split or device.free == device.total
+            for _, device, _, _ in candidates
+        )
+        """Whether a plain request could be given shares of several."""
+
+    def cost_of_shares(self, count: int) -> int | None:
+        for _, device, _, cost in self._candidates:
+            if _all_on_one(device, count):
+                return cost
+        return None
+
+    def cost_of_container(self, container: ContainerRequest, volcano: bool) -> int | None:
+        shares = container.shares
+        for _, device, _, cost in self._candidates:
+            if device.free >= shares and not device.objection(container, volcano):
+                return cost + _by_reservations(device, tightly=False)[1]
+        return None
 
 
 def grant_for(container: ContainerRequest, place: Slice, device: SharedDevice) -> ShareGrant:

@@ -79,8 +79,10 @@ class MemoryRequest(Record):
     volcano: bool = False
 
     @property
-    def asks(self) -> tuple[ContainerRequest, ...]:
-        return self.containers
+    def for_one_device(self) -> ContainerRequest | None:
+        """The only container, if it asks for a single device."""
+        first = self.containers[0]
+        return first if len(self.containers) == first.count == 1 else None
 
     def is_true_to(self, requests: Mapping[str, int]) -> bool:
         """Whoever writes a pod can write its annotations, and copy them from another."""

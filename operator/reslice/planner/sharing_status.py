@@ -17,7 +17,7 @@ from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.observed import OTHER_PLUGIN
 from reslice.planning.nodes.ownership import claimants
 from reslice.planning.plan import Plan
-from reslice.planning.sharing.allotment import Allotment, Allotments, Refusal, over_limit
+from reslice.planning.sharing.policies import NodeSharing, Refusal, SharingIndex, over_limit
 from reslice.planning.snapshot import Snapshot
 
 
@@ -59,23 +59,23 @@ class SharingReview:
 
 
 def _finder(snapshot: Snapshot) -> Callable[[Node], dict[str, _Finding]]:
-    allotments, carvers = Allotments(snapshot.sharing), indexed(snapshot.policies)
+    sharing_index, carvers = SharingIndex(snapshot.sharing), indexed(snapshot.policies)
 
     def findings(node: Node) -> dict[str, _Finding]:
-        if not (node.has_gpus and (ours := allotments.selecting(node))):
+        if not (node.has_gpus and (ours := sharing_index.selecting(node))):
             return {}
-        allotment = allotments.of(node)
+        sharing = sharing_index.of(node)
         carver = next(iter(claimants(node, carvers.selecting(node.labels))), None)
-        return {policy.name: _finding(policy, node, allotment, carver) for policy in ours}
+        return {policy.name: _finding(policy, node, sharing, carver) for policy in ours}
 
     return findings
 
 
-def _finding(policy: Sharing, node: Node, allotment: Allotment, carver: Policy | None) -> _Finding:
-    rules, devices = allotment.rules, policy.spec.devices
+def _finding(policy: Sharing, node: Node, sharing: NodeSharing, carver: Policy | None) -> _Finding:
+    rules, devices = sharing.rules, policy.spec.devices
     own = next((rule for rule in rules if rule.policy == policy.name), None)
     selected = [gpu for gpu in node.status.gpus if devices.selects(gpu)]
-    refusal = allotment.refusals.get(policy.name)
+    refusal = sharing.refusals.get(policy.name)
     found = _Finding(node, selected, own is not None, refusal, _reported(node))
     if own and not policy.is_limited:
         found.excess = over_limit(own, rules[: rules.index(own)], node.status.gpus)

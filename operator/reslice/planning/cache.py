@@ -14,9 +14,9 @@ from reslice.planning.index import Groupings
 from reslice.planning.nodes.gpus import NodeInputs
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed, observe
-from reslice.planning.nodes.ownership import UNMANAGED, claimants
+from reslice.planning.nodes.ownership import UNMANAGED, claimants, indexed
 from reslice.planning.scoring import Nodes
-from reslice.planning.sharing.allotment import Allotments
+from reslice.planning.sharing.policies import SharingIndex
 from reslice.planning.snapshot import Snapshot
 
 
@@ -31,11 +31,12 @@ class PlanCache:
     """Each method makes one input of a plan, and does the work again only for what has changed."""
 
     def __init__(self) -> None:
-        self.allotments = Allotments(())
+        self.sharing_index = SharingIndex(())
         self.for_reasons = Groupings()
         """An explanation may be worked out in another thread, while the next plan is made."""
         self._groupings = Groupings()
         self._policies: tuple[Policy, ...] = ()
+        self._policy_index = indexed(())
         self._rulebook = Rulebook(None)
         self._seen: dict[str, _Seen] = {}
         self._infos: list[NodeInfo] = []
@@ -91,8 +92,9 @@ class PlanCache:
         is_new = snapshot.policies != self._policies or snapshot.table != self._rulebook.table
         if is_new:
             self._policies, self._rulebook = snapshot.policies, Rulebook(snapshot.table)
-        if snapshot.sharing != self.allotments.policies:
-            self.allotments, is_new = Allotments(snapshot.sharing), True
+            self._policy_index = indexed(snapshot.policies)
+        if snapshot.sharing != self.sharing_index.policies:
+            self.sharing_index, is_new = SharingIndex(snapshot.sharing), True
         before, now, failures = self._seen, snapshot.now, snapshot.retries.gpus
         seen, changed = {}, []
         for node in snapshot.nodes:
@@ -110,12 +112,13 @@ class PlanCache:
         return changed if stayed == len(before) else None
 
     def _observed(self, snapshot: Snapshot, node: Node, pods: tuple[Pod, ...]) -> Observed | None:
-        policies, allotment = claimants(node, snapshot.policies), self.allotments.of(node)
-        if not (policies or allotment.rules):
+        policies = claimants(node, self._policy_index.selecting(node.labels))
+        sharing = self.sharing_index.of(node)
+        if not (policies or sharing.rules):
             return None
         policy = policies[0] if policies else UNMANAGED
         live = [pod for pod in pods if not (pod.finished or pod.placeholder)]
         failures = snapshot.retries.gpus.get(node.name, {})
         return observe(
-            NodeInputs(node, policy, allotment, self._rulebook, snapshot.now, live, failures)
+            NodeInputs(node, policy, sharing, self._rulebook, snapshot.now, live, failures)
         )

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from reslice.model.assignments import Assignment
 from reslice.model.layouts import WHOLE, Layout, Slice, in_order
+from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
-from reslice.planning.sharing.grants import ShareGrant
 
 
 @dataclass(frozen=True, slots=True)

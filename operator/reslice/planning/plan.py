@@ -148,7 +148,7 @@ def _conclude(
             it.until for it in node.cooldowns
         ]
     for unmanaged in (n for n in snapshot.nodes if n.name not in problems):
-        spec = with_sharing(Spec(unmanaged.spec.plan), cache.allotments.of(unmanaged))
+        spec = with_sharing(Spec(unmanaged.spec.plan), cache.sharing_index.of(unmanaged))
         specs |= {} if spec == unmanaged.spec else {unmanaged.name: spec}
 
     told = {it.pod.uid: it for it in unplannable(state.others, snapshot)}

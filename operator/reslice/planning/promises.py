@@ -17,8 +17,8 @@ from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
 from reslice.planning.nodes.progress import in_flight, is_switching
 from reslice.planning.retries import Attempts
-from reslice.planning.sharing.demand import request_text
 from reslice.planning.sharing.grants import assigned_devices, assigned_grants
+from reslice.planning.sharing.requests import request_text
 from reslice.planning.state import CycleState
 
 RENEW_BELOW_SECONDS = 12

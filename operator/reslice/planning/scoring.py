@@ -1,24 +1,28 @@
 """Finds an entry's cheapest place in the cluster."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
 from itertools import islice
 from typing import NamedTuple, Self
 
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
 from reslice.model.pods import Pod
+from reslice.model.requests import ANY_GPU
 from reslice.planning.bitsets import union
 from reslice.planning.demand import Demand, Entry, demand_for
 from reslice.planning.gpus.fitting import best_slice, fit, largest_profile
-from reslice.planning.gpus.gpuinfo import DESTROYED, IMPOSSIBLE, TROUBLED, least_cost
+from reslice.planning.gpus.gpuinfo import DESTROYED, IMPOSSIBLE, TROUBLED, GpuInfo, least_cost
 from reslice.planning.index import Groupings, NodeIndex, set_of
 from reslice.planning.nodes.choices import Choice, choice_on, well_connected
 from reslice.planning.nodes.nodeinfo import NodeInfo
-from reslice.planning.sharing.grants import gpu_models, request_class
+from reslice.planning.sharing.grants import ShareCosts, gpu_models, request_class
+from reslice.planning.sharing.pools import SharePool
 
 NODES_COMPARED = 4
 """For a pod with several slices, when each node so far would have to destroy idle ones."""
+SIZE_BITS = 4
+"""Requests for time slices share an index if their MiB agree in so many leading bits."""
 
 
 class Nodes(NodeIndex):
@@ -35,6 +39,7 @@ class Nodes(NodeIndex):
         """The nodes with a debt or a failing GPU, which only plain best fit takes into account."""
         self.shared_kinds: frozenset[str] = frozenset()
         """The resources that some node offers in shares."""
+        self._units: frozenset[tuple[str, int]] = frozenset()
         for traits, group in self.by(_traits).items():
             self.live |= group if traits.is_available and not traits.is_dry_run else 0
             self.dry_run |= group if traits.is_available and traits.is_dry_run else 0
@@ -43,6 +48,7 @@ class Nodes(NodeIndex):
             self._indebted |= group if traits.is_indebted else 0
             self.delicate |= group if traits.is_indebted or traits.is_failing else 0
             self.shared_kinds |= traits.shared_kinds
+            self._units |= traits.units
         self.ordered &= self.live
         self._with_room: dict[Demand, int] = {}
         self._too_tight: dict[Demand, int] = {}
@@ -64,16 +70,15 @@ class Nodes(NodeIndex):
         return frozenset[Gpu]().union(*self.by(_models))
 
     def demand_of(self, pod: Pod) -> Demand:
-        request = pod.memory_request
-        return demand_for(
-            pod.slices, request and request_class(request, self.models, self.shared_kinds)
-        )
+        if request := pod.memory_request:
+            request = request_class(request, self.models, self.shared_kinds, self._units)
+        return demand_for(pod.slices, request)
 
     def is_only_slices(self, demand: Demand) -> bool:
         return WHOLE.profile not in demand.wanted and self.shared_kinds.isdisjoint(demand.wanted)
 
     def with_room(self, demand: Demand) -> int:
-        """Returns the nodes that may have room. It is exact for a single slice, and for shares."""
+        """Returns the nodes that may have room. It is exact for a single slice."""
         nodes = self._with_room.get(demand)
         if nodes is None:
             nodes = self._with_room[demand] = self._may_have_room(demand)
@@ -92,8 +97,8 @@ class Nodes(NodeIndex):
         if self._is_plain(demand):
             choice = self._best_with_spares(entry, nodes)
         else:
-            node = next(self.ascending(nodes, _cost_of_demand, demand))
-            choice = choice_on(node, entry.pod.slices, request)
+            node = self._cheapest_node(demand, nodes)
+            choice = node and choice_on(node, entry.pod.slices, request)
         if choice and WHOLE.profile in demand.wanted:
             return well_connected(choice, request)
         return choice
@@ -102,10 +107,35 @@ class Nodes(NodeIndex):
         """Whether it wants only devices of its own, on whichever GPU."""
         return not demand.memory_request and self.shared_kinds.isdisjoint(demand.wanted)
 
+    def _indexed(self, demand: Demand) -> Demand:
+        """Returns the demand under which the nodes' costs for this one are looked up."""
+        has_time_slices = any((kind, 0) in self._units for kind in demand.wanted)
+        return _rounded_down(demand) if has_time_slices else demand
+
+    def _cheapest_node(self, demand: Demand, nodes: int) -> NodeInfo | None:
+        """The index gives a lower bound on each node's cost, so the search ends once one is met."""
+        indexed = self._indexed(demand)
+        best: tuple[int, int] | None = None
+        for bound, group in sorted(self.by(cost_of_demand, indexed).items()):
+            for node in self.among(group & nodes):
+                if best and best < (bound, node.position):
+                    return self.at(best[1])
+                cost = bound if indexed is demand else cost_of_demand(node, demand)
+                if cost == IMPOSSIBLE:
+                    self._rule_out(demand, node)
+                elif not best or (cost, node.position) < best:
+                    best = cost, node.position
+        return self.at(best[1]) if best else None
+
+    def _rule_out(self, demand: Demand, node: NodeInfo) -> None:
+        self._too_tight[demand] = self._too_tight.get(demand, 0) | 1 << node.position
+        self._with_room.pop(demand, None)
+
     def _may_have_room(self, demand: Demand) -> int:
         nodes = self.live | self.dry_run
         if not self._is_plain(demand):
-            return nodes & ~self.by(_cost_of_demand, demand).get(IMPOSSIBLE, 0)
+            full = self.by(cost_of_demand, self._indexed(demand)).get(IMPOSSIBLE, 0)
+            return nodes & ~full & ~self._too_tight.get(demand, 0)
         for profile in demand.wanted:
             if not (nodes := nodes & ~self.by(_cost_of_slice, profile).get(IMPOSSIBLE, 0)):
                 return 0
@@ -147,8 +177,7 @@ class Nodes(NodeIndex):
             if found := fit(node.gpus, demand.wanted):
                 yield Choice(node, *found)
             else:
-                self._too_tight[demand] = self._too_tight.get(demand, 0) | 1 << node.position
-                self._with_room.pop(demand, None)
+                self._rule_out(demand, node)
 
 
 def cheapest(choices: Iterable[Choice | None]) -> Choice | None:
@@ -163,6 +192,7 @@ class _Traits(NamedTuple):
     is_indebted: bool
     is_failing: bool
     shared_kinds: frozenset[str]
+    units: frozenset[tuple[str, int]]
 
 
 def _traits(node: NodeInfo) -> _Traits:
@@ -175,6 +205,7 @@ def _traits(node: NodeInfo) -> _Traits:
         bool(node.debt),
         bool(observed.failures),
         node.pool.kinds,
+        node.pool.units,
     )
 
 
@@ -186,9 +217,50 @@ def _cost_of_slice(node: NodeInfo, profile: str) -> int:
     return min(map(least_cost(profile), node.gpus.values()), default=IMPOSSIBLE)
 
 
-def _cost_of_demand(node: NodeInfo, demand: Demand) -> int:
-    choice = choice_on(node, demand.wanted, demand.memory_request)
+def cost_of_demand(node: NodeInfo, demand: Demand) -> int:
+    """Returns the cost of `choice_on`, or IMPOSSIBLE."""
+    wanted, request = demand.wanted, demand.memory_request
+    is_shares = len(wanted) == 1 and node.pool.kinds.issuperset(wanted)
+    if is_shares and not node.debt and (not request or request.gpus is ANY_GPU):
+        return node.recall(_costs_of_shares)(demand)
+    choice = choice_on(node, wanted, request)
     return min(choice.cost, IMPOSSIBLE - 1) if choice else IMPOSSIBLE
+
+
+def _costs_of_shares(node: NodeInfo) -> Callable[[Demand], int]:
+    return _costs_in_state(tuple(node.gpus.items()), node.pool)
+
+
+@lru_cache(maxsize=8192)
+def _costs_in_state(
+    gpus: tuple[tuple[int, GpuInfo], ...], pool: SharePool
+) -> Callable[[Demand], int]:
+    """Gives all nodes in the same state one function, which remembers its last answers."""
+    costs = ShareCosts(dict(gpus), pool)
+
+    @lru_cache(maxsize=8)
+    def cost_of(demand: Demand) -> int:
+        ((kind, count),) = demand.wanted.items()
+        cost = costs.of(kind, count, demand.memory_request)
+        return IMPOSSIBLE if cost is None else min(cost, IMPOSSIBLE - 1)
+
+    return cost_of
+
+
+@lru_cache(maxsize=1 << 14)
+def _rounded_down(demand: Demand) -> Demand:
+    """Returns a demand that fits wherever this one does, and stands for many like it.
+
+    On time slices each MiB can make a difference, and an index for each size would cost the
+    number of sizes times that of nodes.
+    """
+    request = demand.memory_request
+    if not (request and (container := request.for_one_device) and container.shares == 1):
+        return demand
+    dropped_bits = max(container.memory_mib.bit_length() - SIZE_BITS, 0)
+    mib = container.memory_mib >> dropped_bits << dropped_bits
+    containers = (container.model_copy(update={"memory_mib": mib}),)
+    return demand_for(demand.wanted, request.model_copy(update={"containers": containers}))
 
 
 def _open_placements(node: NodeInfo, profile: str) -> int:

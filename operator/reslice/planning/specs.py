@@ -15,7 +15,7 @@ from reslice.planning.nodes.modes import settling
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
 from reslice.planning.nodes.progress import in_flight, next_plan_id
-from reslice.planning.sharing.allotment import Allotment
+from reslice.planning.sharing.policies import NodeSharing
 
 
 class _Target(NamedTuple):
@@ -52,10 +52,10 @@ def is_settled(node: NodeInfo) -> bool:
     return all(it.spec is observed.node.spec and not (it.changes or it.is_news) for it in targets)
 
 
-def with_sharing(spec: Spec, allotment: Allotment) -> Spec:
-    if not allotment.rules and not allotment.resources:
+def with_sharing(spec: Spec, sharing: NodeSharing) -> Spec:
+    if not sharing.rules and not sharing.resources:
         return spec
-    return replace(spec, sharing=allotment.rules, shared_resources=allotment.resources)
+    return replace(spec, sharing=sharing.rules, shared_resources=sharing.resources)
 
 
 def _target(node: NodeInfo, may_switch: bool) -> _Target:
@@ -81,7 +81,7 @@ def _target(node: NodeInfo, may_switch: bool) -> _Target:
         )
     if policy.spec.dry_run:
         spec, is_news = Spec(old.plan), False
-    spec = with_sharing(spec, observed.allotment)
+    spec = with_sharing(spec, observed.sharing)
     return _Target(changes, old if spec == old else spec, is_news)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
+from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.reservations import Cooldown, HoldFor, Phase, Reservation
@@ -15,7 +16,6 @@ from reslice.planning.demand.pods import holding_already
 from reslice.planning.gpus.gpuinfo import Gpus
 from reslice.planning.nodes.choices import Choice
 from reslice.planning.nodes.nodeinfo import NodeInfo
-from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Pods, Snapshot
 
 RESERVATION_SECONDS = 20

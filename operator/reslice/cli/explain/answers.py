@@ -19,6 +19,7 @@ from reslice.cli.rendering.plans import (
 )
 from reslice.cli.rendering.screen import Screen
 from reslice.model.layouts import Slice, in_order
+from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.reasons import Reason
@@ -26,8 +27,7 @@ from reslice.model.records import Json
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.decisions import Eviction, Placement, Verdict, Waiting, devices_text
 from reslice.planning.plan import Plan
-from reslice.planning.sharing.demand import wanted_by
-from reslice.planning.sharing.grants import ShareGrant
+from reslice.planning.sharing.requests import wanted_by
 
 SHOWN_PER_REASON = 5
 

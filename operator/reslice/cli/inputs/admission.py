@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
 from reslice.model.text import listed
-from reslice.planning.sharing.demand import untranslated
+from reslice.planning.sharing.requests import untranslated
 from reslice.planning.sizing import Catalogue, ImpossibleError
 from reslice.planning.sizing.capacity import Settings, capacity_of, outline
 from reslice.planning.snapshot import Snapshot

@@ -22,7 +22,7 @@ from reslice.model.sharing import Sharing, may_wait_for_devices
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed
 from reslice.planning.collector import collector_paused
-from reslice.planning.sharing.allotment import Allotments
+from reslice.planning.sharing.policies import SharingIndex
 from reslice.planning.snapshot import Snapshot
 
 ASSUMED_POLICY = "(assumed)"
@@ -171,14 +171,14 @@ def _nodes(
     """With the names of those whose layouts are a guess."""
     bound = bound_pods(inventory.all("Pod"))
     shared = {policy.spec.resource_name for policy in sharing}
-    allotments = Allotments(sharing)
+    sharing_index = SharingIndex(sharing)
     nodes, estimated, doubts = [], [], {}
     for name, saved in sorted(inventory.values["Node"].items()):
         pods = bound.get(name, ())
         node, is_guess, doubt = estimate(_with_room(saved), pods)
         if shared and node.status.gpus and not saved.status.gpus:
             sharers = [pod for pod in pods if not shared.isdisjoint(pod.requests)]
-            tallied = with_tallies(node, sharers, allotments)
+            tallied = with_tallies(node, sharers, sharing_index)
             node, is_guess = tallied, is_guess or tallied is not node
         nodes.append(node)
         if is_guess:

@@ -9,13 +9,13 @@ from reslice.model.layouts import Instance, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.shares import Shape, Tally, shape_of
-from reslice.planning.sharing.allotment import Allotments
+from reslice.planning.sharing.policies import SharingIndex
 
 
-def with_tallies(node: Node, bound: Sequence[Pod], allotments: Allotments) -> Node:
+def with_tallies(node: Node, bound: Sequence[Pod], sharing_index: SharingIndex) -> Node:
     """Fill in the shares that `bound` hold. The same object if there is nothing to guess."""
     status = node.status
-    if status.shares or not bound or not (rules := allotments.of(node).rules):
+    if status.shares or not bound or not (rules := sharing_index.of(node).rules):
         return node
     shapes = {
         Slice(gpu.index, instance): shape_of(rules, gpu, instance)

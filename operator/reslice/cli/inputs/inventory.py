@@ -26,7 +26,7 @@ from reslice.model.sharing import SharingSpec, parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_storage_class, parse_volume
 from reslice.model.tables import Table, files_of, parse_table
 from reslice.model.text import listed
-from reslice.planning.sharing.demand import untranslated
+from reslice.planning.sharing.requests import untranslated
 
 UNDATED = "1970-01-01T00:00:00Z"
 

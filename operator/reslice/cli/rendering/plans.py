@@ -9,6 +9,7 @@ from reslice.cli.inputs.cluster import ASSUMED_POLICY, Cluster, node_warnings
 from reslice.cli.rendering.screen import Screen
 from reslice.model.estimates import PRODUCT_LABEL, split_product
 from reslice.model.layouts import WHOLE, Slice, in_order
+from reslice.model.placer import ShareGrant
 from reslice.model.policies import MigMode
 from reslice.model.profiles import WHOLE_GPU, resource_of
 from reslice.model.reasons import Reason
@@ -18,7 +19,6 @@ from reslice.planner.policy_status import table_warnings
 from reslice.planner.sharing_status import SharingReview
 from reslice.planning.decisions import Change, Eviction, Placement, Waiting, devices_text
 from reslice.planning.plan import Plan
-from reslice.planning.sharing.grants import ShareGrant
 from reslice.planning.snapshot import Snapshot
 
 SHOWN_CAUSES = 12

@@ -11,7 +11,7 @@ from reslice.model.text import counted, listed
 from reslice.planning.decisions import Waiting
 from reslice.planning.demand import Demand, Entry, turn_of
 from reslice.planning.memo import Memo
-from reslice.planning.sharing.demand import untranslated, wanted_by
+from reslice.planning.sharing.requests import untranslated, wanted_by
 from reslice.planning.snapshot import Snapshot
 
 

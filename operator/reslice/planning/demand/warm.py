@@ -94,4 +94,4 @@ def _for_validator(observed: Observed, gpus: Gpus) -> list[tuple[str, list[int]]
 
 
 def _counts(observed: Observed, gpu: Gpu, instance: Instance) -> bool:
-    return shape_of(observed.allotment.rules, gpu, instance).resource.startswith(_COUNTED)
+    return shape_of(observed.sharing.rules, gpu, instance).resource.startswith(_COUNTED)

@@ -36,7 +36,7 @@ from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.ownership import UNMANAGED
 from reslice.planning.preemption import Preemptor
 from reslice.planning.preemption.search import Finder
-from reslice.planning.sharing.demand import request_text
+from reslice.planning.sharing.requests import request_text
 from reslice.planning.state import CycleState
 
 _NEAREST_FIRST = {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from reslice.model.pods import Pod
 from reslice.model.text import counted, listed
 from reslice.planning.decisions import Eviction, Victim, devices_text
-from reslice.planning.sharing.demand import request_text
+from reslice.planning.sharing.requests import request_text
 
 
 def to_waiting_pod(eviction: Eviction) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from functools import partial
 
 from reslice.model.layouts import WHOLE, Slice, in_order
+from reslice.model.placer import SharedDevice
 from reslice.model.policies import MigMode
 from reslice.model.profiles import is_slice, resource_of
 from reslice.model.reasons import Reason
@@ -24,7 +25,7 @@ from reslice.planning.gpus.gpuinfo import Lock
 from reslice.planning.nodes.choices import PASSING_LOCKS, choice_on, emptied, emptied_gpu, unlocked
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.ownership import UNMANAGED
-from reslice.planning.sharing.grants import SharedDevice
+from reslice.planning.sharing.grants import devices_on_offer
 
 _ALL_LOCKS = (*PASSING_LOCKS, Lock.POLICY, Lock.REBOOT)
 
@@ -34,7 +35,7 @@ def lack_of_kind(node: NodeInfo, wanted: Wanted) -> Finding | None:
     observed, unshared = node.observed, [kind for kind in wanted if kind not in node.pool.kinds]
     for kind in unshared if observed.node.status.gpus else ():
         if kind != WHOLE.profile and not is_slice(kind):
-            refusals = sorted(observed.allotment.refusals.items())
+            refusals = sorted(observed.sharing.refusals.items())
             why = "".join(f"; SharingPolicy {name} is refused: {r.message}" for name, r in refusals)
             remedy = "select its GPUs in the SharingPolicy, whose status tells what it covers"
             return plain_finding(Reason.NOT_SHARED, f"shares no device as {kind}{why}", remedy)
@@ -71,9 +72,9 @@ def _only_in_shares(node: NodeInfo, wanted: Wanted) -> Finding | None:
     """The pod asks for devices under their own name, which a SharingPolicy has replaced."""
     for kind in wanted:
         renamed = {
-            index: fresh[kind].kind
-            for index, fresh in node.pool.when_idle.items()
-            if kind in fresh and fresh[kind].kind != kind
+            index: devices[kind].kind
+            for index, devices in node.pool.when_idle.items()
+            if kind in devices and devices[kind].kind != kind
         }
         if not renamed:
             continue
@@ -188,13 +189,7 @@ def _no_gpus(node: NodeInfo, wanted: Wanted) -> Finding:
 
 
 def _no_shares(node: NodeInfo, kind: str, count: int) -> Finding:
-    devices = {
-        place: device
-        for index, gpu in node.gpus.items()
-        for place in map(partial(Slice, index), in_order(gpu.layout))
-        if (device := node.pool.device(place)).kind == kind
-        and (place in node.pool.in_use or place.instance in gpu.idle)
-    }
+    devices = {p: node.pool.device(p) for p in devices_on_offer(node.gpus, node.pool, kind)}
     for index, gpu in node.gpus.items():
         unshared = (i for i in in_order(gpu.taken) if i.profile == kind not in gpu.traits.shared)
         devices |= {Slice(index, instance): SharedDevice(kind, 0, 1) for instance in unshared}
@@ -203,7 +198,8 @@ def _no_shares(node: NodeInfo, kind: str, count: int) -> Finding:
     total = counted(sum(device.total for device in devices.values()), "share")
     has = "no such share yet" if others and not devices else f"{sum(free)} of {total} free"
     text = f"has {has}, and the pod needs {count}{_debt(node, kind)}"
-    is_scattered = sum(free) >= count + node.debt.get(kind, 0)
+    reason, missing = lack_of_shares(count, sum(free), node.debt.get(kind, 0))
+    is_scattered = reason is Reason.FRAGMENTED
     if is_scattered and any(device.by_memory for device in devices.values()):
         text += f", but no one device has more than {max(free)}"
     elif is_scattered:
@@ -220,8 +216,12 @@ def _no_shares(node: NodeInfo, kind: str, count: int) -> Finding:
     )
     remedy = "end the pods in the way" if others else "end pods that hold shares"
     words = Words(text, f"{remedy}, or share more", _aside(node), blockers)
-    reason = Reason.FRAGMENTED if is_scattered else Reason.FULL
-    return Finding(reason, lambda: words, max(count - sum(free), 0))
+    return Finding(reason, lambda: words, missing)
+
+
+def lack_of_shares(count: int, free: int, debt: int = 0) -> tuple[Reason, int]:
+    """Returns why a node with so many free shares has no place, and how many it is short of."""
+    return Reason.FRAGMENTED if free >= count + debt else Reason.FULL, max(count - free, 0)
 
 
 def _in_other_use(node: NodeInfo, kind: str, devices: Collection[Slice]) -> tuple[Slice, ...]:

@@ -1,25 +1,32 @@
 """Counts the nodes by why each has no place for a demand, without judging each one.
 
-A backlog has thousands of different demands for slices. So nodes are sorted into classes that give
+A backlog has thousands of different demands. So nodes are sorted into classes that give
 every such demand the same reason, and one node of each class is judged for all.
 """
 
-from collections.abc import Hashable, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
+from reslice.model.hardware import Gpu
 from reslice.model.profiles import is_slice
 from reslice.model.reasons import Reason
-from reslice.model.requests import MemoryRequest
-from reslice.planning.demand import Demand
+from reslice.model.requests import ANY_GPU, MemoryRequest
+from reslice.planning.demand import Demand, demand_for
 from reslice.planning.explain.findings import Finding, Room, clear_placements
 from reslice.planning.explain.misfits import misfit
-from reslice.planning.explain.shortages import lack_of_kind, shortage
+from reslice.planning.explain.shortages import lack_of_kind, lack_of_shares, shortage
 from reslice.planning.gpus.gpuinfo import IMPOSSIBLE, obstruction
 from reslice.planning.index import NodeIndex
 from reslice.planning.memo import Memo
-from reslice.planning.nodes.choices import PASSING_LOCKS
+from reslice.planning.nodes.choices import PASSING_LOCKS, emptied_gpu
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.ownership import UNMANAGED
+from reslice.planning.scoring import cost_of_demand
+from reslice.planning.sharing.grants import devices_on_offer, gpu_models, suits
+from reslice.planning.sharing.pools import NO_SHARES
+
+_FOR_NOW = (Reason.FULL, Reason.FRAGMENTED)
 
 
 class Cause(NamedTuple):
@@ -27,6 +34,18 @@ class Cause(NamedTuple):
     blockers: int
     has_devices: bool
     """The node has such devices at all, so that the scheduler's filters come into it."""
+
+
+class _Causes(dict[Cause, int]):
+    """The nodes by cause."""
+
+    def add(self, cause: Cause, nodes: int) -> None:
+        if nodes:
+            self[cause] = self.get(cause, 0) | nodes
+
+    def add_each(self, nodes: Iterable[NodeInfo], demand: Demand) -> None:
+        for node in nodes:
+            self.add(node.recall(_cause, demand), 1 << node.position)
 
 
 class Tally:
@@ -42,16 +61,59 @@ class Tally:
         return lack or _finding(self._rooms[position], demand, demand.memory_request and request)
 
     def _nodes_by_cause(self, demand: Demand) -> Mapping[Cause, int]:
-        if demand.memory_request or not all(map(is_slice, demand.wanted)):
-            return dict(self._nodes.by(_cause, demand))
+        request, is_slices = demand.memory_request, all(map(is_slice, demand.wanted))
+        if is_slices and not request:
+            return self._for_slices(demand)
+        if not request or (request.gpus is ANY_GPU and len(request.containers) == 1):
+            if is_slices and request:
+                return self._for_slices_by_memory(demand, request)
+            if len(demand.wanted) == 1:
+                return self._for_gpus_or_shares(demand)
+        return dict(self._nodes.by(_cause, demand))
+
+    def _for_slices_by_memory(self, demand: Demand, request: MemoryRequest) -> Mapping[Cause, int]:
+        """Where all GPUs suit the request, the cause is that of a plain one."""
+        plain = self.nodes_by_cause[demand_for(demand.wanted)]
+        causes = _Causes()
+        for (models, kinds), group in self._nodes.by(_models_and_kinds).items():
+            suited = {suits(request, gpu, NO_SHARES) for gpu in models}
+            if len(suited) > 1 or not kinds.isdisjoint(demand.wanted):
+                causes.add_each(self._nodes.among(group), demand)
+                continue
+            for cause, nodes in plain.items():
+                if nodes := nodes & group:
+                    sample = self._nodes.at(nodes.bit_length() - 1)
+                    causes.add(cause if all(suited) else _cause(sample, demand), nodes)
+        return causes
+
+    def _for_gpus_or_shares(self, demand: Demand) -> Mapping[Cause, int]:
+        ((kind, count),) = demand.wanted.items()
+        causes = _Causes()
+        for traits, nodes in self._nodes.by(_traits_for_kind, kind).items():
+            sample = self._nodes.at(nodes.bit_length() - 1)
+            is_shared = kind in sample.pool.kinds
+            if traits is None or (demand.memory_request and not (is_shared and traits.devices)):
+                causes.add_each(self._nodes.among(nodes), demand)
+                continue
+            if is_shared:  # Some of the class may have room, and be ruled out by a filter.
+                members = self._nodes.among(nodes)
+                sample = next(
+                    (n for n in members if cost_of_demand(n, demand) == IMPOSSIBLE), sample
+                )
+            cause = _cause(sample, demand)
+            if is_shared and not demand.memory_request and cause.reason in _FOR_NOW:
+                for free, alike in self._nodes.by(_free_shares, kind).items():
+                    causes.add(Cause(*lack_of_shares(count, free), True), alike & nodes)
+            else:
+                causes.add(cause, nodes)
+        return causes
+
+    def _for_slices(self, demand: Demand) -> Mapping[Cause, int]:
         classes, others = self._classes[tuple(demand.wanted)]
-        causes: dict[Cause, int] = {}
+        causes = _Causes()
         for room, nodes in classes:
-            cause = _cause(room.node, demand, room)
-            causes[cause] = causes.get(cause, 0) | nodes
-        for node in self._nodes.among(others):
-            cause = node.recall(_cause, demand)
-            causes[cause] = causes.get(cause, 0) | 1 << node.position
+            causes.add(_cause(room.node, demand, room), nodes)
+        causes.add_each(self._nodes.among(others), demand)
         return causes
 
     def _classes_for(self, profiles: tuple[str, ...]) -> tuple[list[tuple[Room, int]], int]:
@@ -132,3 +194,51 @@ def _prospects(node: NodeInfo, profile: str) -> _Prospects | None:
         min(map(obstruction(profile), room.covered.values()), default=(IMPOSSIBLE, 0)),
         (sum([usable for usable, _ in tallies]) if forbidden else 0, forbidden),
     )
+
+
+def _models_and_kinds(node: NodeInfo) -> tuple[frozenset[Gpu], frozenset[str]]:
+    return gpu_models([node.observed.node]), node.pool.kinds
+
+
+class _KindTraits(NamedTuple):
+    devices: frozenset[Hashable]
+    """The sizes of the shared devices on offer, each with its number."""
+    rest: Hashable
+
+
+def _traits_for_kind(node: NodeInfo, kind: str) -> _KindTraits | None:
+    """Returns what decides why a node has no whole GPU or share, or None if it is odd.
+
+    How much of a busy GPU is taken is left out, or no two nodes would be alike.
+    """
+    observed, pool = node.observed, node.pool
+    is_held = any(gpu.held for gpu in node.gpus.values())
+    if observed.outage or observed.needing_reboot or node.debt or is_held:
+        return None
+    places = devices_on_offer(node.gpus, pool, kind) if kind in pool.kinds else []
+    devices = [pool.device(place) for place in places]
+    gpus = Counter(
+        (
+            bool(gpu.taken),
+            emptied_gpu(gpu) if gpu.taken else gpu,
+            *pool.when_idle.get(i, {}).items(),
+        )
+        for i, gpu in node.gpus.items()
+    )
+    # Whether another MIG mode on a free GPU would help depends on what the others can add.
+    has_free_gpu = not all(gpu.taken for gpu in node.gpus.values())
+    return _KindTraits(
+        frozenset(Counter((d.size, d.by_memory, d.share_mib) for d in devices).items()),
+        (
+            frozenset(gpus.items()),
+            pool.kinds,
+            tuple(sorted(device.free for device in devices)) if has_free_gpu else (),
+            tuple([gpu.grid is None for gpu in observed.node.status.gpus]),
+            bool(observed.lost_gpus),
+            observed.policy is UNMANAGED,
+        ),
+    )
+
+
+def _free_shares(node: NodeInfo, kind: str) -> int:
+    return sum(node.pool.device(p).free for p in devices_on_offer(node.gpus, node.pool, kind))

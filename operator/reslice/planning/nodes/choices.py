@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Slice
+from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.requests import MemoryRequest
 from reslice.planning.gpus.fitting import Fit, fit, taking
@@ -11,7 +12,7 @@ from reslice.planning.gpus.gpuinfo import DESTROYED, NOTHING_FAILING, GpuInfo, L
 from reslice.planning.gpus.topology import best_set
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import idle_slices
-from reslice.planning.sharing.grants import ShareFit, ShareGrant, grant_shares, grant_spares
+from reslice.planning.sharing.grants import ShareFit, grant_shares, grant_spares
 
 PASSING_LOCKS = (Lock.SETTLING, Lock.FAILED)
 

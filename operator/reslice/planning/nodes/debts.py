@@ -13,8 +13,8 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX, resource_of
 from reslice.planning.gpus.gpuinfo import Gpus
-from reslice.planning.sharing.demand import wanted_by
-from reslice.planning.sharing.grants import SharePool
+from reslice.planning.sharing.pools import SharePool
+from reslice.planning.sharing.requests import wanted_by
 
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
 

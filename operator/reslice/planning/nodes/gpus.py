@@ -28,7 +28,7 @@ from reslice.planning.nodes.failures import Failures, failures_now, is_ignored
 from reslice.planning.nodes.health import faults_in_words, gpus_out_of_use
 from reslice.planning.nodes.modes import IGNORED, mode_of, stored_cooldown
 from reslice.planning.nodes.progress import in_flight
-from reslice.planning.sharing.allotment import Allotment
+from reslice.planning.sharing.policies import NodeSharing
 
 _NO_MIG = rules_for(Grid(), None)
 
@@ -38,7 +38,7 @@ class NodeInputs(NamedTuple):
 
     node: Node
     policy: Policy
-    allotment: Allotment
+    sharing: NodeSharing
     rulebook: Rulebook
     now: float
     bound: Sequence[Pod]
@@ -68,7 +68,7 @@ def read_gpus(inputs: NodeInputs) -> NodeGpus:
 
 class _Reader:
     def __init__(self, inputs: NodeInputs) -> None:
-        self._node, self._policy, self._allotment, self._rulebook, self._now, *_ = inputs
+        self._node, self._policy, self._sharing, self._rulebook, self._now, *_ = inputs
         self._bound, node = inputs.bound, inputs.node
         self._is_auto = self._policy.spec.mig_mode == MigMode.AUTO
         self._failures = {} if self._policy.spec.dry_run else inputs.failures
@@ -202,7 +202,7 @@ class _Reader:
         )
 
     def _is_shared_whole(self, index: int) -> bool:
-        return rule_for(self._allotment.rules, Slice(index, WHOLE)) is not None
+        return rule_for(self._sharing.rules, Slice(index, WHOLE)) is not None
 
     def _keep_spec(self, index: int, spec: Layout | None) -> None:
         if spec is not None:

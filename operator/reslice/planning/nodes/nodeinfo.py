@@ -4,13 +4,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from reslice.model.layouts import Slice
+from reslice.model.placer import ShareGrant
 from reslice.model.requests import MemoryRequest
 from reslice.model.reservations import Cooldown, Phase, Reservation
 from reslice.planning.decisions import Hold, Placement
 from reslice.planning.gpus.fitting import taking
 from reslice.planning.gpus.gpuinfo import Gpus
 from reslice.planning.nodes.observed import Observed
-from reslice.planning.sharing.grants import ShareGrant, SharePool, suitable_gpus
+from reslice.planning.sharing.grants import suitable_gpus
+from reslice.planning.sharing.pools import SharePool
 
 _T = TypeVar("_T")
 

@@ -26,16 +26,14 @@ from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.modes import deadlines
 from reslice.planning.nodes.ownership import UNMANAGED
 from reslice.planning.nodes.progress import ANSWER_SECONDS, LATE_SECONDS, asked_at, in_flight
-from reslice.planning.sharing.allotment import Allotment
 from reslice.planning.sharing.grants import (
-    NO_SHARES,
     ShareFit,
-    SharePool,
     assigned_devices,
     count_assignments,
     grant_spares,
-    pool_of,
 )
+from reslice.planning.sharing.policies import NodeSharing
+from reslice.planning.sharing.pools import NO_SHARES, SharePool, pool_of
 
 OTHER_PLUGIN = "another GPU device plugin serves it"
 NO_PLACEHOLDER = "no idle device can be withdrawn, since a placeholder pod would be refused"
@@ -51,7 +49,7 @@ class Observed:
 
     node: Node
     policy: Policy
-    allotment: Allotment
+    sharing: NodeSharing
     has_table: bool
     bound: Sequence[Pod]
 
@@ -145,7 +143,7 @@ class Observed:
     @property
     def is_served(self) -> bool:
         """Whether its agent is its device plugin, as far as can be told."""
-        status, is_selected = self.node.status, not self.policy.spec.dry_run or self.allotment.rules
+        status, is_selected = self.node.status, not self.policy.spec.dry_run or self.sharing.rules
         return bool(is_selected and status.gpus and not status.other_plugin)
 
     @cached_property
@@ -188,12 +186,12 @@ class Observed:
 
 
 def observe(inputs: NodeInputs) -> Observed:
-    node, policy, allotment, rulebook, now, bound, _ = inputs
+    node, policy, sharing, rulebook, now, bound, _ = inputs
     read = read_gpus(inputs)
     gpus: Gpus = read.usable
     pool = NO_SHARES
-    if allotment.rules or node.status.shares:
-        pool = pool_of(node, allotment.rules, gpus)
+    if sharing.rules or node.status.shares:
+        pool = pool_of(node, sharing.rules, gpus)
     if pool.when_idle or read.auto:
         gpus = _with_traits(node, read, pool)
 
@@ -216,7 +214,7 @@ def observe(inputs: NodeInputs) -> Observed:
     return Observed(
         node=node,
         policy=policy,
-        allotment=allotment,
+        sharing=sharing,
         has_table=rulebook.table is not None,
         bound=bound,
         made_at=now,

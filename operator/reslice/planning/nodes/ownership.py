@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from reslice.model.nodes import Node
 from reslice.model.policies import Policy, PolicySpec
+from reslice.model.selector_index import SelectorIndex
 from reslice.model.selectors import selects
 
 UNMANAGED = Policy("", 0, PolicySpec.model_construct(gpus=(), dry_run=True))
@@ -19,3 +20,8 @@ def claimants(node: Node, policies: Iterable[Policy]) -> list[Policy]:
         return []
     selecting = [p for p in policies if selects(p.spec.node_selector.requirements, node.labels)]
     return sorted(selecting, key=lambda policy: (policy.created, policy.name))
+
+
+def indexed(policies: Iterable[Policy]) -> SelectorIndex[Policy]:
+    """For many nodes: pass `claimants` only the policies that this index finds."""
+    return SelectorIndex(policies, lambda policy: policy.spec.node_selector.requirements)

@@ -15,7 +15,7 @@ from reslice.planning.gpus.gpuinfo import TROUBLED
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.preemption.clearing import Steps
 from reslice.planning.scoring import Nodes
-from reslice.planning.sharing.demand import wanted_by
+from reslice.planning.sharing.requests import wanted_by
 from reslice.planning.snapshot import Pods
 from reslice.planning.state import CycleState
 

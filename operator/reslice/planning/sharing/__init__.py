@@ -1,1 +1,1 @@
-"""Shared devices: which policy applies, and which shares a pod gets. Start at `stock.py`."""
+"""Shared devices: which policies apply on a node, what is left there, and what a pod gets."""

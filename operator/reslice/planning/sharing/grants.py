@@ -1,4 +1,4 @@
-"""Which shares of a node a pod would get. The rest of planning knows shares only by this module.
+"""Which shares of a node a pod would get.
 
 The rules are in `model/placer.py`. This module tells the placer which devices a node has or could
 carve, and translates between its grants and the assignments that are recorded on pods.
@@ -17,7 +17,7 @@ from reslice.model.placer import (
     Allocation,
     Candidate,
     Candidates,
-    SharedDevice,
+    RankedDevices,
     ShareGrant,
     grant_for,
     place_container,
@@ -31,9 +31,7 @@ from reslice.model.profiles import kind_of
 from reslice.model.requests import ANY_GPU, ContainerRequest, MemoryRequest
 from reslice.model.shares import memory_of
 from reslice.planning.gpus.gpuinfo import CREATED, TROUBLED, GpuInfo, Gpus
-from reslice.planning.sharing.pools import NO_SHARES, SharePool, pool_of
-
-__all__ = ["NO_SHARES", "ShareGrant", "SharePool", "SharedDevice", "pool_of"]
+from reslice.planning.sharing.pools import NO_SHARES, SharePool
 
 
 class ShareFit(NamedTuple):
@@ -68,25 +66,25 @@ def grant_shares(
     return allocation and fit.plus(allocation)
 
 
-def share_cost(
-    gpus: Gpus, pool: SharePool, kind: str, count: int, request: MemoryRequest | None
-) -> int | None:
-    """Returns the cost that `grant_shares` would add, without building the node that it leaves."""
-    return _cost(tuple(gpus.items()), pool, kind, count, request)
+class ShareCosts:
+    """Tells the cost that `grant_shares` would add on one node, without building the result."""
 
+    def __init__(self, gpus: Gpus, pool: SharePool) -> None:
+        self._fit = ShareFit(gpus, pool)
+        self._ranked: dict[tuple[str, bool], RankedDevices] = {}
 
-@lru_cache(maxsize=4096)
-def _cost(
-    gpus: tuple[tuple[int, GpuInfo], ...],
-    pool: SharePool,
-    kind: str,
-    count: int,
-    request: MemoryRequest | None,
-) -> int | None:
-    """Searches once for all nodes that are in the same state."""
-    search = _Search(kind, request is not None)
-    allocation = _allocate(ShareFit(dict(gpus), pool), search, count, request)
-    return allocation.cost if allocation else None
+    def of(self, kind: str, count: int, request: MemoryRequest | None) -> int | None:
+        key = kind, request is not None
+        if (ranked := self._ranked.get(key)) is None:
+            ranked = self._ranked[key] = RankedDevices(_Search(*key).on(self._fit)(()), key[1])
+        if request is None:
+            cost = ranked.cost_of_shares(count)
+            if not ranked.may_combine or (cost is not None and cost < CREATED):
+                return cost
+        elif container := request.for_one_device:
+            return ranked.cost_of_container(container, request.volcano)
+        allocation = _allocate(self._fit, _Search(*key), count, request)
+        return allocation.cost if allocation else None
 
 
 def grant_spares(
@@ -131,7 +129,7 @@ def _allocate(
     return min(ways, key=lambda allocation: allocation.cost // CREATED, default=None)
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=256)
 def _candidates(
     search: _Search, pool: SharePool, gpus: tuple[tuple[int, GpuInfo], ...]
 ) -> Sequence[Candidate]:
@@ -158,7 +156,7 @@ def _devices(search: _Search, pool: SharePool, gpus: Gpus) -> Iterator[tuple[int
                     yield cost, Slice(index, instance)
 
 
-def _existing(gpus: Gpus, pool: SharePool, kind: str) -> list[Slice]:
+def devices_on_offer(gpus: Gpus, pool: SharePool, kind: str) -> list[Slice]:
     """Lists the devices that are on offer as `kind`, or on their way."""
     places = (Slice(index, i) for index, gpu in gpus.items() for i in in_order(gpu.layout))
     return [
@@ -188,7 +186,9 @@ def why_no_device(gpus: Gpus, pool: SharePool, request: MemoryRequest) -> Crowdi
         if placed := place_container(_Search(kind, True).on(fit), container, request.volcano):
             fit = fit.plus(placed)
             continue
-        devices = {place: fit.pool.device(place) for place in _existing(fit.gpus, fit.pool, kind)}
+        devices = {
+            place: fit.pool.device(place) for place in devices_on_offer(fit.gpus, fit.pool, kind)
+        }
         causes = {place: d.objection(container, request.volcano) for place, d in devices.items()}
         large_enough = sum(not d.objection_when_empty(container) for d in devices.values())
         return Crowding(container.count, causes, large_enough) if devices else None
@@ -326,7 +326,9 @@ def _unassigned_grants(pod: Pod, node: Node, gpus: Gpus, pool: SharePool) -> Ite
     """Counts a pod that was bound without an assignment on each device that it may have."""
     containers = pod.memory_request.containers if pod.memory_request else ()
     for container in containers:
-        places = list(filter(pool.is_shared, _existing(gpus, pool, kind_of(container.resource))))
+        places = list(
+            filter(pool.is_shared, devices_on_offer(gpus, pool, kind_of(container.resource)))
+        )
         held = {
             place: shares
             for place in places

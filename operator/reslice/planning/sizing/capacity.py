@@ -14,12 +14,13 @@ from reslice.model.nodes import Node
 from reslice.model.placer import SharedDevice, idle_device, size_of
 from reslice.model.policies import MigMode, Policy, PolicySpec
 from reslice.model.profiles import variant
+from reslice.model.selector_index import SelectorIndex
 from reslice.model.shares import Rule, rule_for, shape_of
 from reslice.model.sharing import Sharing
 from reslice.model.tables import Geometry, Table
 from reslice.planning.gpus.rules import Rules, rules_for
-from reslice.planning.nodes.ownership import UNMANAGED, claimants
-from reslice.planning.sharing.allotment import Allotments
+from reslice.planning.nodes.ownership import UNMANAGED, claimants, indexed
+from reslice.planning.sharing.policies import SharingIndex
 
 _PASSING_TAINTS = (
     "node.kubernetes.io/",
@@ -38,8 +39,12 @@ class Settings:
     table: Table | None = None
 
     @cached_property
-    def allotments(self) -> Allotments:
-        return Allotments(self.sharing)
+    def policy_index(self) -> SelectorIndex[Policy]:
+        return indexed(self.policies)
+
+    @cached_property
+    def sharing_index(self) -> SharingIndex:
+        return SharingIndex(self.sharing)
 
     @cached_property
     def geometries(self) -> Callable[[str], tuple[Geometry, ...] | None]:
@@ -122,8 +127,9 @@ def _as_free(layout: Layout) -> Mapping[Instance, str]:
 
 def capacity_of(node: Node, settings: Settings) -> NodeCapacity | None:
     """Returns what a node's `outline` could offer, or None if reslice does not serve it."""
-    policy = next(iter(claimants(node, settings.policies)), UNMANAGED).spec
-    rules = settings.allotments.of(node).rules if settings.sharing else ()
+    selecting = claimants(node, settings.policy_index.selecting(node.labels))
+    policy = next(iter(selecting), UNMANAGED).spec
+    rules = settings.sharing_index.of(node).rules if settings.sharing else ()
     if policy.dry_run and not rules:
         return None
     gpus = tuple(_of_gpu(node, gpu, policy, rules, settings) for gpu in node.status.gpus)

@@ -11,7 +11,7 @@ from reslice.model.text import listed
 def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
     """`Pod.slices`, with its requests for the `shared` resources."""
     if pod.memory_request:  # Even if its policy is gone, so that it is told why it waits.
-        shared = {*shared, *(ask.resource for ask in pod.memory_request.asks)}
+        shared = {*shared, *(asked.resource for asked in pod.memory_request.containers)}
     if shared.isdisjoint(pod.requests):
         return pod.slices
     others = {kind: count for kind, count in pod.slices.items() if resource_of(kind) not in shared}
@@ -21,16 +21,18 @@ def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
 def request_text(pod: Pod) -> str:
     devices = listed(_amount(kind, count) for kind, count in sorted(pod.slices.items()))
     return (
-        f"{listed(map(_ask_text, pod.memory_request.asks), 4, ' and ')} ({devices})"
+        f"{listed(map(_container_text, pod.memory_request.containers), 4, ' and ')} ({devices})"
         if pod.memory_request
         else devices
     )
 
 
-def _ask_text(ask: ContainerRequest) -> str:
-    memory = f"{ask.memory_percent}% of a GPU" if ask.memory_percent else f"{ask.memory_mib} MiB"
-    cores = f" with {ask.cores}% of the cores" if ask.cores else ""
-    return f"{ask.count} x " * (ask.count > 1) + memory + cores
+def _container_text(asked: ContainerRequest) -> str:
+    memory = (
+        f"{asked.memory_percent}% of a GPU" if asked.memory_percent else f"{asked.memory_mib} MiB"
+    )
+    cores = f" with {asked.cores}% of the cores" if asked.cores else ""
+    return f"{asked.count} x " * (asked.count > 1) + memory + cores
 
 
 def untranslated(pod: Pod) -> list[str]:

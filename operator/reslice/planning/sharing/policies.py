@@ -19,7 +19,7 @@ class Refusal(NamedTuple):
     message: str
 
 
-class Allotment(NamedTuple):
+class NodeSharing(NamedTuple):
     rules: tuple[Rule, ...]
     """For `Spec.sharing`."""
     resources: tuple[str, ...]
@@ -28,17 +28,17 @@ class Allotment(NamedTuple):
     """By policy. The node keeps the rule that it had from it, if any."""
 
 
-_NOTHING_SHARED = Allotment((), (), {})
+_NOTHING_SHARED = NodeSharing((), (), {})
 _MOST_KNOWN = 1 << 13
 
 
-def allot(node: Node, policies: Iterable[Sharing]) -> Allotment:
+def sharing_on(node: Node, policies: Iterable[Sharing]) -> NodeSharing:
     """Turns the policies that select a node into its rules.
 
     The oldest go first, so that adding a policy never changes a device that already has one.
     """
     if not node.status.gpus:
-        return Allotment(node.spec.sharing, node.spec.shared_resources, {})
+        return NodeSharing(node.spec.sharing, node.spec.shared_resources, {})
     rules: list[Rule] = []
     refusals = {}
     for policy in sorted(policies, key=lambda policy: (policy.created, policy.name)):
@@ -48,7 +48,7 @@ def allot(node: Node, policies: Iterable[Sharing]) -> Allotment:
             old = next((old for old in node.spec.sharing if old.policy == policy.name), None)
             rule = None if not old or _flaw(old, rules, node.status.gpus) else old
         rules += [rule] if rule else []
-    return Allotment(tuple(rules), _resources(node, rules), refusals)
+    return NodeSharing(tuple(rules), _resources(node, rules), refusals)
 
 
 def _rule(policy: Sharing, node: Node) -> Rule | None:
@@ -149,19 +149,19 @@ def _resources(node: Node, rules: Iterable[Rule]) -> tuple[str, ...]:
     return tuple(sorted(list(names)[:MAX_SHARED_RESOURCES]))
 
 
-class Allotments:
-    """Does `allot` for many nodes under the same policies, once for all nodes that are alike."""
+class SharingIndex:
+    """Does `sharing_on` for many nodes, once for all that are alike."""
 
     def __init__(self, policies: tuple[Sharing, ...]) -> None:
         self.policies = policies
         self._index = SelectorIndex(policies, lambda p: p.spec.node_selector.requirements)
-        self._known: dict[Hashable, Allotment] = {}
+        self._known: dict[Hashable, NodeSharing] = {}
 
     def selecting(self, node: Node) -> list[Sharing]:
         """Returns the policies whose node selector matches."""
         return self._index.selecting(node.labels)
 
-    def of(self, node: Node) -> Allotment:
+    def of(self, node: Node) -> NodeSharing:
         spec, gpus = node.spec, node.status.gpus
         if not (self.policies or spec.sharing or spec.shared_resources):
             return _NOTHING_SHARED
@@ -175,5 +175,5 @@ class Allotments:
         if (known := self._known.get(key)) is None:
             if len(self._known) >= _MOST_KNOWN:
                 self._known.clear()
-            known = self._known[key] = allot(node, policies)
+            known = self._known[key] = sharing_on(node, policies)
         return known

@@ -10,19 +10,19 @@ from reslice.model.limits import MAX_SHARED_RESOURCES
 from reslice.model.nodes import parse_node
 from reslice.model.shares import MAX_RULES
 from reslice.model.sharing import parse_sharing
-from reslice.planning.sharing.allotment import allot
+from reslice.planning.sharing.policies import sharing_on
 from tests.support.builders import RELEASED_STATUS, node, sharing
 
 SHARED = "nvidia.com/gpu.shared"
 EIGHT = parse_node(node("n1", *["whole"] * 8))
 
 
-def allotted(*policies, on=EIGHT):
-    return allot(on, map(parse_sharing, policies))
+def applied(*policies, on=EIGHT):
+    return sharing_on(on, map(parse_sharing, policies))
 
 
-def after(allotment):
-    spec = Spec(sharing=allotment.rules, shared_resources=allotment.resources)
+def after(found):
+    spec = Spec(sharing=found.rules, shared_resources=found.resources)
     return replace(EIGHT, spec=spec)
 
 
@@ -39,12 +39,12 @@ def after(allotment):
     ],
 )
 def test_a_gpu_must_match_every_field(devices, gpus):
-    found = allotted(sharing(replicas=2, devices=devices))
+    found = applied(sharing(replicas=2, devices=devices))
     assert ([rule.gpus for rule in found.rules], found.refusals) == (gpus, {})
 
 
 def test_the_oldest_policy_comes_first_and_gpus_and_their_slices_do_not_overlap():
-    found = allotted(
+    found = applied(
         sharing("all", age=1, replicas=2),
         sharing("first", age=3, replicas=4, devices={"gpus": [0]}),
         sharing("slices", age=1, replicas=2, devices={"profiles": ["1g.10gb"]}),
@@ -80,7 +80,7 @@ FIRST_TWO = sharing("old", age=9999, shareMiB=1024, devices={"gpus": [0, 1]})
     ],
 )
 def test_a_refused_policy_has_no_rule_and_is_told_why(spec, refusal):
-    found = allotted(FIRST_TWO, sharing("new", **spec))
+    found = applied(FIRST_TWO, sharing("new", **spec))
     assert ([rule.policy for rule in found.rules], found.resources) == (["old"], (SHARED,))
     assert ": ".join(found.refusals["new"]).startswith(refusal)
 
@@ -88,23 +88,23 @@ def test_a_refused_policy_has_no_rule_and_is_told_why(spec, refusal):
 @pytest.mark.parametrize("devices", [{}, {"gpus": [0]}, {"profiles": ["1g.10gb", "7g.80gb"]}])
 @pytest.mark.parametrize("unit", [{"shareMiB": 1}, {"replicas": 1 << 20}])
 def test_the_unit_that_a_refusal_names_fits_and_the_next_finer_one_does_not(unit, devices):
-    (refusal,) = allotted(sharing(**unit, devices=devices)).refusals.values()
+    (refusal,) = applied(sharing(**unit, devices=devices)).refusals.values()
     field, value = re.search(r"; (\w+): (\d+) fits$", refusal.message).groups()
     finer = int(value) * 2 if field == "replicas" else int(value) // 2
 
-    assert allotted(sharing(**{field: int(value)}, devices=devices)).refusals == {}
-    assert allotted(sharing(**{field: finer}, devices=devices)).refusals != {}
+    assert applied(sharing(**{field: int(value)}, devices=devices)).refusals == {}
+    assert applied(sharing(**{field: finer}, devices=devices)).refusals != {}
 
 
 def test_no_unit_is_named_that_would_conflict_with_an_older_policys():
     old = sharing("old", age=9999, shareMiB=4, devices={"gpus": [0]}) | {"status": RELEASED_STATUS}
-    found = allotted(old, sharing(shareMiB=4))
+    found = applied(old, sharing(shareMiB=4))
     assert found.refusals["shared"].message.endswith("; use another resourceName")
 
 
 def test_a_refused_edit_leaves_the_former_terms_in_force():
-    before = allotted(sharing(shareMiB=1024))
-    found = allotted(sharing(shareMiB=1), on=after(before))
+    before = applied(sharing(shareMiB=1024))
+    found = applied(sharing(shareMiB=1), on=after(before))
     assert (found.rules, found.refusals["shared"].reason) == (before.rules, "TooManyShares")
 
 
@@ -114,7 +114,7 @@ def test_a_node_takes_only_so_many_policies():
         sharing(f"p{gpu}", age=99 - gpu, replicas=2, devices={"gpus": [gpu]})
         for gpu in range(MAX_RULES + 1)
     )
-    found = allotted(*each, on=many)
+    found = applied(*each, on=many)
     assert len(found.rules) == MAX_RULES
     assert {name: r.reason for name, r in found.refusals.items()} == {"p16": "TooManyPolicies"}
 
@@ -122,4 +122,4 @@ def test_a_node_takes_only_so_many_policies():
 def test_old_names_make_way_for_those_in_force_and_those_that_the_node_still_counts():
     old = tuple(f"a.b/{number:03}" for number in range(MAX_SHARED_RESOURCES))
     full = replace(EIGHT, spec=Spec(shared_resources=old), capacity={old[-1]: 4})
-    assert allotted(sharing(replicas=2), on=full).resources == (*old[:-2], old[-1], SHARED)
+    assert applied(sharing(replicas=2), on=full).resources == (*old[:-2], old[-1], SHARED)
