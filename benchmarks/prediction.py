@@ -87,7 +87,7 @@ def observed(stage, jobs, nodes, gpus, mode):
         while coming and coming[0].arrival_s <= now:
             job = coming.popleft()
             hint = {DURATION_ANNOTATION: f"{s}s"} if (s := mode.stated(job)) else None
-            stage.wish(job.name, {resource_of(job.profile): job.slices}, hint)
+            stage.request(job.name, {resource_of(job.profile): job.slices}, hint)
         for pod in stage.client.get(stage.pods_path, fieldSelector="spec.nodeName!=")["items"]:
             job = by_name[pod["metadata"]["name"]]
             if job.name not in waits:

@@ -17,11 +17,11 @@ OURS, KUEUES = {"name": GATE}, {"name": "kueue.x-k8s.io/admission"}
 
 
 def submit_share(stage, name, mib, **spec):
-    wish = MemoryRequest(
+    request = MemoryRequest(
         containers=(ContainerRequest(container="main", resource=SHARED, memory_mib=mib),)
     )
     body = pod_with(name, {SHARED: 1})
-    body["metadata"]["annotations"] = {REQUEST_ANNOTATION: encode_request(wish, {})}
+    body["metadata"]["annotations"] = {REQUEST_ANNOTATION: encode_request(request, {})}
     body["spec"] |= {"schedulingGates": [OURS], **spec}
     stage.client.post(stage.pods_path, body)
 

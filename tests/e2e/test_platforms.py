@@ -54,7 +54,7 @@ def test_every_kind_of_gpu_pod_runs_on_a_tainted_node_and_can_be_applied_again(s
         )
         assert again == spec
 
-    other = stage.wish("nic", {"example.com/nic": 1})["spec"]["tolerations"]
+    other = stage.request("nic", {"example.com/nic": 1})["spec"]["tolerations"]
     assert {"example.com/nic", TAINT["key"]} & {each["key"] for each in other} == {
         "example.com/nic"
     }
@@ -84,7 +84,7 @@ def test_the_planner_takes_the_names_of_kube_scheduler_from_its_flag(stage, plan
     stage.policy()
 
     for scheduler in ("other", "packing"):
-        stage.wish(scheduler, {MEMORY: "8Gi"}, schedulerName=scheduler)
+        stage.request(scheduler, {MEMORY: "8Gi"}, schedulerName=scheduler)
 
     stage.await_event("packing", "NotTranslated")
     assert stage.events("other") == {}

@@ -46,10 +46,10 @@ def test_a_pod_from_while_the_webhook_was_down_runs_or_is_told_why_not(stage):
     stage.policy(ordered=True)
     stage.start_webhook().stop()
 
-    stage.wish("wishing", {MEMORY: "1Gi"})
+    stage.request("by-memory", {MEMORY: "1Gi"})
 
     stage.run("plain", "1g.10gb")
-    stage.await_event("wishing", "NotTranslated", "webhook")
+    stage.await_event("by-memory", "NotTranslated", "webhook")
 
 
 def test_volcanos_pods_share_a_gpu_with_their_own_limits(stage):
@@ -62,9 +62,9 @@ def test_volcanos_pods_share_a_gpu_with_their_own_limits(stage):
     stage.start_webhook()
 
     stage.client.post(stage.pods_path, pod)
-    stage.wish("half", {V_COUNT: 1, V_PERCENT: 50})
+    stage.request("half", {V_COUNT: 1, V_PERCENT: 50})
     stage.await_running("vgpu-job", "half")
-    stage.wish("too-much", {MEMORY: "40Gi"})
+    stage.request("too-much", {MEMORY: "40Gi"})
 
     assert (limit("vgpu-job"), limit("half")) == ("3000m", "40960m")
     stage.await_event("too-much", "Full", "37960 of 81920 usable MiB free")

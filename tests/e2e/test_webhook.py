@@ -106,12 +106,12 @@ class TestOneRunningWebhook:
         return client
 
     def test_memory_becomes_a_slice_or_a_refusal(self, stage):
-        small, medium = (parse_pod(stage.wish(f"g{n}", {MEMORY: f"{n}Gi"})) for n in (8, 10))
+        small, medium = (parse_pod(stage.request(f"g{n}", {MEMORY: f"{n}Gi"})) for n in (8, 10))
 
         assert (small.slices, medium.slices) == ({"1g.10gb": 1}, {"1g.20gb": 1})
         assert (small.has_our_gate, small.memory_request.containers[0].memory_mib) == (True, 8192)
         with pytest.raises(ApiError, match=r"422 .*largest on offer to this pod is 80640 MiB"):
-            stage.wish("large", {MEMORY: "100Gi"})
+            stage.request("large", {MEMORY: "100Gi"})
 
     @pytest.mark.parametrize(
         ("limits", "mib"),
@@ -145,7 +145,7 @@ class TestOneRunningWebhook:
         assert not sent(stage.pods_path, {V_COUNT: 1}, schedulerName="volcano")
         for namespace in ("kube-system", NAMESPACE):
             assert not sent(f"/api/v1/namespaces/{namespace}/pods", {SLICE: 1})
-        stage.wish("edited", {MEMORY: "1Gi"})
+        stage.request("edited", {MEMORY: "1Gi"})
         before = calls(stage.plane)
         stage.client.patch(f"{stage.pods_path}/edited", {"metadata": {"labels": {"a": "b"}}})
         assert calls(stage.plane) == before
@@ -213,7 +213,7 @@ class TestOneRunningWebhook:
         stage.await_admission({SLICE: 1}, gated=False)
 
     def test_only_the_planner_changes_the_annotations(self, stage, account):
-        stage.wish("noted", {MEMORY: "1Gi"})
+        stage.request("noted", {MEMORY: "1Gi"})
         path = f"{stage.pods_path}/noted"
         assigning = {"metadata": {"annotations": {ASSIGNMENT_ANNOTATION: "{}"}}}
 
@@ -230,7 +230,7 @@ class TestOneRunningWebhook:
         account("planner").patch(path, assigning)
 
     def test_its_account_can_only_remove_our_gate_and_set_the_bundle(self, stage, account):
-        stage.wish("confined", {MEMORY: "1Gi"}, schedulingGates=[KUEUE])
+        stage.request("confined", {MEMORY: "1Gi"}, schedulingGates=[KUEUE])
         webhook, path = account("webhook"), f"{stage.pods_path}/confined"
         (entry,) = stage.client.get(REGISTRATION)["webhooks"]
         released = {"spec": {"schedulingGates": [KUEUE]}}
@@ -345,8 +345,8 @@ def test_while_it_is_down_pods_pass_unchanged(stage):
         "the API server to call in vain",
     )
 
-    assert gates(stage.wish("plain", {SLICE: 1})) == []
-    assert MEMORY in parse_pod(stage.wish("wishing", {MEMORY: "1Gi"})).requests
+    assert gates(stage.request("plain", {SLICE: 1})) == []
+    assert MEMORY in parse_pod(stage.request("by-memory", {MEMORY: "1Gi"})).requests
 
 
 def failures(plane):
@@ -365,19 +365,19 @@ def test_gates_are_released_when_the_lease_goes_stale_and_set_again_when_it_is_r
 
     stage.start_webhook("--stale-after=2s")
     wait_until(is_gated_after_a_renewal, "a gate")
-    stage.wish("alone", {MEMORY: "1Gi"})
-    stage.wish("queued", {SLICE: 1}, schedulingGates=[OURS, KUEUE])
+    stage.request("alone", {MEMORY: "1Gi"})
+    stage.request("queued", {SLICE: 1}, schedulingGates=[OURS, KUEUE])
 
     wait_until(lambda: gates(stage.pod("queued")) == [KUEUE], "our gate to go")
     wait_until(lambda: not gates(stage.pod("alone")), "our gate to go")
-    late = parse_pod(stage.wish("late", {MEMORY: "1Gi"}))
+    late = parse_pod(stage.request("late", {MEMORY: "1Gi"}))
     assert (late.slices, late.has_our_gate) == ({"1g.10gb": 1}, False)
     wait_until(is_gated_after_a_renewal, "gating to resume")
 
 
 def test_reslice_release_removes_our_gates_and_no_others(stage):
     for name, its_gates in {"a": [OURS], "b": [KUEUE, OURS], "c": [KUEUE]}.items():
-        stage.wish(name, {SLICE: 1}, schedulingGates=its_gates)
+        stage.request(name, {SLICE: 1}, schedulingGates=its_gates)
     admin, names = (
         ("--kubeconfig", stage.plane.kubeconfig),
         [f"{stage.namespace}/{n}" for n in "ab"],

@@ -9,14 +9,14 @@ from reslice.model.assignments import AssignedDevice, Assignment
 from reslice.model.pods import parse_pod
 from reslice.planner.apply import Releases
 from reslice.planning.decisions import Release
-from tests.support.gating import ask, wishing
+from tests.support.gating import ask, asking_memory
 
 RECORD = Assignment(node="n1", devices=(AssignedDevice(container="main", gpu=0, uuid="GPU-0"),))
 
 
 class OnePod:
     def __init__(self):
-        self.raw = wishing("a", ask(memory_mib=1000))
+        self.raw = asking_memory("a", ask(memory_mib=1000))
         self.raw["metadata"]["resourceVersion"] = "1"
         self.release = Release(parse_pod(deepcopy(self.raw)), "it fits", "n1", RECORD)
         self.releaser = Releases(self, self._take_in)

@@ -55,9 +55,9 @@ def test_pods_that_start_together_each_get_their_own_limit_and_gpu_a_hundred_tim
             wanted = dice.sample([(20000, dice.randrange(2)), (1024, dice.randrange(2)), None], 3)
             pods = [submit(world, ask(w[0]), w[1]) if w else world.submit(SHARED) for w in wanted]
             world.until(lambda pods=pods: all(map(world.runs, pods)))
-            for pod, wish in zip(pods, wanted, strict=True):
-                assert environment(world, pod).get(LIMIT) == (wish and f"{wish[0]}m")
-                assert not wish or gpus_of(world, pod) == [wish[1]]
+            for pod, request in zip(pods, wanted, strict=True):
+                assert environment(world, pod).get(LIMIT) == (request and f"{request[0]}m")
+                assert not request or gpus_of(world, pod) == [request[1]]
                 world.finish(pod)
                 world.delete(pod, force=True)
 

@@ -20,13 +20,13 @@ def ask(resource=SHARED, container="main", **fields):
     return ContainerRequest(container=container, resource=resource, **fields)
 
 
-def wishing(key, *asks, gpus=None, volcano=False, **options):
-    wish = MemoryRequest(containers=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
+def asking_memory(key, *asks, gpus=None, volcano=False, **options):
+    request = MemoryRequest(containers=asks, gpus=GpuFilter(**gpus or {}), volcano=volcano)
     containers = [
         {"name": a.container, "resources": {"limits": {a.resource: str(a.count * a.shares)}}}
         for a in asks
     ]
-    metadata = {"annotations": {REQUEST_ANNOTATION: encode_request(wish, {})}}
+    metadata = {"annotations": {REQUEST_ANNOTATION: encode_request(request, {})}}
     return gated(key, metadata=metadata, containers=containers, **options)
 
 

@@ -199,7 +199,7 @@ class Stage(Observer):
         body["spec"] |= spec
         return body
 
-    def wish(self, name, limits, annotations=None, **spec):
+    def request(self, name, limits, annotations=None, **spec):
         """Submit a pod with any limits, and return it as it was admitted."""
         return self.client.post(self.pods_path, self.pod_asking(name, limits, annotations, **spec))
 

@@ -15,7 +15,7 @@ from tests.support.builders import (
     told,
 )
 from tests.support.evicting import EvictingWorld, budget, movable, owned, urgent, victims
-from tests.support.gating import ask, gated, wishing
+from tests.support.gating import ask, asking_memory, gated
 
 SMALL, HALF, FULL = "1g.10gb", "3g.40gb", "7g.80gb"
 PREEMPT, DEFRAGMENT = policy(eviction="Preempt"), policy(eviction="Defragment")
@@ -171,7 +171,7 @@ def test_a_pod_that_the_waiting_one_must_be_near_is_spared():
 
 def test_a_request_by_memory_clears_only_a_gpu_that_it_allows():
     slices = ask(f"nvidia.com/mig-{FULL}", memory_mib=70000)
-    waiting = wishing("p", slices, gpus={"uuids": ("GPU-n1-1",)}, priority=9)
+    waiting = asking_memory("p", slices, gpus={"uuids": ("GPU-n1-1",)}, priority=9)
     world = EvictingWorld(PREEMPT, two_gpus(), waiting)
 
     world.run(30)
@@ -335,7 +335,7 @@ def test_replacements_keep_to_their_own_rules_among_each_other():
 
 
 def test_the_replacement_of_a_request_by_memory_is_not_tied_to_its_node():
-    wish = wishing("a", ask(f"nvidia.com/mig-{SMALL}", memory_mib=4000))
+    wish = asking_memory("a", ask(f"nvidia.com/mig-{SMALL}", memory_mib=4000))
     wish["metadata"] |= owned() | {
         "annotations": wish["metadata"]["annotations"] | owned()["annotations"]
     }

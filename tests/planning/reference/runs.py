@@ -7,7 +7,7 @@ from reslice.model.names import DURATION_ANNOTATION
 from tests.planning import oracle
 from tests.support.builders import A30, A100, H100, START, node, pod, policy, running, sharing
 from tests.support.evicting import EvictingWorld, budget, owned
-from tests.support.gating import SHARED, ask, gated, wishing
+from tests.support.gating import SHARED, ask, asking_memory, gated
 
 STEPS = 14
 _PAUSES = (1, 1, 1, 2, 5, 12, 25, 130, 400, 4000)
@@ -95,7 +95,7 @@ class Run:
         if self._shares and kind < 0.25:
             return pod(name, requests={SHARED: str(random.choice([1, 1, 2]))}, **options)
         if self._shares and kind < 0.4:
-            return wishing(name, ask(mib=2000), age=age, priority=options["priority"])
+            return asking_memory(name, ask(mib=2000), age=age, priority=options["priority"])
         profiles = random.choices(self._profiles, k=random.choice([1, 1, 1, 1, 2, 3]))
         is_gated = self._ordered and random.random() < 0.8
         return (gated if is_gated else pod)(name, *profiles, **options)

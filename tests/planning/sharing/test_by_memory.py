@@ -21,7 +21,7 @@ from tests.support.builders import (
     sharing,
     told,
 )
-from tests.support.gating import SHARED, GatedWorld, ask, wishing
+from tests.support.gating import SHARED, GatedWorld, ask, asking_memory
 
 A100_80 = "NVIDIA A100-SXM4-80GB"
 MEMORY = 40536
@@ -46,7 +46,7 @@ def arrive(world, *asks, **options):
     """One pod for each ask, in turn. Returns what each got."""
     names = [f"p{len(world.pods) + number:02}" for number in range(len(asks))]
     for name, its_ask in zip(names, asks, strict=True):
-        world.add(wishing(name, its_ask, **options))
+        world.add(asking_memory(name, its_ask, **options))
         world.settle()
     return [world.devices(name) for name in names]
 
@@ -138,7 +138,7 @@ def test_a_pods_containers_count_against_each_other():
         ask(container=name, memory_mib=mib)
         for name, mib in zip("abc", (30000, 20000, 9000), strict=True)
     ]
-    world.add(wishing("p", *asks))
+    world.add(asking_memory("p", *asks))
     world.settle()
     seats = parse_pod(world.pods["p"]).assignment.devices
     assert [(s.container, s.uuid) for s in seats] == [
@@ -150,7 +150,7 @@ def test_a_pods_containers_count_against_each_other():
 def test_containers_that_spreading_would_leave_no_room_for_are_packed(percents):
     world = world_of(shared_node(gpus=2))
     asks = (ask(container=f"c{at}", memory_percent=p) for at, p in enumerate(percents))
-    world.add(wishing("p", *asks))
+    world.add(asking_memory("p", *asks))
     world.settle()
     assert world.where("p") == "n1"
 
@@ -185,7 +185,7 @@ def test_a_plain_pods_time_slice_counts_with_its_allowance():
 def test_a_pod_keeps_its_memory_before_the_agent_counts_it_and_across_a_restart(stage, carved):
     world = world_of(carved=carved)
     world.picky.add("slow")
-    world.add(wishing("slow", ask(memory_mib=30000)))
+    world.add(asking_memory("slow", ask(memory_mib=30000)))
     world.run(3600)
     if stage == "bound":
         world.bind("slow", "n1")
@@ -200,7 +200,7 @@ def test_a_pod_keeps_its_memory_before_the_agent_counts_it_and_across_a_restart(
 def test_a_released_pod_whose_gpu_fails_gets_another_of_its_node():
     world = world_of(shared_node(gpus=2), carved=True)
     world.picky.add("slow")
-    world.add(wishing("slow", ask(memory_mib=30000)))
+    world.add(asking_memory("slow", ask(memory_mib=30000)))
     world.settle()
     world.fault("n1", 0)
     world.settle()
@@ -208,7 +208,7 @@ def test_a_released_pod_whose_gpu_fails_gets_another_of_its_node():
 
 
 def test_a_pod_is_not_released_before_the_agent_offers_the_shares():
-    world = GatedWorld(sharing(replicas=4), shared_node(), wishing("a", ask(memory_mib=1000)))
+    world = GatedWorld(sharing(replicas=4), shared_node(), asking_memory("a", ask(memory_mib=1000)))
     world.write()
     world.write()
     assert world.is_gated("a")
@@ -217,7 +217,7 @@ def test_a_pod_is_not_released_before_the_agent_offers_the_shares():
 
 
 def test_a_pod_whose_policy_is_gone_is_told_so():
-    world = GatedWorld(shared_node(), wishing("a", ask(memory_mib=1000)))
+    world = GatedWorld(shared_node(), asking_memory("a", ask(memory_mib=1000)))
     assert reasons(world.run(3600)) == {"a": "NotShared"}
     assert world.is_gated("a")
 
@@ -237,7 +237,7 @@ def test_a_slice_is_carved_only_on_a_gpu_where_it_holds_the_request():
 
 
 def naming(name, gpu):
-    return wishing(name, ask(LARGE, memory_mib=75000), gpus={"uuids": [f"GPU-n1-{gpu}"]})
+    return asking_memory(name, ask(LARGE, memory_mib=75000), gpus={"uuids": [f"GPU-n1-{gpu}"]})
 
 
 def choosy(*others, gpu=0):
@@ -316,7 +316,7 @@ def beside_a_new_sharer(*gpus, replicas=2, admitted=True):
         world.bind(f"old-{number}", "n1", admitted=True)
         world.share(f"team/old-{number}", "n1", Slice(gpu, WHOLE))
     world.run(60)
-    world.add(asking("plain", SHARED), wishing("a", ask(memory_mib=1000)))
+    world.add(asking("plain", SHARED), asking_memory("a", ask(memory_mib=1000)))
     world.bind("plain", "n1", admitted=admitted)
     return world
 
@@ -376,7 +376,7 @@ def test_a_pod_gets_shares_of_a_doomed_slice_only_once_the_agent_has_spared_it()
     world.write()
     assert "7g.80gb" not in world.note("n1", "spec-gpu-0")
     world.delete("small")
-    world.add(wishing("a", ask(memory_mib=1000)))
+    world.add(asking_memory("a", ask(memory_mib=1000)))
     for _ in range(2):
         world.write()
         assert (world.note("n1", "spec-gpu-0"), world.is_gated("a")) == ("7g.80gb@0", True)
@@ -405,7 +405,7 @@ def test_a_released_pod_that_names_its_gpu_keeps_its_slice_however_long_it_takes
 
 def test_the_record_follows_a_pod_that_got_another_slice_like_its_own():
     world = GatedWorld(node("n1", "1g.10gb@0,1g.10gb@1"))
-    world.add(wishing("a", ask("nvidia.com/mig-1g.10gb", memory_mib=1000)))
+    world.add(asking_memory("a", ask("nvidia.com/mig-1g.10gb", memory_mib=1000)))
     world.write()
     other = "1g.10gb@1" if world.devices("a").endswith("@0") else "1g.10gb@0"
     world.bind("a", "n1", admitted=True)
@@ -424,7 +424,7 @@ def test_a_forged_record_reserves_no_more_than_the_request():
 
 
 def test_a_wish_that_does_not_match_the_limits_is_ignored():
-    copied = wishing("a", ask(memory_mib=1000))
+    copied = asking_memory("a", ask(memory_mib=1000))
     copied["spec"] = pod("a", "1g.10gb")["spec"]
     assert parse_pod(copied).memory_request is None
 
@@ -438,7 +438,7 @@ def test_no_gpu_is_overcommitted_however_the_actors_interleave(seed):
     def submit():
         cores, count = rng.choice([0, 0, 30, 60, 100]), rng.choice([1, 1, 2])
         wanted = ask(memory_mib=rng.randrange(1, 30000), cores=cores, count=count)
-        world.add(wishing(f"p{rng.random()}", wanted, priority=rng.randrange(3)))
+        world.add(asking_memory(f"p{rng.random()}", wanted, priority=rng.randrange(3)))
 
     def end():
         if running := [name for name in world.pods if world.where(name)]:
@@ -484,7 +484,7 @@ def test_a_request_is_not_seated_on_shares_of_another_unit(terms, sized, cause):
 
 def test_shares_of_memory_are_not_taken_for_whole_gpus_of_the_same_name():
     world = GatedWorld(shared_node(gpus=4))
-    world.add(wishing("a", ask("nvidia.com/gpu", memory_mib=4096, shares=4)))
+    world.add(asking_memory("a", ask("nvidia.com/gpu", memory_mib=4096, shares=4)))
     decided = world.run(3600)
     assert world.is_gated("a")
     assert told(decided).startswith("TooLarge: ")
@@ -492,7 +492,7 @@ def test_shares_of_memory_are_not_taken_for_whole_gpus_of_the_same_name():
 
 def bound_without_a_record(world, name, its_ask, gpu=None):
     """As after `reslice release`. With `gpu`, the agent has given it that one."""
-    world.add(wishing(name, its_ask))
+    world.add(asking_memory(name, its_ask))
     del world.pods[name]["spec"]["schedulingGates"]
     world.bind(name, "n1", admitted=gpu is not None)
     if gpu is not None:
@@ -527,7 +527,7 @@ def test_beside_another_sharer_only_the_agents_word_tells_which_gpu_it_has(names
     holders = {raw["metadata"]["uid"]: 1 for raw in world.pods.values()}
     report = DeviceReport.of({Slice(0, WHOLE): DeviceStatus("used", holders)})
     world.report("n1", devices=report if names_holders else None)
-    world.add(wishing("large", ask(memory_mib=40000)))
+    world.add(asking_memory("large", ask(memory_mib=40000)))
 
     assert placed(world.plan()).get("large") == got
 
@@ -536,7 +536,7 @@ def test_beside_another_sharer_only_the_agents_word_tells_which_gpu_it_has(names
 def test_a_pod_that_is_pinned_to_a_lost_node_is_told_to_be_created_anew(fate):
     world = world_of(shared_node("n1"), shared_node("n2"))
     world.picky.add("slow")
-    world.add(wishing("slow", ask(memory_mib=1000)))
+    world.add(asking_memory("slow", ask(memory_mib=1000)))
     world.settle()
     if fate == "deleted":
         del world.nodes["n1"]

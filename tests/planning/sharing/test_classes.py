@@ -22,7 +22,7 @@ from reslice.planning.sharing.pools import NO_SHARES, pool_of
 from reslice.planning.sharing.requests import wanted_by
 from reslice.planning.state import CycleState
 from tests.support.builders import A100, H100, World, asking, node, policy, sharing
-from tests.support.gating import SHARED, ask, wishing
+from tests.support.gating import SHARED, ask, asking_memory
 
 SMALL = "nvidia.com/mig-1g.10gb"
 NODES = [
@@ -108,9 +108,9 @@ class RandomCluster:
         raw = random.choice(
             [
                 *[asking("p", SHARED, random.randint(1, 24 if self._is_by_memory else 3))] * 3,
-                *[wishing("p", by_memory)] * 3,
+                *[asking_memory("p", by_memory)] * 3,
                 asking("p", "nvidia.com/gpu", random.randint(1, 3)),
-                wishing("p", ask(SMALL, memory_mib=random.randint(9700, 10000))),
+                asking_memory("p", ask(SMALL, memory_mib=random.randint(9700, 10000))),
             ]
         )
         pod = replace(parse_pod(raw), slices=wanted_by(parse_pod(raw), {SHARED}))

@@ -20,7 +20,7 @@ from reslice.model.pods import parse_pod
 from reslice.model.shares import Tally, shape_of
 from tests.agent.deviceplugin.choosing.test_steering import GPUS
 from tests.support.builders import asking, node, running, sharing
-from tests.support.gating import SHARED, GatedWorld, ask, wishing
+from tests.support.gating import SHARED, GatedWorld, ask, asking_memory
 
 UNITS = {
     "time slices": {"replicas": 3},
@@ -116,7 +116,9 @@ def test_they_agree_on_requests_by_memory_although_the_agent_sees_no_assignment(
     free = {id_: offer.place.gpu for offer in shared.offers for id_ in offer.ids}
     for number, (mib, cores, count) in enumerate(pods):
         shares = -(-mib // 1024) if "shareMiB" in unit else 1
-        raw = wishing(f"p{number}", ask(memory_mib=mib, cores=cores, count=count, shares=shares))
+        raw = asking_memory(
+            f"p{number}", ask(memory_mib=mib, cores=cores, count=count, shares=shares)
+        )
         (call,) = calls_of(parse_pod(raw), raw["spec"], SHARED, "n1")
         world.add(raw)
         world.settle()
