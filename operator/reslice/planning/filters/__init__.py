@@ -157,8 +157,6 @@ class Filters:
                 break
         return found
 
-    objections = rejections
-
     def _overlapping_rejections(self, pod: Pod) -> Iterator[Rejection]:
         if claim := self.unmountable(pod):
             yield cannot_mount(claim, self._candidates.all)

@@ -208,8 +208,6 @@ class NodeSets:
             Rejection("node affinity", everywhere ^ match.affinity, _NO_AFFINITY),
         ]
 
-    objections = rejections
-
     def _describe_taint(self, tolerations: tuple[Toleration, ...], position: int) -> str:
         taint = next(t for t in self.nodes[position].taints if not _tolerates(tolerations, t))
         text = f"has the taint {taint.key}, which the pod does not tolerate"
