@@ -31,7 +31,7 @@ from reslice.model.sharing import parse_sharing
 from reslice.planner import reconcile
 from reslice.planner.notices import PodNotices
 from reslice.planner.report import Reporter
-from reslice.planning.sizing import Catalogue
+from reslice.planning.sizing import Catalogue, ImpossibleError
 from reslice.planning.sizing.capacity import Settings, capacity_of, outline
 from reslice.webhook.translation import admit
 from tests.support import apiserver
@@ -63,7 +63,10 @@ def as_stored(objects):
         capacities = (capacity_of(outline(node), settings) for node in nodes)
         catalogue = Catalogue(list(filter(None, capacities)), settings)
         for raw in typed:
-            raw |= admit(raw, catalogue, may_gate=True)[0] | {"status": {"phase": "Pending"}}
+            try:
+                raw |= admit(raw, catalogue, may_gate=True)[0] | {"status": {"phase": "Pending"}}
+            except ImpossibleError:
+                del kinds["pods"][raw["metadata"]["name"]]
     for by_name in kinds.values():
         for name, raw in by_name.items():
             raw["metadata"].setdefault("uid", name)
@@ -76,7 +79,7 @@ class Bench:
         self.server.objects |= kinds
         self.server.meddle = self._note_request
         self.planner = reconcile.Planner(self.server.api("planner"), Liveness(), nominate=True)
-        self.spent, self.calls = Counter(), Counter()
+        self.spent = Counter()
         self._awaited, self._told = None, None
         self._pass_ended = asyncio.Event()
 
@@ -87,7 +90,6 @@ class Bench:
             began = time.thread_time()
             result = real(*call)
             self.spent[part] += time.thread_time() - began
-            self.calls[part] += 1
             on_return(result, *call)
             return result
 

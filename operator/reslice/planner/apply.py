@@ -34,7 +34,8 @@ class Decision(NamedTuple):
     @property
     def has_writes(self) -> bool:
         plan = self.plan
-        return bool(plan.specs or self.nominations or plan.releases or plan.evictions)
+        evicts = any(eviction.due for eviction in plan.evictions)
+        return bool(plan.specs or self.nominations or plan.releases or evicts)
 
 
 class Applier:
