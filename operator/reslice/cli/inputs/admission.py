@@ -11,7 +11,7 @@ from reslice.planning.sharing.requests import untranslated
 from reslice.planning.sizing import Catalogue, ImpossibleError
 from reslice.planning.sizing.capacity import Settings, capacity_of, outline
 from reslice.planning.snapshot import Snapshot
-from reslice.webhook.translation import admit
+from reslice.webhook.translation import Admitted, admit
 
 
 class Admission(NamedTuple):
@@ -31,9 +31,10 @@ def admission(typed: Mapping[str, Json], snapshot: Snapshot) -> Admission:
     catalogue = Catalogue(
         [found for node in nodes if (found := capacity_of(node, settings))], settings
     )
+    known: dict[str, Admitted] = {}
     for key, raw in typed.items():
         try:
-            admitted, remarks = admit(_with_names(raw), catalogue, may_gate=True)
+            admitted, remarks = _admit(raw, catalogue, known)
         except ImpossibleError as error:
             result.pods[key] = replace(parse_pod(raw), requests={}, slices={})
             result.refusals[key] = str(error)
@@ -52,6 +53,16 @@ def admission(typed: Mapping[str, Json], snapshot: Snapshot) -> Admission:
     if translated:
         result.warnings.append(f"The webhook is assumed to run: {listed(translated, 8, '; ')}.")
     return result
+
+
+def _admit(raw: Json, catalogue: Catalogue, known: dict[str, Admitted]) -> Admitted:
+    """Translates replicas only once. The webhook reads and changes nothing else of a pod."""
+    template = repr((raw["spec"], raw["metadata"].get("annotations")))
+    if template not in known:
+        known[template] = admit(_with_names(raw), catalogue, may_gate=True)
+    first, remarks = known[template]
+    metadata = raw["metadata"] | {"annotations": first["metadata"].get("annotations") or {}}
+    return Admitted(raw | {"metadata": metadata, "spec": first["spec"]}, remarks)
 
 
 def _with_names(raw: Json) -> Json:
