@@ -17,13 +17,14 @@ MOST_NOMINATIONS = 48
 
 def nominations(pods: Iterable[Pod], plan: Plan, enabled: bool) -> Iterator[tuple[Pod, Nomination]]:
     """The pods whose nomination should change. A nomination without a node withdraws ours."""
-    placements = {placement.pod.uid: placement for placement in plan.placements}
     for pod in pods:
-        if not (pod.nomination.node or pod.uid in placements):
+        outcome = plan.outcomes.get(pod.uid)
+        placement = outcome if isinstance(outcome, Placement) else None
+        if not (placement or pod.nomination.node):
             continue
         if not pod.is_pending or (pod.nominated_node and not pod.nominated_by_us):
             continue
-        placement, times = placements.get(pod.uid), pod.nomination.times
+        times = pod.nomination.times
         if enabled and placement and placement.node == pod.nominated_node:
             continue
         if enabled and placement and _needs_steering(pod, placement, plan):

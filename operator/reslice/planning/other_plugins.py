@@ -5,20 +5,25 @@ from collections import Counter
 from reslice.model.pods import Pod
 from reslice.planning.bitsets import members, union
 from reslice.planning.filters.nodesets import NodeSets
+from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.state import CycleState
+
+
+def is_served(node: NodeInfo) -> bool:
+    return node.observed.is_served
 
 
 class OtherPlugins:
     def __init__(self, state: CycleState) -> None:
-        ours = {node.name for node in state.nodes if node.observed.is_served}
-        snapshot = state.snapshot
+        ours = state.nodes.where(is_served)
+        others = state.snapshot.nodes if ours.bit_count() < len(state.snapshot.nodes) else ()
         self._spare = {
             node.name: Counter(node.allocatable)
-            for node in snapshot.nodes
-            if node.name not in ours
+            for node in others
+            if not ((info := state.nodes.get(node.name)) and info.is_in(ours))
             and any(n and name.startswith("nvidia.com/") for name, n in node.allocatable.items())
         }
-        self._nodes = NodeSets([node for node in snapshot.nodes if node.name in self._spare])
+        self._nodes = NodeSets([node for node in others if node.name in self._spare])
         for name, spare in self._spare.items():
             for pod in state.pods.bound.get(name, ()):
                 if not (pod.finished or pod.placeholder):

@@ -92,8 +92,9 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
 
     for tier in _by_priority(state):
         resume_holds(state, tier, preemptor)
-        _serve(state, [entry for entry in tier if not entry.is_ordered], best_fit)
-        _serve(state, [entry for entry in tier if entry.is_ordered], ordered)
+        without_hold = [entry for entry in state.unplaced(tier) if entry.key not in state.holds]
+        _serve(state, [entry for entry in without_hold if not entry.is_ordered], best_fit)
+        _serve(state, [entry for entry in without_hold if entry.is_ordered], ordered)
         dry_run(state, tier)
         unplaced = state.unplaced(tier)
         open_holds(state, preemptor.preempt(unplaced))
@@ -113,12 +114,12 @@ def _by_priority(state: CycleState) -> Iterator[list[Entry]]:
 
 
 def _serve(state: CycleState, entries: list[Entry], strategy: Strategy) -> None:
-    """Gives each entry its turn, unless it was placed or kept waiting by its hold."""
-    entries = [e for e in entries if e.key not in state.outcomes and e.key not in state.holds]
-    for entry in entries:
+    if not entries:
+        return
+    for entry in strategy.turns(entries):
         if not place(state, entry, strategy) and (hold := strategy.no_fit(entry)):
             open_hold(state, hold)
-    for entry in strategy.improve(entries) if entries else ():
+    for entry in strategy.improve(entries):
         place(state, entry, strategy)
 
 

@@ -83,6 +83,11 @@ class CycleState:
         outcomes = self.outcomes
         return [entry for entry in entries if entry.key not in outcomes]
 
+    def hopeful(self, entries: Sequence[Entry]) -> list[Entry]:
+        """Leaves out the entries for which no GPU has room, which is most of a backlog."""
+        with_room = set(filter(self.nodes.with_room, {entry.demand for entry in entries}))
+        return [e for e in entries if e.demand in with_room or e.key in self.attempts]
+
     def kind(self, entry: Entry) -> Hashable:
         """Returns a value that is equal for entries which fit in the same places."""
         return entry.key if entry.key in self.attempts else self.filters.kind(entry.pod)
@@ -99,7 +104,7 @@ class CycleState:
         return self.filters.allowed(entry.pod) & self.nodes.live
 
     def best(self, entry: Entry) -> Choice | None:
-        # Most of a backlog has no room anywhere, which is far cheaper to see than the filters.
+        # That is far cheaper to see than the filters.
         if not self.nodes.with_room(entry.demand):
             return None
         return self.nodes.best(entry, self.live_nodes_for(entry))

@@ -6,6 +6,7 @@ every such demand the same reason, and one node of each class is judged for all.
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.hardware import Gpu
@@ -16,7 +17,7 @@ from reslice.planning.demand import Demand, demand_for
 from reslice.planning.explain.findings import Finding, Room, clear_placements
 from reslice.planning.explain.misfits import misfit
 from reslice.planning.explain.shortages import lack_of_kind, lack_of_shares, shortage
-from reslice.planning.gpus.gpuinfo import IMPOSSIBLE, obstruction
+from reslice.planning.gpus.gpuinfo import IMPOSSIBLE, GpuInfo, obstruction
 from reslice.planning.index import NodeIndex
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.choices import PASSING_LOCKS, emptied_gpu
@@ -177,8 +178,13 @@ def _traits(node: NodeInfo) -> _Traits | None:
 class _Prospects(NamedTuple):
     has_room_if_lifted: bool
     fewest_blockers: tuple[int, int]
-    clear_placements: tuple[int, int]
-    """How many can be used together, and how many more a limit forbids."""
+    usable: int
+    """The clear placements that can be used together. It counts only if some are forbidden."""
+    forbidden: int
+    """Those that are clear too, but that a limit of the hardware forbids."""
+
+
+_NO_PROSPECTS = _Prospects(False, (IMPOSSIBLE, 0), 0, 0)
 
 
 def _prospects(node: NodeInfo, profile: str) -> _Prospects | None:
@@ -242,3 +248,19 @@ def _traits_for_kind(node: NodeInfo, kind: str) -> _KindTraits | None:
 
 def _free_shares(node: NodeInfo, kind: str) -> int:
     return sum(node.pool.device(p).free for p in devices_on_offer(node.gpus, node.pool, kind))
+    if profile not in node.observed.profiles:
+        return _NO_PROSPECTS
+    each = [_gpu_prospects(gpu, profile) for gpu in node.gpus.values()]
+    has_room, blockers, usable, forbidden = zip(_NO_PROSPECTS, *each, strict=True)
+    return _Prospects(any(has_room), min(blockers), any(forbidden) and sum(usable), sum(forbidden))
+
+
+@lru_cache(maxsize=1 << 15)
+def _gpu_prospects(gpu: GpuInfo, profile: str) -> _Prospects:
+    opened = gpu.but(held=0)
+    lifted = opened.but(rules=gpu.rules.without_table)
+    has_room = bool(opened.options[profile] or lifted.options[profile])
+    if not gpu.carvable:
+        return _NO_PROSPECTS._replace(has_room_if_lifted=has_room)
+    usable, flaws = clear_placements(profile)(opened)
+    return _Prospects(has_room, obstruction(profile)(opened), usable, len(flaws))

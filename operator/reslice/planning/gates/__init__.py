@@ -1,5 +1,6 @@
 """When a pod is let through our scheduling gate, and which devices are recorded on it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
@@ -25,30 +26,31 @@ from reslice.planning.state import CycleState
 
 def open_gates(state: CycleState) -> tuple[tuple[Release, ...], Autoscaling | None]:
     """Returns the releases, and what the next plan needs to know of those for an autoscaler."""
-    outcomes, holds = state.outcomes, state.holds
-    placements = (outcome for outcome in outcomes.values() if isinstance(outcome, Placement))
+    placements = (outcome for outcome in state.outcomes.values() if isinstance(outcome, Placement))
     releases = [release for it in placements if (release := _to_its_place(state, it))]
     releases += [Release(pod, _why_not_ours(pod)) for pod in state.others if pod.has_our_gate]
 
-    # A pod with victims keeps its gate: the scheduler could preempt a second set for it.
-    unplaced = [
-        entry
-        for key, entry in state.entries.items()
-        if not (key in outcomes and isinstance(outcomes[key], Placement))
-        and not (key in holds and holds[key].victims)
-    ]
     keeper, kept = _Keeper(state), []
-    for entry in unplaced:
-        if entry.pod.has_our_gate and _may_go_unassigned(state, entry.pod):
+    for entry in _unplaced(state, has_our_gate=True):
+        if not entry.pod.memory_request or _may_go_unassigned(state, entry.pod):
             if cause := keeper.cause_to_release(entry):
                 releases.append(Release(entry.pod, cause))
             else:
                 kept.append(entry.pod)
-    shown, autoscaling = show_to_autoscaler(state, kept, unplaced)
+    ungated = [entry.pod for entry in _unplaced(state, has_our_gate=False)] if kept else []
+    shown, autoscaling = show_to_autoscaler(state, kept, ungated)
 
     for node in state.nodes.among(state.nodes.where(_needs_corrections)):
         releases += node.observed.recall(_corrections)
     return (*releases, *shown), autoscaling
+
+
+def _unplaced(state: CycleState, has_our_gate: bool) -> list[Entry]:
+    """A pod with victims is left out: past its gate, the scheduler could preempt a second set."""
+    served = {key for key, outcome in state.outcomes.items() if isinstance(outcome, Placement)}
+    served.update(key for key, hold in state.holds.items() if hold.victims)
+    entries = state.entries.values()
+    return [e for e in entries if e.pod.has_our_gate == has_our_gate and e.key not in served]
 
 
 def _why_not_ours(pod: Pod) -> str:
@@ -127,7 +129,7 @@ class _Keeper:
 
     def __init__(self, state: CycleState) -> None:
         self._state, self._nodes = state, state.nodes
-        self._too_small: dict[Demand, int] = {}
+        self._first_large_enough = Memo(self._first_that_could_hold)
         self._preemptible = Memo(self._with_lower_priority)
 
     def cause_to_release(self, entry: Entry) -> str | None:
@@ -145,15 +147,26 @@ class _Keeper:
 
     def _could_ever_run(self, entry: Entry, among: int) -> bool:
         """Whether some node would have all that it asks for, if all other pods ended."""
-        demand, devices = entry.demand, set(map(resource_of, entry.demand.wanted))
-        others = [(name, n) for name, n in entry.pod.requests.items() if name not in devices]
-        for node in self._nodes.among(among & ~self._too_small.get(demand, 0)):
-            allocatable = node.observed.node.allocatable
-            if not node.observed.recall(_could_hold, demand):
-                self._too_small[demand] = self._too_small.get(demand, 0) | 1 << node.position
-            elif all(allocatable.get(name, 0) >= amount for name, amount in others):
+        while found := self._first_large_enough[entry.demand, among]:
+            allocatable, among = found
+            for name, amount in entry.pod.requests.items():
+                if allocatable.get(name, 0) < amount:
+                    break
+            else:
                 return True
         return False
+
+    def _first_that_could_hold(
+        self, key: tuple[Demand, int]
+    ) -> tuple[dict[str, float], int] | None:
+        """Returns that node's allocatable, with no limit on the devices, and the nodes after it."""
+        demand, among = key
+        for node in self._nodes.among(among):
+            if node.observed.recall(_could_hold, demand):
+                devices = dict.fromkeys(map(resource_of, demand.wanted), math.inf)
+                later = among >> node.position + 1 << node.position + 1
+                return {**node.observed.node.allocatable, **devices}, later
+        return None
 
     def _with_lower_priority(self, key: tuple[Demand, int]) -> int:
         """A gate would otherwise take away what a PriorityClass has always done."""

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 from reslice.model.pods import Pod
 from reslice.planning.decisions import Release
-from reslice.planning.demand import Entry
 from reslice.planning.retries import Autoscaling, Shown
 from reslice.planning.state import CycleState
 
@@ -21,9 +20,9 @@ GROWING_SECONDS = 600
 
 
 def show_to_autoscaler(
-    state: CycleState, gated: Sequence[Pod], unplaced: Sequence[Entry]
+    state: CycleState, gated: Sequence[Pod], ungated: Sequence[Pod]
 ) -> tuple[list[Release], Autoscaling | None]:
-    """`gated` are the pods of `unplaced` that may be released for this, in turn."""
+    """Neither `gated` nor `ungated` pods have a place. The former may be released, in turn."""
     now, nodes, unmountable = state.now, len(state.nodes), state.filters.unmountable
     before = state.snapshot.retries.autoscaling or Autoscaling(nodes)
     grown = now if nodes > before.nodes else min(before.grown, now)
@@ -31,8 +30,7 @@ def show_to_autoscaler(
     shown = {k: it for k, it in before.shown.items() if it.since <= now < it.since + PAUSE_SECONDS}
     # No autoscaler adds a node for a pod that cannot mount its claims.
     gated = [pod for pod in gated if not (pod.claims and unmountable(pod))]
-    ungated = [entry.pod for entry in unplaced if not entry.pod.has_our_gate] if gated else []
-    visible = {pod.constraints for pod in ungated if not unmountable(pod)}
+    visible = {pod.constraints for pod in ungated if gated and not unmountable(pod)}
     releases = []
     for pod in gated:
         ahead = shown.get(pod.constraints)

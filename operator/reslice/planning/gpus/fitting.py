@@ -8,8 +8,16 @@ from typing import NamedTuple
 from reslice.model.hardware import MAX_SLOTS
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.profiles import compute_slices
-from reslice.planning.gpus.gpuinfo import DESTROYED, IMPOSSIBLE, GpuInfo, Gpus, least_cost
+from reslice.planning.gpus.gpuinfo import (
+    DESTROYED,
+    IMPOSSIBLE,
+    GpuInfo,
+    Gpus,
+    empty_gpu,
+    least_cost,
+)
 from reslice.planning.gpus.mixing import share_out
+from reslice.planning.gpus.rules import Rules
 
 SEARCH_STEPS = 200
 """Per pod and node, beyond one for each slice. Steps, not time, so that plans repeat."""
@@ -26,9 +34,14 @@ def fit(gpus: Gpus, wanted: Mapping[str, int]) -> Fit | None:
         return best_slice(gpus, *wanted)
     if WHOLE.profile in wanted:
         return _with_whole_gpus(gpus, wanted)
+    if compute_of(wanted) > sum([gpu.free_compute for gpu in gpus.values()]) or not gpus:
+        return None
+    profiles = tuple(largest_first(gpus.values(), wanted))
+    if found := _greedy(gpus, profiles):
+        return found
     if not all(best_slice(gpus, p) for p in wanted) or not has_capacity(gpus.values(), wanted):
         return None
-    return _fit_several(tuple(gpus.items()), tuple(largest_first(gpus.values(), wanted)))
+    return _fit_several(tuple(gpus.items()), profiles)
 
 
 def _with_whole_gpus(gpus: Gpus, wanted: Mapping[str, int]) -> Fit | None:
@@ -62,13 +75,32 @@ def largest_first(gpus: Collection[GpuInfo], wanted: Mapping[str, int]) -> list[
 
     A pod may ask for billions, and one too many is enough to show that they do not fit.
     """
-    order = sorted(wanted, key=lambda p: (-compute_slices(p), -_size(gpus, p), p))
+    order = _by_size(frozenset([gpu.rules for gpu in gpus]), tuple(wanted))
     most = MAX_SLOTS * len(gpus) + 1
     return [profile for profile in order for _ in range(min(wanted[profile], most))]
 
 
+@lru_cache(maxsize=1 << 12)
+def _by_size(kinds: frozenset[Rules], profiles: tuple[str, ...]) -> list[str]:
+    empty = list(map(empty_gpu, kinds))
+    return sorted(profiles, key=lambda p: (-compute_slices(p), -_size(empty, p), p))
+
+
 def largest_profile(wanted: Iterable[str]) -> str:
     return max(sorted(wanted), key=compute_slices)
+
+
+def _greedy(gpus: Gpus, profiles: Iterable[str]) -> Fit | None:
+    """Returns what `_fit_several` would find first, if it destroys nothing and so is the best."""
+    after, cost, slices = dict(gpus), 0, []
+    for profile in profiles:
+        least, index = min(zip(map(least_cost(profile), after.values()), after, strict=True))
+        if least >= DESTROYED:
+            return None
+        instance = after[index].options[profile][0].instance
+        after[index], cost = after[index].taking[instance], cost + least
+        slices.append(Slice(index, instance))
+    return Fit(cost, tuple(slices))
 
 
 @lru_cache(maxsize=1 << 12)

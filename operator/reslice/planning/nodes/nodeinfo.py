@@ -41,10 +41,15 @@ class NodeInfo(NamedTuple):
         return NodeInfo(name, position, observed, observed.gpus, observed.pool, observed.debt)
 
     def recall(self, compute: Callable[..., _T], *arguments: Hashable) -> _T:
-        """Returns `compute(self, *arguments)`, from an earlier plan if the node is as observed."""
-        if self.gpus is not self.observed.gpus or self.reservations or self.cooldowns:
+        """Returns `compute(self, *arguments)`, from an earlier plan that had the node like this."""
+        observed = self.observed
+        if self.placements:  # It is about to change, so the answer would never be asked for again.
             return compute(self, *arguments)
-        return self.observed.remember((compute, arguments), compute, self, *arguments)
+        key: Hashable = compute, arguments
+        if self.gpus is not observed.gpus or self.reservations or self.cooldowns:
+            planned = self.reservations, self.cooldowns, self.undrained, self.pool, *self.debt
+            key = key, tuple(self.gpus.items()), planned
+        return observed.remember(key, compute, self, *arguments)
 
     def is_in(self, nodes: int) -> bool:
         return bool(nodes >> self.position & 1)

@@ -93,8 +93,9 @@ class Observed:
         known: _T = self._memo.get(key, _UNKNOWN)
         if known is _UNKNOWN:
             known = compute(*arguments)
-            if len(self._memo) < _MOST_REMEMBERED:
-                self._memo[key] = known
+            if len(self._memo) >= _MOST_REMEMBERED:
+                self._memo.clear()
+            self._memo[key] = known
         return known
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Instance, Layout, Slice
@@ -64,21 +65,23 @@ def best_region(
     if compute_of(slices) > sum(gpu.rules.compute_left(0) for gpu in gpus.values()):
         return None
     for profile in largest_first(gpus.values(), wanted):
-        options = [
-            (len(blockers), sum(compute_slices(b.profile) for b in blockers), Slice(index, place))
+        options = sorted(
+            (count, compute, Slice(index, place), blockers)
             for index, gpu in gpus.items()
-            if not gpu.troubled
-            for blockers, place in gpu.clearings[profile]
-            if len(blockers) <= most
-            and place not in gpu.failing.to_create
-            and all(b.profile in drainable and Slice(index, b) in holders for b in blockers)
-            and _would_drain(gpu, place, blockers)
-            and is_holdable(node, Slice(index, place), region.slices)
-        ]
-        if not options:
+            for count, compute, place, blockers in _ways_to_drain(gpu, profile)
+            if count <= most
+        )
+        usable = (
+            Region(
+                region.blockers + count, region.blocked_compute + compute, (*region.slices, piece)
+            )
+            for count, compute, piece, blockers in options
+            if all(b.profile in drainable and Slice(piece.gpu, b) in holders for b in blockers)
+            and is_holdable(node, piece, region.slices)
+        )
+        if not (larger := next(usable, None)):
             return None
-        count, compute, chosen = min(options)
-        region = Region(region[0] + count, region[1] + compute, (*region.slices, chosen))
+        region = larger
     return region if region.blockers else None
 
 
@@ -111,5 +114,13 @@ def _is_open(gpu: GpuInfo, piece: Slice, beside: Sequence[Slice]) -> bool:
     )
 
 
-def _would_drain(gpu: GpuInfo, place: Instance, blockers: Layout) -> bool:
-    return all(gpu.rules.masks[blocker] & slots_of(gpu, place) for blocker in blockers)
+@lru_cache(maxsize=1 << 14)
+def _ways_to_drain(gpu: GpuInfo, profile: str) -> list[tuple[int, int, Instance, Layout]]:
+    """Returns each sound placement after the number and compute of its blockers, and with them."""
+    return [
+        (len(blockers), sum(compute_slices(b.profile) for b in blockers), place, blockers)
+        for blockers, place in gpu.clearings[profile]
+        if not (gpu.troubled or place in gpu.failing.to_create)
+        # A blocker outside the held slots would not drain.
+        and all(gpu.rules.masks[blocker] & slots_of(gpu, place) for blocker in blockers)
+    ]

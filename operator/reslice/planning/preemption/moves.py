@@ -8,7 +8,7 @@ from itertools import islice, permutations
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Requirement
 from reslice.planning.decisions import Placement
-from reslice.planning.demand import Entry, turn_of
+from reslice.planning.demand import Demand, Entry, demand_for, turn_of
 from reslice.planning.filters import Filters
 from reslice.planning.gpus.fitting import compute_of
 from reslice.planning.gpus.gpuinfo import TROUBLED
@@ -28,9 +28,12 @@ class Mover:
     def __init__(self, state: CycleState, nodes: Nodes, among: int) -> None:
         """Replacements may go to those of `nodes` that are `among`."""
         self._state, self._nodes, self._among = state, nodes, among
+        self._shared = state.snapshot.shared_resources
 
     def has_room(self, victim: Pod) -> bool:
         """A first check, of one pod and of the GPUs alone."""
+        if not victim.memory_request and not self._nodes.with_room(self._demand_of(victim)):
+            return False
         entry = self._replacement(victim)
         return bool(self._nodes.best(entry, self._state.filters.suitable(entry.pod) & self._among))
 
@@ -67,11 +70,14 @@ class Mover:
             trial.put(choice.node.assume(choice.slices, choice.grants))
         return True
 
+    def _demand_of(self, victim: Pod) -> Demand:
+        return demand_for(wanted_by(victim, self._shared))
+
     def _replacement(self, victim: Pod) -> Entry:
         pod = replace(
             victim,
             node=None,
-            slices=wanted_by(victim, self._state.snapshot.shared_resources),
+            slices=wanted_by(victim, self._shared),
             constraints=replace(victim.constraints, node_affinity=_unpinned(victim)),
             assignment=None,
         )

@@ -86,6 +86,12 @@ class Finder:
 
     def _find(self, entry: Entry, among: int, moves: bool, including: Set[str]) -> VictimSet | None:
         state, nodes, pod = self.state, self.nodes, entry.pod
+        if (
+            moves
+            and entry.key not in state.holds
+            and not nodes.where(_has_any_room) & self.replacing_on
+        ):
+            moves = False  # No replacement would have a place.
         if not (moves or pod.may_preempt) or not nodes.shared_kinds.isdisjoint(pod.slices):
             return None
         key = largest_profile(pod.slices), highest_level_below(pod, moves), moves, among
@@ -110,6 +116,11 @@ class Finder:
         profile, ceiling, moves, among = key
         self.steps.left -= among.bit_count() // _NODES_PER_STEP
         return Candidates(self.nodes, among, profile, ceiling, moves)
+
+
+def _has_any_room(node: NodeInfo) -> bool:
+    gpus = node.gpus.values()
+    return bool(node.pool.kinds) or any(gpu.idle or gpu.free_compute for gpu in gpus)
 
 
 class _Search:

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from reslice.model.layouts import Slice
@@ -25,6 +25,9 @@ MOST_HOLDS = 100
 
 class Strategy(Protocol):
     """One lasts for one plan. It is asked about each of its entries in turn."""
+
+    def turns(self, entries: Sequence[Entry]) -> Iterable[Entry]:
+        """Returns the entries of one priority that a turn could do anything for."""
 
     def choose(self, entry: Entry) -> Choice | None:
         """Returns the place that the entry gets now."""

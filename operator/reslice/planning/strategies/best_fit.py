@@ -1,6 +1,6 @@
 """The default strategy: each entry takes its cheapest place, and a burst is then repacked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 from reslice.planning.demand import Demand, Entry
@@ -21,12 +21,13 @@ class BestFit:
         self._steps = SEARCH_STEPS
         self._chosen: list[tuple[Entry, Choice]] = []
         """For the present priority."""
-        self._priority: int | None = None
+
+    def turns(self, entries: Sequence[Entry]) -> Iterable[Entry]:
+        self._chosen = []
+        return self._state.hopeful(entries)
 
     def choose(self, entry: Entry) -> Choice | None:
         if choice := self._state.best(entry):
-            if entry.pod.priority != self._priority:
-                self._priority, self._chosen = entry.pod.priority, []
             self._chosen.append((entry, choice))
         return choice
 
@@ -35,10 +36,8 @@ class BestFit:
 
     def improve(self, entries: Sequence[Entry]) -> Sequence[Entry]:
         """An entry that repacking has left out may fit elsewhere, so all get another turn."""
-        state, chosen, self._chosen = self._state, self._chosen, []
-        if not chosen or entries[0].pod.priority != self._priority or self._steps < 2:
-            return ()
-        if not (unplaced := state.unplaced(entries)):
+        state, chosen = self._state, self._chosen
+        if not (chosen and self._steps > 1 and (unplaced := state.unplaced(entries))):
             return ()
         movable = {entry.key: choice for entry, choice in chosen if self._may_move(entry, choice)}
         bases = self._without(movable, chosen)
@@ -62,7 +61,7 @@ class BestFit:
         if sorted(map(id, repacked)) == sorted(map(id, picks)):
             return ()
         self._replace(placed, bases, repacked)
-        return state.unplaced(entries)
+        return state.hopeful(state.unplaced(entries))
 
     def _is_plain(self, entry: Entry) -> bool:
         """Whether any place with its slices will do, whatever the other entries get."""

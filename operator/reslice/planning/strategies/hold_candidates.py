@@ -9,10 +9,10 @@ from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
 from reslice.planning.gpus.fitting import largest_first, largest_profile
-from reslice.planning.gpus.gpuinfo import GpuInfo
+from reslice.planning.gpus.gpuinfo import GpuInfo, Gpus
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.nodeinfo import NodeInfo
-from reslice.planning.nodes.regions import fewest_blockers, is_holdable, slots_of
+from reslice.planning.nodes.regions import fewest_blockers, is_holdable, slots_for, slots_of
 from reslice.planning.scoring import Nodes
 from reslice.planning.strategies.forecasts import NAMELESS, Forecast
 
@@ -52,7 +52,8 @@ class HoldCandidates:
     def __init__(self, index: Nodes, forecast: Forecast) -> None:
         self._index, self._forecast = index, forecast
         self._nearby = Memo(self._nearest_among)
-        self._known: dict[tuple[int, str], tuple[object, list[Candidate]]] = {}
+        self._known: dict[int, tuple[Gpus, dict[str, list[Candidate]]]] = {}
+        """By node and profile, for as long as the node's GPUs are these."""
         self._awaited: dict[tuple[int, int], int] = {}
         """By node and GPU, the slots that pods further up the line wait for."""
 
@@ -81,9 +82,15 @@ class HoldCandidates:
         return best
 
     def mark_awaited(self, node: NodeInfo, slices: Sequence[Slice]) -> None:
-        for gpu, instance in slices:
-            slots = slots_of(node.gpus[gpu], instance)
+        for gpu, slots in slots_for(node, slices).items():
             self._awaited[node.position, gpu] = self._awaited.get((node.position, gpu), 0) | slots
+        _, known = self._known.get(node.position, (None, {}))
+        for profile, candidates in known.items():
+            known[profile] = [it for it in candidates if not self._is_awaited(node, it.slices[0])]
+
+    def _is_awaited(self, node: NodeInfo, piece: Slice) -> bool:
+        slots = self._awaited.get((node.position, piece.gpu))
+        return bool(slots and slots & slots_of(node.gpus[piece.gpu], piece.instance))
 
     def _nearest_among(self, demand: tuple[str, int]) -> list[int]:
         profile, among = demand
@@ -102,8 +109,6 @@ class HoldCandidates:
                 gpu, instance = piece = part.slices[0]
                 if part.idle > most_idle or gpu not in gpus or (among and piece not in among):
                     continue
-                if self._awaited.get((node.position, gpu), 0) & slots_of(gpus[gpu], instance):
-                    continue
                 is_whole_already = instance == WHOLE and WHOLE in gpus[gpu].layout
                 if (is_single and is_whole_already) or is_holdable(node, piece, chosen):
                     parts.append(part)
@@ -120,11 +125,14 @@ class HoldCandidates:
         return found if found.idle <= most_idle else None
 
     def _candidates(self, node: NodeInfo, profile: str) -> list[Candidate]:
-        known = self._known.get((node.position, profile))
-        if known is None or known[0] is not node.gpus:
-            known = node.gpus, sorted(self._rated(node, profile))
-            self._known[node.position, profile] = known
-        return known[1]
+        """Returns the places that nobody waits for yet, the best first."""
+        gpus, known = self._known.get(node.position) or (None, {})
+        if gpus is not node.gpus:
+            _, known = self._known[node.position] = node.gpus, {}
+        if profile not in known:
+            rated = self._rated(node, profile)
+            known[profile] = sorted(it for it in rated if not self._is_awaited(node, it.slices[0]))
+        return known[profile]
 
     def _rated(self, node: NodeInfo, profile: str) -> Iterator[Candidate]:
         for gpu, info in node.gpus.items():

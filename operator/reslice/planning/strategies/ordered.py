@@ -7,8 +7,8 @@ Those holds are chosen anew in every plan, so they follow the pods that end.
 
 import math
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from functools import cached_property, partial
+from collections.abc import Hashable, Iterable, Sequence
+from functools import cached_property
 from itertools import islice
 
 from reslice.model.layouts import WHOLE, Slice
@@ -18,7 +18,6 @@ from reslice.planning.decisions import Hold
 from reslice.planning.demand import Demand, Entry, turn_of
 from reslice.planning.gpus.fitting import fit
 from reslice.planning.gpus.gpuinfo import CREATED, SWITCHED, Gpus
-from reslice.planning.memo import Memo
 from reslice.planning.nodes.choices import Choice, choice_on
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.regions import slots_of
@@ -64,9 +63,10 @@ class Ordered:
         self._candidates = HoldCandidates(state.nodes, self._forecast)
         self._groupings, self._tries = MOST_GROUPED, MOST_BACKFILL_TRIES
         self._attempts = MOST_ATTEMPTS if state.snapshot.may_hold else 0
-        self._most_waiting = Memo(partial(most_holds, state.nodes))
         self._awaited: Counter[int] = Counter()
         """By node, the pods that wait for space there."""
+        self._crowded: set[int] = set()
+        """Sets of nodes for which as many pods wait as may."""
         self._movable_holds: list[Hold] = []
         self._has_yielded: set[str] = set()
         # These three are of the present priority.
@@ -76,6 +76,13 @@ class Ordered:
         """The kinds for which there is no space to wait for."""
         self._windows: list[tuple[float, Hold]] = []
         """Holds, each after the seconds for which its space would stand idle anyway."""
+
+    def turns(self, entries: Sequence[Entry]) -> Iterable[Entry]:
+        for at, entry in enumerate(entries):
+            if not self._may_hold():
+                yield from self._state.hopeful(entries[at:])
+                return
+            yield entry
 
     def choose(self, entry: Entry) -> Choice | None:
         if self._is_yielding(entry) or not (spot := self._spot(entry)):
@@ -88,10 +95,11 @@ class Ordered:
 
     def no_fit(self, entry: Entry) -> Hold | None:
         state = self._state
-        if not self._attempts or len(state.holds) >= self._most_waiting[self._nodes.live]:
+        if not self._may_hold():
             return None
-        kind = state.kind(entry)
-        if kind in self._yielding or kind in self._hopeless or entry.key in state.hold_cooldowns:
+        if not self._is_near_the_front(entry.pod) or entry.key in state.hold_cooldowns:
+            return None
+        if (kind := state.kind(entry)) in self._yielding or kind in self._hopeless:
             return None
         if not (holds_in_turn(state, entry) and (found := self._space_to_wait_for(entry))):
             self._hopeless.add(kind)
@@ -133,6 +141,13 @@ class Ordered:
             }
             self._nodes.put(node._replace(undrained=node.undrained | undrained))
 
+    def _may_hold(self) -> bool:
+        return self._attempts > 0 and len(self._state.holds) < self._most_holds
+
+    @cached_property
+    def _most_holds(self) -> int:
+        return most_holds(self._nodes, self._nodes.live)
+
     def _is_yielding(self, entry: Entry) -> bool:
         return bool(self._yielding) and self._state.kind(entry) in self._yielding
 
@@ -156,7 +171,7 @@ class Ordered:
     def _space_to_wait_for(self, entry: Entry) -> tuple[NodeInfo, Candidate] | None:
         pod = entry.pod
         among = self._state.filters.allowed(pod) & self._nodes.ordered
-        if not among or not self._is_near_the_front(pod, among):
+        if not among:
             return None
         self._attempts -= 1
         waited, most_idle = max(self._now - pod.created, 0), math.inf
@@ -173,10 +188,14 @@ class Ordered:
         is_hold = stored is not None and stored.reservation.phase is Phase.HELD
         return stored if stored and is_hold and stored.reservation.until > self._now else None
 
-    def _is_near_the_front(self, pod: Pod, among: int) -> bool:
+    def _is_near_the_front(self, pod: Pod) -> bool:
         """Counted among its own nodes, so that one pool's backlog costs another nothing."""
-        ahead = sum([count for at, count in self._awaited.items() if among >> at & 1])
-        return ahead < self._most_waiting[among] or _is_firm(pod, self._now)
+        if (among := self._state.filters.suitable(pod)) not in self._crowded:
+            ahead = sum([count for at, count in self._awaited.items() if among >> at & 1])
+            if ahead < most_holds(self._nodes, among & self._nodes.ordered):
+                return True
+            self._crowded.add(among)
+        return _is_firm(pod, self._now)
 
     def _may_be_jumped(self, entry: Entry, node: NodeInfo, piece: Slice) -> bool:
         """Whether a pod without a gate would be handed the slice in the way, once that is free."""

@@ -4,11 +4,11 @@ The scheduler hands each freed slice to the next pod of its profile, so a busy G
 shape by itself.
 """
 
-import heapq
 import math
 from collections.abc import Iterator, Sequence, Set
-from functools import cached_property
+from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
+from operator import attrgetter
 
 from reslice.model.layouts import WHOLE
 from reslice.model.pods import Pod
@@ -47,8 +47,7 @@ class Overtaken:
         if not (unplaced and self._may_hold()):
             return
         groups = state.alike(unplaced)
-        oldest = heapq.nsmallest(_RIVALS_HEARD, groups, key=lambda alike: alike[0].pod.created)
-        rivals = [alike[0].pod for alike in oldest]
+        rivals = cache(partial(self._rivals, groups))
         for alike in groups:
             if not self._may_hold():
                 return  # The end of a hold brings the next plan.
@@ -58,10 +57,14 @@ class Overtaken:
                 if entry.key in state.holds or entry.key in state.hold_cooldowns:
                     continue
                 if not (
-                    hold := self._is_due(entry) and self._may_hold() and self._find(entry, rivals)
+                    hold := self._is_due(entry) and self._may_hold() and self._find(entry, rivals())
                 ):
                     break
                 yield hold
+
+    def _rivals(self, groups: Sequence[Sequence[Entry]]) -> _Rivals:
+        oldest = sorted([alike[0].pod for alike in groups], key=attrgetter("created"))
+        return [(pod, self._state.filters.allowed(pod)) for pod in oldest[:_RIVALS_HEARD]]
 
     def _may_hold(self) -> bool:
         return self._attempts > 0 and len(self._state.holds) < self._most_holds
@@ -82,32 +85,30 @@ class Overtaken:
         self._state.reviews += due_at, starving_at
         return self._now >= due_at
 
-    def _find(self, entry: Entry, oldest: Sequence[Pod]) -> Hold | None:
+    def _find(self, entry: Entry, rivals: _Rivals) -> Hold | None:
         state, pod = self._state, entry.pod
         if not (allowed := state.live_nodes_for(entry)):
             return None
         self._attempts -= 1
         nearest = state.nodes.ascending(allowed, fewest_blockers, largest_profile(pod.slices))
         nodes = list(islice(nearest, _NODES_TRIED))
-        rivals = [(other, state.filters.allowed(other)) for other in oldest]
         if not any(self._is_being_overtaken(pod, node, rivals) for node in nodes):
             return None
         # The first hold may drain whatever younger pods want, so that no pod starves.
         # Further ones are made only where they cost little.
         is_first = all(holds_in_turn(state, state.entries[key]) for key in state.holds)
         horizon = pod.created if is_first else (pod.created + self._now) / 2
-        needy = [
-            (next(iter(other.slices)), wanted_on)
-            for other, wanted_on in rivals
-            if other.created < horizon and other is not pod and sum(other.slices.values()) == 1
-        ]
+        needy: dict[str, int] = {}
+        for other, wanted_on in rivals:
+            if other.created < horizon and other is not pod and sum(other.slices.values()) == 1:
+                (profile,) = other.slices
+                needy[profile] = needy.get(profile, 0) | wanted_on
         most, regions = math.inf if is_first else FEW_BLOCKERS, []
         for node in nodes:
-            spared = {profile for profile, wanted_on in needy if node.is_in(wanted_on)}
+            spared = frozenset([profile for profile in needy if node.is_in(needy[profile])])
             outranks = self._is_starving(pod) or pod.priority > node.observed.lowest_priority
             below = math.inf if outranks else entry.demand.compute
-            kinds = node.observed.profiles | {WHOLE.profile}
-            drainable = frozenset([p for p in kinds - spared if compute_slices(p) < below])
+            drainable = _drainable(node.observed.profiles, spared, below)
             if region := node.recall(_region, entry.demand, most, drainable):
                 regions.append((region, node))
         if not regions:
@@ -136,6 +137,11 @@ class Overtaken:
             return False
         is_smaller = compute_of(other.slices) < compute_of(pod.slices)
         return is_smaller or other.priority < pod.priority or self._is_starving(pod)
+
+
+@lru_cache(maxsize=1024)
+def _drainable(profiles: frozenset[str], spared: frozenset[str], below: float) -> frozenset[str]:
+    return frozenset(p for p in {*profiles, WHOLE.profile} - spared if compute_slices(p) < below)
 
 
 def _lowest_priority(node: NodeInfo) -> float:
