@@ -192,14 +192,22 @@ def _prospects(node: NodeInfo, profile: str) -> _Prospects | None:
     pool = node.pool
     if profile in pool.kinds or any(profile in shared for shared in pool.when_idle.values()):
         return None
-    room = Room(node)
-    tallies = list(map(clear_placements(profile), room.covered.values()))
-    forbidden = sum([len(flaws) for _, flaws in tallies])
-    return _Prospects(
-        any(gpu.options[profile] for gpu in (*room.open.values(), *room.unrestricted.values())),
-        min(map(obstruction(profile), room.covered.values()), default=(IMPOSSIBLE, 0)),
-        (sum([usable for usable, _ in tallies]) if forbidden else 0, forbidden),
-    )
+    if profile not in node.observed.profiles:
+        return _NO_PROSPECTS
+    each = [_gpu_prospects(gpu, profile) for gpu in node.gpus.values()]
+    has_room, blockers, usable, forbidden = zip(_NO_PROSPECTS, *each, strict=True)
+    return _Prospects(any(has_room), min(blockers), any(forbidden) and sum(usable), sum(forbidden))
+
+
+@lru_cache(maxsize=1 << 15)
+def _gpu_prospects(gpu: GpuInfo, profile: str) -> _Prospects:
+    opened = gpu.but(held=0)
+    lifted = opened.but(rules=gpu.rules.without_table)
+    has_room = bool(opened.options[profile] or lifted.options[profile])
+    if not gpu.carvable:
+        return _NO_PROSPECTS._replace(has_room_if_lifted=has_room)
+    usable, flaws = clear_placements(profile)(opened)
+    return _Prospects(has_room, obstruction(profile)(opened), usable, len(flaws))
 
 
 def _models_and_kinds(node: NodeInfo) -> tuple[frozenset[Gpu], frozenset[str]]:
@@ -248,19 +256,3 @@ def _traits_for_kind(node: NodeInfo, kind: str) -> _KindTraits | None:
 
 def _free_shares(node: NodeInfo, kind: str) -> int:
     return sum(node.pool.device(p).free for p in devices_on_offer(node.gpus, node.pool, kind))
-    if profile not in node.observed.profiles:
-        return _NO_PROSPECTS
-    each = [_gpu_prospects(gpu, profile) for gpu in node.gpus.values()]
-    has_room, blockers, usable, forbidden = zip(_NO_PROSPECTS, *each, strict=True)
-    return _Prospects(any(has_room), min(blockers), any(forbidden) and sum(usable), sum(forbidden))
-
-
-@lru_cache(maxsize=1 << 15)
-def _gpu_prospects(gpu: GpuInfo, profile: str) -> _Prospects:
-    opened = gpu.but(held=0)
-    lifted = opened.but(rules=gpu.rules.without_table)
-    has_room = bool(opened.options[profile] or lifted.options[profile])
-    if not gpu.carvable:
-        return _NO_PROSPECTS._replace(has_room_if_lifted=has_room)
-    usable, flaws = clear_placements(profile)(opened)
-    return _Prospects(has_room, obstruction(profile)(opened), usable, len(flaws))
