@@ -4,9 +4,9 @@ import pynvml
 import pytest
 
 from reslice.model.annotations import MAX_FAILURES, DeviceStatus, Step
+from reslice.model.device_status import devices_of
 from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.nodes import parse_node
-from reslice.model.pods import parse_pod
 from tests.promises.hardware import CREATE, DESTROY_COMPUTE
 from tests.promises.test_sharing import SHARED, shared
 from tests.promises.world import LARGE, SMALL, installed
@@ -15,8 +15,8 @@ ONE = f"{SMALL}@0"
 PLACE = Slice(0, Instance.parse(ONE))
 
 
-def status(world):
-    return parse_node(world.node.raw).status
+def devices(world):
+    return devices_of(parse_node(world.node.raw), ())
 
 
 def uid(world, name):
@@ -24,7 +24,7 @@ def uid(world, name):
 
 
 def is_accounted_for(world, name):
-    return status(world).accounts_for(parse_pod(world.api.get("pods", name)), now=0)
+    return uid(world, name) in devices(world).report.pods
 
 
 @pytest.mark.parametrize("init", [False, True])
@@ -32,12 +32,12 @@ def is_accounted_for(world, name):
 def test_a_holder_is_named_until_it_ends(init, has_checkpoint):
     with installed([ONE]) as world:
         world.node.kubelet.manager.keeps_checkpoint = has_checkpoint
-        assert status(world).device(PLACE) == DeviceStatus("free")
+        assert devices(world).device(PLACE) == DeviceStatus("free")
         pod = world.running(SMALL, init=init)
         world.until(lambda: is_accounted_for(world, pod), within=1)
-        assert status(world).device(PLACE) == DeviceStatus("used", {uid(world, pod): 1})
+        assert devices(world).device(PLACE) == DeviceStatus("used", {uid(world, pod): 1})
         world.finish(pod)
-        world.until(lambda: status(world).device(PLACE) == DeviceStatus("free"))
+        world.until(lambda: devices(world).device(PLACE) == DeviceStatus("free"))
 
 
 def test_every_sharer_is_named_with_its_shares():
@@ -45,7 +45,7 @@ def test_every_sharer_is_named_with_its_shares():
         shared(world, 5, {"shareMiB": 4500})
         pods = {uid(world, world.running(SHARED, count)): count for count in (1, 3)}
         world.run(1)
-        assert status(world).device(Slice(0, WHOLE)).holders == pods
+        assert devices(world).device(Slice(0, WHOLE)).holders == pods
 
 
 def test_a_pod_whose_device_has_vanished_is_still_accounted_for():
@@ -53,7 +53,7 @@ def test_a_pod_whose_device_has_vanished_is_still_accounted_for():
         pod = world.running(SMALL)
         world.node.hardware.lose(0)
         world.run(10)
-        assert status(world).device(PLACE).holders == {}
+        assert devices(world).device(PLACE).holders == {}
         assert is_accounted_for(world, pod)
 
 
@@ -70,20 +70,20 @@ def test_a_drained_slice_is_off_offer_only_once_kubelet_and_scheduler_know():
     with installed([ONE]) as world:
         node, pod = world.node, world.running(SMALL)
         node.order(ONE, drain=ONE)
-        world.until(lambda: not status(world).device(PLACE).offered, within=1)
+        world.until(lambda: not devices(world).device(PLACE).offered, within=1)
         assert not node.offered(SMALL)
         assert not node.allocatable(SMALL)
-        assert status(world).device(PLACE).holders == {uid(world, pod): 1}
+        assert devices(world).device(PLACE).holders == {uid(world, pod): 1}
         node.order(ONE)
-        world.until(lambda: status(world).device(PLACE).offered)
+        world.until(lambda: devices(world).device(PLACE).offered)
 
 
 def test_a_placeholder_holds_the_slice_that_it_withdraws():
     with installed([ONE]) as world:
         world.node.hardware.hang(DESTROY_COMPUTE, 0)
         world.node.order("")
-        world.until(lambda: not status(world).device(PLACE).offered)
-        (holder,) = status(world).device(PLACE).holders
+        world.until(lambda: not devices(world).device(PLACE).offered)
+        (holder,) = devices(world).device(PLACE).holders
         assert holder in {uid(world, name) for name in world.placeholders()}
 
 
@@ -98,7 +98,7 @@ def test_a_failing_step_is_counted_up_to_a_limit_and_forgotten_once_it_works(cal
         world.node.order(f"{LARGE}@0")
 
         def note():
-            if (failures := status(world).failures) and failures not in seen:
+            if (failures := devices(world).report.failures) and failures not in seen:
                 seen.append(failures)
 
         world.run(60, until=note)
@@ -108,5 +108,5 @@ def test_a_failing_step_is_counted_up_to_a_limit_and_forgotten_once_it_works(cal
         assert first.step == step
 
         world.node.hardware.heal()
-        world.until(lambda: not status(world).failures, within=70)
+        world.until(lambda: not devices(world).report.failures, within=70)
         assert world.node.annotation("status-gpu-0") == f"{LARGE}@0=free"

@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from reslice.model.annotations import (
-    UNREPORTED_SECONDS,
     DeviceReport,
     DeviceStatus,
     Status,
@@ -15,13 +14,16 @@ from reslice.model.annotations import (
     is_tampered,
     status_patch,
 )
+from reslice.model.device_status import UNNAMED_SECONDS, InferredDevices, devices_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.limits import STATUS_BYTES
+from reslice.model.nodes import parse_node
 from reslice.model.pods import parse_pod
 from reslice.model.shares import Tally
 
 KEY, HARDWARE = "reslice.dev/status-devices", "reslice.dev/hardware"
+SLICE, SHARE = "nvidia.com/mig-1g.10gb", "nvidia.com/gpu.shared"
 SHARED = Slice(0, WHOLE)
 DRAINED, IDLE, UNMADE = (Slice(1, Instance("1g.10gb", start)) for start in range(3))
 FAILURE = StepFailure(step=Step.CREATE, count=3, since=1_800_000_000)
@@ -35,13 +37,17 @@ OLD = Status(
     gpus=(Gpu(0, "GPU-a", "H", 81559, None), Gpu(1, "GPU-b", "H", 81559, None)),
     states={0: {WHOLE: "used"}, 1: {DRAINED.instance: "used", IDLE.instance: "free"}},
     holders={0: {WHOLE: "team/a"}, 1: {DRAINED.instance: "team/c"}},
-    shares={0: {WHOLE: Tally("nvidia.com/gpu.shared", 3, 4)}},
+    shares={0: {WHOLE: Tally(SHARE, 3, 4)}},
 )
 NEW = replace(OLD, devices=DeviceReport.of(DEVICES, ["d"]))
 
 
-def pod(name, slices=1, started="1970-01-01T01:00:00Z"):
-    limits = {"nvidia.com/mig-1g.10gb": str(slices)}
+def node(annotations):
+    return parse_node({"metadata": {"name": "n1", "annotations": annotations}})
+
+
+def pod(name, count=1, started="1970-01-01T01:00:00Z", resource=SLICE):
+    limits = {resource: str(count)}
     return parse_pod(
         {
             "metadata": {"namespace": "team", "name": name, "uid": name},
@@ -60,8 +66,8 @@ def test_the_report_keeps_its_stored_form():
         '"unlocated":["d"]}'
     )
     read = decode_status(stored)
-    assert {place: read.device(place) for place in DEVICES} == DEVICES
-    assert (read, read.failures) == (NEW, {UNMADE: FAILURE})
+    assert {place: devices_of(node(stored), ()).device(place) for place in DEVICES} == DEVICES
+    assert (read, read.devices.failures) == (NEW, {UNMADE: FAILURE})
     assert status_patch(stored, read) == {}
     assert not is_tampered(stored)
 
@@ -89,29 +95,32 @@ def test_the_report_is_left_out_where_it_does_not_fit_and_nothing_else_is():
     [None, "", "[]", '{"devices":{"x":{"failure":null}}}', '{"devices":{"0:whole":{"holders":1}}}'],
 )
 def test_without_a_readable_report_the_guess_is_cautious(text):
-    status = decode_status(encode_status(OLD) if text is None else encode_status(NEW) | {KEY: text})
-    pods = [pod("a"), pod("c")]
-    assert {place: status.device(place, pods) for place in DEVICES} == {
-        SHARED: DeviceStatus("used", reported=False),
-        DRAINED: DeviceStatus("used", {"c": 1}, reported=False),
-        IDLE: DeviceStatus("free", reported=False),
-        UNMADE: DeviceStatus(None, offered=False, reported=False),
-    }
-    assert status.failures == {}
+    stored = encode_status(OLD) if text is None else encode_status(NEW) | {KEY: text}
+    devices = devices_of(node(stored), ())
+    assert isinstance(devices, InferredDevices)
+    assert devices.shares_held(DRAINED, pod("c")) == 1
+    assert devices.shares_held(DRAINED, pod("c", started=None)) == 0
+    assert devices.shares_held(SHARED, pod("a")) == 0
 
 
 @pytest.mark.parametrize(
     ("status", "bound", "age", "expected"),
     [
-        (NEW, pod("b", started=None), 0, True),
-        (NEW, pod("d"), 0, True),
-        (NEW, pod("unseen"), 1000, False),
-        (OLD, pod("c"), 1, True),
-        (OLD, pod("c", started=None), 1000, False),
-        (OLD, pod("c", slices=2), 1, False),
-        (OLD, pod("unseen"), UNREPORTED_SECONDS - 1, False),
-        (OLD, pod("unseen"), UNREPORTED_SECONDS, True),
+        (NEW, pod("b", started=None), 0, 0),
+        (NEW, pod("d"), 0, 0),
+        (NEW, pod("unseen"), 1000, 1),
+        (OLD, pod("c"), 1, 0),
+        (OLD, pod("c", started=None), 1000, 1),
+        (OLD, pod("c", 2), 1, 2),
+        (OLD, pod("unseen"), UNNAMED_SECONDS - 1, 1),
+        (OLD, pod("unseen"), UNNAMED_SECONDS, 0),
+        (OLD, pod("a", 3, resource=SHARE), 2, 3),
+        (OLD, pod("a", 3, resource=SHARE), 3, 0),
+        (OLD, pod("a", 4, resource=SHARE), UNNAMED_SECONDS - 1, 1),
+        (OLD, pod("a", 4, resource=SHARE), UNNAMED_SECONDS, 0),
     ],
 )
-def test_which_pods_are_accounted_for(status, bound, age, expected):
-    assert status.accounts_for(bound, 3600 + age) is expected
+def test_how_much_is_unaccounted_for(status, bound, age, expected):
+    devices = devices_of(node(encode_status(status)), [bound])
+    resource = SLICE if bound.slices else SHARE
+    assert devices.unaccounted(resource, [bound], 3600 + age).amount == expected

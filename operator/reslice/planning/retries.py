@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from reslice.model.backoff import Backoff
 from reslice.model.constraints import Constraints
+from reslice.model.device_status import Undone
 from reslice.model.layouts import Layout
 from reslice.model.reasons import Reason
 from reslice.planning.gpus.gpuinfo import NOTHING_FAILING, Failing
@@ -48,11 +49,10 @@ class FailingSpec(NamedTuple):
     """The spec of a GPU that its agent is failing to carry out."""
 
     target: Layout
-    left: Failing
-    """What is still to do."""
+    left: Undone
     since: float
     explained: bool
-    """The agent names an error."""
+    """The agent says that it has tried."""
     answer: str | None
     """The plan that the agent had answered when this began."""
 
@@ -67,6 +67,14 @@ class GpuFailures:
     attempt: FailingSpec | None = None
     given_up: bool = False
     """The attempt has failed for too long to wait for."""
+
+
+class Drained(NamedTuple):
+    """Since when the slices of a set's victims have been off offer, as far as can be told."""
+
+    since: float
+    wait: float
+    """The seconds after which that is believed. 0 if the agent has said so."""
 
 
 class Shown(NamedTuple):
@@ -92,8 +100,8 @@ class RetryState:
     """By node and index."""
     lost_slices: Mapping[str, int] = field(default_factory=dict)
     """The pods whose reserved slice another pod took, with the nominations that each had had."""
-    drained: Mapping[tuple[str, str], float] = field(default_factory=dict)
-    """By pod and degree of certainty, since when its victims' slices have been off offer."""
+    drained: Mapping[str, Drained] = field(default_factory=dict)
+    """By the pod that the victims go for."""
     autoscaling: Autoscaling | None = None
 
 

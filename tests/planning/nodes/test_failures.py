@@ -15,6 +15,8 @@ from reslice.planning.plan import PlanCache, plan
 from reslice.planning.retries import NO_RETRIES
 from tests.support.builders import World, changes, node, placed, pod, policy
 
+pytestmark = pytest.mark.usefixtures("released_agent")
+
 HOUR = 3600
 
 
@@ -157,6 +159,14 @@ def test_a_slow_rebuild_after_a_reboot_is_no_failure():
     world.reboot("n1", keeps_mode=True)
     world.deaf.add(("n1", 0))
     assert (world.run(HOUR).retries, world.note("n1", "spec-gpu-0")) == (NO_RETRIES, "3g.40gb@4")
+
+
+def test_another_error_of_the_gpu_passes_for_a_failure_only_unreported(released_agent):
+    world = World(node("n1", "3g.40gb@4"))
+    world.settle()
+    world.reboot("n1", keeps_mode=True)
+    world.report("n1", gpu_errors={0: "1g.10gb@0 is not offered: the fabric is not ready"})
+    assert bool(world.plan().retries.gpus) == released_agent
 
 
 def test_a_hung_gpu_holds_up_no_pod_of_the_others_before_or_after_the_agent_notices():

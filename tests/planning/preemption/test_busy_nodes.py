@@ -9,6 +9,8 @@ from tests.support.builders import START, node, pod, policy, running, told
 from tests.support.evicting import EvictingWorld, budget, movable, owned, urgent, victims
 from tests.support.gating import gated
 
+pytestmark = pytest.mark.usefixtures("released_agent")
+
 SMALL, MEDIUM, FULL = "1g.10gb", "2g.20gb", "7g.80gb"
 PREEMPT, ORDERED = policy(eviction="Preempt"), policy(eviction="Preempt", ordered=True)
 
@@ -57,7 +59,7 @@ def test_a_carve_of_the_same_profile_does_not_restart_the_wait():
     assert world.evicted == [(START + 2, "a", "p")]
 
 
-def test_a_slice_that_cannot_drain_for_another_hold_delays_a_set_only_briefly():
+def test_a_slice_that_cannot_drain_for_another_hold_delays_a_set_only_briefly(released_agent):
     gpus = node("n1", f"{SMALL}@0=team/a,{SMALL}@1=team/b", f"{SMALL}@0=team/slow")
     ahead = urgent("q", FULL, age=600, preemptionPolicy="Never")
     world = EvictingWorld(PREEMPT, gpus, ahead)
@@ -69,7 +71,8 @@ def test_a_slice_that_cannot_drain_for_another_hold_delays_a_set_only_briefly():
 
     world.run(30)
 
-    assert world.evicted == [(START + 10, "a", "p"), (START + 10, "b", "p")]
+    due = START + (10 if released_agent else 2)
+    assert world.evicted == [(due, "a", "p"), (due, "b", "p")]
 
 
 @pytest.mark.parametrize(("mode", "waiting"), [(PREEMPT, pod), (ORDERED, gated)])

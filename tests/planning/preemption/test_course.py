@@ -7,6 +7,8 @@ from tests.support.builders import START, node, pod, policy, reasons, running, t
 from tests.support.evicting import EvictingWorld, budget, movable, owned, urgent, victims
 from tests.support.gating import gated
 
+pytestmark = pytest.mark.usefixtures("released_agent")
+
 SMALL, HALF, FULL = "1g.10gb", "3g.40gb", "7g.80gb"
 PREEMPT, DEFRAGMENT = policy(eviction="Preempt"), policy(eviction="Defragment")
 
@@ -21,13 +23,37 @@ def pair(*more, **options):
 def test_nothing_is_evicted_before_the_scheduler_has_lost_sight_of_the_slices():
     world = pair()
     world.nodes["n1"]["status"]["allocatable"][f"nvidia.com/mig-{SMALL}"] = "2"
+    world.deaf.add(("n1", 0))
 
     world.run(20)
     assert (world.gone, world.note("n1", "spec-drain-0")) == ([], f"{SMALL}@0,{SMALL}@1")
     world.nodes["n1"]["status"]["allocatable"][f"nvidia.com/mig-{SMALL}"] = "0"
+    world.deaf.clear()
     world.run(5)
 
     assert world.evicted == [(START + 22, "b", "p"), (START + 22, "a", "p")]
+
+
+def test_a_count_that_is_low_for_another_cause_passes_for_a_drain_only_unreported(released_agent):
+    world = pair()
+    world.nodes["n1"]["status"]["allocatable"][f"nvidia.com/mig-{SMALL}"] = "0"
+    world.deaf.add(("n1", 0))
+
+    world.run(20)
+
+    assert world.gone == (["b", "a"] if released_agent else [])
+
+
+def test_the_wait_begins_anew_if_the_agent_offers_the_slices_again():
+    world = pair()
+    world.run(1)
+    for is_offered in True, False:
+        world.nodes["n1"]["status"]["allocatable"][f"nvidia.com/mig-{SMALL}"] = str(2 * is_offered)
+        world.deaf = {("n1", 0)} if is_offered else set()
+        world.comply()
+        world.run(5)
+
+    assert world.evicted == [(START + 8, "b", "p"), (START + 8, "a", "p")]
 
 
 def test_the_pod_is_told_of_its_victims_but_not_the_names_of_another_namespace():

@@ -8,6 +8,7 @@ import pytest
 from benchmarks import referee
 from benchmarks.traces import MODES
 from benchmarks.workloads import WORKLOADS, generate
+from reslice.model.device_status import devices_of
 from reslice.model.families import families
 from reslice.model.layouts import Slice
 from reslice.model.traces import Job
@@ -142,19 +143,20 @@ def test_a_node_reports_each_devices_holder_and_drain_unless_its_agent_is_older(
     def decide(snapshot):
         for node in snapshot.nodes:
             uids = {pod.key: pod.uid for pod in snapshot.pods if pod.node == node.name}
+            if node.status.devices is None:
+                seen.add(None)
+                continue
+            assert node.status.devices.pods == set(uids.values())
             for gpu, states in node.status.states.items():
                 for instance in states:
-                    device = node.status.device(Slice(gpu, instance))
-                    seen.add((device.reported, bool(device.holders), device.offered))
-                    if device.reported:
-                        key = node.status.holders[gpu].get(instance)
-                        assert device.holders == ({uids[key]: 1} if key else {})
-                        assert device.offered == (instance not in node.spec.drains.get(gpu, ()))
-            if node.status.devices:
-                assert node.status.devices.pods == set(uids.values())
+                    device = devices_of(node, ()).device(Slice(gpu, instance))
+                    seen.add((bool(device.holders), device.offered))
+                    key = node.status.holders[gpu].get(instance)
+                    assert device.holders == ({uids[key]: 1} if key else {})
+                    assert device.offered == (instance not in node.spec.drains.get(gpu, ()))
         return plan(snapshot)
 
     list(replay(small_trace("day-night", 7), FLEET, decide, Mode(released_agent=released_agent)))
 
-    reported = {(True, True, True), (True, False, True), (True, True, False)}
-    assert seen == {(False, False, True)} if released_agent else seen >= reported
+    reported = {(True, True), (False, True), (True, False)}
+    assert seen == {None} if released_agent else seen >= reported

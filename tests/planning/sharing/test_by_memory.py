@@ -18,10 +18,13 @@ from tests.support.builders import (
     pod,
     policy,
     reasons,
+    running,
     sharing,
     told,
 )
 from tests.support.gating import SHARED, GatedWorld, ask, asking_memory
+
+pytestmark = pytest.mark.usefixtures("released_agent")
 
 A100_80 = "NVIDIA A100-SXM4-80GB"
 MEMORY = 40536
@@ -304,6 +307,7 @@ def test_a_pod_that_names_its_gpu_waits_to_hear_which_slice_a_new_pod_took(taken
 
 def test_it_does_not_wait_for_ever_for_a_pod_whose_slice_has_vanished():
     world = beside_an_unreported_holder()
+    world.pods["plain"]["status"]["phase"] = "Running"  # An agent that can say so, now does.
     world.run(60)
     assert not world.is_gated("a")
 
@@ -340,12 +344,51 @@ def test_a_new_pod_delays_no_share_of_a_device_that_has_room_for_both():
     assert not world.is_gated("a")
 
 
-def test_an_ended_pod_in_the_count_does_not_pass_for_a_new_one():
+def test_an_ended_pod_in_the_count_does_not_pass_for_a_new_one(released_agent):
     world = beside_a_new_sharer(0, 0, 1)
     del world.pods["old-0"]
     decided = world.write()
     assert (len(decided.placements), world.is_gated("a")) == (1, True)
-    assert decided.review_at <= world.now + 3
+    assert not released_agent or decided.review_at <= world.now + 3
+
+
+def test_a_last_share_is_assigned_at_once_if_the_agent_names_the_new_pod(released_agent):
+    world = beside_a_new_sharer(0, 1)
+    world.share("team/plain", "n1", Slice(0, WHOLE))
+    world.write()
+    assert world.is_gated("a") == released_agent
+
+
+def test_no_time_makes_up_for_a_pod_that_the_agent_does_not_account_for(released_agent):
+    world = beside_a_new_sharer(0, 1)
+    world.run(120)
+    assert world.is_gated("a") != released_agent
+
+
+@pytest.mark.parametrize("is_bound", [False, True])
+def test_a_stream_of_plain_pods_keeps_no_gate_shut_while_there_is_room_for_both(is_bound):
+    world = world_of(replicas=10)
+    for number in range(5):
+        world.add(asking(f"plain-{number}", SHARED), wishing(f"a-{number}", ask(memory_mib=100)))
+        if is_bound:
+            world.bind(f"plain-{number}", "n1")
+        world.write()
+        assert not world.is_gated(f"a-{number}")
+        world.delete(f"plain-{number}")
+
+
+def test_a_pod_on_its_way_to_another_gpu_delays_no_last_share():
+    world = world_of(shared_node(gpus=2))
+    world.add(wishing("first", ask(memory_mib=1000, cores=100)))
+    world.write()
+    world.bind("first", "n1")
+    for number in range(9):
+        world.add(running(f"old-{number}", "n1", requests={SHARED: "1"}))
+        world.share(f"team/old-{number}", "n1", Slice(1, WHOLE))
+    world.now += 60
+    world.add(wishing("a", ask(memory_mib=1000)))
+    world.write()
+    assert (world.devices("first"), world.devices("a")) == ("n1 0:whole", "n1 1:whole")
 
 
 def placeholder(resource, node_name="n1"):
@@ -441,8 +484,8 @@ def test_no_gpu_is_overcommitted_however_the_actors_interleave(seed):
         world.add(asking_memory(f"p{rng.random()}", wanted, priority=rng.randrange(3)))
 
     def end():
-        if running := [name for name in world.pods if world.where(name)]:
-            world.delete(rng.choice(running))
+        if bound := [name for name in world.pods if world.where(name)]:
+            world.delete(rng.choice(bound))
 
     def wait():
         world.now += rng.choice([1, 30])

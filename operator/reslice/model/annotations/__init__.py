@@ -19,7 +19,6 @@ from reslice.model.annotations.instances import (
 from reslice.model.annotations.keys import PREFIX
 from reslice.model.annotations.spec import Management, Spec, decode_spec, encode_spec, spec_patch
 from reslice.model.annotations.status import (
-    UNREPORTED_SECONDS,
     State,
     Status,
     decode_status,
@@ -31,7 +30,6 @@ from reslice.model.annotations.status import (
 __all__ = [
     "MAX_FAILURES",
     "PREFIX",
-    "UNREPORTED_SECONDS",
     "DeviceReport",
     "DeviceStatus",
     "Management",

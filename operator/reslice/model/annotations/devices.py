@@ -46,8 +46,6 @@ class DeviceStatus:
     offered: bool = True
     """False once the kubelet has confirmed that it hands the device to no further pod."""
     failure: StepFailure | None = None
-    reported: bool = True
-    """False if the agent has not said. Holders may then be missing, and so may the failure."""
 
 
 class _Entry(Record):

@@ -2,24 +2,20 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 
 from reslice.model import limits
-from reslice.model.annotations.devices import DeviceReport, DeviceStatus, StepFailure
+from reslice.model.annotations.devices import DeviceReport
 from reslice.model.annotations.instances import decode_labelled, encode_labelled
 from reslice.model.annotations.keys import PREFIX, one_line, patch, prefixed, read, read_per_gpu
 from reslice.model.faults import FAULTS, Fault
 from reslice.model.hardware import Gpu, decode_hardware, encode_hardware
-from reslice.model.layouts import Instance, Slice
-from reslice.model.pods import Pod
+from reslice.model.layouts import Instance
 from reslice.model.shares import Tally
 from reslice.model.text import printable
-
-UNREPORTED_SECONDS = 30
-"""Without `status-devices`: by then, an agent has long seen a pod that has started."""
 
 _SEAL = f"{PREFIX}status-seal"
 _HAS_DEVICES = ',"hasDeviceStatus":true}'
@@ -60,39 +56,10 @@ class Status:
     placeholder_refusal: str | None = None
     """Why the API server would refuse a placeholder. Devices are still created and offered."""
     devices: DeviceReport | None = None
-    """None from an older agent, from one that does not serve, and on a Node short of bytes."""
+    """None from an older agent, from one that does not serve, and on a Node short of bytes.
 
-    @property
-    def failures(self) -> Mapping[Slice, StepFailure]:
-        """Of the spec that `plan` names, or of a later one that the agent is still at."""
-        return self.devices.failures if self.devices else {}
-
-    def device(self, place: Slice, pods: Iterable[Pod] = ()) -> DeviceStatus:
-        """The agent's word on a device, or else a cautious guess from the other annotations.
-
-        Only the guess needs `pods`, those on the node. It takes whatever exists to be on offer,
-        and names a holder only if there can be no other.
-        """
-        gpu, instance = place
-        state = self.states.get(gpu, {}).get(instance)
-        if self.devices and self.devices.is_readable:
-            return self.devices.device(place, state)
-        key = self.holders.get(gpu, {}).get(instance)
-        tally = self.shares.get(gpu, {}).get(instance)
-        is_alone = tally is None or tally.used == 1
-        holders = {pod.uid: 1 for pod in pods if is_alone and pod.key == key and pod.admitted}
-        return DeviceStatus(state, holders, offered=state is not None, reported=False)
-
-    def accounts_for(self, pod: Pod, now: float) -> bool:
-        """Whether all that the kubelet has given this bound pod shows as in use."""
-        if self.devices and self.devices.is_readable:
-            return pod.uid in self.devices.pods
-        if not pod.admitted:
-            return False
-        if pod.started is None or now >= pod.started + UNREPORTED_SECONDS:
-            return True
-        named = sum(key == pod.key for keys in self.holders.values() for key in keys.values())
-        return named >= sum(pod.slices.values()) > 0
+    `model/device_status.py` answers for it either way.
+    """
 
 
 def encode_status(status: Status) -> dict[str, str]:

@@ -1,95 +1,75 @@
 """When a request by memory has its place, but must keep its gate a little longer.
 
 The scheduler binds a pod for any like device of the node. The agent must refuse it if its share
-was assigned on another one, or if the device is on a GPU that the pod excludes.
+was assigned on another one, or if the device is on a GPU that the pod excludes. So the gate opens
+once nobody else can get the pod's devices first: the agent has accounted for the bound pods of
+that resource, and no ungated pod or placeholder of it is coming. A shared device needs only room
+for all of those pods, or a steady stream of them would keep the gate shut for good.
 """
 
 import math
-from collections import Counter
 
+from reslice.model.device_status import devices_of
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import resource_of
 from reslice.planning.decisions import Placement
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.progress import in_flight
+from reslice.planning.sharing.grants import assigned_devices
 from reslice.planning.state import CycleState
-
-REPORT_SECONDS = 30
-"""How long a pod's slices may go unnamed before they count as lost, or as an init container's."""
-LAG_SECONDS = 3
-"""How far the agent's count of shares usually lags behind a start time, which is rounded down."""
 
 
 def could_lose(state: CycleState, node: NodeInfo, placement: Placement) -> bool:
     """Whether the pod's devices might be another's by the time that the kubelet admits it."""
-    pod = placement.pod
-    shared = node.pool.kinds.intersection(pod.slices)
-    named = pod.slices.keys() - shared if node.restricts(pod.memory_request) else set()
-    if not (shared or named):
-        return False
-    # A device that is back on offer shows as free, but a placeholder may still have it.
-    live = (p for p in state.pods.bound.get(node.name, ()) if p.placeholder and not p.finished)
-    placeheld = {resource for placeholder in live for resource in placeholder.requests}
-    return (
-        any(resource_of(kind) in placeheld for kind in (*shared, *named))
-        or any(_may_be_leaving(node, place) for place in placement.slices)
-        or (bool(named) and _has_rivals(pod, node, named, state.now))
-        or any(
-            node.pool.device(share.place).free < _unlocated(state, node, share.kind)
-            for share in placement.shares
-        )
+    pod, shared = placement.pod, [grant.place for grant in placement.shares]
+    places = placement.slices if node.restricts(pod.memory_request) else shared
+    return any(
+        _may_go_to_placeholder(state, node, place)
+        or _wanted_by_others(state, node, place) > _room_for_others(node, pod, place)
+        for place in places
     )
 
 
-def _unlocated(state: CycleState, node: NodeInfo, kind: str) -> int:
-    """The shares that other pods are taking, on devices that the plan has only guessed."""
-    resource = resource_of(kind)
-    bound = [pod for pod in node.observed.bound if resource in pod.requests]
-    new = [pod for pod in bound if _is_new(pod, state.now, REPORT_SECONDS)]
-    uncounted = min(node.observed.owed.get(kind, 0), sum(pod.requests[resource] for pod in new))
-    # The count also seems right if it still has a pod that ended instead of one that began.
-    newest = [pod for pod in new if not pod.assignment and _is_new(pod, state.now, LAG_SECONDS)]
-    state.reviews += [pod.started + LAG_SECONDS for pod in newest if pod.started]
-    coming = (pod.requests.get(resource, 0) for pod in _coming(node) if not pod.memory_request)
-    return max(uncounted, sum(pod.requests[resource] for pod in newest)) + sum(coming)
+def _wanted_by_others(state: CycleState, node: NodeInfo, place: Slice) -> int:
+    """Returns how much of the device's resource is going to pods that could end up on it."""
+    observed, resource = node.observed, resource_of(node.pool.device(place).kind)
+    bound = observed.bound
+    coming = [placement.pod for placement in node.placements if not placement.pod.has_our_gate]
+    if node.pool.is_shared(place):  # A pod gets the shares that it was assigned, or none at all.
+        bound = [p for p in bound if place in (assigned_devices(p, observed.node) or [place])]
+        coming = [pod for pod in coming if not pod.memory_request]
+    unaccounted = devices_of(observed.node, observed.bound).unaccounted(resource, bound, state.now)
+    if unaccounted.amount and unaccounted.review_at < math.inf:
+        state.reviews.append(unaccounted.review_at)
+    return unaccounted.amount + sum(pod.requests.get(resource, 0) for pod in coming)
 
 
-def _coming(node: NodeInfo) -> list[Pod]:
-    """The placed pods that the scheduler may bind at any moment."""
-    return [placement.pod for placement in node.placements if not placement.pod.has_our_gate]
+def _room_for_others(node: NodeInfo, pod: Pod, place: Slice) -> float:
+    """Returns the shares that the plan leaves free, or 0 for an unshared device.
 
-
-def _has_rivals(pod: Pod, node: NodeInfo, kinds: set[str], now: float) -> bool:
-    """Whether the scheduler might not bind it at once, or another pod get its slice first."""
-    observed = node.observed
-    arriving = [*(p for p in observed.bound if _is_settling(p, node, now)), *_coming(node)]
+    It is below 0 if the scheduler might not bind the pod at once, since any pod could then come.
+    """
+    observed, device = node.observed, node.pool.device(place)
+    if node.pool.is_shared(place):
+        return device.free
+    # The placeholder for a slice that is to go will count against the scheduler's sum.
     doomed = (observed.reports[index].layout - gpu.layout for index, gpu in node.gpus.items())
-    return (
-        any(not kinds.isdisjoint(other.slices) for other in arriving)
-        or any(instance.profile in kinds for layout in doomed for instance in layout)
-        or any(observed.spare.get(resource_of(k), math.inf) < pod.slices[k] for k in kinds)
-    )
+    if any(instance.profile == device.kind for layout in doomed for instance in layout):
+        return -1
+    resource = resource_of(device.kind)
+    return min(0, observed.spare.get(resource, math.inf) - pod.requests[resource])
 
 
-def _may_be_leaving(node: NodeInfo, place: Slice) -> bool:
-    """An agent that is still at an older plan may be about to send a placeholder for it."""
-    stored = node.observed.node
-    return (
+def _may_go_to_placeholder(state: CycleState, node: NodeInfo, place: Slice) -> bool:
+    """Whether a placeholder may have the device, which shows as free, or may be sent for it."""
+    stored, resource = node.observed.node, resource_of(node.pool.device(place).kind)
+    # An agent that is still at an older plan may be about to withdraw any idle device.
+    if (
         in_flight(stored)
         and place.gpu in stored.spec.layouts
         and place not in node.observed.holders
-    )
-
-
-def _is_settling(pod: Pod, node: NodeInfo, now: float) -> bool:
-    """Until the agent says which slices a bound pod got, any that seems free may be among them."""
-    named = Counter(
-        s.instance.profile for s, key in node.observed.holders.items() if key == pod.key
-    )
-    is_unnamed = bool(Counter(pod.slices) - named)
-    return not pod.admitted or (is_unnamed and _is_new(pod, now, REPORT_SECONDS))
-
-
-def _is_new(pod: Pod, now: float, seconds: int) -> bool:
-    return not pod.admitted or (pod.started is not None and now < pod.started + seconds)
+    ):
+        return True
+    pods = state.pods.bound.get(node.name, ())
+    return any(pod.placeholder and not pod.finished and resource in pod.requests for pod in pods)

@@ -1,13 +1,13 @@
-"""Which placements keep failing, judged by comparing a GPU's spec with its status.
+"""Which placements keep failing.
 
-An agent's error ends with the spec that caused it, so the planner has to remember.
+An agent's report of a failure ends with the spec that caused it, so the planner has to remember.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from reslice.model.annotations import State
-from reslice.model.layouts import WHOLE, Layout
+from reslice.model.annotations import State, Step
+from reslice.model.device_status import Undone, devices_of, undone
 from reslice.model.nodes import Node
 from reslice.planning.gpus.gpuinfo import NOTHING_FAILING, Failing
 from reslice.planning.nodes.progress import in_flight
@@ -18,7 +18,7 @@ CREATE_SECONDS = 3
 DESTROY_SECONDS = 10
 """Its second try needs a new placeholder, and the first one takes up to 8 s to go."""
 UNEXPLAINED_SECONDS = 15
-"""Without an error, the agent may be rebuilding the layout after a reboot."""
+"""If it reports no failure, the agent may be rebuilding the layout after a reboot."""
 REMEMBERED_SECONDS = 600
 
 Failures = Mapping[int, GpuFailures]
@@ -45,13 +45,13 @@ def failures_now(node: Node, known: Failures, now: float) -> Failures:
 def lasting_from(attempt: FailingSpec) -> float:
     if not attempt.explained:
         return attempt.since + UNEXPLAINED_SECONDS
-    return attempt.since + (DESTROY_SECONDS if attempt.left.to_destroy else CREATE_SECONDS)
+    return attempt.since + (CREATE_SECONDS if attempt.left.step is Step.CREATE else DESTROY_SECONDS)
 
 
-def is_ignored(node: Node, failures: GpuFailures) -> bool:
+def is_ignored(node: Node, gpu: int, failures: GpuFailures) -> bool:
     """Whether asking again has not helped, or waiting, although the agent names no error."""
     attempt = failures.attempt
-    if attempt is None or attempt.explained:
+    if attempt is None or attempt.explained or gpu in node.status.gpu_errors:
         return False
     return failures.given_up or node.status.plan != attempt.answer
 
@@ -61,42 +61,35 @@ def _updated(node: Node, gpu: int, old: GpuFailures, now: float) -> GpuFailures:
     if states is None or node.status.error or node.status.other_plugin:
         return replace(old, attempt=None, given_up=False)
     made = frozenset(instance for instance, state in states.items() if state != State.INCOMPLETE)
-    to_create, to_destroy = (
-        old.failing.to_create - made,
-        old.failing.to_destroy.intersection(states),
-    )
-    attempt = _attempt(node, gpu, old, made, now)
+    to_create, to_destroy = old.failing.to_create - made, old.failing.to_destroy & frozenset(states)
+    attempt = _attempt(node, gpu, old.attempt, now)
     if attempt is None or now < lasting_from(attempt):
         return replace(old, failing=Failing(to_create, to_destroy), attempt=attempt, given_up=False)
-    failing = Failing(to_create | attempt.left.to_create, to_destroy | attempt.left.to_destroy)
+    if attempt.left.step is Step.CREATE:
+        failing = Failing(to_create | attempt.left.instances, to_destroy)
+    else:
+        failing = Failing(to_create, to_destroy | attempt.left.instances)
     # Renewed for a known failure, it would keep a pod on the cheapest after another was mended.
     until = old.until if failing == old.failing else now + REMEMBERED_SECONDS
     return replace(old, failing=failing, attempt=attempt, given_up=True, until=until)
 
 
-def _attempt(
-    node: Node, gpu: int, old: GpuFailures, made: Layout, now: float
-) -> FailingSpec | None:
-    states, target = node.status.states[gpu], node.spec.layouts.get(gpu)
-    if target is None or WHOLE in target or WHOLE in states:
+def _attempt(node: Node, gpu: int, before: FailingSpec | None, now: float) -> FailingSpec | None:
+    failing = devices_of(node, ()).failing(gpu)
+    left, target = failing or _overdue(node, gpu), node.spec.layouts.get(gpu)
+    if left is None or target is None:
         return None
-    doomed = frozenset(states) - target
-    if any(states[instance] not in (State.FREE, State.INCOMPLETE) for instance in doomed):
-        return None
-    # Nothing is created until all that is doomed has gone.
-    left = Failing(frozenset() if doomed else target - made, doomed)
-    explained = gpu in node.status.gpu_errors
-    if left == NOTHING_FAILING or not (
-        explained or doomed or _is_awaited(node, gpu, left.to_create)
-    ):
-        return None
-    before = old.attempt
+    explained = failing is not None
     if before and (before.target, before.left, before.explained) == (target, left, explained):
         return before._replace(since=min(before.since, now))
-    # Until the agent has answered, its error may be about an earlier spec.
+    # Until the agent has answered, its report may be about an earlier spec.
     return None if in_flight(node) else FailingSpec(target, left, now, explained, node.status.plan)
 
 
-def _is_awaited(node: Node, gpu: int, missing: Layout) -> bool:
+def _overdue(node: Node, gpu: int) -> Undone | None:
+    """Returns the step that the spec still needs, unless it creates what no pod waits for."""
+    left = undone(node, gpu)
+    if left is None or left.step is Step.DESTROY:
+        return left
     slices = (piece for r in node.spec.reservations if not r.is_hold for piece in r.slices)
-    return any(piece.gpu == gpu and piece.instance in missing for piece in slices)
+    return left if any(index == gpu and i in left.instances for index, i in slices) else None

@@ -128,7 +128,7 @@ class _Reader:
     def _add_with_mig(self, gpu: Gpu, rules: Rules, report: Report | None) -> None:
         """A GPU is left out, follows demand, is carved, is having MIG turned on, or stays whole."""
         node, gpus, index = self._node, self._gpus, gpu.index
-        if index in self._failures and is_ignored(node, self._failures[index]):
+        if index in self._failures and is_ignored(node, index, self._failures[index]):
             gpus.problems[index] = IGNORED
         covered = self._policy.spec.covers(index)
         spec = self._standing_spec(index, rules) if covered else None

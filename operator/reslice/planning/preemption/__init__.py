@@ -4,6 +4,7 @@ A set becomes a hold that names its victims, and is stored on their node. In lat
 slices drain, they are evicted, and the entry takes the cleared space.
 """
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,19 +15,16 @@ from reslice.planning.demand import Entry
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.other_plugins import OtherPlugins
 from reslice.planning.preemption import sets
-from reslice.planning.preemption.draining import Drain, drain_of
+from reslice.planning.preemption.draining import drain_of
 from reslice.planning.preemption.limits import Rate
 from reslice.planning.preemption.moves import Mover
 from reslice.planning.preemption.search import Claims, Finder, frees_enough
 from reslice.planning.preemption.sets import VictimSet
 from reslice.planning.preemption.victims import moved_among, slices_of
+from reslice.planning.retries import Drained
 from reslice.planning.scoring import Nodes
 from reslice.planning.state import CycleState
 
-DRAIN_SECONDS = 2
-"""The agent lowers a node's counts first, and withdraws the slices once no bind is on its way."""
-DOUBT_SECONDS = 10
-"""Where the count cannot tell the victims' slices from others that were asked to drain."""
 LAST_CALL_SECONDS = 15
 """So close to its end, a hold might not outlast its victims."""
 
@@ -53,7 +51,7 @@ class Preemptor:
         """The entries whose search for a set has failed, and has met a budget."""
         self.evictions: dict[str, Eviction] = {}
         """By key, once `conclude` has run."""
-        self.drained: dict[tuple[str, str], float] = {}
+        self.drained: dict[str, Drained] = {}
         self._claim_stored_sets()
 
     def renew(self, entry: Entry) -> Hold | None:
@@ -240,24 +238,18 @@ class Preemptor:
         return None
 
     def _is_due(self, chosen: VictimSet, node: NodeInfo) -> bool:
-        """Whether the victims' slices have been off offer for long enough to evict them."""
-        key, now, is_due = chosen.entry.key, self._state.now, False
+        """Whether the victims' slices are off offer, so that they can be evicted."""
+        key, now = chosen.entry.key, self._state.now
         if chosen is not self._stored.get(key) or not chosen.remaining:
             return False
         remaining = {victim.uid for victim in chosen.remaining}
-        drain = drain_of(node, [s for s, _ in slices_of(node, remaining) if s.gpu in chosen.gpus])
-        for name, states, seconds in (
-            ("drained", {Drain.DONE}, DRAIN_SECONDS),
-            ("likely drained", {Drain.DONE, Drain.LIKELY}, DOUBT_SECONDS),
-        ):
-            known = self._snapshot.retries.drained.get((key, name))
-            if drain in states:
-                since = self.drained[key, name] = now if known is None else min(known, now)
-                self._state.reviews.append(since + seconds)
-                is_due |= since + seconds <= now
-            elif drain is Drain.UNCHANGED and known is not None:
-                self.drained[key, name] = known  # Or each carve on a busy node restarts the wait.
-        return is_due and now < chosen.until - LAST_CALL_SECONDS
+        theirs = [piece for piece, _ in slices_of(node, remaining) if piece.gpu in chosen.gpus]
+        drained, due_at = drain_of(node, theirs, self._snapshot.retries.drained.get(key), now)
+        if drained:
+            self.drained[key] = drained
+        if due_at < math.inf:
+            self._state.reviews.append(due_at)
+        return due_at <= now < chosen.until - LAST_CALL_SECONDS
 
     @cached_property
     def _finder(self) -> Finder:

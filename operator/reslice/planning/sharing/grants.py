@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.assignments import AssignedDevice, Assignment
+from reslice.model.device_status import devices_of
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.nodes import Node
@@ -324,16 +325,13 @@ def count_assignments(node: Node, bound: Sequence[Pod], gpus: Gpus, pool: ShareP
 
 def _unassigned_grants(pod: Pod, node: Node, gpus: Gpus, pool: SharePool) -> Iterator[ShareGrant]:
     """Counts a pod that was bound without an assignment on each device that it may have."""
-    containers = pod.memory_request.containers if pod.memory_request else ()
-    for container in containers:
-        places = list(
-            filter(pool.is_shared, devices_on_offer(gpus, pool, kind_of(container.resource)))
-        )
-        held = {
-            place: shares
-            for place in places
-            if (shares := node.status.device(place, [pod]).holders.get(pod.uid))
-        }
+    if not pod.memory_request:
+        return
+    devices = devices_of(node, [pod])
+    for container in pod.memory_request.containers:
+        on_offer = devices_on_offer(gpus, pool, kind_of(container.resource))
+        places = list(filter(pool.is_shared, on_offer))
+        held = {place: shares for place in places if (shares := devices.shares_held(place, pod))}
         if sum(held.values()) >= pod.requests[container.resource]:
             places = list(held)
         # Where the device is a guess, its used shares may be a plain pod's, and count as such.
