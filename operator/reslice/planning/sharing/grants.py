@@ -197,17 +197,19 @@ def why_no_device(gpus: Gpus, pool: SharePool, request: MemoryRequest) -> Crowdi
 
 
 def suits(request: MemoryRequest, gpu: Gpu, pool: SharePool) -> bool:
-    """Tells whether the request allows the GPU, and fits the unshared devices that it became.
+    """Tells whether the request allows the GPU, and fits the unshared devices that it became."""
+    return _is_large_enough(gpu, request, pool) and request.gpus.allows(gpu)
 
-    One profile's name can stand for different sizes on different models.
-    """
+
+def _is_large_enough(gpu: Gpu, request: MemoryRequest, pool: SharePool) -> bool:
+    """One profile's name can stand for different sizes on different models."""
     for container in request.containers:
         instance = Instance(kind := kind_of(container.resource), 0)
         has_it = instance == WHOLE or (gpu.grid is not None and kind in gpu.grid.by_name)
         is_unshared = has_it and kind not in pool.kinds
         if is_unshared and (container.shares > 1 or not size_of(gpu, instance).need(container)):
             return False
-    return request.gpus.allows(gpu)
+    return True
 
 
 def suitable_gpus(request: MemoryRequest | None, node: Node, pool: SharePool, gpus: Gpus) -> Gpus:
@@ -217,7 +219,12 @@ def suitable_gpus(request: MemoryRequest | None, node: Node, pool: SharePool, gp
     is_shared = all(kind_of(container.resource) in pool.kinds for container in request.containers)
     if is_shared and request.gpus is ANY_GPU:
         return gpus
-    indices = {gpu.index for gpu in node.status.gpus if suits(request, gpu, pool)}
+    allowed = node.status.gpus
+    if request.gpus is not ANY_GPU:
+        allowed = tuple(filter(request.gpus.allows, allowed))
+    models = {(gpu.memory_mib, id(gpu.grid)): gpu for gpu in allowed}
+    fitting = {model for model, gpu in models.items() if _is_large_enough(gpu, request, pool)}
+    indices = {gpu.index for gpu in allowed if (gpu.memory_mib, id(gpu.grid)) in fitting}
     return {index: gpu for index, gpu in gpus.items() if index in indices}
 
 
