@@ -1,7 +1,7 @@
 """What a PartitionPolicy's status says, and what is doubtful about a geometry table."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
@@ -13,7 +13,7 @@ from reslice.model.selector_index import SelectorIndex
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed, quoted
 from reslice.planning.gpus.rules import rules_for
-from reslice.planning.nodes.ownership import claimants
+from reslice.planning.nodes.ownership import claimants, indexed
 from reslice.planning.plan import Plan
 from reslice.planning.snapshot import Snapshot
 
@@ -48,10 +48,6 @@ class NodeCache(Generic[_T]):
             found[node.name] = known if known and known[0] is node else (node, self._find(node))
         self._found = found
         return [found[name][1] for name in sorted(found)]
-
-
-def indexed(policies: Iterable[Policy]) -> SelectorIndex[Policy]:
-    return SelectorIndex(policies, lambda policy: policy.spec.node_selector.requirements)
 
 
 class _Finding(NamedTuple):

@@ -12,10 +12,10 @@ from reslice.model.policies import Condition, MigMode, Policy, condition
 from reslice.model.shares import Rule, rule_for, shape_of
 from reslice.model.sharing import MAX_MEMORY_SHARES, SHARE_LIMIT, Sharing, SharingStatus
 from reslice.model.text import counted, listed
-from reslice.planner.policy_status import NodeCache, indexed
+from reslice.planner.policy_status import NodeCache
 from reslice.planning.nodes.health import faults_in_words
 from reslice.planning.nodes.observed import OTHER_PLUGIN
-from reslice.planning.nodes.ownership import claimants
+from reslice.planning.nodes.ownership import claimants, indexed
 from reslice.planning.plan import Plan
 from reslice.planning.sharing.policies import NodeSharing, Refusal, SharingIndex, over_limit
 from reslice.planning.snapshot import Snapshot
