@@ -44,7 +44,8 @@ def test_a_dry_run_reports_and_changes_nothing(stage):
         f"{node.name} GPU 1: turn MIG on",
     ]
     policy = f"{POLICIES}/default"
-    wait_until(lambda: stage.client.get(policy)["status"].get("wouldChange") == expected, "status")
+    wait_until(lambda: stage.client.get(policy).get("status"), "a status")
+    wait_until(lambda: stage.client.get(policy)["status"].get("wouldChange") == expected, "changes")
     node.await_passes(1)
     assert [key for key in stage.node(node.name).annotations if "/spec-" in key] == []
     assert (node.machine.changes(), plugin_sockets(node)) == ([], [])
