@@ -11,7 +11,7 @@ from reslice.planning.plan import plan
 from reslice.planning.retries import NO_RETRIES
 from reslice.planning.snapshot import Snapshot
 from tests.support.builders import placed
-from tests.support.gating import ask, wishing
+from tests.support.gating import ask, asking_memory
 
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
@@ -46,7 +46,7 @@ def test_a_pod_leaves_the_gpu_on_which_its_carve_fails():
 
 
 def test_a_last_share_is_assigned_only_once_the_agent_has_counted_a_new_pod():
-    gated = wishing("a", ask(memory_mib=1000))
+    gated = asking_memory("a", ask(memory_mib=1000))
     assert not any(it.releases for it in plans("sharer bound", [0, 3, 60], gated))
 
     early, late = plans("sharer counted", [0, 3], gated)

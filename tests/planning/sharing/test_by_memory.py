@@ -369,7 +369,9 @@ def test_no_time_makes_up_for_a_pod_that_the_agent_does_not_account_for(released
 def test_a_stream_of_plain_pods_keeps_no_gate_shut_while_there_is_room_for_both(is_bound):
     world = world_of(replicas=10)
     for number in range(5):
-        world.add(asking(f"plain-{number}", SHARED), wishing(f"a-{number}", ask(memory_mib=100)))
+        world.add(
+            asking(f"plain-{number}", SHARED), asking_memory(f"a-{number}", ask(memory_mib=100))
+        )
         if is_bound:
             world.bind(f"plain-{number}", "n1")
         world.write()
@@ -379,14 +381,14 @@ def test_a_stream_of_plain_pods_keeps_no_gate_shut_while_there_is_room_for_both(
 
 def test_a_pod_on_its_way_to_another_gpu_delays_no_last_share():
     world = world_of(shared_node(gpus=2))
-    world.add(wishing("first", ask(memory_mib=1000, cores=100)))
+    world.add(asking_memory("first", ask(memory_mib=1000, cores=100)))
     world.write()
     world.bind("first", "n1")
     for number in range(9):
         world.add(running(f"old-{number}", "n1", requests={SHARED: "1"}))
         world.share(f"team/old-{number}", "n1", Slice(1, WHOLE))
     world.now += 60
-    world.add(wishing("a", ask(memory_mib=1000)))
+    world.add(asking_memory("a", ask(memory_mib=1000)))
     world.write()
     assert (world.devices("first"), world.devices("a")) == ("n1 0:whole", "n1 1:whole")
 
