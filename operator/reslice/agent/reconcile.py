@@ -17,7 +17,7 @@ from reslice.agent.changing.jobs import JobQueue
 from reslice.agent.changing.pausing import Pausing
 from reslice.agent.cluster import Cluster, View
 from reslice.agent.hardware import DriverError, Hardware
-from reslice.agent.hardware.devices import Reading, Xid
+from reslice.agent.hardware.devices import Obstacle, Reading, Xid
 from reslice.agent.metering.meter import Meter
 from reslice.agent.runtime.delivery import Delivery
 from reslice.agent.runtime.gpu_operator import presence
@@ -94,7 +94,7 @@ class Agent:
 
         # What each GPU needs to match its spec.
         while self.hardware.failures:
-            queue.failed(*self.hardware.failures.pop(0), time.monotonic())
+            queue.failed(self.hardware.failures.pop(0), time.monotonic())
         queue.review(node.spec, readings, state.states, broken_gpus(state.faults))
         awaiting_clients = await self.pausing.follow(node, readings, queue)
 
@@ -231,15 +231,16 @@ class Agent:
     ) -> Status:
         gpus = gpus_of(state.readings)
         # A GPU has one error. Of these, the last counts.
-        errors = state.with_pending_switches(
-            {
-                **self.changes.errors(state),
-                **publication.gpu_errors,
-                **queue.errors,
-                **{gpu: reading.error for gpu, reading in state.readings.items() if reading.error},
-                **broken_gpus(state.faults),
-            }
-        )
+        errors = {
+            **self.changes.errors(state),
+            **publication.gpu_errors,
+            **queue.errors,
+            **{gpu: reading.error for gpu, reading in state.readings.items() if reading.error},
+            **broken_gpus(state.faults),
+        }
+        pending = queue.hindered_by(Obstacle.PENDING_SWITCH)
+        told = {gpu for gpu, failure in pending.items() if errors[gpu] == failure.message}
+        errors = state.with_pending_switches(errors, told)
         offers, failures = self.backend.offers, queue.failed_steps
         return Status(
             plan=node.spec.plan if queue.done else node.status.plan,

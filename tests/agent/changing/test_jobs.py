@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from reslice.agent.changing.jobs import JobQueue
-from reslice.agent.hardware.devices import Device, Reading
+from reslice.agent.hardware.devices import Device, JobFailure, Reading
 from reslice.model.annotations import (
     Management,
     Status,
@@ -152,7 +152,7 @@ def test_a_failing_job_is_reported_and_retried_ever_later(queue):
     review(queue, spec("7g.80gb@0"), "")
     for _ in range(2000):
         (job,) = queue.due(now)
-        queue.failed(job, "no room", now)
+        queue.failed(JobFailure(job, "no room"), now)
         review(queue, spec("7g.80gb@0"), "")
         assert (queue.done, queue.errors, queue.due(now)) == (True, {0: "no room"}, [])
         pauses.append(queue.next_retry - now)
@@ -166,6 +166,6 @@ def test_a_failing_job_is_reported_and_retried_ever_later(queue):
 )
 def test_a_failure_ends_with_its_target(queue, wanted, status):
     review(queue, spec("7g.80gb@0"), "")
-    queue.failed(queue.jobs[0], "no room", 0)
+    queue.failed(JobFailure(queue.jobs[0], "no room"), 0)
     review(queue, spec(wanted), status)
     assert (queue.errors, queue.next_retry, queue.due(0)) == ({}, None, queue.jobs)

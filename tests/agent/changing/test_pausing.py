@@ -4,10 +4,11 @@ import itertools
 
 from reslice.agent.changing.jobs import Failure
 from reslice.agent.changing.pausing import Pauses
+from reslice.agent.hardware.devices import Obstacle
 
 
 def failure(at):
-    return Failure(frozenset(), True, "held", 1, at, at)
+    return Failure(frozenset(), True, "held", Obstacle.OTHER_CLIENT, 1, at, at)
 
 
 def rests_between_pauses(pauses, seconds):

@@ -48,7 +48,7 @@ def perform(driver, destroy="", create="", cancels=False):
         await until_idle(driver)
 
     asyncio.run(work())
-    return driver.failures.pop()[1] if driver.failures else None
+    return driver.failures.pop().message if driver.failures else None
 
 
 def remove_symbols(pattern):

@@ -106,7 +106,7 @@ def test_nvml_is_not_reopened_under_a_call(boot):
         await driver.read()
         machine.trouble.heal()
         await until(lambda: not driver.working)
-        assert [failed.gpu for failed, _ in driver.failures] == [1]
+        assert [failure.job.gpu for failure in driver.failures] == [1]
 
     machine = boot(H100, H100)
     running(machine, scenario)
@@ -117,7 +117,7 @@ def test_a_placement_that_fails_does_not_stop_the_others_of_its_job(boot):
         machine.trouble.fail(CREATE, pynvml.NVML_ERROR_UNKNOWN, None, instance="2g.20gb@0")
         driver.start(job(0, create="2g.20gb@0,3g.40gb@4"))
         await until(lambda: driver.failures)
-        assert driver.failures[0][1] == "cannot create 2g.20gb@0: Unknown Error"
+        assert driver.failures[0].message == "cannot create 2g.20gb@0: Unknown Error"
         assert list(machine.instances(0)) == ["3g.40gb@4"]
 
     machine = boot(H100)

@@ -10,7 +10,7 @@ from reslice.agent.backend import Backend, NotWithdrawnError
 from reslice.agent.changing.jobs import RETRY, JobQueue
 from reslice.agent.cluster import Cluster, View
 from reslice.agent.hardware import Hardware
-from reslice.agent.hardware.devices import Job
+from reslice.agent.hardware.devices import Job, JobFailure
 from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import Offers
 from reslice.kube.timing import Retry
@@ -69,8 +69,9 @@ class Changes:
         try:
             withdrawn = await self._withdraw(view, state, _doomed(jobs))
         except NotWithdrawnError as error:
+            message = f"cannot withdraw its idle devices: {error}"
             for job in jobs:
-                queue.failed(job, f"cannot withdraw its idle devices: {error}", time.monotonic())
+                queue.failed(JobFailure(job, message), time.monotonic())
             return False
         if withdrawn:
             for job in jobs:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from reslice.agent.hardware.devices import HELD_BY_CLIENT, Job, Reading
+from reslice.agent.hardware.devices import Job, JobFailure, Obstacle, Reading
 from reslice.model.annotations import MAX_FAILURES, Spec, State, Status, Step, StepFailure
 from reslice.model.backoff import Backoff
 from reslice.model.layouts import WHOLE, Instance, Layout, Slice
@@ -20,6 +20,7 @@ class Failure:
     target: Layout
     switch: bool | None
     message: str
+    obstacles: Obstacle
     count: int
     at: float
     retry_at: float
@@ -137,8 +138,10 @@ class JobQueue:
     @property
     def blocked(self) -> dict[int, Failure]:
         """The switches whose last attempt found another client on the GPU."""
-        failures = self._failures.items()
-        return {g: f for g, f in failures if f.switch is not None and HELD_BY_CLIENT in f.message}
+        return self.hindered_by(Obstacle.OTHER_CLIENT)
+
+    def hindered_by(self, obstacle: Obstacle) -> dict[int, Failure]:
+        return {gpu: it for gpu, it in self._failures.items() if obstacle in it.obstacles}
 
     def retry_soon(self, gpus: Iterable[int], now: float) -> None:
         """Starts their back-off anew, since the cause is about to end."""
@@ -165,10 +168,13 @@ class JobQueue:
         adding = [job for job in due if not job.destroy]
         return adding or [job for job in due if job.gpu not in self._failures] or due[:1]
 
-    def failed(self, job: Job, message: str, now: float) -> None:
+    def failed(self, failure: JobFailure, now: float) -> None:
+        job, message, obstacles = failure
         count = self._failures[job.gpu].count + 1 if job.gpu in self._failures else 1
         retry_at = now + RETRY.delay(count)
-        self._failures[job.gpu] = Failure(job.target, job.switch, message, count, now, retry_at)
+        self._failures[job.gpu] = Failure(
+            job.target, job.switch, message, obstacles, count, now, retry_at
+        )
         self._newly_failed.add(job.gpu)
 
     def _count_failed_steps(self) -> None:

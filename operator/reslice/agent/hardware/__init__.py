@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from reslice.agent.hardware.devices import Job, Reading, Xid
+from reslice.agent.hardware.devices import Job, JobFailure, Reading, Xid
 
 
 class DriverError(Exception):
@@ -17,8 +17,8 @@ class Hardware(Protocol):
     """No method blocks, or waits long for a GPU that hangs."""
 
     xids: list[Xid]
-    failures: list[tuple[Job, str]]
-    """Jobs that fell short, and why. Like `xids`, it grows until its reader empties it."""
+    failures: list[JobFailure]
+    """Like `xids`, it grows until its reader empties it."""
     hidden: frozenset[int]
     """The GPUs that are not for Kubernetes. They have no reading, and keep their indices."""
 

@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from enum import IntEnum
+from enum import Flag, IntEnum, auto
 from typing import NamedTuple
 
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Layout, Slice
 
 STILL_PENDING = "the switch is pending until the GPU is reset or the node rebooted"
-HELD_BY_CLIENT = "a monitoring client such as DCGM may hold the GPU"
-CANCELLING = "cancel the pending switch of its MIG mode"
 HOST_PID_NAMESPACE = "pid:[4026531836]"
 """The kernel gives the first namespace this number on every machine."""
 MPS_NAME = b"nvidia-cuda-mps"
@@ -118,6 +116,22 @@ class Job(NamedTuple):
         if WHOLE in self.destroy - self.target:
             return True
         return False if WHOLE in self.create else None
+
+
+class Obstacle(Flag):
+    """What a failure's message names as being in the way of a MIG mode."""
+
+    NONE = 0
+    PENDING_SWITCH = auto()
+    OTHER_CLIENT = auto()
+
+
+class JobFailure(NamedTuple):
+    """Why a job fell short. The next reading shows how far it got."""
+
+    job: Job
+    message: str
+    obstacles: Obstacle = Obstacle.NONE
 
 
 class Xid(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from reslice.agent.hardware.devices import CANCELLING, STILL_PENDING, Device, Reading
+from reslice.agent.hardware.devices import Device, Reading
 from reslice.agent.state.health import faulty_places
 from reslice.agent.state.shapes import Former, shape_now, wanted_shapes
 from reslice.agent.state.usage import Usage
@@ -108,15 +108,17 @@ class NodeState:
             for gpu, reading in self.readings.items()
         }
 
-    def with_pending_switches(self, errors: Mapping[int, str]) -> dict[int, str]:
-        """A GPU has one error, and no other may hide this one."""
-        told = dict(errors)
+    def with_pending_switches(
+        self, errors: Mapping[int, str], told: Collection[int]
+    ) -> dict[int, str]:
+        """A GPU has one error, and no other may hide this one. That of `told` names it already."""
+        errors = dict(errors)
         for gpu in (gpu for gpu, reading in self.readings.items() if reading.switch_pending):
-            if gpu not in told:
-                told[gpu] = f"{_PENDING} until the GPU is reset or the node rebooted"
-            elif not any(phrase in told[gpu] for phrase in (STILL_PENDING, CANCELLING)):
-                told[gpu] += f"; {_PENDING}"
-        return told
+            if gpu not in errors:
+                errors[gpu] = f"{_PENDING} until the GPU is reset or the node rebooted"
+            elif gpu not in told:
+                errors[gpu] += f"; {_PENDING}"
+        return errors
 
     @property
     def faulty(self) -> set[Slice]:

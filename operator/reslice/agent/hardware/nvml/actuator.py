@@ -6,7 +6,7 @@ from functools import partial
 
 import pynvml
 
-from reslice.agent.hardware.devices import CANCELLING, Job
+from reslice.agent.hardware.devices import Job, JobFailure, Obstacle
 from reslice.agent.hardware.nvml.card import Card, RefusedError
 from reslice.model.layouts import WHOLE, Instance, in_order
 
@@ -20,8 +20,7 @@ class Actuator:
         self._on_step = on_step
         self._step = ""
 
-    def run(self) -> str | None:
-        """Returns why the job fell short, if it did. The next reading shows how far it got."""
+    def run(self) -> JobFailure | None:
         job = self._job
         try:
             self._begin("open it")
@@ -43,27 +42,34 @@ class Actuator:
             uncancelled = self._cancel(card) if job.cancels else None
             card = Card(job.gpu) if job.cancels else card  # A reset would end its handles.
         except (pynvml.NVMLError, RefusedError) as error:
-            return f"cannot {self._step}: {error}"
+            return self._failure(error)
         # One placement that keeps failing must not keep the others' pods waiting.
-        causes = [self._create(card, instance) for instance in in_order(job.create)]
-        return next(filter(None, causes), uncancelled)
+        failures = [self._create(card, instance) for instance in in_order(job.create)]
+        return next(filter(None, failures), uncancelled)
 
-    def _cancel(self, card: Card) -> str | None:
-        done = "cancelled the pending switch"
-        return self._attempt(CANCELLING, card.cancel_switch, "SwitchCancelled", done)
+    def _cancel(self, card: Card) -> JobFailure | None:
+        step, done = "cancel the pending switch of its MIG mode", "cancelled the pending switch"
+        failure = self._attempt(step, card.cancel_switch, "SwitchCancelled", done)
+        return failure and failure._replace(obstacles=Obstacle.PENDING_SWITCH)
 
-    def _create(self, card: Card, instance: Instance) -> str | None:
+    def _create(self, card: Card, instance: Instance) -> JobFailure | None:
         create = partial(card.create, instance)
         return self._attempt(f"create {instance}", create, "Created", f"created {instance}")
 
-    def _attempt(self, step: str, change: Callable[[], None], reason: str, done: str) -> str | None:
+    def _attempt(
+        self, step: str, change: Callable[[], None], reason: str, done: str
+    ) -> JobFailure | None:
         self._begin(step)
         try:
             change()
         except (pynvml.NVMLError, RefusedError) as error:
-            return f"cannot {step}: {error}"
+            return self._failure(error)
         self._tell(reason, done)
         return None
+
+    def _failure(self, error: Exception) -> JobFailure:
+        obstacles = error.obstacles if isinstance(error, RefusedError) else Obstacle.NONE
+        return JobFailure(self._job, f"cannot {self._step}: {error}", obstacles)
 
     def _tell(self, reason: str, done: str) -> None:
         gpu = self._job.gpu

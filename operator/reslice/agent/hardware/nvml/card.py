@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import pynvml
 
 from reslice.agent.hardware.devices import (
-    HELD_BY_CLIENT,
     STILL_PENDING,
     Device,
     DeviceAddress,
+    Obstacle,
     ProcessMemory,
     Reading,
 )
@@ -44,8 +44,15 @@ _SAMPLE_SECONDS = 5
 """How old a sample of a process's utilisation may be. NVML takes at least one a second."""
 
 
+_HELD_BY_CLIENT = "a monitoring client such as DCGM may hold the GPU"
+
+
 class RefusedError(Exception):
     """A change that was not attempted, or an answer that is bad although NVML raised no error."""
+
+    def __init__(self, message: str, obstacles: Obstacle = Obstacle.NONE) -> None:
+        super().__init__(message)
+        self.obstacles = obstacles
 
 
 class _GpuInstance(NamedTuple):
@@ -148,14 +155,16 @@ class Card:
         except pynvml.NVMLError as error:
             if error.value != pynvml.NVML_ERROR_IN_USE:
                 raise
-            raise RefusedError(f"{error}; {HELD_BY_CLIENT}") from error
+            raise RefusedError(f"{error}; {_HELD_BY_CLIENT}", Obstacle.OTHER_CLIENT) from error
         if current != enabled:
-            cause = _cause(status)
+            cause, obstacles = _cause(status), Obstacle.NONE
             if pending == enabled:
                 cause += f"; {STILL_PENDING}"
+                obstacles |= Obstacle.PENDING_SWITCH
             if status == pynvml.NVML_ERROR_IN_USE:
-                cause += f"; {HELD_BY_CLIENT}"
-            raise RefusedError(cause)
+                cause += f"; {_HELD_BY_CLIENT}"
+                obstacles |= Obstacle.OTHER_CLIENT
+            raise RefusedError(cause, obstacles)
 
     def cancel_switch(self) -> None:
         if self._switch_pending:

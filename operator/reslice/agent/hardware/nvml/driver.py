@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from reslice.agent.background import BackgroundCall, in_thread
 from reslice.agent.hardware import DriverError, LibraryReplacedError
-from reslice.agent.hardware.devices import Job, Reading, Xid
+from reslice.agent.hardware.devices import Job, JobFailure, Reading, Xid
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.links import Paths, link_scores
 from reslice.agent.hardware.nvml.worker import HUNG_SECONDS, GpuWorker
@@ -46,7 +46,7 @@ class Driver:
     ) -> None:
         """`load` is called before each nvmlInit, off the event loop. It may raise OSError."""
         self.xids: list[Xid] = []
-        self.failures: list[tuple[Job, str]] = []
+        self.failures: list[JobFailure] = []
         self.hidden: frozenset[int] = frozenset()
         self._selection = selection
         self._unmatched: list[str] = []
@@ -128,7 +128,7 @@ class Driver:
             await self._counting.wait(FIRST_PATIENCE_SECONDS)
 
     def start(self, job: Job) -> None:
-        self._workers[job.gpu].start(job, lambda cause: self.failures.append((job, cause)))
+        self._workers[job.gpu].start(job, self.failures.append)
 
     def collect(self) -> Iterator[Metric]:
         """For Prometheus."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pynvml
 
 from reslice.agent.background import BackgroundCall, in_thread
-from reslice.agent.hardware.devices import Job, Reading, Xid
+from reslice.agent.hardware.devices import Job, JobFailure, Reading, Xid
 from reslice.agent.hardware.nvml.actuator import Actuator
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.card import Card, RefusedError
@@ -105,7 +105,7 @@ class GpuWorker:
         if self.watch.is_open and self._polling not in self.tasks:
             self._polling = asyncio.create_task(drain())
 
-    def start(self, job: Job, failed: Callable[[str], None]) -> None:
+    def start(self, job: Job, failed: Callable[[JobFailure], None]) -> None:
         sets_mode = job.switch is not None or job.cancels
 
         async def work() -> bool:
@@ -113,11 +113,11 @@ class GpuWorker:
                 if sets_mode:
                     # An open event set may block the reset that the switch needs.
                     self._report(await in_thread(self.watch.close))
-                cause = await in_thread(Actuator(job, self._begin).run)
+                failure = await in_thread(Actuator(job, self._begin).run)
                 self._step = "read it"
-            self.suspects_nvml |= bool(cause) or sets_mode
-            if cause:
-                failed(cause)
+            self.suspects_nvml |= bool(failure) or sets_mode
+            if failure:
+                failed(failure)
             return True
 
         self._job, self._working = job, BackgroundCall(work, self._wake)
