@@ -11,7 +11,7 @@ from reslice.model.layouts import Instance, Slice
 from reslice.model.reservations import Phase, Reservation
 from reslice.model.traces import Job
 from reslice.planning.replay.fleet import fleet_of
-from reslice.planning.replay.machines import Machine, ReplayError
+from reslice.planning.replay.machines import Machine, ReplayError, Tracker
 from reslice.planning.replay.timeline import replay
 from reslice.planning.retries import NO_RETRIES
 
@@ -152,7 +152,7 @@ def test_the_kubelet_picks_what_the_real_agent_would_advise(seed):
     layout = decode_layout(",".join(f"1g.10gb@{start}" for start in range(7)))
     places = [Slice(gpu, instance) for gpu in range(3) for instance in sorted(layout)]
     reserved = Reservation("trace/x", "x", tuple(rng.sample(places, 3)), 1000)
-    machine, used = Machine(0, [layout] * 3), {}
+    machine, used = Machine(0, [layout] * 3, Tracker()), {}
     machine.comply(Spec(reservations=(reserved,)), fleet_of(1, 3, "H100-80GB").grid)
 
     for step in range(60):

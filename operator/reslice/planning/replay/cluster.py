@@ -2,13 +2,13 @@
 
 import heapq
 from bisect import insort
-from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from reslice.model.layouts import Layout, Slice
 from reslice.model.traces import Job
-from reslice.planning.replay.machines import Machine
+from reslice.planning.replay.machines import Machine, Tracker
 
 
 class Start(NamedTuple):
@@ -28,7 +28,8 @@ def _age(job: Job) -> tuple[float, str]:
 
 class Cluster:
     def __init__(self, nodes: int, layouts: Sequence[Layout], has_gates: bool = False) -> None:
-        self.machines = [Machine(index, layouts) for index in range(nodes)]
+        self.tracker = Tracker()
+        self.machines = [Machine(index, layouts, self.tracker) for index in range(nodes)]
         self.waiting: dict[str, Job] = {}
         self.gated: set[str] = set()
         """Waiting pods that the scheduler does not see."""
@@ -41,6 +42,10 @@ class Cluster:
     @property
     def next_ending(self) -> float | None:
         return self._endings[0][0] if self._endings else None
+
+    @property
+    def promising(self) -> list[Machine]:
+        return [self.machines[index] for index in sorted(self.tracker.promising)]
 
     def submit(self, job: Job) -> None:
         self.waiting[job.name] = job
@@ -63,7 +68,7 @@ class Cluster:
         """Bind nominated pods to their nodes, and then whatever else fits, oldest first."""
         started = []
         # A nomination keeps room for its pod, also while that is still gated.
-        kept: Counter[tuple[int, str]] = Counter()
+        kept: dict[tuple[int, str], int] = defaultdict(int)
         for job, machine in self._nominations():
             if job.name in self.gated:
                 kept[machine.index, job.profile] += job.slices
@@ -73,24 +78,26 @@ class Cluster:
         while queues:
             queue = min(queues, key=lambda queue: _age(queue[0]))
             job = queue[0]
-            fitting = [
-                machine
-                for machine in self.machines
-                if machine.room(job.profile) - kept.get((machine.index, job.profile), 0)
-                >= job.slices
-            ]
-            if fitting:
-                # The default scoring spreads by CPU and memory, and takes no account of GPUs.
-                started.append(self._bind(job, min(fitting, key=lambda m: len(m.pods)), now))
-            if not (fitting and queue):
+            if machine := self._best_machine(job, kept):
+                started.append(self._bind(job, machine, now))
+            if not (machine and queue):
                 queues = [other for other in queues if other is not queue]
         return started
+
+    def _best_machine(self, job: Job, kept: Mapping[tuple[int, str], int]) -> Machine | None:
+        """The default scoring spreads by CPU and memory, and takes no account of GPUs."""
+        machines, profile = self.machines, job.profile
+        by_load = [(len(machines[at].pods), at) for at in self.tracker.with_room[profile]]
+        for _, at in sorted(by_load):
+            if machines[at].room(profile) - kept.get((at, profile), 0) >= job.slices:
+                return machines[at]
+        return None
 
     def _nominations(self) -> list[tuple[Job, Machine]]:
         """The planner never nominates a pod for space that is only held."""
         nominated = [
             (self.waiting[reservation.uid], machine)
-            for machine in self.machines
+            for machine in self.promising
             for reservation in machine.spec.reservations
             if not reservation.is_hold and reservation.uid in self.waiting
         ]

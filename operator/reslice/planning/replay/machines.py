@@ -14,14 +14,24 @@ class ReplayError(Exception):
     """The planner did what no cluster could follow: a fault in reslice, not in the input."""
 
 
+class Tracker:
+    """Sets of machines by index, which they keep up to date, so that no step has to scan them."""
+
+    def __init__(self) -> None:
+        self.with_room: defaultdict[str, set[int]] = defaultdict(set)
+        """By profile."""
+        self.promising: set[int] = set()
+        """Those whose spec has more than layouts."""
+        self.changed: set[int] = set()
+        """Since the planner last looked."""
+
+
 class Machine:
-    def __init__(self, index: int, layouts: Sequence[Layout]) -> None:
-        self.index = index
+    def __init__(self, index: int, layouts: Sequence[Layout], tracker: Tracker) -> None:
+        self.index, self._tracker = index, tracker
         self.spec = Spec()
         self.pods: list[str] = []
         """The names of those that run here, in the order of their starts."""
-        self.revision = 0
-        """Rises with every change."""
         # A GPU's entry is replaced, never edited: earlier snapshots share it.
         self.states: dict[int, dict[Instance, State]] = {gpu: {} for gpu in range(len(layouts))}
         self.holders: dict[int, dict[Instance, str]] = {gpu: {} for gpu in range(len(layouts))}
@@ -30,6 +40,7 @@ class Machine:
         self._idle: defaultdict[str, set[Slice]] = defaultdict(set)
         for gpu, layout in enumerate(layouts):
             self._carve(gpu, layout)
+        self._note(self._idle)
 
     def room(self, profile: str) -> int:
         """The scheduler's arithmetic: allocatable, less the requests of all bound pods.
@@ -51,17 +62,17 @@ class Machine:
             self.holders[gpu] = {**self.holders[gpu], instance: f"{NAMESPACE}/{name}"}
         self._idle[profile].difference_update(chosen)
         self.pods.append(name)
-        self.revision += 1
+        self._note([profile])
         return chosen
 
-    def release(self, name: str, slices: Iterable[Slice]) -> None:
+    def release(self, name: str, slices: Sequence[Slice]) -> None:
         for piece in slices:
             gpu, instance = piece
             self.states[gpu] = {**self.states[gpu], instance: State.FREE}
             self.holders[gpu] = {i: key for i, key in self.holders[gpu].items() if i != instance}
             self._idle[instance.profile].add(piece)
         self.pods.remove(name)
-        self.revision += 1
+        self._note([piece.instance.profile for piece in slices])
 
     def comply(self, spec: Spec, grid: Grid) -> None:
         for gpu, layout in spec.layouts.items():
@@ -79,7 +90,16 @@ class Machine:
             for instance in instances
             if instance in self.states[gpu]
         )
-        self.revision += 1
+        self._note(self._idle)
+
+    def _note(self, profiles: Iterable[str]) -> None:
+        tracker = self._tracker
+        tracker.changed.add(self.index)
+        is_promising = self.spec.reservations or self.spec.drains or self.spec.cooldowns
+        (tracker.promising.add if is_promising else tracker.promising.discard)(self.index)
+        for profile in profiles:
+            with_room = tracker.with_room[profile]
+            (with_room.add if self.room(profile) > 0 else with_room.discard)(self.index)
 
     def _carve(self, gpu: int, layout: Layout) -> None:
         before = self.states[gpu]

@@ -4,7 +4,7 @@ An object is rebuilt only when it has changed, because `plan()` skips those that
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -45,17 +45,16 @@ class Objects:
         self._released_agent = mode.released_agent
         self._policies = (Policy("default", 0, PolicySpec(ordered=mode.ordered)),)
         self._nodes = [_blank_node(machine.index, fleet) for machine in cluster.machines]
-        self._revisions = [-1] * fleet.nodes
         self._waiting: dict[str, Pod] = {}
         self._bound: dict[str, tuple[Pod, ...]] = {}
         self.machines = {n.name: m for n, m in zip(self._nodes, cluster.machines, strict=True)}
 
     def snapshot(self, now: float, retries: RetryState) -> Snapshot:
-        for at, machine in enumerate(self._cluster.machines):
-            if self._revisions[at] != machine.revision:
-                self._revisions[at] = machine.revision
-                self._nodes[at] = _reported(self._nodes[at], machine, self._released_agent)
-                self._note_pods(self._nodes[at].name, machine)
+        changed = self._cluster.tracker.changed
+        while changed:
+            machine = self._cluster.machines[at := changed.pop()]
+            self._nodes[at] = _reported(self._nodes[at], machine, self._released_agent)
+            self._note_pods(self._nodes[at].name, machine)
         gated = self._cluster.gated
         self._waiting = {
             name: known
@@ -74,10 +73,11 @@ class Objects:
                 known.get(name) or self._running_pod(running[name]) for name in machine.pods
             )
 
-    def _pod(self, job: Job, **fields: Any) -> Pod:
+    def _pod(self, job: Job, **changes: Any) -> Pod:
         template, duration = _template(job.profile, job.slices), self._stated(job)
         name, created = job.name, job.arrival_s
-        return replace(template, name=name, uid=name, created=created, duration=duration, **fields)
+        own: dict[str, Any] = {"name": name, "uid": name, "created": created, "duration": duration}
+        return Pod(**template | own | changes)
 
     def _waiting_pod(self, job: Job) -> Pod:
         """The scheduler acts before the planner, so it has passed over every pod that it sees."""
@@ -137,8 +137,10 @@ def _reported(node: Node, machine: Machine, released_agent: bool) -> Node:
 
 
 @cache
-def _template(profile: str, count: int) -> Pod:
+def _template(profile: str, count: int) -> dict[str, Any]:
+    """Returns the arguments of such a pod. `replace` would take three times as long."""
     created = "1970-01-01T00:00:00Z"
     metadata = {"namespace": NAMESPACE, "name": "", "uid": "", "creationTimestamp": created}
     container = {"resources": {"limits": {resource_of(profile): str(count)}}}
-    return parse_pod({"metadata": metadata, "spec": {"containers": [container]}})
+    pod = parse_pod({"metadata": metadata, "spec": {"containers": [container]}})
+    return {it.name: getattr(pod, it.name) for it in fields(pod) if it.init}

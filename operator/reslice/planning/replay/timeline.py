@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from reslice.model.annotations import Spec
@@ -57,10 +58,8 @@ class _Planner:
                 raise ReplayError(f"the plans do not come to rest at {now} s")
 
     def _write(self, now: float) -> bool:
-        specs = (machine.spec for machine in self._cluster.machines)
-        if not self._cluster.waiting and not any(s.reservations or s.drains for s in specs):
-            # With no keepReady, a plan only serves waiting pods and takes back what it promised.
-            self._retries, self.review_at = NO_RETRIES, None
+        if not self._cluster.waiting:
+            self._end_promises()
             return False
         decided = self._decide(self._objects.snapshot(now, self._retries))
         self._retries, self.review_at = decided.retries, decided.review_at
@@ -75,6 +74,13 @@ class _Planner:
                 changed |= _is_news(spec, machine.spec)
                 machine.comply(spec, self._grid)
         return changed
+
+    def _end_promises(self) -> None:
+        """With no keepReady and no waiting pod, that is all that a plan would do."""
+        self._retries, self.review_at = NO_RETRIES, None
+        for machine in self._cluster.promising:
+            bare = replace(machine.spec, reservations=(), drains={}, cooldowns=())
+            machine.comply(bare, self._grid)
 
 
 def _is_news(spec: Spec, before: Spec) -> bool:

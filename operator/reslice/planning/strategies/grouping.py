@@ -3,7 +3,8 @@
 A freed slice is not handed on there, so carving is cheap, and reusing an idle one only breaks ties.
 """
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable
 from functools import lru_cache, reduce
 from operator import or_
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from reslice.planning.gpus.gpuinfo import CREATED, DESTROYED, SWITCHED, GpuInfo
 from reslice.planning.gpus.rules import Rules
 from reslice.planning.nodes.choices import Choice
 from reslice.planning.nodes.nodeinfo import NodeInfo
-from reslice.planning.strategies.forecasts import TYPICAL_SECONDS, Forecast
+from reslice.planning.strategies.forecasts import TYPICAL_SECONDS, Forecast, Stay
 
 # Penalties. Their ratios were tuned on synthetic traces, and matter little within a factor of two.
 STRANDED_COMPUTE = 10
@@ -49,38 +50,45 @@ class _Way(NamedTuple):
 
 def best_spot(pod: Pod, nodes: Iterable[NodeInfo], forecast: Forecast) -> Spot | None:
     """For a pod with one slice. It strands compute only where every place would."""
-    rated = (way for node in nodes for way in _rated(pod, node, forecast))
-    if (best := min(rated, key=lambda entry: entry[:2], default=None)) is None:
-        return None
-    strands_compute, _, node, gpu, way = best
-    return Spot(Choice(node, way.cost, (Slice(gpu, way.instance),)), strands_compute)
-
-
-def _rated(
-    pod: Pod, node: NodeInfo, forecast: Forecast
-) -> Iterator[tuple[bool, float, NodeInfo, int, _Way]]:
     (profile,), own = pod.slices, pod.duration or TYPICAL_SECONDS
-    for gpu, info in node.gpus_for(pod.memory_request).items():
-        if not (ways := _ways(info, profile)):
-            continue
-        stays = forecast.stays(node, gpu)
-        beyond = own - max((stay.seconds for stay in stays.values()), default=0)
-        common = GPU_DELAYED * beyond if beyond > 0 else ENDS_EARLY * min(-beyond, EARLIEST_SECONDS)
-        common += 0 if pod.duration else NEIGHBOUR * len(stays)
-        for way in ways:
-            penalty = common + way.penalty
-            if way.half is not None:
-                last = max((stays[instance].seconds for instance in way.half), default=0)
-                penalty += HALF_DELAYED * max(own - last, 0)
-            yield way.strands_compute, penalty, node, gpu, way
+    per_neighbour = 0 if pod.duration else NEIGHBOUR
+    least, best, seen_empty = (True, math.inf), None, set()
+    for node in nodes:
+        for index, gpu in node.gpus_for(pod.memory_request).items():
+            if gpu in seen_empty or not (ways := _ways(gpu, profile)):
+                continue
+            if not gpu.taken:
+                seen_empty.add(gpu)
+            # Times only add to the penalty, and are dear to work out.
+            neighbours = per_neighbour * len(gpu.taken)
+            strands, floor = _least_penalty(gpu, profile)
+            if (strands, floor + neighbours) > least:
+                continue
+            stays = forecast.stays(node, index)
+            common = _delay(own, stays.values()) + neighbours
+            for way in ways:
+                penalty = common + way.penalty
+                if way.half is not None:
+                    last = max([stays[instance].seconds for instance in way.half], default=0)
+                    penalty += HALF_DELAYED * max(own - last, 0)
+                if (way.strands_compute, penalty) < least:
+                    least = way.strands_compute, penalty
+                    best = Choice(node, way.cost, (Slice(index, way.instance),))
+    return best and Spot(best, least[0])
+
+
+def _delay(seconds: float, stays: Iterable[Stay]) -> float:
+    """Returns the penalty for ending at another time than the last pod of the GPU."""
+    beyond = seconds - max([stay.seconds for stay in stays], default=0)
+    return GPU_DELAYED * beyond if beyond > 0 else ENDS_EARLY * min(-beyond, EARLIEST_SECONDS)
 
 
 @lru_cache(maxsize=1 << 14)
-def _ways(info: GpuInfo, profile: str) -> list[_Way]:
+def _ways(gpu: GpuInfo, profile: str) -> list[_Way]:
     """Those that need no change of mode, and where nothing has been failing."""
-    rules, before, ways = info.rules, info.occupied | info.held, []
+    rules, before, ways = gpu.rules, gpu.occupied | gpu.held, []
     lower = (1 << rules.grid.width // 2) - 1
-    for cost, instance in info.options[profile]:
+    for cost, instance in gpu.options[profile]:
         if cost >= SWITCHED:
             continue
         mask = rules.masks[instance]
@@ -92,9 +100,14 @@ def _ways(info: GpuInfo, profile: str) -> list[_Way]:
             + LOST_PLACEMENT * (rules.placements_left(before) - rules.placements_left(after))
             + CHANGED_INSTANCE * (cost // DESTROYED + (cost >= CREATED))
         )
-        beside = frozenset(other for other in info.taken if rules.masks[other] & half)
+        beside = frozenset(other for other in gpu.taken if rules.masks[other] & half)
         ways.append(_Way(penalty, compute > 0, cost, instance, beside if half & ~mask else None))
     return ways
+
+
+@lru_cache(maxsize=1 << 14)
+def _least_penalty(gpu: GpuInfo, profile: str) -> tuple[bool, float]:
+    return min((way.strands_compute, way.penalty) for way in _ways(gpu, profile))
 
 
 def _usable(rules: Rules, occupied: int) -> int:
