@@ -78,9 +78,9 @@ class Cluster:
         while queues:
             queue = min(queues, key=lambda queue: _age(queue[0]))
             job = queue[0]
-            if machine := self._best_machine(job, kept):
-                started.append(self._bind(job, machine, now))
-            if not (machine and queue):
+            if chosen := self._best_machine(job, kept):
+                started.append(self._bind(job, chosen, now))
+            if not (chosen and queue):
                 queues = [other for other in queues if other is not queue]
         return started
 
