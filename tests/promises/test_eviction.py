@@ -97,7 +97,7 @@ def test_a_refusal_midway_is_tried_again_at_a_slow_pace():
 def test_a_pod_that_has_taken_the_name_of_a_victim_is_not_evicted():
     with installed([""]) as world:
         (victim,), _ = fragmented(world, 1)
-        world.until(lambda: '"offered":false' in world.node.annotation("status-devices"))
+        world.until(lambda: not world.node.offered(SMALL))
         world.run(1)  # The planner has seen the drain, and evicts in another second.
         world.api.lag["planner"] = 10
         world.delete(victim, force=True)
