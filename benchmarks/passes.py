@@ -1,8 +1,8 @@
 """The CPU that a running planner spends on one new pod, and on an idle pass, by shape of cluster.
 
 The real planner runs on the tests' API server, in this process, so that server's CPU counts too.
-No scheduler or agent runs, and the time of day stands still: every waiting pod goes on waiting,
-with its reservation if it has got one.
+Every pod that can be placed has been bound beforehand, and the time of day stands still. With
+--burst none has: each of those pods keeps its reservation, as in the seconds after a burst.
 
 A new pod is a copy of a waiting one. It is timed from its creation until its Event is posted, or
 until the planner has found that it needs none. The table gives the median pod and the dearest.
@@ -19,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatch
 from unittest import mock
 
+from benchmarks.settling import settle
 from benchmarks.shapes import NOW, SHAPES
 from reslice.kube.api import PODS
 from reslice.kube.timing import Liveness
@@ -74,7 +75,8 @@ def as_stored(objects):
 
 
 class Bench:
-    def __init__(self, kinds):
+    def __init__(self, kinds, models):
+        self._models = models
         self.server = apiserver.ApiServer()
         self.server.objects |= kinds
         self.server.meddle = self._note_request
@@ -100,13 +102,11 @@ class Bench:
         self.time(PodNotices, "of", "reasons", self._note_notice)
         self.time(Reporter, "report_others", "passes", lambda *_: self._pass_ended.set())
         self.time(Reporter, "report_pods", "handover", self._note_decision)
-        waiting = [p for p in self.server.objects["pods"].values() if "nodeName" not in p["spec"]]
-        models = copy.deepcopy(waiting[1 : 1 + NEW_PODS])
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(self.planner.run())
             await self._pass_ended.wait()
             samples = []
-            for number, model in enumerate(models):
+            for number, model in enumerate(self._models):
                 await self._settle()
                 samples.append(await self._new_pod(model, f"new-{number}"))
             await self._settle()
@@ -166,14 +166,19 @@ class Bench:
         self._decision = decision
 
 
-def measure(shape, nodes, seed):
+def measure(shape, nodes, seed, is_burst):
     kinds = as_stored(SHAPES[shape](nodes, seed))
+    waiting = [pod for pod in kinds["pods"].values() if "nodeName" not in pod["spec"]]
+    models = copy.deepcopy(waiting[1 : 1 + NEW_PODS])
+    if not is_burst:
+        settle(kinds)
+    gc.collect()
     gc.freeze()  # A real planner's collector would not see the server's objects.
     with (
         mock.patch.object(time, "time", NOW.timestamp),
         mock.patch.object(apiserver, "ONE_WAY_SECONDS", 0),
     ):
-        return asyncio.run(Bench(kinds).run())
+        return asyncio.run(Bench(kinds, models).run())
 
 
 def main():
@@ -181,6 +186,7 @@ def main():
     parser.add_argument("shapes", nargs="*", default=["*"], help="names, or patterns: 'absurd*'")
     parser.add_argument("--nodes", type=int, default=5000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--burst", action="store_true", help="bind no pod beforehand")
     options = parser.parse_args()
     if unknown := [p for p in options.shapes if not any(fnmatch(name, p) for name in SHAPES)]:
         parser.error(f"no such shape: {', '.join(unknown)}")
@@ -190,7 +196,9 @@ def main():
     misses = 0
     for shape in (name for name in SHAPES if any(fnmatch(name, p) for p in options.shapes)):
         with ProcessPoolExecutor(1) as pool:
-            samples, idle, scan = pool.submit(measure, shape, options.nodes, options.seed).result()
+            samples, idle, scan = pool.submit(
+                measure, shape, options.nodes, options.seed, options.burst
+            ).result()
         total, plan, reasons = samples[len(samples) // 2]
         figures = total, plan, reasons, total - plan - reasons, samples[-1][0], idle, scan
         misses += (missed := total > MOST_SECONDS)

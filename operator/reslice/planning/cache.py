@@ -1,14 +1,17 @@
 """What one plan passes to the next to save time. It never changes a plan's result."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.planning.demand import Entry
-from reslice.planning.demand.pods import NONE_PENDING, PendingPods, entries_of, pending_pods
+from reslice.planning.demand.pods import NONE_PENDING, PendingPods, entry_of
+from reslice.planning.demand.queue import Queue
 from reslice.planning.filters import Filters
+from reslice.planning.filters.changes import changed_keys, changes
 from reslice.planning.gpus.reports import Rulebook
 from reslice.planning.index import Groupings
 from reslice.planning.nodes.gpus import NodeInputs
@@ -22,7 +25,6 @@ from reslice.planning.snapshot import Snapshot
 
 class _Seen(NamedTuple):
     node: Node
-    pods: tuple[Pod, ...]
     observed: Observed | None
     """None if no policy of either kind selects the node."""
 
@@ -39,15 +41,25 @@ class PlanCache:
         self._policy_index = indexed(())
         self._rulebook = Rulebook(None)
         self._seen: dict[str, _Seen] = {}
+        self._expiring: dict[str, float] = {}
+        """By name, the nodes that the passing of time alone will change."""
+        self._api_nodes: Sequence[Node] = ()
+        self._bound: Mapping[str, tuple[Pod, ...]] = {}
+        self._now = -math.inf
         self._infos: list[NodeInfo] = []
+        self._candidates: list[Node] = []
+        self._spare: list[Mapping[str, int]] = []
         self._positions: dict[str, int] = {}
         self._pending = NONE_PENDING
         self._filters: Filters | None = None
-        self._entries: Mapping[str, Entry] = {}
-        self._classes_by: object = None
+        self._queue = Queue()
+        self._waiting: Sequence[Pod] = ()
+        self._by_memory = 0
+        """How many of those ask by memory."""
+        self._depends_on: object = None
 
     def pending(self, snapshot: Snapshot, unbound: Sequence[Pod]) -> PendingPods:
-        self._pending = pending_pods(unbound, snapshot.shared_resources, self._pending)
+        self._pending = self._pending.updated(unbound, snapshot.shared_resources)
         return self._pending
 
     def nodes(self, snapshot: Snapshot, bound: Mapping[str, tuple[Pod, ...]]) -> Nodes:
@@ -57,33 +69,38 @@ class PlanCache:
         if changed is None or any((n in positions) != bool(seen[n].observed) for n in changed):
             managed = [observed for name in sorted(seen) if (observed := seen[name].observed)]
             self._infos = [NodeInfo.of(observed, at) for at, observed in enumerate(managed)]
+            self._candidates = [observed.node for observed in managed]
+            self._spare = [observed.spare for observed in managed]
             self._positions = {info.name: info.position for info in self._infos}
         else:
             for name in changed:
                 if observed := seen[name].observed:
-                    infos[positions[name]] = NodeInfo.of(observed, positions[name])
+                    at = positions[name]
+                    infos[at] = NodeInfo.of(observed, at)
+                    self._candidates[at], self._spare[at] = observed.node, observed.spare
         return Nodes(self._infos, self._positions, self._groupings)
 
-    def filters(self, snapshot: Snapshot, nodes: Nodes, waiting: Sequence[Pod]) -> Filters:
-        observed = [node.observed for node in nodes]
-        candidates, spare = [it.node for it in observed], [it.spare for it in observed]
+    def filters(self, snapshot: Snapshot, waiting: Sequence[Pod]) -> Filters:
+        candidates, spare = self._candidates.copy(), self._spare.copy()
         self._filters = Filters(snapshot, candidates, spare, waiting, self._filters)
         return self._filters
 
-    def entries(
-        self, waiting: Mapping[str, Pod], nodes: Nodes, filters: Filters
-    ) -> Mapping[str, Entry]:
-        """Returns the entries by key, in turn."""
-        by_memory = any(pod.memory_request for pod in waiting.values())
-        classes_by = by_memory and (nodes.models, nodes.shared_kinds)
-        if by_memory and classes_by != self._classes_by:
-            self._entries = {k: e for k, e in self._entries.items() if not e.pod.memory_request}
-        ordered = set()
-        if nodes.ordered:
-            ordered = {uid for uid, pod in waiting.items() if filters.suitable(pod) & nodes.ordered}
-        self._entries = entries_of(waiting, nodes.demand_of, ordered, self._entries.values())
-        self._classes_by = classes_by
-        return self._entries
+    def queue(self, waiting: Sequence[Pod], nodes: Nodes, filters: Filters) -> Queue:
+        def entry(pod: Pod) -> Entry:
+            is_ordered = bool(nodes.ordered and filters.suitable(pod) & nodes.ordered)
+            return entry_of(pod, nodes.demand_of(pod), is_ordered)
+
+        queue, (removed, added) = self._queue, changes(self._waiting, waiting)
+        self._by_memory += _by_memory(added) - _by_memory(removed)
+        queue = queue.updated([pod.uid for pod in removed], list(map(entry, added)))
+        # An entry's strategy and demand also depend on the nodes.
+        depends_on = nodes.ordered and (nodes.ordered, filters.candidates)
+        classes_by = self._by_memory and nodes.request_classes_by
+        if (depends_on, classes_by) != self._depends_on and len(added) < len(queue):
+            stale = [new for old in queue.in_turn if (new := entry(old.pod)) != old]
+            queue = queue.updated([new.key for new in stale], stale)
+        self._queue, self._waiting, self._depends_on = queue, waiting, (depends_on, classes_by)
+        return queue
 
     def _observe(
         self, snapshot: Snapshot, bound: Mapping[str, tuple[Pod, ...]]
@@ -95,21 +112,27 @@ class PlanCache:
             self._policy_index = indexed(snapshot.policies)
         if snapshot.sharing != self.sharing_index.policies:
             self.sharing_index, is_new = SharingIndex(snapshot.sharing), True
-        before, now, failures = self._seen, snapshot.now, snapshot.retries.gpus
-        seen, changed = {}, []
-        for node in snapshot.nodes:
-            name = node.name
-            pods, old = bound.get(name, ()), before.get(name)
-            if old and not is_new and old.node is node and (old.pods is pods or old.pods == pods):
-                known = old.observed
-                if not known or (known.made_at <= now < known.expires and name not in failures):
-                    seen[name] = old
-                    continue
-            seen[name] = _Seen(node, pods, self._observed(snapshot, node, pods))
-            changed.append(name)
-        self._seen = seen
-        stayed = len(seen) - sum([name not in before for name in changed])
-        return changed if stayed == len(before) else None
+        seen, now, nodes = self._seen, snapshot.now, snapshot.nodes
+        removed, added = changes(self._api_nodes, nodes)
+        changed = {node.name: node for node in (nodes if is_new or now < self._now else added)}
+        gone = {node.name for node in removed} - changed.keys()
+        touched = changed_keys(self._bound, bound)
+        with_other_pods = [name for name in touched if self._bound.get(name) != bound.get(name)]
+        stale = [name for name, expires in self._expiring.items() if expires <= now]
+        for name in (*with_other_pods, *stale, *snapshot.retries.gpus):
+            if name in seen and name not in gone:
+                changed.setdefault(name, seen[name].node)
+        for name in gone:
+            del seen[name]
+            self._expiring.pop(name, None)
+        for name, node in changed.items():
+            observed = self._observed(snapshot, node, bound.get(name, ()))
+            seen[name] = _Seen(node, observed)
+            self._expiring.pop(name, None)
+            if observed and observed.expires < math.inf:
+                self._expiring[name] = observed.expires
+        self._api_nodes, self._bound, self._now = nodes, bound, now
+        return None if gone else list(changed)
 
     def _observed(self, snapshot: Snapshot, node: Node, pods: tuple[Pod, ...]) -> Observed | None:
         policies = claimants(node, self._policy_index.selecting(node.labels))
@@ -122,3 +145,7 @@ class PlanCache:
         return observe(
             NodeInputs(node, policy, sharing, self._rulebook, snapshot.now, live, failures)
         )
+
+
+def _by_memory(pods: Iterable[Pod]) -> int:
+    return sum([pod.memory_request is not None for pod in pods])

@@ -50,7 +50,8 @@ def end_hold(state: CycleState, key: str) -> None:
 
 def resume_holds(state: CycleState, tier: Sequence[Entry], preemptor: Preemptor) -> None:
     """Renews the stored holds of one priority, and places their entries if they fit by now."""
-    if not (entries := [entry for entry in tier if entry.key in state.stored]):
+    priority = tier[0].pod.priority
+    if not (entries := state.unplaced(state.stored_holds.get(priority, ()))):
         return
     for phase in Phase.EVICTING, Phase.HELD:
         for entry in (e for e in entries if state.stored[e.key].reservation.phase is phase):

@@ -9,7 +9,6 @@ An entry without a place may have space held for it, or pods evicted.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import groupby
 
 from reslice.model.annotations import Spec
 from reslice.planning.bitsets import union
@@ -90,27 +89,32 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
     best_fit, ordered = BestFit(state), Ordered(state)
     preemptor, overtaken = Preemptor(state), Overtaken(state)
 
-    for tier in _by_priority(state):
+    unplaced: list[Entry] = []
+    for tier in state.entries.tiers():
         resume_holds(state, tier, preemptor)
-        without_hold = [entry for entry in state.unplaced(tier) if entry.key not in state.holds]
-        _serve(state, [entry for entry in without_hold if not entry.is_ordered], best_fit)
-        _serve(state, [entry for entry in without_hold if entry.is_ordered], ordered)
-        dry_run(state, tier)
-        unplaced = state.unplaced(tier)
-        open_holds(state, preemptor.preempt(unplaced))
-        open_holds(state, overtaken.holds(unplaced))
+        queued = [e for e in tier if e.key not in state.outcomes and e.key not in state.holds]
+        for strategy, entries in _by_strategy(state, queued, best_fit, ordered):
+            _serve(state, entries, strategy)
+        dry_run(state, queued)
+        unplaced += (left_over := state.unplaced(tier))
+        open_holds(state, preemptor.preempt(left_over))
+        open_holds(state, overtaken.holds(left_over))
 
     # Moves come last, because replacements may count only on what every waiting pod has left.
-    unplaced = state.unplaced(state.entries.values())
     ordered.skip_needless_drains(unplaced)
     open_holds(state, preemptor.defragment(unplaced))
     discover_profiles(state, unplaced)
     return _conclude(state, unplaced, preemptor, cache)
 
 
-def _by_priority(state: CycleState) -> Iterator[list[Entry]]:
-    entries = state.unplaced(state.entries.values())
-    return (list(tier) for _, tier in groupby(entries, lambda entry: entry.turn[0]))
+def _by_strategy(
+    state: CycleState, entries: list[Entry], best_fit: BestFit, ordered: Ordered
+) -> Iterator[tuple[Strategy, list[Entry]]]:
+    if not state.nodes.ordered:
+        yield best_fit, entries
+        return
+    yield best_fit, [entry for entry in entries if not entry.is_ordered]
+    yield ordered, [entry for entry in entries if entry.is_ordered]
 
 
 def _serve(state: CycleState, entries: list[Entry], strategy: Strategy) -> None:
@@ -152,7 +156,7 @@ def _conclude(
         spec = with_sharing(Spec(unmanaged.spec.plan), cache.sharing_index.of(unmanaged))
         specs |= {} if spec == unmanaged.spec else {unmanaged.name: spec}
 
-    told = {it.pod.uid: it for it in unplannable(state.others, snapshot)}
+    told = {it.pod.uid: it for it in unplannable(state.others.values(), snapshot)}
     no_room = dict.fromkeys([entry.key for entry in unplaced], Unplaced.NO_ROOM)
     outcomes = {**state.outcomes, **told, **no_room, **state.holds}
     return Plan(

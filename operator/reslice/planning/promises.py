@@ -31,17 +31,11 @@ _UNSERVED = "its kubelet offers 0 slices, as when the agent is not running"
 
 def keep_promises(state: CycleState) -> None:
     """Gives an outcome to each entry that is on its way somewhere. The firmest promise is first."""
-    for uid in state.admitted.keys() & state.stored.keys():
+    for uid in state.already_holding.keys() & state.stored.keys():
         _keep_until_bound(state, *state.stored[uid])
-    carves = {key for key, stored in state.stored.items() if not stored.reservation.is_hold}
-    entries = [
-        entry
-        for entry in state.entries.values()
-        if not ((pod := entry.pod).unschedulable or pod.has_our_gate)
-        or pod.nominated_node
-        or pod.assignment
-        or entry.key in carves
-    ]
+    queue = state.entries
+    carves = (key for key, stored in state.stored.items() if not stored.reservation.is_hold)
+    entries = sorted({**queue.in_motion, **{k: queue[k] for k in carves if k in queue}}.values())
     resume = partial(_resume_reservation, uncounted=defaultdict(list))
     for keep in _keep_assignment, _keep_nomination, resume, _tell_if_stranded, _leave_to_scheduler:
         for entry in entries:

@@ -1,6 +1,6 @@
 """Finds an entry's cheapest place in the cluster."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from itertools import islice
 from typing import NamedTuple, Self
@@ -68,6 +68,11 @@ class Nodes(NodeIndex):
     @cached_property
     def models(self) -> frozenset[Gpu]:
         return frozenset[Gpu]().union(*self.by(_models))
+
+    @property
+    def request_classes_by(self) -> Hashable:
+        """All that `demand_of` depends on."""
+        return self.models, self.shared_kinds, self._units
 
     def demand_of(self, pod: Pod) -> Demand:
         if request := pod.memory_request:

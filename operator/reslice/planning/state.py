@@ -43,17 +43,17 @@ class CycleState:
         waiting, self.others, *_ = cache.pending(snapshot, pods.unbound)
         self.waiting = list(waiting.values())
         reserving = [n for n in snapshot.nodes if n.spec.reservations or n.spec.cooldowns]
-        self.admitted = holding_already(reserving, waiting, now)
+        self.already_holding = holding_already(reserving, waiting, now)
         """By UID, the node of each pod that only seems to wait."""
-        bound = dict(pods.bound)
-        for uid, name in self.admitted.items():
-            bound[name] = (*bound.get(name, ()), waiting[uid])
+        bound, queued = pods.bound, self.waiting
+        if self.already_holding:
+            bound = dict(bound)
+            for uid, name in self.already_holding.items():
+                bound[name] = (*bound.get(name, ()), waiting[uid])
+            queued = [pod for pod in queued if pod.uid not in self.already_holding]
         self.nodes = cache.nodes(snapshot, bound)
-        self.filters = cache.filters(snapshot, self.nodes, self.waiting)
-        if self.admitted:
-            waiting = {uid: pod for uid, pod in waiting.items() if uid not in self.admitted}
-        self.entries: Mapping[str, Entry] = cache.entries(waiting, self.nodes, self.filters)
-        """By key, in turn."""
+        self.filters = cache.filters(snapshot, self.waiting)
+        self.entries = cache.queue(queued, self.nodes, self.filters)
 
         self.stored: dict[str, Stored] = {}
         self.stored_cooldowns: list[tuple[str, Cooldown]] = []
@@ -61,6 +61,11 @@ class CycleState:
             if (info := self.nodes.get(node.name)) and not info.observed.policy.spec.dry_run:
                 self.stored |= {r.uid: Stored(node.name, r) for r in node.spec.reservations}
                 self.stored_cooldowns += [(node.name, it) for it in node.spec.cooldowns]
+        self.stored_holds: dict[int, list[Entry]] = {}
+        """By priority and in turn, the entries that have one."""
+        held = [key for key, it in self.stored.items() if it.reservation.is_hold]
+        for entry in sorted(self.entries[key] for key in held if key in self.entries):
+            self.stored_holds.setdefault(entry.pod.priority, []).append(entry)
         self.hold_cooldowns = self._hold_cooldowns()
         """By key, the node and the cooldown of each entry that gets no hold for now."""
 
@@ -81,7 +86,7 @@ class CycleState:
 
     def unplaced(self, entries: Iterable[Entry]) -> list[Entry]:
         outcomes = self.outcomes
-        return [entry for entry in entries if entry.key not in outcomes]
+        return [e for e in entries if e.key not in outcomes] if outcomes else list(entries)
 
     def hopeful(self, entries: Sequence[Entry]) -> list[Entry]:
         """Leaves out the entries for which no GPU has room, which is most of a backlog."""
@@ -197,7 +202,7 @@ class CycleState:
         return old.until if old and is_same and old.until > self.now else self.new_expiry
 
     def _is_present(self, key: str) -> bool:
-        return key in self.entries or key in self.admitted
+        return key in self.entries or key in self.already_holding
 
     def _hold_cooldowns(self) -> dict[str, tuple[str, Cooldown]]:
         expired = [

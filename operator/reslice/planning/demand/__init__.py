@@ -15,7 +15,7 @@ MOST_SENIORITY = 8 * SENIORITY_SECONDS
 ORDERED_SENIORITY = 1.5
 """Behind the gate nobody jumps the queue, so large pods can be given so much more of a lead."""
 
-Turn = tuple[int, float, str]
+Turn = tuple[int, float, str, str]
 """The least goes first."""
 
 
@@ -59,4 +59,4 @@ def turn_of(pod: Pod, is_ordered: bool) -> Turn:
     seniority: float = min(SENIORITY_SECONDS * compute_of(pod.slices), MOST_SENIORITY)
     if is_ordered:
         seniority *= ORDERED_SENIORITY
-    return -pod.priority, pod.created - seniority, pod.key
+    return -pod.priority, pod.created - seniority, pod.key, pod.uid

@@ -1,6 +1,6 @@
 """Pending pods as demand."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,58 +10,42 @@ from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed
 from reslice.planning.decisions import Waiting
 from reslice.planning.demand import Demand, Entry, turn_of
+from reslice.planning.filters.changes import changes
 from reslice.planning.memo import Memo
 from reslice.planning.sharing.requests import untranslated, wanted_by
 from reslice.planning.snapshot import Snapshot
 
 
 class PendingPods(NamedTuple):
-    waiting: dict[str, Pod]
-    """By UID, those that want devices which reslice plans. Their `slices` include their shares."""
-    others: list[Pod]
-    originals: dict[str, Pod]
-    """By UID, the pods as they were before their shares were added."""
-    shared: Set[str]
+    """Both mappings are by UID."""
+
+    waiting: Mapping[str, Pod]
+    """Those that want devices which reslice plans. Their `slices` include their shares."""
+    others: Mapping[str, Pod]
+    unbound: Sequence[Pod] = ()
+    shared: Set[str] = frozenset()
+
+    def updated(self, unbound: Sequence[Pod], shared: Set[str]) -> "PendingPods":
+        """Sorts the pods that have no node. One that is unchanged stays the very same object."""
+        before = self if shared == self.shared else NONE_PENDING
+        removed, added = changes(before.unbound, unbound)
+        waiting, others = {**before.waiting}, {**before.others}
+        for pod in removed:
+            waiting.pop(pod.uid, None)
+            others.pop(pod.uid, None)
+        for pod in (pod for pod in added if pod.is_pending):
+            if not pod.over_limit and (wanted := wanted_by(pod, shared)):
+                waiting[pod.uid] = pod if wanted == pod.slices else replace(pod, slices=wanted)
+            else:
+                others[pod.uid] = pod
+        return PendingPods(waiting, dict(sorted(others.items())), unbound, shared)
 
 
-NONE_PENDING = PendingPods({}, [], {}, frozenset())
+NONE_PENDING = PendingPods({}, {})
 
 
-def pending_pods(unbound: Sequence[Pod], shared: Set[str], before: PendingPods) -> PendingPods:
-    """Sorts the pods that have no node. One that is unchanged since `before` stays one object."""
-    known = before.originals if shared == before.shared else {}
-    pending = PendingPods({}, [], {}, shared)
-    waiting, others, originals, _ = pending
-    for pod in unbound:
-        if not pod.is_pending:
-            continue
-        uid = pod.uid
-        if known.get(uid) is pod:
-            waiting[uid], originals[uid] = before.waiting[uid], pod
-        elif not pod.over_limit and (wanted := wanted_by(pod, shared)):
-            waiting[uid] = pod if wanted == pod.slices else replace(pod, slices=wanted)
-            originals[uid] = pod
-        else:
-            others.append(pod)
-    return pending
-
-
-def entries_of(
-    waiting: Mapping[str, Pod],
-    demand_of: Callable[[Pod], Demand],
-    ordered: Set[str],
-    before: Iterable[Entry],
-) -> dict[str, Entry]:
-    """Returns the entries by key, in turn. `ordered` has the UIDs of those under that strategy."""
-    kept = [e for e in before if waiting.get(e.key) is e.pod and e.is_ordered == (e.key in ordered)]
-    entries = {entry.key: entry for entry in kept}
-    if len(entries) == len(waiting):
-        return entries
-    for uid in waiting.keys() - entries.keys():
-        pod, is_ordered = waiting[uid], uid in ordered
-        kept.append(Entry(turn_of(pod, is_ordered), uid, pod, demand_of(pod), is_ordered))
-    kept.sort()
-    return {entry.key: entry for entry in kept}
+def entry_of(pod: Pod, demand: Demand, is_ordered: bool) -> Entry:
+    return Entry(turn_of(pod, is_ordered), pod.uid, pod, demand, is_ordered)
 
 
 def holding_already(
@@ -84,7 +68,7 @@ def holding_already(
     }
 
 
-def unplannable(others: Sequence[Pod], snapshot: Snapshot) -> Iterator[Waiting]:
+def unplannable(others: Iterable[Pod], snapshot: Snapshot) -> Iterator[Waiting]:
     """Tells the pods that are past a limit, or ask by memory and were missed by the webhook."""
     nodes, shared = snapshot.nodes, snapshot.shared_resources
     # Volcano's own plugin may offer its names, and those pods are not ours.

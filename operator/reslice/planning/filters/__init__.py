@@ -113,6 +113,11 @@ class Filters:
         if len(self._distinct_kinds) > 2 * len(self._kinds) + _SPARE_KINDS:
             self._distinct_kinds = {kind: kind for kind in self._kinds.values()}
 
+    @property
+    def candidates(self) -> NodeSets:
+        """It is the same object from plan to plan while `suitable` gives the same answers."""
+        return self._candidates
+
     @cached_property
     def _ports(self) -> NodePorts:
         return NodePorts(self._candidates, self._indexes.ports)

@@ -51,6 +51,16 @@ def changes(old: Sequence[_T], new: Sequence[_T]) -> Changes[_T]:
     return Changes(old, new)
 
 
+def changed_keys(old: Mapping[_K, object], new: Mapping[_K, object]) -> list[_K]:
+    """The keys under which the two hold different objects, or that only one of them has."""
+    if old is new:
+        return []
+    keys = list(compress(new, map(is_not, new.values(), map(old.get, new))))
+    if len(old) + len([key for key in keys if key not in old]) != len(new):
+        keys += old.keys() - new.keys()
+    return keys
+
+
 class PodState(NamedTuple):
     """The pods that the filters know."""
 
@@ -66,11 +76,8 @@ class PodChanges:
     def __init__(self, before: PodState, now: PodState) -> None:
         self._before, self.now = before, now
         self.waiting = changes(before.waiting, now.waiting)
-        old, new = before.bound, now.bound
-        self.nodes = list(compress(new, map(is_not, new.values(), map(old.get, new))))
+        self.nodes = changed_keys(before.bound, now.bound)
         """The nodes whose pods may have changed."""
-        if len(old) + len([node for node in self.nodes if node not in old]) != len(new):
-            self.nodes += old.keys() - new.keys()
 
     def from_nothing(self) -> "PodChanges":
         """The changes that fill an empty table."""

@@ -28,7 +28,9 @@ def open_gates(state: CycleState) -> tuple[tuple[Release, ...], Autoscaling | No
     """Returns the releases, and what the next plan needs to know of those for an autoscaler."""
     placements = (outcome for outcome in state.outcomes.values() if isinstance(outcome, Placement))
     releases = [release for it in placements if (release := _to_its_place(state, it))]
-    releases += [Release(pod, _why_not_ours(pod)) for pod in state.others if pod.has_our_gate]
+    releases += [
+        Release(pod, _why_not_ours(pod)) for pod in state.others.values() if pod.has_our_gate
+    ]
 
     keeper, kept = _Keeper(state), []
     for entry in _unplaced(state, has_our_gate=True):
@@ -49,7 +51,7 @@ def _unplaced(state: CycleState, has_our_gate: bool) -> list[Entry]:
     """A pod with victims is left out: past its gate, the scheduler could preempt a second set."""
     served = {key for key, outcome in state.outcomes.items() if isinstance(outcome, Placement)}
     served.update(key for key, hold in state.holds.items() if hold.victims)
-    entries = state.entries.values()
+    entries = state.entries.in_turn if state.entries.gated else ()
     return [e for e in entries if e.pod.has_our_gate == has_our_gate and e.key not in served]
 
 

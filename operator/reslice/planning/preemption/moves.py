@@ -8,7 +8,8 @@ from itertools import islice, permutations
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Requirement
 from reslice.planning.decisions import Placement
-from reslice.planning.demand import Demand, Entry, demand_for, turn_of
+from reslice.planning.demand import Demand, Entry, demand_for
+from reslice.planning.demand.pods import entry_of
 from reslice.planning.filters import Filters
 from reslice.planning.gpus.fitting import compute_of
 from reslice.planning.gpus.gpuinfo import TROUBLED
@@ -81,7 +82,7 @@ class Mover:
             constraints=replace(victim.constraints, node_affinity=_unpinned(victim)),
             assignment=None,
         )
-        return Entry(turn_of(pod, False), pod.uid, pod, self._nodes.demand_of(pod), False)
+        return entry_of(pod, self._nodes.demand_of(pod), is_ordered=False)
 
     def _filters_after(
         self,

@@ -216,7 +216,7 @@ class Ordered:
     @cached_property
     def _last_ungated(self) -> dict[str, Pod]:
         """By profile, the waiting pod without a gate whose turn is last."""
-        entries = [e for e in self._state.entries.values() if not e.pod.has_our_gate]
+        entries = [e for e in self._state.entries.in_turn if not e.pod.has_our_gate]
         pods = [entry.pod for entry in self._state.unplaced(entries)]
         return {profile: pod for pod in pods for profile in pod.slices}
 

@@ -5,7 +5,7 @@ shape by itself.
 """
 
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Hashable, Iterator, Sequence, Set
 from functools import cache, cached_property, lru_cache, partial
 from itertools import islice
 from operator import attrgetter
@@ -46,25 +46,28 @@ class Overtaken:
         state = self._state
         if not (unplaced and self._may_hold()):
             return
-        groups = state.alike(unplaced)
-        rivals = cache(partial(self._rivals, groups))
-        for alike in groups:
+        rivals, refused = cache(partial(self._rivals, unplaced)), set()
+        for entry in unplaced:
             if not self._may_hold():
                 return  # The end of a hold brings the next plan.
-            if holds_in_turn(state, alike[0]):
+            if (kind := state.kind(entry)) in refused:
                 continue
-            for entry in alike:
-                if entry.key in state.holds or entry.key in state.hold_cooldowns:
-                    continue
-                if not (
-                    hold := self._is_due(entry) and self._may_hold() and self._find(entry, rivals())
-                ):
-                    break
+            if entry.key in state.holds or entry.key in state.hold_cooldowns:
+                continue
+            is_ours = not holds_in_turn(state, entry) and self._is_due(entry)
+            if hold := is_ours and self._find(entry, rivals()):
                 yield hold
+            else:
+                refused.add(kind)
 
-    def _rivals(self, groups: Sequence[Sequence[Entry]]) -> _Rivals:
-        oldest = sorted([alike[0].pod for alike in groups], key=attrgetter("created"))
-        return [(pod, self._state.filters.allowed(pod)) for pod in oldest[:_RIVALS_HEARD]]
+    def _rivals(self, unplaced: Sequence[Entry]) -> _Rivals:
+        """Returns the oldest pod of each of the oldest kinds."""
+        oldest: dict[Hashable, Pod] = {}
+        for entry in sorted(unplaced, key=attrgetter("pod.created")):
+            oldest.setdefault(self._state.kind(entry), entry.pod)
+            if len(oldest) == _RIVALS_HEARD:
+                break
+        return [(pod, self._state.filters.allowed(pod)) for pod in oldest.values()]
 
     def _may_hold(self) -> bool:
         return self._attempts > 0 and len(self._state.holds) < self._most_holds

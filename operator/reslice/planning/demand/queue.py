@@ -1,0 +1,75 @@
+"""The entries of a plan, in turn. The next plan's queue is made from what has changed."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+
+from reslice.planning.demand import Entry
+
+_TURN = attrgetter("turn")
+_FEW = 64
+"""Up to so many changes are made one by one. For more, sorting anew is faster."""
+
+
+class Queue(Mapping[str, Entry]):
+    """By key. It is never changed, since an earlier plan may still be explained."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[str, Entry] = {}
+        self.in_turn: Sequence[Entry] = ()
+        self.in_motion: Mapping[str, Entry] = {}
+        """The entries that the scheduler may be about to bind."""
+        self.gated = 0
+        """How many have our gate."""
+
+    def updated(self, removed: Iterable[str], added: Sequence[Entry]) -> "Queue":
+        gone = [self._by_key[key] for key in removed]
+        if not (gone or added):
+            return self
+        queue, in_turn, in_motion = Queue(), list(self.in_turn), dict(self.in_motion)
+        by_key = self._by_key.copy()
+        for entry in gone:
+            del by_key[entry.key]
+            in_motion.pop(entry.key, None)
+        by_key |= {entry.key: entry for entry in added}
+        in_motion |= {entry.key: entry for entry in added if _is_in_motion(entry)}
+        if len(gone) + len(added) > _FEW:
+            in_turn = sorted(by_key.values(), key=_TURN)
+        else:
+            for entry in gone:
+                del in_turn[bisect_left(in_turn, entry.turn, key=_TURN)]
+            for entry in added:
+                insort(in_turn, entry, key=_TURN)
+        queue._by_key, queue.in_turn, queue.in_motion = by_key, in_turn, in_motion
+        queue.gated = self.gated + _gated(added) - _gated(gone)
+        return queue
+
+    def tiers(self) -> Iterator[Sequence[Entry]]:
+        """Yields the entries of each priority, the highest first."""
+        start = 0
+        while start < len(self.in_turn):
+            end = bisect_left(self.in_turn, (self.in_turn[start].turn[0] + 1,), start, key=_TURN)
+            yield self.in_turn[start:end]
+            start = end
+
+    def __getitem__(self, key: str) -> Entry:
+        return self._by_key[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._by_key
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_key)
+
+    def __len__(self) -> int:
+        return len(self._by_key)
+
+
+def _is_in_motion(entry: Entry) -> bool:
+    pod = entry.pod
+    is_untried = not (pod.unschedulable or pod.has_our_gate)
+    return is_untried or bool(pod.nominated_node or pod.assignment)
+
+
+def _gated(entries: Iterable[Entry]) -> int:
+    return sum([entry.pod.has_our_gate for entry in entries])
