@@ -45,6 +45,22 @@ async def test_an_unbound_claims_class_decides(mode, reserved):
     assert cluster.reserved("train") == reserved
 
 
+@pytest.mark.parametrize(("trouble", "reserved"), [(403, ["n1"]), (503, [])])
+@in_virtual_time
+async def test_a_plan_waits_for_the_storage_classes_unless_they_are_forbidden(trouble, reserved):
+    cluster = Cluster("n1")
+    cluster.meddle = lambda request: trouble if request.path == STORAGE_CLASSES else None
+    cluster.put(STORAGE_CLASSES, storage_class("fast", "Immediate"))
+    cluster.put(CLAIMS, claim("data", None, of_class="fast"))
+    cluster.put(PODS, pod("train", LARGE, **mounting("data")))
+    await cluster.start()
+    assert cluster.reserved("train") == reserved
+
+    cluster.meddle = lambda _: None
+    await asyncio.sleep(60)
+    assert any("claim data" in event["message"] for event in cluster.objects["events"].values())
+
+
 @in_virtual_time
 async def test_in_an_outage_the_planner_is_healthy_and_afterwards_it_plans_again():
     cluster = Cluster("n1")

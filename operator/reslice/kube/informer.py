@@ -50,6 +50,8 @@ class Informer(Generic[_T]):
         """`on_update` gets the old and the new value of each object, for an index to be kept."""
         self.unreadable: dict[str, Unreadable] = {}
         """By UID."""
+        self.is_forbidden = False
+        """Whether the API server has refused it with a 403 since its last list."""
         self._api = api
         self._path = path
         self._parse = parse
@@ -107,6 +109,9 @@ class Informer(Generic[_T]):
             except ApiError as error:
                 self._watching = False
                 on_break()
+                if error.status == HTTPStatus.FORBIDDEN and not self.is_forbidden:
+                    self.is_forbidden = True
+                    self._on_change()
                 must_list |= not _is_passing(error)
                 if self._opened_at and time.monotonic() - self._opened_at >= STEADY_SECONDS:
                     outage.reset()
@@ -133,7 +138,7 @@ class Informer(Generic[_T]):
         for _, value in before.values():
             self._on_update(value, None)
         self.unreadable = {uid: entry for uid, entry in self.unreadable.items() if uid in listed}
-        self._watching, self._reached = True, int(version)
+        self._watching, self._reached, self.is_forbidden = True, int(version), False
         self._on_change()
 
     async def _let_others_run(self) -> None:

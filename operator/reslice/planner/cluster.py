@@ -50,8 +50,8 @@ class Cluster:
         self._claims = Informer(api, CLAIMS, parse_claim, on_change)
         self._volumes = Informer(api, VOLUMES, parse_volume, on_change)
         self._classes = Informer(api, STORAGE_CLASSES, parse_storage_class, on_change)
-        storage = self._claims, self._volumes, self._classes
-        self._informers = self.nodes, self.pods, self._namespaces, *storage
+        """Plans go on without the right to list them, as after an upgrade of the image alone."""
+        self._needed = self.nodes, self.pods, self._namespaces, self._claims, self._volumes
         self._budgets = Informer(api, BUDGETS, parse_budget, on_change)
         """No plan waits for them: a cluster that evicts nothing may withhold the right to list."""
         self._may_evict = asyncio.Event()
@@ -60,14 +60,15 @@ class Cluster:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for informer in self._informers:
+            for informer in *self._needed, self._classes:
                 tasks.create_task(informer.run())
             await self._may_evict.wait()
             await self._budgets.run()
 
     @property
     def synced(self) -> bool:
-        return all(informer.synced for informer in self._informers)
+        knows_classes = self._classes.synced or self._classes.is_forbidden
+        return knows_classes and all(informer.synced for informer in self._needed)
 
     async def catch_up(self) -> None:
         """Be unsynced until the watches have brought all that the last leader wrote."""
@@ -95,7 +96,7 @@ class Cluster:
             namespaces=self._namespaces.values(),
             claims=self._claims.values(),
             volumes=self._volumes.values(),
-            storage_classes=self._classes.values(),
+            storage_classes=self._classes.values() if self._classes.synced else None,
             sharing=settings.sharing.values,
             budgets=self._budgets.values() if self._budgets.synced else None,
         )
