@@ -57,7 +57,7 @@ BAD = {
     "waiting pod": (PODS, pod("bad", LARGE), lambda s: has_bad(s.pods)),
     "bound pod": (PODS, pod("bad", nodeName="n1"), lambda s: has_bad(s.pods)),
     "node": (NODES, node("bad", ""), lambda s: has_bad(s.nodes)),
-    "policy": (POLICIES, policy("bad"), lambda s: has_bad(s.policies)),
+    "policy": (POLICIES, policy("bad", age=0), lambda s: has_bad(s.policies)),
     "sharing policy": (SHARING_POLICIES, sharing("bad", replicas=2), lambda s: has_bad(s.sharing)),
 }
 
@@ -115,6 +115,28 @@ async def test_an_edited_policy_is_tried_again_at_once(fail_if):
     await asyncio.sleep(1)
     assert [rule.replicas for rule in parse_node(cluster.get("nodes", "n1")).spec.sharing] == [3]
     assert not told(cluster)
+
+
+@pytest.mark.parametrize(
+    ("path", "raw"),
+    [
+        (POLICIES, policy("bad", age=7200)),
+        (POLICIES, policy("bad", age=7200, dryRun=True)),
+        (SHARING_POLICIES, sharing("bad", replicas=2)),
+    ],
+    ids=["policy", "dry run", "sharing policy"],
+)
+@in_virtual_time
+async def test_the_nodes_of_a_policy_that_is_left_out_stay_as_they_are(fail_if, path, raw):
+    cluster, selector = Cluster("n1", "n2"), {"nodeSelector": {"matchLabels": {"name": "n1"}}}
+    cluster.put(path, raw | {"spec": raw["spec"] | selector})
+    await cluster.start()
+    before = parse_node(cluster.get("nodes", "n1")).spec
+    fail_if(lambda snapshot: has_bad((*snapshot.policies, *snapshot.sharing)))
+    cluster.put(PODS, pod("train", LARGE))
+    await asyncio.sleep(5)
+    assert parse_node(cluster.get("nodes", "n1")).spec == before
+    assert (cluster.reserved("train"), told(cluster)) == (["n2"], {"bad"})
 
 
 @pytest.mark.parametrize("are_replicas", [True, False])

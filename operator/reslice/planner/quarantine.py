@@ -16,6 +16,7 @@ from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.model.selectors import selects
 from reslice.model.sharing import Sharing
+from reslice.planning.nodes.ownership import claimants, indexed
 from reslice.planning.snapshot import Pods, Snapshot
 
 READMITTING = Backoff(first=30, factor=4, cap=600)
@@ -67,7 +68,7 @@ class Quarantine:
             nodes=tuple(filter(is_admitted, snapshot.nodes)),
             pods=Pods({**pods.bound, **thinned}, tuple(filter(is_admitted, pods.unbound))),
         )
-        return admitted, left_out
+        return _without_nodes_of_missing_policies(admitted, snapshot), left_out
 
     async def search(
         self, failed: Snapshot, last_good: Snapshot | None, cause: str, succeeds: Trial
@@ -82,6 +83,27 @@ class Quarantine:
             words = type(culprit).__name__, name, retry.fail()
             _log.error("Plans fail with %s %s, so it is left out for %g s", *words)
         return bool(culprits)
+
+
+def _without_nodes_of_missing_policies(admitted: Snapshot, whole: Snapshot) -> Snapshot:
+    """Leaves out the nodes of each policy that is left out, so that their specs stay as they are.
+
+    A plan would take the policy for deleted. It would end the sharing on those nodes, or hand them
+    to a younger policy, which may carve and evict where this one forbids it.
+    """
+    partitioning = {p.name for p in whole.policies} - {p.name for p in admitted.policies}
+    sharing = {p.name for p in whole.sharing} - {p.name for p in admitted.sharing}
+    if not (partitioning or sharing):
+        return admitted
+    index = indexed(whole.policies)
+
+    def is_affected(node: Node) -> bool:
+        policies = claimants(node, index.selecting(node.labels))
+        if policies and policies[0].name in partitioning:
+            return True
+        return any(rule.policy in sharing for rule in node.spec.sharing)
+
+    return replace(admitted, nodes=tuple(n for n in admitted.nodes if not is_affected(n)))
 
 
 def _key(subject: Object) -> tuple[type, str]:
