@@ -14,7 +14,7 @@ from reslice.model.policies import parse_policy
 from reslice.model.shares import Tally, shape_of
 from reslice.model.sharing import parse_sharing
 from reslice.model.storage import parse_claim, parse_volume
-from reslice.planning.collector import collector_paused
+from reslice.planning.gc_pause import gc_paused
 from reslice.planning.plan import PlanCache, plan
 from reslice.planning.sharing.grants import assignment_of
 from reslice.planning.snapshot import Snapshot
@@ -22,7 +22,7 @@ from reslice.planning.snapshot import Snapshot
 MOST_ROUNDS = 8
 
 
-@collector_paused()
+@gc_paused()
 def settle(kinds):
     """Edits the objects, which are by plural and name."""
 

@@ -7,7 +7,7 @@ import pytest
 
 from reslice.model.constraints import REQUIRED
 from reslice.model.nodes import parse_node
-from reslice.model.pods import Nomination, Tenure, effective_request, parse_pod
+from reslice.model.pods import Evictability, Nomination, effective_request, parse_pod
 from tests.support.builders import START, pod
 
 
@@ -185,4 +185,7 @@ def test_a_bound_pod_past_a_limit_keeps_others_away_and_is_not_moved():
 
     assert (absurd.requests, absurd.slices) == (usual.requests, {"1g.10gb": 1})
     assert replace(absurd.constraints, over_limit=None) == usual.constraints
-    assert (usual.tenure, absurd.tenure) == (Tenure.MOVABLE, Tenure.EVICTABLE)
+    assert (usual.evictability, absurd.evictability) == (
+        Evictability.MOVABLE,
+        Evictability.EVICTABLE,
+    )

@@ -42,7 +42,7 @@ class Nomination(Record):
     times: int = Field(default=0, ge=0)
 
 
-class Tenure(IntEnum):
+class Evictability(IntEnum):
     """Whether a pod may be evicted."""
 
     FIXED = 0
@@ -90,7 +90,7 @@ class Pod:
     started: float | None = None
     """Read only where it asks for devices."""
     has_own_scheduler: bool = False
-    tenure: Tenure = Tenure.FIXED
+    evictability: Evictability = Evictability.FIXED
     may_preempt: bool = True
     leaves_at: float = 0
     """When the grace period of a terminating pod ends."""
@@ -177,7 +177,9 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         duration=_duration(notes, spec) if slices else None,
         started=(seconds_of(status.start_time) or None) if has_devices else None,
         has_own_scheduler=_is_other_scheduler(spec.scheduler_name, scheduler_names),
-        tenure=_tenure(metadata, notes, spec, over_limit) if slices else Tenure.FIXED,
+        evictability=_evictability(metadata, notes, spec, over_limit)
+        if slices
+        else Evictability.FIXED,
         may_preempt=spec.preemption_policy != "Never",
         leaves_at=seconds_of(deleted) if deleted else 0,
         over_limit=over_limit,
@@ -261,9 +263,9 @@ def _duration(notes: Mapping[str, str], spec: PodSpec) -> float | None:
     return min(float(deadline), hint or math.inf) if deadline else hint
 
 
-def _tenure(
+def _evictability(
     metadata: Metadata, notes: Mapping[str, str], spec: PodSpec, over_limit: str | None
-) -> Tenure:
+) -> Evictability:
     """A pod is movable only if its replacement would start, and would be given a place.
 
     An eviction fails a pod that runs to completion, and its Job may have no retry left.
@@ -272,10 +274,12 @@ def _tenure(
     for owner in metadata.owner_references or ():
         controller = owner.kind if owner.controller else controller
     if controller in ("DaemonSet", "Node") or "kubernetes.io/config.mirror" in notes:
-        return Tenure.FIXED
+        return Evictability.FIXED
     if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job") or over_limit:
-        return Tenure.EVICTABLE
-    return Tenure.MOVABLE if spec.restart_policy in (None, "Always") else Tenure.EVICTABLE
+        return Evictability.EVICTABLE
+    return (
+        Evictability.MOVABLE if spec.restart_policy in (None, "Always") else Evictability.EVICTABLE
+    )
 
 
 def _is_unschedulable(conditions: list[pod_object.Condition]) -> bool:

@@ -1,9 +1,12 @@
 """A set of nodes is one integer, in which bit i stands for the node at position i."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
+
+NodeMask: TypeAlias = int
 
 
-def members(nodes: int) -> Iterator[int]:
+def members(nodes: NodeMask) -> Iterator[int]:
     """Their positions, lowest first."""
     while nodes:
         lowest = nodes & -nodes
@@ -11,7 +14,7 @@ def members(nodes: int) -> Iterator[int]:
         nodes ^= lowest
 
 
-def set_of(included: Sequence[bool]) -> int:
+def from_flags(included: Sequence[bool]) -> NodeMask:
     return int("".join(["01"[flag] for flag in reversed(included)]) or "0", 2)
 
 

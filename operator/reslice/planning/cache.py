@@ -70,14 +70,14 @@ class PlanCache:
             managed = [observed for name in sorted(seen) if (observed := seen[name].observed)]
             self._infos = [NodeInfo.of(observed, at) for at, observed in enumerate(managed)]
             self._candidates = [observed.node for observed in managed]
-            self._spare = [observed.spare for observed in managed]
+            self._spare = [observed.unrequested for observed in managed]
             self._positions = {info.name: info.position for info in self._infos}
         else:
             for name in changed:
                 if observed := seen[name].observed:
                     at = positions[name]
                     infos[at] = NodeInfo.of(observed, at)
-                    self._candidates[at], self._spare[at] = observed.node, observed.spare
+                    self._candidates[at], self._spare[at] = observed.node, observed.unrequested
         return Nodes(self._infos, self._positions, self._groupings)
 
     def filters(self, snapshot: Snapshot, waiting: Sequence[Pod]) -> Filters:

@@ -9,7 +9,7 @@ from itertools import compress, count
 from operator import is_not
 from typing import Any, Generic, Self, TypeVar
 
-from reslice.planning.bitsets import members
+from reslice.planning.bitsets import NodeMask, members
 from reslice.planning.nodes.nodeinfo import NodeInfo
 
 _K = TypeVar("_K", bound=Hashable)
@@ -92,7 +92,7 @@ class NodeIndex:
     def at(self, position: int) -> NodeInfo:
         return self._nodes[position]
 
-    def among(self, nodes: int) -> Iterator[NodeInfo]:
+    def among(self, nodes: NodeMask) -> Iterator[NodeInfo]:
         return map(self._nodes.__getitem__, members(nodes))
 
     def put(self, node: NodeInfo) -> None:
@@ -110,11 +110,11 @@ class NodeIndex:
         """Returns the nodes by `key(node, *arguments)`. It is valid until the next change."""
         return self._groupings[key, *arguments].of(self._nodes, self._changes)
 
-    def where(self, key: Callable[..., bool], *arguments: Hashable) -> int:
+    def where(self, key: Callable[..., bool], *arguments: Hashable) -> NodeMask:
         return self.by(key, *arguments).get(True, 0)
 
     def ascending(
-        self, nodes: int, key: Callable[..., Any], *arguments: Hashable
+        self, nodes: NodeMask, key: Callable[..., Any], *arguments: Hashable
     ) -> Iterator[NodeInfo]:
         """Yields `nodes` by their key, and then by name."""
         groups = self.by(key, *arguments)
@@ -123,5 +123,5 @@ class NodeIndex:
                 yield from self.among(found)
 
 
-def set_of(nodes: Iterable[NodeInfo]) -> int:
+def mask_of(nodes: Iterable[NodeInfo]) -> NodeMask:
     return sum(1 << node.position for node in nodes)

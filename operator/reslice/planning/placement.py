@@ -5,10 +5,16 @@ from collections.abc import Iterable, Set
 from reslice.model.profiles import is_slice
 from reslice.model.reasons import Reason
 from reslice.model.text import counted
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import devices_text
 from reslice.planning.demand import Entry
-from reslice.planning.gpus.gpuinfo import CREATED, DESTROYED, SWITCHED, TROUBLED
-from reslice.planning.index import set_of
+from reslice.planning.gpus.gpuinfo import (
+    TROUBLED,
+    modes_switched,
+    needs_carving,
+    slices_destroyed,
+)
+from reslice.planning.index import mask_of
 from reslice.planning.nodes.choices import Choice, choice_on
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.retries import Attempts
@@ -41,18 +47,18 @@ def _dry_run(state: CycleState, entry: Entry) -> bool:
         return False
     node, cost, slices, grants = choice
     is_offered = node.observed.is_served or not any(map(is_slice, entry.demand.wanted))
-    if is_offered and cost % TROUBLED < CREATED and all(map(node.observed.exists, slices)):
-        state.expect(entry, choice)
+    if is_offered and not needs_carving(cost) and all(map(node.observed.exists, slices)):
+        state.place_unreserved(entry, choice)
         return True
     state.assume(entry, choice)
-    price = counted(cost % SWITCHED // DESTROYED, "idle slice")
-    if switches := cost % TROUBLED // SWITCHED:
+    price = counted(slices_destroyed(cost), "idle slice")
+    if switches := modes_switched(cost):
         price += f" and the MIG mode of {counted(switches, 'GPU')}"
     message = (
         f"Policy {node.observed.policy.name} is a dry run. Otherwise the pod would get "
         f"{devices_text(slices, grants)} of node {node.name}, at the cost of {price}."
     )
-    state.tell(entry, Reason.DRY_RUN, message)
+    state.mark_waiting(entry, Reason.DRY_RUN, message)
     return True
 
 
@@ -66,7 +72,9 @@ def _retry(state: CycleState, entry: Entry, attempts: Attempts) -> Choice | None
         return None
     pod, nodes, declined = entry.pod, state.live_nodes_for(entry), attempts.declined_nodes
     failed = _named(state, {name for name, _ in attempts.failed_gpus} - declined, nodes)
-    choices = [state.nodes.best(entry, nodes & ~set_of([*failed, *_named(state, declined, nodes)]))]
+    choices = [
+        state.nodes.best(entry, nodes & ~mask_of([*failed, *_named(state, declined, nodes)]))
+    ]
     for node in failed:
         sound = {
             i: gpu for i, gpu in node.gpus.items() if (node.name, i) not in attempts.failed_gpus
@@ -92,16 +100,16 @@ def _waits_for_retry(state: CycleState, entry: Entry, attempts: Attempts) -> boo
         f"{attempts.cause} That makes {counted(attempts.count, 'attempt')}; another follows after"
         f" {attempts.pause} s if there is a place to try."
     )
-    state.tell(entry, attempts.reason, message)
+    state.mark_waiting(entry, attempts.reason, message)
     return True
 
 
-def _declined_with_slices(state: CycleState, entry: Entry, attempts: Attempts) -> int:
+def _declined_with_slices(state: CycleState, entry: Entry, attempts: Attempts) -> NodeMask:
     """Returns the nodes that the scheduler has declined for a pod although they have its slices."""
     pod, nodes = entry.pod, _named(state, attempts.declined_nodes, state.live_nodes_for(entry))
     choices = filter(None, (choice_on(node, pod.slices, pod.memory_request) for node in nodes))
-    return set_of(choice.node for choice in choices if choice.cost % TROUBLED < CREATED)
+    return mask_of(choice.node for choice in choices if not needs_carving(choice.cost))
 
 
-def _named(state: CycleState, names: Set[str], among: int) -> list[NodeInfo]:
+def _named(state: CycleState, names: Set[str], among: NodeMask) -> list[NodeInfo]:
     return [node for node in map(state.nodes.get, sorted(names)) if node and node.is_in(among)]

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from reslice.model.annotations import Spec
-from reslice.planning.bitsets import union
+from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.cache import PlanCache
-from reslice.planning.collector import collector_paused
 from reslice.planning.decisions import (
     Change,
     Eviction,
@@ -29,6 +28,7 @@ from reslice.planning.demand.pods import unplannable
 from reslice.planning.discovery import discover_profiles
 from reslice.planning.explain import Explanation
 from reslice.planning.gates import open_gates
+from reslice.planning.gc_pause import gc_paused
 from reslice.planning.holds import open_hold, open_holds, resume_holds, store_cooldowns
 from reslice.planning.nodes.failures import Failures
 from reslice.planning.placement import dry_run, place
@@ -76,11 +76,11 @@ class Plan:
     @cached_property
     def waiting(self) -> tuple[Waiting, ...]:
         """Every pod without a place, with its reason in words. For a backlog that takes long."""
-        with collector_paused():
+        with gc_paused():
             return tuple(filter(None, map(self.explanation.waiting, self.outcomes)))
 
 
-@collector_paused()
+@gc_paused()
 def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
     """The same snapshot always gives the same plan. The `cache` of the last one only saves time."""
     cache = cache or PlanCache()
@@ -177,7 +177,7 @@ def _conclude(
     )
 
 
-def _wanted_whole(state: CycleState, unplaced: Sequence[Entry]) -> int:
+def _wanted_whole(state: CycleState, unplaced: Sequence[Entry]) -> NodeMask:
     """Returns the nodes where keepReady must not turn MIG on, since a pod may wait for the GPU."""
     nodes = state.nodes
     if not (nodes.auto and any(policy.spec.keep_ready for policy in state.snapshot.policies)):

@@ -37,7 +37,7 @@ def keep_promises(state: CycleState) -> None:
     carves = (key for key, stored in state.stored.items() if not stored.reservation.is_hold)
     entries = sorted({**queue.in_motion, **{k: queue[k] for k in carves if k in queue}}.values())
     resume = partial(_resume_reservation, uncounted=defaultdict(list))
-    for keep in _keep_assignment, _keep_nomination, resume, _tell_if_stranded, _leave_to_scheduler:
+    for keep in _keep_assignment, _keep_nomination, resume, _mark_if_stranded, _leave_to_scheduler:
         for entry in entries:
             if entry.key not in state.outcomes:
                 keep(state, entry)
@@ -77,15 +77,15 @@ def _keep_assignment(state: CycleState, entry: Entry) -> None:
     if until > state.now:
         state.reserve(entry, choice, until)
     elif is_on_its_way or set(choice.slices) != set(places):
-        state.expect(entry, choice)
+        state.place_unreserved(entry, choice)
     else:
         state.assume(entry, choice)
         message = (
             f"Node {node.name} keeps {devices_text(places, choice.grants)} for it, but the "
             "scheduler has not placed the pod there; its FailedScheduling Event says why."
         )
-        state.tell(entry, Reason.SLICE_NOT_TAKEN, message)
-        _tell_if_stranded(state, entry)
+        state.mark_waiting(entry, Reason.SLICE_NOT_TAKEN, message)
+        _mark_if_stranded(state, entry)
 
 
 def _is_there(node: NodeInfo, pod: Pod, place: Slice) -> bool:
@@ -110,9 +110,9 @@ def _keep_nomination(state: CycleState, entry: Entry) -> None:
             f"The scheduler is making room for {request_text(pod)} on node {node.name}, "
             f"where {counted(leaving, 'pod')} must first end."
         )
-        state.tell(entry, Reason.PREEMPTING, message)
+        state.mark_waiting(entry, Reason.PREEMPTING, message)
     elif is_complete:
-        state.expect(entry, choice)
+        state.place_unreserved(entry, choice)
 
 
 def _resume_reservation(state: CycleState, entry: Entry, uncounted: dict[str, list[Pod]]) -> None:
@@ -195,7 +195,7 @@ def _after_expiry(before: Attempts | None, expired: Reservation, observed: Obser
     return Attempts(count, expired.until, reason, cause, declined, failed)
 
 
-def _tell_if_stranded(state: CycleState, entry: Entry) -> None:
+def _mark_if_stranded(state: CycleState, entry: Entry) -> None:
     """Kubernetes lets nobody undo a pin to a node, so the pod is told the only way out."""
     pod = entry.pod
     if not (pod.assignment and pod.unschedulable):
@@ -217,7 +217,7 @@ def _tell_if_stranded(state: CycleState, entry: Entry) -> None:
         f"It was pinned to node {name}, which {fate}. A pin cannot be undone: to run it "
         "elsewhere, delete the pod and create it anew."
     )
-    state.tell(entry, Reason.NODE_UNAVAILABLE, message)
+    state.mark_waiting(entry, Reason.NODE_UNAVAILABLE, message)
 
 
 def _leave_to_scheduler(state: CycleState, entry: Entry) -> None:
@@ -228,6 +228,6 @@ def _leave_to_scheduler(state: CycleState, entry: Entry) -> None:
     state.reviews.append(int(pod.created) + VERDICT_SECONDS)
     choice = state.best(entry)
     if choice and choice.cost < CREATED and all(map(choice.node.observed.exists, choice.slices)):
-        state.expect(entry, choice)
+        state.place_unreserved(entry, choice)
     else:
         state.outcomes[entry.key] = Unplaced.UNTRIED

@@ -13,6 +13,7 @@ from reslice.model.constraints import Constraints
 from reslice.model.device_status import Undone
 from reslice.model.layouts import Layout
 from reslice.model.reasons import Reason
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.gpus.gpuinfo import NOTHING_FAILING, Failing
 
 RETRY = {
@@ -86,7 +87,7 @@ class Shown(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Autoscaling:
-    nodes: int
+    nodes: NodeMask
     """How many are managed."""
     grown: float = -math.inf
     """When their number last rose."""

@@ -9,11 +9,11 @@ from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
 from reslice.model.pods import Pod
 from reslice.model.requests import ANY_GPU
-from reslice.planning.bitsets import union
+from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.demand import Demand, Entry, demand_for
 from reslice.planning.gpus.fitting import best_slice, fit, largest_profile
 from reslice.planning.gpus.gpuinfo import DESTROYED, IMPOSSIBLE, TROUBLED, GpuInfo, least_cost
-from reslice.planning.index import Groupings, NodeIndex, set_of
+from reslice.planning.index import Groupings, NodeIndex, mask_of
 from reslice.planning.nodes.choices import Choice, choice_on, well_connected
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.sharing.grants import ShareCosts, gpu_models, request_class
@@ -35,7 +35,7 @@ class Nodes(NodeIndex):
         self.live = 0
         """The nodes where the plan is carried out."""
         self.dry_run = self.ordered = self.auto = self._indebted = 0
-        self.delicate = 0
+        self.best_fit_only = 0
         """The nodes with a debt or a failing GPU, which only plain best fit takes into account."""
         self.shared_kinds: frozenset[str] = frozenset()
         """The resources that some node offers in shares."""
@@ -46,7 +46,7 @@ class Nodes(NodeIndex):
             self.ordered |= group if traits.is_ordered else 0
             self.auto |= group if traits.is_auto else 0
             self._indebted |= group if traits.is_indebted else 0
-            self.delicate |= group if traits.is_indebted or traits.is_failing else 0
+            self.best_fit_only |= group if traits.is_indebted or traits.is_failing else 0
             self.shared_kinds |= traits.shared_kinds
             self._units |= traits.units
         self.ordered &= self.live
@@ -82,19 +82,19 @@ class Nodes(NodeIndex):
     def is_only_slices(self, demand: Demand) -> bool:
         return WHOLE.profile not in demand.wanted and self.shared_kinds.isdisjoint(demand.wanted)
 
-    def with_room(self, demand: Demand) -> int:
+    def with_room(self, demand: Demand) -> NodeMask:
         """Returns the nodes that may have room. It is exact for a single slice."""
         nodes = self._with_room.get(demand)
         if nodes is None:
             nodes = self._with_room[demand] = self._may_have_room(demand)
         return nodes
 
-    def cheapest_first(self, profile: str, nodes: int) -> Iterator[NodeInfo]:
+    def cheapest_first(self, profile: str, nodes: NodeMask) -> Iterator[NodeInfo]:
         """Yields those of `nodes` that have room for one such slice."""
         nodes &= ~self.by(_cost_of_slice, profile).get(IMPOSSIBLE, 0)
         return self.ascending(nodes, _cost_of_slice, profile)
 
-    def best(self, entry: Entry, nodes: int) -> Choice | None:
+    def best(self, entry: Entry, nodes: NodeMask) -> Choice | None:
         """Returns the entry's cheapest place on any of `nodes`."""
         demand, request = entry.demand, entry.pod.memory_request
         if not (nodes := nodes & self.with_room(demand)):
@@ -117,7 +117,7 @@ class Nodes(NodeIndex):
         has_time_slices = any((kind, 0) in self._units for kind in demand.wanted)
         return _rounded_down(demand) if has_time_slices else demand
 
-    def _cheapest_node(self, demand: Demand, nodes: int) -> NodeInfo | None:
+    def _cheapest_node(self, demand: Demand, nodes: NodeMask) -> NodeInfo | None:
         """The index gives a lower bound on each node's cost, so the search ends once one is met."""
         indexed = self._indexed(demand)
         best: tuple[int, int] | None = None
@@ -136,7 +136,7 @@ class Nodes(NodeIndex):
         self._too_tight[demand] = self._too_tight.get(demand, 0) | 1 << node.position
         self._with_room.pop(demand, None)
 
-    def _may_have_room(self, demand: Demand) -> int:
+    def _may_have_room(self, demand: Demand) -> NodeMask:
         nodes = self.live | self.dry_run
         if not self._is_plain(demand):
             full = self.by(cost_of_demand, self._indexed(demand)).get(IMPOSSIBLE, 0)
@@ -152,19 +152,19 @@ class Nodes(NodeIndex):
                 nodes &= _at_least(self.by(_free_compute), demand.compute)
         return nodes & ~self._too_tight.get(demand, 0)
 
-    def _best_with_spares(self, entry: Entry, nodes: int) -> Choice | None:
+    def _best_with_spares(self, entry: Entry, nodes: NodeMask) -> Choice | None:
         """A node where spares would have to be carved too comes last but for troubled ones."""
         if not nodes & self._indebted:
             return self._best(entry.demand, nodes)
         wanted = entry.pod.slices
         indebted = [n for n in self.among(nodes & self._indebted) if n.debt.keys() & wanted.keys()]
-        choice = self._best(entry.demand, nodes & ~set_of(indebted))
+        choice = self._best(entry.demand, nodes & ~mask_of(indebted))
         if choice and choice.cost < TROUBLED:
             return choice
         with_spares = filter(None, (choice_on(node, wanted) for node in indebted))
         return cheapest([choice, *islice(with_spares, NODES_COMPARED)])
 
-    def _best(self, demand: Demand, nodes: int) -> Choice | None:
+    def _best(self, demand: Demand, nodes: NodeMask) -> Choice | None:
         if nodes and demand.count == 1:
             (profile,) = demand.wanted
             node = next(self.ascending(nodes, _cost_of_slice, profile))
@@ -177,7 +177,7 @@ class Nodes(NodeIndex):
             choices.append(choice)
         return cheapest(choices)
 
-    def _fits(self, demand: Demand, nodes: int) -> Iterator[Choice]:
+    def _fits(self, demand: Demand, nodes: NodeMask) -> Iterator[Choice]:
         for node in self.ascending(nodes, _cost_of_slice, largest_profile(demand.wanted)):
             if found := fit(node.gpus, demand.wanted):
                 yield Choice(node, *found)
@@ -276,5 +276,5 @@ def _free_compute(node: NodeInfo) -> int:
     return sum([gpu.free_compute for gpu in node.gpus.values()])
 
 
-def _at_least(groups: Mapping[int, int], least: int) -> int:
+def _at_least(groups: Mapping[int, int], least: int) -> NodeMask:
     return union([nodes for amount, nodes in groups.items() if amount >= least])

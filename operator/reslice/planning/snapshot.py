@@ -65,7 +65,7 @@ class Snapshot:
     storage_classes: tuple[StorageClass, ...] | None = None
     """None if they were not read. Any class is then taken to wait for its claim's pod."""
     may_hold: bool = True
-    """Whether space may be held for a pod that is being overtaken."""
+    """Whether any strategy may hold space. Only benchmarks turn it off, to show what holds gain."""
     sharing: tuple[Sharing, ...] = ()
     budgets: tuple[Budget, ...] | None = ()
     """None if they cannot be read. Nothing is evicted then."""

@@ -9,6 +9,7 @@ from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.reservations import Cooldown, HoldFor, Phase, Reservation
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.cache import PlanCache
 from reslice.planning.decisions import Hold, Outcome, Placement, Waiting
 from reslice.planning.demand import Entry
@@ -104,12 +105,12 @@ class CycleState:
             groups.setdefault(self.kind(entry), []).append(entry)
         return list(groups.values())
 
-    def live_nodes_for(self, entry: Entry) -> int:
+    def live_nodes_for(self, entry: Entry) -> NodeMask:
         """Returns where the scheduler's filters allow the entry, and the plan is carried out."""
         return self.filters.allowed(entry.pod) & self.nodes.live
 
     def best(self, entry: Entry) -> Choice | None:
-        # That is far cheaper to see than the filters.
+        # Looking for room on a GPU is far cheaper than running the filters.
         if not self.nodes.with_room(entry.demand):
             return None
         return self.nodes.best(entry, self.live_nodes_for(entry))
@@ -118,7 +119,7 @@ class CycleState:
         """Counts the devices and the node's resources as the entry's, for the rest of this plan."""
         self._assume(entry, choice, None, None)
 
-    def expect(self, entry: Entry, choice: Choice) -> None:
+    def place_unreserved(self, entry: Entry, choice: Choice) -> None:
         """Notes that the entry will get devices that exist, with no help from us."""
         grants = tuple([grant for grant in choice.grants if not grant.spare])
         placement = Placement(entry.pod, choice.node.name, choice.slices, False, None, grants)
@@ -169,7 +170,7 @@ class CycleState:
             )
             self.nodes.put(node, makes_room=True)
 
-    def tell(self, entry: Entry, reason: Reason, message: str) -> None:
+    def mark_waiting(self, entry: Entry, reason: Reason, message: str) -> None:
         """Notes that the entry waits for a cause of its own, rather than for lack of room."""
         self.outcomes[entry.key] = Waiting(entry.pod, reason, message)
 

@@ -43,9 +43,9 @@ def _cluster(kubeconfig: Path | None, context: str | None, as_json: bool) -> boo
     from reslice.cli.doctor.checks import examine
     from reslice.cli.doctor.findings import blocks
     from reslice.cli.doctor.reading import gather_facts
-    from reslice.planning.collector import collector_paused
+    from reslice.planning.gc_pause import gc_paused
 
-    with collector_paused():
+    with gc_paused():
         facts = asyncio.run(gather_facts(kubeconfig, context))
     findings = examine(facts)
     # A pasted command must reach the cluster that was examined.

@@ -31,14 +31,14 @@ def command(
     """Tell why a pod waits, node by node, and what would let it run."""
     from reslice.cli.explain.answers import answer_for, answer_json, find_pod, show_answer
     from reslice.cli.inputs.cluster import load
-    from reslice.planning.collector import collector_paused
+    from reslice.planning.gc_pause import gc_paused
     from reslice.planning.plan import plan
 
     prefix, _, name = pod.rpartition("/")
     # kubectl prints a pod's name as pod/NAME.
     if prefix not in ("", "pod", "pods"):
         namespace = prefix
-    with collector_paused():
+    with gc_paused():
         cluster = load(files, kubeconfig, context, mig_mode, name)
         subject = find_pod(cluster.snapshot.pods, namespace, name, "default" if files else None)
         decided = plan(cluster.snapshot)

@@ -21,7 +21,7 @@ from reslice.model.records import Json
 from reslice.model.sharing import Sharing, may_wait_for_devices
 from reslice.model.tables import Table
 from reslice.model.text import counted, listed
-from reslice.planning.collector import collector_paused
+from reslice.planning.gc_pause import gc_paused
 from reslice.planning.sharing.policies import SharingIndex
 from reslice.planning.snapshot import Snapshot
 
@@ -59,7 +59,7 @@ def load(
 
     `mig_mode` is that of the policy to assume. Pods named `pod_name` are read even if finished.
     """
-    with collector_paused():
+    with gc_paused():
         inventory = _saved(files, pod_name) if files else _live(kubeconfig, context, pod_name)
         cluster = cluster_of(inventory, MigMode(mig_mode), None if files else time.time())
         gc.freeze()  # Or the next collection would walk all that was read.

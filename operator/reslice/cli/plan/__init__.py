@@ -26,10 +26,10 @@ def command(
     from reslice.cli.inputs.cluster import load
     from reslice.cli.plan.report import plan_json, show_plan
     from reslice.cli.rendering.plans import narrowed
-    from reslice.planning.collector import collector_paused
+    from reslice.planning.gc_pause import gc_paused
     from reslice.planning.plan import plan
 
-    with collector_paused():
+    with gc_paused():
         cluster = load(files, kubeconfig, context, mig_mode)
         decided = narrowed(plan(cluster.snapshot), cluster.snapshot, namespace)
     if output == Format.JSON:

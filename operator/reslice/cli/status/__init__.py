@@ -52,7 +52,7 @@ def command(
     from reslice.cli.inputs.cluster import load
     from reslice.cli.status.facts import Question, overview_of
     from reslice.cli.status.showing import show
-    from reslice.planning.collector import collector_paused
+    from reslice.planning.gc_pause import gc_paused
 
     if watch and files:
         raise typer.BadParameter("saved files do not change; leave out -f", param_hint="--watch")
@@ -60,7 +60,7 @@ def command(
     names = tuple(dict.fromkeys(re.sub("^nodes?/", "", name) for name in nodes or ()))
     question = Question(names, namespace, output == Form.JSON, output == Form.WIDE, usage)
     if files:
-        with collector_paused():
+        with gc_paused():
             overview = overview_of(load(files, None, None, mig_mode), question)
             overview.check_names()
         show(overview, {})

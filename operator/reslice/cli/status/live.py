@@ -30,7 +30,7 @@ from reslice.model.budgets import BUDGET_KIND
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import MigMode
 from reslice.model.records import Json, cause_of
-from reslice.planning.collector import collector_paused
+from reslice.planning.gc_pause import gc_paused
 
 PAUSE_SECONDS = 0.2
 """Between two frames, so that a burst of changes makes few."""
@@ -52,7 +52,7 @@ _LASTING = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 async def look(question: Question, kubeconfig: Path | None, context: str | None) -> None:
     async with connected(kubeconfig, context, WITHOUT_CLUSTER) as connection:
-        with collector_paused():
+        with gc_paused():
             cluster = cluster_of(await read_cluster(connection), MigMode.KEEP, time.time())
             overview = overview_of(as_it_is(cluster), question)
             overview.check_names()
@@ -212,7 +212,7 @@ async def _redraw(
                 frames.lose()
             continue
         start, is_first = time.process_time(), overview is None
-        with collector_paused():
+        with gc_paused():
             overview = overview_of(as_it_is(informers.cluster()), question)
         if is_first:
             overview.check_names()

@@ -1,4 +1,8 @@
-"""What asks for devices. Each kind of demand is a file here, which makes entries of it."""
+"""What asks for devices.
+
+`pods.py` makes an entry of each waiting pod, and `queue.py` keeps them in turn. The idle slices of
+`warm.py` need no entry, since each node is judged for them alone.
+"""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -30,7 +34,7 @@ class Demand:
         self.wanted: Mapping[str, int] = dict(wanted)
         """By profile, `whole`, or the name of a shared resource."""
         self.memory_request = memory_request
-        """It stands for all requests that every node treats alike."""
+        """Rounded, so that requests which every node treats alike share one demand."""
         self.compute = compute_of(self.wanted)
         self.count = sum(self.wanted.values())
 
@@ -43,7 +47,7 @@ def demand_for(wanted: Mapping[str, int], memory_request: MemoryRequest | None =
 
 
 class Entry(NamedTuple):
-    """A unit of demand, which is placed whole or not at all."""
+    """A unit of demand, which is placed whole or not at all, on one node."""
 
     turn: Turn
     key: str

@@ -19,7 +19,8 @@ from reslice.planning.nodes.observed import Observed, idle_slices
 VALIDATOR_LABEL = "nvidia.com/gpu.deploy.operator-validator"
 _COUNTED = (WHOLE_GPU, MIG_PREFIX)
 """Both are prefixes to the validator."""
-_NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT)
+_WITHOUT_CAPACITY = (State.INCOMPLETE, State.SPLIT)
+"""A faulty device is not among them: the kubelet counts it in capacity, as unhealthy."""
 
 
 def with_warm_slices(observed: Observed, gpus: Gpus, may_switch: bool) -> Gpus:
@@ -80,7 +81,7 @@ def _for_validator(observed: Observed, gpus: Gpus) -> list[tuple[str, list[int]]
     usable = [gpu for gpu in status.gpus if gpu.index in gpus]
     for gpu in usable:
         states = status.states.get(gpu.index, {})
-        offered = (i for i in gpus[gpu.index].layout if states.get(i) not in _NEVER_OFFERED)
+        offered = (i for i in gpus[gpu.index].layout if states.get(i) not in _WITHOUT_CAPACITY)
         if any(_counts(observed, gpu, instance) for instance in offered):
             return []
     found: dict[tuple[int, int, str], list[int]] = defaultdict(list)

@@ -17,7 +17,7 @@ from reslice.model.profiles import WHOLE_GPU, is_slice, resource_of
 from reslice.model.reasons import Reason
 from reslice.model.requests import MemoryRequest
 from reslice.model.text import counted, listed
-from reslice.planning.bitsets import members, union
+from reslice.planning.bitsets import NodeMask, members, union
 from reslice.planning.decisions import (
     Eviction,
     Hold,
@@ -188,7 +188,7 @@ class Explanation:
             message += f" Of {len(self._nodes)} managed nodes: {parts}."
         return reason, message
 
-    def _with_devices(self, demand: Demand) -> int:
+    def _with_devices(self, demand: Demand) -> NodeMask:
         causes = self._tally.nodes_by_cause[demand].items()
         return union(nodes for cause, nodes in causes if cause.has_devices)
 

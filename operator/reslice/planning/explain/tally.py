@@ -13,10 +13,11 @@ from reslice.model.hardware import Gpu
 from reslice.model.profiles import is_slice
 from reslice.model.reasons import Reason
 from reslice.model.requests import ANY_GPU, MemoryRequest
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.demand import Demand, demand_for
-from reslice.planning.explain.findings import Finding, Room, clear_placements
-from reslice.planning.explain.misfits import misfit
-from reslice.planning.explain.shortages import lack_of_kind, lack_of_shares, shortage
+from reslice.planning.explain.by_memory import misfit
+from reslice.planning.explain.gpus_and_shares import lack_of_kind, lack_of_shares, shortage
+from reslice.planning.explain.slices import Finding, Room, clear_placements
 from reslice.planning.gpus.gpuinfo import IMPOSSIBLE, GpuInfo, obstruction
 from reslice.planning.index import NodeIndex
 from reslice.planning.memo import Memo
@@ -40,7 +41,7 @@ class Cause(NamedTuple):
 class _Causes(dict[Cause, int]):
     """The nodes by cause."""
 
-    def add(self, cause: Cause, nodes: int) -> None:
+    def add(self, cause: Cause, nodes: NodeMask) -> None:
         if nodes:
             self[cause] = self.get(cause, 0) | nodes
 
@@ -152,7 +153,7 @@ class _Traits(NamedTuple):
 
 
 def _traits(node: NodeInfo) -> _Traits | None:
-    """Returns all that `findings.py` reads of a node whatever the profile, or None if it is odd."""
+    """Returns all that `slices.py` reads of a node whatever the profile, or None if it is odd."""
     observed, room, gpus = node.observed, Room(node), node.observed.node.status.gpus
     if len(set(room.kinds)) > 1 or any(g.traits.lock in PASSING_LOCKS for g in node.gpus.values()):
         return None
@@ -188,7 +189,7 @@ _NO_PROSPECTS = _Prospects(False, (IMPOSSIBLE, 0), 0, 0)
 
 
 def _prospects(node: NodeInfo, profile: str) -> _Prospects | None:
-    """Returns all that `findings.py` reads of a node for one profile, or None if that is shared."""
+    """Returns all that `slices.py` reads of a node for one profile, or None if that is shared."""
     pool = node.pool
     if profile in pool.kinds or any(profile in shared for shared in pool.when_idle.values()):
         return None

@@ -19,6 +19,7 @@ from typing import NamedTuple
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.profiles import WHOLE_GPU
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.filters.changes import NO_PODS, Changes, PodChanges, PodState
 from reslice.planning.filters.nodesets import NodeSets, Rejection, saying
 from reslice.planning.filters.resources import NodePorts, NodeResourcesFit, PortUsers
@@ -130,11 +131,11 @@ class Filters:
     def _restrictions(self) -> VolumeRestrictions:
         return VolumeRestrictions(self._candidates, self._indexes.storage, self._indexes.pods.bound)
 
-    def suitable(self, pod: Pod) -> int:
+    def suitable(self, pod: Pod) -> NodeMask:
         """The nodes that pass the filters which no other pod has a part in."""
         return self._candidates.match(pod.constraints).suitable
 
-    def allowed(self, pod: Pod) -> int:
+    def allowed(self, pod: Pod) -> NodeMask:
         """The nodes that pass every filter, given the pods assumed so far."""
         constraints = pod.constraints
         nodes = self._resources.narrow(self._candidates.match(constraints).suitable, pod.requests)
@@ -253,7 +254,7 @@ def _node_sets(old: NodeSets | None, nodes: Sequence[Node], waiting: Sequence[Po
     return old.updated(nodes, waiting) if old else NodeSets(nodes)
 
 
-def _without(nodes: int, rejections: Iterable[Rejection]) -> int:
+def _without(nodes: NodeMask, rejections: Iterable[Rejection]) -> int:
     for rejection in rejections:
         nodes ^= nodes & rejection.nodes
         if not nodes:

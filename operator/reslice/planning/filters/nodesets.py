@@ -14,7 +14,7 @@ from reslice.model.names import GPU_TAINT
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Requirement, Selector, Taint, Toleration
-from reslice.planning.bitsets import set_of, union
+from reslice.planning.bitsets import NodeMask, from_flags, union
 from reslice.planning.filters.changes import replaced
 
 
@@ -23,7 +23,7 @@ class Rejection(NamedTuple):
 
     filter: str
     """A short label for a tally."""
-    nodes: int
+    nodes: NodeMask
     describe: Callable[[int], str]
     """For the position of one of `nodes`, the clause that follows its name."""
 
@@ -69,8 +69,8 @@ class NodeSets:
         self.positions = {node.name: position for position, node in enumerate(nodes)}
         self.serial = next(_SERIALS)
         """Stands for this object in a key that should not keep it alive."""
-        self._cordoned = set_of([node.cordoned for node in nodes])
-        self._ready = set_of([node.ready for node in nodes])
+        self._cordoned = from_flags([node.cordoned for node in nodes])
+        self._ready = from_flags([node.ready for node in nodes])
         self._tainted: dict[Taint, int] = {}
         for position, node in enumerate(nodes):
             for taint in node.taints:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reslice.model.constraints import ANY_ADDRESS, HostPort
 from reslice.model.pods import Pod
 from reslice.model.profiles import MIG_PREFIX
-from reslice.planning.bitsets import union
+from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.filters.changes import EMPTY, Changes, PodChanges, Table, recounted, replaced
 from reslice.planning.filters.nodesets import NodeSets, Rejection, saying
 
@@ -139,7 +139,7 @@ class NodeResourcesFit(dict[str, _Supply | None]):
         self.known_digits[resource] = spare, tuple(digits)
         return digits
 
-    def narrow(self, nodes: int, requests: Mapping[str, int]) -> int:
+    def narrow(self, nodes: NodeMask, requests: Mapping[str, int]) -> int:
         for resource, amount in requests.items():
             if not nodes:
                 break

@@ -7,6 +7,7 @@ from functools import partial
 from reslice.model.constraints import Constraints, Spread
 from reslice.model.pods import Pod
 from reslice.model.text import counted
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.filters.changes import Counts
 from reslice.planning.filters.nodesets import NodeSets, Rejection, saying
 from reslice.planning.filters.selections import (
@@ -40,7 +41,7 @@ class _DomainCounts:
         other.occupied = self.occupied
         return other
 
-    def add(self, domain: str, nodes: int, pods: int) -> None:
+    def add(self, domain: str, nodes: NodeMask, pods: int) -> None:
         before, levels = self.pods.get(domain, 0), self.levels
         self.pods[domain] = after = before + pods
         levels[after] = levels.get(after, 0) | nodes
@@ -269,7 +270,7 @@ class PodTopology:
             f"and maxSkew is {spread.max_skew}"
         )
 
-    def _count_domains(self, key: str, nodes: int, most: int) -> int:
+    def _count_domains(self, key: str, nodes: NodeMask, most: int) -> int:
         """All of `nodes` must have the label."""
         count = 0
         while nodes and count < most:

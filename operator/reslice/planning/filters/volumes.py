@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Selector
 from reslice.model.storage import ZONE_LABELS, StorageClass, Volume, VolumeClaim
-from reslice.planning.bitsets import union
+from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.filters.changes import EMPTY, Changes, PodChanges, Table, changes, recounted
 from reslice.planning.filters.nodesets import NodeSets, Rejection, saying
 from reslice.planning.snapshot import Snapshot
@@ -233,5 +233,5 @@ def _in_use(claim: str, holder: Pod) -> str:
     return f"claim {claim}, which is ReadWriteOncePod and {use} pod {holder.name}"
 
 
-def cannot_mount(claim: str, nodes: int) -> Rejection:
+def cannot_mount(claim: str, nodes: NodeMask) -> Rejection:
     return Rejection("volume", nodes, saying(f"cannot mount the pod's {claim}"))

@@ -10,6 +10,7 @@ from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
 from reslice.model.requests import ANY_GPU
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Placement, Release
 from reslice.planning.demand import Demand, Entry
 from reslice.planning.gates.autoscaler import show_to_autoscaler
@@ -147,7 +148,7 @@ class _Keeper:
         self._others.take(pod, node)
         return f"node {node}, which reslice does not serve, has room for it"
 
-    def _could_ever_run(self, entry: Entry, among: int) -> bool:
+    def _could_ever_run(self, entry: Entry, among: NodeMask) -> bool:
         """Whether some node would have all that it asks for, if all other pods ended."""
         while found := self._first_large_enough[entry.demand, among]:
             allocatable, among = found
@@ -170,7 +171,7 @@ class _Keeper:
                 return {**node.observed.node.allocatable, **devices}, later
         return None
 
-    def _with_lower_priority(self, key: tuple[Demand, int]) -> int:
+    def _with_lower_priority(self, key: tuple[Demand, int]) -> NodeMask:
         """A gate would otherwise take away what a PriorityClass has always done."""
         (demand, priority), nodes = key, -1
         for kind in demand.wanted:

@@ -58,7 +58,7 @@ def _room_for_others(node: NodeInfo, pod: Pod, place: Slice) -> float:
     if any(instance.profile == device.kind for layout in doomed for instance in layout):
         return -1
     resource = resource_of(device.kind)
-    return min(0, observed.spare.get(resource, math.inf) - pod.requests[resource])
+    return min(0, observed.unrequested.get(resource, math.inf) - pod.requests[resource])
 
 
 def _may_go_to_placeholder(state: CycleState, node: NodeInfo, place: Slice) -> bool:

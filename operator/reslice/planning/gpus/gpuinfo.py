@@ -16,13 +16,25 @@ from reslice.planning.gpus.rules import Rules
 from reslice.planning.memo import Memo
 
 # A cost is one integer, with 12 bits for each term. Each term outranks all before it, also in the
-# sum over a pod's slices. So `cost % TROUBLED < CREATED` says that nothing has to be carved.
+# sum over a pod's slices.
 LOST_PLACEMENT, MISSING_NEIGHBOUR, STRANDED_COMPUTE, OPENED_GPU = (1 << 12 * n for n in range(4))
 CREATED, DESTROYED, SWITCHED, TROUBLED = (1 << 12 * n for n in range(4, 8))
 FAILING = TROUBLED << 8
 IMPOSSIBLE = TROUBLED << 12
 
 _NOTHING: Layout = frozenset()
+
+
+def needs_carving(cost: int) -> bool:
+    return cost % TROUBLED >= CREATED
+
+
+def slices_destroyed(cost: int) -> int:
+    return cost % SWITCHED // DESTROYED
+
+
+def modes_switched(cost: int) -> int:
+    return cost % TROUBLED // SWITCHED
 
 
 class Option(NamedTuple):
@@ -65,7 +77,7 @@ class Traits(NamedTuple):
     lock: Lock = Lock.POLICY
     shared: frozenset[str] = frozenset()
     """Profiles that it offers only in shares."""
-    worth: int = 0
+    link_rank: int = 0
     """Its rank among the node's free whole GPUs, by their links. The lowest is carved first."""
 
 
@@ -93,7 +105,7 @@ class GpuInfo:
         """Existing or on their way, and nobody's."""
         self.carvable = carvable
         self.troubled = troubled
-        """It reports an error, so it is used only if no other GPU will do."""
+        """It is used only if no other GPU will do: it reports an error, or is being cleared."""
         self.held = held
         """The slots that are held for a pod."""
         self.failing = failing
@@ -183,7 +195,7 @@ class GpuInfo:
                 if not (self.carvable and rules.allows(self.taken | {instance})):
                     continue
                 displaced = self.idle and rules.displaced(self.taken, self.idle, instance) - {WHOLE}
-                cost += is_whole * (SWITCHED + STRANDED_COMPUTE * self.traits.worth)
+                cost += is_whole * (SWITCHED + STRANDED_COMPUTE * self.traits.link_rank)
                 cost += (
                     CREATED
                     + DESTROYED * len(displaced)

@@ -1,1 +1,1 @@
-"""One node: from its status and pods (`survey.py`) to its next spec (`specs.py`)."""
+"""One node: as it is found (`observed.py`), and as a plan fills it (`nodeinfo.py`)."""

@@ -19,12 +19,12 @@ from reslice.planning.sharing.requests import wanted_by
 _NEVER_OFFERED = (State.INCOMPLETE, State.SPLIT, State.FAULTY)
 
 
-def spare_of(node: Node, bound: Sequence[Pod]) -> dict[str, int]:
-    spare = dict(node.allocatable)
+def unrequested(node: Node, bound: Sequence[Pod]) -> dict[str, int]:
+    left = dict(node.allocatable)
     for pod in bound:
         for resource, amount in pod.requests.items():
-            spare[resource] = spare.get(resource, 0) - amount
-    return spare
+            left[resource] = left.get(resource, 0) - amount
+    return left
 
 
 def is_unserved(node: Node, gpus: Gpus) -> bool:

@@ -7,6 +7,7 @@ from reslice.model.layouts import Slice
 from reslice.model.placer import ShareGrant
 from reslice.model.requests import MemoryRequest
 from reslice.model.reservations import Cooldown, Phase, Reservation
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Hold, Placement
 from reslice.planning.gpus.fitting import taking
 from reslice.planning.gpus.gpuinfo import Gpus
@@ -30,7 +31,7 @@ class NodeInfo(NamedTuple):
     reservations: tuple[Reservation, ...] = ()
     """For its spec. A stored reservation ends unless each plan makes it again."""
     cooldowns: tuple[Cooldown, ...] = ()
-    """Likewise, but for those of MIG modes, which follow from `gpus`."""
+    """For its spec too. Those of MIG modes are not among them: they follow from `gpus`."""
     placements: tuple[Placement, ...] = ()
     undrained: frozenset[Slice] = frozenset()
     """Instances in held space that need not drain, since only gated pods want their profile."""
@@ -51,7 +52,7 @@ class NodeInfo(NamedTuple):
             key = key, tuple(self.gpus.items()), planned
         return observed.remember(key, compute, self, *arguments)
 
-    def is_in(self, nodes: int) -> bool:
+    def is_in(self, nodes: NodeMask) -> bool:
         return bool(nodes >> self.position & 1)
 
     def assume(self, slices: Sequence[Slice], grants: Sequence[ShareGrant] = ()) -> "NodeInfo":

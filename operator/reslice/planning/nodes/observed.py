@@ -19,7 +19,7 @@ from reslice.planning.gpus.fitting import taking
 from reslice.planning.gpus.gpuinfo import Gpus, Traits
 from reslice.planning.gpus.reports import Report
 from reslice.planning.gpus.topology import least_missed
-from reslice.planning.nodes.debts import is_unserved, owed_to_bound_pods, spare_of
+from reslice.planning.nodes.debts import is_unserved, owed_to_bound_pods, unrequested
 from reslice.planning.nodes.failures import Failures, lasting_from
 from reslice.planning.nodes.gpus import NodeGpus, NodeInputs, holders_of, read_gpus
 from reslice.planning.nodes.health import faults_in_words
@@ -73,7 +73,7 @@ class Observed:
     auto_gpus: Set[int]
     cooldowns: Mapping[int, Cooldown]
 
-    spare: Mapping[str, int]
+    unrequested: Mapping[str, int]
     """Allocatable, less the requests of the bound pods."""
     owed: Mapping[str, int]
     """The requests of bound pods that await admission, or whose device is not on offer."""
@@ -231,7 +231,7 @@ def observe(inputs: NodeInputs) -> Observed:
         kept_specs=read.kept_specs,
         auto_gpus=read.auto,
         cooldowns=read.cooldowns,
-        spare=spare_of(node, bound),
+        unrequested=unrequested(node, bound),
         owed=owed,
         set_aside=set_aside,
         debt=debt,

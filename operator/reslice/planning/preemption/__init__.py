@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from reslice.model.policies import EvictionMode
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Eviction, Hold
 from reslice.planning.demand import Entry
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -18,7 +19,7 @@ from reslice.planning.preemption import sets
 from reslice.planning.preemption.draining import drain_of
 from reslice.planning.preemption.limits import Rate
 from reslice.planning.preemption.moves import Mover
-from reslice.planning.preemption.search import Claims, Finder, frees_enough
+from reslice.planning.preemption.search import Finder, UnderWay, frees_enough
 from reslice.planning.preemption.sets import VictimSet
 from reslice.planning.preemption.victims import moved_among, slices_of
 from reslice.planning.retries import Drained
@@ -36,7 +37,7 @@ UNKNOWN_CLAIMS = "PersistentVolumeClaims were not read, so it is not known that 
 class Preemptor:
     def __init__(self, state: CycleState) -> None:
         self._state, self._snapshot = state, state.snapshot
-        self._rate, self._claims = Rate(state), Claims(state)
+        self._rate, self._under_way = Rate(state), UnderWay(state)
         self._preempting = self._moving = 0
         if any(policy.spec.eviction != EvictionMode.NEVER for policy in state.snapshot.policies):
             by_mode = state.nodes.by(_eviction_mode)
@@ -52,7 +53,7 @@ class Preemptor:
         self.evictions: dict[str, Eviction] = {}
         """By key, once `conclude` has run."""
         self.drained: dict[str, Drained] = {}
-        self._claim_stored_sets()
+        self._note_stored_sets()
 
     def renew(self, entry: Entry) -> Hold | None:
         """Returns the hold of the entry's stored set, or ends the set if it no longer stands."""
@@ -74,7 +75,7 @@ class Preemptor:
 
     def end(self, entry: Entry) -> None:
         chosen = self._standing.pop(entry.key)
-        self._claims.remove(chosen)
+        self._under_way.remove(chosen)
         if not chosen.has_begun:
             self._rate.refund(entry.key)
 
@@ -107,7 +108,7 @@ class Preemptor:
 
     def finder_on(self, nodes: Nodes) -> Finder:
         """Returns a finder for `advice` and `dry_run`, which change nothing."""
-        return Finder(self._state, nodes, self._claims, nodes.live | nodes.dry_run)
+        return Finder(self._state, nodes, self._under_way, nodes.live | nodes.dry_run)
 
     def advice(self, finder: Finder, entry: Entry) -> Eviction | None:
         """Returns what would be evicted if every policy had `eviction: Defragment`."""
@@ -118,7 +119,7 @@ class Preemptor:
         among = self._preempting & finder.nodes.dry_run
         return self._what_if(finder, entry, among, among & self._moving) if among else None
 
-    def _claim_stored_sets(self) -> None:
+    def _note_stored_sets(self) -> None:
         """Whatever their priority, sets that are under way keep their victims and their budget."""
         state = self._state
         for key, (name, hold) in state.stored.items():
@@ -129,9 +130,9 @@ class Preemptor:
                 )
         for chosen in sorted(self._stored.values(), key=lambda s: (not s.has_begun, s.entry.turn)):
             key, gpus = chosen.entry.key, state.nodes[chosen.node].gpus
-            if not self._claims.budgets.covers(chosen.remaining):
+            if not self._under_way.budgets.covers(chosen.remaining):
                 self._holdups[key] = "a disruption budget no longer allows the set"
-            self._claims.add(chosen)
+            self._under_way.add(chosen)
             # A higher priority may take the set's space, but only if no other GPU will do.
             self._avoided[key] = [i for i in chosen.gpus if i in gpus and not gpus[i].troubled]
             self._set_troubled(chosen.node, self._avoided[key], True)
@@ -142,8 +143,8 @@ class Preemptor:
         self._state.nodes.put(node := node._replace(gpus={**node.gpus, **changed}))
         return node
 
-    def _choose(self, unplaced: Sequence[Entry], among: int, moves: bool) -> Iterator[Hold]:
-        state, budgets = self._state, self._claims.budgets
+    def _choose(self, unplaced: Sequence[Entry], among: NodeMask, moves: bool) -> Iterator[Hold]:
+        state, budgets = self._state, self._under_way.budgets
         if not among or self._objection(moves):
             return
         # The likes of the entries that got no set, and whether a budget was in their way.
@@ -154,7 +155,7 @@ class Preemptor:
                 continue
             # The search for an entry with a hold may count on that space too.
             kind = entry.key if entry.key in state.holds else state.kind(entry)
-            like = kind, pod.priority, pod.may_preempt, pod.tenure, pod.has_own_scheduler
+            like = kind, pod.priority, pod.may_preempt, pod.evictability, pod.has_own_scheduler
             if like not in failed:
                 refusals = budgets.refusals
                 if found := self._may_evict_for(entry) and self._finder.find(entry, among, moves):
@@ -169,7 +170,7 @@ class Preemptor:
     def _begin(self, chosen: VictimSet) -> Hold:
         entry = chosen.entry
         self._standing[entry.key] = chosen
-        self._claims.add(chosen)
+        self._under_way.add(chosen)
         self.keep(entry)
         if chosen.remaining:
             self._rate.count(entry.key, chosen.node)
@@ -197,7 +198,7 @@ class Preemptor:
         return not (pod.has_our_gate and not pod.memory_request and self._others.node_for(pod))
 
     def _what_if(
-        self, finder: Finder, entry: Entry, preempting: int, moving: int
+        self, finder: Finder, entry: Entry, preempting: NodeMask, moving: NodeMask
     ) -> Eviction | None:
         if entry.key in self._standing or not self._may_evict_for(entry):
             return None
@@ -253,7 +254,7 @@ class Preemptor:
 
     @cached_property
     def _finder(self) -> Finder:
-        return Finder(self._state, self._state.nodes, self._claims, self._state.nodes.live)
+        return Finder(self._state, self._state.nodes, self._under_way, self._state.nodes.live)
 
     @cached_property
     def _others(self) -> OtherPlugins:

@@ -5,10 +5,10 @@ from itertools import combinations
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Instance, Slice, in_order
-from reslice.model.pods import Pod, Tenure
+from reslice.model.pods import Evictability, Pod
 from reslice.planning.gpus.fitting import compute_of, fit, largest_first
 from reslice.planning.gpus.gpuinfo import TROUBLED, GpuInfo, Gpus
-from reslice.planning.preemption.victims import Cost, Tenants, cost_of
+from reslice.planning.preemption.victims import Cost, PodsByDevice, cost_of
 
 STEPS_PER_NODE = 4000
 
@@ -46,19 +46,19 @@ def offers(gpu: GpuInfo, places: Iterable[Instance]) -> bool:
 class Clearer:
     """Depth first, the cheapest step first, leaving out whatever costs as much as `bound`.
 
-    `tenants` has only pods that may go. If `is_affordable` refuses a set, it refuses all that
+    `pods` has only pods that may go. If `is_affordable` refuses a set, it refuses all that
     contain it.
     """
 
     def __init__(
         self,
         gpus: Gpus,
-        tenants: Tenants,
+        pods: PodsByDevice,
         is_affordable: Callable[[Iterable[Pod]], bool],
         steps: Steps,
     ) -> None:
         self._spaces, self._is_affordable, self._steps = gpus, is_affordable, steps
-        self._tenants = {gpu: tenants.get(gpu, {}) for gpu in gpus}
+        self._pods = {gpu: pods.get(gpu, {}) for gpu in gpus}
         self._seen: set[tuple[frozenset[Slice], frozenset[str]]] = set()
 
     def clearances(
@@ -67,7 +67,7 @@ class Clearer:
         steps, gpus = self._steps, self._spaces
         last_step = max(steps.left - STEPS_PER_NODE, 0)
         steps.left -= len(gpus)
-        if not fit({gpu: vacated(s, self._tenants[gpu]) for gpu, s in gpus.items()}, wanted):
+        if not fit({gpu: vacated(s, self._pods[gpu]) for gpu, s in gpus.items()}, wanted):
             return
         profiles = largest_first(gpus.values(), wanted)
         stack = [Clearance((), {})]
@@ -101,19 +101,19 @@ class Clearer:
 
     def _ways(self, partial: Clearance, piece: Slice) -> Iterator[Victims]:
         """Those in its slots must go. A table or a limit can demand some of the others too."""
-        state, tenants = self._spaces[piece.gpu], self._tenants[piece.gpu]
+        state, pods = self._spaces[piece.gpu], self._pods[piece.gpu]
         places = [instance for gpu, instance in (*partial.slices, piece) if gpu == piece.gpu]
 
         def suffices(victims: Victims) -> bool:
             self._steps.left -= 1
             return offers(
-                vacated(state, [i for i, pod in tenants.items() if pod.uid in victims]), places
+                vacated(state, [i for i, pod in pods.items() if pod.uid in victims]), places
             )
 
         masks, needed = state.rules.masks, dict(partial.victims)
         others: dict[str, Pod] = {}
-        for instance in in_order(tenants):
-            pod = tenants[instance]
+        for instance in in_order(pods):
+            pod = pods[instance]
             (needed if masks[instance] & masks[piece.instance] else others)[pod.uid] = pod
         if suffices(needed):
             yield needed
@@ -130,6 +130,6 @@ class Clearer:
 def _preference(clearance: Clearance) -> tuple[Cost, int, int, tuple[Slice, ...]]:
     """Of equal costs, pods that are meant to be moved, and then the least compute."""
     victims = [pod for pod in clearance.victims.values() if not pod.terminating]
-    unwilling = sum(pod.tenure is not Tenure.MOVABLE for pod in victims)
+    unwilling = sum(pod.evictability is not Evictability.MOVABLE for pod in victims)
     compute = sum(compute_of(pod.slices) for pod in victims)
     return cost_of(victims), unwilling, compute, clearance.slices

@@ -7,6 +7,7 @@ from itertools import islice, permutations
 
 from reslice.model.pods import Pod
 from reslice.model.selectors import NodeTerm, Requirement
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Placement
 from reslice.planning.demand import Demand, Entry, demand_for
 from reslice.planning.demand.pods import entry_of
@@ -26,7 +27,7 @@ _OBJECTS_PER_STEP = 50
 
 
 class Mover:
-    def __init__(self, state: CycleState, nodes: Nodes, among: int) -> None:
+    def __init__(self, state: CycleState, nodes: Nodes, among: NodeMask) -> None:
         """Replacements may go to those of `nodes` that are `among`."""
         self._state, self._nodes, self._among = state, nodes, among
         self._shared = state.snapshot.shared_resources
@@ -96,7 +97,7 @@ class Mover:
         state, nodes, gone = self._state, self._nodes, {victim.uid for victim in victims}
         steps.left -= (len(state.pods) + 10 * len(nodes)) // _OBJECTS_PER_STEP
         candidates = [other.observed.node for other in nodes]
-        spare = [other.observed.spare for other in nodes]
+        spare = [other.observed.unrequested for other in nodes]
         freed = spare[node.position] = Counter(spare[node.position])
         for victim in victims:
             freed.update(victim.requests)

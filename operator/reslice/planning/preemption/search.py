@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Hold
 from reslice.planning.demand import Entry
 from reslice.planning.gpus.fitting import largest_profile
@@ -18,13 +19,13 @@ from reslice.planning.preemption.sets import OVERDUE_SECONDS, VictimSet, hold_fo
 from reslice.planning.preemption.victims import (
     HOPELESS,
     Candidates,
-    Tenants,
+    PodsByDevice,
     cost_of,
     highest_level_below,
     is_preempted,
     may_evict,
     moved_among,
-    tenants_of,
+    pods_by_device,
 )
 from reslice.planning.scoring import Nodes
 from reslice.planning.state import CycleState
@@ -39,7 +40,7 @@ LEAVING_SECONDS = 120
 _NODES_PER_STEP = 8
 
 
-class Claims:
+class UnderWay:
     """What the sets that are under way keep other sets from: victims, GPUs and budgets."""
 
     def __init__(self, state: CycleState) -> None:
@@ -73,18 +74,27 @@ def frees_enough(state: CycleState, pod: Pod, node: NodeInfo, victims: Collectio
 class Finder:
     """All searches of one finder share its steps."""
 
-    def __init__(self, state: CycleState, nodes: Nodes, claims: Claims, replacing_on: int) -> None:
-        self.state, self.nodes, self.claims, self.replacing_on = state, nodes, claims, replacing_on
+    def __init__(
+        self, state: CycleState, nodes: Nodes, under_way: UnderWay, replacing_on: NodeMask
+    ) -> None:
+        self.state, self.nodes, self.under_way, self.replacing_on = (
+            state,
+            nodes,
+            under_way,
+            replacing_on,
+        )
         self.steps = Steps(STEPS)
         self._rankings = Memo(self._cheapest_first)
 
-    def find(self, entry: Entry, among: int, moves: bool) -> VictimSet | None:
+    def find(self, entry: Entry, among: NodeMask, moves: bool) -> VictimSet | None:
         # The scheduler will preempt a pod that has its claim anyway, so that one's place is best.
         holders = {pod.uid for pod in self.state.filters.claim_holders(entry.pod) if pod.slices}
         found = self._find(entry, among, moves, holders) if holders else None
         return found or self._find(entry, among, moves, set())
 
-    def _find(self, entry: Entry, among: int, moves: bool, including: Set[str]) -> VictimSet | None:
+    def _find(
+        self, entry: Entry, among: NodeMask, moves: bool, including: Set[str]
+    ) -> VictimSet | None:
         state, nodes, pod = self.state, self.nodes, entry.pod
         if (
             moves
@@ -136,7 +146,7 @@ class _Search:
         steps: Steps,
     ) -> None:
         """`including` are the UIDs of pods that a set must have among its victims."""
-        self._state, self._claims = finder.state, finder.claims
+        self._state, self._under_way = finder.state, finder.under_way
         self._mover = Mover(finder.state, nodes, finder.replacing_on)
         self._entry, self._moves, self._including, self.steps = entry, moves, including, steps
         self.best: VictimSet | None = None
@@ -148,8 +158,8 @@ class _Search:
         wanted = self._entry.pod.slices
         if not node.observed.has_table or not node.debt.keys().isdisjoint(wanted):
             return
-        is_affordable = self._claims.budgets.covers
-        clearer = Clearer(self._usable(node), self._tenants(node), is_affordable, self.steps)
+        is_affordable = self._under_way.budgets.covers
+        clearer = Clearer(self._usable(node), self._pods(node), is_affordable, self.steps)
         for clearance in clearer.clearances(wanted, lambda: self.cost):
             if found := self._if_sound(node, clearance):
                 self.best, self.cost = found, cost_of(clearance.victims.values())
@@ -167,25 +177,25 @@ class _Search:
             index: gpu
             for index, gpu in node.gpus_for(entry.pod.memory_request).items()
             if policy.covers(index)
-            and (node.name, index) not in self._claims.gpus
+            and (node.name, index) not in self._under_way.gpus
             and (node.name, index) not in failed
             # It would have MIG turned on as soon as it is idle.
             and not (index in observed.kept_specs or (enables and index in observed.switched_off))
         }
 
-    def _tenants(self, node: NodeInfo) -> Tenants:
+    def _pods(self, node: NodeInfo) -> PodsByDevice:
         """Returns the pods that may go. A slice that would stand in for a faulty one never does."""
-        observed, tenants = node.observed, tenants_of(node.observed)
+        observed, pods = node.observed, pods_by_device(node.observed)
         needed: Mapping[str, int] = observed.owed if observed.is_impaired else {}
-        self.steps.left -= sum(map(len, tenants.values())) // 4
+        self.steps.left -= sum(map(len, pods.values())) // 4
         return {
             gpu: {i: pod for i, pod in known.items() if i.profile not in needed and self._may(pod)}
-            for gpu, known in tenants.items()
+            for gpu, known in pods.items()
         }
 
     def _may(self, victim: Pod) -> bool:
         pod, state = self._entry.pod, self._state
-        if victim.uid in self._claims.victims or victim.uid in state.snapshot.refusals:
+        if victim.uid in self._under_way.victims or victim.uid in state.snapshot.refusals:
             return False
         if victim.terminating:
             return -OVERDUE_SECONDS < victim.leaves_at - state.now <= LEAVING_SECONDS

@@ -18,8 +18,8 @@ from reslice.planning.preemption.victims import (
     is_preempted,
     may_evict,
     moved_among,
+    pods_by_device,
     slices_of,
-    tenants_of,
 )
 from reslice.planning.snapshot import Snapshot
 
@@ -120,7 +120,7 @@ def is_possible(chosen: VictimSet, node: NodeInfo) -> bool:
     ):
         return False
     staying = {piece for r in node.reservations if not r.is_hold for piece in r.slices}
-    for index, known in tenants_of(node.observed).items():
+    for index, known in pods_by_device(node.observed).items():
         others = (i for i, pod in known.items() if not (pod.terminating or pod.uid in chosen.uids))
         staying.update(Slice(index, instance) for instance in others)
     # A slice without a known holder may be that of a victim which has just gone.

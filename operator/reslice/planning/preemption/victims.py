@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from reslice.model.annotations import State
 from reslice.model.layouts import WHOLE, Instance, Slice
-from reslice.model.pods import Pod, Tenure
+from reslice.model.pods import Evictability, Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.selectors import selects
-from reslice.planning.bitsets import members
+from reslice.planning.bitsets import NodeMask, members
 from reslice.planning.gpus.fitting import compute_of
 from reslice.planning.gpus.rules import Rules
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -24,7 +24,7 @@ Cost = tuple[float, int]
 FREE: Cost = (-math.inf, 0)
 HOPELESS: Cost = (math.inf, 0)
 
-Tenants = Mapping[int, Mapping[Instance, Pod]]
+PodsByDevice = Mapping[int, Mapping[Instance, Pod]]
 """By GPU."""
 
 _Outline = tuple[Rules, tuple[tuple[int, float, int], ...]]
@@ -36,11 +36,13 @@ def is_preempted(victim: Pod, pod: Pod) -> bool:
 
 
 def may_evict(victim: Pod, pod: Pod, moves: bool) -> bool:
-    if victim.tenure is Tenure.FIXED:
+    if victim.evictability is Evictability.FIXED:
         return False
     if any(selects(term.peers.selector, victim.labels) for term in pod.constraints.affinity):
         return False
-    is_moved = moves and victim.tenure is Tenure.MOVABLE and _standing(victim) < _standing(pod)
+    is_moved = (
+        moves and victim.evictability is Evictability.MOVABLE and _standing(victim) < _standing(pod)
+    )
     return is_moved or is_preempted(victim, pod)
 
 
@@ -48,9 +50,9 @@ def may_clear(pod: Pod, node: NodeInfo, slices: Iterable[Slice]) -> bool:
     """Whether it has the right to evict every pod in those slots, budgets and rate aside."""
     if (mode := node.observed.policy.spec.eviction) == EvictionMode.NEVER:
         return False
-    tenants, moves = tenants_of(node.observed), mode == EvictionMode.DEFRAGMENT
+    pods, moves = pods_by_device(node.observed), mode == EvictionMode.DEFRAGMENT
     blockers = (
-        tenants.get(index, {}).get(other)
+        pods.get(index, {}).get(other)
         for index, place in slices
         for gpu in [node.gpus[index]]
         for other in gpu.taken
@@ -61,7 +63,7 @@ def may_clear(pod: Pod, node: NodeInfo, slices: Iterable[Slice]) -> bool:
 
 def _standing(pod: Pod) -> tuple[int, bool, int]:
     """It falls along every chain of victims and their replacements, so none is a cycle."""
-    return pod.priority, pod.tenure is not Tenure.MOVABLE, compute_of(pod.slices)
+    return pod.priority, pod.evictability is not Evictability.MOVABLE, compute_of(pod.slices)
 
 
 def moved_among(victims: Iterable[Pod], pod: Pod) -> list[Pod]:
@@ -69,7 +71,7 @@ def moved_among(victims: Iterable[Pod], pod: Pod) -> list[Pod]:
 
 
 def slices_of(node: NodeInfo, victims: Collection[str]) -> Iterator[tuple[Slice, Pod]]:
-    for gpu, known in tenants_of(node.observed).items():
+    for gpu, known in pods_by_device(node.observed).items():
         yield from ((Slice(gpu, i), pod) for i, pod in known.items() if pod.uid in victims)
 
 
@@ -87,25 +89,25 @@ def _level_of(pod: Pod) -> float:
     """Priority and then movability, in one number: twice the first, and 1 more unless movable."""
     if pod.terminating:
         return -math.inf
-    if pod.tenure is Tenure.FIXED:
+    if pod.evictability is Evictability.FIXED:
         return math.inf
-    return 2 * pod.priority + (pod.tenure is not Tenure.MOVABLE)
+    return 2 * pod.priority + (pod.evictability is not Evictability.MOVABLE)
 
 
-def tenants_of(observed: Observed) -> Tenants:
+def pods_by_device(observed: Observed) -> PodsByDevice:
     """Only of unshared devices that would be free without their pod."""
     return observed.recall(_match)
 
 
-def _match(observed: Observed) -> Tenants:
+def _match(observed: Observed) -> PodsByDevice:
     """A holder's name may be that of an earlier pod. The pod then seems to hold too much."""
     status, pods = observed.node.status, {pod.key: pod for pod in observed.bound if pod.node}
     held: dict[tuple[str, str], int] = {}
     doubtful = set()
-    tenants: dict[int, dict[Instance, Pod]] = {}
+    by_gpu: dict[int, dict[Instance, Pod]] = {}
     for gpu, holders in status.holders.items():
         states, shared = status.states.get(gpu, {}), status.shares.get(gpu, ())
-        tenants[gpu] = known = {}
+        by_gpu[gpu] = known = {}
         for instance, key in holders.items():
             if (pod := pods.get(key)) and pod.admitted and instance not in shared:
                 count = held[key, instance.profile] = held.get((key, instance.profile), 0) + 1
@@ -114,17 +116,19 @@ def _match(observed: Observed) -> Tenants:
                 elif states.get(instance) == State.USED:
                     known[instance] = pod
     if not doubtful:
-        return tenants
+        return by_gpu
     return {
         gpu: {instance: pod for instance, pod in known.items() if pod.key not in doubtful}
-        for gpu, known in tenants.items()
+        for gpu, known in by_gpu.items()
     }
 
 
 class Candidates:
     """Nodes by the least that a place could cost there. Most are never looked at closely."""
 
-    def __init__(self, index: Nodes, among: int, profile: str, ceiling: int, movable: bool) -> None:
+    def __init__(
+        self, index: Nodes, among: NodeMask, profile: str, ceiling: int, movable: bool
+    ) -> None:
         """Only nodes with a pod up to the level `ceiling`, a `movable` one if that is asked."""
         self._index, self._profile, self._ceiling = index, profile, ceiling
         self._ranked: list[tuple[Cost, int]] = []
@@ -168,9 +172,11 @@ def _first_look_at(node: NodeInfo) -> _FirstLook:
 
 
 def _first_look(observed: Observed) -> _FirstLook:
-    pods = [pod for pod in observed.bound if pod.tenure is not Tenure.FIXED]
+    pods = [pod for pod in observed.bound if pod.evictability is not Evictability.FIXED]
     lowest = min([pod.priority for pod in pods], default=math.inf)
-    moving = min([p.priority for p in pods if p.tenure is Tenure.MOVABLE], default=math.inf)
+    moving = min(
+        [p.priority for p in pods if p.evictability is Evictability.MOVABLE], default=math.inf
+    )
     least = FREE if any(pod.terminating for pod in observed.bound) else (lowest, 1)
     return _FirstLook(least, lowest, moving)
 
@@ -183,9 +189,9 @@ def _closer_look(observed: Observed, profile: str, ceiling: int) -> Cost:
 
 
 def _outlines(observed: Observed) -> set[_Outline]:
-    tenants, outlines = tenants_of(observed), set()
+    pods, outlines = pods_by_device(observed), set()
     for gpu, info in observed.gpus.items():
-        known, masks, groups = tenants.get(gpu, {}), info.rules.masks, []
+        known, masks, groups = pods.get(gpu, {}), info.rules.masks, []
         numbers: dict[str, int] = {}
         for instance in info.taken:
             if pod := known.get(instance):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from reslice.model.layouts import Layout, Slice
 from reslice.model.traces import Job
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.replay.machines import Machine, Tracker
 
 
@@ -27,7 +28,7 @@ def _age(job: Job) -> tuple[float, str]:
 
 
 class Cluster:
-    def __init__(self, nodes: int, layouts: Sequence[Layout], has_gates: bool = False) -> None:
+    def __init__(self, nodes: NodeMask, layouts: Sequence[Layout], has_gates: bool = False) -> None:
         self.tracker = Tracker()
         self.machines = [Machine(index, layouts, self.tracker) for index in range(nodes)]
         self.waiting: dict[str, Job] = {}

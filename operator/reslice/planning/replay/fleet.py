@@ -11,19 +11,20 @@ from reslice.model.families import Family, families, family_of, model_key
 from reslice.model.layouts import Grid, Layout
 from reslice.model.text import counted, listed, quoted
 from reslice.model.traces import known_profile
+from reslice.planning.bitsets import NodeMask
 
 _ITEM = re.compile(r"(?:([0-9]{1,3}) *[x*] *)?(.*?)(?: *[:=x*] *([0-9]{1,3}))?", re.DOTALL)
 
 
 @dataclass(frozen=True, slots=True)
 class Fleet:
-    nodes: int
+    nodes: NodeMask
     gpus_per_node: int
     model: str
     grid: Grid
 
 
-def fleet_of(nodes: int, gpus_per_node: int, model: str) -> Fleet:
+def fleet_of(nodes: NodeMask, gpus_per_node: int, model: str) -> Fleet:
     """A short name such as H100-80GB will do where all that it may mean are carved alike."""
     exact = family_of(model)
     matches = [exact] if exact else [family for family in families() if _is_short(model, family)]

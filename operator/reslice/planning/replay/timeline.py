@@ -8,6 +8,7 @@ from functools import partial
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
 from reslice.model.traces import Job
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.plan import Plan, PlanCache, plan
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
@@ -31,7 +32,9 @@ def replay(
     return _run(cluster, (job for job in jobs if fits_a_node(job, fleet)), planner)
 
 
-def replay_fixed(jobs: Iterable[Job], nodes: int, layouts: Sequence[Layout]) -> Iterator[Start]:
+def replay_fixed(
+    jobs: Iterable[Job], nodes: NodeMask, layouts: Sequence[Layout]
+) -> Iterator[Start]:
     """The same scheduler and kubelet, on layouts that nobody changes."""
     return _run(Cluster(nodes, layouts), jobs, None)
 

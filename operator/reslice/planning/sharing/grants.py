@@ -31,7 +31,7 @@ from reslice.model.pods import Pod
 from reslice.model.profiles import kind_of
 from reslice.model.requests import ANY_GPU, ContainerRequest, MemoryRequest
 from reslice.model.shares import memory_of
-from reslice.planning.gpus.gpuinfo import CREATED, TROUBLED, GpuInfo, Gpus
+from reslice.planning.gpus.gpuinfo import CREATED, TROUBLED, GpuInfo, Gpus, needs_carving
 from reslice.planning.sharing.pools import NO_SHARES, SharePool
 
 
@@ -137,7 +137,7 @@ def _candidates(
     """Ranks devices by what must be carved. Among those that exist, the placer decides."""
     found = []
     for cost, place in _devices(search, pool, dict(gpus)):
-        exists = cost % TROUBLED < CREATED
+        exists = not needs_carving(cost)
         if exists and search.is_by_memory:
             cost -= cost % CREATED  # Nodes are compared by the placer's figure instead.
         rank = place not in search.prefer, cost // CREATED, 0 if exists else cost

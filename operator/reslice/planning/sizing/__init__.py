@@ -19,7 +19,7 @@ from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
 from reslice.model.requests import GpuFilter, MemoryRequest
 from reslice.model.selectors import Selector
-from reslice.planning.bitsets import union
+from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.filters.nodesets import NodeSets
 from reslice.planning.sizing.capacity import GpuCapacity, NodeCapacity, Settings, capacity_of
 from reslice.planning.sizing.packing import Devices, NodeType, PodDemand, cheapest, why_too_large
@@ -110,7 +110,7 @@ class Catalogue:
         selected = nodes.selected(constraints.node_selector)
         return named & selected & nodes.matching(constraints.node_affinity)
 
-    def _node_types(self, nodes: int, allowed: GpuFilter) -> Counter[NodeType]:
+    def _node_types(self, nodes: NodeMask, allowed: GpuFilter) -> Counter[NodeType]:
         """Counts `nodes` by their GPUs, without those that the filter excludes."""
         by_model = None
         if allowed.types or allowed.not_types:

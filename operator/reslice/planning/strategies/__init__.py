@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from reslice.model.layouts import Slice
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Hold
 from reslice.planning.demand import Entry
 from reslice.planning.nodes.choices import Choice
@@ -49,7 +50,7 @@ def expiry(entry: Entry, node: NodeInfo, now: float) -> int:
     return int(now + max(LEAST_HOLD_SECONDS, (now - entry.pod.created) * share))
 
 
-def most_holds(nodes: Nodes, among: int) -> int:
+def most_holds(nodes: Nodes, among: NodeMask) -> int:
     groups = nodes.by(_gpu_count).items()
     gpus = sum([count * (group & among).bit_count() for count, group in groups])
     return min(math.ceil(SHARE_OF_GPUS * gpus), MOST_HOLDS)

@@ -73,7 +73,7 @@ class BestFit:
         )
 
     def _may_move(self, entry: Entry, choice: Choice) -> bool:
-        return not choice.node.is_in(self._state.nodes.delicate) and self._is_plain(entry)
+        return not choice.node.is_in(self._state.nodes.best_fit_only) and self._is_plain(entry)
 
     def _without(
         self, movable: dict[str, Choice], chosen: Sequence[tuple[Entry, Choice]]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import compute_slices
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.gpus.fitting import largest_first, largest_profile
 from reslice.planning.gpus.gpuinfo import GpuInfo, Gpus
 from reslice.planning.memo import Memo
@@ -60,7 +61,7 @@ class HoldCandidates:
     def best(
         self,
         pod: Pod,
-        among: int,
+        among: NodeMask,
         most_idle: float,
         earlier: tuple[NodeInfo, Sequence[Slice]] | None,
     ) -> tuple[NodeInfo, Candidate] | None:

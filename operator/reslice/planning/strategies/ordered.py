@@ -161,7 +161,7 @@ class Ordered:
         is_simple = len(slices) == 1 and cost < SWITCHED and nodes.is_only_slices(entry.demand)
         is_kept_ready = cost < CREATED and profile in node.observed.policy.spec.keep_ready
         if is_simple and self._groupings and not is_kept_ready:
-            among = self._state.live_nodes_for(entry) & nodes.ordered & ~nodes.delicate
+            among = self._state.live_nodes_for(entry) & nodes.ordered & ~nodes.best_fit_only
             if node.is_in(among):
                 self._groupings -= 1
                 cheapest = islice(nodes.cheapest_first(profile, among), NODES_COMPARED)

@@ -88,7 +88,7 @@ class _Search:
         profiles = {p for queue in (*hopeful, *{p.queue for p in picks}) for p in queue.wanted}
         spots = {spot for pick in picks for spot in _spots_of(pick)}
         with_room = union(nodes.with_room(demand_for({profile: 1})) for profile in profiles)
-        for node in islice(nodes.among(with_room & nodes.live & ~nodes.delicate), MOST_GPUS):
+        for node in islice(nodes.among(with_room & nodes.live & ~nodes.best_fit_only), MOST_GPUS):
             self._bases.setdefault(node.position, node.gpus)
             for index, gpu in node.gpus.items():
                 if any(least_cost(profile)(gpu) < IMPOSSIBLE for profile in profiles):

@@ -177,7 +177,10 @@ def held_for_another(node: NodeInfo, slices: tuple[Slice, ...]) -> Finding:
     gpu = max(slices, key=lambda piece: bool(node.gpus[piece.gpu].held)).gpu
     slots = counted(node.gpus[gpu].held.bit_count(), "slot")
     is_evicting = any(s.gpu == gpu for r in node.reservations if r.victims for s in r.slices)
-    which = "for which others are evicted" if is_evicting else "that has been overtaken"
+    which = (
+        "that is ahead in line" if node.observed.policy.spec.ordered else "that has been overtaken"
+    )
+    which = "for which others are evicted" if is_evicting else which
     text = f"has room on GPU {gpu}, but {slots} there are held for a pod {which}"
     remedy = "wait until that pod has its slices or the hold expires, or raise the priority"
     return plain_finding(Reason.HELD_FOR_ANOTHER_POD, text, remedy)

@@ -10,7 +10,7 @@ from reslice.model.profiles import is_slice, resource_of
 from reslice.model.reasons import Reason
 from reslice.model.text import counted, listed, time_of_day
 from reslice.planning.demand import Demand, demand_for
-from reslice.planning.explain.findings import (
+from reslice.planning.explain.slices import (
     Finding,
     Room,
     Wanted,

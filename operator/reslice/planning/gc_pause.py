@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """It would walk a whole cluster's objects again and again, which doubles the time."""
     was_enabled = gc.isenabled()
     gc.disable()

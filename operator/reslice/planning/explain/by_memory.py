@@ -5,8 +5,8 @@ from reslice.model.requests import MemoryRequest
 from reslice.model.text import counted, listed
 from reslice.planning.decisions import devices_text
 from reslice.planning.demand import Demand
-from reslice.planning.explain.findings import Finding, Room, Words, held_for_another, plain_finding
-from reslice.planning.explain.shortages import shortage
+from reslice.planning.explain.gpus_and_shares import shortage
+from reslice.planning.explain.slices import Finding, Room, Words, held_for_another, plain_finding
 from reslice.planning.nodes.choices import choice_on
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.sharing.grants import suits, why_no_device
