@@ -60,7 +60,8 @@ class CycleState:
         self.stored_cooldowns: list[tuple[str, Cooldown]] = []
         for node in reserving:
             if (info := self.nodes.get(node.name)) and not info.observed.policy.spec.dry_run:
-                self.stored |= {r.uid: Stored(node.name, r) for r in node.spec.reservations}
+                valid = (r for r in node.spec.reservations if not self._is_left_over(node.name, r))
+                self.stored |= {r.uid: Stored(node.name, r) for r in valid}
                 self.stored_cooldowns += [(node.name, it) for it in node.spec.cooldowns]
         self.stored_holds: dict[int, list[Entry]] = {}
         """By priority and in turn, the entries that have one."""
@@ -201,6 +202,11 @@ class CycleState:
         name, old = self.stored.get(entry.key) or (None, None)
         is_same = old and not old.is_hold and (name, old.slices) == (node.name, slices)
         return old.until if old and is_same and old.until > self.now else self.new_expiry
+
+    def _is_left_over(self, name: str, reservation: Reservation) -> bool:
+        """Whether its pod holds other slices by now. A write that removes it may have failed."""
+        at = self.already_holding.get(reservation.uid)
+        return at is not None and (at != name or reservation.is_hold)
 
     def _is_present(self, key: str) -> bool:
         return key in self.entries or key in self.already_holding
