@@ -105,6 +105,10 @@ class Ordered:
             self._hopeless.add(kind)
             return None
         node, candidate = found
+        # With age, a pod gets a hold that it did not need before, and later its hold turns firm.
+        state.reviews += [
+            math.ceil(entry.pod.created + wait) for wait in (STARVING_SECONDS, FIRM_SECONDS)
+        ]
         self._candidates.mark_awaited(node, candidate.slices)
         self._awaited[node.position] += 1
         if candidate.opens_at_once and not self._may_be_jumped(entry, node, candidate.slices[0]):
