@@ -22,6 +22,8 @@ from reslice.planning.scoring import Nodes
 from reslice.planning.sharing.policies import SharingIndex
 from reslice.planning.snapshot import Snapshot
 
+_LEAST_TURNOVER = 256
+
 
 class _Seen(NamedTuple):
     node: Node
@@ -37,6 +39,8 @@ class PlanCache:
         self.for_reasons = Groupings()
         """An explanation may be worked out in another thread, while the next plan is made."""
         self._groupings = Groupings()
+        self._turnover = 0
+        """How many nodes were observed anew since unused groupings were last dropped."""
         self._policies: tuple[Policy, ...] = ()
         self._policy_index = indexed(())
         self._rulebook = Rulebook(None)
@@ -78,6 +82,7 @@ class PlanCache:
                     at = positions[name]
                     infos[at] = NodeInfo.of(observed, at)
                     self._candidates[at], self._spare[at] = observed.node, observed.unrequested
+        self._drop_unused_groupings(len(seen if changed is None else changed))
         return Nodes(self._infos, self._positions, self._groupings)
 
     def filters(self, snapshot: Snapshot, waiting: Sequence[Pod]) -> Filters:
@@ -101,6 +106,16 @@ class PlanCache:
             queue = queue.updated([new.key for new in stale], stale)
         self._queue, self._waiting, self._depends_on = queue, waiting, (depends_on, classes_by)
         return queue
+
+    def _drop_unused_groupings(self, changed: int) -> None:
+        """Each keeps alive the nodes that it judged last, with their pods: an old cluster's worth.
+
+        Once that many nodes have changed, it would have had to judge most of them again anyway.
+        """
+        self._turnover += changed
+        if self._turnover >= max(len(self._seen), _LEAST_TURNOVER):
+            self._groupings = self._groupings.recently_used()
+            self.for_reasons, self._turnover = self.for_reasons.recently_used(), 0
 
     def _observe(
         self, snapshot: Snapshot, bound: Mapping[str, tuple[Pod, ...]]

@@ -27,6 +27,7 @@ class Grouping(Generic[_K]):
         self._groups: dict[_K, int] = {}
         self._changes: list[int] | None = None
         self._read = 0
+        self.is_used = False
 
     def of(self, nodes: list[NodeInfo], changes: list[int]) -> Mapping[_K, int]:
         """`changes` is a growing list of the positions at which `nodes` was changed."""
@@ -35,7 +36,7 @@ class Grouping(Generic[_K]):
                 self._judged, self._values = [None] * len(nodes), [_UNSEEN] * len(nodes)
                 self._groups = {}
             self._judge(nodes, compress(count(), map(is_not, nodes, self._judged)))
-            self._changes, self._read = changes, len(changes)
+            self._changes, self._read, self.is_used = changes, len(changes), True
         elif self._read < len(changes):
             self._judge(nodes, changes[self._read :])
             self._read = len(changes)
@@ -63,6 +64,13 @@ class Groupings(dict[tuple[Any, ...], Grouping[Any]]):
             del self[next(iter(self))]
         grouping = self[key] = Grouping(key[0], key[1:])
         return grouping
+
+    def recently_used(self) -> "Groupings":
+        """Returns those that were used since the last call. Another thread may be adding some."""
+        used = Groupings({key: it for key, it in self.copy().items() if it.is_used})
+        for grouping in used.values():
+            grouping.is_used = False
+        return used
 
 
 class NodeIndex:

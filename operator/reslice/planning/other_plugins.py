@@ -5,17 +5,13 @@ from collections import Counter
 from reslice.model.pods import Pod
 from reslice.planning.bitsets import members, union
 from reslice.planning.filters.nodesets import NodeSets
-from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.state import CycleState
-
-
-def is_served(node: NodeInfo) -> bool:
-    return node.observed.is_served
 
 
 class OtherPlugins:
     def __init__(self, state: CycleState) -> None:
-        ours = state.nodes.where(is_served)
+        # An explanation's thread gets here too, so this must use none of the plan's groupings.
+        ours = state.nodes.served
         others = state.snapshot.nodes if ours.bit_count() < len(state.snapshot.nodes) else ()
         self._spare = {
             node.name: Counter(node.allocatable)

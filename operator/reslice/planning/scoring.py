@@ -35,6 +35,8 @@ class Nodes(NodeIndex):
         self.live = 0
         """The nodes where the plan is carried out."""
         self.dry_run = self.ordered = self.auto = self._indebted = 0
+        self.served = 0
+        """The nodes whose device plugin is our agent."""
         self.best_fit_only = 0
         """The nodes with a debt or a failing GPU, which only plain best fit takes into account."""
         self.shared_kinds: frozenset[str] = frozenset()
@@ -45,6 +47,7 @@ class Nodes(NodeIndex):
             self.dry_run |= group if traits.is_available and traits.is_dry_run else 0
             self.ordered |= group if traits.is_ordered else 0
             self.auto |= group if traits.is_auto else 0
+            self.served |= group if traits.is_served else 0
             self._indebted |= group if traits.is_indebted else 0
             self.best_fit_only |= group if traits.is_indebted or traits.is_failing else 0
             self.shared_kinds |= traits.shared_kinds
@@ -194,6 +197,7 @@ class _Traits(NamedTuple):
     is_dry_run: bool
     is_ordered: bool
     is_auto: bool
+    is_served: bool
     is_indebted: bool
     is_failing: bool
     shared_kinds: frozenset[str]
@@ -207,6 +211,7 @@ def _traits(node: NodeInfo) -> _Traits:
         policy.dry_run,
         policy.ordered,
         bool(observed.auto_gpus),
+        observed.is_served,
         bool(node.debt),
         bool(observed.failures),
         node.pool.kinds,

@@ -34,7 +34,6 @@ from reslice.planning.index import Groupings
 from reslice.planning.memo import Memo
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.ownership import UNMANAGED
-from reslice.planning.other_plugins import is_served
 from reslice.planning.preemption import Preemptor
 from reslice.planning.preemption.search import Finder
 from reslice.planning.sharing.requests import request_text
@@ -235,7 +234,7 @@ class Explanation:
         """Adds whether the pod is ours: other device plugins offer whole GPUs and shares too."""
         if pod.has_our_gate or pod.memory_request or any(map(is_slice, pod.slices)):
             return reason, message, True
-        resource, served = resource_of(min(pod.slices)), self._nodes.where(is_served)
+        resource, served = resource_of(min(pod.slices)), self._nodes.served
         if others := self._other_nodes[resource]:
             nodes = counted(others, "node")
             message += f" That leaves out {nodes} where another plugin offers {resource}."
