@@ -250,6 +250,32 @@ async def test_a_plan_stands_until_something_changes_or_it_is_old(monkeypatch):
 
 
 @in_virtual_time
+async def test_while_a_pod_waits_a_plan_is_made_every_half_minute(monkeypatch):
+    cluster, times = Cluster("n1"), []
+    await cluster.start()
+    await asyncio.sleep(10)
+    monkeypatch.setattr(reconcile, "plan", lambda s, cache: times.append(s.now) or plan(s, cache))
+    cluster.put(PODS, pod("waiting", "9g.99gb"))
+    await asyncio.sleep(100)
+    assert [round(at - times[0]) for at in times] == [0, 30, 60, 90]
+
+
+@in_virtual_time
+async def test_a_new_term_gets_neither_the_last_plan_nor_its_cache(monkeypatch):
+    cluster, caches = Cluster("n1"), []
+    monkeypatch.setattr(reconcile, "plan", lambda s, cache: caches.append(cache) or plan(s, cache))
+    await cluster.start()
+    cluster.meddle = lambda request: 503 if request.path.startswith(LEASES) else None
+    await asyncio.sleep(20)
+    (first,) = set(caches)
+    caches.clear()
+    cluster.meddle = lambda _: None
+    await asyncio.sleep(5)
+    assert caches
+    assert first not in caches
+
+
+@in_virtual_time
 async def test_a_snapshot_follows_each_pod_and_keeps_what_is_untouched(monkeypatch):
     cluster, seen = Cluster("n1", "n2"), []
     monkeypatch.setattr(reconcile, "plan", lambda s, cache: seen.append(s.pods) or plan(s, cache))

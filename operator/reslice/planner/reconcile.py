@@ -29,6 +29,9 @@ REPLANNING = Backoff(first=1, cap=30)
 """After a failure for which no single object is to blame."""
 PLAN_LIFETIME_SECONDS = 300
 """For how long a plan stands while nothing changes, unless its `review_at` comes sooner."""
+BUSY_PLAN_LIFETIME_SECONDS = 30
+"""The same while pods wait. Forecasts shift with time, and `review_at` does not say when that
+makes another place the better one to hold."""
 
 _log = logging.getLogger(__name__)
 
@@ -103,6 +106,8 @@ class Planner:
                     seconds = self._retry.seconds_left or await self._pass(applier, reporter)
                 await self._sleep(min(seconds, self._settings.seconds_left))
             reporting.cancel()
+        # That interrupts the thread that words reasons, and may leave what it caches half updated.
+        self._cache, self._last = PlanCache(), None
 
     async def _pass(self, applier: Applier, reporter: Reporter) -> float:
         """Returns the seconds until the next pass, unless something changes before."""
@@ -117,8 +122,7 @@ class Planner:
         unwritten = await applier.apply(decision, unsettled)
         reporter.report_pods(decision, unwritten)
         reporter.report_others(decision, settings, new_errors, left_out, self._cluster.unreadable())
-        review_at = decision.plan.review_at or math.inf
-        return min(applier.next_pass_in, review_at - time.time())
+        return min(applier.next_pass_in, _stands_until(decision) - time.time())
 
     def _snapshot(self, applier: Applier) -> Snapshot:
         snapshot = self._cluster.snapshot(self._settings.current, applier.unwritable_nodes())
@@ -178,15 +182,19 @@ def _decision(snapshot: Snapshot, cache: PlanCache, nominate: bool) -> Decision:
     return Decision(snapshot, decided, tuple(nominations(unbound, decided, nominate)))
 
 
+def _stands_until(decision: Decision) -> float:
+    lifetime = BUSY_PLAN_LIFETIME_SECONDS if decision.plan.outcomes else PLAN_LIFETIME_SECONDS
+    return min(decision.plan.review_at or math.inf, decision.snapshot.now + lifetime)
+
+
 def _still_stands(last: Decision, snapshot: Snapshot) -> bool:
     """Whether a new plan would be the same. Unchanged objects are compared by identity alone.
 
     A write needs the object's latest version, which comparisons ignore.
     """
     made_at = last.snapshot.now
-    ends_at = min(last.plan.review_at or math.inf, made_at + PLAN_LIFETIME_SECONDS)
     return (
         not last.has_writes
-        and made_at <= snapshot.now < ends_at
+        and made_at <= snapshot.now < _stands_until(last)
         and replace(snapshot, now=made_at) == last.snapshot
     )
