@@ -55,3 +55,11 @@ def test_an_install_without_the_lock_gets_no_later_major_version(name):
     major = int(versions("runtime")[name].partition(".")[0])
 
     assert f"{major + 1}.0" not in requirement.specifier
+
+
+def test_an_install_without_the_lock_gets_no_later_minor_version_of_kopf():
+    requirements = applying(it for group in groups() for it in group.requirements)
+    (requirement,) = (it for it in requirements if it.name == "kopf")
+    major, minor, *_ = versions("runtime")["kopf"].split(".")
+
+    assert f"{major}.{int(minor) + 1}.0" not in requirement.specifier
