@@ -98,7 +98,7 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
         dry_run(state, queued)
         unplaced += (left_over := state.unplaced(tier))
         open_holds(state, preemptor.preempt(left_over))
-        open_holds(state, overtaken.holds(left_over))
+        open_holds(state, overtaken.holds(state.unplaced(queued)))
 
     # Moves come last, because replacements may count only on what every waiting pod has left.
     ordered.skip_needless_drains(unplaced)

@@ -72,6 +72,10 @@ class Nodes(NodeIndex):
     def models(self) -> frozenset[Gpu]:
         return frozenset[Gpu]().union(*self.by(_models))
 
+    @cached_property
+    def profiles(self) -> frozenset[str]:
+        return frozenset[str]().union(*self.by(_profiles))
+
     @property
     def request_classes_by(self) -> Hashable:
         """All that `demand_of` depends on."""
@@ -217,6 +221,10 @@ def _traits(node: NodeInfo) -> _Traits:
         node.pool.kinds,
         node.pool.units,
     )
+
+
+def _profiles(node: NodeInfo) -> frozenset[str]:
+    return node.observed.profiles
 
 
 def _models(node: NodeInfo) -> frozenset[Gpu]:

@@ -151,7 +151,7 @@ class Explanation:
             verb = "carves" if slices else "plans"
             message = f"Nothing {verb} {request_text(pod)}: no PartitionPolicy {lack}."
             return Reason.NO_MANAGED_NODE, message
-        if self._offered and (unknown := slices - self._offered):
+        if self._nodes.profiles and (unknown := slices - self._nodes.profiles):
             return Reason.UNKNOWN_PROFILE, self._unknown_profile(min(unknown))
         if claim := self._filters.unmountable(pod):
             message = f"No place for {request_text(pod)}: no node can mount the pod's {claim}."
@@ -198,7 +198,7 @@ class Explanation:
         return ". ".join(filter(None, (text, named and f"In the way: {named}", afterword)))
 
     def _unknown_profile(self, profile: str) -> str:
-        offered, nodes = sorted(self._offered), self._nodes
+        offered, nodes = sorted(self._nodes.profiles), self._nodes
         message = f"No GPU on {counted(len(nodes), 'managed node')} has the profile {profile}."
         for nearest in difflib.get_close_matches(profile, offered, n=1, cutoff=0.5):
             message += f" Did you mean {resource_of(nearest)}?"
@@ -247,10 +247,6 @@ class Explanation:
         return sum(not (info and info.observed.is_served) for info in infos)
 
     @cached_property
-    def _offered(self) -> frozenset[str]:
-        return frozenset[str]().union(*self._nodes.by(_profiles))
-
-    @cached_property
     def _finder(self) -> Finder:
         return self._preemptor.finder_on(self._nodes)
 
@@ -261,10 +257,6 @@ def _has_partition_policy(node: NodeInfo) -> bool:
 
 def _is_unavailable(node: NodeInfo) -> bool:
     return bool(node.observed.outage)
-
-
-def _profiles(node: NodeInfo) -> frozenset[str]:
-    return node.observed.profiles
 
 
 def _holder(node: NodeInfo, piece: Slice) -> str | None:

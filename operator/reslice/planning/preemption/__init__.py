@@ -12,7 +12,7 @@ from functools import cached_property
 from reslice.model.policies import EvictionMode
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Eviction, Hold
-from reslice.planning.demand import Entry
+from reslice.planning.demand import Demand, Entry
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.other_plugins import OtherPlugins
 from reslice.planning.preemption import sets
@@ -149,7 +149,7 @@ class Preemptor:
             return
         # The likes of the entries that got no set, and whether a budget was in their way.
         failed: dict[Hashable, bool] = {}
-        for entry in unplaced:
+        for entry in self._with_candidates(unplaced, among, moves):
             pod = entry.pod
             if entry.key in self._standing or self._objection_to(entry):
                 continue
@@ -166,6 +166,20 @@ class Preemptor:
                 failed[like] = budgets.refusals > refusals
             if failed[like]:
                 self._guarded.add(entry.key)
+
+    def _with_candidates(
+        self, entries: Sequence[Entry], among: NodeMask, moves: bool
+    ) -> Iterator[Entry]:
+        """Skips the entries whose demand and priority rule out every node: most of a backlog."""
+        holds, known = self._state.holds, dict[tuple[Demand, int], bool]()
+        for entry in entries:
+            if entry.key in holds:
+                yield entry
+                continue
+            if (key := (entry.demand, entry.turn[0])) not in known:
+                known[key] = self._finder.candidates(entry, among, moves) is not None
+            if known[key]:
+                yield entry
 
     def _begin(self, chosen: VictimSet) -> Hold:
         entry = chosen.entry

@@ -57,14 +57,14 @@ class Clearer:
         is_affordable: Callable[[Iterable[Pod]], bool],
         steps: Steps,
     ) -> None:
-        self._spaces, self._is_affordable, self._steps = gpus, is_affordable, steps
+        self._gpus, self._is_affordable, self._steps = gpus, is_affordable, steps
         self._pods = {gpu: pods.get(gpu, {}) for gpu in gpus}
         self._seen: set[tuple[frozenset[Slice], frozenset[str]]] = set()
 
     def clearances(
         self, wanted: Mapping[str, int], bound: Callable[[], Cost]
     ) -> Iterator[Clearance]:
-        steps, gpus = self._steps, self._spaces
+        steps, gpus = self._steps, self._gpus
         last_step = max(steps.left - STEPS_PER_NODE, 0)
         steps.left -= len(gpus)
         if not fit({gpu: vacated(s, self._pods[gpu]) for gpu, s in gpus.items()}, wanted):
@@ -84,7 +84,7 @@ class Clearer:
     def _extensions(self, partial: Clearance, profile: str) -> Iterator[Clearance]:
         places = [
             Slice(gpu, place)
-            for gpu, state in sorted(self._spaces.items())
+            for gpu, state in sorted(self._gpus.items())
             for place in (
                 (WHOLE,) if profile == WHOLE.profile else state.rules.placements.get(profile, ())
             )
@@ -101,7 +101,7 @@ class Clearer:
 
     def _ways(self, partial: Clearance, piece: Slice) -> Iterator[Victims]:
         """Those in its slots must go. A table or a limit can demand some of the others too."""
-        state, pods = self._spaces[piece.gpu], self._pods[piece.gpu]
+        state, pods = self._gpus[piece.gpu], self._pods[piece.gpu]
         places = [instance for gpu, instance in (*partial.slices, piece) if gpu == piece.gpu]
 
         def suffices(victims: Victims) -> bool:

@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping, Set
 from dataclasses import replace
 
+from reslice.model.layouts import WHOLE
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Hold
-from reslice.planning.demand import Entry
+from reslice.planning.demand import Entry, demand_for
 from reslice.planning.gpus.fitting import largest_profile
 from reslice.planning.gpus.gpuinfo import Gpus
 from reslice.planning.memo import Memo
@@ -21,7 +22,6 @@ from reslice.planning.preemption.victims import (
     Candidates,
     PodsByDevice,
     cost_of,
-    highest_level_below,
     is_preempted,
     may_evict,
     moved_among,
@@ -77,12 +77,8 @@ class Finder:
     def __init__(
         self, state: CycleState, nodes: Nodes, under_way: UnderWay, replacing_on: NodeMask
     ) -> None:
-        self.state, self.nodes, self.under_way, self.replacing_on = (
-            state,
-            nodes,
-            under_way,
-            replacing_on,
-        )
+        self.state, self.nodes, self.under_way = state, nodes, under_way
+        self.replacing_on = replacing_on
         self.steps = Steps(STEPS)
         self._rankings = Memo(self._cheapest_first)
 
@@ -92,20 +88,32 @@ class Finder:
         found = self._find(entry, among, moves, holders) if holders else None
         return found or self._find(entry, among, moves, set())
 
+    def candidates(self, entry: Entry, among: NodeMask, moves: bool) -> Candidates | None:
+        """Returns the nodes to search, or None if it is plain that there is no set."""
+        movable = self._with_room(entry) if moves else frozenset()
+        if (moves and not movable) or self.steps.left <= 1:
+            return None
+        profile = largest_profile(entry.demand.wanted)
+        return self._rankings[profile, entry.pod.priority, movable, among] or None
+
+    def _with_room(self, entry: Entry) -> frozenset[str]:
+        """Returns the profiles that a replacement could get, also in the entry's own held space."""
+        nodes, hold = self.nodes, self.state.holds.get(entry.key)
+        opened = nodes[hold.node].without_hold(hold).gpus.values() if hold else ()
+        return frozenset(
+            profile
+            for profile in (*nodes.profiles, WHOLE.profile)
+            if nodes.with_room(demand_for({profile: 1})) & self.replacing_on
+            or any(gpu.ways[profile] for gpu in opened)
+        )
+
     def _find(
         self, entry: Entry, among: NodeMask, moves: bool, including: Set[str]
     ) -> VictimSet | None:
         state, nodes, pod = self.state, self.nodes, entry.pod
-        if (
-            moves
-            and entry.key not in state.holds
-            and not nodes.where(_has_any_room) & self.replacing_on
-        ):
-            moves = False  # No replacement would have a place.
         if not (moves or pod.may_preempt) or not nodes.shared_kinds.isdisjoint(pod.slices):
             return None
-        key = largest_profile(pod.slices), highest_level_below(pod, moves), moves, among
-        if self.steps.left <= 1 or not (ranking := self._rankings[key]):
+        if not (ranking := self.candidates(entry, among, moves)):
             return None
         # Resources are judged set by set, since the victims free some.
         among &= state.filters.allowed(replace(pod, requests={}))
@@ -122,15 +130,10 @@ class Finder:
         self.steps.left -= share - search.steps.left
         return search.best
 
-    def _cheapest_first(self, key: tuple[str, int, bool, int]) -> Candidates:
-        profile, ceiling, moves, among = key
+    def _cheapest_first(self, key: tuple[str, int, frozenset[str], NodeMask]) -> Candidates:
+        profile, priority, movable, among = key
         self.steps.left -= among.bit_count() // _NODES_PER_STEP
-        return Candidates(self.nodes, among, profile, ceiling, moves)
-
-
-def _has_any_room(node: NodeInfo) -> bool:
-    gpus = node.gpus.values()
-    return bool(node.pool.kinds) or any(gpu.idle or gpu.free_compute for gpu in gpus)
+        return Candidates(self.nodes, among, profile, priority, movable)
 
 
 class _Search:

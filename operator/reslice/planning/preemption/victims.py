@@ -11,7 +11,7 @@ from reslice.model.layouts import WHOLE, Instance, Slice
 from reslice.model.pods import Evictability, Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.selectors import selects
-from reslice.planning.bitsets import NodeMask, members
+from reslice.planning.bitsets import NodeMask, members, union
 from reslice.planning.gpus.fitting import compute_of
 from reslice.planning.gpus.rules import Rules
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -80,18 +80,16 @@ def cost_of(victims: Iterable[Pod]) -> Cost:
     return max(priorities, default=-math.inf), len(priorities)
 
 
-def highest_level_below(pod: Pod, moves: bool) -> int:
-    """A pod of its own priority goes only by being moved."""
-    return 2 * pod.priority - (not moves)
+def _level_of(pod: Pod, has_room: bool) -> float:
+    """Returns twice its priority, and 1 more unless it is movable and has room elsewhere.
 
-
-def _level_of(pod: Pod) -> float:
-    """Priority and then movability, in one number: twice the first, and 1 more unless movable."""
+    So a pod of priority p may evict those up to the level 2p.
+    """
     if pod.terminating:
         return -math.inf
     if pod.evictability is Evictability.FIXED:
         return math.inf
-    return 2 * pod.priority + (pod.evictability is not Evictability.MOVABLE)
+    return 2 * pod.priority + (pod.evictability is not Evictability.MOVABLE or not has_room)
 
 
 def pods_by_device(observed: Observed) -> PodsByDevice:
@@ -127,14 +125,17 @@ class Candidates:
     """Nodes by the least that a place could cost there. Most are never looked at closely."""
 
     def __init__(
-        self, index: Nodes, among: NodeMask, profile: str, ceiling: int, movable: bool
+        self, index: Nodes, among: NodeMask, profile: str, priority: int, movable: frozenset[str]
     ) -> None:
-        """Only nodes with a pod up to the level `ceiling`, a `movable` one if that is asked."""
-        self._index, self._profile, self._ceiling = index, profile, ceiling
+        """`movable` are the profiles whose pods would have room elsewhere, if pods may be moved."""
+        self._index, self._question = index, (profile, 2 * priority, movable)
         self._ranked: list[tuple[Cost, int]] = []
+        if movable:  # Few nodes have only such pods in the way, and the others are slow to search.
+            levels = index.by(_lowest_level, profile, movable).items()
+            among &= union(nodes for level, nodes in levels if level <= 2 * priority)
         guessed: dict[Cost, int] = {}
         for (guess, evictable, moving), group in index.by(_first_look_at).items():
-            if 2 * (moving if movable else evictable) <= ceiling and group & among:
+            if (moving <= priority if movable else evictable < priority) and group & among:
                 guessed[guess] = guessed.get(guess, 0) | group & among
         self._heap = [(guess, True, group) for guess, group in guessed.items()]
         """A cost, whether it is only a guess, and then a set of nodes or else one position."""
@@ -156,7 +157,7 @@ class Candidates:
             if rest := which ^ 1 << position:
                 heapq.heappush(self._heap, (cost, True, rest))
             observed = self._index.at(position).observed
-            if (least := observed.recall(_closer_look, self._profile, self._ceiling)) != HOPELESS:
+            if (least := observed.recall(_closer_look, *self._question)) != HOPELESS:
                 heapq.heappush(self._heap, (least, False, position))
 
 
@@ -181,14 +182,19 @@ def _first_look(observed: Observed) -> _FirstLook:
     return _FirstLook(least, lowest, moving)
 
 
-def _closer_look(observed: Observed, profile: str, ceiling: int) -> Cost:
+def _closer_look(observed: Observed, profile: str, ceiling: int, movable: frozenset[str]) -> Cost:
     """No set of pods up to that level clears a place for less. Only overlaps are counted."""
-    outlines = observed.recall(_outlines)
+    outlines = observed.recall(_outlines, movable)
     least = min([_least_cost(outline, profile, ceiling) for outline in outlines], default=HOPELESS)
     return max(least, observed.recall(_first_look).least)
 
 
-def _outlines(observed: Observed) -> set[_Outline]:
+def _lowest_level(node: NodeInfo, profile: str, movable: frozenset[str]) -> float:
+    outlines = node.observed.recall(_outlines, movable)
+    return min([_level_to_clear(outline, profile) for outline in outlines], default=math.inf)
+
+
+def _outlines(observed: Observed, movable: frozenset[str]) -> set[_Outline]:
     pods, outlines = pods_by_device(observed), set()
     for gpu, info in observed.gpus.items():
         known, masks, groups = pods.get(gpu, {}), info.rules.masks, []
@@ -196,7 +202,9 @@ def _outlines(observed: Observed) -> set[_Outline]:
         for instance in info.taken:
             if pod := known.get(instance):
                 number = numbers.setdefault(pod.uid, len(numbers))
-                groups.append((masks[instance], _level_of(pod), number))
+                groups.append(
+                    (masks[instance], _level_of(pod, instance.profile in movable), number)
+                )
             else:
                 groups.append((masks[instance], math.inf, -1))
         outlines.add((info.rules, tuple(groups)))
@@ -204,13 +212,22 @@ def _outlines(observed: Observed) -> set[_Outline]:
 
 
 @lru_cache(maxsize=1 << 15)
+def _blockers(outline: _Outline, profile: str) -> list[tuple[float, int]]:
+    """Returns, for each placement, the highest level and the number of the pods that stay in it."""
+    rules, groups = outline
+    places = (WHOLE,) if profile == WHOLE.profile else rules.placements.get(profile, ())
+    in_places = (
+        {n: level for mask, level, n in groups if mask & rules.masks[place] and level > -math.inf}
+        for place in places
+    )
+    return sorted((max(levels.values(), default=-math.inf), len(levels)) for levels in in_places)
+
+
+def _level_to_clear(outline: _Outline, profile: str) -> float:
+    blockers = _blockers(outline, profile)
+    return blockers[0][0] if blockers else math.inf
+
+
 def _least_cost(outline: _Outline, profile: str, ceiling: int) -> Cost:
-    (rules, groups), least = outline, HOPELESS
-    for place in (WHOLE,) if profile == WHOLE.profile else rules.placements.get(profile, ()):
-        wanted = rules.masks[place]
-        levels = {n: level for mask, level, n in groups if mask & wanted and level > -math.inf}
-        if not levels:
-            return FREE
-        if (highest := max(levels.values())) <= ceiling:
-            least = min(least, (highest // 2, len(levels)))
-    return least
+    within = [(level, count) for level, count in _blockers(outline, profile) if level <= ceiling]
+    return min([(level // 2, n) if n else FREE for level, n in within], default=HOPELESS)

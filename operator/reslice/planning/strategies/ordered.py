@@ -78,11 +78,13 @@ class Ordered:
         """Holds, each after the seconds for which its space would stand idle anyway."""
 
     def turns(self, entries: Sequence[Entry]) -> Iterable[Entry]:
+        hopeful = {entry.key for entry in self._state.hopeful(entries)}
         for at, entry in enumerate(entries):
-            if not self._may_hold():
-                yield from self._state.hopeful(entries[at:])
-                return
-            yield entry
+            if entry.key in hopeful or self._is_near_the_front(entry.pod):
+                yield entry
+                if not self._may_hold():
+                    yield from (later for later in entries[at + 1 :] if later.key in hopeful)
+                    return
 
     def choose(self, entry: Entry) -> Choice | None:
         if self._is_yielding(entry) or not (spot := self._spot(entry)):
@@ -249,14 +251,13 @@ class Ordered:
     def _backfill(self, entries: Sequence[Entry]) -> None:
         """Lets pods into held space that will have ended before the pods in the way."""
         state = self._state
-        timed = [e for e in state.unplaced(entries) if e.pod.duration and self._may_backfill(e)]
         by_demand: dict[Demand, list[Entry]] = {}
-        for entry in timed:
+        for entry in entries:
             by_demand.setdefault(entry.demand, []).append(entry)
         for seconds, hold in sorted(self._windows, key=lambda window: window[0]):
             gpus = self._nodes[hold.node].without_hold(hold).gpus
             fitting = (alike for demand, alike in by_demand.items() if self._fits(gpus, demand))
-            guests = [e for alike in fitting for e in alike if (e.pod.duration or 0) <= seconds]
+            guests = [e for alike in fitting for e in alike if self._may_backfill(e, seconds)]
             full: set[Demand] = set()
             for entry in sorted(state.unplaced(guests)):
                 pod = entry.pod
@@ -269,14 +270,16 @@ class Ordered:
                 elif node.is_in(state.filters.allowed(pod)):
                     state.reserve(entry, choice)
 
-    def _may_backfill(self, entry: Entry) -> bool:
-        state = self._state
-        has_other_plans = entry.key in state.holds or entry.key in state.attempts
-        return not has_other_plans and self._nodes.is_only_slices(entry.demand)
+    def _may_backfill(self, entry: Entry, seconds: float) -> bool:
+        state, duration = self._state, entry.pod.duration
+        if not duration or duration > seconds:
+            return False
+        return entry.key not in state.holds and entry.key not in state.attempts
 
     def _fits(self, gpus: Gpus, demand: Demand) -> bool:
         self._tries -= 1
-        return self._tries > 0 and fit(gpus, demand.wanted) is not None
+        is_plain = self._tries > 0 and self._nodes.is_only_slices(demand)
+        return is_plain and fit(gpus, demand.wanted) is not None
 
     @cached_property
     def _distrusted(self) -> set[str]:

@@ -50,12 +50,11 @@ class Overtaken:
         for entry in unplaced:
             if not self._may_hold():
                 return  # The end of a hold brings the next plan.
-            if (kind := state.kind(entry)) in refused:
+            if holds_in_turn(state, entry) or (kind := state.kind(entry)) in refused:
                 continue
             if entry.key in state.holds or entry.key in state.hold_cooldowns:
                 continue
-            is_ours = not holds_in_turn(state, entry) and self._is_due(entry)
-            if hold := is_ours and self._find(entry, rivals()):
+            if hold := self._is_due(entry) and self._find(entry, rivals()):
                 yield hold
             else:
                 refused.add(kind)
