@@ -288,7 +288,7 @@ def _reviews(read: NodeGpus, times: list[float]) -> list[float]:
     for gpu, cooldown in read.cooldowns.items():
         times += deadlines(cooldown, gpu in read.problems)
     for failures in read.failures.values():
-        times += [lasting_from(failures.attempt)] if failures.attempt else []
+        times.append(lasting_from(failures.attempt) if failures.attempt else failures.until)
     return times
 
 

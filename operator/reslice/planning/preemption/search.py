@@ -201,6 +201,7 @@ class _Search:
         if victim.uid in self._under_way.victims or victim.uid in state.snapshot.refusals:
             return False
         if victim.terminating:
+            state.reviews.append(victim.leaves_at - LEAVING_SECONDS)
             return -OVERDUE_SECONDS < victim.leaves_at - state.now <= LEAVING_SECONDS
         if not may_evict(victim, pod, self._moves):
             return False
