@@ -103,7 +103,9 @@ class Ordered:
             return None
         if (kind := state.kind(entry)) in self._yielding or kind in self._hopeless:
             return None
-        if not (holds_in_turn(state, entry) and (found := self._space_to_wait_for(entry))):
+        if not holds_in_turn(state, entry):
+            return None  # That may depend on its gate, so it says nothing of its kind.
+        if not (found := self._space_to_wait_for(entry)):
             self._hopeless.add(kind)
             return None
         node, candidate = found
