@@ -66,7 +66,7 @@ class Plan:
     retries: RetryState
     """For the next snapshot."""
     review_at: float | None
-    """When the passing of time alone may change the plan."""
+    """The next deadline. Forecasts under `ordered` also drift with time, which this leaves out."""
     _explain: Callable[[], Explanation] = field(compare=False, repr=False)
 
     @cached_property

@@ -232,6 +232,8 @@ def _models(node: NodeInfo) -> frozenset[Gpu]:
 
 
 def _cost_of_slice(node: NodeInfo, profile: str) -> int:
+    if profile not in node.observed.profiles and profile != WHOLE.profile:
+        return IMPOSSIBLE
     return min(map(least_cost(profile), node.gpus.values()), default=IMPOSSIBLE)
 
 

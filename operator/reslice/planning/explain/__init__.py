@@ -78,6 +78,7 @@ class Explanation:
         self._nodes = state.nodes.fork(groupings)
         self._tally = Tally(self._nodes)
         self._causes: dict[Hashable, tuple[Reason, str, bool]] = {}
+        self._with_devices = Memo(self._nodes_with_devices)
         self._words = Memo(self._in_words)
         self._other_nodes = Memo(self._other_nodes_with)
 
@@ -103,7 +104,7 @@ class Explanation:
         """Returns one for each managed node, the nearest to serving the waiting pod first."""
         if not (entry := self._entries.get(uid)):
             return []
-        verdicts, with_devices = {}, self._with_devices(entry.demand)
+        verdicts, with_devices = {}, self._with_devices[entry.demand]
         for rejection in self._filters.rejections(entry.pod):
             remedy = f"change the node or the pod, so that the {rejection.filter} filter passes"
             for node in self._nodes.among(rejection.nodes & with_devices):
@@ -160,7 +161,7 @@ class Explanation:
 
     def _nearest_node(self, entry: Entry) -> tuple[Reason, str]:
         """Tells of the node that comes nearest to serving the pod, and counts the others."""
-        pod, demand, with_devices = entry.pod, entry.demand, self._with_devices(entry.demand)
+        pod, demand, with_devices = entry.pod, entry.demand, self._with_devices[entry.demand]
         rejections = [it for it in self._filters.rejections(pod) if it.nodes & with_devices]
         passing = ~(with_devices & union(it.nodes for it in rejections))
         groups: dict[tuple[Reason, int], int] = {}
@@ -187,7 +188,7 @@ class Explanation:
             message += f" Of {len(self._nodes)} managed nodes: {parts}."
         return reason, message
 
-    def _with_devices(self, demand: Demand) -> NodeMask:
+    def _nodes_with_devices(self, demand: Demand) -> NodeMask:
         causes = self._tally.nodes_by_cause[demand].items()
         return union(nodes for cause, nodes in causes if cause.has_devices)
 

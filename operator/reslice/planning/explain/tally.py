@@ -191,7 +191,9 @@ _NO_PROSPECTS = _Prospects(False, (IMPOSSIBLE, 0), 0, 0)
 def _prospects(node: NodeInfo, profile: str) -> _Prospects | None:
     """Returns all that `slices.py` reads of a node for one profile, or None if that is shared."""
     pool = node.pool
-    if profile in pool.kinds or any(profile in shared for shared in pool.when_idle.values()):
+    if pool.kinds and (
+        profile in pool.kinds or any(profile in it for it in pool.when_idle.values())
+    ):
         return None
     if profile not in node.observed.profiles:
         return _NO_PROSPECTS

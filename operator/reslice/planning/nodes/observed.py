@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from reslice.model.annotations import State
 from reslice.model.hardware import Gpu
-from reslice.model.layouts import WHOLE, Layout, Slice, in_order
+from reslice.model.layouts import WHOLE, Grid, Layout, Slice, in_order
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
@@ -150,7 +150,7 @@ class Observed:
     @cached_property
     def profiles(self) -> frozenset[str]:
         grids = {id(gpu.grid): gpu.grid for gpu in self.node.status.gpus}
-        return frozenset([name for grid in grids.values() if grid for name in grid.by_name])
+        return _profiles_of(tuple(grids.values()))
 
     @property
     def problems(self) -> tuple[str, ...]:
@@ -261,6 +261,12 @@ def idle_slices(
         for profile, count in wanted.items()
         for piece in [p for p in idle if p.instance.profile == profile][:count]
     ]
+
+
+@lru_cache(maxsize=256)
+def _profiles_of(grids: tuple[Grid | None, ...]) -> frozenset[str]:
+    """Thousands of nodes share each answer."""
+    return frozenset(name for grid in grids if grid for name in grid.by_name)
 
 
 def _exists(node: Node, piece: Slice) -> bool:
