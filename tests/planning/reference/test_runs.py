@@ -7,8 +7,10 @@ from dataclasses import replace
 import pytest
 
 from reslice.model.layouts import WHOLE
+from reslice.planning.decisions import Unplaced
 from reslice.planning.plan import PlanCache, plan
 from tests.planning import oracle
+from tests.planning.reference.changing import ChangingRun
 from tests.planning.reference.record import record
 from tests.planning.reference.runs import Run
 
@@ -16,11 +18,12 @@ SEEDS = range(int(os.environ.get("RESLICE_REFERENCE_SEEDS", 60)))
 
 
 def check_one_outcome_each(snapshot, decided):
-    outcomes = Counter(it.pod.name for it in (*decided.placements, *decided.waiting))
-    pending = [pod for pod in snapshot.pods if pod.is_pending]
-    # A pod that the scheduler has yet to try is left to it, and may have no outcome.
-    tried = Counter(pod.name for pod in pending if pod.unschedulable or pod.has_our_gate)
-    assert tried <= outcomes <= Counter(pod.name for pod in pending)
+    pending = {pod.uid: pod for pod in snapshot.pods if pod.is_pending}
+    assert decided.outcomes.keys() == pending.keys()
+    told = Counter(it.pod.uid for it in (*decided.placements, *decided.waiting))
+    untried = Counter(uid for uid, it in decided.outcomes.items() if it is Unplaced.UNTRIED)
+    assert told + untried == Counter(pending.keys())
+    assert not any(pending[uid].unschedulable or pending[uid].has_our_gate for uid in untried)
 
 
 def check_nothing_overlaps(snapshot, decided):
@@ -28,7 +31,7 @@ def check_nothing_overlaps(snapshot, decided):
         (it.node, piece)
         for it in decided.placements
         for piece in it.slices
-        if piece not in {portion.place for portion in it.shares}
+        if piece not in {grant.place for grant in it.shares}
     )
     assert max(given.values(), default=1) == 1
     for node in snapshot.nodes:
@@ -41,11 +44,20 @@ def check_nothing_overlaps(snapshot, decided):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_each_pod_has_one_outcome_nothing_overlaps_and_a_cache_changes_nothing(seed):
-    memory, known = PlanCache(), []
-    for snapshot, decided in Run(seed).plans():
+    check_run(Run(seed))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_the_same_while_nodes_and_policies_change(seed):
+    check_run(ChangingRun(seed))
+
+
+def check_run(run):
+    cache, known = PlanCache(), []
+    for snapshot, decided in run.plans():
         check_one_outcome_each(snapshot, decided)
         check_nothing_overlaps(snapshot, decided)
         # The cache goes by identity, as the planner's watch keeps an unchanged Node.
         known.extend(node for node in snapshot.nodes if node not in known)
         same = replace(snapshot, nodes=tuple(known[known.index(node)] for node in snapshot.nodes))
-        assert record(same, plan(same, memory)) == record(snapshot, plan(snapshot))
+        assert record(same, plan(same, cache)) == record(snapshot, plan(snapshot))
