@@ -77,7 +77,7 @@ def _renew(state: CycleState, entry: Entry) -> Hold | None:
     node = state.nodes[name]
     if stored.until <= state.now or is_chosen_anew(state, entry):
         return None
-    if node.is_in(state.live_nodes_for(entry)) and can_hold(node, stored.slices, entry.pod.slices):
+    if state.may_run_on(entry, node) and can_hold(node, stored.slices, entry.pod.slices):
         until = min(stored.until, expiry(entry, node, state.now))
         return hold_on(node, entry, stored.slices, until)
     return None
@@ -85,10 +85,9 @@ def _renew(state: CycleState, entry: Entry) -> Hold | None:
 
 def _place_holder(state: CycleState, entry: Entry, hold: Hold) -> bool:
     """Places it in its held space if that has cleared, or else wherever it fits."""
-    pod, node, choice = entry.pod, state.nodes[hold.node], None
-    if node.is_in(state.live_nodes_for(entry)):
-        choice = choice_on(node.without_hold(hold), pod.slices, pod.memory_request)
-    if not (choice := choice or state.best(entry)):
+    pod, node = entry.pod, state.nodes[hold.node]
+    choice = choice_on(node.without_hold(hold), pod.slices, pod.memory_request)
+    if not (choice and state.may_run_on(entry, node)) and not (choice := state.best(entry)):
         return False
     end_hold(state, entry.key)
     state.reserve(entry, choice, cleared=bool(hold.victims))

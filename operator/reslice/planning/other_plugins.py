@@ -3,8 +3,10 @@
 from collections import Counter
 
 from reslice.model.pods import Pod
-from reslice.planning.bitsets import members, union
+from reslice.model.profiles import resource_of
+from reslice.planning.bitsets import NodeMask, from_flags, members, union
 from reslice.planning.filters.nodesets import NodeSets
+from reslice.planning.memo import Memo
 from reslice.planning.state import CycleState
 
 
@@ -24,16 +26,26 @@ class OtherPlugins:
             for pod in state.pods.bound.get(name, ()):
                 if not (pod.finished or pod.placeholder):
                     spare.subtract(pod.requests)
+        self._with_some = Memo(self._nodes_with_some)
 
     def node_for(self, pod: Pod) -> str | None:
         nodes = self._nodes
         if not nodes.all:
             return None
         refused = union(rejection.nodes for rejection in nodes.rejections(pod.constraints))
-        for name in (nodes.nodes[at].name for at in members(nodes.all & ~refused)):
+        among = nodes.all & ~refused
+        for kind in pod.slices:
+            among &= self._with_some[resource_of(kind)]
+        for name in (nodes.nodes[at].name for at in members(among)):
             if all(self._spare[name][resource] >= n for resource, n in pod.requests.items()):
                 return name
         return None
 
     def take(self, pod: Pod, node: str) -> None:
-        self._spare[node].subtract(pod.requests)
+        spare = self._spare[node]
+        spare.subtract(pod.requests)
+        for resource in (name for name in self._with_some if spare[name] <= 0):
+            self._with_some[resource] &= ~self._nodes.named(node)
+
+    def _nodes_with_some(self, resource: str) -> NodeMask:
+        return from_flags([self._spare[node.name][resource] > 0 for node in self._nodes.nodes])

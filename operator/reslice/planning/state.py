@@ -106,15 +106,18 @@ class CycleState:
             groups.setdefault(self.kind(entry), []).append(entry)
         return list(groups.values())
 
+    def may_run_on(self, entry: Entry, node: NodeInfo) -> bool:
+        return bool(self.filters.allowed(entry.pod, self.nodes.live & 1 << node.position))
+
     def live_nodes_for(self, entry: Entry) -> NodeMask:
         """Returns where the scheduler's filters allow the entry, and the plan is carried out."""
-        return self.filters.allowed(entry.pod) & self.nodes.live
+        return self.filters.allowed(entry.pod, self.nodes.live)
 
     def best(self, entry: Entry) -> Choice | None:
         # Looking for room on a GPU is far cheaper than running the filters.
-        if not self.nodes.with_room(entry.demand):
+        if not (with_room := self.nodes.with_room(entry.demand) & self.nodes.live):
             return None
-        return self.nodes.best(entry, self.live_nodes_for(entry))
+        return self.nodes.best(entry, self.filters.allowed(entry.pod, with_room))
 
     def assume(self, entry: Entry, choice: Choice) -> None:
         """Counts the devices and the node's resources as the entry's, for the rest of this plan."""

@@ -135,10 +135,12 @@ class Filters:
         """The nodes that pass the filters which no other pod has a part in."""
         return self._candidates.match(pod.constraints).suitable
 
-    def allowed(self, pod: Pod) -> NodeMask:
-        """The nodes that pass every filter, given the pods assumed so far."""
+    def allowed(self, pod: Pod, among: NodeMask = -1) -> NodeMask:
+        """Those of `among` that pass every filter, given the pods assumed so far."""
         constraints = pod.constraints
-        nodes = self._resources.narrow(self._candidates.match(constraints).suitable, pod.requests)
+        if not (nodes := among & self._candidates.match(constraints).suitable):
+            return 0
+        nodes = self._resources.narrow(nodes, pod.requests)
         if pod.node:
             nodes &= self._candidates.named(pod.node)
         if constraints.ports:

@@ -2,8 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
+from typing import NamedTuple
 
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
@@ -127,53 +128,67 @@ def _corrected(observed: Observed, pod: Pod) -> Iterator[Release]:
         yield Release(pod, "it holds other devices", observed.node.name, assignment)
 
 
+class _LargeEnough(NamedTuple):
+    """A node whose GPUs could hold a demand."""
+
+    allocatable: Mapping[str, float]
+    """With no limit on the demand's devices."""
+    later: NodeMask
+    """The nodes that have yet to be tried."""
+
+
 class _Keeper:
     """Judges the gated entries that have no place."""
 
     def __init__(self, state: CycleState) -> None:
         self._state, self._nodes = state, state.nodes
         self._first_large_enough = Memo(self._first_that_could_hold)
-        self._preemptible = Memo(self._with_lower_priority)
+        self._by_group: dict[Hashable, tuple[_LargeEnough | None, bool]] = {}
 
     def cause_to_release(self, entry: Entry) -> str | None:
-        pod, nodes = entry.pod, self._nodes
-        by_memory = pod.memory_request is not None
-        among = self._state.filters.suitable(pod) & (nodes.live if by_memory else nodes.ordered)
-        if not self._could_ever_run(entry, among):
+        pod, by_memory = entry.pod, entry.pod.memory_request is not None
+        # Equal constraints are usually one object, and a backlog has few of them.
+        group = id(pod.constraints), entry.demand, pod.priority, by_memory
+        if (known := self._by_group.get(group)) is None:
+            nodes = self._nodes
+            among = self._state.filters.suitable(pod) & (nodes.live if by_memory else nodes.ordered)
+            may_preempt = bool(among & self._with_lower_priority(entry.demand, pod.priority))
+            known = self._by_group[group] = (
+                self._first_large_enough[entry.demand, among],
+                may_preempt,
+            )
+        if not self._could_ever_run(entry, known[0]):
             return "no node could hold it" if by_memory else "no ordered policy can serve it"
-        if among & self._preemptible[entry.demand, pod.priority]:
+        if known[1]:
             return "the scheduler may preempt a pod for it"
         if by_memory or not (node := self._others.node_for(pod)):
             return None
         self._others.take(pod, node)
         return f"node {node}, which reslice does not serve, has room for it"
 
-    def _could_ever_run(self, entry: Entry, among: NodeMask) -> bool:
-        """Whether some node would have all that it asks for, if all other pods ended."""
-        while found := self._first_large_enough[entry.demand, among]:
-            allocatable, among = found
+    def _could_ever_run(self, entry: Entry, node: _LargeEnough | None) -> bool:
+        """Whether this node or a later one would have all that it asks for, if it were empty."""
+        while node:
             for name, amount in entry.pod.requests.items():
-                if allocatable.get(name, 0) < amount:
+                if node.allocatable.get(name, 0) < amount:
                     break
             else:
                 return True
+            node = self._first_large_enough[entry.demand, node.later]
         return False
 
-    def _first_that_could_hold(
-        self, key: tuple[Demand, int]
-    ) -> tuple[dict[str, float], int] | None:
-        """Returns that node's allocatable, with no limit on the devices, and the nodes after it."""
+    def _first_that_could_hold(self, key: tuple[Demand, NodeMask]) -> _LargeEnough | None:
         demand, among = key
         for node in self._nodes.among(among):
             if node.observed.recall(_could_hold, demand):
                 devices = dict.fromkeys(map(resource_of, demand.wanted), math.inf)
                 later = among >> node.position + 1 << node.position + 1
-                return {**node.observed.node.allocatable, **devices}, later
+                return _LargeEnough({**node.observed.node.allocatable, **devices}, later)
         return None
 
-    def _with_lower_priority(self, key: tuple[Demand, int]) -> NodeMask:
+    def _with_lower_priority(self, demand: Demand, priority: int) -> NodeMask:
         """A gate would otherwise take away what a PriorityClass has always done."""
-        (demand, priority), nodes = key, -1
+        nodes = -1
         for kind in demand.wanted:
             groups = self._nodes.by(_least_preemptible_priority, kind).items()
             nodes &= sum(group for least, group in groups if least is not None and least < priority)

@@ -6,7 +6,6 @@ Those holds are chosen anew in every plan, so they follow the pods that end.
 """
 
 import math
-from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from itertools import islice
@@ -14,6 +13,7 @@ from itertools import islice
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.pods import Pod
 from reslice.model.reservations import Phase
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Hold
 from reslice.planning.demand import Demand, Entry, turn_of
 from reslice.planning.gpus.fitting import fit
@@ -63,10 +63,10 @@ class Ordered:
         self._candidates = HoldCandidates(state.nodes, self._forecast)
         self._groupings, self._tries = MOST_GROUPED, MOST_BACKFILL_TRIES
         self._attempts = MOST_ATTEMPTS if state.snapshot.may_hold else 0
-        self._awaited: Counter[int] = Counter()
-        """By node, the pods that wait for space there."""
+        self._awaited: list[NodeMask] = []
+        """The nodes where at least one pod waits for space, at least two, and so on."""
         self._crowded: set[int] = set()
-        """Sets of nodes for which as many pods wait as may."""
+        """By `id`, the constraints for whose nodes as many pods wait as may."""
         self._movable_holds: list[Hold] = []
         self._has_yielded: set[str] = set()
         # These three are of the present priority.
@@ -114,7 +114,7 @@ class Ordered:
             math.ceil(entry.pod.created + wait) for wait in (STARVING_SECONDS, FIRM_SECONDS)
         ]
         self._candidates.mark_awaited(node, candidate.slices)
-        self._awaited[node.position] += 1
+        self._count_waiting_on(node)
         if candidate.opens_at_once and not self._may_be_jumped(entry, node, candidate.slices[0]):
             return None
         return self._hold(entry, node, candidate)
@@ -196,13 +196,21 @@ class Ordered:
         is_hold = stored is not None and stored.reservation.phase is Phase.HELD
         return stored if stored and is_hold and stored.reservation.until > self._now else None
 
+    def _count_waiting_on(self, node: NodeInfo) -> None:
+        for level, nodes in enumerate(self._awaited):
+            if not node.is_in(nodes):
+                self._awaited[level] |= 1 << node.position
+                return
+        self._awaited.append(1 << node.position)
+
     def _is_near_the_front(self, pod: Pod) -> bool:
         """Counted among its own nodes, so that one pool's backlog costs another nothing."""
-        if (among := self._state.filters.suitable(pod)) not in self._crowded:
-            ahead = sum([count for at, count in self._awaited.items() if among >> at & 1])
+        if id(pod.constraints) not in self._crowded:
+            among = self._state.filters.suitable(pod)
+            ahead = sum([(among & nodes).bit_count() for nodes in self._awaited])
             if ahead < most_holds(self._nodes, among & self._nodes.ordered):
                 return True
-            self._crowded.add(among)
+            self._crowded.add(id(pod.constraints))
         return _is_firm(pod, self._now)
 
     def _may_be_jumped(self, entry: Entry, node: NodeInfo, piece: Slice) -> bool:
