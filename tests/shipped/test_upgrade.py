@@ -89,6 +89,8 @@ def test_an_upgrade_disturbs_nothing_and_reads_all_that_was_stored(
         assert [device.gpu for device in held.values()] == [CARVED, WHOLE, SHARED, SHARED]
         wait_for("the plan to be done", lambda: settled(cluster))
         before = stored(cluster)
+        # The release writes this field but never sets it, and later agents leave it out.
+        assert {it.pop("shared") for it in before["agent"]["allocations"].values()} == {False}
         running, changes = pods.containers(cluster), cluster.driver.changes()
 
         install(cluster, working_tree)
