@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.policies import EvictionMode
 from reslice.model.profiles import WHOLE_PROFILE, is_slice, resource_of
-from reslice.model.requests import ANY_GPU
+from reslice.model.requests import ANY_GPU, MemoryRequest
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Placement, Release
 from reslice.planning.demand import Demand, Entry
@@ -36,7 +36,8 @@ def open_gates(state: CycleState) -> tuple[tuple[Release, ...], Autoscaling | No
 
     keeper, kept = _Keeper(state), []
     for entry in _unplaced(state, has_our_gate=True):
-        if not entry.pod.memory_request or _may_go_unassigned(state, entry.pod):
+        request = entry.pod.memory_request
+        if request is None or _may_go_unassigned(state, entry, request):
             if cause := keeper.cause_to_release(entry):
                 releases.append(Release(entry.pod, cause))
             else:
@@ -91,15 +92,18 @@ def _is_on_offer(node: NodeInfo, place: Slice) -> bool:
     return tally is not None and (tally.resource, tally.total) == meant
 
 
-def _may_go_unassigned(state: CycleState, pod: Pod) -> bool:
+def _may_go_unassigned(state: CycleState, entry: Entry, request: MemoryRequest) -> bool:
     """The scheduler knows nothing of a shared device's memory, nor of GPU types."""
-    request = pod.memory_request
-    return request is None or (
-        request.gpus == ANY_GPU
-        and state.nodes.shared_kinds.isdisjoint(pod.slices)
-        and all(kind == WHOLE_PROFILE or is_slice(kind) for kind in pod.slices)
-        and all(container.shares == 1 for container in request.containers)
-    )
+    is_any_gpu = request.gpus is ANY_GPU or request.gpus == ANY_GPU  # The second test is slow.
+    if not (is_any_gpu and _is_unshared(entry.demand, state.nodes.shared_kinds)):
+        return False
+    return all(container.shares == 1 for container in request.containers)
+
+
+@lru_cache(maxsize=1024)
+def _is_unshared(demand: Demand, shared_kinds: frozenset[str]) -> bool:
+    is_devices = all(kind == WHOLE_PROFILE or is_slice(kind) for kind in demand.wanted)
+    return is_devices and shared_kinds.isdisjoint(demand.wanted)
 
 
 def _needs_corrections(node: NodeInfo) -> bool:
