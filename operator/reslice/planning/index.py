@@ -5,11 +5,10 @@ A set of nodes is an integer, in which bit i stands for the node at position i.
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from copy import copy
-from itertools import compress, count
-from operator import is_not
 from typing import Any, Generic, Self, TypeVar
 
 from reslice.planning.bitsets import NodeMask, members
+from reslice.planning.filters.changes import replaced
 from reslice.planning.nodes.nodeinfo import NodeInfo
 
 _K = TypeVar("_K", bound=Hashable)
@@ -35,7 +34,7 @@ class Grouping(Generic[_K]):
             if len(nodes) != len(self._judged):
                 self._judged, self._values = [None] * len(nodes), [_UNSEEN] * len(nodes)
                 self._groups = {}
-            self._judge(nodes, compress(count(), map(is_not, nodes, self._judged)))
+            self._judge(nodes, replaced(nodes, self._judged))
             self._changes, self._read, self.is_used = changes, len(changes), True
         elif self._read < len(changes):
             self._judge(nodes, changes[self._read :])
