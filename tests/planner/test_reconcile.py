@@ -6,14 +6,15 @@ import pytest
 
 from reslice.kube.api import BUDGETS, CLAIMS, NODES, PODS, POLICIES, STORAGE_CLASSES
 from reslice.kube.lease import LEASES, is_marked_behind
-from reslice.kube.timing import STALL_SECONDS
+from reslice.kube.timing import RECONNECTING_SECONDS, STALL_SECONDS
 from reslice.model.faults import FAULTS, Fault
 from reslice.planner import reconcile
 from reslice.planner.writer import AT_ONCE, SLOW_SECONDS
 from reslice.planning.plan import plan
 from tests.kube.virtual import in_virtual_time
 from tests.planner.cluster import LARGE, Cluster, Replica
-from tests.support.builders import pod, policy
+from tests.support.builders import node, pod, policy, running
+from tests.support.gating import gated
 from tests.support.storage import claim, mounting, storage_class
 
 
@@ -75,6 +76,29 @@ async def test_in_an_outage_the_planner_is_healthy_and_afterwards_it_plans_again
     cluster.put(PODS, pod("train", LARGE))
     await asyncio.sleep(1)
     assert cluster.reserved("train") == ["n1"]
+
+
+@in_virtual_time
+async def test_after_an_outage_a_pod_that_could_preempt_waits_for_the_schedulers_watches():
+    def is_gated(name):
+        return bool(cluster.get("pods", name)["spec"].get("schedulingGates"))
+
+    cluster = Cluster()
+    cluster.put(NODES, node("n1", "1g.10gb@4,1g.10gb@5,1g.10gb@6=team/low"))
+    cluster.put(PODS, running("low", "n1", "1g.10gb"))
+    await cluster.start()
+    cluster.put(PODS, gated("before", "1g.10gb", priority=1000))
+    await asyncio.sleep(1)
+    assert not is_gated("before")
+
+    cluster.set_down(True)
+    await asyncio.sleep(2)
+    cluster.set_down(False)
+    cluster.put(PODS, gated("after", "1g.10gb", priority=1000))
+    await asyncio.sleep(RECONNECTING_SECONDS - 2)
+    assert is_gated("after")
+    await asyncio.sleep(10)
+    assert not is_gated("after")
 
 
 @pytest.mark.parametrize("lagging", [NODES, PODS])

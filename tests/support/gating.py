@@ -65,6 +65,11 @@ class GatedWorld(World):
             self.writes += 1
         return decided
 
+    def write_twice(self):
+        """A pod that needs its very devices is released by the plan after its reservation's."""
+        self.write()
+        return self.write()
+
     def _admit(self, subject, name):
         record, is_pinned = subject.assignment, "affinity" in self.pods[subject.name]["spec"]
         if record and record.node != name and (is_pinned or not subject.slices):

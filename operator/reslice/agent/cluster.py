@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from reslice.kube.api import NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.kube.informer import Informer
+from reslice.kube.timing import SchedulerLag
 from reslice.model.annotations import Spec, Status, status_patch
 from reslice.model.names import NAMESPACE, SCHEDULER_NAMES
 from reslice.model.nodes import Node, parse_node
@@ -24,9 +25,6 @@ from reslice.model.records import Json
 
 RELIST_SECONDS = 30
 """Only while the watches cannot be trusted."""
-RECONNECTING_SECONDS = 30
-"""After an outage, the scheduler's watches come back one by one, each after its own back-off. It
-could see a pod go, and not the Node's lower count. A long outage doubles that time."""
 
 OUR_PODS = namespaced(NAMESPACE, "pods")
 _AGENTS = "app.kubernetes.io/name=reslice,app.kubernetes.io/component=agent"
@@ -89,8 +87,7 @@ class Cluster:
         self.node = node
         self.on_spec: Callable[[Spec], None] = lambda _: None
         """Hears of a changed Node at once, even while a pass is held up."""
-        self.scheduler_back_at = -math.inf
-        """By when the scheduler has surely caught up after the last outage."""
+        self.scheduler_lag = SchedulerLag()
         self._wake = wake
         self._path = f"{NODES}/{node}"
         self._on_node = f"spec.nodeName={node},{UNFINISHED}"
@@ -146,12 +143,6 @@ class Cluster:
         """Has the next view read anew, unless the watches can be trusted."""
         self._read_due_at = -math.inf
 
-    def note_outage(self) -> None:
-        """Call about once a second while it lasts."""
-        soonest = time.monotonic() + RECONNECTING_SECONDS
-        later = min(self.scheduler_back_at + 2, soonest + RECONNECTING_SECONDS)
-        self.scheduler_back_at = max(soonest, later)
-
     async def has_older_agent(self) -> bool | None:
         """Whether an update keeps an earlier agent's pod on this node. None if unknown."""
         try:
@@ -196,7 +187,7 @@ class Cluster:
     def _note_break(self) -> None:
         """A read during the gap may show a pod that comes and goes unseen by the watch."""
         self._watched_node = self._watched_pods = None
-        self.note_outage()
+        self.scheduler_lag.note_outage()
 
     def _note_node(self) -> None:
         for node, boot, _ in self._nodes.values():

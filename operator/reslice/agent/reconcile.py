@@ -144,14 +144,14 @@ class Agent:
     async def _try_pass(self) -> bool:
         """Returns False if the API server fails, or has asked to be left alone."""
         if self._overload.seconds_left:
-            self.cluster.note_outage()
+            self.cluster.scheduler_lag.note_outage()
             return False
         try:
             await self._pass()
         except ApiError as error:
             _log.warning("The API server did not cooperate: %s", error)
             if not HTTPStatus.BAD_REQUEST <= error.status < HTTPStatus.TOO_MANY_REQUESTS:
-                self.cluster.note_outage()
+                self.cluster.scheduler_lag.note_outage()
             if error.status >= HTTPStatus.TOO_MANY_REQUESTS:
                 self._overload.fail(at_least=error.retry_after)
             return False

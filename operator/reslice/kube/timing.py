@@ -10,6 +10,8 @@ from reslice.model.backoff import Backoff
 
 STALL_SECONDS = 90
 """Above the longest sleep, and above a pass in which several requests in a row time out."""
+RECONNECTING_SECONDS = 30
+"""For the scheduler's watches to come back after an outage. A long outage doubles that time."""
 
 
 async def sleep_until_set(event: asyncio.Event, seconds: float) -> None:
@@ -40,6 +42,27 @@ class Retry:
     @property
     def seconds_left(self) -> float:
         return max(self.not_before - time.monotonic(), 0)
+
+
+@dataclass(slots=True)
+class SchedulerLag:
+    """For how long the scheduler may be behind, after an outage of the API server.
+
+    Its watches come back one by one, each after its own back-off. Until then it can see what has
+    happened to a pod, and not what has happened to a Node before that.
+    """
+
+    ends_at: float = -math.inf
+    """By the monotonic clock."""
+
+    def note_outage(self) -> None:
+        """Call about once a second while it lasts."""
+        soonest = time.monotonic() + RECONNECTING_SECONDS
+        self.ends_at = max(soonest, min(self.ends_at + 2, soonest + RECONNECTING_SECONDS))
+
+    @property
+    def seconds_left(self) -> float:
+        return max(self.ends_at - time.monotonic(), 0)
 
 
 class Liveness:

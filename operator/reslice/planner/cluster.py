@@ -18,6 +18,7 @@ from reslice.kube.api import (
 )
 from reslice.kube.events import Subject
 from reslice.kube.informer import Informer
+from reslice.kube.timing import SchedulerLag
 from reslice.model.annotations import is_tampered
 from reslice.model.budgets import parse_budget
 from reslice.model.nodes import Node, parse_node
@@ -54,14 +55,17 @@ class Cluster:
         self._needed = self.nodes, self.pods, self._namespaces, self._claims, self._volumes
         self._budgets = Informer(api, BUDGETS, parse_budget, on_change)
         """No plan waits for them: a cluster that evicts nothing may withhold the right to list."""
+        self.scheduler_lag = SchedulerLag()
         self._may_evict = asyncio.Event()
         self._pod_index = PodIndex()
         self._new_errors: dict[str, dict[str, None]] = {}
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            for informer in *self._needed, self._classes:
-                tasks.create_task(informer.run())
+            for informer in self.nodes, self.pods:
+                tasks.create_task(informer.run(self.scheduler_lag.note_outage))
+            for other in self._namespaces, self._claims, self._volumes, self._classes:
+                tasks.create_task(other.run())
             await self._may_evict.wait()
             await self._budgets.run()
 
@@ -99,6 +103,7 @@ class Cluster:
             storage_classes=self._classes.values() if self._classes.synced else None,
             sharing=settings.sharing.values,
             budgets=self._budgets.values() if self._budgets.synced else None,
+            scheduler_may_lag=bool(self.scheduler_lag.seconds_left),
         )
 
     def unreadable(self) -> Iterator[tuple[Subject, str]]:

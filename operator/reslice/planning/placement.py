@@ -76,7 +76,10 @@ def _dry_run(state: CycleState, entry: Entry) -> bool:
     node, cost, slices, grants = choice
     is_offered = node.observed.is_served or not any(map(is_slice, entry.demand.wanted))
     if is_offered and not needs_carving(cost) and all(map(node.observed.exists, slices)):
-        state.place_unreserved(entry, choice)
+        if entry.pod.memory_request and node.observed.sharing.rules:
+            state.reserve(entry, choice)  # The agent then steers other pods to other devices.
+        else:
+            state.place_unreserved(entry, choice)
         return True
     state.assume(entry, choice)
     price = counted(slices_destroyed(cost), "idle slice")

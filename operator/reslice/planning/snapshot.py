@@ -73,6 +73,8 @@ class Snapshot:
     """The UIDs of pods whose eviction was accepted, although they may not show it yet."""
     refusals: Mapping[str, str] = field(default_factory=dict)
     """By UID, why the API server has lately refused to evict a pod."""
+    scheduler_may_lag: bool = False
+    """The API server has just been away, so the scheduler may not know the Nodes' counts."""
 
     @property
     def shared_resources(self) -> set[str]:

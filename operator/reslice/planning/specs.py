@@ -80,7 +80,7 @@ def _target(node: NodeInfo, may_switch: bool) -> _Target:
             cooldowns=(*node.cooldowns, *cooldowns.values()),
         )
     if policy.spec.dry_run:
-        spec, is_news = Spec(old.plan), False
+        spec, is_news = Spec(old.plan, reservations=node.reservations), False
     spec = with_sharing(spec, observed.sharing)
     return _Target(changes, old if spec == old else spec, is_news)
 

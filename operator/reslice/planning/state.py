@@ -61,9 +61,10 @@ class CycleState:
         self.stored: dict[str, Stored] = {}
         self.stored_cooldowns: list[tuple[str, Cooldown]] = []
         for node in reserving:
-            if (info := self.nodes.get(node.name)) and not info.observed.policy.spec.dry_run:
-                valid = (r for r in node.spec.reservations if not self._is_left_over(node.name, r))
+            if info := self.nodes.get(node.name):
+                valid = (r for r in node.spec.reservations if not self._is_left_over(info, r))
                 self.stored |= {r.uid: Stored(node.name, r) for r in valid}
+            if info and not info.observed.policy.spec.dry_run:
                 self.stored_cooldowns += [(node.name, it) for it in node.spec.cooldowns]
         self.stored_holds: dict[int, list[Entry]] = {}
         """By priority and in turn, the entries that have one."""
@@ -85,6 +86,7 @@ class CycleState:
         self.outcomes: dict[str, Outcome] = {}
         """By key. A hold is not yet among them, since its entry may still get a place."""
         self.holds: dict[str, Hold] = {}
+        self.stranded: dict[str, float] = {}
         self.reviews: list[float] = []
         """Times at which the plan may change with nothing else happening."""
 
@@ -212,10 +214,19 @@ class CycleState:
         is_same = old and not old.is_hold and (name, old.slices) == (node.name, slices)
         return old.until if old and is_same and old.until > self.now else self.new_expiry
 
-    def _is_left_over(self, name: str, reservation: Reservation) -> bool:
-        """Whether its pod holds other slices by now. A write that removes it may have failed."""
-        at = self.already_holding.get(reservation.uid)
-        return at is not None and (at != name or reservation.is_hold)
+    def _is_left_over(self, node: NodeInfo, reservation: Reservation) -> bool:
+        """Whether its pod holds other slices by now, or it is for a carve that a dry run forbids.
+
+        A write that removes it may have failed.
+        """
+        observed, at = node.observed, self.already_holding.get(reservation.uid)
+        if observed.policy.spec.dry_run:
+            only_steers = (
+                observed.sharing.rules and reservation.assigned and not reservation.is_hold
+            )
+            if not (only_steers and all(map(observed.exists, reservation.slices))):
+                return True
+        return at is not None and (at != node.name or reservation.is_hold)
 
     def _is_present(self, key: str) -> bool:
         return key in self.entries or key in self.already_holding

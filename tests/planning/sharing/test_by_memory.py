@@ -280,6 +280,8 @@ def test_a_pod_that_names_its_gpu_is_not_released_into_a_race_for_its_profile(gp
 def test_a_bound_pods_slice_is_promised_to_no_other_before_the_agent_names_it(gpu, admitted):
     world = choosy(gpu=gpu)
     world.write()
+    world.comply()
+    world.write()
     world.bind("a", "n1", admitted=admitted)
     world.add(naming("second", gpu))
     for _ in range(2):  # The second plan no longer has the first pod's reservation to go by.
@@ -340,14 +342,14 @@ def test_a_last_share_is_assigned_only_once_it_is_known_what_a_new_pod_took(take
 
 def test_a_new_pod_delays_no_share_of_a_device_that_has_room_for_both():
     world = beside_a_new_sharer(0, 1, replicas=4)
-    world.write()
+    world.write_twice()
     assert not world.is_gated("a")
 
 
 def test_an_ended_pod_in_the_count_does_not_pass_for_a_new_one(released_agent):
     world = beside_a_new_sharer(0, 0, 1)
     del world.pods["old-0"]
-    decided = world.write()
+    decided = world.write_twice()
     assert (len(decided.placements), world.is_gated("a")) == (1, True)
     assert not released_agent or decided.review_at <= world.now + 3
 
@@ -355,7 +357,7 @@ def test_an_ended_pod_in_the_count_does_not_pass_for_a_new_one(released_agent):
 def test_a_last_share_is_assigned_at_once_if_the_agent_names_the_new_pod(released_agent):
     world = beside_a_new_sharer(0, 1)
     world.share("team/plain", "n1", Slice(0, WHOLE))
-    world.write()
+    world.write_twice()
     assert world.is_gated("a") == released_agent
 
 
@@ -374,7 +376,7 @@ def test_a_stream_of_plain_pods_keeps_no_gate_shut_while_there_is_room_for_both(
         )
         if is_bound:
             world.bind(f"plain-{number}", "n1")
-        world.write()
+        world.write_twice()
         assert not world.is_gated(f"a-{number}")
         world.delete(f"plain-{number}")
 
@@ -382,14 +384,14 @@ def test_a_stream_of_plain_pods_keeps_no_gate_shut_while_there_is_room_for_both(
 def test_a_pod_on_its_way_to_another_gpu_delays_no_last_share():
     world = world_of(shared_node(gpus=2))
     world.add(asking_memory("first", ask(memory_mib=1000, cores=100)))
-    world.write()
+    world.write_twice()
     world.bind("first", "n1")
     for number in range(9):
         world.add(running(f"old-{number}", "n1", requests={SHARED: "1"}))
         world.share(f"team/old-{number}", "n1", Slice(1, WHOLE))
     world.now += 60
     world.add(asking_memory("a", ask(memory_mib=1000)))
-    world.write()
+    world.write_twice()
     assert (world.devices("first"), world.devices("a")) == ("n1 0:whole", "n1 1:whole")
 
 

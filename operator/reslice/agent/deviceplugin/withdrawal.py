@@ -107,7 +107,7 @@ class Withdrawals:
             is_needed = being_destroyed.intersection(places)
             if is_needed and now < self._first_seen[name] + GUARD_SECONDS:
                 continue
-            if now >= max(self._lowered_at + LINGER_SECONDS, self._cluster.scheduler_back_at):
+            if now >= max(self._lowered_at + LINGER_SECONDS, self._cluster.scheduler_lag.ends_at):
                 await self._placeholders.delete(name)
         is_reviewing = self._others.next_review_seconds < REVIEW_SECONDS
         return bool(standing) or self._probe.is_awaited or is_reviewing
@@ -143,7 +143,7 @@ class Withdrawals:
         counts = self._on_offer(holders)
         if not counts or view.awaits_admission(counts):
             return
-        if time.monotonic() < self._cluster.scheduler_back_at or self._probe.is_awaited:
+        if self._cluster.scheduler_lag.seconds_left or self._probe.is_awaited:
             return
         lowered = {resource: self._healthy(resource) - count for resource, count in counts.items()}
         await self._cluster.set_counts({}, lowered)

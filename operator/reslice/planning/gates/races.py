@@ -1,13 +1,14 @@
 """When a pod has its place, but must keep its gate a little longer.
 
 Every pod waits until the scheduler counts room for it, since that would otherwise preempt, but only
-until its reservation ends: the count may stay low for good. Any like device will do for most.
+until its reservation ends: the count may stay low for good. One that has pods to preempt also waits
+while the scheduler may not have seen that count. Any like device will do for most.
 
 Others need their very devices: the agent must refuse them if their shares fit no other one, or if
-the device is on a GPU that they exclude. They wait until nobody else can get there first: the agent
-has accounted for the bound pods of that resource, and no ungated pod or placeholder of it is
-coming. A shared device needs only room for all of those pods, or a steady stream of them would keep
-the gate shut for good.
+the device is on a GPU that they exclude. They wait until nobody else can get there first: their
+reservation is stored, the agent has accounted for the bound pods of that resource, and no ungated
+pod or placeholder of it is coming. A shared device needs only room for all of those pods, or a
+steady stream of them would keep the gate shut for good.
 """
 
 import math
@@ -17,6 +18,7 @@ from reslice.model.device_status import devices_of
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import resource_of
+from reslice.planning.bitsets import union
 from reslice.planning.decisions import Placement
 from reslice.planning.gates.rivals import Rivals
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -49,8 +51,11 @@ class Races:
     def could_lose(self, node: NodeInfo, placement: Placement) -> bool:
         """Whether the pod's devices might be another's by the time that the kubelet admits it."""
         pod = placement.pod
+        if self._state.snapshot.scheduler_may_lag and self._has_pods_to_preempt(pod):
+            return True
         if any(
-            self._may_go_to_placeholder(node, place)
+            self._is_unknown_to_agent(node, pod, place)
+            or self._may_go_to_placeholder(node, place)
             or self._wanted_by_others(node, pod, place) > _room_for_others(node, pod, place)
             for place in needs_its_devices(node, placement)
         ):
@@ -58,6 +63,26 @@ class Races:
         if self._has_waited_out_its_reservation(pod, node):
             return False
         return any(self._counted_room(node, pod, kind) < n for kind, n in pod.slices.items())
+
+    def _has_pods_to_preempt(self, pod: Pod) -> bool:
+        """Whether it outranks a holder of its resource. No other victim helps against a count."""
+        state = self._state
+        lowest = (
+            (least, nodes)
+            for kind in pod.slices
+            for least, nodes in state.nodes.by(_least_priority, kind).items()
+        )
+        outranked = union(nodes for least, nodes in lowest if least < pod.priority)
+        return pod.may_preempt and bool(outranked & state.filters.suitable(pod))
+
+    def _is_unknown_to_agent(self, node: NodeInfo, pod: Pod, place: Slice) -> bool:
+        """Whether the device's reservation has yet to be written.
+
+        Until then the agent steers no pod away from it, and this plan has not seen the newest pods.
+        """
+        name, old = self._state.stored.get(pod.uid) or (None, None)
+        is_written = old and name == node.name and place in old.slices
+        return not is_written and any(it.uid == pod.uid and it.assigned for it in node.reservations)
 
     def _has_waited_out_its_reservation(self, pod: Pod, node: NodeInfo) -> bool:
         name, old = self._state.stored.get(pod.uid) or (None, None)
@@ -130,6 +155,12 @@ def _room_for_others(node: NodeInfo, pod: Pod, place: Slice) -> float:
         return -1
     resource = resource_of(device.kind)
     return min(0, observed.unrequested.get(resource, math.inf) - pod.requests[resource])
+
+
+def _least_priority(node: NodeInfo, kind: str) -> float:
+    resource = resource_of(kind)
+    holders = (pod for pod in node.observed.bound if resource in pod.requests)
+    return min((pod.priority for pod in holders), default=math.inf)
 
 
 def _doomed(node: NodeInfo, kind: str) -> int:
