@@ -35,7 +35,7 @@ rules:
   - apiGroups: [""]
     resources: [pods/status]
     verbs: [patch]
-  # Used under a policy's `eviction`, and for a pinned pod whose node has gone.
+  # Used under a policy's `eviction`, and for an unbound pod that cannot run as it is.
   # Without these two, the planner evicts nothing.
   - apiGroups: [""]
     resources: [pods/eviction]

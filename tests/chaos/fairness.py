@@ -1,10 +1,12 @@
 """Part of the observer: what memory a pod was promised, and who may be evicted."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from math import inf
 
 from tests.chaos.evidence import PARTS, SMALL_GPU_MIB, VGPU, Pod, Terms, clock, is_share
 from tests.chaos.holding import Places
+from tests.chaos.preemption import PLACEMENTS
 
 EDIT_SECONDS = 2
 """From when the harness sends an edit of a policy, until reslice should act on it."""
@@ -68,8 +70,22 @@ def overcommitted(holds: Mapping) -> Iterator[str]:
                 yield f"{uuid} of {node} at {clock(hold.admitted)}: {names}"
 
 
-def wrongly_evicted(pods: Sequence[Pod]) -> Iterator[str]:
-    for victim in (pod for pod in pods if pod.evicted):
+def is_outdated(pod: Pod, terms: Sequence[Terms]) -> bool:
+    """Whether it was evicted behind its gate, after an edit had made its shares smaller."""
+    if not pod.evicted or pod.released:
+        return False
+    versions = [it for it in terms if it.resource == pod.profile and it.time < pod.evicted]
+    replaced = (old for old, new in pairwise(versions) if pod.submitted < new.time + EDIT_SECONDS)
+    return any(_size(old) > _size(versions[-1]) for old in replaced)
+
+
+def _size(terms: Terms) -> int:
+    """Of a share of memory, or else of the device. Only for comparing versions of one policy."""
+    return terms.unit or max(PLACEMENTS[profile][0] for profile in terms.profiles)
+
+
+def wrongly_evicted(pods: Sequence[Pod], terms: Sequence[Terms]) -> Iterator[str]:
+    for victim in (pod for pod in pods if pod.evicted and not is_outdated(pod, terms)):
         claimants = [
             pod
             for pod in pods
@@ -78,6 +94,8 @@ def wrongly_evicted(pods: Sequence[Pod]) -> Iterator[str]:
             and victim.evicted < (pod.bound or pod.ended or inf) + DECIDING_SECONDS
             and pod.priority + victim.movable > victim.priority
         ]
-        if victim.protected or not claimants:
+        if not victim.node:
+            yield f"{victim.name} at {clock(victim.evicted)}, although it had no node"
+        elif victim.protected or not claimants:
             cause = "a budget protects it" if victim.protected else "no waiting pod outranks it"
             yield f"{victim.name} at {clock(victim.evicted)}, although {cause}"

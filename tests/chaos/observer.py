@@ -39,6 +39,8 @@ class Verdict:
     injected: Mapping[str, int]
     lost: Mapping[str, int]
     """Pods, by the kind of fault that excuses them."""
+    outdated: int
+    """Waiting pods that were replaced, because their policy no longer had what they asked for."""
     gaps: Mapping[str, float]
     """By kind of fault, the median seconds for which it excused failures."""
 
@@ -73,7 +75,7 @@ def judge(evidence: Evidence) -> Verdict:
             "shares": sum(pod.shares > 1 for pod in finished),
             "second": sum(pod.scheduler == SECOND_SCHEDULER for pod in finished),
             "preemptions": sum(bool(pod.preempted) for pod in evidence.pods),
-            "evictions": sum(bool(pod.evicted) for pod in evidence.pods),
+            "evictions": sum(bool(pod.evicted and pod.node) for pod in evidence.pods),
         },
         targets=evidence.targets,
         violations={
@@ -94,7 +96,9 @@ def judge(evidence: Evidence) -> Verdict:
                 fairness.short_of_memory(evidence.pods, evidence.terms)
             ),
             "GPUs with too much memory or cores given out": list(fairness.overcommitted(holds)),
-            "pods evicted without the right": list(fairness.wrongly_evicted(evidence.pods)),
+            "pods evicted without the right": list(
+                fairness.wrongly_evicted(evidence.pods, evidence.terms)
+            ),
             "pods preempted needlessly": blamed["preemption"],
             "requests by memory that the webhook missed": blamed["webhook"],
             "pods started without their device": blamed["device"],
@@ -106,6 +110,7 @@ def judge(evidence: Evidence) -> Verdict:
         },
         injected=Counter(fault.kind for fault in evidence.faults),
         lost=Counter({pod.name: excuse.kind for _, pod, _, excuse in harms if excuse}.values()),
+        outdated=sum(fairness.is_outdated(pod, evidence.terms) for pod in evidence.pods),
         gaps=_gaps(evidence),
     )
 
@@ -218,6 +223,7 @@ def render(verdict: Verdict) -> str:
         lines += [f"{len(found):>6} {check}", *(f"         {what}" for what in found)]
     for cause, kinds in excuses.CAUSES.items():
         lines.append(f"{sum(verdict.lost.get(kind, 0) for kind in kinds):>6} pods lost to {cause}")
+    lines.append(f"{verdict.outdated:>6} gated pods replaced after their shares were made smaller")
     return "\n".join([*lines, "PASSED" if verdict.passed else "FAILED"])
 
 

@@ -32,8 +32,6 @@ class Policies:
 
     def __init__(self, client: Client, journal: Journal) -> None:
         self.sharing: dict[str, dict] = {}
-        self.shrunk: dict[str, float] = {}
-        """By resource, when its unit was last made smaller."""
         self._client = client
         self._journal = journal
         self.partitioning: dict = {}
@@ -58,8 +56,6 @@ class Policies:
 
     def share(self, name: str, spec: dict) -> None:
         self._journal.write("terms", **_terms(spec)._asdict())
-        if spec.get("shareMiB", 0) < self.sharing.get(name, {}).get("shareMiB", 0):
-            self.shrunk[spec["resourceName"]] = time.time()
         self.sharing[name] = spec
         self._apply("SharingPolicy", name, spec)
 

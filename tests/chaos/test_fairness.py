@@ -143,6 +143,22 @@ def test_a_pod_that_was_deleted_while_it_waited_justifies_no_later_eviction(ende
     assert failing(verdict(pod("a", evicted=15), gone, pod("a-again", 50, job="a"))) == expected
 
 
+@pytest.mark.parametrize(
+    ("unit", "fields", "is_right"),
+    [
+        (1000, {}, True),
+        (2000, {}, False),
+        (1000, {"submitted": 23}, False),
+        (1000, {"released": 11}, False),
+    ],
+)
+def test_a_gated_pod_may_be_evicted_only_after_its_shares_have_shrunk(unit, fields, is_right):
+    terms = [UNITS[0], UNITS[1]._replace(unit=unit)]
+    gated = Pod("a", "a", PARTS, **{"submitted": 10, "evicted": 50, "ended": 50, **fields})
+    found = verdict(gated, pod("a-again", 60, job="a"), terms=terms)
+    assert (failing(found), found.outdated) == (set() if is_right else {EVICTED}, is_right)
+
+
 def test_an_evicted_pod_has_not_finished_its_job():
     found = verdict(pod("a", evicted=15), pod("b", 30, priority=1))
     assert failing(found) == {"servable pods that did not finish"}

@@ -15,13 +15,11 @@ from reslice.sandbox.client import ApiError
 from reslice.sandbox.processes import wait_until
 from tests.chaos.cluster import PODS, Cluster, Node
 from tests.chaos.evidence import NAMESPACE, RECORDS
-from tests.chaos.fairness import EDIT_SECONDS
 from tests.chaos.jobs import Job, pod_body, rival_of
 from tests.chaos.journal import RETRY_SECONDS, follow
 
 ORPHAN_SECONDS = 10
 """By then, the container of a vanished pod has been killed if it has not said `end`."""
-PATIENCE_SECONDS = 5
 ASSIGNMENT = "reslice.dev/assignment"
 DISRUPTIONS = {"EvictionByEvictionAPI": "evicted", "PreemptionByScheduler": "preempted"}
 JOURNALLED = (
@@ -137,8 +135,6 @@ class Workload:
         attempt.gated = "schedulingGates" in pod["spec"]
         uid = pod["metadata"]["uid"]
         self._journal.write("pod", name=attempt.name, uid=uid, gated=attempt.gated, created=now)
-        if attempt.gated and not attempt.job.mib:
-            self._timers.append((now + PATIENCE_SECONDS, self._ask_again, attempt))
         if attempt.job.mib:
             resource = min(pod["spec"]["containers"][0]["resources"]["limits"])
             profile = attempt.translated = resource.removeprefix("nvidia.com/mig-")
@@ -147,18 +143,6 @@ class Workload:
                 attempt.displaced = True
                 self._journal.write("pod", name=attempt.name, untranslated=True)
                 self._timers.append((time.time() + 1, self._withdraw, attempt))
-
-    def _ask_again(self, attempt: Attempt) -> None:
-        """A gated pod whose shares have shrunk would get too little, so it waits for good."""
-        if attempt.released or attempt.ended:
-            return
-        shrunk = self._cluster.policies.shrunk.get(attempt.job.profile, 0)
-        if attempt.submitted - EDIT_SECONDS < shrunk < time.time() - PATIENCE_SECONDS:
-            attempt.displaced = True
-            self._journal.write("pod", name=attempt.name, deleted=time.time())
-            self._withdraw(attempt)
-        else:
-            self._timers.append((time.time() + PATIENCE_SECONDS, self._ask_again, attempt))
 
     def _withdraw(self, attempt: Attempt) -> None:
         """As its Event advises."""
@@ -171,7 +155,7 @@ class Workload:
                 attempt.displaced = True
                 at = datetime.fromisoformat(condition["lastTransitionTime"]).timestamp()
                 self._journal.write("pod", name=attempt.name, **{key: at})
-                self.seen["evictions" if key == "evicted" else "preemptions"] += 1
+                self.seen["evictions" if key == "evicted" else "preemptions"] += bool(attempt.node)
 
     def _read_records(self) -> None:
         with self._records.open("rb") as file:

@@ -184,7 +184,7 @@ def test_the_policys_placement_goes_by_the_shares_in_use(placement, expected):
 def test_shares_count_only_where_the_agent_has_put_them():
     world = Shares([[], []])
     world.submit("a", 60)
-    world.write()
+    world.write_twice()
     assert world.devices("a") == "n1 0:whole"
     world.bind("a", "n1", admitted=True)
     world.share("team/a", "n1", Slice(1, WHOLE), 60)
@@ -209,7 +209,8 @@ def test_a_whole_gpu_is_not_given_as_a_time_slice_that_still_has_its_name():
     cluster = catalogue(policy(), world.nodes["n1"])
     for name in "ab":
         world.add(admitted(cluster, {"nvidia.com/gpu": 1}, name=name).pod)
-    assert (placed(world.plan()), released(world)) == ({"a": "n1 1:whole"}, ["a"])
+    assert placed(world.write_twice()) == {"a": "n1 1:whole"}
+    assert (world.is_gated("a"), world.is_gated("b")) == (False, True)
 
 
 def test_each_container_gets_a_gpu_with_room():
@@ -306,6 +307,146 @@ def test_a_waiting_pod_is_not_given_shares_that_have_shrunk_since():
     world.delete("n1-1-0")
     assert reasons(world.run(600)) == {"a": "TooLarge"}
     assert world.is_gated("a")
+
+
+OWNED = {"ownerReferences": [{"kind": "ReplicaSet", "name": "web", "controller": True}]}
+
+
+def shrunk_under(name):
+    world = Shares([[51], [51]])
+    world.submit(name, 40)
+    world.pods[name]["metadata"] |= OWNED
+    world.add(sharing(shareMiB=512))
+    return world
+
+
+def test_one_that_a_controller_replaces_is_evicted_after_a_while():
+    world = shrunk_under("a")
+    world.run(29)
+    assert world.is_gated("a")
+    world.run(1)
+    assert "a" not in world.pods
+    assert world.causes["a"].startswith("Its SharingPolicy has changed")
+
+
+def test_it_stays_if_the_edit_is_undone_in_time():
+    world = shrunk_under("a")
+    world.run(20)
+    world.add(sharing(shareMiB=1024))
+    world.run(600)
+    assert world.is_gated("a")
+
+
+def test_it_is_not_let_through_to_shares_that_have_shrunk_although_any_end_would_make_room():
+    world = Shares([[80], [80]])
+    world.submit("a", 40)
+    world.add(sharing(shareMiB=512))
+    world.run(600)
+    assert world.is_gated("a")
+
+
+@pytest.mark.parametrize("edit", [{"placement": "Pack"}, {"shareMiB": 2048}])
+def test_an_edit_that_leaves_a_device_for_it_evicts_nothing(edit):
+    world = Shares([[51], [51]])
+    world.submit("a", 40)
+    world.pods["a"]["metadata"] |= OWNED
+    world.add(sharing(**{"shareMiB": 1024, **edit}))
+    world.run(600)
+    assert world.is_gated("a")
+
+
+def by_memory(world, name):
+    cluster = catalogue(*world.policies.values(), *world.sharing.values(), *world.nodes.values())
+    world.add(admitted(cluster, {"reslice.dev/gpu-memory": "40Gi"}, name=name, age=0).pod)
+    world.pods[name]["metadata"] |= OWNED
+
+
+@pytest.mark.parametrize(
+    "edit", [None, {"resourceName": "example.com/other"}, {"reservedMiB": 50000}]
+)
+def test_a_request_by_memory_is_evicted_once_no_share_of_its_name_can_hold_it(edit):
+    world = Shares([[]], terms={"replicas": 4})
+    by_memory(world, "a")
+    world.sharing.clear()
+    world.add(*[sharing(replicas=4, **edit)] if edit else [])
+    world.run(30)
+    assert "a" not in world.pods
+
+
+def test_a_request_by_memory_whose_nodes_have_gone_waits_for_new_ones():
+    world = Shares([[]], terms={"replicas": 4})
+    by_memory(world, "a")
+    del world.nodes["n1"]
+    world.run(3600)
+    assert world.is_gated("a")
+
+
+@pytest.mark.parametrize(
+    ("room", "owner", "stays"), [(True, OWNED, False), (True, {}, True), (False, OWNED, True)]
+)
+def test_a_pod_whose_node_has_filled_up_since_its_pin_is_evicted_if_that_helps(room, owner, stays):
+    world = Shares([[], []], [[80], [80]])
+    world.picky.add("a")
+    world.submit("a", 48, overhead={"cpu": "8"})
+    world.pods["a"]["metadata"] |= owner
+    world.settle()
+    assert (world.devices("a"), world.is_pinned("a")) == ("n1 0:whole", True)
+    world.add(running("hog", "n1", requests={"cpu": "60"}))
+    if room:
+        world.delete("n2-0-0")
+    world.run(29)
+    assert "a" in world.pods
+    world.run(600)
+    assert ("a" in world.pods) == stays
+
+
+def test_a_pinned_pod_that_the_scheduler_refuses_for_its_own_reasons_is_not_evicted():
+    world = Shares([[], []], [[], []])
+    world.picky.add("a")
+    world.submit("a", 48)
+    world.pods["a"]["metadata"] |= OWNED
+    world.run(3600)
+    assert world.is_pinned("a")
+
+
+def test_a_pod_that_comes_while_a_gpu_is_being_reserved_is_seen_before_the_gate_opens():
+    world = Shares([[], [1]])
+    world.submit("a", 80)
+    world.write()
+    (reservation,) = world.node("n1").spec.reservations
+    assert (reservation.slices, reservation.assigned) == ((Slice(0, WHOLE),), True)
+    world.add(asking("late", SHARED, 1, nodeName="n1"))
+    world.write()
+    assert world.is_gated("a")
+
+
+@pytest.mark.parametrize(
+    ("first", "fields", "waits"),
+    [
+        (SMALL, {"priority": 1000}, True),
+        (SMALL, {"priority": 1000, "preemptionPolicy": "Never"}, False),
+        (SMALL, {"schedulerName": "other"}, False),
+        ("1g.20gb", {"priority": 1000}, False),
+    ],
+)
+def test_while_the_scheduler_may_lag_only_a_pod_that_has_victims_waits(first, fields, waits):
+    world = GatedWorld(node("n1", f"{first}@6=team/low"), scheduler_may_lag=True)
+    world.add(running("low", "n1", first), gated("a", SMALL, **fields))
+    world.run(60)
+    assert world.is_gated("a") == waits
+    world.fields["scheduler_may_lag"] = False
+    world.settle()
+    assert world.where("a") == "n1"
+
+
+@pytest.mark.parametrize(
+    ("gate", "goes"),
+    [("scheduling.volcano.sh/queue-allocation-gate", True), ("kueue.x-k8s.io/admission", False)],
+)
+def test_ours_opens_before_the_gate_that_volcano_lifts_only_when_it_is_the_last(gate, goes):
+    world = GatedWorld(node("n1", f"{SMALL}@6"))
+    world.add(gated("a", SMALL, others=[gate], schedulerName="volcano"))
+    assert released(world) == ["a"] * goes
 
 
 def test_a_pod_waits_for_its_claim_since_it_would_then_preempt_without_its_slice():

@@ -92,7 +92,7 @@ class Pod:
     """Read only where it asks for devices."""
     has_own_scheduler: bool = False
     has_controller: bool = False
-    """Read only where it has an assignment."""
+    """Read only where it has our gate or an assignment."""
     evictability: Evictability = Evictability.FIXED
     may_preempt: bool = True
     leaves_at: float = 0
@@ -125,6 +125,7 @@ class Pod:
 
 _NO_STATUS = PodStatus()
 _OUR_GATE = pod_object.SchedulingGate(GATE)
+_VOLCANO_GATE = pod_object.SchedulingGate("scheduling.volcano.sh/queue-allocation-gate")
 
 
 def parse_pod(raw: Json, scheduler_names: Container[str] = SCHEDULER_NAMES) -> Pod:
@@ -166,7 +167,8 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         node=spec.node_name or None,
         nominated_node=status.nominated_node_name or None,
         nomination=_nomination(notes) if NOMINATION_ANNOTATION in notes else _NEVER_NOMINATED,
-        has_other_gate=len(gates) > has_our_gate,
+        # Volcano lifts its gate only once that is the last, so ours must not wait for it.
+        has_other_gate=len(gates) > (has_our_gate and 1 + (_VOLCANO_GATE in gates)),
         terminating=deleted is not None,
         finished=status.phase in ("Succeeded", "Failed"),
         admitted=status.start_time is not None,
@@ -183,7 +185,7 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         duration=_duration(notes, spec) if slices else None,
         started=(seconds_of(status.start_time) or None) if has_devices else None,
         has_own_scheduler=_is_other_scheduler(spec.scheduler_name, scheduler_names),
-        has_controller=is_assigned and _controller(metadata) is not None,
+        has_controller=(is_assigned or has_our_gate) and _controller(metadata) is not None,
         evictability=_evictability(metadata, notes, spec, over_limit)
         if slices
         else Evictability.FIXED,

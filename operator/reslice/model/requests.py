@@ -79,6 +79,12 @@ class MemoryRequest(Record):
     """In the order of the pod's containers."""
     gpus: GpuFilter = Field(default_factory=lambda: ANY_GPU)
     volcano: bool = False
+    terms: str = Field(default="", max_length=64)
+    """A digest of the SharingPolicies by which its shares were sized."""
+
+    @property
+    def resources(self) -> frozenset[str]:
+        return frozenset(container.resource for container in self.containers)
 
     @property
     def for_one_device(self) -> ContainerRequest | None:

@@ -1,5 +1,7 @@
 """SharingPolicy. The CRD is generated from these classes, docstrings included."""
 
+import hashlib
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -95,6 +97,13 @@ def _is_limited(status: object) -> bool:
     except ValueError:
         return True
     return not conditions or any((c.type, c.status) == (SHARE_LIMIT, "True") for c in conditions)
+
+
+def digest_of(policies: Iterable[Sharing], resources: Set[str]) -> str:
+    """Returns a short text that an edit of what these resources stand for changes. Empty: none."""
+    specs = (policy.spec for policy in policies if policy.spec.resource_name in resources)
+    text = "".join(sorted(spec.model_dump_json(exclude_defaults=True) for spec in specs))
+    return text and hashlib.sha256(text.encode()).hexdigest()[:8]
 
 
 def may_wait_for_devices(pod: Pod) -> bool:

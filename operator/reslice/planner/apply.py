@@ -172,8 +172,7 @@ class Releases:
         await post_eviction(self._api, pod, {"preconditions": unchanged})
         fields = {"pod": pod.key, "reason": "Evicted"}
         _log.info("Evicted pod %s. %s", pod.key, release.cause, extra=fields)
-        message = f"{release.cause}, so only a new pod can run elsewhere."
-        self._recorder.record((), [Notice(subject_of(pod), "Evicted", message)])
+        self._recorder.record((), [Notice(subject_of(pod), "Evicted", release.cause)])
 
 
 def _relied_on(pod: Pod) -> tuple[object, ...]:

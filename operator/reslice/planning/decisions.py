@@ -116,7 +116,7 @@ class Release:
     pins: bool = False
     """It may run on no other node."""
     evicts: bool = False
-    """It was pinned to a node that has gone."""
+    """Only a new pod could run in its place."""
 
 
 @dataclass(frozen=True, slots=True)

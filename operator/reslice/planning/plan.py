@@ -176,7 +176,12 @@ def _conclude(
         specs=specs,
         problems=problems,
         retries=RetryState(
-            state.attempts, failures, state.lost_slices, preemptor.drained, autoscaling
+            state.attempts,
+            failures,
+            state.lost_slices,
+            preemptor.drained,
+            autoscaling,
+            state.stranded,
         ),
         review_at=min([at for at in state.reviews if at > now], default=None),
         _explain=partial(Explanation, state, outcomes, preemptor, cache.for_reasons),

@@ -104,6 +104,8 @@ class RetryState:
     drained: Mapping[str, Drained] = field(default_factory=dict)
     """By the pod that the victims go for."""
     autoscaling: Autoscaling | None = None
+    stranded: Mapping[str, float] = field(default_factory=dict)
+    """By UID, since when only a new pod could run in its place."""
 
 
 NO_RETRIES = RetryState()

@@ -24,6 +24,7 @@ from reslice.model.profiles import MIG_PREFIX
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
 from reslice.model.requests import VOLCANO_PREFIX, MemoryRequest, decode_request, encode_request
+from reslice.model.sharing import digest_of
 from reslice.model.text import printable, quoted
 from reslice.planning.sizing import Catalogue, ImpossibleError
 from reslice.planning.sizing.packing import Devices
@@ -159,12 +160,20 @@ def _translate(
     containers = {container["name"]: container for container in spec["containers"]}
     for each in request.containers:
         _add(containers[each.container], {each.resource: str(each.count * each.shares)})
-    text = pod["metadata"]["annotations"][REQUEST_ANNOTATION] = encode_request(request, written)
-    if len(text) > MAX_REQUEST:
+    if len(_note(pod, request, written, catalogue)) > MAX_REQUEST:
         raise ImpossibleError(
             f"the pod's lists of GPU types and UUIDs exceed {MAX_REQUEST >> 10} KiB"
         )
     return [warning] if warning else []
+
+
+def _note(pod: Json, request: MemoryRequest, written: _Written, catalogue: Catalogue) -> str:
+    """Writes the request's annotation, and returns it. No edit outdates plain time slices."""
+    if written or request.containers[0].memory_mib:
+        terms = digest_of(catalogue.settings.sharing, request.resources)
+        request = request.model_copy(update={"terms": terms})
+    text = pod["metadata"]["annotations"][REQUEST_ANNOTATION] = encode_request(request, written)
+    return text
 
 
 def _gates_plain_pod(pod: Json, catalogue: Catalogue, lowest: int | None, is_foreign: bool) -> bool:
@@ -172,7 +181,7 @@ def _gates_plain_pod(pod: Json, catalogue: Catalogue, lowest: int | None, is_for
     prospects = Prospects(pod["spec"], catalogue)
     is_guarded = lowest is not None and prospects.needs_safeguard(lowest, is_foreign)
     if is_guarded and (request := prospects.request_for_shares()):
-        pod["metadata"]["annotations"][REQUEST_ANNOTATION] = encode_request(request, {})
+        _note(pod, request, {}, catalogue)
     return is_guarded or prospects.is_ordered
 
 

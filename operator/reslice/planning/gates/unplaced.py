@@ -31,10 +31,14 @@ from reslice.planning.state import CycleState
 PREEMPTING = "the scheduler may preempt a pod for it"
 
 
-def release_unplaced(state: CycleState) -> tuple[list[Release], Autoscaling | None]:
-    judge = _Judge(state)
+def release_unplaced(
+    state: CycleState, outdated: Iterable[Group]
+) -> tuple[list[Release], Autoscaling | None]:
+    """The pods of `outdated` stay: past the gate, they would get too little memory."""
+    judge, staying = _Judge(state), {group.first.key for group in outdated}
     for group in state.entries.gated.values():
-        judge.judge(group)
+        if group.first.key not in staying:
+            judge.judge(group)
     judge.release_to_single_nodes()
     shown, autoscaling = show_to_autoscaler(state, judge.for_autoscaler, judge.is_left)
     releases = sorted(judge.releases.values(), key=lambda it: state.entries[it.pod.uid].turn)
