@@ -77,6 +77,26 @@ def test_two_schedulers_do_not_bind_two_pods_for_one_new_slice(stage):
     stage.await_running("a", "b")
 
 
+def test_past_the_gate_a_new_slice_that_wakes_two_schedulers_goes_to_its_own_pod(stage):
+    stage.stack.enter_context(stage.plane.start_scheduler("second"))
+    node = stage.add_node(CARVED, real=True)
+    stage.policy()
+    node.machine.trouble.hold(CREATE)
+    stage.submit("first", "7g.80gb", schedulerName="second")
+    wait_until(lambda: node.machine.trouble.is_held(CREATE), "the carve")
+    stage.submit("rival", "7g.80gb")
+    wait_until(
+        lambda: parse_pod(stage.pod("rival")).unschedulable, "the default scheduler's verdict"
+    )
+
+    node.machine.trouble.release(CREATE)
+
+    stage.await_running("first")
+    assert "nodeName" not in stage.pod("rival")["spec"]
+    stage.delete("first")
+    stage.await_running("rival")
+
+
 def test_shares_go_where_one_gpu_has_room_or_wait_and_nobody_is_preempted(stage):
     def run(name, count, **spec):
         stage.request(name, {GIB: count}, terminationGracePeriodSeconds=1, **spec)

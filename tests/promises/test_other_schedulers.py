@@ -10,6 +10,7 @@ import pytest
 
 from reslice.agent.deviceplugin.other_schedulers import MAX_CHARACTERS, REFUSED_BINDS
 from tests.promises.hardware import resource
+from tests.promises.scheduler import DEFAULT
 from tests.promises.world import LARGE, SMALL, World, installed, polling_every
 from tests.support.apiserver import EPOCH
 
@@ -286,3 +287,43 @@ def test_a_pod_stays_refused_while_the_slice_that_is_left_is_reserved_for_anothe
 
         world.until(lambda: world.runs("b"))
         assert refused(world) == ["a"]
+
+
+@pytest.mark.parametrize("order", [("second", DEFAULT), (DEFAULT, "second")])
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_two_schedulers_pods_that_wait_for_a_carve_both_run(order, gpus):
+    """The first slice comes alone, and would wake both schedulers."""
+    profile = SMALL if gpus == 1 else LARGE
+    for delay in (0, 0.05, 0.1, 0.2):
+        with installed([""] * gpus) as world:
+            second(world)
+            submit(world, "a", order[0], profile)
+            world.run(delay)
+            submit(world, "b", order[1], profile)
+
+            world.until(lambda world=world: world.runs("a") and world.runs("b"), within=4)
+
+            world.until(lambda world=world: not refused(world))
+
+
+@pytest.mark.parametrize("order", [("second", DEFAULT), (DEFAULT, "second")])
+def test_the_only_slice_that_can_be_carved_goes_to_the_pod_that_it_is_for(order):
+    with installed([""]) as world:
+        second(world)
+        submit(world, "a", order[0], LARGE)
+        world.run(0.1)
+        submit(world, "b", order[1], LARGE)
+
+        world.until(lambda: world.runs("a"), within=2)
+
+        assert world.saw("is refused the bind of b")
+        world.until(lambda: not refused(world), within=60)
+
+
+def test_a_slice_that_was_carved_for_a_dead_schedulers_pod_is_kept_from_others_only_briefly():
+    with installed([""]) as world:
+        submit(world, scheduler="nobody", profile=LARGE)
+        world.run(0.1)
+        pod = world.submit(LARGE)
+
+        world.until(lambda: world.runs(pod), within=25)

@@ -18,7 +18,7 @@ from reslice.kube.api import NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.kube.informer import Informer
 from reslice.kube.timing import SchedulerLag
 from reslice.model.annotations import Spec, Status, status_patch
-from reslice.model.names import NAMESPACE, SCHEDULER_NAMES
+from reslice.model.names import DEFAULT_SCHEDULER, NAMESPACE
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.records import Json
@@ -28,9 +28,6 @@ RELIST_SECONDS = 30
 
 OUR_PODS = namespaced(NAMESPACE, "pods")
 _AGENTS = "app.kubernetes.io/name=reslice,app.kubernetes.io/component=agent"
-# YuniKorn takes over the placeholders too, and may never retry a bind that was refused.
-_GUARDED = (*SCHEDULER_NAMES, "yunikorn")
-_UNBOUND = ",".join(["spec.nodeName=", *(f"spec.schedulerName!={name}" for name in _GUARDED)])
 
 _log = logging.getLogger(__name__)
 
@@ -57,8 +54,6 @@ class View:
 
 
 class UnboundPod(NamedTuple):
-    """A pod that another scheduler than the default one may bind at any time."""
-
     pod: Pod
     scheduler: str
     verdict: str
@@ -129,14 +124,15 @@ class Cluster:
         self.expect_news()
         return [stored.raw for stored in await self._list_pods()]
 
-    async def unbound_pods(self) -> list[UnboundPod]:
-        """Those of other schedulers, in the whole cluster. A gated pod cannot be bound."""
+    async def unbound_pods(self, but: Collection[str]) -> list[UnboundPod]:
+        """The cluster's pending pods, but for those of these schedulers."""
+        fields = ",".join(["spec.nodeName=", *(f"spec.schedulerName!={name}" for name in but)])
         return [
             UnboundPod(pod, scheduler, verdict_on(raw))
-            async for page in self.api.pages(PODS, fieldSelector=_UNBOUND)
+            async for page in self.api.pages(PODS, fieldSelector=fields)
             for raw, pod in map(_stored_pod, page["items"])
-            if pod and pod.is_pending and not pod.has_our_gate
-            if (scheduler := raw["spec"].get("schedulerName"))
+            if pod and pod.is_pending
+            if (scheduler := raw["spec"].get("schedulerName", DEFAULT_SCHEDULER)) not in but
         ]
 
     def expect_news(self) -> None:

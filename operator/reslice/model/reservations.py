@@ -37,6 +37,8 @@ class Reservation(NamedTuple):
     """The pod is meant to get these very devices, so others are steered away from them."""
     victims: tuple[str, ...] = ()
     """The UIDs of the pods that are being evicted."""
+    contested: bool = False
+    """Two schedulers may each have a pod without a gate for such a device."""
 
     @property
     def is_hold(self) -> bool:
@@ -86,6 +88,7 @@ class _Row(NamedTuple):
     cause: str = ""
     assigned: bool = False
     victims: tuple[str, ...] = ()
+    contested: bool = False
 
 
 class _StoredRow(Record):
@@ -98,6 +101,7 @@ class _StoredRow(Record):
     cause: str = ""
     assigned: bool = False
     victims: tuple[Annotated[str, Field(max_length=320)], ...] = ()
+    contested: bool = False
 
 
 _STORED_ROWS = TypeAdapter(list[_StoredRow])
@@ -132,8 +136,8 @@ def decode_reservations(text: str) -> tuple[Reservations, Cooldowns]:
 
 def _row_of(item: Reservation | Cooldown) -> _Row:
     if isinstance(item, Reservation):
-        pod, uid, slices, until, _, assigned, victims = item
-        return _Row(pod, uid, slices, until, item.is_hold, assigned=assigned, victims=victims)
+        pod, uid, slices, until, _, assigned, victims, contested = item
+        return _Row(pod, uid, slices, until, item.is_hold, 0, "", assigned, victims, contested)
     subject, until, failures, cause = item
     match subject:
         case HoldFor(pod, uid):
@@ -148,7 +152,9 @@ def _item_of(row: _StoredRow) -> Reservation | Cooldown | None:
     if row.slices:
         phase = Phase.PLACED if not row.held else Phase.EVICTING if row.victims else Phase.HELD
         slices = tuple(map(_parse_slice, row.slices))
-        return Reservation(row.pod, row.uid, slices, row.until, phase, row.assigned, row.victims)
+        return Reservation(
+            row.pod, row.uid, slices, row.until, phase, row.assigned, row.victims, row.contested
+        )
     if row.pod:
         return Cooldown(HoldFor(row.pod, row.uid), row.until) if row.held else None
     kind, _, name = row.uid.partition(":")
@@ -177,4 +183,4 @@ def _most_bytes(item: Reservation | Cooldown) -> int:
     row = _row_of(item)
     names = len(row.pod) + len(row.uid) + sum([len(uid) + 15 for uid in row.victims])
     failure = 40 + 4 * len(row.cause) if row.failures or row.cause else 0
-    return 70 + 16 * row.assigned + names + 28 * len(row.slices) + failure
+    return 70 + 16 * row.assigned + 17 * row.contested + names + 28 * len(row.slices) + failure

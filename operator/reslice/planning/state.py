@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
@@ -155,8 +156,16 @@ class CycleState:
         grants = tuple([grant for grant in choice.grants if not grant.spare])
         own = _without_spares(pod, node, slices, grants) if observed.owed else slices
         placement = Placement(pod, node.name, own, bool(missing), trouble, grants, cleared)
-        is_assigned = pod.memory_request is not None
-        reservation = Reservation(pod.key, pod.uid, slices, until, Phase.PLACED, is_assigned)
+        reservation = Reservation(
+            pod.key,
+            pod.uid,
+            slices,
+            until,
+            assigned=pod.memory_request is not None,
+            contested=not (
+                pod.has_our_gate or self._wanted_by_other_schedulers.isdisjoint(pod.slices)
+            ),
+        )
         self._assume(entry, choice, placement, reservation)
 
     def take_back(self, entries: Sequence[Entry], gpus: Mapping[int, Gpus]) -> None:
@@ -207,6 +216,12 @@ class CycleState:
             )
         self.filters.assume(entry.pod, node.position)
         self.nodes.put(node)
+
+    @cached_property
+    def _wanted_by_other_schedulers(self) -> set[str]:
+        """The kinds of device. A gated pod counts for none, since it goes after its rivals."""
+        pods = (group.first.pod for group in self.entries.ungated.values())
+        return {kind for pod in pods if pod.has_own_scheduler for kind in pod.slices}
 
     def _expiry_of_attempt(self, entry: Entry, node: NodeInfo, slices: tuple[Slice, ...]) -> int:
         """With nowhere better to go, a failing carve runs its course and is not begun anew."""

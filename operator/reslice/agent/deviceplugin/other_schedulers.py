@@ -1,4 +1,4 @@
-"""Keeps other schedulers from binding a pod to a device that has left the offer.
+"""Keeps a scheduler from binding a pod to a device that is gone, or that another is handing out.
 
 The placeholder asks only the default scheduler. Another may have chosen this node already, and
 bind minutes later. Its pod is unbound until then, so the agent names all such pods on the Node,
@@ -21,7 +21,7 @@ from reslice.agent.state.offers import Offer
 from reslice.kube.api import ApiError
 from reslice.kube.timing import Retry
 from reslice.model.backoff import Backoff
-from reslice.model.names import GROUP
+from reslice.model.names import GROUP, SCHEDULER_NAMES
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 
@@ -35,6 +35,8 @@ LATE_SECONDS = 30
 LONGEST_SECONDS = 600
 """kube-scheduler waits no longer for a volume."""
 REVIEWS = Backoff(first=0.5, cap=30)
+YUNIKORN = "yunikorn"
+"""It takes over the placeholders too, and may never retry a bind that was refused."""
 
 Refusals = Mapping[str, int]
 """By a pod's namespace and name: the Unix time at which its refusal lapses."""
@@ -48,6 +50,9 @@ class Supply(NamedTuple):
     room: Mapping[str, int]
     reserved: Mapping[str, frozenset[str]]
     """By pod: the resources of the devices that are on offer, and reserved for it."""
+
+    def reserved_for(self, resources: Iterable[str]) -> set[str]:
+        return {key for key, kinds in self.reserved.items() if not kinds.isdisjoint(resources)}
 
 
 def refusals_of(node: Node) -> Refusals:
@@ -72,28 +77,50 @@ def supply_of(view: View, counts: Mapping[str, int], offers: Iterable[Offer], no
     return Supply(room_beside(view.pods, counts), reserved)
 
 
+def rivals(unbound: Collection[UnboundPod], supply: Supply) -> list[UnboundPod]:
+    """Pods that their scheduler could bind for a reserved device, just as another binds its pod.
+
+    A pod that has a reservation and is not among `unbound` is the default scheduler's.
+    """
+    schedulers = {e.pod.key: e.scheduler for e in unbound if e.scheduler not in SCHEDULER_NAMES}
+    return [
+        each
+        for each in unbound
+        if each.pod.key not in supply.reserved and not each.pod.has_our_gate
+        if any(
+            schedulers.get(key) != schedulers.get(each.pod.key)
+            for key in supply.reserved_for(each.pod.requests)
+        )
+    ]
+
+
 def still_refused(
-    node: Node, unbound: Iterable[UnboundPod], supply: Supply, now: float
+    node: str, refusals: Refusals, unbound: Iterable[UnboundPod], supply: Supply, now: float
 ) -> Refusals:
     """A pod is let through once it fits, and cannot be one of several that count on one device."""
-    refusals = {k: t for k, t in refusals_of(node).items() if 0 < t - now <= LONGEST_SECONDS}
-    named = [each for each in unbound if each.pod.key in refusals]
+    others = {each.pod.key: each for each in unbound}
+    standing = {key: until for key, until in refusals.items() if 0 < until - now <= LONGEST_SECONDS}
     asked: Counter[str] = Counter()
-    for each in named:
-        asked.update(each.pod.requests)
+    for key in standing.keys() & others:
+        asked.update(others[key].pod.requests)
 
-    def may_bind(each: UnboundPod) -> bool:
-        key, requests = each.pod.key, each.pod.requests
-        first = [pod for pod, kinds in supply.reserved.items() if not kinds.isdisjoint(requests)]
-        if first and key not in first:
+    def may_bind(key: str, until: int) -> bool:
+        if key not in others:  # It is gone, or else the default scheduler's, and a rival.
+            return key in supply.reserved or others.keys().isdisjoint(supply.reserved)
+        requests, is_reserved = others[key].pod.requests, key in supply.reserved
+        if not is_reserved and supply.reserved_for(requests):
             return False
         # A scheduler that quotes this very refusal has dropped what it decided before.
-        has_heard = f"({node.name}: {key}@{refusals[key]})" in each.verdict
-        is_old = refusals[key] - now <= LONGEST_SECONDS - LATE_SECONDS
-        needs = requests if first or has_heard or is_old else asked
+        has_heard = f"({node}: {key}@{until})" in others[key].verdict
+        is_old = until - now <= LONGEST_SECONDS - LATE_SECONDS
+        needs = requests if is_reserved or has_heard or is_old else asked
         return all(needs[r] <= supply.room[r] for r in requests if r in supply.room)
 
-    return {each.pod.key: refusals[each.pod.key] for each in named if not may_bind(each)}
+    return {key: until for key, until in standing.items() if not may_bind(key, until)}
+
+
+def _likeliest_first(pods: Iterable[UnboundPod]) -> list[UnboundPod]:
+    return sorted(pods, key=lambda e: (e.pod.unschedulable, -e.pod.priority, e.pod.created))
 
 
 def _encoded(refusals: Refusals) -> str | None:
@@ -117,10 +144,9 @@ class OtherSchedulers:
         return math.inf if self._reviewed is None else self._reviews.seconds_left
 
     async def pods_asking(self, resources: Collection[str]) -> list[UnboundPod]:
-        """Those that may be on their way to such devices, the likeliest first."""
-        unbound = await self._cluster.unbound_pods()
-        asking = [each for each in unbound if any(r in each.pod.requests for r in resources)]
-        return sorted(asking, key=lambda e: (e.pod.unschedulable, -e.pod.priority, e.pod.created))
+        """Those that may be on their way to such devices. A gated pod cannot be."""
+        free = (each for each in await self._unbound() if not each.pod.has_our_gate)
+        return _likeliest_first(e for e in free if not e.pod.requests.keys().isdisjoint(resources))
 
     async def refuse(self, pods: Sequence[UnboundPod]) -> None:
         """Once it returns, each of them is bound already, or will not be bound to this node."""
@@ -132,25 +158,41 @@ class OtherSchedulers:
             await asyncio.sleep(max(self._written_at + POLICY_SECONDS - time.monotonic(), 0))
 
     async def review(self, node: Node, counts: Mapping[str, int], offers: Iterable[Offer]) -> None:
-        """Ends the refusals that are no longer needed, a crash's too.
+        """Ends the refusals that are no longer needed, a crash's too, and refuses rivals.
 
-        Call it before `counts` go on the Node, or a pod would be refused its new slice.
+        Call it before `counts` go on the Node: a higher one wakes every scheduler at once.
         """
-        if REFUSED_BINDS not in node.labels and REFUSED_BINDS not in node.annotations:
+        is_rising = any(count > node.allocatable.get(r, 0) for r, count in counts.items())
+        is_contested = is_rising and any(each.contested for each in node.spec.reservations)
+        if not (is_contested or REFUSED_BINDS in node.labels or REFUSED_BINDS in node.annotations):
             self._reviewed = None
             return
         view = await self._cluster.view()
-        if (supply := supply_of(view, counts, offers, time.time())) != self._reviewed:
+        supply = supply_of(view, counts, offers, time.time())
+        if is_contested or supply != self._reviewed:
             self._reviews.reset()
         if self._reviews.seconds_left:
             return
         try:
-            unbound = await self._cluster.unbound_pods()
-            await self._write(view.node, still_refused(view.node, unbound, supply, time.time()))
+            await self._revise(view.node, supply, is_contested)
         except ApiError as error:  # This must not keep a new count from the Node.
             _log.warning("Cannot review the binds that are refused: %s", error)
         self._reviewed = supply
         self._reviews.fail()
+
+    async def _revise(self, node: Node, supply: Supply, is_contested: bool) -> None:
+        waiting = others = await self._unbound()
+        refusals = dict(refusals_of(node))
+        if is_contested:
+            if any(each.pod.key in supply.reserved for each in others):
+                waiting = await self._cluster.unbound_pods(but=[YUNIKORN])
+            until = max((r.until for r in node.spec.reservations if r.contested), default=0)
+            for key in (each.pod.key for each in _likeliest_first(rivals(waiting, supply))):
+                refusals[key] = max(refusals.get(key, 0), until)
+        await self._write(node, still_refused(node.name, refusals, others, supply, time.time()))
+
+    async def _unbound(self) -> list[UnboundPod]:
+        return await self._cluster.unbound_pods(but=[*SCHEDULER_NAMES, YUNIKORN])
 
     async def _write(self, node: Node, refusals: Refusals) -> None:
         text = _encoded(refusals)
