@@ -1,5 +1,7 @@
 """What a container is told whose devices come from several calls of `Allocate`."""
 
+from unittest.mock import AsyncMock
+
 import pytest
 
 from reslice.agent.cluster import View, parsed_pods
@@ -48,7 +50,7 @@ class Surroundings:
 
     def allocate(self, resource, *ids):
         request = AllocateRequest(container_requests=[{"devices_ids": ids}])
-        answer = self._run(Allocator(self._plugin, resource).Allocate(request, None))
+        answer = self._run(Allocator(self._plugin, resource, AsyncMock()).Allocate(request))
         return answer.container_responses[0]
 
     def told(self, resource, *ids):

@@ -4,8 +4,8 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence, Set
+from typing import NoReturn
 
 import grpc
 
@@ -31,26 +31,32 @@ VACATING_SECONDS = 0.5
 PRE_START_SECONDS = 25
 """Below the kubelet's deadline, so that the pod is told the cause."""
 
-Context = grpc.aio.ServicerContext[Any, Any]
-
 _log = logging.getLogger(__name__)
+
+
+class CallError(Exception):
+    """Has the code and the cause with which the kubelet's call fails."""
 
 
 class Allocator:
     """Serves one resource. The kubelet admits no other pod while it waits for an answer."""
 
-    def __init__(self, plugin: Plugin, resource: str) -> None:
+    def __init__(
+        self, plugin: Plugin, resource: str, prepare_start: Callable[[Set[str]], Awaitable[None]]
+    ) -> None:
+        """`prepare_start` has the kubelet hold back a container on these UUIDs, if it must."""
+        self._prepare_start = prepare_start
         self._plugin = plugin
         self._resource = resource
         self._advised: dict[frozenset[str], CallFacts] = {}
         """For the `Allocate` that follows, in which it is too late to ask the kubelet safely."""
 
     async def GetPreferredAllocation(
-        self, request: messages.PreferredAllocationRequest, context: Context
+        self, request: messages.PreferredAllocationRequest
     ) -> messages.PreferredAllocationResponse:
         self._advised = {}
         response = messages.PreferredAllocationResponse()
-        async with self._refusing(context):
+        with self._refusing():
             for container in request.container_requests:
                 available, required = (
                     container.available_deviceIDs,
@@ -64,19 +70,19 @@ class Allocator:
                 response.container_responses.add(deviceIDs=ids)
         return response
 
-    @contextlib.asynccontextmanager
-    async def _refusing(self, context: Context) -> AsyncIterator[None]:
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
         try:
             yield
         except RefusalError as error:
             self._plugin.listing.end_allocation()
-            await self._refuse(context, grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+            self._refuse(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
 
-    async def _refuse(self, context: Context, code: grpc.StatusCode, cause: str) -> None:
+    def _refuse(self, code: grpc.StatusCode, cause: str) -> NoReturn:
         """The kubelet tells the pod the cause, in its status or in an Event."""
         _log.warning("Refusing a container its %s: %s", self._resource, cause)
         self._plugin.wake()
-        await context.abort(code, cause)
+        raise CallError(code, cause)
 
     async def _facts(self, size: int) -> CallFacts:
         offers, gpus = self._plugin.listed(self._resource), self._plugin.guide.gpus
@@ -137,17 +143,13 @@ class Allocator:
         offers = {offer.address.uuid: offer for offer in self._plugin.listed(self._resource)}
         return flaw(ids, offers, self._plugin.guide.rules)
 
-    async def Allocate(
-        self, request: messages.AllocateRequest, context: Context
-    ) -> messages.AllocateResponse:
+    async def Allocate(self, request: messages.AllocateRequest) -> messages.AllocateResponse:
         wanted = [list(container.devices_ids) for container in request.container_requests]
         ids = [id_ for container in wanted for id_ in container]
         advised, self._advised = self._advised, {}
-        async with self._refusing(context):
-            known = [
-                await self._check(each, advised.get(frozenset(each)), context) for each in wanted
-            ]
-        await self._require_offered(ids, context)
+        with self._refusing():
+            known = [await self._check(each, advised.get(frozenset(each))) for each in wanted]
+        self._require_offered(ids)
         self._plugin.note_allocation(self._resource, ids)
         self._plugin.wake()
         for each, facts in zip(wanted, known, strict=True):
@@ -155,21 +157,24 @@ class Allocator:
                 self._plugin.checkpoint.note_grants(facts.turn.grants(self._resource, each))
         await self._plugin.checkpoint.allocate(self._resource, ids)
         # Again, after the wait: success for an ID that is unlisted by now crashes the kubelet.
-        await self._require_offered(ids, context)
+        self._require_offered(ids)
         self._plugin.listing.end_allocation()
         for caller in (facts.caller for facts in known if facts.caller):
             self._plugin.callers.note_served(caller, self._resource)
-        return messages.AllocateResponse(container_responses=map(self._response, wanted, known))
+        response = messages.AllocateResponse(container_responses=map(self._response, wanted, known))
+        await self._plugin.listing.begin_allocation()
+        await self._prepare_start(set(map(uuid_of, ids)))
+        self._require_offered(ids)
+        self._plugin.listing.end_allocation()
+        return response
 
-    async def _check(
-        self, ids: Sequence[str], facts: CallFacts | None, context: Context
-    ) -> CallFacts:
+    async def _check(self, ids: Sequence[str], facts: CallFacts | None) -> CallFacts:
         """Returns what is known of the container that they are for.
 
         The kubelet asks for no advice if an init container's devices, or a NUMA node's, just do.
         """
         facts = facts or await self._facts(len(ids))
-        await self._require_offered(ids, context)
+        self._require_offered(ids)
         if (caller := facts.caller) and caller.entitlement:
             if cause := self._inventory(facts).flaw(caller.entitlement, ids):
                 raise _refusal(caller, cause)
@@ -210,7 +215,7 @@ class Allocator:
         return response
 
     async def PreStartContainer(
-        self, request: messages.PreStartContainerRequest, context: Context
+        self, request: messages.PreStartContainerRequest
     ) -> messages.PreStartContainerResponse:
         """Hold a container back until it can use its devices.
 
@@ -220,7 +225,7 @@ class Allocator:
         uuids = set(map(uuid_of, request.devices_ids))
         while cause := await self._holdup(uuids):
             if time.monotonic() > deadline:
-                await self._refuse(context, grpc.StatusCode.UNAVAILABLE, cause)
+                self._refuse(grpc.StatusCode.UNAVAILABLE, cause)
             await sleep_until_set(self._plugin.lingering.changed, VACATING_SECONDS)
             if self._plugin.lingering.awaited(uuids):
                 self._plugin.wake()
@@ -232,12 +237,12 @@ class Allocator:
             return f"an earlier process may still run in {', '.join(waiting)}"
         return (await self._plugin.delivery.prepare_again()).of(uuids)
 
-    async def _require_offered(self, ids: Sequence[str], context: Context) -> None:
+    def _require_offered(self, ids: Sequence[str]) -> None:
         offered = {id_ for o in self._plugin.listed(self._resource) if o.healthy for id_ in o.ids}
         for id_ in ids:
             if id_ not in offered:
                 message = f"{id_} is not on offer as {self._resource}"
-                await self._refuse(context, grpc.StatusCode.FAILED_PRECONDITION, message)
+                self._refuse(grpc.StatusCode.FAILED_PRECONDITION, message)
 
 
 def _refusal(caller: ContainerCall, cause: str) -> RefusalError:

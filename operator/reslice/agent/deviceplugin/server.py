@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping
-from typing import Any
 
 import grpc
 
-from reslice.agent.deviceplugin.allocator import Allocator, Context
+from reslice.agent.deviceplugin.allocator import Allocator, CallError
 from reslice.agent.deviceplugin.kubelet import POLL_SECONDS
 from reslice.agent.deviceplugin.plugin import Plugin
 from reslice.agent.deviceplugin.relay import (
@@ -24,9 +23,7 @@ from reslice.agent.hardware import DriverError, LibraryReplacedError
 from reslice.agent.hardware.devices import Reading
 from reslice.agent.link import Link
 from reslice.agent.state.offers import OfferState
-from reslice.kube.protos import deviceplugin_pb2 as messages
 from reslice.kube.timing import sleep_until_set
-from reslice.model.shares import uuid_of
 
 TAKEOVER_SECONDS = 10
 """Held calls wait no longer for the Node, or for a GPU's first reading."""
@@ -71,7 +68,7 @@ class Servers:
     def serve(self, resources: Iterable[str]) -> None:
         for resource in resources:
             if resource not in self._allocators:
-                self._allocators[resource] = _Allocator(self._plugin, resource, self)
+                self._allocators[resource] = Allocator(self._plugin, resource, self._prepare_start)
         self._listing = self._listing or asyncio.create_task(self._keep_telling())
 
     def take_over(self) -> None:
@@ -101,7 +98,14 @@ class Servers:
                 self._told = lists
                 await self._keeper.ask(order)
 
-    async def await_reading(self, uuids: Collection[str]) -> None:
+    async def _prepare_start(self, uuids: Collection[str]) -> None:
+        """Has the kubelet call `PreStartContainer`, if a container on these must be held back."""
+        await self._await_reading(uuids)
+        with contextlib.suppress(TimeoutError, LibraryReplacedError):  # The next pass meets it too.
+            await asyncio.wait_for(self._plugin.delivery.prepare_again(), READING_SECONDS)
+        await self.tell()
+
+    async def _await_reading(self, uuids: Collection[str]) -> None:
         """Reads the GPUs anew while the last user of one of these devices may still run."""
         plugin, began = self._plugin, time.monotonic()
         gpus = {offer.place.gpu for (_, uuid), offer in plugin.offers.items() if uuid in uuids}
@@ -161,38 +165,6 @@ class Servers:
         if resource not in self._allocators:
             return Refusal(grpc.StatusCode.UNAVAILABLE, f"{resource} is no longer served")
         try:
-            return await getattr(self._allocators[resource], method)(request, _Context())
-        except _RefusedError as error:
+            return await getattr(self._allocators[resource], method)(request)
+        except CallError as error:
             return Refusal(*error.args)
-
-
-class _Allocator(Allocator):
-    def __init__(self, plugin: Plugin, resource: str, servers: Servers) -> None:
-        super().__init__(plugin, resource)
-        self._servers = servers
-
-    async def Allocate(
-        self, request: messages.AllocateRequest, context: Context
-    ) -> messages.AllocateResponse:
-        """Also has the kubelet call `PreStartContainer`, if the container must be held back."""
-        response = await super().Allocate(request, context)
-        ids = [id_ for container in request.container_requests for id_ in container.devices_ids]
-        await self._plugin.listing.begin_allocation()
-        await self._servers.await_reading(set(map(uuid_of, ids)))
-        with contextlib.suppress(TimeoutError, LibraryReplacedError):  # The next pass meets it too.
-            await asyncio.wait_for(self._plugin.delivery.prepare_again(), READING_SECONDS)
-        await self._servers.tell()
-        await self._require_offered(ids, context)
-        self._plugin.listing.end_allocation()
-        return response
-
-
-class _RefusedError(Exception):
-    """Has the code and the cause."""
-
-
-class _Context:
-    """The part of gRPC's context that an `Allocator` uses."""
-
-    async def abort(self, code: grpc.StatusCode, cause: str) -> Any:
-        raise _RefusedError(code, cause)
