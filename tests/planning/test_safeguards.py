@@ -23,6 +23,7 @@ from tests.support.gating import SHARED, GatedWorld, gated
 from tests.support.storage import claim, mounting, stored
 
 SMALL, SLICE = "1g.10gb", "nvidia.com/mig-1g.10gb"
+VOLCANO_GATE = "scheduling.volcano.sh/queue-allocation-gate"
 
 
 def released(world):
@@ -322,7 +323,7 @@ def shrunk_under(name):
 
 def test_one_that_a_controller_replaces_is_evicted_after_a_while():
     world = shrunk_under("a")
-    world.run(29)
+    assert told(world.run(29)).endswith("so it will be evicted.")
     assert world.is_gated("a")
     world.run(1)
     assert "a" not in world.pods
@@ -373,9 +374,20 @@ def test_a_request_by_memory_is_evicted_once_no_share_of_its_name_can_hold_it(ed
     assert "a" not in world.pods
 
 
-def test_a_request_by_memory_whose_nodes_have_gone_waits_for_new_ones():
+def test_a_policy_that_is_only_left_out_of_the_plan_evicts_nothing():
     world = Shares([[]], terms={"replicas": 4})
     by_memory(world, "a")
+    world.sharing.clear()
+    world.fields["has_all_sharing"] = False
+    world.run(600)
+    assert world.is_gated("a")
+
+
+@pytest.mark.parametrize("edit", [{}, {"placement": "Pack"}])
+def test_a_request_by_memory_whose_nodes_have_gone_waits_for_new_ones(edit):
+    world = Shares([[]], terms={"replicas": 4})
+    by_memory(world, "a")
+    world.add(sharing(replicas=4, **edit))
     del world.nodes["n1"]
     world.run(3600)
     assert world.is_gated("a")
@@ -398,6 +410,71 @@ def test_a_pod_whose_node_has_filled_up_since_its_pin_is_evicted_if_that_helps(r
     assert "a" in world.pods
     world.run(600)
     assert ("a" in world.pods) == stays
+
+
+def crowded_out(*names, **spec):
+    """They were pinned to n1, whose CPU is then taken. One GPU of n2 is free by now."""
+    world = Shares([[]] * 3, [[80], [80]])
+    for name in names:
+        world.picky.add(name)
+        world.submit(name, 48, overhead={"cpu": "8"}, **spec)
+        world.pods[name]["metadata"] |= OWNED
+    world.settle()
+    world.add(running("hog", "n1", requests={"cpu": "60"}))
+    world.delete("n2-0-0")
+    return world
+
+
+def test_only_as_many_are_evicted_as_there_are_places_elsewhere():
+    world = crowded_out(*"abc")
+    world.run(30)
+    assert len(world.pods.keys() & set("abc")) == 2
+
+
+def test_none_is_evicted_for_a_node_that_its_anti_affinity_may_rule_out():
+    term = {"labelSelector": {}, "topologyKey": "rack"}
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
+    world = crowded_out("a", affinity=affinity)
+    assert world.devices("a").startswith("n1")
+    world.run(600)
+    assert "a" in world.pods
+
+
+def test_a_pod_whose_nodes_agent_stays_in_trouble_is_evicted_for_a_place_elsewhere():
+    world = crowded_out("a")
+    world.delete("hog")
+    world.silent.add("n1")
+    world.report("n1", error="cannot use the NVIDIA driver")
+    world.run(29)
+    assert "a" in world.pods
+    world.run(1)
+    assert "is unavailable" in world.causes["a"]
+
+
+@pytest.mark.parametrize("absence", ["cordon", "not ready", "taint", "agent"])
+def test_a_node_that_is_away_for_a_while_opens_no_gate_to_its_scattered_shares(absence):
+    world = Shares([[51], [51]])
+    world.submit("a", 40)
+    raw = world.nodes["n1"]
+    raw["spec"]["unschedulable"] = absence == "cordon"
+    raw["status"]["conditions"][0]["status"] = str(absence != "not ready")
+    if absence == "taint":
+        raw["spec"]["taints"] = [{"key": "node.kubernetes.io/pid-pressure", "effect": "NoSchedule"}]
+    if absence == "agent":
+        world.silent.add("n1")
+        world.report("n1", error="cannot use the NVIDIA driver")
+    world.run(600)
+    assert world.is_gated("a")
+
+
+def test_shares_stay_assigned_while_volcanos_queue_has_yet_to_admit_the_pod():
+    world = Shares([[], [41]])
+    world.submit("queued", 50)
+    world.write_twice()
+    world.pods["queued"]["spec"]["schedulingGates"] = [{"name": VOLCANO_GATE}]
+    world.submit("b", 40)
+    world.now += 600
+    assert placed(world.write_twice()) == {"queued": "n1 0:whole"}
 
 
 def test_a_pinned_pod_that_the_scheduler_refuses_for_its_own_reasons_is_not_evicted():
@@ -441,7 +518,7 @@ def test_while_the_scheduler_may_lag_only_a_pod_that_has_victims_waits(first, fi
 
 @pytest.mark.parametrize(
     ("gate", "goes"),
-    [("scheduling.volcano.sh/queue-allocation-gate", True), ("kueue.x-k8s.io/admission", False)],
+    [(VOLCANO_GATE, True), ("kueue.x-k8s.io/admission", False)],
 )
 def test_ours_opens_before_the_gate_that_volcano_lifts_only_when_it_is_the_last(gate, goes):
     world = GatedWorld(node("n1", f"{SMALL}@6"))

@@ -59,7 +59,9 @@ class GatedWorld(World):
                 self.delete(release.pod.name)
             if record := release.assignment:
                 raw["metadata"]["annotations"][ASSIGNMENT_ANNOTATION] = record.model_dump_json()
-                raw["spec"] |= pinned(raw["spec"], record.node) if release.pins else {}
+                if release.pins:
+                    pin = pinned(raw["spec"], record.node)["affinity"]
+                    raw["spec"]["affinity"] = raw["spec"].get("affinity", {}) | pin
             raw["spec"].pop("schedulingGates", None)
             self.causes[release.pod.name] = release.cause
             self.writes += 1

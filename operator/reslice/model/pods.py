@@ -154,6 +154,9 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
     has_our_gate = _OUR_GATE in gates
     memory_request = _memory_request(notes, requests) if REQUEST_ANNOTATION in notes else None
     is_assigned = ASSIGNMENT_ANNOTATION in notes
+    # Volcano lifts its gate only once that is the last, so ours must not wait for it. The devices
+    # that were assigned then stay the pod's own.
+    is_queued = (has_our_gate or is_assigned) and _VOLCANO_GATE in gates
     deleted = metadata.deletion_timestamp
     return Pod(
         namespace=namespace,
@@ -167,8 +170,7 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         node=spec.node_name or None,
         nominated_node=status.nominated_node_name or None,
         nomination=_nomination(notes) if NOMINATION_ANNOTATION in notes else _NEVER_NOMINATED,
-        # Volcano lifts its gate only once that is the last, so ours must not wait for it.
-        has_other_gate=len(gates) > (has_our_gate and 1 + (_VOLCANO_GATE in gates)),
+        has_other_gate=len(gates) > has_our_gate + is_queued,
         terminating=deleted is not None,
         finished=status.phase in ("Succeeded", "Failed"),
         admitted=status.start_time is not None,

@@ -95,6 +95,7 @@ def _without_nodes_of_missing_policies(admitted: Snapshot, whole: Snapshot) -> S
     sharing = {p.name for p in whole.sharing} - {p.name for p in admitted.sharing}
     if not (partitioning or sharing):
         return admitted
+    admitted = replace(admitted, has_all_sharing=not sharing)
     index = indexed(whole.policies)
 
     def is_affected(node: Node) -> bool:

@@ -20,6 +20,7 @@ from reslice.planning.nodes.progress import in_flight, is_switching
 from reslice.planning.preemption.sets import OVERDUE_SECONDS
 from reslice.planning.preemption.stranded import mark_if_stranded
 from reslice.planning.retries import Attempts
+from reslice.planning.sharing.edits import mark_outdated
 from reslice.planning.sharing.grants import assigned_devices, assigned_grants
 from reslice.planning.sharing.requests import request_text
 from reslice.planning.state import CycleState
@@ -36,6 +37,7 @@ def keep_promises(state: CycleState) -> None:
     """Gives an outcome to each entry that is on its way somewhere. The firmest promise is first."""
     for uid in state.already_holding.keys() & state.stored.keys():
         _keep_until_bound(state, *state.stored[uid])
+    mark_outdated(state)
     queue = state.entries
     carves = (key for key, stored in state.stored.items() if not stored.reservation.is_hold)
     entries = sorted({**queue.in_motion, **{k: queue[k] for k in carves if k in queue}}.values())

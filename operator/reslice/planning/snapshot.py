@@ -67,6 +67,8 @@ class Snapshot:
     may_hold: bool = True
     """Whether any strategy may hold space. Only benchmarks turn it off, to show what holds gain."""
     sharing: tuple[Sharing, ...] = ()
+    has_all_sharing: bool = True
+    """False while a policy is left out, which must not pass for its deletion."""
     budgets: tuple[Budget, ...] | None = ()
     """None if they cannot be read. Nothing is evicted then."""
     evicted: Set[str] = frozenset()

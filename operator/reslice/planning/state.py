@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
@@ -87,7 +86,10 @@ class CycleState:
         self.outcomes: dict[str, Outcome] = {}
         """By key. A hold is not yet among them, since its entry may still get a place."""
         self.holds: dict[str, Hold] = {}
+        self.outdated: dict[str, Pod] = {}
+        """By key, the gated pods that were sized for shares which no longer exist."""
         self.stranded: dict[str, float] = {}
+        """For `RetryState`."""
         self.reviews: list[float] = []
         """Times at which the plan may change with nothing else happening."""
 
@@ -156,15 +158,15 @@ class CycleState:
         grants = tuple([grant for grant in choice.grants if not grant.spare])
         own = _without_spares(pod, node, slices, grants) if observed.owed else slices
         placement = Placement(pod, node.name, own, bool(missing), trouble, grants, cleared)
+        # A gated pod goes after the other scheduler's pods, so it needs no help from the agent.
+        is_contested = not pod.has_our_gate and any(map(self.entries.is_contested, pod.slices))
         reservation = Reservation(
             pod.key,
             pod.uid,
             slices,
             until,
             assigned=pod.memory_request is not None,
-            contested=not (
-                pod.has_our_gate or self._wanted_by_other_schedulers.isdisjoint(pod.slices)
-            ),
+            contested=is_contested,
         )
         self._assume(entry, choice, placement, reservation)
 
@@ -216,12 +218,6 @@ class CycleState:
             )
         self.filters.assume(entry.pod, node.position)
         self.nodes.put(node)
-
-    @cached_property
-    def _wanted_by_other_schedulers(self) -> set[str]:
-        """The kinds of device. A gated pod counts for none, since it goes after its rivals."""
-        pods = (group.first.pod for group in self.entries.ungated.values())
-        return {kind for pod in pods if pod.has_own_scheduler for kind in pod.slices}
 
     def _expiry_of_attempt(self, entry: Entry, node: NodeInfo, slices: tuple[Slice, ...]) -> int:
         """With nowhere better to go, a failing carve runs its course and is not begun anew."""

@@ -607,9 +607,11 @@ def test_a_pod_that_is_pinned_to_a_lost_node_is_evicted(fate, controller):
     assert world.causes["slow"].startswith(f"It was pinned to node n1, which is {fate}")
 
 
-@pytest.mark.parametrize(("fate", "controller"), [("cordoned", None), ("unavailable", "Job")])
+@pytest.mark.parametrize(
+    ("fate", "controller"), [("cordoned", None), ("unavailable", None), ("unavailable", "Job")]
+)
 def test_a_pod_whose_node_may_take_it_yet_is_told_and_kept(fate, controller):
-    message = told(pinned_to_a_node_that_is(fate, controller).run(60))
+    message = told(pinned_to_a_node_that_is(fate, controller).run(29 if controller else 600))
     assert message.startswith(f"NodeUnavailable: It was pinned to node n1, which is {fate}")
     assert "delete the pod" in message
 

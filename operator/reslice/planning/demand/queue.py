@@ -1,6 +1,7 @@
 """The entries of a plan, in turn. The next plan's queue is made from what has changed."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
@@ -23,6 +24,8 @@ class Queue(Mapping[str, Entry]):
         self.gated: Groups = {}
         """Those that have our gate."""
         self.ungated: Groups = {}
+        self._ungated_by_kind = Counter[tuple[str, bool]]()
+        """How many want each kind of device, by whether they have a scheduler of their own."""
 
     def updated(self, removed: Iterable[str], added: Sequence[Entry]) -> "Queue":
         gone = [self._by_key[key] for key in removed]
@@ -45,7 +48,13 @@ class Queue(Mapping[str, Entry]):
         queue._by_key, queue.in_turn, queue.in_motion = by_key, in_turn, in_motion
         queue.gated = regrouped(self.gated, _gated(gone, True), _gated(added, True))
         queue.ungated = regrouped(self.ungated, _gated(gone, False), _gated(added, False))
+        queue._ungated_by_kind = self._ungated_by_kind + _by_kind(added) - _by_kind(gone)
         return queue
+
+    def is_contested(self, kind: str) -> bool:
+        """Whether two schedulers may each have a pod without a gate for such a device."""
+        others, default = self._ungated_by_kind[kind, True], self._ungated_by_kind[kind, False]
+        return others > 0 and others + default > 1
 
     def tiers(self) -> Iterator[Sequence[Entry]]:
         """Yields the entries of each priority, the highest first."""
@@ -72,6 +81,11 @@ def _is_in_motion(entry: Entry) -> bool:
     pod = entry.pod
     is_untried = not (pod.unschedulable or pod.has_our_gate)
     return is_untried or bool(pod.nominated_node or pod.assignment)
+
+
+def _by_kind(entries: Iterable[Entry]) -> Counter[tuple[str, bool]]:
+    pods = [entry.pod for entry in entries if not entry.pod.has_our_gate]
+    return Counter([(kind, pod.has_own_scheduler) for pod in pods for kind in pod.slices])
 
 
 def _gated(entries: Iterable[Entry], has_our_gate: bool) -> list[Entry]:

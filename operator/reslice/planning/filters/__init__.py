@@ -136,6 +136,11 @@ class Filters:
         """The nodes that pass the filters which no other pod has a part in."""
         return self._candidates.match(pod.constraints).suitable
 
+    def selected(self, pod: Pod) -> NodeMask:
+        """The nodes that its selector and affinity allow. A cordon or a taint may be gone soon."""
+        match = self._candidates.match(pod.constraints)
+        return match.selector & match.affinity
+
     def allowed(self, pod: Pod, among: NodeMask = -1) -> NodeMask:
         """Those of `among` that pass every filter, given the pods assumed so far."""
         if not (nodes := among & self._candidates.match(pod.constraints).suitable):

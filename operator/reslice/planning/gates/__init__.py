@@ -20,16 +20,14 @@ from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
 from reslice.planning.preemption.stranded import evict_stranded
 from reslice.planning.retries import Autoscaling
-from reslice.planning.sharing.edits import outdated_groups
 from reslice.planning.sharing.grants import assigned_devices, assignment_of
 from reslice.planning.state import CycleState
 
 
 def open_gates(state: CycleState) -> tuple[tuple[Release, ...], Autoscaling | None]:
     """Returns the releases, and what the next plan needs to know of those for an autoscaler."""
-    outdated = list(outdated_groups(state))
-    unplaced, autoscaling = release_unplaced(state, outdated)
-    releases = [*release_placed(state), *unplaced, *evict_stranded(state, outdated)]
+    unplaced, autoscaling = release_unplaced(state)
+    releases = [*release_placed(state), *unplaced, *evict_stranded(state)]
     releases += [
         Release(pod, _why_not_ours(pod)) for pod in state.others.values() if pod.has_our_gate
     ]

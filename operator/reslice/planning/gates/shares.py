@@ -81,6 +81,8 @@ def _shares_of(node: NodeInfo, kind: str, below: float = math.inf) -> _Shares | 
 
 
 def _count_shares(node: NodeInfo, kind: str, below: float) -> _Shares:
+    if node.observed.outage:
+        return _Shares(0, 0, 0, 0)  # Nothing tells how its shares will lie when it is back.
     resource = resource_of(kind)
     devices = [node.pool.device(place) for place in devices_on_offer(node.gpus, node.pool, kind)]
     free = sum(device.free for device in devices)

@@ -31,13 +31,11 @@ from reslice.planning.state import CycleState
 PREEMPTING = "the scheduler may preempt a pod for it"
 
 
-def release_unplaced(
-    state: CycleState, outdated: Iterable[Group]
-) -> tuple[list[Release], Autoscaling | None]:
-    """The pods of `outdated` stay: past the gate, they would get too little memory."""
-    judge, staying = _Judge(state), {group.first.key for group in outdated}
+def release_unplaced(state: CycleState) -> tuple[list[Release], Autoscaling | None]:
+    judge = _Judge(state)
     for group in state.entries.gated.values():
-        if group.first.key not in staying:
+        # Past the gate, an outdated pod would get less memory than it asked for.
+        if group.first.key not in state.outdated:
             judge.judge(group)
     judge.release_to_single_nodes()
     shown, autoscaling = show_to_autoscaler(state, judge.for_autoscaler, judge.is_left)
@@ -94,10 +92,10 @@ class _Judge:
         suitable = self._state.filters.suitable(pod)
         if pod.asks_by_memory:
             self._judge_line(group, suitable & self._nodes.live, "no node could hold it")
-        elif self._misleading[demand, suitable]:
+        elif self._could_be_misled(first):
             self._kept.append(group)
             # Where an autoscaler can be, a pool that never grows is worse than one failed pod.
-            may_grow = suitable & self._nodes.where(_has_provider)
+            may_grow = self._state.filters.selected(pod) & self._nodes.where(_has_provider)
             if may_grow and not shares.fits_a_total(self._state, first):
                 self.for_autoscaler.append((group._replace(entries=[first]), True))
         elif is_ordered and all(map(_is_device, demand.wanted)):
@@ -147,7 +145,8 @@ class _Judge:
         return self._has_others and bool(self._others.node_for(replace(entry.pod, requests={})))
 
     def _could_be_misled(self, entry: Entry) -> bool:
-        return self._misleading[entry.demand, self._state.filters.suitable(entry.pod)]
+        """Also by a node that is away for now, since the gate could not be put back."""
+        return self._misleading[entry.demand, self._state.filters.selected(entry.pod)]
 
     def _with_victims(self, entry: Entry) -> NodeMask:
         pod = entry.pod

@@ -4,26 +4,25 @@ Kubernetes lets nobody undo a pin, or change a pod's resources. A pod is therefo
 node to which it was pinned has gone or filled up, or if its shares no longer hold its request.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from reslice.model.constraints import Constraints
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.selectors import Requirement
-from reslice.planning.decisions import Placement, Release
+from reslice.planning.decisions import Release
 from reslice.planning.demand import Entry
-from reslice.planning.demand.groups import Group
 from reslice.planning.gpus.gpuinfo import needs_carving
+from reslice.planning.scoring import Nodes
+from reslice.planning.sharing.edits import OUTDATED
+from reslice.planning.sharing.requests import request_text
 from reslice.planning.state import CycleState
 
 GRACE_SECONDS = 30
 """For the node's new pod to end, or for an edit to be undone, as when a policy is created anew."""
 
-_OUTDATED = (
-    "Its SharingPolicy has changed, and its shares no longer hold its request. A pod's resources "
-    "cannot be changed, so only a new pod can run."
-)
 _FINAL = "A pin cannot be undone"
 _ELSEWHERE = "{}, so only a new pod can run elsewhere."
 
@@ -37,55 +36,64 @@ def mark_if_stranded(state: CycleState, entry: Entry) -> None:
         state.mark_waiting(entry, Reason.NODE_UNAVAILABLE, cause + remedy)
 
 
-def evict_stranded(state: CycleState, outdated: Iterable[Group]) -> Iterator[Release]:
+def evict_stranded(state: CycleState) -> Iterator[Release]:
+    trial = cache(state.nodes.fork)
     for entry in state.entries.in_motion.values():
+        pod = entry.pod
+        cause, is_final = _fate_of_its_node(state, pod) or (_why_crowded_out(state, pod), False)
         # Had the pod been bound a moment earlier, Kubernetes would have deleted it with its node.
-        if (fate := _fate_of_its_node(state, entry.pod)) and fate[1]:
-            yield Release(entry.pod, _ELSEWHERE.format(fate[0]), evicts=True)
-        elif not fate and (cause := _why_crowded_out(state, entry)):
-            yield from _after_grace(state, entry.pod, _ELSEWHERE.format(cause))
-    for entry in (entry for group in outdated for entry in group.entries):
-        if not isinstance(state.outcomes.get(entry.key), Placement):
-            yield from _after_grace(state, entry.pod, _OUTDATED)
+        if is_final:
+            yield Release(pod, _ELSEWHERE.format(cause), evicts=True)
+        elif cause and pod.has_controller and _takes_another_place(state, entry, trial()):
+            yield from _after_grace(state, pod, _ELSEWHERE.format(cause))
+    for pod in state.outdated.values():
+        if pod.has_controller:
+            cause = OUTDATED.format(request_text(pod), "only a new pod can run")
+            yield from _after_grace(state, pod, cause)
 
 
 def _after_grace(state: CycleState, pod: Pod, cause: str) -> Iterator[Release]:
-    if pod.has_controller:
-        since = state.snapshot.retries.stranded.get(pod.uid, state.now)
-        since = state.stranded[pod.uid] = min(since, state.now)  # The clock may have been set back.
-        state.reviews.append(since + GRACE_SECONDS)
-        if state.now >= since + GRACE_SECONDS:
-            yield Release(pod, cause, evicts=True)
+    since = state.snapshot.retries.stranded.get(pod.uid, state.now)
+    since = state.stranded[pod.uid] = min(since, state.now)  # The clock may have been set back.
+    state.reviews.append(since + GRACE_SECONDS)
+    if state.now >= since + GRACE_SECONDS:
+        yield Release(pod, cause, evicts=True)
 
 
-def _why_crowded_out(state: CycleState, entry: Entry) -> str | None:
-    """Says what the pod's node has given to other pods, if another node has a place for it."""
-    pod, nodes = entry.pod, state.nodes
-    node = nodes.get(name) if (name := _pinned_to(pod)) else None
+def _why_crowded_out(state: CycleState, pod: Pod) -> str | None:
+    """Says what the pod's node has given to other pods, unless the scheduler is preempting them."""
+    node = state.nodes.get(_pinned_to(pod))
     if not (node and pod.unschedulable) or (pod.nominated_node and not pod.nominated_by_us):
         return None
     left, whole = node.observed.unrequested, node.observed.node.allocatable
     taken = (it for it, n in pod.requests.items() if left.get(it, 0) < n <= whole.get(it, 0))
     if not (lacking := next(taken, None)):
         return None
+    return f"It was pinned to node {node.name}, whose {lacking} other pods have taken. {_FINAL}"
+
+
+def _takes_another_place(state: CycleState, entry: Entry, trial: Nodes) -> bool:
+    """Whether a new pod would have a place on another node, which `trial` then counts as taken."""
+    pod, node = entry.pod, trial.get(_pinned_to(entry.pod))
+    # The filters keep tables for the terms about other pods, but only as waiting pods have them.
+    if not node or pod.constraints.involves_pods:
+        return False
     unpinned = replace(pod, constraints=_without_pin(pod.constraints, node.name))
-    others = state.filters.allowed(unpinned, (nodes.live | nodes.dry_run) & ~(1 << node.position))
-    choice = nodes.best(entry, others)
-    if not choice or (needs_carving(choice.cost) and not choice.node.is_in(nodes.live)):
-        return None
-    return f"It was pinned to node {name}, whose {lacking} other pods have taken. {_FINAL}"
+    others = (trial.live | trial.dry_run) & ~(1 << node.position)
+    choice = trial.best(entry, state.filters.allowed(unpinned, others))
+    if not choice or (needs_carving(choice.cost) and not choice.node.is_in(trial.live)):
+        return False
+    trial.put(choice.node.assume(choice.slices, choice.grants))
+    return True
 
 
 def _without_pin(constraints: Constraints, node: str) -> Constraints:
-    """Keeps only what concerns nodes: the filters know the other terms of waiting pods alone."""
-    pin = _pin(node)
     terms = [
-        term._replace(fields=tuple(it for it in term.fields if it != pin))
+        term._replace(fields=tuple(it for it in term.fields if it != _pin(node)))
         for term in constraints.node_affinity or ()
         if any(term)
     ]
-    affinity = tuple(terms) if all(map(any, terms)) else None
-    return Constraints(constraints.node_selector, affinity, constraints.tolerations)
+    return replace(constraints, node_affinity=tuple(terms) if all(map(any, terms)) else None)
 
 
 def _pinned_to(pod: Pod) -> str | None:
