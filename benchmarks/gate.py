@@ -6,6 +6,7 @@ Each pod is timed with and without the gate, in turns, on a real scheduler and a
 import os
 import statistics
 import time
+from functools import partial
 
 from reslice.model.names import GATE
 from reslice.sandbox import deployment
@@ -50,7 +51,9 @@ def compare(stage, what, plain, gated, prepare=lambda: None, **spec):
 
 def is_idle(stage):
     node = stage.node(stage.nodes[0].name)
-    return not (any(node.status.holders.values()) or node.spec.reservations or stage.placeholders())
+    holders = (pod for of_gpu in node.status.holders.values() for pod in of_gpu.values())
+    is_used = any(not pod.endswith("victim") for pod in holders)
+    return not (is_used or node.spec.reservations or stage.placeholders())
 
 
 def main(plane, stage):
@@ -61,6 +64,7 @@ def main(plane, stage):
     plane.client.post("/apis/scheduling.k8s.io/v1/priorityclasses", high)
     stage.start_webhook()
     small, whole = {"nvidia.com/mig-1g.10gb": 1}, {"nvidia.com/mig-7g.80gb": 1}
+    rest = {"nvidia.com/mig-4g.40gb": 1, "nvidia.com/mig-2g.20gb": 1}
     with deployment.planner(plane):
         seconds_to_bind(stage, small, False)
         compare(stage, "an idle slice", small, small, **HIGH)
@@ -68,6 +72,11 @@ def main(plane, stage):
         compare(
             stage, "a carve", small, small, lambda: seconds_to_bind(stage, whole, False), **HIGH
         )
+        stage.run("victim", "1g.10gb")
+        compare(stage, "an idle slice, with a pod to preempt", small, small, **HIGH)
+        other = partial(seconds_to_bind, stage, rest, False)
+        compare(stage, "a carve, with a pod to preempt", small, small, other, **HIGH)
+        stage.delete("victim")
     print(f"with no planner: bound after {seconds_to_bind(stage, small, True, **HIGH):.1f} s")
     print(f"load average {os.getloadavg()[0]:.1f}")
 

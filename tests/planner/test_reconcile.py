@@ -79,7 +79,7 @@ async def test_in_an_outage_the_planner_is_healthy_and_afterwards_it_plans_again
 
 
 @in_virtual_time
-async def test_after_an_outage_a_pod_that_could_preempt_waits_for_the_schedulers_watches():
+async def test_after_an_outage_a_pod_that_could_preempt_waits_longer_for_its_scheduler_to_count():
     def is_gated(name):
         return bool(cluster.get("pods", name)["spec"].get("schedulingGates"))
 
@@ -88,7 +88,7 @@ async def test_after_an_outage_a_pod_that_could_preempt_waits_for_the_schedulers
     cluster.put(PODS, running("low", "n1", "1g.10gb"))
     await cluster.start()
     cluster.put(PODS, gated("before", "1g.10gb", priority=1000))
-    await asyncio.sleep(1)
+    await asyncio.sleep(21)
     assert not is_gated("before")
 
     cluster.set_down(True)
@@ -97,7 +97,7 @@ async def test_after_an_outage_a_pod_that_could_preempt_waits_for_the_schedulers
     cluster.put(PODS, gated("after", "1g.10gb", priority=1000))
     await asyncio.sleep(RECONNECTING_SECONDS - 2)
     assert is_gated("after")
-    await asyncio.sleep(10)
+    await asyncio.sleep(30)
     assert not is_gated("after")
 
 

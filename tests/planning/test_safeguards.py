@@ -8,6 +8,7 @@ from reslice.model.names import NAMESPACE, PLACEHOLDER_LABEL
 from reslice.webhook.translation import admit
 from tests.support.admitting import admitted, catalogue
 from tests.support.builders import (
+    World,
     asking,
     changes,
     node,
@@ -27,6 +28,11 @@ VOLCANO_GATE = "scheduling.volcano.sh/queue-allocation-gate"
 
 
 def released(world):
+    """A scheduler that is asked says that it counts the devices, so that all else decides."""
+    for name, spec in world.plan().specs.items():
+        if asked := tuple(it.uid for it in spec.reservations if it.scheduler):
+            World.write(world)
+            world.report(name, counted=asked)
     return [release.pod.name for release in world.plan().releases]
 
 
@@ -501,19 +507,38 @@ def test_a_pod_that_comes_while_a_gpu_is_being_reserved_is_seen_before_the_gate_
     ("first", "fields", "waits"),
     [
         (SMALL, {"priority": 1000}, True),
+        (SMALL, {"priority": 1000, "schedulerName": "other"}, True),
         (SMALL, {"priority": 1000, "preemptionPolicy": "Never"}, False),
         (SMALL, {"schedulerName": "other"}, False),
         ("1g.20gb", {"priority": 1000}, False),
     ],
 )
-def test_while_the_scheduler_may_lag_only_a_pod_that_has_victims_waits(first, fields, waits):
-    world = GatedWorld(node("n1", f"{first}@6=team/low"), scheduler_may_lag=True)
+def test_only_a_pod_that_has_victims_waits_for_its_scheduler_to_count(first, fields, waits):
+    world = GatedWorld(node("n1", f"{first}@6=team/low"))
+    world.stalled |= {"default-scheduler", "other"}
     world.add(running("low", "n1", first), gated("a", SMALL, **fields))
-    world.run(60)
+    world.run(15)
     assert world.is_gated("a") == waits
-    world.fields["scheduler_may_lag"] = False
+    world.stalled.remove(fields.get("schedulerName", "default-scheduler"))
     world.settle()
     assert world.where("a") == "n1"
+
+
+def test_a_lower_pod_that_has_yet_to_be_bound_counts_as_a_victim():
+    world = GatedWorld(node("n1", ""), gated("low", SMALL), gated("a", SMALL, priority=1000))
+    world.stalled.add("default-scheduler")
+    world.picky.add("low")
+    world.run(15)
+    assert world.is_gated("a")
+
+
+@pytest.mark.parametrize("was_outage", [False, True])
+def test_it_gives_up_on_a_silent_scheduler_but_not_just_after_an_outage(was_outage):
+    world = GatedWorld(node("n1", f"{SMALL}@6=team/low"), scheduler_may_lag=was_outage)
+    world.stalled.add("default-scheduler")
+    world.add(running("low", "n1", SMALL), gated("a", SMALL, priority=1000))
+    world.run(25)
+    assert world.is_gated("a") == was_outage
 
 
 @pytest.mark.parametrize(

@@ -158,6 +158,8 @@ class World:
         """Likewise, those that a foreign process uses, and which are therefore not on offer."""
         self.lost = {}
         """By node and GPU, why it cannot be read."""
+        self.stalled = set()
+        """Schedulers that answer no probe."""
         self.picky = set()
         """Pods that the scheduler never binds."""
         self.seats = {}
@@ -272,7 +274,15 @@ class World:
                 self.destroyed += map(str, in_order(destroy))
             if not seen.status.error:
                 self._note_pass(seen, undone)
-                self.report(name, plan=seen.spec.plan, states=states, gpu_errors=errors)
+                counted = tuple(
+                    it.uid
+                    for it in seen.spec.reservations
+                    if it.scheduler and it.scheduler not in self.stalled
+                    if all(instance in states.get(gpu, ()) for gpu, instance in it.slices)
+                )
+                self.report(
+                    name, plan=seen.spec.plan, states=states, gpu_errors=errors, counted=counted
+                )
                 self._count_shares(name)
 
     def _note_pass(self, seen, undone):

@@ -30,6 +30,8 @@ class Publication:
     gpu_errors: Mapping[int, str] = field(default_factory=dict)
     other_plugin: str | None = None
     placeholder_refusal: str | None = None
+    counted: tuple[str, ...] = ()
+    """As in `Status`."""
 
 
 class Backend(Protocol):

@@ -272,6 +272,7 @@ class Agent:
             other_plugin=publication.other_plugin,
             shares=state.shares,
             placeholder_refusal=publication.placeholder_refusal,
+            counted=publication.counted,
             devices=device_report(state, offers, failures) if publication.serving else None,
         )
 

@@ -90,7 +90,8 @@ class Pod:
     """For how many seconds it expects to run."""
     started: float | None = None
     """Read only where it asks for devices."""
-    has_own_scheduler: bool = False
+    own_scheduler: str = ""
+    """Its scheduler's name, unless that is the default kube-scheduler."""
     has_controller: bool = False
     """Read only where it has our gate or an assignment."""
     evictability: Evictability = Evictability.FIXED
@@ -117,6 +118,10 @@ class Pod:
     @property
     def asks_by_memory(self) -> bool:
         return self.memory_request is not None and not self.memory_request.is_plain
+
+    @property
+    def has_own_scheduler(self) -> bool:
+        return bool(self.own_scheduler)
 
     @property
     def nominated_by_us(self) -> bool:
@@ -186,7 +191,7 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         assignment=decode_assignment(notes[ASSIGNMENT_ANNOTATION]) if is_assigned else None,
         duration=_duration(notes, spec) if slices else None,
         started=(seconds_of(status.start_time) or None) if has_devices else None,
-        has_own_scheduler=_is_other_scheduler(spec.scheduler_name, scheduler_names),
+        own_scheduler=_other_scheduler(spec.scheduler_name, scheduler_names),
         has_controller=(is_assigned or has_our_gate) and _controller(metadata) is not None,
         evictability=_evictability(metadata, notes, spec, over_limit)
         if slices
@@ -199,11 +204,11 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
 
 def has_own_scheduler(spec: Json, scheduler_names: Container[str]) -> bool:
     """Whether another scheduler than kube-scheduler, which has these names, binds the pod."""
-    return _is_other_scheduler(spec.get("schedulerName"), scheduler_names)
+    return bool(_other_scheduler(spec.get("schedulerName"), scheduler_names))
 
 
-def _is_other_scheduler(name: str | None, scheduler_names: Container[str]) -> bool:
-    return name not in (None, "", DEFAULT_SCHEDULER) and name not in scheduler_names
+def _other_scheduler(name: str | None, scheduler_names: Container[str]) -> str:
+    return "" if not name or name == DEFAULT_SCHEDULER or name in scheduler_names else name
 
 
 def effective_request(spec: Json) -> dict[str, int]:

@@ -39,6 +39,8 @@ class Reservation(NamedTuple):
     """The UIDs of the pods that are being evicted."""
     contested: bool = False
     """Two schedulers may each have a pod without a gate for such a device."""
+    scheduler: str = ""
+    """The agent is to ask this one whether it counts the devices. It could otherwise preempt."""
 
     @property
     def is_hold(self) -> bool:
@@ -89,6 +91,7 @@ class _Row(NamedTuple):
     assigned: bool = False
     victims: tuple[str, ...] = ()
     contested: bool = False
+    scheduler: str = ""
 
 
 class _StoredRow(Record):
@@ -102,6 +105,7 @@ class _StoredRow(Record):
     assigned: bool = False
     victims: tuple[Annotated[str, Field(max_length=320)], ...] = ()
     contested: bool = False
+    scheduler: str = ""
 
 
 _STORED_ROWS = TypeAdapter(list[_StoredRow])
@@ -136,8 +140,8 @@ def decode_reservations(text: str) -> tuple[Reservations, Cooldowns]:
 
 def _row_of(item: Reservation | Cooldown) -> _Row:
     if isinstance(item, Reservation):
-        pod, uid, slices, until, _, assigned, victims, contested = item
-        return _Row(pod, uid, slices, until, item.is_hold, 0, "", assigned, victims, contested)
+        marks = item.assigned, item.victims, item.contested, item.scheduler
+        return _Row(item.pod, item.uid, item.slices, item.until, item.is_hold, 0, "", *marks)
     subject, until, failures, cause = item
     match subject:
         case HoldFor(pod, uid):
@@ -152,9 +156,8 @@ def _item_of(row: _StoredRow) -> Reservation | Cooldown | None:
     if row.slices:
         phase = Phase.PLACED if not row.held else Phase.EVICTING if row.victims else Phase.HELD
         slices = tuple(map(_parse_slice, row.slices))
-        return Reservation(
-            row.pod, row.uid, slices, row.until, phase, row.assigned, row.victims, row.contested
-        )
+        marks = row.assigned, row.victims, row.contested, row.scheduler
+        return Reservation(row.pod, row.uid, slices, row.until, phase, *marks)
     if row.pod:
         return Cooldown(HoldFor(row.pod, row.uid), row.until) if row.held else None
     kind, _, name = row.uid.partition(":")
@@ -183,4 +186,5 @@ def _most_bytes(item: Reservation | Cooldown) -> int:
     row = _row_of(item)
     names = len(row.pod) + len(row.uid) + sum([len(uid) + 15 for uid in row.victims])
     failure = 40 + 4 * len(row.cause) if row.failures or row.cause else 0
-    return 70 + 16 * row.assigned + 17 * row.contested + names + 28 * len(row.slices) + failure
+    marks = 16 * row.assigned + 17 * row.contested + 15 * bool(row.scheduler) + len(row.scheduler)
+    return 70 + marks + names + 28 * len(row.slices) + failure

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from reslice.model.constraints import Constraints
 from reslice.model.pods import Pod
+from reslice.model.profiles import resource_of
 from reslice.model.selectors import selects
 from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.filters import Filters
@@ -52,6 +53,12 @@ class DefaultPreemption:
         """Returns the nodes that have a pod of lower priority."""
         groups = self._nodes.by(_lowest_priority).items()
         return union([nodes for lowest, nodes in groups if lowest < pod.priority])
+
+    def outranks_a_holder(self, pod: Pod) -> bool:
+        """Whether it has victims if a count is too low. Only holders of that resource would do."""
+        groups = (self._nodes.by(_lowest_holder, kind).items() for kind in pod.slices)
+        outranked = [nodes for each in groups for lowest, nodes in each if lowest < pod.priority]
+        return bool(outranked and union(outranked) & self._filters.suitable(pod))
 
     def nodes_for(self, pod: Pod, among: NodeMask) -> NodeMask:
         """Returns some of the nodes whose victims would have the lowest priority.
@@ -135,6 +142,15 @@ def _lowest_rival(observed: Observed, ours: Constraints) -> float:
         or any(selects(selector, other.labels) for selector in selectors)
     )
     return min(priorities, default=math.inf)
+
+
+def _lowest_holder(node: NodeInfo, kind: str) -> float:
+    return node.observed.recall(_lowest_priority_with, resource_of(kind))
+
+
+def _lowest_priority_with(observed: Observed, resource: str) -> float:
+    holders = [pod.priority for pod in observed.bound if resource in pod.requests]
+    return min(holders, default=math.inf)
 
 
 def _lowest_priority(node: NodeInfo) -> float:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
+from reslice.model.names import DEFAULT_SCHEDULER
 from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
@@ -167,6 +168,7 @@ class CycleState:
             until,
             assigned=pod.memory_request is not None,
             contested=is_contested,
+            scheduler=self._scheduler_to_ask(pod) if pod.has_our_gate and pod.may_preempt else "",
         )
         self._assume(entry, choice, placement, reservation)
 
@@ -218,6 +220,13 @@ class CycleState:
             )
         self.filters.assume(entry.pod, node.position)
         self.nodes.put(node)
+
+    def _scheduler_to_ask(self, pod: Pod) -> str:
+        """Only one that could find a victim. A lower pod that still waits may be bound first."""
+        is_lowest = pod.priority <= self.entries.in_turn[-1].pod.priority
+        if is_lowest and not self.default_preemption.outranks_a_holder(pod):
+            return ""
+        return pod.own_scheduler or DEFAULT_SCHEDULER
 
     def _expiry_of_attempt(self, entry: Entry, node: NodeInfo, slices: tuple[Slice, ...]) -> int:
         """With nowhere better to go, a failing carve runs its course and is not begun anew."""

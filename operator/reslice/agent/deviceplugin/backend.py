@@ -123,7 +123,8 @@ class DevicePlugin:
         self._recorder.record(_shortfalls(undersized, state.usage, view.pods, self.offers))
         refusal = self._dry_run.refusal(node, self._servers.resources, serving=serving)
         errors = _errors_of(unusable, node.spec, obstacle)
-        return Publication(serving, obstacle, errors, other, refusal)
+        counted = await self._withdrawals.counts.confirm(view, list(self.offers.values()))
+        return Publication(serving, obstacle, errors, other, refusal, counted)
 
     async def resume(self, state: NodeState) -> None:
         """Offers nothing new, since the Node's spec may withhold it."""

@@ -24,6 +24,7 @@ from reslice.model.backoff import Backoff
 from reslice.model.names import GROUP, SCHEDULER_NAMES
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
+from reslice.model.reservations import Reservation
 
 REFUSED_BINDS = f"{GROUP}/refused-binds"
 """The Node's annotation, and the label by which the admission policy finds that Node."""
@@ -65,14 +66,20 @@ def room_beside(pods: Collection[Pod], counts: Mapping[str, int]) -> dict[str, i
     return {r: n - sum(pod.requests.get(r, 0) for pod in pods) for r, n in counts.items()}
 
 
-def supply_of(view: View, counts: Mapping[str, int], offers: Iterable[Offer], now: float) -> Supply:
-    on_offer = {offer.place: offer.resource for offer in offers if offer.healthy}
-    bound = {pod.uid for pod in view.pods}
+def on_offer_for(view: View, offers: Iterable[Offer], now: float) -> list[Reservation]:
+    """Returns the reservations of unbound pods whose devices are all on offer."""
+    places, bound = {it.place for it in offers if it.healthy}, {pod.uid for pod in view.pods}
+    standing = (it for it in view.node.spec.reservations if not it.is_hold and it.until > now)
+    return [it for it in standing if it.uid not in bound and places.issuperset(it.slices)]
+
+
+def supply_of(
+    view: View, counts: Mapping[str, int], offers: Collection[Offer], now: float
+) -> Supply:
+    resources = {offer.place: offer.resource for offer in offers if offer.healthy}
     reserved = {
-        each.pod: frozenset(on_offer[place] for place in each.slices)
-        for each in view.node.spec.reservations
-        if not each.is_hold and each.until > now and each.uid not in bound
-        if on_offer.keys() >= set(each.slices)
+        each.pod: frozenset(resources[place] for place in each.slices)
+        for each in on_offer_for(view, offers, now)
     }
     return Supply(room_beside(view.pods, counts), reserved)
 
@@ -157,7 +164,9 @@ class OtherSchedulers:
             self._reviews.reset()
             await asyncio.sleep(max(self._written_at + POLICY_SECONDS - time.monotonic(), 0))
 
-    async def review(self, node: Node, counts: Mapping[str, int], offers: Iterable[Offer]) -> None:
+    async def review(
+        self, node: Node, counts: Mapping[str, int], offers: Collection[Offer]
+    ) -> None:
         """Ends the refusals that are no longer needed, a crash's too, and refuses rivals.
 
         Call it before `counts` go on the Node: a higher one wakes every scheduler at once.

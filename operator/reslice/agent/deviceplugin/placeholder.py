@@ -24,6 +24,8 @@ NO_DEVICE = f"{MIG_PREFIX}none"
 """What a scheduler probe asks for, and no node has."""
 ANSWER_SECONDS = 2
 POLL_SECONDS = 0.05
+MOST_SCHEDULERS = 4
+"""That are sent a probe. Any user can make up names."""
 
 
 def _node_tag(node: str) -> str:
@@ -93,7 +95,8 @@ def _holdup(placeholder: Json) -> str:
     return said or f"{waiting_for} has not answered"
 
 
-def _lacks(verdict: str, resources: Collection[str]) -> bool:
+def lacks(verdict: str, resources: Collection[str]) -> bool:
+    """Only kube-scheduler's words count. Others list what any node lacks, or never answer."""
     return "nodes are available" in verdict and any(
         f"Insufficient {resource}" in verdict for resource in resources
     )
@@ -137,6 +140,10 @@ class Placeholders:
         self._known, self._may_know_all = list(map(parse_pod, ours)), True
         return ours
 
+    async def verdicts(self) -> dict[str, str]:
+        """By name, what its scheduler has said of each. Empty until it has."""
+        return {pod["metadata"]["name"]: verdict_on(pod) for pod in await self.read()}
+
     async def holdup(self, name: str) -> str:
         ours = (pod for pod in await self.read() if pod["metadata"]["name"] == name)
         return next(map(_holdup, ours), "it was deleted")
@@ -160,23 +167,20 @@ class Placeholders:
             return None
 
     async def promised_by(self, schedulers: Collection[str], counts: Mapping[str, int]) -> set[str]:
-        """Those of these schedulers that say, by refusing a probe, that the devices are not free.
-
-        Only kube-scheduler's words count. Others list what any node lacks, or never answer.
-        """
+        """Those of these schedulers that refuse a probe because the devices are not free."""
         asked = {n: each for each in schedulers if (n := await self.create_probe(counts, each))}
         deadline = time.monotonic() + ANSWER_SECONDS
         verdicts: dict[str, str] = {}
         while asked and time.monotonic() < deadline:
             await asyncio.sleep(POLL_SECONDS)
-            found = {pod["metadata"]["name"]: verdict_on(pod) for pod in await self.read()}
+            found = await self.verdicts()
             verdicts = {scheduler: found.get(name, "") for name, scheduler in asked.items()}
             # A lack is waited out, since the scheduler may have yet to see a higher count.
-            if all(verdict and not _lacks(verdict, counts) for verdict in verdicts.values()):
+            if all(verdict and not lacks(verdict, counts) for verdict in verdicts.values()):
                 break
         for name in asked:
             await self.delete(name)
-        return {scheduler for scheduler, verdict in verdicts.items() if _lacks(verdict, counts)}
+        return {scheduler for scheduler, verdict in verdicts.items() if lacks(verdict, counts)}
 
     async def delete(self, name: str) -> None:
         knew_all, self._may_know_all = self._may_know_all, False
@@ -216,11 +220,11 @@ class SchedulerProbe:
                 # A quota with room for one pod must not keep that placeholder there for good.
                 self.awake_since = self._asked_at
 
-    async def listen(self) -> None:
+    async def listen(self, awaited_elsewhere: Collection[str]) -> None:
         """Takes note of an answer, and deletes the probes that are done, a crash's too."""
         self._hear()
         for pod in self._placeholders.probes:
-            if pod.name != self._name:
+            if pod.name != self._name and pod.name not in awaited_elsewhere:
                 await self._placeholders.delete(pod.name)
 
     async def is_answered(self) -> bool:

@@ -10,9 +10,10 @@ from http import HTTPStatus
 
 from reslice.agent.backend import KubeletError, NotWithdrawnError
 from reslice.agent.cluster import Cluster, View, parsed_pods
+from reslice.agent.deviceplugin.counting import SchedulerCounts
 from reslice.agent.deviceplugin.kubelet import POLL_SECONDS
 from reslice.agent.deviceplugin.other_schedulers import OtherSchedulers, room_beside
-from reslice.agent.deviceplugin.placeholder import Placeholders, SchedulerProbe
+from reslice.agent.deviceplugin.placeholder import MOST_SCHEDULERS, Placeholders, SchedulerProbe
 from reslice.agent.deviceplugin.plugin import Plugin
 from reslice.agent.deviceplugin.server import Servers
 from reslice.agent.state.offers import Holders, OfferState, full_devices, offered_again, with_state
@@ -34,8 +35,6 @@ LEAVING_SECONDS = 15
 """For how long an old placeholder is waited for. One takes up to 7 s to go."""
 OBJECTION_SECONDS = 2
 """For each of two lists. The kubelet admits no other pod meanwhile."""
-MOST_SCHEDULERS = 4
-"""That are sent a probe. Any user can make up names."""
 REVIEW_SECONDS = 4
 """An idle loop would sleep through a review of the refused binds that is due sooner."""
 
@@ -49,6 +48,7 @@ class Withdrawals:
         self._servers = servers
         self._placeholders = placeholders
         self._probe = SchedulerProbe(placeholders)
+        self.counts = SchedulerCounts(placeholders)
         self._others = OtherSchedulers(cluster)
         self._arriving: str | None = None
         """The placeholder that a withdrawal is waiting for."""
@@ -96,7 +96,7 @@ class Withdrawals:
         }
         standing = [p.name for p in self._placeholders.guards if not p.terminating]
         self._guarded = {name: self._guarded.get(name, ()) for name in standing}
-        await self._probe.listen()
+        await self._probe.listen(self.counts.probes)
         bound = {p.name for p in self._placeholders.guards if p.node and not p.finished}
         unheard = bound if self._probe.awake_since < self._lowered_at + BINDING_SECONDS else ()
         for name, places in self._guarded.items():
@@ -110,7 +110,7 @@ class Withdrawals:
             if now >= max(self._lowered_at + LINGER_SECONDS, self._cluster.scheduler_lag.ends_at):
                 await self._placeholders.delete(name)
         is_reviewing = self._others.next_review_seconds < REVIEW_SECONDS
-        return bool(standing) or self._probe.is_awaited or is_reviewing
+        return bool(standing) or self._probe.is_awaited or self.counts.is_asking or is_reviewing
 
     def object_to_leftover(self, view: View) -> None:
         """A killed agent's placeholder may still be on its way, with another pod behind it."""

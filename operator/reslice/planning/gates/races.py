@@ -2,7 +2,7 @@
 
 Every pod waits until the scheduler counts room for it, since that would otherwise preempt, but only
 until its reservation ends: the count may stay low for good. One that has pods to preempt also waits
-while the scheduler may not have seen that count. Any like device will do for most.
+for the agent's word that the scheduler has seen that count. Any like device will do for most.
 
 Others need their very devices: the agent must refuse them if their shares fit no other one, or if
 the device is on a GPU that they exclude. They wait until nobody else can get there first: their
@@ -18,7 +18,7 @@ from reslice.model.device_status import devices_of
 from reslice.model.layouts import Slice
 from reslice.model.pods import Pod
 from reslice.model.profiles import resource_of
-from reslice.planning.bitsets import union
+from reslice.model.reservations import Reservation
 from reslice.planning.decisions import Placement
 from reslice.planning.gates.rivals import Rivals
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -51,8 +51,6 @@ class Races:
     def could_lose(self, node: NodeInfo, placement: Placement) -> bool:
         """Whether the pod's devices might be another's by the time that the kubelet admits it."""
         pod = placement.pod
-        if self._state.snapshot.scheduler_may_lag and self._has_pods_to_preempt(pod):
-            return True
         if any(
             self._is_unknown_to_agent(node, pod, place)
             or self._may_go_to_placeholder(node, place)
@@ -62,31 +60,37 @@ class Races:
             return True
         if self._has_waited_out_its_reservation(pod, node):
             return False
+        if not self._is_counted(node, pod):
+            return True
         return any(self._counted_room(node, pod, kind) < n for kind, n in pod.slices.items())
 
-    def _has_pods_to_preempt(self, pod: Pod) -> bool:
-        """Whether it outranks a holder of its resource. No other victim helps against a count."""
-        state = self._state
-        lowest = (
-            (least, nodes)
-            for kind in pod.slices
-            for least, nodes in state.nodes.by(_least_priority, kind).items()
+    def _is_counted(self, node: NodeInfo, pod: Pod) -> bool:
+        """Whether the agent has heard that from the pod's scheduler, if it was to ask."""
+        new = _reservation_of(pod, node)
+        if not (new and new.scheduler):
+            return True
+        old = self._stored(pod, node)
+        return (
+            bool(old and old.slices == new.slices) and pod.uid in node.observed.node.status.counted
         )
-        outranked = union(nodes for least, nodes in lowest if least < pod.priority)
-        return pod.may_preempt and bool(outranked & state.filters.suitable(pod))
 
     def _is_unknown_to_agent(self, node: NodeInfo, pod: Pod, place: Slice) -> bool:
         """Whether the device's reservation has yet to be written.
 
         Until then the agent steers no pod away from it, and this plan has not seen the newest pods.
         """
-        name, old = self._state.stored.get(pod.uid) or (None, None)
-        is_written = old and name == node.name and place in old.slices
-        return not is_written and any(it.uid == pod.uid and it.assigned for it in node.reservations)
+        old, new = self._stored(pod, node), _reservation_of(pod, node)
+        return bool(new and new.assigned) and not (old and place in old.slices)
 
     def _has_waited_out_its_reservation(self, pod: Pod, node: NodeInfo) -> bool:
+        """Not just after an outage, from which the scheduler can take longer to catch up."""
+        old, snapshot = self._stored(pod, node), self._state.snapshot
+        is_over = old and not old.is_hold and old.until <= snapshot.now
+        return bool(is_over) and not snapshot.scheduler_may_lag
+
+    def _stored(self, pod: Pod, node: NodeInfo) -> Reservation | None:
         name, old = self._state.stored.get(pod.uid) or (None, None)
-        return bool(old and name == node.name and not old.is_hold and old.until <= self._state.now)
+        return old if name == node.name else None
 
     def _counted_room(self, node: NodeInfo, pod: Pod, kind: str) -> float:
         """Returns the least that the scheduler could count as free when it tries the pod."""
@@ -157,10 +161,8 @@ def _room_for_others(node: NodeInfo, pod: Pod, place: Slice) -> float:
     return min(0, observed.unrequested.get(resource, math.inf) - pod.requests[resource])
 
 
-def _least_priority(node: NodeInfo, kind: str) -> float:
-    resource = resource_of(kind)
-    holders = (pod for pod in node.observed.bound if resource in pod.requests)
-    return min((pod.priority for pod in holders), default=math.inf)
+def _reservation_of(pod: Pod, node: NodeInfo) -> Reservation | None:
+    return next((it for it in node.reservations if it.uid == pod.uid), None)
 
 
 def _doomed(node: NodeInfo, kind: str) -> int:
