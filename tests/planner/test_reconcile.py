@@ -84,20 +84,23 @@ async def test_after_an_outage_a_pod_that_could_preempt_waits_longer_for_its_sch
         return bool(cluster.get("pods", name)["spec"].get("schedulingGates"))
 
     cluster = Cluster()
-    cluster.put(NODES, node("n1", "1g.10gb@4,1g.10gb@5,1g.10gb@6=team/low"))
+    raw = node("n1", "1g.10gb@4,1g.10gb@5,1g.10gb@6=team/low")
+    raw["status"]["allocatable"]["nvidia.com/mig-1g.10gb"] = "3"
+    cluster.put(NODES, raw)
     cluster.put(PODS, running("low", "n1", "1g.10gb"))
     await cluster.start()
     cluster.put(PODS, gated("before", "1g.10gb", priority=1000))
-    await asyncio.sleep(21)
+    await asyncio.sleep(31)
     assert not is_gated("before")
 
+    cluster.put(PODS, gated("after", "1g.10gb", priority=1000))
+    await asyncio.sleep(20)
     cluster.set_down(True)
     await asyncio.sleep(2)
     cluster.set_down(False)
-    cluster.put(PODS, gated("after", "1g.10gb", priority=1000))
     await asyncio.sleep(RECONNECTING_SECONDS - 2)
     assert is_gated("after")
-    await asyncio.sleep(30)
+    await asyncio.sleep(10)
     assert not is_gated("after")
 
 

@@ -29,10 +29,10 @@ VOLCANO_GATE = "scheduling.volcano.sh/queue-allocation-gate"
 
 def released(world):
     """A scheduler that is asked says that it counts the devices, so that all else decides."""
-    for name, spec in world.plan().specs.items():
-        if asked := tuple(it.uid for it in spec.reservations if it.scheduler):
-            World.write(world)
-            world.report(name, counted=asked)
+    if any(it.scheduler for spec in world.plan().specs.values() for it in spec.reservations):
+        World.write(world)
+    for name in world.nodes:
+        world.ask_schedulers(name)
     return [release.pod.name for release in world.plan().releases]
 
 
@@ -509,12 +509,13 @@ def test_a_pod_that_comes_while_a_gpu_is_being_reserved_is_seen_before_the_gate_
         (SMALL, {"priority": 1000}, True),
         (SMALL, {"priority": 1000, "schedulerName": "other"}, True),
         (SMALL, {"priority": 1000, "preemptionPolicy": "Never"}, False),
+        (SMALL, {"priority": 2 * 10**9}, False),
         (SMALL, {"schedulerName": "other"}, False),
         ("1g.20gb", {"priority": 1000}, False),
     ],
 )
 def test_only_a_pod_that_has_victims_waits_for_its_scheduler_to_count(first, fields, waits):
-    world = GatedWorld(node("n1", f"{first}@6=team/low"))
+    world = GatedWorld(with_counts(node("n1", f"{SMALL}@0,{first}@6=team/low"), small=2))
     world.stalled |= {"default-scheduler", "other"}
     world.add(running("low", "n1", first), gated("a", SMALL, **fields))
     world.run(15)
@@ -525,7 +526,8 @@ def test_only_a_pod_that_has_victims_waits_for_its_scheduler_to_count(first, fie
 
 
 def test_a_lower_pod_that_has_yet_to_be_bound_counts_as_a_victim():
-    world = GatedWorld(node("n1", ""), gated("low", SMALL), gated("a", SMALL, priority=1000))
+    world = GatedWorld(with_counts(node("n1", f"{SMALL}@5,{SMALL}@6"), small=2))
+    world.add(gated("low", SMALL), gated("a", SMALL, priority=1000))
     world.stalled.add("default-scheduler")
     world.picky.add("low")
     world.run(15)
@@ -534,11 +536,29 @@ def test_a_lower_pod_that_has_yet_to_be_bound_counts_as_a_victim():
 
 @pytest.mark.parametrize("was_outage", [False, True])
 def test_it_gives_up_on_a_silent_scheduler_but_not_just_after_an_outage(was_outage):
-    world = GatedWorld(node("n1", f"{SMALL}@6=team/low"), scheduler_may_lag=was_outage)
+    raw = with_counts(node("n1", f"{SMALL}@5,{SMALL}@6=team/low"), small=2)
+    world = GatedWorld(raw, scheduler_may_lag=was_outage)
     world.stalled.add("default-scheduler")
     world.add(running("low", "n1", SMALL), gated("a", SMALL, priority=1000))
-    world.run(25)
+    world.run(29)
+    assert world.is_gated("a")
+    world.run(1)
     assert world.is_gated("a") == was_outage
+
+
+def test_an_earlier_answer_does_not_cover_a_count_that_has_risen_since():
+    """The scheduler would count the other pod's nomination against the one slice that it knows."""
+    world = GatedWorld(with_counts(node("n1", f"{SMALL}@5,{SMALL}@6=team/low"), small=2))
+    world.add(running("low", "n1", SMALL), *(gated(name, SMALL, priority=1000) for name in "ab"))
+    world.write()
+    world.ask_schedulers("n1")
+    world.stalled.add("default-scheduler")
+    world.comply()
+    with_counts(world.nodes["n1"], small=3)
+    assert released(world) == []
+    world.stalled.clear()
+    world.ask_schedulers("n1")
+    assert released(world) == ["a", "b"]
 
 
 @pytest.mark.parametrize(

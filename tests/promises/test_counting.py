@@ -2,8 +2,7 @@
 
 import json
 
-import pytest
-
+from tests.promises.hardware import resource
 from tests.promises.scheduler import DEFAULT
 from tests.promises.world import SMALL, installed
 from tests.support.apiserver import EPOCH, is_placeholder
@@ -23,35 +22,42 @@ def reserve(world, **pods):
 
 
 def counted(world):
-    return world.node.annotation("status-counted")
+    """By scheduler, how many of the slices it has seen."""
+    seen = json.loads(world.node.annotation("status-counted") or "{}")
+    return {scheduler: counts[resource(SMALL)] for scheduler, counts in seen.items()}
 
 
 def probes(world):
     return list(filter(is_placeholder, world.api.objects["pods"].values()))
 
 
-def test_a_new_slice_is_counted_at_once_and_nothing_stays_behind():
+def test_a_new_slice_is_counted_at_once_and_the_answer_stands_until_the_count_falls():
     with installed([""]) as world:
         world.node.order(FIRST)
         reserve(world, a=(FIRST, DEFAULT))
         world.until(lambda: world.node.annotation("status-gpu-0") == f"{FIRST}=free")
-        assert counted(world) == "a"
+        assert counted(world) == {DEFAULT: 1}
 
         reserve(world)
+        world.run(60)
+        assert (counted(world), probes(world)) == ({DEFAULT: 1}, [])
 
-        world.until(lambda: not (counted(world) or probes(world)), within=1)
+        world.node.order("")
+        world.until(lambda: not counted(world), within=2)
 
 
-@pytest.mark.parametrize("others", [{}, {"low": (FIRST, None)}], ids=["alone", "behind another"])
-def test_not_while_the_schedulers_watch_on_nodes_lags(others):
-    with installed([FIRST if others else ""]) as world:
+def test_a_higher_count_is_not_reported_while_the_schedulers_watch_on_nodes_lags():
+    with installed([FIRST]) as world:
+        world.node.order(FIRST)
+        reserve(world, a=(FIRST, DEFAULT))
+        world.until(lambda: counted(world))
         world.api.lag["scheduler's nodes", "nodes"] = 8
-        world.node.order(f"{FIRST} {SECOND}" if others else SECOND)
-        reserve(world, a=(SECOND, DEFAULT), **others)
+        world.node.order(f"{FIRST} {SECOND}")
         world.run(7)
-        assert not counted(world)
+        assert counted(world) == {DEFAULT: 1}
+        assert sum(change.old is None for change in world.api.history if change.kind == "pods") < 12
 
-        world.until(lambda: counted(world) == "a", within=4)
+        world.until(lambda: counted(world) == {DEFAULT: 2}, within=4)
 
 
 def test_a_scheduler_that_never_answers_holds_up_no_other_and_leaves_no_probe():
@@ -59,7 +65,7 @@ def test_a_scheduler_that_never_answers_holds_up_no_other_and_leaves_no_probe():
         world.node.order(f"{FIRST} {SECOND}")
         reserve(world, a=(FIRST, "nobody"), b=(SECOND, DEFAULT))
         world.run(10)
-        assert (counted(world), len(probes(world))) == ("b", 1)
+        assert (counted(world), len(probes(world))) == ({DEFAULT: 2}, 1)
 
         world.until(lambda: not probes(world), within=12)
 
@@ -70,4 +76,14 @@ def test_a_quota_that_refuses_probes_keeps_no_gate_shut():
         world.node.order(FIRST)
         reserve(world, a=(FIRST, DEFAULT))
 
-        world.until(lambda: counted(world) == "a", within=1)
+        world.until(lambda: counted(world) == {DEFAULT: 1}, within=1)
+
+
+def test_a_failing_webhook_for_pods_keeps_no_new_slice_from_the_report():
+    with installed([""]) as world:
+        world.api.meddle = lambda it: 500 if (it.method, it.kind) == ("POST", "pods") else None
+        world.node.order(FIRST)
+        reserve(world, a=(FIRST, DEFAULT))
+
+        world.until(lambda: world.node.annotation("status-gpu-0") == f"{FIRST}=free", within=1)
+        assert not counted(world)

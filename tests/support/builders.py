@@ -274,16 +274,15 @@ class World:
                 self.destroyed += map(str, in_order(destroy))
             if not seen.status.error:
                 self._note_pass(seen, undone)
-                counted = tuple(
-                    it.uid
-                    for it in seen.spec.reservations
-                    if it.scheduler and it.scheduler not in self.stalled
-                    if all(instance in states.get(gpu, ()) for gpu, instance in it.slices)
-                )
-                self.report(
-                    name, plan=seen.spec.plan, states=states, gpu_errors=errors, counted=counted
-                )
+                self.report(name, plan=seen.spec.plan, states=states, gpu_errors=errors)
                 self._count_shares(name)
+                self.ask_schedulers(name)
+
+    def ask_schedulers(self, name):
+        seen = self.node(name)
+        counts = {resource: n for resource, n in seen.allocatable.items() if "/" in resource}
+        if awake := {it.scheduler for it in seen.spec.reservations} - {"", *self.stalled}:
+            self.report(name, counted={**seen.status.counted, **dict.fromkeys(awake, counts)})
 
     def _note_pass(self, seen, undone):
         """Confirms the drains, and counts a further failure of each step that is left undone."""

@@ -9,6 +9,7 @@ from reslice.agent.hardware.devices import Reading
 from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import Offers
 from reslice.agent.state.usage import Allowance, Usage
+from reslice.model.annotations import Counted
 from reslice.model.layouts import Slice
 
 
@@ -30,8 +31,7 @@ class Publication:
     gpu_errors: Mapping[int, str] = field(default_factory=dict)
     other_plugin: str | None = None
     placeholder_refusal: str | None = None
-    counted: tuple[str, ...] = ()
-    """As in `Status`."""
+    counted: Counted = field(default_factory=dict)
 
 
 class Backend(Protocol):

@@ -10,6 +10,7 @@ SHARING_PLURAL = "sharingpolicies"
 GEOMETRY_CONFIGMAP = "reslice-geometries"
 PLACEHOLDER_LABEL = f"{GROUP}/placeholder"
 PLACEHOLDER_PRIORITY_CLASS = "reslice-placeholder"
+PLACEHOLDER_PRIORITY = 10**9
 NOMINATION_ANNOTATION = f"{GROUP}/nomination"
 MEMORY_LIMIT_ANNOTATION = f"{GROUP}/gpu-memory-limit"
 GATE = f"{GROUP}/placement"

@@ -131,7 +131,8 @@ class Planner:
         self._due_since = math.inf
         reporter.report_pods(decision, unwritten)
         reporter.report_others(decision, settings, new_errors, left_out, self._cluster.unreadable())
-        return min(applier.next_pass_in, _stands_until(decision) - time.time())
+        lag = self._cluster.scheduler_lag.seconds_left if snapshot.scheduler_may_lag else math.inf
+        return min(applier.next_pass_in, _stands_until(decision) - time.time(), lag)
 
     def _snapshot(self, applier: Applier) -> Snapshot:
         snapshot = self._cluster.snapshot(self._settings.current, applier.unwritable_nodes())

@@ -181,7 +181,7 @@ def _conclude(
             state.lost_slices,
             preemptor.drained,
             autoscaling,
-            state.stranded,
+            state.since,
         ),
         review_at=min([at for at in state.reviews if at > now], default=None),
         _explain=partial(Explanation, state, outcomes, preemptor, cache.for_reasons),

@@ -4,7 +4,7 @@ Forgetting any of it costs a retry, never safety.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -104,8 +104,8 @@ class RetryState:
     drained: Mapping[str, Drained] = field(default_factory=dict)
     """By the pod that the victims go for."""
     autoscaling: Autoscaling | None = None
-    stranded: Mapping[str, float] = field(default_factory=dict)
-    """By UID, since when only a new pod could run in its place."""
+    since: Mapping[Hashable, float] = field(default_factory=dict)
+    """When each condition began that a plan is waiting out."""
 
 
 NO_RETRIES = RetryState()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
-from reslice.model.names import DEFAULT_SCHEDULER
+from reslice.model.names import DEFAULT_SCHEDULER, PLACEHOLDER_PRIORITY
 from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
@@ -89,7 +89,7 @@ class CycleState:
         self.holds: dict[str, Hold] = {}
         self.outdated: dict[str, Pod] = {}
         """By key, the gated pods that were sized for shares which no longer exist."""
-        self.stranded: dict[str, float] = {}
+        self.since: dict[Hashable, float] = {}
         """For `RetryState`."""
         self.reviews: list[float] = []
         """Times at which the plan may change with nothing else happening."""
@@ -199,6 +199,13 @@ class CycleState:
         """Notes that the entry waits for a cause of its own, rather than for lack of room."""
         self.outcomes[entry.key] = Waiting(entry.pod, reason, message)
 
+    def has_lasted(self, condition: Hashable, seconds: float) -> bool:
+        """Notes that the condition holds, and tells whether it has in every plan for that long."""
+        since = min(self.snapshot.retries.since.get(condition, self.now), self.now)
+        self.since[condition] = since
+        self.reviews.append(since + seconds)
+        return self.now >= since + seconds
+
     def store(self, name: str, cooldown: Cooldown) -> None:
         node = self.nodes[name]
         self.nodes.put(node._replace(cooldowns=(*node.cooldowns, cooldown)))
@@ -223,6 +230,8 @@ class CycleState:
 
     def _scheduler_to_ask(self, pod: Pod) -> str:
         """Only one that could find a victim. A lower pod that still waits may be bound first."""
+        if pod.priority >= PLACEHOLDER_PRIORITY:
+            return ""  # Its own nomination would count against the probe.
         is_lowest = pod.priority <= self.entries.in_turn[-1].pod.priority
         if is_lowest and not self.default_preemption.outranks_a_holder(pod):
             return ""

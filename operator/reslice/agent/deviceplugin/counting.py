@@ -1,96 +1,128 @@
-"""Finds out whether a scheduler counts the devices that are reserved for a gated pod.
+"""Finds out how many of the node's devices a scheduler has seen, where a gated pod depends on it.
 
 A scheduler has one watch for Nodes and one for pods. After a stall or an outage it can see a gate
-open before it sees the higher count, and then preempts for a pod whose slice exists. So the planner
-opens such a gate only once that scheduler has refused a probe for nothing but `NO_DEVICE`.
+open before it sees the higher count, and then preempts for a pod whose slice exists. So it is sent
+a probe for all that is free. If that lacks nothing but `NO_DEVICE`, it has seen the count.
 """
 
 import asyncio
+import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from reslice.agent.cluster import View
 from reslice.agent.deviceplugin.other_schedulers import on_offer_for, room_beside
 from reslice.agent.deviceplugin.placeholder import MOST_SCHEDULERS, Placeholders, lacks
 from reslice.agent.state.offers import Offer
-from reslice.model.layouts import Slice
+from reslice.kube.api import ApiError
+from reslice.kube.timing import Retry
+from reslice.model.annotations import Counted
+from reslice.model.backoff import Backoff
 
 ANSWER_SECONDS = 0.2
 """A pass waits so long, so that one report has both a new slice and the answer."""
 POLL_SECONDS = 0.02
+ASKING = Backoff(first=0.02, cap=2)
+"""A scheduler need not try a probe again that can never fit, so each lack takes a new one."""
 
-_Reserved = tuple[str, tuple[Slice, ...]]
-"""A pod's UID, and its devices."""
+_log = logging.getLogger(__name__)
 
 
 class _Probe(NamedTuple):
     name: str
-    counts: Counter[str]
-    asked_for: set[_Reserved]
+    offered: Mapping[str, int]
+    """The counts that it proves."""
+
+
+@dataclass(slots=True)
+class _Scheduler:
+    seen: Counter[str] = field(default_factory=Counter)
+    probe: _Probe | None = None
+    retry: Retry = field(default_factory=lambda: Retry(ASKING))
+
+    def note_seen(self, counts: Mapping[str, int]) -> None:
+        self.seen |= Counter(counts)
+        self.retry.reset()
 
 
 class SchedulerCounts:
     def __init__(self, placeholders: Placeholders) -> None:
         self._placeholders = placeholders
-        self._probes: dict[str, _Probe] = {}
-        """By scheduler."""
-        self._counted: set[_Reserved] = set()
+        self._schedulers: dict[str, _Scheduler] = {}
         self.is_asking = False
 
     @property
     def probes(self) -> list[str]:
         """The names of those that have yet to be answered."""
-        return [probe.name for probe in self._probes.values()]
+        return [it.probe.name for it in self._schedulers.values() if it.probe]
 
-    async def confirm(self, view: View, offers: Collection[Offer]) -> tuple[str, ...]:
-        """Returns the UIDs of the pods whose devices their scheduler counts. The Node has them."""
-        reserved = on_offer_for(view, offers, time.time())
-        due = {(it.uid, it.slices): it.scheduler for it in reserved if it.scheduler}
-        self._counted &= due.keys()
-        self._probes = {s: it for s, it in self._probes.items() if it.asked_for & due.keys()}
-        deadline = time.monotonic()
-        for scheduler in dict.fromkeys(s for key, s in due.items() if key not in self._counted):
-            if scheduler not in self._probes and len(self._probes) < MOST_SCHEDULERS:
-                asked_for = {key for key, its in due.items() if its == scheduler}
-                own = {place for _, places in asked_for for place in places}
-                every = {place for it in reserved for place in it.slices}
-                await self._ask(scheduler, _counts(view, offers, own, every), asked_for)
-                deadline = time.monotonic() + ANSWER_SECONDS
-        while self._probes:
-            await self._hear()
-            if not self._probes or time.monotonic() >= deadline:
-                break
-            await asyncio.sleep(POLL_SECONDS)
-        self.is_asking = bool(due.keys() - self._counted)
-        return tuple(sorted(uid for uid, _ in self._counted & due.keys()))
+    async def confirm(self, view: View, offers: Collection[Offer]) -> Counted:
+        """Returns what the schedulers have seen. Call it once the Node has the counts."""
+        offered = Counter[str]()
+        for offer in offers:
+            offered[offer.resource] += offer.shape.size * offer.healthy
+        due = _due(view, offers)
+        self._make_room_for(due)
+        # A count that has been lower may still be so for the scheduler.
+        least = offered & Counter(view.node.allocatable)
+        for name, scheduler in self._schedulers.items():
+            scheduler.seen &= least
+            probe = scheduler.probe
+            if name not in due or (probe and any(offered[r] < n for r, n in probe.offered.items())):
+                scheduler.probe = None
 
-    async def _ask(self, scheduler: str, counts: Counter[str], asked_for: set[_Reserved]) -> None:
-        if name := await self._placeholders.create_probe(counts, scheduler):
-            self._probes[scheduler] = _Probe(name, counts, asked_for)
+        def unseen(name: str) -> dict[str, int]:
+            seen = self._schedulers[name].seen
+            return {r: offered[r] for r in due[name] if offered[r] > seen[r]}
+
+        try:
+            asked = [await self._ask(name, unseen(name), view) for name in due]
+            await self._await_answers(ANSWER_SECONDS if any(asked) else 0)
+        except ApiError as error:  # This must not keep the node's report from the planner.
+            _log.warning("Cannot ask a scheduler what it counts: %s", error)
+        self.is_asking = any(map(unseen, due))
+        return {name: dict(it.seen) for name, it in sorted(self._schedulers.items()) if it.seen}
+
+    def _make_room_for(self, due: Collection[str]) -> None:
+        """What the others have seen is kept if possible, since it spares their next pod a wait."""
+        names = [*due, *(name for name in self._schedulers if name not in due)][:MOST_SCHEDULERS]
+        self._schedulers = {name: self._schedulers.get(name) or _Scheduler() for name in names}
+
+    async def _ask(self, name: str, unseen: Mapping[str, int], view: View) -> bool:
+        scheduler = self._schedulers[name]
+        room = {r: n for r, n in room_beside(view.pods, unseen).items() if n > 0}
+        if not room or scheduler.probe or scheduler.retry.seconds_left:
+            return False
+        scheduler.retry.fail()
+        offered = {resource: unseen[resource] for resource in room}
+        if created := await self._placeholders.create_probe(room, name):
+            scheduler.probe = _Probe(created, offered)
         else:
-            self._counted |= asked_for  # A quota that refuses probes must keep no gate shut.
+            scheduler.note_seen(offered)  # A quota that refuses probes must keep no gate shut.
+        return bool(created)
 
-    async def _hear(self) -> None:
-        """A scheduler need not try a probe again that can never fit, so a lack gets a new one."""
-        verdicts = await self._placeholders.verdicts()
-        for scheduler, (name, counts, asked_for) in list(self._probes.items()):
-            if verdict := verdicts.get(name):
-                self._counted |= set() if lacks(verdict, counts) else asked_for
-            if verdict or name not in verdicts:
-                del self._probes[scheduler]
+    async def _await_answers(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.probes:
+            verdicts = await self._placeholders.verdicts()
+            for scheduler in self._schedulers.values():
+                if (probe := scheduler.probe) and (verdict := verdicts.get(probe.name)) != "":
+                    scheduler.probe = None
+                    if verdict and not lacks(verdict, probe.offered):
+                        scheduler.note_seen(probe.offered)
+            if not self.probes or time.monotonic() >= deadline:
+                return
+            await asyncio.sleep(POLL_SECONDS)
 
 
-def _counts(
-    view: View, offers: Iterable[Offer], own: Collection[Slice], reserved: Collection[Slice]
-) -> Counter[str]:
-    """Includes other pods' like devices. The scheduler may have seen only theirs so far."""
-    healthy = [offer for offer in offers if offer.healthy]
-    resources = {offer.resource for offer in healthy if offer.place in own}
-    offered, wanted = Counter[str](), Counter[str]()
-    for offer in (offer for offer in healthy if offer.resource in resources):
-        offered[offer.resource] += offer.shape.size
-        wanted[offer.resource] += offer.shape.size * (offer.place in reserved)
-    room = room_beside(view.pods, offered)
-    return Counter({name: max(min(count, room[name]), 1) for name, count in wanted.items()})
+def _due(view: View, offers: Collection[Offer]) -> Mapping[str, set[str]]:
+    """Returns, by scheduler, the resources of the reserved devices about which to ask it."""
+    resources = {offer.place: offer.resource for offer in offers if offer.healthy}
+    due: dict[str, set[str]] = {}
+    for it in on_offer_for(view, offers, time.time()):
+        if it.scheduler and (it.scheduler in due or len(due) < MOST_SCHEDULERS):
+            due.setdefault(it.scheduler, set()).update(resources[place] for place in it.slices)
+    return due

@@ -19,6 +19,7 @@ from reslice.model.annotations.instances import (
 from reslice.model.annotations.keys import PREFIX
 from reslice.model.annotations.spec import Management, Spec, decode_spec, encode_spec, spec_patch
 from reslice.model.annotations.status import (
+    Counted,
     State,
     Status,
     decode_status,
@@ -30,6 +31,7 @@ from reslice.model.annotations.status import (
 __all__ = [
     "MAX_FAILURES",
     "PREFIX",
+    "Counted",
     "DeviceReport",
     "DeviceStatus",
     "Management",

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import lru_cache
 
+from pydantic import TypeAdapter
+
 from reslice.model import limits
 from reslice.model.annotations.devices import DeviceReport
 from reslice.model.annotations.instances import decode_labelled, encode_labelled
@@ -25,6 +27,11 @@ _STATUS_KEY = re.compile(
     r"hardware|status-(gpu|holders|shares|error)-.*"
     r"|status-(plan|error|faults|devices|other-plugin|placeholder|counted|seal)"
 )
+
+
+Counted = Mapping[str, Mapping[str, int]]
+"""By scheduler and resource, the least that it has seen as allocatable. Only if it was asked."""
+_COUNTED = TypeAdapter[Counted](Counted)
 
 
 class State(StrEnum):
@@ -60,8 +67,7 @@ class Status:
 
     `model/device_status.py` answers for it either way.
     """
-    counted: tuple[str, ...] = ()
-    """The UIDs of the pods whose scheduler counts their reserved devices, if it was to be asked."""
+    counted: Counted = field(default_factory=dict)
 
 
 def encode_status(status: Status) -> dict[str, str]:
@@ -76,7 +82,7 @@ def encode_status(status: Status) -> dict[str, str]:
 def _ever_leaner(status: Status) -> Iterator[tuple[Status, int]]:
     """Hardware, states and the faults of whole GPUs always stay. A state still says `faulty`."""
     yield status, limits.MAX_MESSAGE
-    status = replace(status, devices=None, counted=())
+    status = replace(status, devices=None, counted={})
     yield status, limits.MAX_MESSAGE
     yield status, limits.SHORT_MESSAGE
     yield replace(status, holders={}), limits.SHORT_MESSAGE
@@ -98,7 +104,9 @@ def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
             "status-error": one_line(status.error, message_limit),
             "status-other-plugin": one_line(status.other_plugin, message_limit),
             "status-placeholder": one_line(status.placeholder_refusal, message_limit),
-            "status-counted": ",".join(status.counted) or None,
+            "status-counted": _COUNTED.dump_json(status.counted).decode()
+            if status.counted
+            else None,
             "status-faults": faults if status.faults else None,
             **{f"status-gpu-{gpu}": encode_labelled(s) for gpu, s in status.states.items()},
             **{f"status-holders-{g}": encode_labelled(h) for g, h in status.holders.items() if h},
@@ -142,12 +150,8 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
         faults=read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
         shares=read_per_gpu(annotations, "status-shares", _decode_tallies, limits.MAX_HOLDERS)[0],
         devices=read(annotations, "status-devices", DeviceReport)[0] if is_kept_up else None,
-        counted=read(annotations, "status-counted", _decode_uids)[0] or (),
+        counted=read(annotations, "status-counted", _COUNTED.validate_json)[0] or {},
     )
-
-
-def _decode_uids(text: str) -> tuple[str, ...]:
-    return tuple(text.split(","))
 
 
 @lru_cache(maxsize=1 << 15)

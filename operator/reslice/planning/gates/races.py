@@ -26,6 +26,9 @@ from reslice.planning.nodes.progress import in_flight
 from reslice.planning.sharing.grants import assigned_devices
 from reslice.planning.state import CycleState
 
+COUNTING_SECONDS = 30
+"""For a scheduler to confirm a count. Some never answer."""
+
 
 def needs_its_devices(node: NodeInfo, placement: Placement) -> Sequence[Slice]:
     """Returns the devices of a placement for which not every other of their resource would do."""
@@ -58,21 +61,13 @@ class Races:
             for place in needs_its_devices(node, placement)
         ):
             return True
-        if self._has_waited_out_its_reservation(pod, node):
+        spare = {kind: self._counted_room(node, pod, kind) - n for kind, n in pod.slices.items()}
+        if min(spare.values()) < 0 and not self._has_waited_out_its_reservation(pod, node):
+            return True
+        if all(_unseen(node, pod, kind) <= max(spare[kind], 0) for kind in spare):
             return False
-        if not self._is_counted(node, pod):
-            return True
-        return any(self._counted_room(node, pod, kind) < n for kind, n in pod.slices.items())
-
-    def _is_counted(self, node: NodeInfo, pod: Pod) -> bool:
-        """Whether the agent has heard that from the pod's scheduler, if it was to ask."""
-        new = _reservation_of(pod, node)
-        if not (new and new.scheduler):
-            return True
-        old = self._stored(pod, node)
-        return (
-            bool(old and old.slices == new.slices) and pod.uid in node.observed.node.status.counted
-        )
+        has_waited = self._state.has_lasted(("uncounted", pod.uid), COUNTING_SECONDS)
+        return not has_waited or self._state.snapshot.scheduler_may_lag
 
     def _is_unknown_to_agent(self, node: NodeInfo, pod: Pod, place: Slice) -> bool:
         """Whether the device's reservation has yet to be written.
@@ -83,10 +78,8 @@ class Races:
         return bool(new and new.assigned) and not (old and place in old.slices)
 
     def _has_waited_out_its_reservation(self, pod: Pod, node: NodeInfo) -> bool:
-        """Not just after an outage, from which the scheduler can take longer to catch up."""
-        old, snapshot = self._stored(pod, node), self._state.snapshot
-        is_over = old and not old.is_hold and old.until <= snapshot.now
-        return bool(is_over) and not snapshot.scheduler_may_lag
+        old = self._stored(pod, node)
+        return bool(old and not old.is_hold and old.until <= self._state.now)
 
     def _stored(self, pod: Pod, node: NodeInfo) -> Reservation | None:
         name, old = self._state.stored.get(pod.uid) or (None, None)
@@ -163,6 +156,19 @@ def _room_for_others(node: NodeInfo, pod: Pod, place: Slice) -> float:
 
 def _reservation_of(pod: Pod, node: NodeInfo) -> Reservation | None:
     return next((it for it in node.reservations if it.uid == pod.uid), None)
+
+
+def _unseen(node: NodeInfo, pod: Pod, kind: str) -> int:
+    """Returns how much of the count the pod's scheduler has yet to confirm, if it is asked."""
+    reservation, stored, resource = (
+        _reservation_of(pod, node),
+        node.observed.node,
+        resource_of(kind),
+    )
+    if not (reservation and reservation.scheduler):
+        return 0
+    seen = stored.status.counted.get(reservation.scheduler, {})
+    return stored.allocatable.get(resource, 0) - seen.get(resource, 0)
 
 
 def _doomed(node: NodeInfo, kind: str) -> int:

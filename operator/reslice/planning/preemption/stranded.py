@@ -53,10 +53,7 @@ def evict_stranded(state: CycleState) -> Iterator[Release]:
 
 
 def _after_grace(state: CycleState, pod: Pod, cause: str) -> Iterator[Release]:
-    since = state.snapshot.retries.stranded.get(pod.uid, state.now)
-    since = state.stranded[pod.uid] = min(since, state.now)  # The clock may have been set back.
-    state.reviews.append(since + GRACE_SECONDS)
-    if state.now >= since + GRACE_SECONDS:
+    if state.has_lasted(("stranded", pod.uid), GRACE_SECONDS):
         yield Release(pod, cause, evicts=True)
 
 
