@@ -17,10 +17,10 @@ from reslice.planning.nodes.debts import unclaimed_shares
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
 from reslice.planning.nodes.progress import in_flight, is_switching
+from reslice.planning.outdated import mark_outdated
 from reslice.planning.preemption.sets import OVERDUE_SECONDS
 from reslice.planning.preemption.stranded import mark_if_stranded
 from reslice.planning.retries import Attempts
-from reslice.planning.sharing.edits import mark_outdated
 from reslice.planning.sharing.grants import assigned_devices, assigned_grants
 from reslice.planning.sharing.requests import request_text
 from reslice.planning.state import CycleState

@@ -15,8 +15,8 @@ from reslice.model.selectors import Requirement
 from reslice.planning.decisions import Release
 from reslice.planning.demand import Entry
 from reslice.planning.gpus.gpuinfo import needs_carving
+from reslice.planning.outdated import OUTDATED
 from reslice.planning.scoring import Nodes
-from reslice.planning.sharing.edits import OUTDATED
 from reslice.planning.sharing.requests import request_text
 from reslice.planning.state import CycleState
 
