@@ -1,6 +1,7 @@
 """This planner on what the released agent and planner really wrote. See `record.py`."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 from reslice.model.nodes import parse_node
@@ -16,8 +17,8 @@ from tests.support.gating import ask, asking_memory
 RECORDED = json.loads(Path(__file__).with_name("recorded.json").read_text())
 
 
-def plans(name, seconds, *more_pods):
-    """One plan for each of these seconds after the recorded moment, with nothing changing."""
+def plans(name, seconds, *more_pods, writes=False):
+    """One plan for each of these seconds after the recorded moment. The agent reports no more."""
     moment, retries = RECORDED[name], NO_RETRIES
     nodes = tuple(map(parse_node, moment["nodes"]))
     assert all(node.status.gpus and node.status.devices is None for node in nodes)
@@ -32,6 +33,8 @@ def plans(name, seconds, *more_pods):
         )
         decided = plan(snapshot)
         retries = decided.retries
+        if writes:
+            nodes = tuple(replace(it, spec=decided.specs.get(it.name, it.spec)) for it in nodes)
         yield decided
 
 
@@ -47,9 +50,10 @@ def test_a_pod_leaves_the_gpu_on_which_its_carve_fails():
 
 def test_a_last_share_is_assigned_only_once_the_agent_has_counted_a_new_pod():
     gated = asking_memory("a", ask(memory_mib=1000))
-    assert not any(it.releases for it in plans("sharer bound", [0, 3, 60], gated))
+    uncounted = plans("sharer bound", [0, 1, 3, 60], gated, writes=True)
+    assert not any(it.releases for it in uncounted)
 
-    early, late = plans("sharer counted", [0, 3], gated)
+    _, early, late = plans("sharer counted", [0, 1, 3], gated, writes=True)
     (device,) = late.releases[0].assignment.devices
     notes = RECORDED["sharer counted"]["nodes"][0]["metadata"]["annotations"]
     assert not early.releases
