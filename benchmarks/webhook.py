@@ -142,7 +142,7 @@ def main(nodes, requests):
         process = stack.enter_context(deployment.webhook(plane, address, ["--stale-after=1h"]))
         process.wait_until(lambda: deployment.webhook_answers(plane), "the webhook", 300)
         print(f"{nodes} nodes, ready after {cpu_seconds(process.pid):.1f} s of CPU")
-        (entry,) = plane.client.get(f"{CONFIGURATIONS}/{CONFIGURATION}")["webhooks"]
+        entry, _ = plane.client.get(f"{CONFIGURATIONS}/{CONFIGURATION}")["webhooks"]
         bundle = base64.b64decode(entry["clientConfig"]["caBundle"]).decode()
         tls = ssl.create_default_context(cadata=bundle)
         connection = stack.enter_context(closing(HTTPSConnection(address, context=tls)))

@@ -2,12 +2,16 @@
 
 import base64
 import json
+import os
 import re
+import signal
 import socket
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 import yaml
@@ -71,8 +75,9 @@ def calls(plane, metric="request_total"):
 
 
 def bundle(plane):
-    (entry,) = plane.client.get(REGISTRATION)["webhooks"]
-    return base64.b64decode(entry["clientConfig"].get("caBundle", ""))
+    entries = plane.client.get(REGISTRATION)["webhooks"]
+    (text,) = {entry["clientConfig"].get("caBundle", "") for entry in entries}
+    return base64.b64decode(text)
 
 
 def serves(webhook, authority):
@@ -240,7 +245,7 @@ class TestOneRunningWebhook:
     def test_its_account_can_only_remove_our_gate_and_set_the_bundle(self, stage, account):
         stage.request("confined", {MEMORY: "1Gi"}, schedulingGates=[KUEUE])
         webhook, path = account("webhook"), f"{stage.pods_path}/confined"
-        (entry,) = stage.client.get(REGISTRATION)["webhooks"]
+        entry, retry = stage.client.get(REGISTRATION)["webhooks"]
         released = {"spec": {"schedulingGates": [KUEUE]}}
 
         def is_refused(where, patch):
@@ -250,10 +255,14 @@ class TestOneRunningWebhook:
                 return "the webhook may" in error.message
 
         wider = entry | {"matchConditions": []}
-        wait_until(lambda: is_refused(REGISTRATION, {"webhooks": [wider]}), "the policies")
+        wait_until(lambda: is_refused(REGISTRATION, {"webhooks": [wider, retry]}), "the policies")
         moved = entry | {"clientConfig": {"url": f"https://{stage.webhook.address}/other"}}
-        assert is_refused(REGISTRATION, {"webhooks": [moved]})
-        assert is_refused(REGISTRATION, {"webhooks": [entry, entry | {"name": "b.reslice.dev"}]})
+        assert is_refused(REGISTRATION, {"webhooks": [moved, retry]})
+        assert is_refused(REGISTRATION, {"webhooks": [entry, retry | {"matchConditions": []}]})
+        assert is_refused(REGISTRATION, {"webhooks": [entry, moved | {"name": retry["name"]}]})
+        assert is_refused(REGISTRATION, {"webhooks": [entry]})
+        third = entry | {"name": "b.reslice.dev"}
+        assert is_refused(REGISTRATION, {"webhooks": [entry, retry, third]})
         assert is_refused(path, {"spec": {"schedulingGates": None}})
         assert is_refused(path, released | {"metadata": {"labels": {"a": "b"}}})
         assert is_refused(path, {"spec": released["spec"] | {"nodeSelector": {"a": "b"}}})
@@ -270,14 +279,39 @@ class TestOneRunningWebhook:
         deployment.install_webhook(stage.plane, stage.webhook.address)
         assert bundle(stage.plane) == before
 
-        (entry,) = stage.client.get(REGISTRATION)["webhooks"]
-        del entry["clientConfig"]["caBundle"]
-        stage.client.patch(REGISTRATION, {"webhooks": [entry]})
+        entries = stage.client.get(REGISTRATION)["webhooks"]
+        for entry in entries:
+            del entry["clientConfig"]["caBundle"]
+        stage.client.patch(REGISTRATION, {"webhooks": entries})
         wait_until(lambda: bundle(stage.plane) == before, "the bundle to come back")
 
         stage.client.patch(f"{SECRETS}/{SECRET}", {"data": None})
         wait_until(lambda: bundle(stage.plane) != before, "a new bundle")
         stage.await_admission({MEMORY: "1Gi"}, SLICE)
+
+
+def test_a_pod_is_translated_although_a_replica_dies_in_the_middle_of_its_call(stage):
+    webhook = stage.webhook = Webhook(stage)
+    webhook.start()
+    stage.await_admission({MEMORY: "1Gi"}, SLICE)
+    doomed, failed = webhook.processes.pop(), calls(stage.plane, "fail_open_count")
+    webhook.start(wait=False)
+    wait_until(lambda: webhook.log.read_text().count("Listening") == 2, "the second replica")
+
+    def has_unread_request():
+        """The API server still has its connection to the first replica."""
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+        port = f":{int(webhook.address.rpartition(':')[2]):04X}"
+        return any(row[1].endswith(port) and int(row[4].partition(":")[2], 16) for row in rows)
+
+    os.kill(doomed.pid, signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        created = pool.submit(stage.request, "caught", {MEMORY: "1Gi"})
+        wait_until(has_unread_request, "the call to arrive")
+        doomed.stop()
+
+    assert parse_pod(created.result()).slices == {"1g.10gb": 1}
+    assert calls(stage.plane, "fail_open_count") == failed + 1
 
 
 def test_two_replicas_agree_on_one_certificate_and_rotate_it_with_no_failed_call(stage):
@@ -320,9 +354,10 @@ def test_certificates_from_files_are_followed_without_the_rights_to_issue_any(st
     roles = "/apis/rbac.authorization.k8s.io/v1"
     stage.client.delete(f"{roles}/clusterroles/{SECRET}")
     stage.client.delete(f"{roles}/namespaces/{NAMESPACE}/roles/{SECRET}")
-    (entry,) = stage.client.get(REGISTRATION)["webhooks"]
-    entry["clientConfig"]["caBundle"] = encoded(first.authority + second.authority)
-    stage.client.patch(REGISTRATION, {"webhooks": [entry]})
+    entries = stage.client.get(REGISTRATION)["webhooks"]
+    for entry in entries:
+        entry["clientConfig"]["caBundle"] = encoded(first.authority + second.authority)
+    stage.client.patch(REGISTRATION, {"webhooks": entries})
     probe = f"{HOST}:{reserve_port(stage.stack)}"
     webhook.start(f"--certificate-dir={tmp_path}", f"--probe-address={probe}", wait=False)
 

@@ -71,7 +71,8 @@ def test_the_configuration_leads_through_the_service_to_the_port_that_is_opened(
     objects = render()
     plane.client.apply(objects.values(), dryRun="All")
     (container,) = restricted_pod(plane, objects)["containers"]
-    (entry,) = objects["MutatingWebhookConfiguration", "reslice"]["webhooks"]
+    entry, retry = objects["MutatingWebhookConfiguration", "reslice"]["webhooks"]
+    assert all(retry[key] == entry[key] for key in ("clientConfig", "namespaceSelector"))
     target = entry["clientConfig"]["service"]
     service = objects["Service", target["name"]]
     labels = objects["Deployment", "reslice-webhook"]["spec"]["template"]["metadata"]["labels"]

@@ -90,18 +90,23 @@ spec:
   variables:
     - name: webhooks
       expression: "[dyn(object).webhooks, dyn(oldObject).webhooks]"
+    # Each webhook as it would be, and as it is.
+    - name: pairs
+      expression: "[0, 1].filter(at, at < size(oldObject.webhooks)).map(at, variables.webhooks.map(all, all[at]))"
     - name: changed
       expression: >-
-        [[dyn(object.metadata), dyn(oldObject.metadata)], variables.webhooks.map(all, all[0]),
-          variables.webhooks.map(all, all[0].clientConfig)]
-          .map(pair, pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key])
-            + pair[1].filter(key, !(key in pair[0])))
+        [[[dyn(object.metadata), dyn(oldObject.metadata)]], variables.pairs,
+          variables.pairs.map(pair, pair.map(webhook, webhook.clientConfig))]
+          .map(pairs, pairs.map(pair,
+            pair[0].filter(key, !(key in pair[1]) || pair[0][key] != pair[1][key])
+            + pair[1].filter(key, !(key in pair[0]))))
   validations:
     - expression: >-
-        variables.webhooks.all(all, size(all) == 1)
-        && variables.changed[0].all(key, key in ['managedFields', 'generation'])
-        && variables.changed[1].all(key, key == 'clientConfig')
-        && variables.changed[2].all(key, key == 'caBundle')
+        size(variables.webhooks[0]) == size(variables.webhooks[1])
+        && size(variables.webhooks[0]) == size(variables.pairs)
+        && variables.changed[0][0].all(key, key in ['managedFields', 'generation'])
+        && variables.changed[1].all(keys, keys.all(key, key == 'clientConfig'))
+        && variables.changed[2].all(keys, keys.all(key, key == 'caBundle'))
       reason: Forbidden
       message: the webhook may change only the caBundle of its configuration
 ---

@@ -9,7 +9,7 @@ webhooks:
   - name: pods.reslice.dev
     admissionReviewVersions: [v1]
     # No caBundle, so that applying this again keeps the one that is there.
-    clientConfig:
+    clientConfig: &service
       service: {namespace: reslice-system, name: reslice-webhook, path: /pods}
     failurePolicy: Ignore
     timeoutSeconds: 3
@@ -18,7 +18,7 @@ webhooks:
     reinvocationPolicy: IfNeeded
     rules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods]}
-    namespaceSelector:
+    namespaceSelector: &namespaces
       matchExpressions:
         - key: kubernetes.io/metadata.name
           operator: NotIn
@@ -26,7 +26,8 @@ webhooks:
         - {key: kubernetes.azure.com/managedby, operator: NotIn, values: [aks]}
     matchConditions:
       # Shares can have the name of any extended resource. Volcano serves its own names itself.
-      - name: created-with-gpus
+      - &created-with-gpus
+        name: created-with-gpus
         expression: >-
           request.operation != 'CREATE'
           || (object.spec.containers + object.spec.?initContainers.orValue([])).exists(container,
@@ -51,3 +52,19 @@ webhooks:
               .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))
             < size(oldObject.spec.?tolerations.orValue([])
               .filter(toleration, toleration.?key.orValue('') == 'nvidia.com/gpu'))
+  # The API server never repeats a call. A replica that dies or hangs in the middle of one would let
+  # its pod through unchanged, so a new pod that has no gate yet is shown to the webhook once more.
+  - name: retry.pods.reslice.dev
+    admissionReviewVersions: [v1]
+    clientConfig: *service
+    failurePolicy: Ignore
+    timeoutSeconds: 2
+    sideEffects: None
+    rules:
+      - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
+    namespaceSelector: *namespaces
+    matchConditions:
+      - *created-with-gpus
+      - name: not-gated
+        expression: >-
+          !object.spec.?schedulingGates.orValue([]).exists(gate, gate.name == 'reslice.dev/placement')
