@@ -281,6 +281,16 @@ def test_a_pod_is_told_of_a_time_slice_that_is_less_than_its_name_now_means(befo
         world.until(lambda: "SmallerShares" in world.events(pod))
 
 
+def test_a_larger_unit_that_gives_as_many_shares_applies_to_a_device_in_use():
+    with installed(["whole"]) as world:
+        shared(world, 2, {"shareMiB": 10000})
+        world.running(SHARED)
+        world.node.share({"shareMiB": 11000})
+        world.run(1)
+
+        assert environment(world, world.running(SHARED))["RESLICE_GPU_MEMORY_MIB"] == "11000"
+
+
 def test_a_pod_that_waits_for_a_finer_unit_finds_its_gpu_empty():
     with installed(["whole", "whole"]) as world:
         shared(world, 12, BOTH | {"shareMiB": 4096})

@@ -43,7 +43,7 @@ class Enforcement(StrEnum):
 
 
 class Shape(NamedTuple):
-    """How the kubelet is told of one device. It changes only while the device is withdrawn."""
+    """How the kubelet is told of one device. Its IDs change only while the device is withdrawn."""
 
     resource: str
     shares: int = 0

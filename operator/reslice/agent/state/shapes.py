@@ -67,6 +67,10 @@ def shape_now(
     uuid, own = device.address.uuid, Shape(device.resource)
     known = former.get(uuid)
     old = known.shape if known and known.profile == device.place.instance.profile else own
+    # The same shares with a larger allowance take nothing away, and the Node would not show the
+    # planner that they are outdated.
+    if old.mib < wanted.mib and old._replace(mib=wanted.mib) == wanted:
+        return wanted
     if (old.resource, uuid) in on_offer:
         return old
     if not usage.is_held(device):
