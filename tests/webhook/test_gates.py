@@ -100,9 +100,15 @@ def test_shares_become_a_request_that_devices_can_be_assigned_to():
     assert once["spec"]["containers"] == new_pod({SHARE: 48})["spec"]["containers"]
 
 
+@pytest.mark.parametrize("main", [{"cpu": 1}, {SHARE: 2}])
+def test_an_init_container_that_asks_for_the_most_decides_the_device(main):
+    assert sizes(GIB, main, initContainers=[container("i", {SHARE: 5})]) == [(1, 5, 5120, True)]
+
+
 def test_shares_that_need_not_lie_on_one_device_stay_as_they_are():
     assert sizes(GIB, {SHARE: 160}) is None
-    assert sizes(GIB, {SHARE: 2}, initContainers=[container("i", {SHARE: 5})]) is None
+    sidecar = container("i", {SHARE: 5}) | {"restartPolicy": "Always"}
+    assert sizes(GIB, {SHARE: 2}, initContainers=[sidecar]) is None
     assert not is_gated(GIB, {SHARE: 160}, {SHARE: 1})
 
 

@@ -7,6 +7,7 @@ on several devices.
 """
 
 from collections.abc import Mapping
+from operator import itemgetter
 
 from reslice.model.constraints import parse_constraints
 from reslice.model.hardware import MAX_GPUS
@@ -71,7 +72,10 @@ class Prospects:
         if self._requests[resource] == 1 and not self._is_undersized(resource):
             return None
         counts, devices = self._asking("containers", [resource]), self._devices(resource)
-        is_inherited = len(counts) == 1 or not self._asking("initContainers", [resource])
+        of_init = self._asking("initContainers", [resource])
+        if len(counts) <= 1 and max(of_init.values(), default=0) > sum(counts.values()):
+            counts = dict([max(of_init.items(), key=itemgetter(1))])  # The others inherit from it.
+        is_inherited = len(counts) == 1 or not of_init
         is_complete = sum(counts.values()) == self._requests[resource]
         if not (devices and is_inherited and is_complete and len(counts) <= MAX_CONTAINERS):
             return None

@@ -36,7 +36,7 @@ def commitments(
             held.setdefault((grant.pod_uid, grant.container), Counter())[offer] += 1
     promised: set[Slice] = set()
     devices: dict[Slice, SharedDevice] = {}
-    for call in (call for call in calls if not call.one_off):
+    for call in (call for call in calls if call.entitlement or not call.one_off):
         due, shares = call.entitlement, dict(held.get(call.key, {}))
         if due and not shares:
             shares = dict.fromkeys(_assigned(due, offers, sizes), due.request.shares)

@@ -79,7 +79,7 @@ def calls_of(pod: Pod, spec: Json, resource: str, node: str) -> list[ContainerCa
         c if c.entitlement and c.entitlement.size == c.size else c._replace(entitlement=None)
         for c in calls
     ]
-    heirs = tuple(call.entitlement for call in calls if call.entitlement and not call.one_off)
+    heirs = tuple(call.entitlement for call in calls if call.entitlement)
     return [c._replace(heirs=heirs) if c.one_off and not c.entitlement else c for c in calls]
 
 
