@@ -71,12 +71,15 @@ def overcommitted(holds: Mapping) -> Iterator[str]:
 
 
 def is_outdated(pod: Pod, terms: Sequence[Terms]) -> bool:
-    """Whether it was evicted behind its gate, after an edit had made its shares smaller."""
+    """Whether it was evicted behind its gate, after an edit had left no share that holds it."""
     if not pod.evicted or pod.released:
         return False
     versions = [it for it in terms if it.resource == pod.profile and it.time < pod.evicted]
     replaced = (old for old, new in pairwise(versions) if pod.submitted < new.time + EDIT_SECONDS)
-    return any(_size(old) > _size(versions[-1]) for old in replaced)
+    return any(
+        _size(old) > _size(versions[-1]) or (old.unit and pod.mib / old.unit > versions[-1].holders)
+        for old in replaced
+    )
 
 
 def _size(terms: Terms) -> int:

@@ -223,7 +223,7 @@ def render(verdict: Verdict) -> str:
         lines += [f"{len(found):>6} {check}", *(f"         {what}" for what in found)]
     for cause, kinds in excuses.CAUSES.items():
         lines.append(f"{sum(verdict.lost.get(kind, 0) for kind in kinds):>6} pods lost to {cause}")
-    lines.append(f"{verdict.outdated:>6} gated pods replaced after their shares were made smaller")
+    lines.append(f"{verdict.outdated:>6} gated pods replaced after an edit of their shares")
     return "\n".join([*lines, "PASSED" if verdict.passed else "FAILED"])
 
 

@@ -20,7 +20,7 @@ from tests.support.builders import (
     sharing,
     told,
 )
-from tests.support.gating import SHARED, GatedWorld, gated
+from tests.support.gating import SHARED, GatedWorld, ask, asking_memory, gated
 from tests.support.storage import claim, mounting, stored
 
 SMALL, SLICE = "1g.10gb", "nvidia.com/mig-1g.10gb"
@@ -378,6 +378,28 @@ def test_a_request_by_memory_is_evicted_once_no_share_of_its_name_can_hold_it(ed
     world.add(*[sharing(replicas=4, **edit)] if edit else [])
     world.run(30)
     assert "a" not in world.pods
+
+
+def test_it_is_evicted_too_if_a_larger_unit_leaves_a_device_too_few_shares():
+    world = Shares([[51]], terms={"shareMiB": 1024})
+    by_memory(world, "a")
+    world.add(sharing(shareMiB=4096))
+    world.run(30)
+    assert "a" not in world.pods
+
+
+def test_a_pod_that_needs_a_drained_slice_keeps_its_gate_until_that_is_on_offer_again():
+    world = GatedWorld(node("n1", "7g.80gb@0", "7g.80gb@0", notes={"spec-drain-0": "7g.80gb@0"}))
+    world.comply()
+    request = ask("nvidia.com/mig-7g.80gb", memory_mib=75000)
+    world.add(asking_memory("a", request, gpus={"uuids": ["GPU-n1-0"]}))
+    world.report("n1")
+    for _ in range(3):
+        world.write()
+        world.report("n1", plan=world.node("n1").spec.plan)
+    assert world.is_gated("a")
+    world.settle()
+    assert not world.is_gated("a")
 
 
 def test_a_policy_that_is_only_left_out_of_the_plan_evicts_nothing():

@@ -64,6 +64,10 @@ class ReportedDevices:
         """Returns how much of the resource these bound pods may hold, in unknown places."""
         return Unaccounted(_total(resource, [p for p in pods if p.uid not in self.report.pods]))
 
+    def is_withheld(self, place: Slice) -> bool:
+        """Whether the kubelet is known not to have the device on offer."""
+        return not self.device(place).offered
+
     def drain_wait(self, places: Collection[Slice]) -> float | None:
         """Returns for how many seconds this answer must last before the devices count as drained.
 
@@ -104,6 +108,9 @@ class InferredDevices:
         starts = (pod.started for pod in new if pod.started is not None)
         ends = (at + seconds for at in starts for seconds in (COUNT_LAG_SECONDS, UNNAMED_SECONDS))
         return Unaccounted(amount, min((at for at in ends if at > now), default=math.inf))
+
+    def is_withheld(self, place: Slice) -> bool:
+        return place.instance in self.node.spec.drains.get(place.gpu, ())
 
     def drain_wait(self, places: Collection[Slice]) -> float | None:
         """Compares allocatable with what it would be if all had drained that is asked to."""

@@ -71,5 +71,11 @@ def _could_hold(pool: SharePool, container: ContainerRequest) -> bool:
     shared = [(profile, device) for profile, device in offered if device.kind == kind]
     if not shared:
         return kind == WHOLE_PROFILE and container.shares == 1
-    fitting = [profile for profile, device in shared if not device.objection_when_empty(container)]
+    # Under a larger unit a device has fewer shares. A new plain pod would ask for as many again.
+    fitting = [
+        profile
+        for profile, device in shared
+        if not device.objection_when_empty(container)
+        and (container.plain or container.shares <= device.total)
+    ]
     return len(fitting) >= container.count or any(profile != WHOLE.profile for profile in fitting)

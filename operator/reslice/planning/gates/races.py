@@ -6,8 +6,10 @@ for the agent's word that the scheduler has seen that count. Any like device wil
 
 Others need their very devices: the agent must refuse them if their shares fit no other one, or if
 the device is on a GPU that they exclude. They wait until nobody else can get there first: their
-reservation is stored, the agent has accounted for the bound pods of that resource, and no ungated
-pod or placeholder of it is coming. A shared device needs only room for all of those pods, or a
+reservation is stored, the agent offers the device and has accounted for the bound pods of that
+resource, and no ungated pod or placeholder of it is coming.
+
+A shared device needs only room for all of those pods, or a
 steady stream of them would keep the gate shut for good.
 """
 
@@ -56,6 +58,7 @@ class Races:
         pod = placement.pod
         if any(
             self._is_unknown_to_agent(node, pod, place)
+            or devices_of(node.observed.node, node.observed.bound).is_withheld(place)
             or self._may_go_to_placeholder(node, place)
             or self._wanted_by_others(node, pod, place) > _room_for_others(node, pod, place)
             for place in needs_its_devices(node, placement)
@@ -75,7 +78,7 @@ class Races:
         Until then the agent steers no pod away from it, and this plan has not seen the newest pods.
         """
         old, new = self._stored(pod, node), _reservation_of(pod, node)
-        return bool(new and new.assigned) and not (old and place in old.slices)
+        return bool(new and new.assigned) and not (old and old.assigned and place in old.slices)
 
     def _has_waited_out_its_reservation(self, pod: Pod, node: NodeInfo) -> bool:
         old = self._stored(pod, node)
