@@ -84,6 +84,8 @@ class ApiServer:
         self.demands_preconditions = True
         """A client's patch that names no resourceVersion then fails the test."""
         self.refuses_placeholders = False
+        self.served = []
+        """The APIs of other projects, each as group/version."""
         self.down = False
         self._clock, self._note = clock, note
         self._expiries = 0
@@ -274,6 +276,8 @@ class ApiServer:
         return Response(200, answer)
 
     def answer(self, method, path, body, query):
+        if path == "/apis":
+            return {"groups": [{"versions": [{"groupVersion": it}]} for it in self.served]}
         namespace, kind, name, subresource = _parse(path)
         if method == "GET" and name is None:
             selects = _selector(namespace, query)
@@ -351,7 +355,7 @@ class _Address(NamedTuple):
 
 
 def _parse(path):
-    parts = path.split("/")[3 if path.startswith("/api/") else 4 :]
+    parts = path.split("/")[3 if path.startswith("/api/") else 4 :] or ["apis"]
     if parts[0] == "namespaces" and len(parts) > 2:
         return _Address(*parts[1:])
     return _Address(None, *parts)

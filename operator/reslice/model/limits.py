@@ -33,6 +33,10 @@ MAX_TOLERATIONS = 256
 MAX_HOST_PORTS = 256
 MAX_CLAIMS = 256
 
+MAX_EXPECTED_PODS = 4096
+"""Of one Workload or PodGroup. A number in a field costs its author nothing."""
+MAX_ALL_EXPECTED_PODS = 50_000
+
 
 def first_excess(*sizes: tuple[int, int, str]) -> str | None:
     """Say which limit a pod is past. Each size is a count, its limit, and what is counted."""

@@ -23,4 +23,15 @@ DEFAULT_SCHEDULER = "default-scheduler"
 SCHEDULER_NAMES = (DEFAULT_SCHEDULER, "gke.io/optimize-utilization-scheduler")
 """The names of kube-scheduler. GKE gives pods the second under optimize-utilization."""
 GPU_TAINT = "nvidia.com/gpu"
+SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
+OWN_ACCELERATOR_LABELS = ("k8s.amazonaws.com/accelerator", "cluster-api/accelerator")
+"""The Cluster Autoscaler's GPU labels that an administrator sets, and can leave off."""
+ACCELERATOR_LABELS = (
+    "cloud.google.com/gke-accelerator",
+    "kubernetes.azure.com/accelerator",
+    "accelerator",
+    *OWN_ACCELERATOR_LABELS,
+)
+EXPECTED = "expected:"
+"""It begins the UID of a pod that has yet to be made, in a plan and in a reservation."""
 PLANNER_LEASE = "reslice-planner"

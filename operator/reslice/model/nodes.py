@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from reslice.model.annotations import PREFIX, Spec, Status, decode_spec, decode_status
+from reslice.model.names import SCALE_DOWN_DISABLED
 from reslice.model.quantities import amounts
 from reslice.model.records import Json
 from reslice.model.selectors import Taint, labels_of
@@ -29,6 +30,7 @@ class Node:
     version: str = field(default="", compare=False)
     has_provider: bool = False
     """It has a `providerID`, without which no autoscaler manages a node."""
+    has_scale_down_setting: bool = False
 
     @property
     def has_gpus(self) -> bool:
@@ -64,4 +66,5 @@ def parse_node(raw: Json) -> Node:
         allocatable=amounts(status.get("allocatable")),
         version=metadata.get("resourceVersion", ""),
         has_provider=bool(spec.get("providerID")),
+        has_scale_down_setting=SCALE_DOWN_DISABLED in (metadata.get("annotations") or ()),
     )

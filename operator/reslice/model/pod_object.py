@@ -78,6 +78,16 @@ class SchedulingGate(_Fields, frozen=True):
     name: str | None = None
 
 
+class WorkloadReference(_Fields, frozen=True):
+    name: str = ""
+    pod_group: str = ""
+    pod_group_replica_key: str = ""
+
+
+class SchedulingGroup(_Fields, frozen=True):
+    pod_group_name: str | None = None
+
+
 class PodSpec(_Fields, frozen=True):
     containers: list[Container] | None = None
     init_containers: list[Container] | None = None
@@ -97,6 +107,8 @@ class PodSpec(_Fields, frozen=True):
     preemption_policy: str | None = None
     restart_policy: str | None = None
     active_deadline_seconds: int | None = None
+    workload_ref: WorkloadReference | None = None
+    scheduling_group: SchedulingGroup | None = None
 
 
 class Condition(_Fields, frozen=True):

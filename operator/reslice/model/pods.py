@@ -9,11 +9,12 @@ from functools import lru_cache
 import msgspec
 from pydantic import Field
 
-from reslice.model import pod_object
+from reslice.model import memberships, pod_object
 from reslice.model.assignments import Assignment, decode_assignment
 from reslice.model.constraints import Constraints, constraints_of
 from reslice.model.durations import parse_duration, seconds_of
 from reslice.model.limits import MAX_CLAIMS, MAX_NOMINATION, MAX_RESOURCES, first_excess
+from reslice.model.memberships import Membership
 from reslice.model.names import (
     ASSIGNMENT_ANNOTATION,
     DEFAULT_SCHEDULER,
@@ -95,11 +96,17 @@ class Pod:
     has_controller: bool = False
     """Read only where it has our gate or an assignment."""
     evictability: Evictability = Evictability.FIXED
+    is_protected: bool = False
+    """It asks autoscalers not to disrupt it. It is then never moved, and is preempted last."""
     may_preempt: bool = True
     leaves_at: float = 0
     """When the grace period of a terminating pod ends."""
     over_limit: str | None = None
     """Which of the limits on a pod's complexity it is past. No place is sought for such a pod."""
+    groups: tuple[Membership, ...] = ()
+    """The first is its gang. A queue may know it under another as well."""
+    is_expected: bool = False
+    """It has yet to be made, and only a plan knows it."""
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
     is_pending: bool = field(init=False, compare=False)
@@ -196,9 +203,11 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         evictability=_evictability(metadata, notes, spec, over_limit)
         if slices
         else Evictability.FIXED,
+        is_protected=bool(slices) and _is_protected(notes),
         may_preempt=spec.preemption_policy != "Never",
         leaves_at=seconds_of(deleted) if deleted else 0,
         over_limit=over_limit,
+        groups=_groups(namespace, labels, notes, spec),
     )
 
 
@@ -272,6 +281,15 @@ def _memory_request(notes: Mapping[str, str], requests: Mapping[str, int]) -> Me
     return noted if noted and noted.is_true_to(requests) else None
 
 
+def _groups(
+    namespace: str, labels: dict[str, str], notes: dict[str, str], spec: PodSpec
+) -> tuple[Membership, ...]:
+    is_unmarked = memberships.KEYS.isdisjoint(labels) and memberships.KEYS.isdisjoint(notes)
+    if is_unmarked and not (spec.workload_ref or spec.scheduling_group):
+        return ()
+    return tuple(memberships.memberships(namespace, labels | notes, spec))
+
+
 def _duration(notes: Mapping[str, str], spec: PodSpec) -> float | None:
     """No pod outlives its deadline, whatever its hint says."""
     hint = parse_duration(notes[DURATION_ANNOTATION]) if DURATION_ANNOTATION in notes else None
@@ -291,9 +309,14 @@ def _evictability(
         return Evictability.FIXED
     if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job") or over_limit:
         return Evictability.EVICTABLE
-    return (
-        Evictability.MOVABLE if spec.restart_policy in (None, "Always") else Evictability.EVICTABLE
-    )
+    is_movable = spec.restart_policy in (None, "Always") and not _is_protected(notes)
+    return Evictability.MOVABLE if is_movable else Evictability.EVICTABLE
+
+
+def _is_protected(notes: Mapping[str, str]) -> bool:
+    """Karpenter's annotation may also hold a duration."""
+    is_unsafe = notes.get("cluster-autoscaler.kubernetes.io/safe-to-evict") == "false"
+    return is_unsafe or notes.get("karpenter.sh/do-not-disrupt", "false") != "false"
 
 
 def _controller(metadata: Metadata) -> str | None:

@@ -32,3 +32,6 @@ class Reason(StrEnum):
     GPU_FILTERED = "GpuFiltered"
     NOT_TRANSLATED = "NotTranslated"
     EVICTING = "Evicting"
+    GANG_INCOMPLETE = "GangIncomplete"
+    NO_ROOM_FOR_GANG = "NoRoomForGang"
+    NOT_ADMITTED = "NotAdmitted"

@@ -13,6 +13,7 @@ from pydantic import Field, TypeAdapter
 
 from reslice.model.layouts import Instance, Slice
 from reslice.model.limits import RESERVATIONS_BYTES
+from reslice.model.names import EXPECTED
 from reslice.model.records import Record
 
 
@@ -45,6 +46,11 @@ class Reservation(NamedTuple):
     @property
     def is_hold(self) -> bool:
         return self.phase is not Phase.PLACED
+
+    @property
+    def is_expected(self) -> bool:
+        """Whether its pod has yet to be made."""
+        return self.uid.startswith(EXPECTED)
 
 
 @dataclass(frozen=True, slots=True)

@@ -107,7 +107,10 @@ def digest_of(policies: Iterable[Sharing], resources: Set[str]) -> str:
 
 
 def may_wait_for_devices(pod: Pod) -> bool:
-    """Whatever extended resource a pod asks for, a SharingPolicy may come to offer it."""
-    return pod.is_pending and (
-        pod.has_our_gate or any("/" in resource for resource in pod.requests)
+    """Whatever extended resource a pod asks for, a SharingPolicy may come to offer it.
+
+    A member of a gang that asks for none still counts toward its minimum.
+    """
+    return pod.is_pending and bool(
+        pod.has_our_gate or pod.groups or any("/" in resource for resource in pod.requests)
     )

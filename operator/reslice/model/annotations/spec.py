@@ -16,6 +16,7 @@ from reslice.model.annotations.keys import (
     read_per_gpu,
 )
 from reslice.model.layouts import Layout
+from reslice.model.names import SCALE_DOWN_DISABLED
 from reslice.model.records import Record
 from reslice.model.reservations import (
     Cooldown,
@@ -27,7 +28,10 @@ from reslice.model.reservations import (
 from reslice.model.shares import RULES, Rule
 from reslice.model.text import printable
 
-_SPEC_KEY = re.compile(r"spec-((gpu|drain)-.*|plan|policy|reservations|sharing|shared-resources)")
+_BUSY = f"{PREFIX}spec-busy"
+_SPEC_KEY = re.compile(
+    r"spec-((gpu|drain)-.*|busy|plan|policy|reservations|sharing|shared-resources)"
+)
 
 
 class Management(Record):
@@ -57,6 +61,8 @@ class Spec:
     """The names under which the agent may offer shares. Its admission policy reads them."""
     sharing_garbled: str | None = None
     cooldowns: tuple[Cooldown, ...] = ()
+    busy: bool = False
+    """The planner has told the Cluster Autoscaler not to remove the node."""
 
     def __post_init__(self) -> None:
         # Not on encoding: a spec that differs from its stored form would be written for ever.
@@ -72,6 +78,7 @@ def encode_spec(spec: Spec) -> dict[str, str]:
     return prefixed(
         {
             "spec-plan": spec.plan,
+            "spec-busy": "true" if spec.busy else None,
             "spec-policy": spec.management.model_dump_json() if spec.management else None,
             "spec-reservations": encode_reservations(rows) if rows else None,
             "spec-sharing": sharing.decode() or None,
@@ -94,7 +101,7 @@ def decode_spec(annotations: Mapping[str, str]) -> Spec:
     plan = one_line(annotations.get(PREFIX + "spec-plan"), limits.MAX_PLAN_ID)
     plan_is_clean = plan is not None and plan == annotations[PREFIX + "spec-plan"]
     understood = len(layouts) + len(drains) + plan_is_clean + bool(management)
-    understood += bool(reservations or cooldowns)
+    understood += bool(reservations or cooldowns) + (_BUSY in annotations)
     sharing, cause = read(annotations, "spec-sharing", RULES.validate_json, limits.MAX_SHARING)
     names, _ = read(annotations, "spec-shared-resources", _names, limits.MAX_SHARING)
     untidy = understood + bool(sharing) + bool(names) < len(keys_of(annotations, _SPEC_KEY))
@@ -110,6 +117,7 @@ def decode_spec(annotations: Mapping[str, str]) -> Spec:
         names or (),
         cause,
         cooldowns,
+        _BUSY in annotations,
     )
 
 
@@ -119,4 +127,5 @@ def _names(text: str) -> tuple[str, ...]:
 
 def spec_patch(current: Mapping[str, str], spec: Spec) -> dict[str, str | None]:
     """The merge patch that makes a Node's annotations say `spec`. Empty if they do."""
-    return patch(current, encode_spec(spec), _SPEC_KEY)
+    changes = patch(current, encode_spec(spec), _SPEC_KEY)
+    return changes | ({SCALE_DOWN_DISABLED: changes[_BUSY]} if _BUSY in changes else {})
