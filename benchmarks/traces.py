@@ -57,7 +57,7 @@ def judged(jobs, fleet, mode="unordered", may_hold=True):
     began = time.process_time()
     log = format_log(replay(jobs, fleet, decide, MODES[mode]))
     seconds = time.process_time() - began
-    pods = {job.name: referee.Pod(*job) for job in jobs}
+    pods = {job.name: referee.Pod(*job[:5]) for job in jobs}
     records = [json.loads(line) for line in log.splitlines()]
     report = referee.judge(pods, records, fleet.nodes, fleet.gpus_per_node)
     if not report["legal"]:

@@ -5,7 +5,7 @@ import difflib
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -20,8 +20,8 @@ MAX_ARRIVAL_SECONDS = 10**10
 MAX_DURATION_SECONDS = 366 * 86400
 MAX_TITLE_LINES = 50
 
-COLUMNS = ("name", "arrival_s", "duration_s", "profile", "count")
-_REQUIRED = COLUMNS[:-1]
+COLUMNS = ("name", "arrival_s", "duration_s", "profile", "count", "gang")
+_REQUIRED = COLUMNS[:4]
 _NUMERIC = ("arrival_s", "duration_s", "count")
 _PLAIN = re.compile(r"[0-9]{1,20}|[0-9]{4,20}[.][0-9]+|[0-9]{1,3}[.](?![0-9]{3}$)[0-9]+")
 _NUMBERS = {
@@ -47,6 +47,8 @@ class Job(NamedTuple):
     duration_s: float
     profile: str
     slices: int = 1
+    gang: str = ""
+    """The pods that have the same one start at once, or not at all."""
 
 
 class Trace(NamedTuple):
@@ -82,8 +84,15 @@ def parse_trace(data: bytes, profiles: Collection[str]) -> Trace:
 
 def format_trace(jobs: Collection[Job]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([COLUMNS, *jobs])
+    width = len(COLUMNS) - (not any(job.gang for job in jobs))
+    csv.writer(text, lineterminator="\n").writerows(row[:width] for row in (COLUMNS, *jobs))
     return text.getvalue()
+
+
+def complete(jobs: Collection[Job], can_run: Callable[[Job], bool]) -> list[Job]:
+    """Returns those that can run, which a gang does only if all of its pods can."""
+    broken = {job.gang for job in jobs if job.gang and not can_run(job)}
+    return [job for job in jobs if job.gang not in broken and can_run(job)]
 
 
 def known_profile(text: str, profiles: Collection[str]) -> str:
@@ -118,7 +127,7 @@ def _find_header(text: str) -> tuple[str, int]:
         ),
         key=lambda candidate: len(candidate[0]),
     )
-    wanted = f"{listed(_REQUIRED)} and, optionally, count"
+    wanted = f"{listed(_REQUIRED)} and, optionally, count and gang"
     if len(missing) == len(_REQUIRED):
         raise TraceError(f"found no header; save the trace as CSV with the columns {wanted}")
     if missing:
@@ -199,8 +208,9 @@ def _readings(cell: str) -> dict[str, float]:
 def _job(row: dict[str, str], numbers: _Numbers, profiles: Collection[str]) -> Job:
     if empty := [column for column in _REQUIRED if not row[column]]:
         raise TraceError(f"no value for {listed(empty)}; complete the row or delete it")
-    if "\ufffd" in row["name"]:
-        raise _refusal(row, "name", "save the file as CSV UTF-8")
+    for column in "name", "gang":
+        if "\ufffd" in row.get(column, ""):
+            raise _refusal(row, column, "save the file as CSV UTF-8")
     arrival = numbers.read("arrival_s", row["arrival_s"])
     duration = numbers.read("duration_s", row["duration_s"])
     count = numbers.read("count", row["count"]) if row.get("count") else 1.0
@@ -212,7 +222,8 @@ def _job(row: dict[str, str], numbers: _Numbers, profiles: Collection[str]) -> J
         )
     if not (count.is_integer() and 1 <= count <= MAX_COUNT):
         raise _refusal(row, "count", f"write a whole number from 1 to {MAX_COUNT}")
-    return Job(row["name"], arrival, duration, known_profile(row["profile"], profiles), int(count))
+    profile = known_profile(row["profile"], profiles)
+    return Job(row["name"], arrival, duration, profile, int(count), row.get("gang", ""))
 
 
 def _refusal(row: dict[str, str], column: str, fix: str) -> TraceError:

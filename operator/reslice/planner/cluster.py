@@ -18,6 +18,7 @@ from reslice.kube.api import (
 )
 from reslice.kube.events import Subject
 from reslice.kube.informer import Informer
+from reslice.kube.neighbours import NeighbourInformers
 from reslice.kube.timing import SchedulerLag
 from reslice.model.annotations import is_tampered
 from reslice.model.budgets import parse_budget
@@ -55,6 +56,7 @@ class Cluster:
         self._needed = self.nodes, self.pods, self._namespaces, self._claims, self._volumes
         self._budgets = Informer(api, BUDGETS, parse_budget, on_change)
         """No plan waits for them: a cluster that evicts nothing may withhold the right to list."""
+        self._neighbours = NeighbourInformers(api, on_change)
         self.scheduler_lag = SchedulerLag()
         self._may_evict = asyncio.Event()
         self._pod_index = PodIndex()
@@ -66,13 +68,15 @@ class Cluster:
                 tasks.create_task(informer.run(self.scheduler_lag.note_outage))
             for other in self._namespaces, self._claims, self._volumes, self._classes:
                 tasks.create_task(other.run())
+            tasks.create_task(self._neighbours.run())
             await self._may_evict.wait()
             await self._budgets.run()
 
     @property
     def synced(self) -> bool:
         knows_classes = self._classes.synced or self._classes.is_forbidden
-        return knows_classes and all(informer.synced for informer in self._needed)
+        knows_rest = knows_classes and self._neighbours.has_started
+        return knows_rest and all(informer.synced for informer in self._needed)
 
     async def catch_up(self) -> None:
         """Be unsynced until the watches have brought all that the last leader wrote."""
@@ -103,6 +107,7 @@ class Cluster:
             storage_classes=self._classes.values() if self._classes.synced else None,
             sharing=settings.sharing.values,
             budgets=self._budgets.values() if self._budgets.synced else None,
+            neighbours=self._neighbours.values(),
             scheduler_may_lag=bool(self.scheduler_lag.seconds_left),
         )
 

@@ -1,4 +1,4 @@
-"""Finds the pod, node or policy that makes every plan fail, and plans without it for a while.
+"""Finds the one object that makes every plan fail, and plans without it for a while.
 
 Such a failure is a bug in planning. A restart would not help, nor would the standby: both would
 meet the same object. So plans are tried on parts of the snapshot, and their results thrown away.
@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from reslice.kube.timing import Retry
 from reslice.model.backoff import Backoff
+from reslice.model.neighbours import Neighbour
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
@@ -24,7 +25,7 @@ READMITTING = Backoff(first=30, factor=4, cap=600)
 MOST_SEARCHES = 8
 """If so many objects were not enough, the cause is likely something that they have in common."""
 
-Object = Policy | Sharing | Node | Pod
+Object = Policy | Sharing | Node | Neighbour | Pod
 Trial = Callable[[Snapshot], Awaitable[bool]]
 """Tells whether a plan for the snapshot succeeds."""
 
@@ -66,6 +67,7 @@ class Quarantine:
             policies=tuple(filter(is_admitted, snapshot.policies)),
             sharing=tuple(filter(is_admitted, snapshot.sharing)),
             nodes=tuple(filter(is_admitted, snapshot.nodes)),
+            neighbours=tuple(filter(is_admitted, snapshot.neighbours)),
             pods=Pods({**pods.bound, **thinned}, tuple(filter(is_admitted, pods.unbound))),
         )
         return _without_nodes_of_missing_policies(admitted, snapshot), left_out
@@ -115,7 +117,7 @@ def _is_new_case(culprit: Object, present: Object) -> bool:
     """Whether a policy was edited, or a pod bound. Other changes are too frequent to try each."""
     if isinstance(culprit, Pod) and isinstance(present, Pod):
         return culprit.node != present.node
-    return isinstance(culprit, Policy | Sharing) and culprit != present
+    return isinstance(culprit, Policy | Sharing | Neighbour) and culprit != present
 
 
 class _Search:
@@ -158,7 +160,7 @@ class _Search:
     def _explains(self, suspect: Object, found: Sequence[Object]) -> bool:
         """Without its only node or policy a plan succeeds too, but serves nobody."""
         nodes = self._failed.nodes
-        if isinstance(suspect, Pod):
+        if isinstance(suspect, Pod | Neighbour):
             return False
         if isinstance(suspect, Node):
             return len(nodes) > 1 and all(isinstance(culprit, Pod) for culprit in found)
@@ -190,13 +192,20 @@ class _Search:
             policies=tuple(each for each in objects if isinstance(each, Policy)),
             sharing=tuple(each for each in objects if isinstance(each, Sharing)),
             nodes=tuple(each for each in objects if isinstance(each, Node)),
+            neighbours=tuple(each for each in objects if isinstance(each, Neighbour)),
             pods=Pods.of(each for each in objects if isinstance(each, Pod)),
         )
         return await self._trial(part)
 
 
 def _objects(snapshot: Snapshot) -> list[Object]:
-    return [*snapshot.policies, *snapshot.sharing, *snapshot.nodes, *snapshot.pods]
+    return [
+        *snapshot.policies,
+        *snapshot.sharing,
+        *snapshot.nodes,
+        *snapshot.neighbours,
+        *snapshot.pods,
+    ]
 
 
 def _without(objects: Sequence[Object], unwanted: Sequence[Object]) -> list[Object]:
@@ -207,6 +216,8 @@ def _without(objects: Sequence[Object], unwanted: Sequence[Object]) -> list[Obje
 def _dispensability(subject: Object) -> int:
     if isinstance(subject, Pod):
         return 3 if subject.node else 4
+    if isinstance(subject, Neighbour):
+        return 5
     return (Policy, Sharing, Node).index(type(subject))
 
 

@@ -195,7 +195,8 @@ def _decision(snapshot: Snapshot, cache: PlanCache, nominate: bool) -> Decision:
 
 
 def _stands_until(decision: Decision) -> float:
-    lifetime = BUSY_PLAN_LIFETIME_SECONDS if decision.plan.outcomes else PLAN_LIFETIME_SECONDS
+    is_busy = decision.plan.outcomes or decision.plan.gangs
+    lifetime = BUSY_PLAN_LIFETIME_SECONDS if is_busy else PLAN_LIFETIME_SECONDS
     return min(decision.plan.review_at or math.inf, decision.snapshot.now + lifetime)
 
 

@@ -5,10 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from reslice.model.budgets import Budget
+from reslice.model.neighbours import Neighbours
+from reslice.model.neighbours.karpenter import is_initializing
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
 from reslice.planning.demand import Entry
+from reslice.planning.demand.gangs import GangCache, Gangs
 from reslice.planning.demand.pods import NONE_PENDING, PendingPods, entry_of
 from reslice.planning.demand.queue import Queue
 from reslice.planning.filters import Filters
@@ -59,6 +62,8 @@ class PlanCache:
         self._spare: list[Mapping[str, int]] = []
         self._positions: dict[str, int] = {}
         self._pending = NONE_PENDING
+        self._neighbours, self._gangs = Neighbours(), GangCache()
+        self._launched_for: Mapping[str, frozenset[str]] = {}
         self._filters: Filters | None = None
         self._queue = Queue()
         self._waiting: Sequence[Pod] = ()
@@ -69,6 +74,20 @@ class PlanCache:
     def pending(self, snapshot: Snapshot, unbound: Sequence[Pod]) -> PendingPods:
         self._pending = self._pending.updated(unbound, snapshot.shared_resources)
         return self._pending
+
+    def gangs(
+        self, snapshot: Snapshot, pending: Iterable[Pod], bound: Mapping[str, tuple[Pod, ...]]
+    ) -> Gangs:
+        members, shared = [pod for pod in pending if pod.groups], snapshot.shared_resources
+        return self._gangs.gangs(
+            self._neighbours_in(snapshot), members, bound, shared, snapshot.now
+        )
+
+    def _neighbours_in(self, snapshot: Snapshot) -> Neighbours:
+        known = self._neighbours
+        if snapshot.neighbours is not known.objects or not known.is_valid_at(snapshot.now):
+            self._neighbours = Neighbours(snapshot.neighbours, snapshot.now)
+        return self._neighbours
 
     def nodes(self, snapshot: Snapshot, bound: Mapping[str, tuple[Pod, ...]]) -> Nodes:
         """Returns the managed nodes, in the order of their names."""
@@ -139,6 +158,8 @@ class PlanCache:
         with_other_pods = [name for name in touched if self._bound.get(name) != bound.get(name)]
         stale = [name for name, expires in self._expiring.items() if expires <= now]
         with_other_budgets = self._update_budgets(snapshot.budgets or ())
+        before, self._launched_for = self._launched_for, self._neighbours_in(snapshot).launched_for
+        stale += [n for n in changed_keys(before, self._launched_for) if self._awaits_claim(n)]
         for name in (*with_other_pods, *with_other_budgets, *stale, *snapshot.retries.gpus):
             if name in seen and name not in gone:
                 changed.setdefault(name, seen[name].node)
@@ -153,6 +174,9 @@ class PlanCache:
                 self._expiring[name] = observed.expires
         self._api_nodes, self._bound, self._now = nodes, bound, now
         return None if gone else list(changed)
+
+    def _awaits_claim(self, name: str) -> bool:
+        return name in self._seen and is_initializing(self._seen[name].node)
 
     def _update_budgets(self, budgets: Sequence[Budget]) -> list[str]:
         """Returns the nodes with a pod whose budgets have changed."""
@@ -179,9 +203,9 @@ class PlanCache:
         live = [pod for pod in pods if not (pod.finished or pod.placeholder)]
         failures = snapshot.retries.gpus.get(node.name, {})
         budgets = self._budget_index.of(live)
-        return observe(
-            NodeInputs(node, policy, sharing, self._rulebook, snapshot.now, live, failures, budgets)
-        )
+        claimed = self._launched_for.get(node.name, ()) if is_initializing(node) else ()
+        rest = live, failures, budgets, claimed
+        return observe(NodeInputs(node, policy, sharing, self._rulebook, snapshot.now, *rest))
 
 
 def _by_memory(pods: Iterable[Pod]) -> int:

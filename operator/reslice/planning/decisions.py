@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from reslice.model.assignments import Assignment
 from reslice.model.layouts import WHOLE, Layout, Slice, in_order
+from reslice.model.neighbours import PodGroup
 from reslice.model.placer import ShareGrant
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
@@ -102,6 +103,21 @@ class Eviction:
     @property
     def remaining(self) -> list[Victim]:
         return [victim for victim in self.victims if not victim.pod.terminating]
+
+
+class GangOutcome(NamedTuple):
+    """What a plan has for a gang. Its pods may be expected ones."""
+
+    key: str
+    """For the plan's explanation."""
+    group: PodGroup
+    pods: tuple[Pod, ...]
+    placements: tuple[Placement, ...]
+    holds: tuple[Hold, ...]
+
+    @property
+    def expected(self) -> int:
+        return sum(pod.is_expected for pod in self.pods)
 
 
 @dataclass(frozen=True, slots=True)

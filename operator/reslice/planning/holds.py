@@ -10,6 +10,7 @@ from dataclasses import replace
 from reslice.model.reservations import Phase
 from reslice.planning.decisions import Hold, Placement
 from reslice.planning.demand import Entry
+from reslice.planning.gangs.waiting import GangWaits
 from reslice.planning.nodes.choices import choice_on
 from reslice.planning.nodes.regions import can_hold
 from reslice.planning.preemption import Preemptor
@@ -28,7 +29,8 @@ def open_hold(state: CycleState, hold: Hold) -> None:
             state.end_hold(entry.key)
         for other in outranked_holds(state, entry, state.nodes[hold.node]):
             if not other.slots.keys().isdisjoint(hold.slots):
-                state.end_hold(other.pod.uid)
+                for each in state.holds_with(other.pod.uid):
+                    state.end_hold(each.pod.uid)
     node = state.nodes[hold.node]
     # Its end must not open the slots that another hold has too.
     own = {index: slots & ~node.gpus[index].held for index, slots in hold.slots.items()}
@@ -43,15 +45,18 @@ def open_holds(state: CycleState, holds: Iterable[Hold]) -> None:
         open_hold(state, hold)
 
 
-def resume_holds(state: CycleState, priority: int, preemptor: Preemptor) -> None:
+def resume_holds(state: CycleState, priority: int, preemptor: Preemptor, gangs: GangWaits) -> None:
     """Renews the stored holds of one priority, and places their entries if they fit by now."""
     if not (entries := state.unplaced(state.stored_holds.get(priority, ()))):
         return
+    with_gang, entries = [e.gang for e in entries if e.gang], [e for e in entries if not e.gang]
     for phase in Phase.EVICTING, Phase.HELD:
         for entry in (e for e in entries if state.stored[e.key].reservation.phase is phase):
             hold = preemptor.renew(entry) if phase is Phase.EVICTING else _renew(state, entry)
             if hold:
                 open_hold(state, hold)
+    for gang in with_gang:
+        open_holds(state, gangs.resume(gang))
     for entry in entries:
         if hold := state.holds.get(entry.key):
             is_placed = _place_holder(state, entry, hold)

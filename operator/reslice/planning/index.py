@@ -80,6 +80,7 @@ class NodeIndex:
     ) -> None:
         self._nodes, self._positions, self._groupings = list(nodes), positions, groupings
         self._changes: list[int] = []
+        self._replaced: list[NodeInfo] = []
 
     @property
     def names(self) -> Iterable[str]:
@@ -105,13 +106,25 @@ class NodeIndex:
         return map(self._nodes.__getitem__, members(nodes))
 
     def put(self, node: NodeInfo) -> None:
+        self._replaced.append(self._nodes[node.position])
         self._nodes[node.position] = node
         self._changes.append(node.position)
+
+    @property
+    def mark(self) -> int:
+        return len(self._replaced)
+
+    def revert(self, mark: int) -> None:
+        """Takes back each `put` since `mark` was read."""
+        while len(self._replaced) > mark:
+            node = self._replaced.pop()
+            self._nodes[node.position] = node
+            self._changes.append(node.position)
 
     def fork(self, groupings: Groupings | None = None) -> Self:
         """Returns a copy for a trial. One for another thread needs `groupings` of its own."""
         other = copy(self)
-        other._nodes, other._changes = self._nodes.copy(), []
+        other._nodes, other._changes, other._replaced = self._nodes.copy(), [], []
         other._groupings = self._groupings if groupings is None else groupings
         return other
 

@@ -28,6 +28,9 @@ class OtherPlugins:
                 spare.subtract(pod.requests)
         self._with_some = Memo(self._nodes_with_some)
 
+    def __bool__(self) -> bool:
+        return bool(self._nodes.all)
+
     def node_for(self, pod: Pod) -> str | None:
         nodes = self._nodes
         if not nodes.all:
@@ -45,6 +48,12 @@ class OtherPlugins:
         spare.subtract(pod.requests)
         for resource in (name for name in self._with_some if spare[name] <= 0):
             self._with_some[resource] &= ~self._nodes.named(node)
+
+    def give_back(self, pod: Pod, node: str) -> None:
+        spare = self._spare[node]
+        spare.update(pod.requests)
+        for resource in (name for name in self._with_some if spare[name] > 0):
+            self._with_some[resource] |= self._nodes.named(node)
 
     def _nodes_with_some(self, resource: str) -> NodeMask:
         return from_flags([self._spare[node.name][resource] > 0 for node in self._nodes.nodes])

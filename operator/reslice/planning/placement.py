@@ -2,6 +2,7 @@
 preempt for it, or only in a dry run."""
 
 from collections.abc import Hashable, Iterable, Sequence, Set
+from functools import partial
 
 from reslice.model.profiles import is_slice
 from reslice.model.reasons import Reason
@@ -9,6 +10,7 @@ from reslice.model.text import counted
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import devices_text
 from reslice.planning.demand import Entry
+from reslice.planning.gangs.placing import GangPlacer
 from reslice.planning.gpus.gpuinfo import (
     TROUBLED,
     modes_switched,
@@ -16,7 +18,7 @@ from reslice.planning.gpus.gpuinfo import (
     slices_destroyed,
 )
 from reslice.planning.index import mask_of
-from reslice.planning.nodes.choices import Choice, choice_on
+from reslice.planning.nodes.choices import Choice, choice_on, idle_choice
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.retries import Attempts
 from reslice.planning.scoring import cheapest
@@ -24,8 +26,10 @@ from reslice.planning.state import CycleState
 from reslice.planning.strategies import Strategy
 
 
-def place(state: CycleState, entry: Entry, strategy: Strategy) -> bool:
+def place(state: CycleState, entry: Entry, strategy: Strategy, gangs: GangPlacer) -> bool:
     """Reserves a place for the entry if it has one. Returns whether it now has an outcome."""
+    if entry.gang:
+        return gangs.place(entry.gang) or entry.key in state.outcomes
     attempts = state.attempts.get(entry.key)
     if attempts:
         choice = _retry(state, entry, attempts, state.live_nodes_for(entry))
@@ -37,7 +41,7 @@ def place(state: CycleState, entry: Entry, strategy: Strategy) -> bool:
     return attempts is not None and _waits_for_retry(state, entry, attempts)
 
 
-def place_for_preemption(state: CycleState, entries: Sequence[Entry]) -> None:
+def place_for_preemption(state: CycleState, entries: Sequence[Entry], gangs: GangPlacer) -> None:
     """For one priority, reserves places where the scheduler will preempt once slices exist."""
     nodes, preemption = state.nodes, state.default_preemption
     if not (entries and (outranked := preemption.outranked_by(entries[0].pod) & nodes.live)):
@@ -48,6 +52,9 @@ def place_for_preemption(state: CycleState, entries: Sequence[Entry]) -> None:
         if not (with_room and entry.pod.may_preempt) or (hold and hold.victims):
             continue
         if (kind := state.kind(entry)) in hopeless:
+            continue
+        if entry.gang:
+            gangs.place_by(entry.gang, partial(_reserve_for_preemption, state, gangs))
             continue
         if not (among := preemption.nodes_for(entry.pod, with_room)):
             hopeless.add(kind)
@@ -60,18 +67,33 @@ def place_for_preemption(state: CycleState, entries: Sequence[Entry]) -> None:
             state.reserve(entry, choice)
 
 
-def dry_run(state: CycleState, entries: Iterable[Entry]) -> None:
+def _reserve_for_preemption(
+    state: CycleState, gangs: GangPlacer, member: Entry, among: NodeMask
+) -> bool:
+    if gangs.reserve(member, among):
+        return True
+    nodes, preemption = state.nodes, state.default_preemption
+    among &= nodes.with_room(member.demand) & nodes.live & preemption.outranked_by(member.pod)
+    if choice := nodes.best(member, preemption.nodes_for(member.pod, among)):
+        state.reserve(member, choice)
+    return choice is not None
+
+
+def dry_run(state: CycleState, entries: Iterable[Entry], gangs: GangPlacer) -> None:
     """Tells entries without a place what they would get on nodes whose policy is a dry run."""
     for entry in state.unplaced(entries) if state.nodes.dry_run else ():
-        if entry.key not in state.holds:
-            _dry_run(state, entry)
+        if not entry.gang:
+            if entry.key not in state.holds:
+                _dry_run(state, entry)
+        elif not gangs.tell_if_kept_waiting(entry.gang):
+            gangs.place_by(entry.gang, partial(_dry_run, state))
 
 
-def _dry_run(state: CycleState, entry: Entry) -> bool:
+def _dry_run(state: CycleState, entry: Entry, among: NodeMask = -1) -> bool:
     nodes = state.nodes
     if not nodes.with_room(entry.demand) & nodes.dry_run:
         return False
-    if not (choice := nodes.best(entry, state.filters.allowed(entry.pod) & nodes.dry_run)):
+    if not (choice := nodes.best(entry, state.filters.allowed(entry.pod, among & nodes.dry_run))):
         return False
     node, cost, slices, grants = choice
     is_offered = node.observed.is_served or not any(map(is_slice, entry.demand.wanted))
@@ -114,9 +136,35 @@ def _retry(state: CycleState, entry: Entry, attempts: Attempts, nodes: NodeMask)
     untried = cheapest(choices)
     if is_pausing:
         return untried if untried and untried.cost < TROUBLED else None
-    return untried or state.nodes.best(
-        entry, nodes & ~_declined_with_slices(state, entry, attempts, nodes)
-    )
+    if untried:
+        return untried
+    supplied = _declined_with_slices(state, entry, attempts, nodes)
+    return state.nodes.best(entry, nodes & ~supplied) or _beside_others(state, entry, supplied)
+
+
+def _beside_others(state: CycleState, entry: Entry, supplied: NodeMask) -> Choice | None:
+    """Returns a further slice to carve, if all that are idle are counted on by other pods.
+
+    They may be a gang that we do not know of, whose scheduler waits for a slice for each.
+    """
+    pod, nodes = entry.pod, state.nodes.among(supplied)
+    choices = [choice_on(_unclaimed(state, it), pod.slices, pod.memory_request) for it in nodes]
+    best = cheapest(choices)
+    return best if all(needs_carving(choice.cost) for choice in choices if choice) else None
+
+
+def _unclaimed(state: CycleState, node: NodeInfo) -> NodeInfo:
+    for pod in state.counting_on.get(node.name, ()):
+        choice, _ = idle_choice(node, pod, {})
+        node = node.assume(choice.slices, choice.grants)
+    return node
+
+
+def _count_on_idle_devices(state: CycleState, entry: Entry, attempts: Attempts) -> None:
+    for node in _named(state, attempts.declined_nodes, state.live_nodes_for(entry)):
+        if idle_choice(_unclaimed(state, node), entry.pod, {})[1]:
+            state.counting_on.setdefault(node.name, []).append(entry.pod)
+            return
 
 
 def _waits_for_retry(state: CycleState, entry: Entry, attempts: Attempts) -> bool:
@@ -127,11 +175,8 @@ def _waits_for_retry(state: CycleState, entry: Entry, attempts: Attempts) -> boo
         return True
     elif not _declined_with_slices(state, entry, attempts, state.live_nodes_for(entry)):
         return False
-    message = (
-        f"{attempts.cause} That makes {counted(attempts.count, 'attempt')}; another follows after"
-        f" {attempts.pause} s if there is a place to try."
-    )
-    state.mark_waiting(entry, attempts.reason, message)
+    _count_on_idle_devices(state, entry, attempts)
+    state.mark_waiting(entry, attempts.reason, str(attempts))
     return True
 
 

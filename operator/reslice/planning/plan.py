@@ -1,6 +1,6 @@
 """`plan(snapshot)`: which pod gets which devices, and what must be carved for that.
 
-Each waiting pod is an `Entry`. Entries go by priority, and within one by age and size. An entry
+Each waiting pod, or gang, is an `Entry`. They go by priority, and within one by age and size. One
 takes its cheapest place among the nodes that the scheduler would allow, and gets a `Reservation`
 for it. The node's spec then lists the slice, its agent carves it, and the scheduler binds the pod.
 An entry without a place may have space held for it, or pods evicted.
@@ -13,11 +13,13 @@ from itertools import repeat
 from operator import attrgetter
 
 from reslice.model.annotations import Spec
+from reslice.model.names import EXPECTED
 from reslice.planning.bitsets import NodeMask, union
 from reslice.planning.cache import PlanCache
 from reslice.planning.decisions import (
     Change,
     Eviction,
+    GangOutcome,
     Hold,
     Outcome,
     Placement,
@@ -25,10 +27,13 @@ from reslice.planning.decisions import (
     Unplaced,
     Waiting,
 )
-from reslice.planning.demand import Entry
-from reslice.planning.demand.pods import unplannable
+from reslice.planning.demand import Entry, Gang
+from reslice.planning.demand.pods import covered, unplannable
+from reslice.planning.demand.warm import launch_problems
 from reslice.planning.discovery import discover_profiles
 from reslice.planning.explain import Explanation
+from reslice.planning.gangs.placing import GangPlacer
+from reslice.planning.gangs.waiting import GangWaits
 from reslice.planning.gates import open_gates
 from reslice.planning.gc_pause import gc_paused
 from reslice.planning.holds import open_hold, open_holds, resume_holds, store_cooldowns
@@ -54,6 +59,8 @@ class Plan:
     """By UID, one for each pod that waits for devices. `explanation` puts them into words."""
     placements: tuple[Placement, ...]
     holds: tuple[Hold, ...]
+    gangs: tuple[GangOutcome, ...]
+    """Only these have the places and holds of pods that have yet to be made."""
     evictions: tuple[Eviction, ...]
     """Each has a hold."""
     releases: tuple[Release, ...]
@@ -87,18 +94,21 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
     """The same snapshot always gives the same plan. The `cache` of the last one only saves time."""
     cache = cache or PlanCache()
     state = CycleState(snapshot, cache)
-    keep_promises(state)
+    gangs = GangPlacer(state)
+    keep_promises(state, gangs)
     best_fit, ordered = BestFit(state), Ordered(state)
     preemptor, overtaken = Preemptor(state), Overtaken(state)
+    gang_waits = GangWaits(state, gangs, preemptor)
 
     unplaced: list[Entry] = []
-    for tier in state.entries.tiers():
-        resume_holds(state, tier[0].pod.priority, preemptor)
+    for tier in state.entries.tiers(state.gang_of):
+        resume_holds(state, tier[0].priority, preemptor, gang_waits)
         queued = [e for e in tier if e.key not in state.outcomes and e.key not in state.holds]
         for strategy, entries in _by_strategy(state, queued, best_fit, ordered):
-            _serve(state, entries, strategy)
-        place_for_preemption(state, tier)
-        dry_run(state, queued)
+            _serve(state, entries, strategy, gangs)
+        place_for_preemption(state, tier, gangs)
+        dry_run(state, queued, gangs)
+        open_holds(state, gang_waits.holds(state.unplaced(tier) if state.gang_of else ()))
         unplaced += (left_over := state.unplaced(tier))
         open_holds(state, preemptor.preempt(left_over))
         open_holds(state, overtaken.holds(state.unplaced(queued)))
@@ -106,6 +116,7 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
     # Moves come last, because replacements may count only on what every waiting pod has left.
     ordered.skip_needless_drains(unplaced)
     open_holds(state, preemptor.defragment(unplaced))
+    unplaced += gang_waits.unplaced
     discover_profiles(state, unplaced)
     return _conclude(state, unplaced, preemptor, cache)
 
@@ -120,14 +131,14 @@ def _by_strategy(
     yield ordered, [entry for entry in entries if entry.is_ordered]
 
 
-def _serve(state: CycleState, entries: list[Entry], strategy: Strategy) -> None:
+def _serve(state: CycleState, entries: list[Entry], strategy: Strategy, gangs: GangPlacer) -> None:
     if not entries:
         return
     for entry in strategy.turns(entries):
-        if not place(state, entry, strategy) and (hold := strategy.no_fit(entry)):
+        if not place(state, entry, strategy, gangs) and (hold := strategy.no_fit(entry)):
             open_hold(state, hold)
     for entry in strategy.improve(entries):
-        place(state, entry, strategy)
+        place(state, entry, strategy, gangs)
 
 
 def _conclude(
@@ -150,7 +161,7 @@ def _conclude(
         changes[observed.policy.spec.dry_run] += its_changes
         specs |= {node.name: spec} if spec else {}
         failures |= {node.name: observed.failures} if observed.failures else {}
-        problems[node.name] = observed.problems
+        problems[node.name] = (*observed.problems, *launch_problems(observed))
         state.reviews += observed.reviews
         state.reviews += [it.until for it in node.reservations] + [
             it.until for it in node.cooldowns
@@ -165,10 +176,16 @@ def _conclude(
     }
     outcomes.update(zip(map(attrgetter("key"), unplaced), repeat(Unplaced.NO_ROOM)))
     outcomes.update(state.holds)
+    outcomes.update({it.pod.uid: it for it in covered(state.gangs.covered)})
+    gangs, of_pods = tuple([_outcome_of(gang, outcomes) for gang in state.gangs.all]), outcomes
+    if any(gang.expected for gang in gangs):
+        of_pods = {key: it for key, it in outcomes.items() if not key.startswith(EXPECTED)}
+    placed = [it for it in state.outcomes.values() if isinstance(it, Placement)]
     return Plan(
-        outcomes=outcomes,
-        placements=tuple([it for it in state.outcomes.values() if isinstance(it, Placement)]),
-        holds=tuple(state.holds.values()),
+        outcomes=of_pods,
+        placements=tuple([it for it in placed if not it.pod.is_expected]),
+        holds=tuple([it for it in state.holds.values() if not it.pod.is_expected]),
+        gangs=gangs,
         evictions=tuple(preemptor.evictions.values()),
         releases=releases,
         changes=tuple(changes[False]),
@@ -186,6 +203,13 @@ def _conclude(
         review_at=min([at for at in state.reviews if at > now], default=None),
         _explain=partial(Explanation, state, outcomes, preemptor, cache.for_reasons),
     )
+
+
+def _outcome_of(gang: Gang, outcomes: Mapping[str, Outcome]) -> GangOutcome:
+    own = [outcomes[pod.uid] for pod in gang.pods]
+    placements = tuple([it for it in own if isinstance(it, Placement)])
+    holds = tuple([it for it in own if isinstance(it, Hold)])
+    return GangOutcome(gang.key, gang.group, gang.pods, placements, holds)
 
 
 def _wanted_whole(state: CycleState, unplaced: Sequence[Entry]) -> NodeMask:

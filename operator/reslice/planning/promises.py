@@ -1,6 +1,8 @@
 """What earlier plans and the scheduler have promised. It is kept first, whatever the priorities."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from reslice.model.layouts import Slice
@@ -8,9 +10,12 @@ from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.reservations import Reservation
 from reslice.model.text import counted
+from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Unplaced, devices_text
 from reslice.planning.default_preemption import awaited_victims
-from reslice.planning.demand import Entry
+from reslice.planning.demand import Entry, Gang
+from reslice.planning.demand.expected import uid_prefix
+from reslice.planning.gangs.placing import GangPlacer
 from reslice.planning.gpus.gpuinfo import CREATED
 from reslice.planning.nodes.choices import Choice, idle_choice
 from reslice.planning.nodes.debts import unclaimed_shares
@@ -20,10 +25,10 @@ from reslice.planning.nodes.progress import in_flight, is_switching
 from reslice.planning.outdated import mark_outdated
 from reslice.planning.preemption.sets import OVERDUE_SECONDS
 from reslice.planning.preemption.stranded import mark_if_stranded
-from reslice.planning.retries import Attempts
+from reslice.planning.retries import LONGEST_PAUSE_OF_GANG, Attempts
 from reslice.planning.sharing.grants import assigned_devices, assigned_grants
 from reslice.planning.sharing.requests import request_text
-from reslice.planning.state import CycleState
+from reslice.planning.state import RESERVATION_SECONDS, CycleState, Stored
 
 RENEW_BELOW_SECONDS = 12
 """While a carve lasts, its pod keeps more time than the scheduler's longest back-off of 10 s."""
@@ -32,8 +37,11 @@ VERDICT_SECONDS = 3
 
 _UNSERVED = "its kubelet offers 0 slices, as when the agent is not running"
 
+_Uncounted = dict[str, list[Pod]]
+"""By node, the pods that seem to wait although they have their shares."""
 
-def keep_promises(state: CycleState) -> None:
+
+def keep_promises(state: CycleState, gangs: GangPlacer) -> None:
     """Gives an outcome to each entry that is on its way somewhere. The firmest promise is first."""
     for uid in state.already_holding.keys() & state.stored.keys():
         _keep_until_bound(state, *state.stored[uid])
@@ -41,16 +49,25 @@ def keep_promises(state: CycleState) -> None:
     queue = state.entries
     carves = (key for key, stored in state.stored.items() if not stored.reservation.is_hold)
     entries = sorted({**queue.in_motion, **{k: queue[k] for k in carves if k in queue}}.values())
-    resume = partial(_resume_reservation, uncounted=defaultdict(list))
-    for keep in _keep_assignment, _keep_nomination, resume, mark_if_stranded, _leave_to_scheduler:
+    singles = [entry for entry in entries if entry.key not in state.gang_of]
+    uncounted: _Uncounted = defaultdict(list)
+
+    def keep_for(entries: list[Entry], keep: Callable[[CycleState, Entry], None]) -> None:
         for entry in entries:
             if entry.key not in state.outcomes:
                 keep(state, entry)
 
+    keep_for(entries, _keep_assignment)
+    keep_for(entries, _keep_nomination)
+    keep_for(singles, partial(_resume_or_retry, uncounted=uncounted))
+    keep_for(entries, mark_if_stranded)
+    _resume_gangs(state, gangs, uncounted)
+    keep_for(singles, _leave_to_scheduler)
+
 
 def _keep_until_bound(state: CycleState, name: str, reservation: Reservation) -> None:
     """Without its reservation, the next plan would carve again for a pod that has its slices."""
-    node, until = state.nodes[name], min(reservation.until, state.new_expiry)
+    node, until = state.nodes[name], min(reservation.until, int(state.now) + RESERVATION_SECONDS)
     kept = reservation._replace(until=until)
     state.nodes.put(node._replace(reservations=(*node.reservations, kept)))
 
@@ -70,7 +87,7 @@ def _keep_assignment(state: CycleState, entry: Entry) -> None:
         return
     places = dict.fromkeys(assigned_devices(pod, node.observed.node), True)
     reservation = _reservation_on(state, entry, node)
-    until = min(reservation.until, state.new_expiry) if reservation else 0
+    until = min(reservation.until, state.expiry(pod)) if reservation else 0
     choice, is_complete = idle_choice(node, pod, places, must_exist=True)
     # The agent's count can outrun the pod's own update, and its shares then seem taken.
     is_on_its_way = until > state.now or not pod.unschedulable
@@ -119,17 +136,103 @@ def _keep_nomination(state: CycleState, entry: Entry) -> None:
         state.place_unreserved(entry, choice)
 
 
-def _resume_reservation(state: CycleState, entry: Entry, uncounted: dict[str, list[Pod]]) -> None:
-    """`uncounted` collects, by node, the pods that seem to wait although they have their shares."""
-    name, reservation = state.stored.get(entry.key) or ("", None)
-    if reservation is None or reservation.is_hold:
-        return
+def _resume_or_retry(state: CycleState, entry: Entry, uncounted: _Uncounted) -> None:
+    if (stored := state.stored.get(entry.key)) and not stored.reservation.is_hold:
+        if _has_lapsed(state, entry.pod, stored):
+            before, observed = state.attempts.get(entry.key), state.nodes[stored.node].observed
+            state.attempts[entry.key] = _after_expiry(before, stored.reservation, observed)
+        _resume(state, entry, stored, uncounted)
+
+
+def _has_lapsed(state: CycleState, pod: Pod, stored: Stored) -> bool:
+    """Behind our gate, a pod has had no chance to take what was there."""
+    exists, reservation = state.nodes[stored.node].observed.exists, stored.reservation
+    is_excused = pod.has_our_gate and all(map(exists, reservation.slices))
+    return reservation.until <= state.now and not is_excused
+
+
+def _resume_gangs(state: CycleState, gangs: GangPlacer, uncounted: _Uncounted) -> None:
+    """A gang keeps all of its places or none. It may take new ones for those that it has lost."""
+    reserved = [key for key, stored in state.stored.items() if not stored.reservation.is_hold]
+    underway = (key for key in state.outcomes if key in state.gang_of)
+    entries = state.entries_of([*filter(state.gang_of.__contains__, reserved), *underway])
+    broken = [
+        entry
+        for entry in entries
+        if entry.gang and not _resume_gang(state, entry.gang, gangs, uncounted, repairs=False)
+    ]
+    for entry in state.entries_of([*(entry.key for entry in broken), *_heirs(state)]):
+        if entry.gang:
+            _resume_gang(state, entry.gang, gangs, uncounted, repairs=True)
+        elif entry.key not in state.outcomes:
+            gangs.reserve(entry, -1)
+
+
+def _heirs(state: CycleState) -> Iterator[str]:
+    """Yields the pods that have taken the place of expected ones, whose slices are theirs."""
+    orphans = {
+        key.partition("#")[0]
+        for key, (_, it) in state.stored.items()
+        if it.is_expected and not it.is_hold and it.until > state.now and key not in state.entries
+    }
+    for gang in state.gangs.all if orphans else ():
+        yield from [gang.key] if uid_prefix(gang.group.id) in orphans else ()
+    for (group, _), pods in state.gangs.pending.items() if orphans else ():
+        yield from (pod.uid for pod in pods if uid_prefix(group) in orphans)
+
+
+def _resume_gang(
+    state: CycleState, gang: Gang, gangs: GangPlacer, uncounted: _Uncounted, repairs: bool
+) -> bool:
+    """Returns whether it has an outcome now. Its reservations last as long as the latest."""
+    found = ((pod.uid, state.stored.get(pod.uid)) for pod in (*gang.pods, *gang.extras))
+    stored = {key: it for key, it in found if it and not it.reservation.is_hold}
+    until = max(
+        (it.reservation.until for key, it in stored.items() if key in gang.together), default=0
+    )
+    stored = {k: Stored(node, it._replace(until=until)) for k, (node, it) in stored.items()}
+    lapsed = [
+        stored[it.key]
+        for it in state.unplaced(state.members(gang))
+        if it.key in stored and _has_lapsed(state, it.pod, stored[it.key])
+    ]
+    if lapsed:
+        state.attempts[gang.key] = _after_lapse(state, state.attempts.get(gang.key), lapsed)
+
+    def step(member: Entry, among: NodeMask) -> bool:
+        if (own := stored.get(member.key)) and state.nodes[own.node].is_in(among):
+            _resume(state, member, own, uncounted)
+        if member.key in state.outcomes or (not own and gangs.leave_to_other_plugin(member)):
+            return True
+        return repairs and gangs.reserve(member, among)
+
+    if gangs.tell_if_kept_waiting(gang) or (not lapsed and gangs.place_by(gang, step, repairs)):
+        return True
+    if repairs and gang.key in state.outcomes:  # No later step would look at its other pods.
+        left = state.unplaced([*state.members(gang), *state.extras(gang)])
+        state.outcomes.update({member.key: Unplaced.NO_ROOM for member in left})
+    return False
+
+
+def _after_lapse(state: CycleState, before: Attempts | None, lapsed: list[Stored]) -> Attempts:
+    """Counts one attempt for all pods of a gang. A carve that has failed is the likelier cause."""
+    if before and before.last_expiry >= lapsed[0].reservation.until:
+        return before
+    each = [_after_expiry(before, it, state.nodes[name].observed) for name, it in lapsed]
+    failed = frozenset[tuple[str, int]]().union(*(it.failed_gpus for it in each))
+    chosen = max(each, key=lambda attempts: attempts.reason == Reason.CARVE_FAILED)
+    declined = chosen.declined_nodes
+    if chosen.reason != Reason.CARVE_FAILED:
+        declined = declined.union(name for name, _ in lapsed)
+    return replace(
+        chosen, declined_nodes=declined, failed_gpus=failed, longest_pause=LONGEST_PAUSE_OF_GANG
+    )
+
+
+def _resume(state: CycleState, entry: Entry, stored: Stored, uncounted: _Uncounted) -> None:
+    name, reservation = stored
     pod, node, now, until = entry.pod, state.nodes[name], state.now, reservation.until
     observed = node.observed
-    # Behind our gate, a pod has had no chance to take what was there.
-    if until <= now and not (pod.has_our_gate and all(map(observed.exists, reservation.slices))):
-        before = state.attempts.get(entry.key)
-        state.attempts[entry.key] = _after_expiry(before, reservation, observed)
     if until <= now or observed.outage:
         return
     if any(observed.is_given_up(s.gpu) and not observed.exists(s) for s in reservation.slices):
@@ -144,7 +247,7 @@ def _resume_reservation(state: CycleState, entry: Entry, uncounted: dict[str, li
             _renew_for_preemption(state, entry, choice, reservation)
     elif _has_its_shares(pod, node, uncounted[name]):
         uncounted[name].append(pod)
-        state.reserve(entry, Choice(node, 0, ()), min(until, state.new_expiry), reservation.slices)
+        state.reserve(entry, Choice(node, 0, ()), min(until, state.expiry(pod)), reservation.slices)
     elif any(gpu in node.gpus and i in node.gpus[gpu].taken for gpu, i in reservation.slices):
         state.lost_slices[entry.key] = pod.nomination.times
 
@@ -173,9 +276,9 @@ def _renew(
     is_working = in_flight(observed.node) or any(switching)
     if awaits_victims or (is_working and not all(map(observed.exists, slices))):
         if until - state.now <= RENEW_BELOW_SECONDS:
-            until = state.new_expiry
+            until = state.expiry(entry.pod)
         state.reviews.append(until - RENEW_BELOW_SECONDS)
-    state.reserve(entry, choice, min(until, state.new_expiry), spares)
+    state.reserve(entry, choice, min(until, state.expiry(entry.pod)), spares)
 
 
 def _has_its_shares(pod: Pod, node: NodeInfo, uncounted: list[Pod]) -> bool:

@@ -13,6 +13,7 @@ from reslice.model.constraints import Constraints
 from reslice.model.device_status import Undone
 from reslice.model.layouts import Layout
 from reslice.model.reasons import Reason
+from reslice.model.text import counted
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.gpus.gpuinfo import NOTHING_FAILING, Failing
 
@@ -22,11 +23,13 @@ RETRY = {
     # The GPU failed, so the pod should start soon after the repair.
     Reason.CARVE_FAILED: Backoff(first=2, factor=4, cap=300),
 }
+LONGEST_PAUSE_OF_GANG = 300
+"""A gang may be refused for its queue's quota, and nothing tells when that is over."""
 
 
 @dataclass(frozen=True, slots=True)
 class Attempts:
-    """The reservations of one pod that have expired while it still waited."""
+    """The reservations of one entry that have expired while it still waited."""
 
     count: int
     last_expiry: int
@@ -36,10 +39,21 @@ class Attempts:
     declined_nodes: frozenset[str]
     """They had its slices, but the scheduler did not place the pod there."""
     failed_gpus: frozenset[tuple[str, int]]
+    longest_pause: float = math.inf
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause} That makes {counted(self.count, 'attempt')}; another follows after"
+            f" {self.pause} s if there is a place to try."
+        )
+
+    @property
+    def nodes(self) -> frozenset[str]:
+        return self.declined_nodes | {name for name, _ in self.failed_gpus}
 
     @property
     def pause(self) -> int:
-        return int(RETRY[self.reason].delay(self.count))
+        return int(min(RETRY[self.reason].delay(self.count), self.longest_pause))
 
     @property
     def retry_at(self) -> int:

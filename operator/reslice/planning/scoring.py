@@ -14,7 +14,13 @@ from reslice.planning.demand import Demand, Entry, demand_for
 from reslice.planning.gpus.fitting import Fit, best_slice, fit, largest_profile
 from reslice.planning.gpus.gpuinfo import DESTROYED, IMPOSSIBLE, TROUBLED, GpuInfo, least_cost
 from reslice.planning.index import Groupings, NodeIndex, mask_of
-from reslice.planning.nodes.choices import Choice, choice_on, well_connected
+from reslice.planning.nodes.choices import (
+    PASSING_LOCKS,
+    Choice,
+    choice_on,
+    emptied_gpu,
+    well_connected,
+)
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.sharing.grants import ShareCosts, gpu_models, request_class
 from reslice.planning.sharing.pools import SharePool
@@ -66,6 +72,11 @@ class Nodes(NodeIndex):
             self._too_tight.clear()
             self._without_room.clear()
 
+    def revert(self, mark: int) -> None:
+        if mark < self.mark:
+            super().revert(mark)
+            self._with_room, self._too_tight, self._without_room = {}, {}, set()
+
     def fork(self, groupings: Groupings | None = None) -> Self:
         other = super().fork(groupings)
         other._with_room, other._too_tight, other._without_room = {}, {}, set()
@@ -99,6 +110,22 @@ class Nodes(NodeIndex):
             nodes = self._with_room[demand] = self._may_have_room(demand)
             if not nodes:
                 self._without_room.add(demand)
+        return nodes
+
+    def with_room_for(self, demand: Demand, times: int) -> NodeMask:
+        """Returns the nodes that may have room for so many entries with that demand."""
+        nodes = self.with_room(demand)
+        if times > 1 and self.shared_kinds.isdisjoint(demand.wanted):
+            for profile, count in demand.wanted.items():
+                nodes &= _at_least(self.by(_open_placements, profile), count * times)
+        return nodes
+
+    def large_enough_for(self, demand: Demand, times: int) -> NodeMask:
+        """Returns the same, for the nodes as they would be without any pod."""
+        nodes = self.live | self.dry_run
+        for profile in demand.wanted.keys() - self.shared_kinds:
+            count = demand.wanted[profile] * times
+            nodes &= _at_least(self.by(_placements_when_empty, profile), count)
         return nodes
 
     def cheapest_first(self, profile: str, nodes: NodeMask) -> Iterator[NodeInfo]:
@@ -306,6 +333,16 @@ def _rounded_down(demand: Demand) -> Demand:
 
 def _open_placements(node: NodeInfo, profile: str) -> int:
     return sum([len(gpu.options[profile]) for gpu in node.gpus.values()])
+
+
+def _placements_when_empty(node: NodeInfo, profile: str) -> int:
+    return sum([len(_as_new(gpu).options[profile]) for gpu in node.observed.gpus.values()])
+
+
+@lru_cache(maxsize=1 << 15)
+def _as_new(gpu: GpuInfo) -> GpuInfo:
+    empty = emptied_gpu(gpu)
+    return empty.unlocked if gpu.traits.lock in PASSING_LOCKS else empty
 
 
 def _free_compute(node: NodeInfo) -> int:

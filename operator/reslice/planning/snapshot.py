@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from reslice.model.budgets import Budget
+from reslice.model.neighbours import Neighbour
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
@@ -75,6 +76,8 @@ class Snapshot:
     """The UIDs of pods whose eviction was accepted, although they may not show it yet."""
     refusals: Mapping[str, str] = field(default_factory=dict)
     """By UID, why the API server has lately refused to evict a pod."""
+    neighbours: tuple[Neighbour, ...] = ()
+    """The objects of gang schedulers, batch queues and autoscalers."""
     scheduler_may_lag: bool = False
     """The API server has just been away, so the scheduler may not know the Nodes' counts."""
 

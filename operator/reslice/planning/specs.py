@@ -15,6 +15,7 @@ from reslice.planning.nodes.modes import settling
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
 from reslice.planning.nodes.progress import in_flight, next_plan_id
+from reslice.planning.nodes.scale_down import needs_protection
 from reslice.planning.sharing.policies import NodeSharing
 
 
@@ -45,7 +46,7 @@ def is_settled(node: NodeInfo) -> bool:
     observed = node.observed
     if node.gpus is not observed.gpus or node.reservations or node.cooldowns:
         return False
-    if observed.reviews or observed.failures or observed.problems:
+    if observed.reviews or observed.failures or observed.problems or observed.launched_for:
         return False
     ways = (True, False) if observed.auto_gpus and observed.policy.spec.keep_ready else (True,)
     targets = (node.recall(_target, may_switch) for may_switch in ways)
@@ -66,6 +67,7 @@ def _target(node: NodeInfo, may_switch: bool) -> _Target:
     if observed.outage:
         kept = {gpu: layout for gpu, layout in old.layouts.items() if policy.spec.covers(gpu)}
         spec = Spec(old.plan, kept, old.management or management, cooldowns=(*cooldowns.values(),))
+        spec = replace(spec, busy=True) if old.busy else spec
     else:
         gpus = {index: _cleared(gpu) if gpu.held else gpu for index, gpu in node.gpus.items()}
         layouts = _layouts(observed, with_warm_slices(observed, gpus, may_switch))
@@ -78,6 +80,7 @@ def _target(node: NodeInfo, may_switch: bool) -> _Target:
             node.reservations,
             drains=_drains(node, changes),
             cooldowns=(*node.cooldowns, *cooldowns.values()),
+            busy=needs_protection(observed),
         )
     if policy.spec.dry_run:
         spec, is_news = Spec(old.plan, reservations=node.reservations), False

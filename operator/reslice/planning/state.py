@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from reslice.model.layouts import Slice
@@ -14,14 +15,17 @@ from reslice.planning.bitsets import NodeMask
 from reslice.planning.cache import PlanCache
 from reslice.planning.decisions import Hold, Outcome, Placement, Waiting
 from reslice.planning.default_preemption import DefaultPreemption
-from reslice.planning.demand import Entry
+from reslice.planning.demand import Entry, Gang
 from reslice.planning.demand.pods import holding_already
 from reslice.planning.gpus.gpuinfo import Gpus
 from reslice.planning.nodes.choices import Choice
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.snapshot import Pods, Snapshot
+from reslice.planning.trials import Trials
 
 RESERVATION_SECONDS = 20
+EXPECTED_SECONDS = 60
+"""For a pod that has yet to be made: its group must be admitted, or its controller must act."""
 HOLD_COOLDOWN_SECONDS = 600
 """After a hold has expired, before its pod gets another."""
 
@@ -40,20 +44,23 @@ class CycleState:
         self.pods = pods = Pods.of(snapshot.pods)
         self.snapshot = snapshot = replace(snapshot, pods=pods)
         self.now = now = snapshot.now
-        self.new_expiry = int(now) + RESERVATION_SECONDS
-        """Of a reservation made now. It also caps stored ones, in case the clock was set back."""
 
         waiting, self.others, *_ = cache.pending(snapshot, pods.unbound)
-        self.waiting = list(waiting.values())
         reserving = [n for n in snapshot.nodes if n.spec.reservations or n.spec.cooldowns]
         self.already_holding = holding_already(reserving, waiting, now)
         """By UID, the node of each pod that only seems to wait."""
-        bound, queued = pods.bound, self.waiting
+        bound, queued = pods.bound, list(waiting.values())
         if self.already_holding:
             bound = dict(bound)
             for uid, name in self.already_holding.items():
                 bound[name] = (*bound.get(name, ()), waiting[uid])
             queued = [pod for pod in queued if pod.uid not in self.already_holding]
+        self.gangs = cache.gangs(snapshot, chain(queued, self.others.values()), bound)
+        self.gang_of = {p.uid: gang for gang in self.gangs.all for p in (*gang.pods, *gang.extras)}
+        expected = [pod for gang in self.gangs.all for pod in gang.pods if pod.is_expected]
+        if covered := {pod.uid for pod in self.gangs.covered}:
+            queued = [pod for pod in queued if pod.uid not in covered]
+        self.waiting, queued = [*waiting.values(), *expected], queued + expected
         self.nodes = cache.nodes(snapshot, bound)
         self.filters = cache.filters(snapshot, self.waiting)
         self.entries = cache.queue(queued, self.nodes, self.filters)
@@ -69,9 +76,8 @@ class CycleState:
                 self.stored_cooldowns += [(node.name, it) for it in node.spec.cooldowns]
         self.stored_holds: dict[int, list[Entry]] = {}
         """By priority and in turn, the entries that have one."""
-        held = [key for key, it in self.stored.items() if it.reservation.is_hold]
-        for entry in sorted(self.entries[key] for key in held if key in self.entries):
-            self.stored_holds.setdefault(entry.pod.priority, []).append(entry)
+        for entry in self.entries_of(k for k, it in self.stored.items() if it.reservation.is_hold):
+            self.stored_holds.setdefault(entry.priority, []).append(entry)
         self.hold_cooldowns = self._hold_cooldowns()
         """By key, the node and the cooldown of each entry that gets no hold for now."""
 
@@ -93,6 +99,31 @@ class CycleState:
         """For `RetryState`."""
         self.reviews: list[float] = []
         """Times at which the plan may change with nothing else happening."""
+        self.trials = Trials(self.nodes, self.filters, self.outcomes)
+        self.vacated: set[str] = set()
+        """The UIDs of the bound pods that the present trial takes for gone."""
+        self.counting_on: dict[str, list[Pod]] = {}
+        """By node, the pods that were not bound there, and count some idle devices as theirs."""
+
+    def entries_of(self, keys: Iterable[str]) -> list[Entry]:
+        """Returns, in turn, the entries of these pods, or of the gangs whose minimum they are."""
+        entries, found = self.entries, {}
+        for key in filter(entries.__contains__, keys):
+            if not (gang := self.gang_of.get(key)):
+                found[key] = entries[key]
+            elif key in gang.together and gang.key not in found:
+                found[gang.key] = entries.of_gang(gang)
+        return sorted(found.values())
+
+    def members(self, gang: Gang) -> list[Entry]:
+        return [self.entries[pod.uid] for pod in gang.pods]
+
+    def extras(self, gang: Gang) -> list[Entry]:
+        return [self.entries[pod.uid] for pod in gang.extras]
+
+    def expiry(self, pod: Pod) -> int:
+        """Of a reservation made now. It also caps stored ones, in case the clock was set back."""
+        return int(self.now) + (EXPECTED_SECONDS if pod.is_expected else RESERVATION_SECONDS)
 
     def unplaced(self, entries: Iterable[Entry]) -> list[Entry]:
         outcomes = self.outcomes
@@ -105,7 +136,12 @@ class CycleState:
 
     def kind(self, entry: Entry) -> Hashable:
         """Returns a value that is equal for entries which fit in the same places."""
-        return entry.key if entry.key in self.attempts else self.filters.kind(entry.pod)
+        is_alone = entry.gang or entry.key in self.attempts
+        return entry.key if is_alone else self.filters.kind(entry.pod)
+
+    def kind_of_gang(self, gang: Gang) -> Hashable:
+        kinds = [self.filters.kind(entry.pod) for entry in self.members(gang)]
+        return tuple(zip(kinds, [gang.together[pod.uid] for pod in gang.pods], strict=True))
 
     def alike(self, entries: Iterable[Entry]) -> list[list[Entry]]:
         """Groups the entries of one priority by their kind, and keeps their order."""
@@ -121,9 +157,9 @@ class CycleState:
         """Returns where the scheduler's filters allow the entry, and the plan is carried out."""
         return self.filters.allowed(entry.pod, self.nodes.live)
 
-    def best(self, entry: Entry) -> Choice | None:
+    def best(self, entry: Entry, among: NodeMask = -1) -> Choice | None:
         # Looking for room on a GPU is far cheaper than running the filters.
-        if not (with_room := self.nodes.with_room(entry.demand) & self.nodes.live):
+        if not (with_room := self.nodes.with_room(entry.demand) & self.nodes.live & among):
             return None
         return self.nodes.best(entry, self.filters.allowed(entry.pod, with_room))
 
@@ -151,7 +187,7 @@ class CycleState:
         are further devices to reserve, which the node has as taken already.
         """
         pod, node, observed = entry.pod, choice.node, choice.node.observed
-        slices, until = tuple(sorted((*choice.slices, *counted))), until or self.new_expiry
+        slices, until = tuple(sorted((*choice.slices, *counted))), until or self.expiry(pod)
         missing = [piece.gpu for piece in slices if not observed.exists(piece)]
         if observed.failures and any(map(observed.is_given_up, missing)):
             until = min(until, self._expiry_of_attempt(entry, node, slices))
@@ -167,7 +203,7 @@ class CycleState:
             slices,
             until,
             assigned=pod.memory_request is not None,
-            contested=is_contested,
+            contested=is_contested or pod.is_expected,
             scheduler=self._scheduler_to_ask(pod) if pod.has_our_gate and pod.may_preempt else "",
         )
         self._assume(entry, choice, placement, reservation)
@@ -190,6 +226,11 @@ class CycleState:
                 reservations=tuple([it for it in node.reservations if it.uid not in keys]),
             )
             self.nodes.put(node, makes_room=True)
+
+    def holds_with(self, key: str) -> list[Hold]:
+        """Returns the pod's hold, and those of the rest of its gang."""
+        keys = self.gang_of[key].together if key in self.gang_of else [key]
+        return [self.holds[each] for each in keys if each in self.holds]
 
     def end_hold(self, key: str) -> None:
         hold = self.holds.pop(key)
@@ -241,7 +282,7 @@ class CycleState:
         """With nowhere better to go, a failing carve runs its course and is not begun anew."""
         name, old = self.stored.get(entry.key) or (None, None)
         is_same = old and not old.is_hold and (name, old.slices) == (node.name, slices)
-        return old.until if old and is_same and old.until > self.now else self.new_expiry
+        return old.until if old and is_same and old.until > self.now else self.expiry(entry.pod)
 
     def _is_left_over(self, node: NodeInfo, reservation: Reservation) -> bool:
         """Whether its pod holds other slices by now, or it is for a carve that a dry run forbids.

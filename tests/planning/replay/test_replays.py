@@ -38,7 +38,7 @@ def test_the_referee_accepts_the_log_and_finds_the_same_figures(name, seed):
     starts = list(replay(jobs, FLEET))
 
     records = [json.loads(line) for line in format_log(starts).splitlines()]
-    report = referee.judge({job.name: referee.Pod(*job) for job in jobs}, records, 2, 2)
+    report = referee.judge({job.name: referee.Pod(*job[:5]) for job in jobs}, records, 2, 2)
 
     assert report["errors"] == []
     for key, figure in asdict(summarise(jobs, starts, FLEET)).items():
@@ -117,7 +117,7 @@ def test_in_order_every_pod_starts_legally_and_only_after_its_release(mode):
     starts = list(replay(jobs, FLEET, decide, MODES[mode]))
 
     records = [json.loads(line) for line in format_log(starts).splitlines()]
-    report = referee.judge({job.name: referee.Pod(*job) for job in jobs}, records, 2, 2)
+    report = referee.judge({job.name: referee.Pod(*job[:5]) for job in jobs}, records, 2, 2)
     assert (report["errors"], report["unstarted"]) == ([], 0)
     assert all(released[start.job.name] <= start.start_s for start in starts)
 

@@ -51,6 +51,8 @@ class Supply(NamedTuple):
     room: Mapping[str, int]
     reserved: Mapping[str, frozenset[str]]
     """By pod: the resources of the devices that are on offer, and reserved for it."""
+    expected: frozenset[str] = frozenset()
+    """Those of them that have yet to be made. No nomination keeps any scheduler off theirs."""
 
     def reserved_for(self, resources: Iterable[str]) -> set[str]:
         return {key for key, kinds in self.reserved.items() if not kinds.isdisjoint(resources)}
@@ -77,11 +79,10 @@ def supply_of(
     view: View, counts: Mapping[str, int], offers: Collection[Offer], now: float
 ) -> Supply:
     resources = {offer.place: offer.resource for offer in offers if offer.healthy}
-    reserved = {
-        each.pod: frozenset(resources[place] for place in each.slices)
-        for each in on_offer_for(view, offers, now)
-    }
-    return Supply(room_beside(view.pods, counts), reserved)
+    standing = on_offer_for(view, offers, now)
+    reserved = {it.pod: frozenset(resources[place] for place in it.slices) for it in standing}
+    expected = frozenset(it.pod for it in standing if it.is_expected)
+    return Supply(room_beside(view.pods, counts), reserved, expected)
 
 
 def rivals(unbound: Collection[UnboundPod], supply: Supply) -> list[UnboundPod]:
@@ -95,7 +96,7 @@ def rivals(unbound: Collection[UnboundPod], supply: Supply) -> list[UnboundPod]:
         for each in unbound
         if each.pod.key not in supply.reserved and not each.pod.has_our_gate
         if any(
-            schedulers.get(key) != schedulers.get(each.pod.key)
+            key in supply.expected or schedulers.get(key) != schedulers.get(each.pod.key)
             for key in supply.reserved_for(each.pod.requests)
         )
     ]
@@ -113,7 +114,8 @@ def still_refused(
 
     def may_bind(key: str, until: int) -> bool:
         if key not in others:  # It is gone, or else the default scheduler's, and a rival.
-            return key in supply.reserved or others.keys().isdisjoint(supply.reserved)
+            is_over = not supply.expected and others.keys().isdisjoint(supply.reserved)
+            return is_over or key in supply.reserved
         requests, is_reserved = others[key].pod.requests, key in supply.reserved
         if not is_reserved and supply.reserved_for(requests):
             return False
@@ -193,7 +195,7 @@ class OtherSchedulers:
         waiting = others = await self._unbound()
         refusals = dict(refusals_of(node))
         if is_contested:
-            if any(each.pod.key in supply.reserved for each in others):
+            if supply.expected or any(each.pod.key in supply.reserved for each in others):
                 waiting = await self._cluster.unbound_pods(but=[YUNIKORN])
             until = max((r.until for r in node.spec.reservations if r.contested), default=0)
             for key in (each.pod.key for each in _likeliest_first(rivals(waiting, supply))):

@@ -1,13 +1,16 @@
 """What asks for devices.
 
-`pods.py` makes an entry of each waiting pod, and `queue.py` keeps them in turn. The idle slices of
-`warm.py` need no entry, since each node is judged for them alone.
+`pods.py` makes an entry of each waiting pod, and `queue.py` keeps them in turn. `gangs.py` joins
+the pods that must start together, those of `expected.py` among them, which have yet to be made. The
+idle slices of `warm.py` need no entry, since each node is judged for them alone.
 """
 
 from collections.abc import Mapping
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from reslice.model.neighbours.objects import PodGroup, Together
 from reslice.model.pods import Pod
 from reslice.model.requests import MemoryRequest
 from reslice.planning.gpus.fitting import compute_of
@@ -46,8 +49,52 @@ def demand_for(wanted: Mapping[str, int], memory_request: MemoryRequest | None =
     return _interned(tuple(sorted(wanted.items())), memory_request)
 
 
+@dataclass(frozen=True, eq=False)
+class Gang:
+    """The pods of a group that need devices, and must get them at once."""
+
+    group: PodGroup
+    pods: tuple[Pod, ...]
+    """Its minimum, less the pods that are bound, in the order in which they are placed."""
+    together: Mapping[str, tuple[Together, ...]]
+    """By UID, for each of those."""
+    extras: tuple[Pod, ...]
+    """The waiting pods beyond its minimum."""
+    bound: int
+    missing: int
+    """How many pods of its minimum neither exist nor are known from a template."""
+    gathers_until: float
+
+    def __str__(self) -> str:
+        return f"{self.group.id.system} {self.group.id.name}"
+
+    @cached_property
+    def key(self) -> str:
+        return self.pods[0].uid
+
+    @cached_property
+    def created(self) -> float:
+        return min([pod.created for pod in self.pods])
+
+    @cached_property
+    def compute(self) -> int:
+        return sum([compute_of(pod.slices) for pod in self.pods])
+
+    @cached_property
+    def turn(self) -> Turn:
+        first = self.pods[0]
+        age = self.created - min(SENIORITY_SECONDS * self.compute, MOST_SENIORITY)
+        return -min([pod.priority for pod in self.pods]), age, first.key, first.uid
+
+    @property
+    def shared_domains(self) -> list[Together]:
+        """What all of its pods must have in common."""
+        first = self.together[self.key]
+        return [it for it in first if all(it in other for other in self.together.values())]
+
+
 class Entry(NamedTuple):
-    """A unit of demand, which is placed whole or not at all, on one node."""
+    """A unit of demand, which is placed whole or not at all: one pod, or a gang."""
 
     turn: Turn
     key: str
@@ -57,6 +104,12 @@ class Entry(NamedTuple):
     demand: Demand
     is_ordered: bool
     """It may run under a policy with `ordered: true`, and so goes by that strategy."""
+    gang: Gang | None = None
+    """The other fields are then of its first pod, but for the turn. Each pod has an entry too."""
+
+    @property
+    def priority(self) -> int:
+        return -self.turn[0]
 
 
 def turn_of(pod: Pod, is_ordered: bool) -> Turn:

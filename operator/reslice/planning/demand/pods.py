@@ -68,6 +68,11 @@ def holding_already(
     }
 
 
+def covered(pods: Iterable[Pod]) -> Iterator[Waiting]:
+    message = "A placeholder of YuniKorn asks for its devices, and will hand them over."
+    return (Waiting(pod, Reason.SPACE_HELD, message, is_ours=False) for pod in pods)
+
+
 def unplannable(others: Iterable[Pod], snapshot: Snapshot) -> Iterator[Waiting]:
     """Tells the pods that are past a limit, or ask by memory and were missed by the webhook."""
     nodes, shared = snapshot.nodes, snapshot.shared_resources

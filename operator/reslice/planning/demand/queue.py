@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from reslice.planning.demand import Entry
+from reslice.planning.demand import Entry, Gang
 from reslice.planning.demand.groups import Groups, regrouped
 
 _TURN = attrgetter("turn")
@@ -56,13 +56,19 @@ class Queue(Mapping[str, Entry]):
         others, default = self._ungated_by_kind[kind, True], self._ungated_by_kind[kind, False]
         return others > 0 and others + default > 1
 
-    def tiers(self) -> Iterator[Sequence[Entry]]:
-        """Yields the entries of each priority, the highest first."""
-        start = 0
-        while start < len(self.in_turn):
-            end = bisect_left(self.in_turn, (self.in_turn[start].turn[0] + 1,), start, key=_TURN)
-            yield self.in_turn[start:end]
+    def tiers(self, gang_of: Mapping[str, Gang]) -> Iterator[Sequence[Entry]]:
+        """Yields the entries of each priority, the highest first, with one for each gang."""
+        start, in_turn = 0, self.in_turn
+        if gang_of:
+            gangs = [self.of_gang(gang) for key, gang in gang_of.items() if key == gang.key]
+            in_turn = sorted([e for e in in_turn if e.key not in gang_of] + gangs, key=_TURN)
+        while start < len(in_turn):
+            end = bisect_left(in_turn, (in_turn[start].turn[0] + 1,), start, key=_TURN)
+            yield in_turn[start:end]
             start = end
+
+    def of_gang(self, gang: Gang) -> Entry:
+        return self._by_key[gang.key]._replace(turn=gang.turn, gang=gang)
 
     def __getitem__(self, key: str) -> Entry:
         return self._by_key[key]
@@ -84,9 +90,10 @@ def _is_in_motion(entry: Entry) -> bool:
 
 
 def _by_kind(entries: Iterable[Entry]) -> Counter[tuple[str, bool]]:
-    pods = [entry.pod for entry in entries if not entry.pod.has_our_gate]
+    pods = [entry.pod for entry in _gated(entries, False)]
     return Counter([(kind, pod.has_own_scheduler) for pod in pods for kind in pod.slices])
 
 
 def _gated(entries: Iterable[Entry], has_our_gate: bool) -> list[Entry]:
-    return [entry for entry in entries if entry.pod.has_our_gate == has_our_gate]
+    """No scheduler or autoscaler sees a pod that has yet to be made, so it is neither."""
+    return [e for e in entries if e.pod.has_our_gate == has_our_gate and not e.pod.is_expected]

@@ -1,4 +1,4 @@
-"""Idle slices that no pod has asked for: those of `keepReady`, and one for NVIDIA's validator.
+"""Idle slices that no pod has asked for: for Karpenter, for `keepReady`, for NVIDIA's validator.
 
 They get what the pods have left of a node, and give way to any pod. Each node is judged alone, so
 they need no entry and no reservation.
@@ -10,10 +10,13 @@ from collections.abc import Mapping
 from reslice.model.annotations import State
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance
-from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, compute_slices
+from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, compute_slices, kind_of, resource_of
 from reslice.model.shares import shape_of
+from reslice.model.text import listed
 from reslice.planning.gpus.fitting import best_slice, fit, largest_first, taking
 from reslice.planning.gpus.gpuinfo import Gpus, Lock, Traits
+from reslice.planning.nodes.choices import choice_on, emptied
+from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed, idle_slices
 
 VALIDATOR_LABEL = "nvidia.com/gpu.deploy.operator-validator"
@@ -25,13 +28,38 @@ _WITHOUT_CAPACITY = (State.INCOMPLETE, State.SPLIT)
 
 def with_warm_slices(observed: Observed, gpus: Gpus, may_switch: bool) -> Gpus:
     """`may_switch` says whether a GPU may have MIG turned on for `keepReady`."""
-    gpus = _with_ready(observed, gpus, observed.policy.spec.keep_ready, may_switch)
+    ready = observed.policy.spec.keep_ready
+    if observed.launched_for:
+        in_use = {instance.profile for gpu in gpus.values() for instance in gpu.taken}
+        lacking = Counter(launched_kinds(observed) - in_use)
+        gpus = _with_ready(observed, gpus, lacking, may_switch=True)
+        ready = Counter(ready) - lacking
+    gpus = _with_ready(observed, gpus, ready, may_switch)
     for profile, indices in _for_validator(observed, gpus):
         before = {index: gpus[index] for index in indices}
         after = _with_ready(observed, before, {profile: 1}, may_switch=True)
         if any(after[index].taken != before[index].taken for index in indices):
             return {**gpus, **after}
     return gpus
+
+
+def launch_problems(observed: Observed) -> tuple[str, ...]:
+    """Says so if the node can never offer all that Karpenter has launched it for."""
+    if not observed.launched_for or observed.outage or observed.unlisted:
+        return ()
+    kinds = launched_kinds(observed)
+    if not kinds or choice_on(emptied(NodeInfo.of(observed, 0)), dict.fromkeys(sorted(kinds), 1)):
+        return ()
+    return (
+        f"Karpenter launched it for {listed(map(resource_of, sorted(kinds)))}, and it cannot offer "
+        f"{'those at once' if len(kinds) > 1 else 'that'}. So Karpenter will never count it as "
+        "initialized, nor remove it: delete its NodeClaim, and see `reslice doctor`",
+    )
+
+
+def launched_kinds(observed: Observed) -> set[str]:
+    names = set(observed.launched_for).difference(observed.sharing.resources)
+    return {kind_of(name) for name in names if name == WHOLE_GPU or name.startswith(MIG_PREFIX)}
 
 
 def _with_ready(
@@ -56,7 +84,8 @@ def _with_ready(
     ready = idle_slices(observed.node, gpus, wanted, {})
     missing = wanted - Counter(piece.instance.profile for piece in ready)
     after, complete = taking(gpus, ready), True
-    known = {profile: count for profile, count in missing.items() if profile in observed.profiles}
+    carvable = {*observed.profiles, WHOLE.profile}
+    known = {profile: count for profile, count in missing.items() if profile in carvable}
     for profile in largest_first(gpus.values(), known):
         if found := best_slice(after, profile):
             after = taking(after, found.slices)

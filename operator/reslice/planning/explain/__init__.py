@@ -22,12 +22,14 @@ from reslice.planning.decisions import (
     Eviction,
     Hold,
     Outcome,
+    Placement,
     Unplaced,
     Verdict,
     Waiting,
     devices_text,
 )
-from reslice.planning.demand import Demand, Entry
+from reslice.planning.demand import Demand, Entry, Gang
+from reslice.planning.explain import gangs
 from reslice.planning.explain.evictions import to_waiting_pod, victims_text
 from reslice.planning.explain.tally import Tally
 from reslice.planning.index import Groupings
@@ -81,18 +83,24 @@ class Explanation:
         self._with_devices = Memo(self._nodes_with_devices)
         self._words = Memo(self._in_words)
         self._other_nodes = Memo(self._other_nodes_with)
+        self._gangs, self._of_gang = gangs.GangCounter(state, self._nodes), Memo(self._gang_cause)
 
     def waiting(self, uid: str) -> Waiting | None:
         """Says why a pod has no place. Returns None if it has one, or does not wait for devices."""
         outcome = self._outcomes.get(uid)
         if isinstance(outcome, Waiting):
             return outcome
+        gang, has_no_room = self._state.gang_of.get(uid), outcome is Unplaced.NO_ROOM
+        if gang and (has_no_room or isinstance(outcome, Hold)):
+            is_extra = uid not in gang.together
+            if not (is_extra and isinstance(self._outcomes[gang.key], Placement)):
+                return Waiting(self._entries[uid].pod, *self._of_gang[gang])
         if isinstance(outcome, Hold):
             if outcome.victims:
                 eviction = self._preemptor.evictions[uid]
                 return Waiting(outcome.pod, Reason.EVICTING, to_waiting_pod(eviction))
             told = self._held(outcome)
-        elif outcome is Unplaced.NO_ROOM:
+        elif has_no_room:
             told = self._without_room(self._entries[uid])
         else:
             return None
@@ -124,8 +132,21 @@ class Explanation:
 
     def advice(self, uid: str) -> Eviction | None:
         """Returns the set that `eviction: Defragment` would choose for a pod that has none."""
-        entry = self._entries.get(uid)
+        entry = None if uid in self._state.gang_of else self._entries.get(uid)
         return entry and self._preemptor.advice(self._preemptor.finder_on(self._nodes), entry)
+
+    def _gang_cause(self, gang: Gang) -> tuple[Reason, str, bool]:
+        holds = self._state.holds_with(gang.key)
+        if evictions := [it for p in gang.pods if (it := self._preemptor.evictions.get(p.uid))]:
+            return Reason.EVICTING, gangs.evicting(gang, holds, evictions), True
+        if holds:
+            return Reason.SPACE_HELD, gangs.held(gang, holds, self._nodes), True
+        shortfall = self._gangs.shortfall(gang)
+        reason, message = Reason.NO_ROOM_FOR_GANG, gangs.without_room(gang, shortfall)
+        if member := shortfall.first_without:
+            cause, text = self._cause(member)
+            reason, message = reason if cause in _CROWDED else cause, f"{message} {text}"
+        return self._beside_other_plugins(self._entries[gang.key].pod, reason, message)
 
     def _without_room(self, entry: Entry) -> Waiting:
         if (kind := (entry.pod.priority, self._state.kind(entry))) not in self._causes:

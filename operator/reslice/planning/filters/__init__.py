@@ -11,7 +11,7 @@ Each filter has two parts. An index of the cluster is immutable, and passes from
 pods that one plan has assumed are laid over it, and stay with that plan.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -95,6 +95,8 @@ class Filters:
         digits = previous._resources.known_digits if previous else {}
         self._resources: NodeResourcesFit = NodeResourcesFit(spare, self.planned, digits)
 
+        self._undoings: list[tuple[Callable[[Pod, int], None], Pod, int]] = []
+
         self._kinds: dict[int, Hashable | None] = {}
         """By `id`, for every waiting pod. None until it is asked for."""
         self._distinct_kinds: dict[Hashable, Hashable] = {}
@@ -147,6 +149,10 @@ class Filters:
             return 0
         nodes = self._resources.narrow(nodes, pod.requests)
         return self._clear_of_rivals(pod, self._mountable(pod, nodes))
+
+    def with_resources_for(self, pod: Pod, times: int, among: NodeMask) -> NodeMask:
+        """Those of `among` that have the CPU, memory and so on for so many such pods."""
+        return self._resources.narrow(among, {k: n * times for k, n in pod.requests.items()})
 
     def allowed_but_for_resources(self, pod: Pod) -> NodeMask:
         return self._clear_of_rivals(pod, self._mountable(pod, self.suitable(pod)))
@@ -235,7 +241,8 @@ class Filters:
     def assume(self, pod: Pod, position: int) -> None:
         """Count a waiting pod as running on `candidates[position]`."""
         self._resources.take(position, pod.requests, 1)
-        # What matters to no other waiting pod is not recorded, so `forget` need not undo it.
+        self._undoings.append((self.forget, pod, position))
+        # What matters to no other waiting pod is not recorded.
         if pod.constraints.ports and self._ports.is_contested(pod):
             self._ports.assume(pod, position)
         if pod.claims:
@@ -249,8 +256,32 @@ class Filters:
             self._restrictions.assume(pod)
 
     def forget(self, pod: Pod, position: int) -> None:
-        """Undo `assume`, for an independent pod."""
+        """Undo `assume`: the latest, unless the pod is independent."""
         self._resources.take(position, pod.requests, -1)
+        if pod.constraints.ports and self._ports.is_contested(pod):
+            self._ports.forget(pod, position)
+        if pod.claims:
+            self._restrictions.forget(pod)
+        if self._topology and self._topology.is_contested(pod):
+            self._topology.forget(pod)
+
+    def assume_gone(self, pod: Pod, position: int) -> None:
+        """Count a bound pod's resources as free. Its ports and labels still count."""
+        self._resources.take(position, pod.requests, -1)
+        self._undoings.append((self._assume_back, pod, position))
+
+    def _assume_back(self, pod: Pod, position: int) -> None:
+        self._resources.take(position, pod.requests, 1)
+
+    @property
+    def mark(self) -> int:
+        return len(self._undoings)
+
+    def revert(self, mark: int) -> None:
+        """Take back all that was assumed since `mark` was read."""
+        while len(self._undoings) > mark:
+            undo, pod, position = self._undoings.pop()
+            undo(pod, position)
 
     def is_independent(self, pod: Pod) -> bool:
         """Resources aside, the pod's place matters to no other waiting pod, nor theirs to it."""

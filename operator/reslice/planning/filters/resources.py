@@ -215,6 +215,10 @@ class NodePorts:
             taken = self._assumed.setdefault(port[:2], {})
             taken[port.address] = taken.get(port.address, 0) | 1 << position
 
+    def forget(self, pod: Pod, position: int) -> None:
+        for port in pod.constraints.ports:
+            self._assumed[port[:2]][port.address] &= ~(1 << position)
+
     def without(self, gone: Sequence[Pod]) -> "NodePorts":
         """Returns the filter as it would be without these bound pods."""
         bound = recounted(self._users.bound, _port_steps(Changes(gone, ())))

@@ -91,6 +91,11 @@ class _Members:
             counts.assumed = len(self.assumed)
         return counts
 
+    def forget_last(self) -> None:
+        self.assumed.pop()
+        count = len(self.assumed)
+        self._counts = {key: it for key, it in self._counts.items() if it.assumed <= count}
+
     def _bound_counts(self, key: str, eligible: int | None) -> _DomainCounts:
         bound, positions = self._bound, self._cluster.positions
         if not bound:
@@ -131,6 +136,8 @@ class PodTopology:
         self._members: dict[Selection, _Members] = {}
         self._avoided: dict[Selection, dict[str, int]] = {}
         """By topology key, the nodes that the anti-affinity of assumed pods closes."""
+        self._avoided_before: list[int] = []
+        """What each term of an assumed pod has found there, for `forget`."""
 
     def is_contested(self, pod: Pod) -> bool:
         """Whether the pod's terms select another waiting pod, or another's terms select it."""
@@ -153,7 +160,15 @@ class PodTopology:
             members.assumed.append(position)
         for peers, key in pod.constraints.anti_affinity:
             closed = self._avoided.setdefault((peers,), {})
+            self._avoided_before.append(closed.get(key, 0))
             closed[key] = closed.get(key, 0) | self._domain_around(position, key)
+
+    def forget(self, pod: Pod) -> None:
+        """Undoes the latest `assume`."""
+        for selection in self._selections.including(pod):
+            self._members[selection].forget_last()
+        for peers, key in reversed(pod.constraints.anti_affinity):
+            self._avoided[(peers,)][key] = self._avoided_before.pop()
 
     def without(self, gone: Sequence[Pod], pod: Pod) -> "PodTopology":
         """Returns the filter as it would be without these bound pods, to judge `pod` alone."""

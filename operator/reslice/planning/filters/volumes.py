@@ -201,6 +201,10 @@ class VolumeRestrictions:
         for key in self._exclusive_claims(pod):
             self._assumed.setdefault(key, {})[pod.uid] = pod
 
+    def forget(self, pod: Pod) -> None:
+        for key in self._exclusive_claims(pod):
+            self._assumed.get(key, {}).pop(pod.uid, None)
+
     def holders(self, pod: Pod) -> list[tuple[str, Pod]]:
         """The other pods that have the pod's claims, each after the claim's name."""
         return [

@@ -6,6 +6,7 @@ One rule serves every use of the gate: it opens once the scheduler can do no har
     unplaced.py    One without goes at once, unless it waits its turn or would get a wrong device
     rivals.py      Which pods of another scheduler could be bound for the same device
     shares.py      Whether the scheduler's count of shares would mislead it
+    gangs.py       The pods of a gang go together
     autoscaler.py  Which of the pods that stay is shown to an autoscaler
 """
 
@@ -14,6 +15,7 @@ from collections.abc import Iterator
 
 from reslice.model.pods import Pod
 from reslice.planning.decisions import Release
+from reslice.planning.gates.gangs import as_gangs
 from reslice.planning.gates.placed import release_placed
 from reslice.planning.gates.unplaced import release_unplaced
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -23,11 +25,14 @@ from reslice.planning.retries import Autoscaling
 from reslice.planning.sharing.grants import assigned_devices, assignment_of
 from reslice.planning.state import CycleState
 
+_COVERED = "a placeholder of its scheduler asks for its devices"
+
 
 def open_gates(state: CycleState) -> tuple[tuple[Release, ...], Autoscaling | None]:
     """Returns the releases, and what the next plan needs to know of those for an autoscaler."""
     unplaced, autoscaling = release_unplaced(state)
-    releases = [*release_placed(state), *unplaced, *evict_stranded(state)]
+    releases = as_gangs(state, [*release_placed(state), *unplaced, *evict_stranded(state)])
+    releases += [Release(pod, _COVERED) for pod in state.gangs.covered if pod.has_our_gate]
     releases += [
         Release(pod, _why_not_ours(pod)) for pod in state.others.values() if pod.has_our_gate
     ]

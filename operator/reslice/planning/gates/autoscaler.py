@@ -13,6 +13,7 @@ from reslice.model.pods import Pod
 from reslice.planning.decisions import Release
 from reslice.planning.demand import Entry
 from reslice.planning.demand.groups import Group
+from reslice.planning.gates.gangs import can_be_shown
 from reslice.planning.retries import Autoscaling, Shown
 from reslice.planning.state import CycleState
 
@@ -41,12 +42,12 @@ def show_to_autoscaler(
     shown = {k: it for k, it in before.shown.items() if it.since <= now < it.since + PAUSE_SECONDS}
 
     def waiting(entries: Iterable[Entry]) -> Iterator[Pod]:
-        return (entry.pod for entry in entries if is_left(entry))
+        return (entry.pod for entry in entries if is_left(entry) and can_be_shown(state, entry.pod))
 
     if not any(any(waiting(group.entries)) for group, _ in gated):
         return [], Autoscaling(nodes, grown, shown) if shown or is_growing else None
     ungated = state.entries.ungated.values()
-    visible = {group.first.pod.constraints for group in ungated if any(waiting(group.entries))}
+    visible = {it.first.pod.constraints for it in ungated if any(map(is_left, it.entries))}
     pools: dict[tuple[Constraints, bool], list[Sequence[Entry]]] = {}
     for group, one_by_one in gated:
         pools.setdefault((group.first.pod.constraints, one_by_one), []).append(group.entries)

@@ -114,6 +114,8 @@ class Races:
         resource = resource_of(node.pool.device(place).kind)
         bound = observed.bound
         coming = [it.pod for it in node.placements if self._is_coming(it.pod)]
+        if gang := state.gang_of.get(pod.uid):  # None of them is bound before this one.
+            coming = [it for it in coming if it.uid not in gang.together]
         if pod.memory_request:  # It has an assignment, like those that go through the gate with it.
             coming = [it for it in coming if not (it.has_our_gate and it.memory_request)]
         if pod.memory_request and node.pool.is_shared(place):

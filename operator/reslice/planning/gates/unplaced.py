@@ -86,7 +86,7 @@ class _Judge:
     def judge(self, group: Group) -> None:
         if not (first := next(filter(self.is_left, group.entries), None)):
             return
-        _, _, pod, demand, is_ordered = first
+        _, _, pod, demand, is_ordered, _ = first
         if pod.asks_by_memory and not self._is_any_device[demand]:
             return
         suitable = self._state.filters.suitable(pod)

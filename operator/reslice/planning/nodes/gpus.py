@@ -1,6 +1,6 @@
 """Each GPU of a node as a plan starts from it: what exists, and what is under way."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -45,6 +45,8 @@ class NodeInputs(NamedTuple):
     bound: Sequence[Pod]
     failures: Failures
     budgets: BudgetsByPod
+    launched_for: Collection[str] = ()
+    """The resources that it must offer before Karpenter counts it as initialized."""
 
 
 class NodeGpus(NamedTuple):

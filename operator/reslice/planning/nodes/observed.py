@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar
@@ -54,6 +54,7 @@ class Observed:
     has_table: bool
     bound: Sequence[Pod]
     budgets: BudgetsByPod
+    launched_for: Collection[str]
 
     made_at: float
     expires: float
@@ -193,7 +194,7 @@ class Observed:
 
 
 def observe(inputs: NodeInputs) -> Observed:
-    node, policy, sharing, rulebook, now, bound, _, budgets = inputs
+    node, policy, sharing, rulebook, now, bound, _, budgets, launched_for = inputs
     read = read_gpus(inputs)
     gpus: Gpus = read.usable
     pool = NO_SHARES
@@ -225,6 +226,7 @@ def observe(inputs: NodeInputs) -> Observed:
         has_table=rulebook.table is not None,
         bound=bound,
         budgets=budgets,
+        launched_for=launched_for,
         made_at=now,
         expires=now if is_undated else _expiry(node, read, now, [*reviews]),
         reviews=reviews,

@@ -5,17 +5,18 @@ slices drain, they are evicted, and the entry takes the cleared space.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from reslice.model.policies import EvictionMode
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Eviction, Hold
-from reslice.planning.demand import Demand, Entry
+from reslice.planning.demand import Demand, Entry, Gang
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.other_plugins import OtherPlugins
 from reslice.planning.preemption import sets
+from reslice.planning.preemption.clearing import Clearance, Found
 from reslice.planning.preemption.draining import drain_of
 from reslice.planning.preemption.limits import Rate
 from reslice.planning.preemption.moves import Mover
@@ -55,6 +56,9 @@ class Preemptor:
         self.drained: dict[str, Drained] = {}
         self._note_stored_sets()
 
+    def has_stored_set(self, entry: Entry) -> bool:
+        return entry.key in self._stored
+
     def renew(self, entry: Entry) -> Hold | None:
         """Returns the hold of the entry's stored set, or ends the set if it no longer stands."""
         chosen = self._stored[entry.key]
@@ -87,6 +91,37 @@ class Preemptor:
         """Yields holds whose victims may also be movable pods that have a place elsewhere."""
         return self._choose(unplaced, self._moving & self._state.nodes.live, moves=True)
 
+    def may_evict_for_gang(self, gang: Gang) -> bool:
+        """A gang evicts by priority alone, and counts as one pod against the rate."""
+        members = self._state.members(gang) if self._preempting else ()
+        if not members or self._objection(moves=False) or any(map(self._objection_to, members)):
+            return False
+        is_hopeful = self._gang_finder.candidates(members[0], self._preempting, moves=False)
+        return bool(is_hopeful) and all(map(self._may_evict_for, members))
+
+    def victims_for_member(self, member: Entry, among: NodeMask) -> Found | None:
+        """For a trial, which counts the victims against their budgets while it lasts."""
+        state, budgets = self._state, self._under_way.budgets
+        if not (found := self._gang_finder.find(member, among & self._preempting, moves=False)):
+            return None
+        budgets.spend(found.remaining)
+        state.trials.on_revert(partial(budgets.spend, found.remaining, -1))
+        victims = {victim.uid: victim for victim in found.victims}
+        return Found(state.nodes[found.node], Clearance(found.slices, victims))
+
+    def begin_for_gang(self, gang: Gang, found: Iterable[tuple[Entry, Found]]) -> dict[str, Hold]:
+        """Returns, by key, the holds of the pods that have victims."""
+        holds, counted_on = {}, None
+        for entry, (node, (slices, victims)) in found:
+            chosen = sets.victim_set(self._snapshot, entry, node, slices, victims)
+            self._standing[entry.key] = chosen
+            self._under_way.add(chosen)
+            holds[entry.key] = sets.hold_for(chosen, node)
+            counted_on = counted_on or (node.name if chosen.remaining else None)
+        if counted_on:
+            self._rate.count(gang.key, counted_on)
+        return holds
+
     def conclude(self) -> None:
         for chosen in self._standing.values():
             node = self._state.nodes[chosen.node]
@@ -96,7 +131,15 @@ class Preemptor:
             holdup = holdup or next(filter(None, refusals), None)
             eviction = sets.eviction_of(chosen, node)
             self.evictions[chosen.entry.key] = replace(eviction, due=due, holdup=holdup)
+        self._wait_for_whole_gangs()
         self._rate.store()
+
+    def _wait_for_whole_gangs(self) -> None:
+        """No pod is evicted for a gang until all of its victims can be."""
+        gang_of, evictions = self._state.gang_of, self.evictions
+        early = {gang_of.get(key) for key, it in evictions.items() if it.remaining and not it.due}
+        for key in [key for key in evictions if key in gang_of and gang_of[key] in early]:
+            evictions[key] = replace(evictions[key], due=False)
 
     def why_not(self, finder: Finder, entry: Entry) -> str | None:
         """Says why an entry gets no set now, whether or not there is one."""
@@ -131,7 +174,9 @@ class Preemptor:
         """Whatever their priority, sets that are under way keep their victims and their budget."""
         state = self._state
         for key, (name, hold) in state.stored.items():
-            if hold.victims and key in state.entries and key not in state.outcomes:
+            gang = state.gang_of.get(key)
+            is_extra = gang is not None and key not in gang.together
+            if hold.victims and key in state.entries and not (key in state.outcomes or is_extra):
                 entry, node = state.entries[key], state.nodes[name]
                 self._stored[key] = sets.victim_set(
                     self._snapshot, entry, node, hold.slices, hold.victims, hold.until
@@ -276,6 +321,11 @@ class Preemptor:
 
     @cached_property
     def _finder(self) -> Finder:
+        return Finder(self._state, self._state.nodes, self._under_way, self._state.nodes.live)
+
+    @cached_property
+    def _gang_finder(self) -> Finder:
+        """With steps of its own, so that gangs which cannot fit leave single pods theirs."""
         return Finder(self._state, self._state.nodes, self._under_way, self._state.nodes.live)
 
     @cached_property

@@ -14,7 +14,7 @@ from reslice.planning.gpus.rules import Rules
 from reslice.planning.nodes.budgets import disruptions_allowed
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
-from reslice.planning.preemption.victims import FREE, HOPELESS, Cost, pods_by_device
+from reslice.planning.preemption.victims import FREE, HOPELESS, Cost, pods_by_device, rank
 from reslice.planning.scoring import Nodes
 
 
@@ -33,6 +33,7 @@ class _Blocker(NamedTuple):
 
     slots: int
     level: float
+    rank: int
     pod: int
     budget: int | None = None
     allowed: int = 0
@@ -142,21 +143,21 @@ def _outlines(observed: Observed, movable: frozenset[str], heeds_budgets: bool) 
         numbers: dict[str | Budget, int] = {}
         for instance in info.taken:
             if not (pod := known.get(instance)):
-                blockers.append(_Blocker(masks[instance], math.inf, -1))
+                blockers.append(_Blocker(masks[instance], math.inf, 0, -1))
                 continue
             level = _level_of(pod, instance.profile in movable)
             number, budget, allowed = numbers.setdefault(pod.uid, len(numbers)), None, 0
             if budgets := budgets_by_pod.get(pod.uid):
                 budget = numbers.setdefault(budgets[0], len(numbers))
                 allowed = disruptions_allowed(budgets)
-            blockers.append(_Blocker(masks[instance], level, number, budget, allowed))
+            blockers.append(_Blocker(masks[instance], level, rank(pod), number, budget, allowed))
         outlines.add((info.rules, tuple(blockers)))
     return outlines
 
 
 @lru_cache(maxsize=1 << 15)
-def _ways_to_clear(outline: _Outline, profile: str) -> list[tuple[float, int]]:
-    """Returns the highest level and the number of the pods in each placement that budgets allow."""
+def _ways_to_clear(outline: _Outline, profile: str) -> list[tuple[float, Cost]]:
+    """Returns the highest level and the cost of the pods in each placement that budgets allow."""
     rules, blockers = outline
     ways = []
     for place in (WHOLE,) if profile == WHOLE.profile else rules.placements.get(profile, ()):
@@ -164,7 +165,8 @@ def _ways_to_clear(outline: _Outline, profile: str) -> list[tuple[float, int]]:
         pods = {it.pod: it for it in blockers if it.slots & slots and it.level > -math.inf}.values()
         asked = [it.budget for it in pods]
         if all(it.budget is None or asked.count(it.budget) <= it.allowed for it in pods):
-            ways.append((max([it.level for it in pods], default=-math.inf), len(pods)))
+            cost = max([it.rank for it in pods], default=-math.inf), len(pods)
+            ways.append((max([it.level for it in pods], default=-math.inf), cost))
     return sorted(ways)
 
 
@@ -174,5 +176,5 @@ def _level_to_clear(outline: _Outline, profile: str) -> float:
 
 
 def _least_cost(outline: _Outline, profile: str, ceiling: int) -> Cost:
-    within = [way for way in _ways_to_clear(outline, profile) if way[0] <= ceiling]
-    return min([(level // 2, n) if n else FREE for level, n in within], default=HOPELESS)
+    ways = _ways_to_clear(outline, profile)
+    return min([cost for level, cost in ways if level <= ceiling], default=HOPELESS)

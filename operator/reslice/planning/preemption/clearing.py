@@ -8,6 +8,7 @@ from reslice.model.layouts import WHOLE, Instance, Slice, in_order
 from reslice.model.pods import Evictability, Pod
 from reslice.planning.gpus.fitting import compute_of, fit, largest_first
 from reslice.planning.gpus.gpuinfo import TROUBLED, GpuInfo, Gpus
+from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.preemption.victims import Cost, PodsByDevice, cost_of
 
 STEPS_PER_NODE = 4000
@@ -26,6 +27,11 @@ class Steps:
 class Clearance(NamedTuple):
     slices: tuple[Slice, ...]
     victims: Victims
+
+
+class Found(NamedTuple):
+    node: NodeInfo
+    clearance: Clearance
 
 
 def vacated(gpu: GpuInfo, freed: Iterable[Instance]) -> GpuInfo:

@@ -64,7 +64,12 @@ class UnderWay:
 def outranked_holds(state: CycleState, entry: Entry, node: NodeInfo) -> list[Hold]:
     """Returns the node's holds that are for entries behind this one, and have no victims."""
     keys = [r.uid for r in node.reservations if r.is_hold and not r.victims]
-    return [state.holds[key] for key in keys if state.entries[key].turn > entry.turn]
+    return [
+        state.holds[key]
+        for key in keys
+        if (state.gang_of.get(key) or state.entries[key]).turn > entry.turn
+        and not any(hold.victims for hold in state.holds_with(key))
+    ]
 
 
 def frees_enough(state: CycleState, pod: Pod, node: NodeInfo, victims: Collection[Pod]) -> bool:
@@ -240,6 +245,8 @@ class _Search:
     def _may(self, victim: Pod) -> bool:
         pod, state = self._entry.pod, self._state
         if victim.uid in self._under_way.victims or victim.uid in state.snapshot.refusals:
+            return False
+        if victim.uid in state.vacated:
             return False
         if victim.terminating:
             state.reviews.append(victim.leaves_at - LEAVING_SECONDS)

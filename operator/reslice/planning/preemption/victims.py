@@ -13,7 +13,7 @@ from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
 
 Cost = tuple[float, int]
-"""The highest priority among the victims, and their number."""
+"""The highest `rank` among the victims, and their number."""
 
 FREE: Cost = (-math.inf, 0)
 HOPELESS: Cost = (math.inf, 0)
@@ -66,8 +66,13 @@ def slices_of(node: NodeInfo, victims: Collection[str]) -> Iterator[tuple[Slice,
         yield from ((Slice(gpu, i), pod) for i, pod in known.items() if pod.uid in victims)
 
 
+def rank(victim: Pod) -> int:
+    """Returns its priority. A pod that asks not to be disrupted goes after all others."""
+    return victim.priority + (victim.is_protected << 33)
+
+
 def cost_of(victims: Iterable[Pod]) -> Cost:
-    priorities = [pod.priority for pod in victims if not pod.terminating]
+    priorities = [rank(pod) for pod in victims if not pod.terminating]
     return max(priorities, default=-math.inf), len(priorities)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from reslice.model.layouts import WHOLE, Layout
 from reslice.model.profiles import compute_slices, variant
-from reslice.model.traces import Job
+from reslice.model.traces import Job, complete
 from reslice.planning.replay.cluster import Start
 from reslice.planning.replay.fleet import Fleet
 from reslice.planning.replay.timeline import replay_fixed
@@ -50,10 +50,7 @@ def _replay_as(
 ) -> Iterator[Start]:
     """Each start names the pod as it was asked for, so that only that much counts as used."""
     asked = {job.name: job for job in jobs}
-    rewritten = (
-        job._replace(profile=profile)
-        for job in jobs
-        if (profile := served_by.get((job.profile, job.slices)))
-    )
+    served = complete(jobs, lambda job: (job.profile, job.slices) in served_by)
+    rewritten = [job._replace(profile=served_by[job.profile, job.slices]) for job in served]
     for start in replay_fixed(rewritten, fleet.nodes, layouts):
         yield start._replace(job=asked[start.job.name])

@@ -1,8 +1,8 @@
-"""The simulated cluster's pods, and a scheduler that behaves like the default one."""
+"""The simulated cluster's pods, and a scheduler that behaves like the default one, with gangs."""
 
 import heapq
 from bisect import insort
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -38,6 +38,9 @@ class Cluster:
         self.running: dict[str, Start] = {}
         self._queues: defaultdict[tuple[str, int], deque[Job]] = defaultdict(deque)
         """By request, oldest first: if the first of a queue finds no node, none of them does."""
+        self.gang_sizes = Counter[str]()
+        self._gangs: defaultdict[str, deque[Job]] = defaultdict(deque)
+        """By name, the pods that the scheduler sees, oldest first."""
         self._endings: list[tuple[float, str]] = []
 
     @property
@@ -53,12 +56,12 @@ class Cluster:
         if self._has_gates:
             self.gated.add(job.name)
         else:
-            self._queues[job.profile, job.slices].append(job)
+            self._queue_of(job).append(job)
 
     def ungate(self, name: str) -> None:
         self.gated.remove(name)
         job = self.waiting[name]
-        insort(self._queues[job.profile, job.slices], job, key=_age)
+        insort(self._queue_of(job), job, key=_age)
 
     def end_pods(self, now: float) -> None:
         while self._endings and self._endings[0][0] <= now:
@@ -69,20 +72,56 @@ class Cluster:
         """Bind nominated pods to their nodes, and then whatever else fits, oldest first."""
         started = []
         # A nomination keeps room for its pod, also while that is still gated.
-        kept: dict[tuple[int, str], int] = defaultdict(int)
+        kept, nominated = Counter[tuple[int, str]](), {}
         for job, machine in self._nominations():
-            if job.name in self.gated:
+            if job.gang or job.name in self.gated:
                 kept[machine.index, job.profile] += job.slices
+                nominated[job.name] = machine
             elif job.name in self.waiting and machine.room(job.profile) >= job.slices:
                 started.append(self._bind(job, machine, now))
-        queues = [queue for queue in self._queues.values() if queue]
-        while queues:
-            queue = min(queues, key=lambda queue: _age(queue[0]))
-            job = queue[0]
-            if chosen := self._best_machine(job, kept):
-                started.append(self._bind(job, chosen, now))
-            if not (chosen and queue):
-                queues = [other for other in queues if other is not queue]
+        gangs = [pods for name, pods in self._gangs.items() if len(pods) == self.gang_sizes[name]]
+        queues = [queue for queue in (*self._queues.values(), *gangs) if queue]
+        # No two have the same first pod, so the queues themselves are never compared.
+        heap = sorted((q[0].name not in nominated, _age(q[0]), q) for q in queues)
+        while heap:
+            *_, queue = heapq.heappop(heap)
+            if queue[0].gang:
+                started += self._bind_gang(queue, nominated, kept, now)
+            elif chosen := self._best_machine(queue[0], kept):
+                started.append(self._bind(queue[0], chosen, now))
+                if queue:
+                    heapq.heappush(heap, (True, _age(queue[0]), queue))
+        return started
+
+    def _queue_of(self, job: Job) -> deque[Job]:
+        return self._gangs[job.gang] if job.gang else self._queues[job.profile, job.slices]
+
+    def _bind_gang(
+        self,
+        pods: Sequence[Job],
+        nominated: Mapping[str, Machine],
+        kept: Counter[tuple[int, str]],
+        now: float,
+    ) -> list[Start]:
+        """Binds all of them, or none."""
+        own = Counter[tuple[int, str]]()
+        for job in (job for job in pods if job.name in nominated):
+            own[nominated[job.name].index, job.profile] += job.slices
+        taken, places = kept - own, []
+        for job in sorted(pods, key=lambda job: (job.name not in nominated, -job.slices)):
+            machine = nominated.get(job.name)
+            if (
+                not machine
+                or machine.room(job.profile) - taken[machine.index, job.profile] < job.slices
+            ):
+                machine = self._best_machine(job, taken)
+            if not machine:
+                return []
+            taken[machine.index, job.profile] += job.slices
+            places.append((job, machine))
+        kept -= own
+        started = [self._bind(job, machine, now) for job, machine in places]
+        del self._gangs[started[0].job.gang]
         return started
 
     def _best_machine(self, job: Job, kept: Mapping[tuple[int, str], int]) -> Machine | None:
@@ -106,7 +145,7 @@ class Cluster:
 
     def _bind(self, job: Job, machine: Machine, now: float) -> Start:
         del self.waiting[job.name]
-        self._queues[job.profile, job.slices].remove(job)
+        self._queue_of(job).remove(job)
         slices = machine.admit(job.name, job.profile, job.slices)
         start = self.running[job.name] = Start(job, now, machine.index, slices)
         heapq.heappush(self._endings, (start.end_s, job.name))

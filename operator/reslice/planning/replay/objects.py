@@ -12,6 +12,7 @@ from reslice.model.annotations import Status
 from reslice.model.annotations.devices import DeviceReport, DeviceStatus
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Instance, Layout, Slice
+from reslice.model.memberships import GroupId, Membership, System
 from reslice.model.nodes import Node, parse_node
 from reslice.model.pods import Pod, parse_pod
 from reslice.model.policies import Policy, PolicySpec
@@ -33,6 +34,8 @@ class Mode(NamedTuple):
     """The duration that a pod gives in its annotation."""
     released_agent: bool = False
     """The agents are of the release that has no `status-devices`."""
+    hides_gangs: bool = False
+    """The scheduler knows the gangs and the planner does not, so that it plans pod by pod."""
 
 
 UNORDERED, ORDERED = Mode(), Mode(True)
@@ -42,7 +45,7 @@ KNOWN_DURATIONS = Mode(True, lambda job: job.duration_s)
 class Objects:
     def __init__(self, cluster: Cluster, fleet: Fleet, mode: Mode) -> None:
         self._cluster, self._stated = cluster, mode.stated
-        self._released_agent = mode.released_agent
+        self._released_agent, self._hides_gangs = mode.released_agent, mode.hides_gangs
         self._policies = (Policy("default", 0, PolicySpec(ordered=mode.ordered)),)
         self._nodes = [_blank_node(machine.index, fleet) for machine in cluster.machines]
         self._waiting: dict[str, Pod] = {}
@@ -77,6 +80,9 @@ class Objects:
         template, duration = _template(job.profile, job.slices), self._stated(job)
         name, created = job.name, job.arrival_s
         own: dict[str, Any] = {"name": name, "uid": name, "created": created, "duration": duration}
+        if job.gang and not self._hides_gangs:
+            group = GroupId(System.COSCHEDULING, NAMESPACE, job.gang)
+            own["groups"] = (Membership(group, size=self._cluster.gang_sizes[job.gang]),)
         return Pod(**template | own | changes)
 
     def _waiting_pod(self, job: Job) -> Pod:

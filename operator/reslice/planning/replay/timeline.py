@@ -7,7 +7,7 @@ from functools import partial
 
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
-from reslice.model.traces import Job
+from reslice.model.traces import Job, complete
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.plan import Plan, PlanCache, plan
 from reslice.planning.replay.cluster import Cluster, Start
@@ -32,7 +32,7 @@ def replay(
     """
     cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node, mode.ordered)
     planner = _Planner(cluster, fleet, decide, mode)
-    return _run(cluster, (job for job in jobs if fits_a_node(job, fleet)), planner)
+    return _run(cluster, complete(list(jobs), partial(fits_a_node, fleet=fleet)), planner)
 
 
 def replay_fixed(
@@ -108,6 +108,7 @@ def _is_news(spec: Spec, before: Spec) -> bool:
 
 def _run(cluster: Cluster, jobs: Iterable[Job], planner: _Planner | None) -> Iterator[Start]:
     arrivals = deque(sorted(jobs, key=lambda job: (job.arrival_s, job.name)))
+    cluster.gang_sizes.update(job.gang for job in arrivals if job.gang)
     fruitless = 0
     while fruitless < MAX_FRUITLESS_PLANS:
         times = (

@@ -18,8 +18,12 @@ def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
     return others | {kind_of(name): n for name, n in pod.requests.items() if name in shared}
 
 
+def devices_wanted(wanted: Mapping[str, int]) -> str:
+    return listed(_amount(kind, count) for kind, count in sorted(wanted.items()))
+
+
 def request_text(pod: Pod) -> str:
-    devices = listed(_amount(kind, count) for kind, count in sorted(pod.slices.items()))
+    devices = devices_wanted(pod.slices)
     return (
         f"{listed(map(_container_text, pod.memory_request.containers), 4, ' and ')} ({devices})"
         if pod.memory_request and pod.asks_by_memory

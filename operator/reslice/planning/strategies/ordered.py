@@ -46,7 +46,7 @@ MOST_BACKFILL_TRIES = 2000
 def holds_in_turn(state: CycleState, entry: Entry) -> bool:
     """Whether this strategy holds space for it. Not if it may be bound to an unordered node."""
     nodes, pod = state.nodes, entry.pod
-    if not entry.is_ordered or not nodes.shared_kinds.isdisjoint(pod.slices):
+    if entry.gang or not entry.is_ordered or not nodes.shared_kinds.isdisjoint(pod.slices):
         return False
     return pod.has_our_gate or not state.filters.suitable(pod) & nodes.live & ~nodes.ordered
 
@@ -278,7 +278,7 @@ class Ordered:
 
     def _may_backfill(self, entry: Entry, seconds: float) -> bool:
         state, duration = self._state, entry.pod.duration
-        if not duration or duration > seconds:
+        if entry.gang or not duration or duration > seconds:
             return False
         return entry.key not in state.holds and entry.key not in state.attempts
 
