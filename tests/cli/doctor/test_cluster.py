@@ -192,7 +192,8 @@ def test_the_printed_fixes_take_the_nodes_over(patient, before_installing):
     assert left.keys() == {"PlannerDown", "WebhookDown", "AgentMissing", "DriverNotReady"}
     paste(patient.plane, left["PlannerDown"]["look"] + left["AgentMissing"]["look"])
     (overlay,) = patient.client.get("/apis/karpenter.sh/v1alpha1/nodeoverlays")["items"]
-    assert overlay["spec"]["capacity"]["nvidia.com/mig-1g.6gb"] == "8"
+    one_layout = {"mig-1g.6gb": "2", "mig-2g.12gb": "1", "mig-4g.24gb": "1"}
+    assert overlay["spec"]["capacity"] == {f"nvidia.com/{k}": n for k, n in one_layout.items()}
 
 
 @pytest.mark.cluster

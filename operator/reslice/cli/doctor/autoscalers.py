@@ -1,33 +1,38 @@
-"""Checks that autoscalers can still add nodes. docs/neighbours.md has their rules."""
+"""Checks that the Cluster Autoscaler can still add nodes. docs/neighbours.md has its rules."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import partial
 
-from reslice.cli.doctor.facts import GKE_ACCELERATOR, Facts
-from reslice.cli.doctor.findings import Command, Finding, Severity, applying, kubectl, labelling
+from reslice.cli.doctor.facts import Facts
+from reslice.cli.doctor.findings import (
+    Finding,
+    Severity,
+    applying_policy,
+    kubectl,
+    labelling,
+)
 from reslice.cli.doctor.policies import has_mig
-from reslice.model.estimates import estimate
 from reslice.model.layouts import WHOLE
+from reslice.model.names import ACCELERATOR_LABELS, OWN_ACCELERATOR_LABELS, POLICY_KIND
+from reslice.model.neighbours.karpenter import POOL_LABEL
 from reslice.model.nodes import Node
 from reslice.model.policies import MigMode
-from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU, resource_of, variant
-from reslice.model.selectors import selector_from, selects
+from reslice.model.profiles import WHOLE_GPU, kind_of, resource_of
 from reslice.model.text import counted, listed
 
-_OWN_LABELS = ("k8s.amazonaws.com/accelerator", "cluster-api/accelerator")
-_PROVIDERS_LABELS = (GKE_ACCELERATOR, "kubernetes.azure.com/accelerator", "accelerator")
-_POOL, _TYPE = "karpenter.sh/nodepool", "node.kubernetes.io/instance-type"
+_TEMPLATE_TAG = "k8s.io/cluster-autoscaler/node-template/resources"
 
 
 def cluster_autoscaler(facts: Facts) -> Iterator[Finding]:
     if not (facts.objects.get("configmaps") or facts.daemons("autoscaler")):
         return
-    nodes = [node for node, _ in facts.concerned if _POOL not in node.labels]
+    nodes = [node for node, _ in facts.concerned if POOL_LABEL not in node.labels]
     groups: dict[str, list[str]] = defaultdict(list)
     for node in (node for node in nodes if _may_offer_no_gpu(node, facts)):
         # A provider's label first: taking another away would not help.
-        if label := next((k for k in (*_PROVIDERS_LABELS, *_OWN_LABELS) if k in node.labels), None):
+        if label := next((k for k in ACCELERATOR_LABELS if k in node.labels), None):
             groups[label].append(node.name)
     status = kubectl("-n", "kube-system", "describe", "configmap", "cluster-autoscaler-status")
     for label, names in groups.items():
@@ -37,7 +42,7 @@ def cluster_autoscaler(facts: Facts) -> Iterator[Finding]:
             "the group from growing. "
         )
         fix, look = (labelling(names, f"{label}-"),), (status,)
-        if label in _OWN_LABELS:
+        if label in OWN_ACCELERATOR_LABELS:
             message += "Take the label off the node group too."
             yield Finding(Severity.WARNING, "AutoscalerSeesUnready", message, tuple(names), fix)
         else:
@@ -47,15 +52,30 @@ def cluster_autoscaler(facts: Facts) -> Iterator[Finding]:
             )
     offered = {name for node in nodes for name, count in node.allocatable.items() if count}
     for resource, pods in sorted(facts.workloads.refused.items() if facts.workloads else ()):
-        if resource not in offered and any(_can_carve(node, resource) for node in nodes):
-            message = (
-                f"The Cluster Autoscaler takes a new node for a copy of a running one, and none "
-                f"offers {resource}. So it adds no node for {counted(len(pods), 'pod')}: "
-                f"{listed(pods, 3)}. Give that profile a node group with keepReady."
-            )
-            namespace, _, name = pods[0].partition("/")
-            look = (kubectl("-n", namespace, "describe", "pod", name),)
-            yield Finding(Severity.WARNING, "AutoscalerBlindToProfile", message, look=look)
+        if resource not in offered and (
+            count := max(map(partial(_room, resource), nodes), default=0)
+        ):
+            yield _blind_to_profile(resource, count, pods)
+
+
+def _blind_to_profile(resource: str, count: int, pods: Sequence[str]) -> Finding:
+    """The policy selects no node until the administrator has made the group, so it does no harm."""
+    profile = kind_of(resource)
+    pool = re.sub("[^a-z0-9]+", "-", f"mig-{profile}")
+    message = (
+        f"The Cluster Autoscaler takes a new node for a copy of a running one, and none offers "
+        f"{resource}. So it adds no node for {counted(len(pods), 'pod')}: {listed(pods, 3)}. Add a "
+        f"node group with the label pool={pool}, whose nodes this policy keeps in that shape. No "
+        f"other policy may select them. To grow from zero on AWS, tag the group "
+        f"{_TEMPLATE_TAG}/{resource}={count}."
+    )
+    spec = {
+        "nodeSelector": {"matchLabels": {"pool": pool}},
+        "migMode": "Enable",
+        "keepReady": {profile: count},
+    }
+    fix = (applying_policy(POLICY_KIND, pool, spec),)
+    return Finding(Severity.WARNING, "AutoscalerBlindToProfile", message, fix=fix)
 
 
 def _may_offer_no_gpu(node: Node, facts: Facts) -> bool:
@@ -72,49 +92,7 @@ def _may_offer_no_gpu(node: Node, facts: Facts) -> bool:
     return may_switch and not keeps_a_whole and WHOLE_GPU not in node.spec.shared_resources
 
 
-def _can_carve(node: Node, resource: str) -> bool:
-    grids = (gpu.grid for gpu in node.status.gpus if gpu.grid)
-    return any(resource == resource_of(name) for grid in grids for name in grid.by_name)
-
-
-def karpenter(facts: Facts) -> Iterator[Finding]:
-    if facts.overlays is None:
-        return
-    described = [
-        selector_from(expressions=overlay["spec"].get("requirements"))
-        for overlay in facts.overlays
-        if any(name.startswith(MIG_PREFIX) for name in overlay["spec"].get("capacity", ()))
-    ]
-    groups: dict[tuple[str, str], list[Node]] = defaultdict(list)
-    for node, _ in facts.concerned:
-        is_carved = has_mig(node) and WHOLE_GPU not in node.spec.shared_resources
-        is_described = any(selects(selector, node.labels) for selector in described)
-        if _POOL in node.labels and _TYPE in node.labels and is_carved and not is_described:
-            groups[node.labels[_POOL], node.labels[_TYPE]].append(node)
-    for (pool, kind), nodes in groups.items():
-        message = (
-            f"Karpenter does not know that a {kind} of pool {pool} has slices, so it adds no node "
-            "for their pods. A NodeOverlay tells it, and needs its feature gate NodeOverlay."
-        )
-        names = tuple(node.name for node in nodes)
-        fix = _overlay(pool, kind, nodes[0])
-        look = () if fix else (kubectl("describe", "nodepool", pool),)
-        yield Finding(Severity.WARNING, "KarpenterBlindToSlices", message, names, fix, look)
-
-
-def _overlay(pool: str, kind: str, node: Node) -> tuple[Command, ...]:
-    """Each profile as if it had the node to itself."""
-    capacity: Counter[str] = Counter()
-    for gpu in estimate(node, ()).node.status.gpus:
-        plain = (p for p in (gpu.grid.profiles if gpu.grid else ()) if not variant(p.name))
-        capacity.update({resource_of(profile.name): profile.limit for profile in plain})
-    spec = {
-        "requirements": [
-            {"key": _POOL, "operator": "In", "values": [pool]},
-            {"key": _TYPE, "operator": "In", "values": [kind]},
-        ],
-        "capacity": {resource: str(count) for resource, count in capacity.items()},
-    }
-    name = re.sub("[^a-z0-9]+", "-", f"reslice-{pool}-{kind}".lower()).strip("-")
-    about = {"apiVersion": "karpenter.sh/v1alpha1", "kind": "NodeOverlay"}
-    return (applying({**about, "metadata": {"name": name}, "spec": spec}),) if capacity else ()
+def _room(resource: str, node: Node) -> int:
+    """Returns how many such slices the node could offer."""
+    profiles = (it for gpu in node.status.gpus if gpu.grid for it in gpu.grid.profiles)
+    return sum(profile.limit for profile in profiles if resource_of(profile.name) == resource)

@@ -7,6 +7,7 @@ from reslice.cli.doctor import (
     failing_pods,
     handover,
     installation,
+    karpenter,
     labels,
     policies,
     resource_names,
@@ -45,7 +46,7 @@ _CHECKS = (
     handover.mps_daemons,
     labels.single_strategy,
     autoscalers.cluster_autoscaler,
-    autoscalers.karpenter,
+    karpenter.karpenter,
 )
 
 

@@ -12,6 +12,7 @@ from reslice.model.policies import Policy
 from reslice.model.records import Json
 from reslice.model.selectors import Toleration, selects
 from reslice.model.sharing import Sharing
+from reslice.model.tables import Table
 from reslice.planning.nodes.ownership import claimants
 
 GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
@@ -147,6 +148,8 @@ class Facts:
     key: it could not be read."""
     overlays: Sequence[Json] | None = None
     """Karpenter's NodeOverlays."""
+    table: Table | None = None
+    """Read only together with those."""
     lacking: Mapping[str, Sequence[Right]] = field(default_factory=dict)
     """By ServiceAccount. Under the empty name, what the caller lacks to install."""
     outdated_agents: int = 0

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from http import HTTPStatus
 from itertools import product
@@ -24,6 +25,7 @@ from reslice.model.nodes import Node, parse_node
 from reslice.model.policies import parse_policy
 from reslice.model.records import Json, cause_of
 from reslice.model.sharing import parse_sharing
+from reslice.model.tables import TableError, files_of, parse_table
 
 _T = TypeVar("_T")
 _ADMISSION, _RBAC = "admissionregistration.k8s.io", "rbac.authorization.k8s.io"
@@ -115,8 +117,15 @@ class _Reader:
         if not await self._each(Right("list", "", "nodes"), add):
             return facts
         has_karpenter = any("karpenter.sh/nodepool" in node.labels for node in nodes)
-        overlays = await self._list("karpenter.sh", "nodeoverlays") if has_karpenter else None
-        return replace(facts, nodes=nodes, runtimes=runtimes, overlays=overlays)
+        facts = replace(facts, nodes=nodes, runtimes=runtimes)
+        if not has_karpenter:
+            return facts
+        overlays = await self._list("karpenter.sh", "nodeoverlays")
+        right = Right("get", "", "configmaps", names.NAMESPACE, names.GEOMETRY_CONFIGMAP)
+        configmap = await self._attempt(right, self._get(_path(right)))
+        with suppress(TableError):  # The policies' status reports that.
+            facts = replace(facts, table=parse_table(files_of(configmap or {})))
+        return replace(facts, overlays=overlays)
 
     async def _with_workloads(self, facts: Facts) -> Facts:
         workloads = WorkloadsBuilder()
