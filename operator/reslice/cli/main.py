@@ -21,6 +21,7 @@ from reslice.cli import (
     explain,
     geometries,
     importing,
+    kueue,
     plan,
     planner,
     release,
@@ -139,6 +140,7 @@ app.command("plan")(plan.command)
 app.command("explain")(explain.command)
 app.command("geometries")(geometries.command)
 app.command("import")(importing.command)
+app.command("kueue")(kueue.command)
 app.command("simulate")(simulate.command)
 app.command("release")(release.command)
 app.command("completion")(_completion)

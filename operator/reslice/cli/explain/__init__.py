@@ -18,7 +18,12 @@ from reslice.cli.options import (
 
 
 def command(
-    pod: Annotated[str, typer.Argument(metavar="POD", help="NAME or NAMESPACE/NAME.")],
+    pod: Annotated[
+        str,
+        typer.Argument(
+            metavar="POD", help="NAME or NAMESPACE/NAME, also of a Workload or a PodGroup."
+        ),
+    ],
     namespace: Annotated[
         str | None, namespace_option("Default: wherever a pod has that name.")
     ] = None,
@@ -30,17 +35,25 @@ def command(
 ) -> None:
     """Tell why a pod waits, node by node, and what would let it run."""
     from reslice.cli.explain.answers import answer_for, answer_json, find_pod, show_answer
+    from reslice.cli.explain.groups import explain_group, find_group
     from reslice.cli.inputs.cluster import load
     from reslice.planning.gc_pause import gc_paused
     from reslice.planning.plan import plan
 
     prefix, _, name = pod.rpartition("/")
     # kubectl prints a pod's name as pod/NAME.
-    if prefix not in ("", "pod", "pods"):
-        namespace = prefix
+    in_namespace = namespace if prefix in ("", "pod", "pods") else prefix
+    names_group = prefix.partition(".")[0].removesuffix("s") in ("workload", "podgroup")
     with gc_paused():
         cluster = load(files, kubeconfig, context, mig_mode, name)
-        subject = find_pod(cluster.snapshot.pods, namespace, name, "default" if files else None)
+        pods = cluster.snapshot.pods
+        is_pod = any(it.name == name and in_namespace in (None, it.namespace) for it in pods)
+        if not is_pod and (
+            group := find_group(cluster, namespace if names_group else in_namespace, name)
+        ):
+            explain_group(group, cluster, plan(cluster.snapshot), output == Format.JSON)
+            return
+        subject = find_pod(pods, in_namespace, name, "default" if files else None)
         decided = plan(cluster.snapshot)
     answer = answer_for(subject, cluster, decided)
     if output == Format.JSON:

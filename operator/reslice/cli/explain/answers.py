@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from reslice.cli.errors import InputError
 from reslice.cli.inputs.cluster import Cluster
 from reslice.cli.inputs.pod_status import problem_in
+from reslice.cli.rendering.gangs import gang_json
 from reslice.cli.rendering.plans import (
     NO_BUDGETS,
     show_notes,
@@ -90,6 +91,10 @@ def _pending(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
         return Answer(pod, "NoSlices", message)
     if pod.has_other_gate:
         message = "It has scheduling gates. Nothing is carved for it until they are removed."
+        groups = {membership.group for membership in pod.groups}
+        if gang := next((it for it in plan.gangs if it.expected and it.group.id in groups), None):
+            told = gang_json(gang, plan)["message"]
+            message = f"It has scheduling gates, and is planned for as {gang.group.id}. {told}"
         return Answer(pod, "Gated", message)
     if placed := next((p for p in plan.placements if p.pod.key == pod.key), None):
         return _placed(placed, plan)

@@ -2,10 +2,13 @@
 
 import gc
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+
+from msgspec import structs
 
 from reslice.cli.inputs.admission import admission
 from reslice.cli.inputs.estimated_shares import with_tallies
@@ -14,6 +17,7 @@ from reslice.cli.inputs.inventory import Inventory
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.estimates import estimate
 from reslice.model.names import POLICY_KIND, SHARING_KIND
+from reslice.model.neighbours.objects import Metadata, Neighbour, PriorityClass
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import MigMode, Policy, PolicySpec
@@ -116,6 +120,7 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
         storage_classes=inventory.all_if_read("StorageClass"),
         sharing=sharing,
         budgets=inventory.all(BUDGET_KIND),
+        neighbours=tuple(_neighbours(inventory, now)),
     )
     admitted = admission(inventory.unadmitted, snapshot)
     warnings += admitted.warnings
@@ -129,6 +134,19 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
         admitted.refusals,
         inventory.statuses,
     )
+
+
+def _neighbours(inventory: Inventory, now: float) -> Iterator[Neighbour]:
+    """One with no date is created now."""
+    for each in inventory.neighbours.values():
+        if not each.metadata.creation_timestamp:
+            dated = structs.replace(
+                each.metadata, creation_timestamp=datetime.fromtimestamp(now, UTC)
+            )
+            each = structs.replace(each, metadata=dated)
+        yield each
+    for name, raw in inventory.values["PriorityClass"].items() if inventory.neighbours else ():
+        yield PriorityClass(Metadata(name), raw["value"], bool(raw.get("globalDefault")))
 
 
 def _pods(

@@ -16,6 +16,7 @@ from reslice.model.budgets import BUDGET_KIND, parse_budget
 from reslice.model.constraints import Constraints
 from reslice.model.durations import seconds_of
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, POLICY_KIND, SHARING_KIND
+from reslice.model.neighbours import APIS, Neighbour, NeighbourApi
 from reslice.model.nodes import parse_node
 from reslice.model.pod_object import PodObject
 from reslice.model.pods import Pod, parse_pod, pod_of
@@ -25,7 +26,7 @@ from reslice.model.requests import OWN_PREFIX, VOLCANO_PREFIX
 from reslice.model.sharing import SharingSpec, parse_sharing
 from reslice.model.storage import parse_claim, parse_namespace, parse_storage_class, parse_volume
 from reslice.model.tables import Table, files_of, parse_table
-from reslice.model.text import listed
+from reslice.model.text import listed, printable
 from reslice.planning.sharing.requests import untranslated
 
 UNDATED = "1970-01-01T00:00:00Z"
@@ -79,6 +80,7 @@ class Inventory:
         """The kinds of which the cluster has given all objects, even if that is none."""
         self.values: dict[str, dict[str, Any]] = {kind.name: {} for kind in KINDS.values()}
         """By kind and key."""
+        self.neighbours: dict[tuple[type, str], Neighbour] = {}
         self.class_names: dict[str, str] = {}
         """The PriorityClass of each pod that waits or holds slices, and states no priority."""
         self.workloads: Counter[str] = Counter()
@@ -98,13 +100,28 @@ class Inventory:
     def add(self, raw: Json, source: str) -> None:
         """Take in one object of any kind. `source` names its file."""
         kind = _kind_of(raw["kind"], str(raw.get("apiVersion")))
-        if kind is None:
+        if kind is None and (api := _neighbour_api(raw["kind"], str(raw.get("apiVersion")))):
+            self.add_neighbour(api, raw)
+        elif kind is None:
             self._skip(raw)
         elif kind.name != "ConfigMap" or self._is_table(raw):
             try:
                 self._add(kind, checked(kind.schema, raw), source)
             except ValueError as error:
                 raise InputError(f"{kind.name} {_name_in(raw)}: {cause_of(error)}") from None
+
+    def add_neighbour(self, api: NeighbourApi, raw: Json) -> None:
+        """Like the planner, go on without one that is malformed."""
+        try:
+            metadata = checked(validation.Object, raw)["metadata"]
+            namespace = (metadata.get("namespace") or "default") if api.is_namespaced else ""
+            self._times.add(metadata.get("creationTimestamp", UNDATED))
+            metadata = raw["metadata"] | metadata | {"namespace": namespace}
+            value = api.parse(raw | {"metadata": metadata})
+        except (ValueError, RecursionError) as error:
+            self.warnings.append(f"Ignored {api.kind} {_name_in(raw)}: {printable(str(error))}.")
+        else:
+            self.neighbours[api.schema, value.name] = value
 
     def add_stored_pod(self, text: msgspec.Raw, source: str) -> bool:
         """Take in a pod's JSON if it is as the API server stores it. Otherwise, call `add`.
@@ -247,6 +264,11 @@ def _kind_of(name: str, api_version: str) -> Kind | None:
     """The group matters: Longhorn and Calico also have a kind named Node."""
     kind = KINDS.get(name.lower())
     return kind if kind and api_version.rpartition("/")[0] in ("", kind.group) else None
+
+
+def _neighbour_api(kind: str, api_version: str) -> NeighbourApi | None:
+    name = kind.lower(), api_version.rpartition("/")[0]
+    return next((api for api in APIS if (api.kind.lower(), api.group) == name), None)
 
 
 def _name_in(raw: Json) -> str:

@@ -23,8 +23,10 @@ from reslice.kube.api import (
     ignoring,
     namespaced,
 )
+from reslice.kube.neighbours import served_paths
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE, POLICY_KIND, SHARING_KIND
+from reslice.model.neighbours import NeighbourApi
 
 OPTIONAL = {
     POLICY_KIND: POLICIES,
@@ -56,6 +58,9 @@ async def read_cluster(connection: client.ApiClient, pod_name: str | None = None
         with ignoring(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             await _read(api, inventory, BUDGET_KIND, BUDGETS)
             inventory.has_all_budgets = True
+        with ignoring(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            for kind_api, path in (await served_paths(api)).items():
+                await _read_neighbours(api, inventory, kind_api, path)
     except ApiError as error:
         raise ClusterError(refusal(error, connection.configuration.host, RIGHTS)) from None
     return inventory
@@ -68,6 +73,19 @@ async def _read(api: Api, inventory: Inventory, kind: str, path: str, **query: o
                 inventory.add(raw | {"kind": kind}, "the cluster")
             except InputError as error:
                 inventory.warnings.append(f"Ignored {error}.")
+
+
+async def _read_neighbours(api: Api, inventory: Inventory, kind: NeighbourApi, path: str) -> None:
+    """Such an API can fail by itself, as when its conversion webhook is down."""
+    try:
+        async for page in api.pages(path):
+            for raw in page["items"]:
+                inventory.add_neighbour(kind, raw)
+    except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            inventory.note_forbidden(path)
+        elif error.status != HTTPStatus.NOT_FOUND:
+            inventory.warnings.append(f"Cannot read {path}: {error}.")
 
 
 async def _read_if_allowed(api: Api, inventory: Inventory, kind: str, path: str) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from reslice.cli.inputs.cluster import Cluster
+from reslice.cli.rendering.gangs import WITHOUT_PODS, gang_json, without_pods
 from reslice.cli.rendering.pictures import Note, bar, notes_of
 from reslice.cli.rendering.plans import (
     change_json,
@@ -46,6 +47,7 @@ def plan_json(cluster: Cluster, plan: Plan) -> Json:
             }
             for hold in plan.holds
         ],
+        "gangs": [gang_json(gang, plan) for gang in plan.gangs],
         "estimated": cluster.estimated,
         "warnings": warnings(cluster, plan, plan.waiting),
         "now": time_text(cluster.snapshot.now),
@@ -61,6 +63,10 @@ def show_plan(cluster: Cluster, plan: Plan) -> None:
     for placed in screen.first(plan.placements, SHOWN_LINES):
         how = "" if placed.carving else " (exists)"
         screen.say(f"{placed.pod.key}: {placed.devices} of {placed.node}{how}", 2)
+    if lines := list(without_pods(plan)):
+        screen.heading(WITHOUT_PODS)
+    for line in screen.first(lines, SHOWN_LINES):
+        screen.say(line, 2)
     evicted = [f"{line}, for {e.pod.key}" for e in plan.evictions for line in victim_lines(e)]
     if evicted:
         screen.heading("Evictions")
@@ -86,13 +92,17 @@ def _summary(cluster: Cluster, plan: Plan) -> str:
     pods = len(plan.placements) + len(plan.waiting)
     served = f"{len(plan.placements)} of {counted(pods, 'waiting pod')} would be served"
     prefix = "Estimate: " if cluster.estimated else ""
-    return f"{prefix}{gpus}. {served if pods else 'No pod waits for a slice'}."
+    summary = f"{prefix}{gpus}. {served if pods else 'No pod waits for a slice'}."
+    if ahead := [bool(gang.placements) for gang in plan.gangs if gang.expected]:
+        summary += f" {sum(ahead)} of {counted(len(ahead), 'group')} without pods would be served."
+    return summary
 
 
 def _show_changes(screen: Screen, cluster: Cluster, plan: Plan) -> None:
     nodes = {node.name: node for node in cluster.snapshot.nodes}
     names: dict[tuple[str, Slice], list[str]] = {}
-    for placed in plan.placements:
+    expected = (it for gang in plan.gangs for it in gang.placements if it.pod.is_expected)
+    for placed in (*plan.placements, *expected):
         for piece in placed.slices:
             names.setdefault((placed.node, piece), []).append(placed.pod.name)
     takers = {place: counted(len(n), "pod") if n[1:] else n[0] for place, n in names.items()}

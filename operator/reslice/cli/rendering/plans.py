@@ -34,6 +34,7 @@ def narrowed(plan: Plan, snapshot: Snapshot, namespace: str | None) -> Plan:
         plan,
         placements=tuple(p for p in plan.placements if p.pod.namespace == namespace),
         holds=tuple(hold for hold in plan.holds if hold.pod.namespace == namespace),
+        gangs=tuple(gang for gang in plan.gangs if gang.group.id.namespace == namespace),
         outcomes={uid: it for uid, it in plan.outcomes.items() if uid in ours},
     )
 

@@ -14,7 +14,8 @@ def command(
         Path,
         typer.Argument(
             metavar="TRACE.csv",
-            help="One pod a row: name, arrival_s, duration_s, profile and, optionally, count.",
+            help="One pod a row: name, arrival_s, duration_s, profile and, optionally, count "
+            "and gang.",
         ),
     ],
     nodes: Annotated[

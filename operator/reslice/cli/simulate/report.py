@@ -42,6 +42,8 @@ class Comparison(NamedTuple):
     def heading(self) -> str:
         nodes, gpus = counted(self.fleet.nodes, "node"), self.fleet.gpus_per_node
         text = f"{counted(len(self.jobs), 'pod')} on {nodes} with {gpus} x {self.fleet.model}"
+        if gangs := {job.gang for job in self.jobs if job.gang}:
+            text += f", with {counted(len(gangs), 'gang')}"
         return text + ", ordered" * self.mode.ordered + ", durations known" * self.knows_durations
 
     @property
@@ -72,7 +74,13 @@ def _notes(
         yield "The trace has no values in a column named count, so each pod asks for one slice."
     if too_large := [printable(job.name, 60) for job in trace.jobs if not fits_a_node(job, fleet)]:
         yield f"No node can hold all the slices of {listed(too_large, 3)}."
-    if wide := runs["whole_gpus"].summary.unstarted - len(too_large):
+    sizes = Counter(job.gang for job in trace.jobs if job.gang)
+    for key, run in runs.items():
+        started = {start.job.gang for start in run.starts}
+        if stuck := [printable(gang, 60) for gang in sizes if gang not in started]:
+            yield f"{TITLES[key]}: {counted(len(stuck), 'gang')} never ran ({listed(stuck, 3)})."
+    fitting = (job for job in trace.jobs if fits_a_node(job, fleet))
+    if wide := sum(job.slices > fleet.gpus_per_node for job in fitting):
         yield f"With whole GPUs, {counted(wide, 'pod')} would need more GPUs than a node has."
     if layouts:
         served_by = stand_ins(trace.jobs, fleet, layouts)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from reslice.cli.rendering.gangs import gang_json
 from reslice.cli.rendering.plans import (
     change_json,
     placement_json,
@@ -41,6 +42,7 @@ def document(overview: Overview, readings: Mapping[str, Reading]) -> Json:
         "nodes": [_node(f, usage_of(f, overview, readings)) for f in overview.nodes],
         "placements": list(map(placement_json, overview.placed)),
         "waiting": list(map(waiting_json, overview.plan.waiting)),
+        "gangs": [gang_json(gang, overview.plan) for gang in overview.plan.gangs],
         "estimated": overview.cluster.estimated,
         "warnings": warnings(
             overview.cluster, overview.plan, overview.plan.waiting, of_nodes=False

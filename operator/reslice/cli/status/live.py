@@ -26,6 +26,7 @@ from reslice.cli.status.showing import draw, show
 from reslice.cli.status.usage import Reading
 from reslice.kube.api import BUDGETS, NODES, PODS, UNFINISHED, Api, ApiError, namespaced
 from reslice.kube.informer import Informer
+from reslice.kube.neighbours import NeighbourInformers
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.names import GEOMETRY_CONFIGMAP, NAMESPACE
 from reslice.model.policies import MigMode
@@ -136,20 +137,22 @@ class Informers:
         self._api, self._host = _GivingUpApi(connection), connection.configuration.host
         self._on_change = on_change
         self._informers: dict[str, Informer[Any]] = {}
+        self._neighbours = NeighbourInformers(Api(connection), on_change)
         self._refused: dict[str, int] = {}
         """The status with which each optional kind was last refused."""
 
     @property
     def synced(self) -> bool:
         informers = self._informers
-        return all(k in self._refused or (k in informers and informers[k].synced) for k in _PATHS)
+        known = (k in self._refused or (k in informers and informers[k].synced) for k in _PATHS)
+        return all(known) and self._neighbours.has_started
 
     async def run(self) -> None:
         # The screen says when the connection is lost.
-        log = logging.getLogger(Informer.__module__)
+        log = logging.getLogger("reslice.kube")
         log.setLevel(logging.ERROR)
         try:
-            await asyncio.gather(*map(self._keep, _PATHS))
+            await asyncio.gather(*map(self._keep, _PATHS), self._neighbours.run())
         finally:
             log.setLevel(logging.NOTSET)
 
@@ -175,6 +178,11 @@ class Informers:
             inventory.adopt(kind, [value for value in values if not isinstance(value, str)])
             if self._refused.get(kind) == HTTPStatus.FORBIDDEN and not informer.synced:
                 inventory.note_forbidden(_PATHS[kind])
+        inventory.neighbours = {(type(it), it.name): it for it in self._neighbours.values()}
+        for kind, (_, name, cause) in self._neighbours.unreadable():
+            inventory.warnings.append(f"Ignored {kind} {name}: {cause}.")
+        for path in sorted(self._neighbours.forbidden):
+            inventory.note_forbidden(path)
         inventory.listed = {kind for kind, informer in self._informers.items() if informer.synced}
         inventory.has_all_budgets = self._informers[BUDGET_KIND].synced
         return cluster_of(inventory, MigMode.KEEP, time.time())

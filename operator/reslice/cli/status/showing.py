@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from reslice.cli.inputs.cluster import node_warnings
+from reslice.cli.rendering.gangs import WITHOUT_PODS, without_pods
 from reslice.cli.rendering.pictures import Note, bar, cut_notes, notes_of
 from reslice.cli.rendering.plans import show_notes, show_waiting, time_text
 from reslice.cli.rendering.screen import Screen
@@ -39,6 +40,7 @@ def draw(screen: Screen, overview: Overview, readings: Mapping[str, Reading]) ->
         _summarise(screen, overview)
     placed = [f"{p.pod.key}: {p.devices} of {p.node}" for p in overview.placed]
     _section(screen, "Placed, and not bound yet", placed)
+    _section(screen, WITHOUT_PODS, list(without_pods(overview.plan)))
     if waiting := overview.plan.waiting:
         show_waiting(screen, waiting, briefly=len(waiting) > MANY_WAITING)
     show_notes(screen, overview.cluster, overview.plan, overview.plan.waiting, of_nodes=False)
