@@ -24,6 +24,8 @@ class Workload(NamedTuple):
     day: tuple[int, ...]
     night: tuple[int, ...]
     two_slice_share: float = 0
+    gang_share: float = 0
+    """Of the work, which comes in gangs of 2 to 16 like pods."""
 
 
 WORKLOADS = {
@@ -31,6 +33,8 @@ WORKLOADS = {
     "large-heavy": Workload(4, 8, LARGE, LARGE),
     "day-night": Workload(4, 4, (56, 14, 22, 6, 1, 1), (24, 8, 22, 22, 12, 12), 0.03),
 }
+GANGS = Workload(8, 8, (56, 14, 22, 6, 1, 1), (24, 8, 22, 22, 12, 12), gang_share=1 / 3)
+GANG_SIZES = (2, 2, 2, 3, 4, 4, 4, 6, 8, 8, 12, 16)
 
 
 def generate(workload: Workload, seed: int, pods: int = 3000) -> list[Job]:
@@ -41,7 +45,7 @@ def generate(workload: Workload, seed: int, pods: int = 3000) -> list[Job]:
     # The mix depends on the time of day, and the span on the mix. Twice is close enough.
     span = SWING_SECONDS
     for _ in range(2):
-        jobs = list(_jobs(workload, gaps, draws, span))
+        jobs = _in_gangs(list(_jobs(workload, gaps, draws, span)), workload.gang_share, seed)
         span = gpu_seconds(jobs) / (workload.nodes * workload.gpus_per_node * LOAD)
     stretch = span / jobs[-1].arrival_s
     return [job._replace(arrival_s=round(job.arrival_s * stretch)) for job in jobs]
@@ -60,6 +64,29 @@ def _jobs(workload, gaps, draws, span):
         yield Job(f"p{number:04}", arrival, duration, profile, slices)
 
 
+def _in_gangs(jobs, share, seed):
+    """Makes gangs of pods drawn at random, until they have that share of the work."""
+    rng, sizes = random.Random(f"gangs {seed}"), {}
+    alone, together = sum(map(work, jobs)), 0
+    for job in rng.sample(jobs, len(jobs)):
+        if together >= share * (alone + together):
+            break
+        sizes[job] = rng.choice(GANG_SIZES)
+        alone, together = alone - work(job), together + sizes[job] * work(job)
+    return [
+        pod
+        for job in jobs
+        for pod in [
+            job._replace(name=f"{job.name}-{at}", gang=job.name) for at in range(sizes.get(job, 0))
+        ]
+        or [job]
+    ]
+
+
+def work(job: Job) -> float:
+    return PROFILES[job.profile].compute * job.slices * job.duration_s
+
+
 def gpu_seconds(jobs: list[Job]) -> float:
     """What the pods need if they are packed perfectly, by compute or by memory."""
     compute = sum(PROFILES[j.profile].compute * j.slices * j.duration_s for j in jobs)
@@ -69,7 +96,7 @@ def gpu_seconds(jobs: list[Job]) -> float:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=[*WORKLOADS, "gangs"])
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--pods", type=int, default=3000)
     parser.add_argument("--nodes", type=int)
@@ -77,7 +104,7 @@ def main():
     args = parser.parse_args()
     if args.pods < 2:
         parser.error("a load needs at least 2 pods")
-    workload = WORKLOADS[args.workload]
+    workload = WORKLOADS.get(args.workload, GANGS)
     workload = workload._replace(
         nodes=args.nodes or workload.nodes,
         gpus_per_node=args.gpus_per_node or workload.gpus_per_node,
