@@ -52,7 +52,8 @@ def volcano_group(name, size, total=None, phase="Pending", job=None, **spec):
     total = {resource_of(profile): str(count) for profile, count in (total or {}).items()}
     twice = total | {f"requests.{resource}": count for resource, count in total.items()}
     spec = {"minMember": size, "minResources": twice | {"pods": size, "count/pods": size}, **spec}
-    owners = [{"kind": "Job", "name": job, "uid": f"uid-{job}", "controller": True}] if job else []
+    owner = {"apiVersion": "batch.volcano.sh/v1alpha1", "kind": "Job", "controller": True}
+    owners = [owner | {"name": job, "uid": f"uid-{job}"}] if job else []
     return of_kind(VOLCANO, "PodGroup", name, spec, {"phase": phase}, ownerReferences=owners)
 
 
