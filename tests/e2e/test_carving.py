@@ -141,5 +141,6 @@ def test_a_slice_is_carved_for_a_pod_whose_cpu_only_preemption_frees(stage):
     stage.run("high", containers=[high], priorityClassName=stage.namespace)
 
     assert node.machine.instances(0) == {"3g.40gb@4": node.devices("high")[0]}
-    pods = stage.client.get(stage.pods_path)["items"]
-    assert [pod["metadata"]["name"] for pod in pods] == ["high"]
+    # The CPU is free once its pod has stopped, which is before the kubelet deletes that pod.
+    wait_until(lambda: len(stage.client.get(stage.pods_path)["items"]) == 1, "low to be deleted")
+    assert stage.pod("high")["status"]["phase"] == "Running"
