@@ -76,7 +76,7 @@ class Cluster:
         if path == "/api":
             return {"versions": ["v1"]}
         if path == "/apis":
-            version = {"version": VERSION}
+            version = {"groupVersion": f"{GROUP}/{VERSION}", "version": VERSION}
             return {"groups": [{"name": GROUP, "preferredVersion": version, "versions": [version]}]}
         return path in _DISCOVERED and {
             "resources": [

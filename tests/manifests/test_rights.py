@@ -51,6 +51,10 @@ def rights(client, namespace):
             "list sharingpolicies, watch sharingpolicies, patch sharingpolicies/status, "
             "get pods, patch pods, create pods/eviction, "
             "list poddisruptionbudgets, watch poddisruptionbudgets, "
+            "list podgroups, watch podgroups, list queues, watch queues, list jobs, watch jobs, "
+            "list priorityclasses, watch priorityclasses, list workloads, watch workloads, "
+            "list clusterqueues, watch clusterqueues, list localqueues, watch localqueues, "
+            "list resourceflavors, watch resourceflavors, list nodeclaims, watch nodeclaims, "
             "use securitycontextconstraints",
             "list configmaps, watch configmaps, create leases, get leases, list leases, "
             "watch leases, patch leases",
