@@ -18,7 +18,7 @@ def command(
     kubeconfig: Kubeconfig = None,
     context: Context = None,
 ) -> None:
-    """Print the part of Kueue's configuration that counts every GPU request as memory."""
+    """Print Kueue settings that count GPU requests as memory."""
     from reslice.cli.inputs.cluster import load
     from reslice.cli.transformations import configuration
 
