@@ -29,6 +29,7 @@ class Shortfall(NamedTuple):
 class GangCounter:
     def __init__(self, state: CycleState, nodes: Nodes) -> None:
         self._state, self._trials = state, Trials(nodes, state.filters, {})
+        self._now, self._empty = AllOrNone(self._trials), AllOrNone(self._trials, clears=True)
         self._known: dict[Hashable, Shortfall] = {}
 
     def shortfall(self, gang: Gang) -> Shortfall:
@@ -45,11 +46,10 @@ class GangCounter:
                 trials.filters.assume(member.pod, choice.node.position)
             return choice is not None
 
-        mark, domain = trials.mark(), self._roomiest(gang, AllOrNone(trials))
+        mark, domain = trials.mark(), self._roomiest(gang, self._now)
         most = sum(step(member, domain) for member in members)
         trials.revert(mark)
-        empty = AllOrNone(trials, clears=True)
-        when_empty = empty.room_for(members, self._roomiest(gang, empty))
+        when_empty = self._empty.room_for(members, self._roomiest(gang, self._empty))
         nodes, filters = trials.nodes, trials.filters
         alone = {self._state.kind(member): member for member in members}.values()
         without = (it for it in alone if not nodes.best(it, filters.allowed(it.pod, live)))
