@@ -118,6 +118,8 @@ class Pod:
     """It asked by memory, and the webhook did not see it. It can never run."""
     evicted: float | None = None
     preempted: float | None = None
+    preemption_seen: float = 0
+    """When the watch brought it, as for `released`. `preempted` is the condition's own time."""
     """By the scheduler."""
 
 
@@ -204,6 +206,8 @@ def load(folder: Path) -> Evidence:
     pods = defaultdict(dict)
     for entry in journal["pod"]:
         pods[entry["name"]] |= {key: value for key, value in entry.items() if key != "time"}
+        if "preempted" in entry:
+            pods[entry["name"]]["preemption_seen"] = entry["time"]
     for name, runs in _records((folder / RECORDS).read_text()).items():
         pods[name]["runs"] = runs
     changes, listings, syncs, checkpointed = [], [], [], []

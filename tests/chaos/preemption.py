@@ -55,7 +55,8 @@ def needless(
 ) -> Iterator[tuple[Pod, str, Fault | None]]:
     """Each such victim, what had room, and the fault that excuses it."""
     for victim in (pod for pod in evidence.pods if pod.preempted):
-        at = Span(victim.preempted, victim.preempted + 1)  # The condition's time is rounded down.
+        # The condition's time is rounded down, and a release is known only from the watch.
+        at = Span(victim.preempted, max(victim.preempted + 1, victim.preemption_seen))
         preemptors = [
             pod
             for pod in evidence.pods

@@ -62,6 +62,24 @@ def waiting(priority):
             preempted(terms=[Terms(0, PARTS, [0], [PROFILE], 2)]), False, id="the profile is shared"
         ),
         pytest.param(
+            preempted(
+                holder("1g.10gb@6"),
+                victim={"preemption_seen": 101.2},
+                preemptor={"released": 101.1},
+            ),
+            False,
+            id="the watch brought the release late",
+        ),
+        pytest.param(
+            preempted(
+                holder("1g.10gb@6"),
+                victim={"preemption_seen": 101.2},
+                preemptor={"released": 101.3},
+            ),
+            True,
+            id="the other pod was still gated",
+        ),
+        pytest.param(
             preempted(holder("1g.10gb@6"), preemptor={"priority": 0}), True, id="nobody outranks it"
         ),
     ],
