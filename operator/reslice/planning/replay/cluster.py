@@ -80,7 +80,8 @@ class Cluster:
             elif job.name in self.waiting and machine.room(job.profile) >= job.slices:
                 started.append(self._bind(job, machine, now))
         gangs = [pods for name, pods in self._gangs.items() if len(pods) == self.gang_sizes[name]]
-        queues = [queue for queue in (*self._queues.values(), *gangs) if queue]
+        with_room = self.tracker.with_room
+        queues = [q for q in (*self._queues.values(), *gangs) if q and with_room[q[0].profile]]
         # No two have the same first pod, so the queues themselves are never compared.
         heap = sorted((q[0].name not in nominated, _age(q[0]), q) for q in queues)
         while heap:
