@@ -247,6 +247,18 @@ def test_the_scheduler_may_preempt_only_if_any_victim_makes_room(count, goes):
     assert (world.is_gated("high"), world.is_pinned("high")) == (not goes, False)
 
 
+@pytest.mark.parametrize(("count", "goes"), [(10, True), (20, False), (30, False), (31, True)])
+def test_it_does_not_preempt_where_other_pods_could_end_first_and_leave_a_total_only(count, goes):
+    """It does not outrank the two small pods. They can end while a victim terminates."""
+    world = Shares([[60, 20], [70, 10]])
+    for name in "n1-0-1", "n1-1-1":
+        small = world.pods[name]
+        world.add(small | {"spec": small["spec"] | {"priority": 1000}})
+    world.submit("high", count, priority=1000)
+    world.run(60)
+    assert world.is_gated("high") is not goes
+
+
 def test_one_pod_at_a_time_is_pinned_to_a_node_where_that_holds():
     world = Shares([[20] * 4, [20] * 4], [[80], [80]])
     world.submit("a", 40, priority=1000)

@@ -28,6 +28,8 @@ class _Shares(NamedTuple):
     """Up to so many fit if the total is enough."""
     fit_after_any_end: float
     """Up to so many fit once any one of the holders has ended."""
+    scattered: int = 0
+    """What is free if the other pods end that would each leave less room than that."""
 
 
 def sharing_nodes(state: CycleState, demand: Demand) -> NodeMask:
@@ -61,12 +63,22 @@ def fits_a_total(state: CycleState, entry: Entry) -> bool:
 
 
 def nodes_to_preempt_on(state: CycleState, demand: Demand, priority: int) -> NodeMask:
-    """Returns the nodes where the pod outranks a holder, and any such victim would make room."""
+    """Returns the nodes where the pod outranks a holder, and any such victim would make room.
+
+    While a victim terminates, the pods that it does not outrank can end too. That must make room
+    as well, or leave the total too low.
+    """
     (kind, count), *others = demand.wanted.items()
-    groups = () if others else state.nodes.by(_shares_of, kind, priority).items()
-    return union(
+    if others:
+        return 0
+    any_end = union(
         nodes
-        for shares, nodes in groups
+        for shares, nodes in state.nodes.by(_shares_of, kind).items()
+        if shares and count <= shares.fit_after_any_end
+    )
+    return union(
+        nodes if shares.scattered < count else nodes & any_end
+        for shares, nodes in state.nodes.by(_shares_of, kind, priority).items()
         if shares and shares.free < count <= shares.fit_after_any_end < math.inf
     )
 
@@ -97,7 +109,9 @@ def _count_shares(node: NodeInfo, kind: str, below: float) -> _Shares:
     held = [_least_held(pod, resource) for pod in pods if pod.priority < below]
     least = min(filter(None, held), default=math.inf)
     beside = min((device.free if device.by_memory else 0 for device in devices), default=0)
-    return _Shares(free, total, always_fit, least + beside)
+    small = (pod for pod in pods if pod.priority >= below and _least_held(pod, resource) < least)
+    scattered = free + sum(pod.requests.get(resource, 0) for pod in small)
+    return _Shares(free, total, always_fit, least + beside, scattered)
 
 
 def _least_held(pod: Pod, resource: str) -> int:
