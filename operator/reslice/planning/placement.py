@@ -20,10 +20,13 @@ from reslice.planning.gpus.gpuinfo import (
 from reslice.planning.index import mask_of
 from reslice.planning.nodes.choices import Choice, choice_on, idle_choice
 from reslice.planning.nodes.nodeinfo import NodeInfo
-from reslice.planning.retries import Attempts
+from reslice.planning.retries import RETRY, Attempts
 from reslice.planning.scoring import cheapest
 from reslice.planning.state import CycleState
 from reslice.planning.strategies import Strategy
+
+GIVES_WAY_SECONDS = 2 * RETRY[Reason.SLICE_NOT_TAKEN].cap
+"""Every pod that is ahead has had another attempt by then, so its scheduler may never want it."""
 
 
 def place(state: CycleState, entry: Entry, strategy: Strategy, gangs: GangPlacer) -> bool:
@@ -33,6 +36,10 @@ def place(state: CycleState, entry: Entry, strategy: Strategy, gangs: GangPlacer
     attempts = state.attempts.get(entry.key)
     if attempts:
         choice = _retry(state, entry, attempts, state.live_nodes_for(entry))
+        if choice and not (choice := _giving_way(state, entry, attempts, choice)):
+            state.reviews.append(attempts.retry_at + GIVES_WAY_SECONDS)
+            _tell_of_attempts(state, entry, attempts)
+            return True
     else:
         choice = strategy.choose(entry)
     if choice:
@@ -142,6 +149,23 @@ def _retry(state: CycleState, entry: Entry, attempts: Attempts, nodes: NodeMask)
     return state.nodes.best(entry, nodes & ~supplied) or _beside_others(state, entry, supplied)
 
 
+def _giving_way(
+    state: CycleState, entry: Entry, attempts: Attempts, choice: Choice
+) -> Choice | None:
+    """Keeps a pod that was declined twice from destroying slices that earlier such pods count on.
+
+    Two gangs that we do not know of would take slices from each other, and neither ever have all.
+    """
+    is_declined = attempts.count > 1 and attempts.reason is Reason.SLICE_NOT_TAKEN
+    destroys = choice.node.name in state.counting_on and slices_destroyed(choice.cost)
+    if not (is_declined and destroys and state.now < attempts.retry_at + GIVES_WAY_SECONDS):
+        return choice
+    pod, among = entry.pod, state.live_nodes_for(entry)
+    claimed = _named(state, state.counting_on.keys(), among)
+    choices = [choice_on(_unclaimed(state, it), pod.slices, pod.memory_request) for it in claimed]
+    return cheapest([state.nodes.best(entry, among & ~mask_of(claimed)), *choices])
+
+
 def _beside_others(state: CycleState, entry: Entry, supplied: NodeMask) -> Choice | None:
     """Returns a further slice to carve, if all that are idle are counted on by other pods.
 
@@ -175,9 +199,13 @@ def _waits_for_retry(state: CycleState, entry: Entry, attempts: Attempts) -> boo
         return True
     elif not _declined_with_slices(state, entry, attempts, state.live_nodes_for(entry)):
         return False
+    _tell_of_attempts(state, entry, attempts)
+    return True
+
+
+def _tell_of_attempts(state: CycleState, entry: Entry, attempts: Attempts) -> None:
     _count_on_idle_devices(state, entry, attempts)
     state.mark_waiting(entry, attempts.reason, str(attempts))
-    return True
 
 
 def _declined_with_slices(

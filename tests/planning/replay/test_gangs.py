@@ -29,6 +29,21 @@ def test_so_does_one_that_only_the_scheduler_knows_if_later():
     assert len({began[job.name] for job in GANG}) == 1
 
 
+@pytest.mark.parametrize("profiles", [("4g.40gb", "7g.80gb"), ("7g.80gb", "4g.40gb")])
+@pytest.mark.parametrize("later", [20, 130, 520])
+def test_two_such_gangs_that_each_need_every_gpu_both_run(profiles, later):
+    jobs = [
+        Job(f"{profile[:2]}-{at}", arrival, 600, profile, gang=profile)
+        for profile, arrival in zip(profiles, (0, later), strict=True)
+        for at in range(8)
+    ]
+    busy = [Job(f"busy-{at}", 0, 1000, "7g.80gb") for at in range(3)]
+
+    began = starts(replay(busy + jobs, fleet_of(2, 4, "H100-80GB"), mode=Mode(hides_gangs=True)))
+
+    assert len(began) == len(busy + jobs)
+
+
 def test_it_waits_for_its_last_pod_and_never_runs_without_one():
     layouts = static_layouts(["3g.40gb:2"], FLEET)
     late, unfit = GANG[0]._replace(arrival_s=50), GANG[0]._replace(profile="7g.80gb")
