@@ -13,6 +13,7 @@ from tests.shipped.platforms import GpuOperator, HostDriver
 
 SHARE = "nvidia.com/gpu.shared"
 PINNED = "driver.source=gpu-operator"
+ONE_ENTRY = "the webhook may change only the caBundle of its configuration"
 CARVED, WHOLE, SHARED, FAULTY = range(4)
 REQUESTS = {
     "slice": ("nvidia.com/mig-4g.40gb", 1),
@@ -58,6 +59,11 @@ def settled(cluster):
     )
 
 
+def bundles(cluster):
+    entries = cluster.get("mutatingwebhookconfiguration reslice")["webhooks"]
+    return [entry["clientConfig"].get("caBundle") for entry in entries]
+
+
 @pytest.mark.parametrize(
     ("version", "install", "platform", "kept", "dropped"),
     [
@@ -93,9 +99,15 @@ def test_an_upgrade_disturbs_nothing_and_reads_all_that_was_stored(
         # The release writes this field but never sets it, and later agents leave it out.
         assert {it.pop("shared") for it in before["agent"]["allocations"].values()} == {False}
         running, changes = pods.containers(cluster), cluster.driver.changes()
+        (bundle,) = bundles(cluster)
+        assert cluster.new_refusals() == []
 
         install(cluster, working_tree, kept)
 
+        # The API server applies the released policy, which allows one entry, for a second longer.
+        # So the released replicas are refused as they give the second entry its bundle, and retry.
+        wait_for("the bundle in both entries", lambda: bundles(cluster) == [bundle, bundle])
+        assert all(it.endswith(ONE_ENTRY) for it in cluster.new_refusals())
         ours = installing.our_pods(cluster)
         tags = {it["image"].rpartition(":")[2] for pod in ours for it in pod["spec"]["containers"]}
         assert tags == {working_tree.tag}
