@@ -76,9 +76,12 @@ def main(plane, stage):
         compare(stage, "an idle slice, with a pod to preempt", small, small, **HIGH)
         other = partial(seconds_to_bind, stage, rest, False)
         compare(stage, "a carve, with a pod to preempt", small, small, other, **HIGH)
-        stage.delete("victim")
+        if has_survived := bool(stage.client.get(stage.pods_path)["items"]):
+            stage.delete("victim")
     print(f"with no planner: bound after {seconds_to_bind(stage, small, True, **HIGH):.1f} s")
     print(f"load average {os.getloadavg()[0]:.1f}")
+    if not has_survived:
+        raise SystemExit("A pod was preempted although there was room.")
 
 
 if __name__ == "__main__":
