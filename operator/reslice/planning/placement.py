@@ -160,9 +160,9 @@ def _giving_way(
     destroys = choice.node.name in state.counting_on and slices_destroyed(choice.cost)
     if not (is_declined and destroys and state.now < attempts.retry_at + GIVES_WAY_SECONDS):
         return choice
-    pod, among = entry.pod, state.live_nodes_for(entry)
+    among = state.live_nodes_for(entry)
     claimed = _named(state, state.counting_on.keys(), among)
-    choices = [choice_on(_unclaimed(state, it), pod.slices, pod.memory_request) for it in claimed]
+    choices = _unclaimed_choices(state, entry, claimed)
     return cheapest([state.nodes.best(entry, among & ~mask_of(claimed)), *choices])
 
 
@@ -171,10 +171,16 @@ def _beside_others(state: CycleState, entry: Entry, supplied: NodeMask) -> Choic
 
     They may be a gang that we do not know of, whose scheduler waits for a slice for each.
     """
-    pod, nodes = entry.pod, state.nodes.among(supplied)
-    choices = [choice_on(_unclaimed(state, it), pod.slices, pod.memory_request) for it in nodes]
+    choices = _unclaimed_choices(state, entry, state.nodes.among(supplied))
     best = cheapest(choices)
     return best if all(needs_carving(choice.cost) for choice in choices if choice) else None
+
+
+def _unclaimed_choices(
+    state: CycleState, entry: Entry, nodes: Iterable[NodeInfo]
+) -> list[Choice | None]:
+    pod = entry.pod
+    return [choice_on(_unclaimed(state, it), pod.slices, pod.memory_request) for it in nodes]
 
 
 def _unclaimed(state: CycleState, node: NodeInfo) -> NodeInfo:

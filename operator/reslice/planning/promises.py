@@ -209,7 +209,7 @@ def _resume_gang(
     if gangs.tell_if_kept_waiting(gang) or (not lapsed and gangs.place_by(gang, step, repairs)):
         return True
     if repairs and gang.key in state.outcomes:  # No later step would look at its other pods.
-        left = state.unplaced([*state.members(gang), *state.extras(gang)])
+        left = state.unplaced_of(gang)
         state.outcomes.update({member.key: Unplaced.NO_ROOM for member in left})
     return False
 

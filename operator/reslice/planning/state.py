@@ -118,6 +118,10 @@ class CycleState:
     def members(self, gang: Gang) -> list[Entry]:
         return [self.entries[pod.uid] for pod in gang.pods]
 
+    def unplaced_of(self, gang: Gang) -> list[Entry]:
+        """Returns its pods that have no outcome yet, those beyond its minimum included."""
+        return self.unplaced([*self.members(gang), *self.extras(gang)])
+
     def extras(self, gang: Gang) -> list[Entry]:
         return [self.entries[pod.uid] for pod in gang.extras]
 

@@ -6,7 +6,7 @@ same time. Until then it never removes the node, not even an empty one.
 
 from msgspec import field
 
-from reslice.model.neighbours.objects import Fields, Neighbour
+from reslice.model.neighbours.objects import Fields, Neighbour, devices_in
 from reslice.model.nodes import Node
 from reslice.model.pod_object import Quantities
 from reslice.model.quantities import amounts
@@ -37,8 +37,8 @@ class NodeClaim(Neighbour, frozen=True):
     @property
     def resources(self) -> frozenset[str]:
         """The extended resources that its node was launched for."""
-        requests = amounts(self.spec.resources.requests)
-        return frozenset(name for name, amount in requests.items() if amount > 0 and "/" in name)
+        requests = devices_in(amounts(self.spec.resources.requests))
+        return frozenset(name for name, amount in requests.items() if amount > 0)
 
 
 def is_initializing(node: Node) -> bool:

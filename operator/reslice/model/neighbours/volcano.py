@@ -116,7 +116,7 @@ class VolcanoGroup(Neighbour, frozen=True):
     status: _GroupStatus = _GroupStatus()
 
     def __post_init__(self) -> None:
-        if any("/" in name for name in self.total) and self.spec.min_member > MAX_EXPECTED_PODS:
+        if devices_in(self.total) and self.spec.min_member > MAX_EXPECTED_PODS:
             raise ValueError(f"reslice plans for a minMember of at most {MAX_EXPECTED_PODS:,}")
 
     @property

@@ -13,7 +13,7 @@ from msgspec import structs
 from reslice.model.limits import MAX_EXPECTED_PODS
 from reslice.model.memberships import GroupId, Membership
 from reslice.model.names import EXPECTED
-from reslice.model.neighbours.objects import PodGroup, PodSet, Template, Together
+from reslice.model.neighbours.objects import PodGroup, PodSet, Template, Together, devices_in
 from reslice.model.pod_object import Container, PodSpec, Quantities, Resources, Toleration
 from reslice.model.pods import Pod, pod_of
 
@@ -47,7 +47,7 @@ def expected_pods(
     for at, (pod_set, first) in enumerate(zip(pod_sets, firsts, strict=True)):
         role, start = pod_set.role, numbers[pod_set.role]
         numbers[role] += pod_set.size
-        if any("/" in resource for resource in first.requests):
+        if devices_in(first.requests):
             for number in range(start + taken[at], numbers[role]):
                 label, together = f"{role}-{number}".lstrip("-"), pod_set.together
                 if pod_set.part:

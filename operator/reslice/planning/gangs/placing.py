@@ -68,7 +68,7 @@ class GangPlacer:
             told = attempts.reason, f"All {size} pods of {gang} had a place. {attempts}"
         else:
             return False
-        for member in state.unplaced([*state.members(gang), *state.extras(gang)]):
+        for member in state.unplaced_of(gang):
             state.mark_waiting(member, *told)
         return True
 

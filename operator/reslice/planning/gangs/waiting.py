@@ -76,7 +76,7 @@ class GangWaits:
 
     def _leave(self, gang: Gang, holds: Sequence[Hold]) -> Sequence[Hold]:
         state = self._state
-        members = state.unplaced([*state.members(gang), *state.extras(gang)])
+        members = state.unplaced_of(gang)
         state.outcomes.update({member.key: Unplaced.NO_ROOM for member in members})
         self.unplaced += members
         self._held_on |= state.filters.suitable(gang.pods[0]) if holds else 0
