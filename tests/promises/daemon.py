@@ -25,6 +25,7 @@ class Daemon:
         if not self.alive:
             self._world.note(self.name, "starts")
             self.process = Process(self._world.loop, self.name)
+            self.process.before_stop = None  # What its cleanup handler awaits first.
             self.process.on_death.append(self._start_later)
             self._task = self.process.spawn(self._run(self.process))
 
@@ -33,9 +34,20 @@ class Daemon:
 
     def stop(self):
         self._world.note(self.name, "gets SIGTERM")
+        if self.process.before_stop:
+            self.process.spawn(self._clean_up())
+        else:
+            self.cancel()
+
+    def cancel(self):
+        """Ends its loop, as the last step of a stop does."""
         self._task.cancel()
         if inspect.getcoroutinestate(self._task.get_coro()) == inspect.CORO_CREATED:
             self.kill()  # It has no handler yet, and `_run` would never get to its end.
+
+    async def _clean_up(self):
+        await self.process.before_stop()
+        self.cancel()
 
     async def _run(self, process):
         try:

@@ -7,6 +7,7 @@ import pynvml
 import pytest
 
 from reslice.agent.changing.pausing import PAUSE_SECONDS, PAUSED
+from reslice.agent.deviceplugin.withdrawal import STATUS_REPORT_SECONDS
 from reslice.kube.api import ApiError
 from tests.promises.gpu_operator import DCGM, DISCOVERY, EXPORTER, LABELS, NVSM, GpuOperator
 from tests.promises.hardware import READ, SET_MODE
@@ -122,7 +123,7 @@ def lose_the_kubelet(world):
     [
         (fail_otherwise, 3),
         (lambda world: world.node.order("whole"), 1),
-        (stop, 1),
+        (stop, STATUS_REPORT_SECONDS + 1),
         (crash_and_find_no_driver, 3),
         (crash_and_lose_the_state, 3),
         (lambda world: world.node.hardware.hang(SET_MODE, 0), 15),

@@ -160,13 +160,30 @@ def test_a_stopping_agent_fails_no_pod_that_arrives_meanwhile():
     outcomes = set()
     for delay in [*milliseconds(-12, 12, 4), 0.2, 0.4]:
         with installed([ONE]) as world:
-            world.later(0.1, world.node.agent.stop)
+            world.later(0.1, world.node.agent.cancel)
             world.run(0.1 + delay)
             pod = world.submit(SMALL)
             world.run(0.1)
             outcomes.add("nodeName" in world.pods()[pod]["spec"])
             world.until(lambda world=world, pod=pod: world.runs(pod))
     assert outcomes == {True, False}
+
+
+def test_no_status_report_gives_the_scheduler_the_devices_of_an_agent_that_is_closing():
+    for lead in milliseconds(230, 300, 5):
+        with installed([ONE]) as world:
+            node = world.node
+            world.api.patch(
+                "nodes", "n1", {"status": {"capacity": {f"nvidia.com/mig-{SMALL}": "9"}}}
+            )
+            world.until(lambda node=node: "9" not in node.raw["status"]["capacity"].values(), 11)
+            world.run(10 - lead)
+
+            node.agent.stop()
+
+            world.until(lambda node=node: not node.allocatable(SMALL), within=12)
+            pod = world.submit(SMALL)
+            world.until(lambda world=world, pod=pod: world.runs(pod))
 
 
 @pytest.mark.parametrize(("outage", "behind"), [(2, 20), (30, 50)])

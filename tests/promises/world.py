@@ -122,6 +122,7 @@ class Node:
         options = replace(options, **self._world.agent_options)
         process.liveness = Liveness()
         agent = build_agent(client, kubelet, link, process.liveness, options)
+        process.before_stop = agent.backend.prepare_stop
         await agent.run(self.state_lock)
 
 

@@ -77,5 +77,8 @@ class Backend(Protocol):
     def allowances(self, view: View, state: NodeState) -> Sequence[Allowance]:
         """How much of a shared device's memory each container was given."""
 
+    async def prepare_stop(self) -> None:
+        """Returns at the safest time for `stop`. Passes go on meanwhile."""
+
     async def stop(self) -> None:
         """Takes everything off offer, failing no pod that is on its way."""

@@ -78,6 +78,7 @@ async def probe(memo: Process, **_: Any) -> str:
 @kopf.on.cleanup(registry=registry)
 async def stop(memo: Process, **_: Any) -> None:
     """As its loop ends, the agent takes the devices off offer and lets a standby have the lock."""
+    await memo.agent.backend.prepare_stop()
     await memo.host.stop()
 
 

@@ -161,6 +161,9 @@ class DevicePlugin:
         usage, gpus = state.usage, gpus_of(state.readings)
         return allowances(view.pods, usage.holdings, usage.grants, self.offers, state.rules, gpus)
 
+    async def prepare_stop(self) -> None:
+        await self._withdrawals.await_status_report()
+
     async def stop(self) -> None:
         self._suspended = set()
         await self._withdrawals.stand_down()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from http import HTTPStatus
 
@@ -16,7 +16,14 @@ from reslice.agent.deviceplugin.other_schedulers import OtherSchedulers, room_be
 from reslice.agent.deviceplugin.placeholder import MOST_SCHEDULERS, Placeholders, SchedulerProbe
 from reslice.agent.deviceplugin.plugin import Plugin
 from reslice.agent.deviceplugin.server import Servers
-from reslice.agent.state.offers import Holders, OfferState, full_devices, offered_again, with_state
+from reslice.agent.state.offers import (
+    Holders,
+    Offer,
+    OfferState,
+    full_devices,
+    offered_again,
+    with_state,
+)
 from reslice.kube.api import ApiError
 from reslice.model.layouts import Slice
 from reslice.model.names import NAMESPACE
@@ -35,6 +42,8 @@ LEAVING_SECONDS = 15
 """For how long an old placeholder is waited for. One takes up to 7 s to go."""
 OBJECTION_SECONDS = 2
 """For each of two lists. The kubelet admits no other pod meanwhile."""
+STATUS_REPORT_SECONDS = 11
+"""The kubelet's default of 10 s, with its jitter."""
 REVIEW_SECONDS = 4
 """An idle loop would sleep through a review of the refused binds that is due sooner."""
 
@@ -55,6 +64,8 @@ class Withdrawals:
         self._first_seen: dict[str, float] = {}
         self._guarded: dict[str, Collection[Slice]] = {}
         self._lowered_at = time.monotonic()
+        self._left_to_kubelet: str | None = None
+        """The resource whose capacity shows when the kubelet has reported."""
 
     async def advertise(self, node: Node | None) -> None:
         """Once the kubelet has our lists, put their counts on the Node, which saves up to 10 s.
@@ -76,7 +87,7 @@ class Withdrawals:
                     self._servers.register_again(resource)
                 raise KubeletError(f"the kubelet has not taken our devices in {CONFIRM_SECONDS} s")
             await asyncio.sleep(POLL_SECONDS)
-        capacity = {r: sum(offer.shape.size for offer in offers) for r, offers in lists.items()}
+        capacity = {r: _size(offers) for r, offers in lists.items() if r != self._left_to_kubelet}
         allocatable = {resource: len(ids) for resource, ids in healthy.items()}
         if node:
             await self._others.review(node, allocatable, self._plugin.offers.values())
@@ -169,6 +180,24 @@ class Withdrawals:
         if keys:
             self._plugin.publish(offered_again(self._plugin.offers, keys))
             await self.advertise(None)
+
+    async def await_status_report(self) -> None:
+        """Returns just after the kubelet has reported, when its next report is furthest off.
+
+        One that fell into `stand_down` would restore the counts for a plugin that is closing. The
+        kubelet writes only what differs, so it is given a capacity to put right. No scheduler
+        reads that, and pods are served meanwhile.
+        """
+        sizes = [(_size(self._plugin.listed(name)), name) for name in self._servers.resources]
+        if not sizes:
+            return
+        size, resource = max(sizes)
+        self._left_to_kubelet, wrong = resource, size + 1
+        with contextlib.suppress(ApiError, TimeoutError):
+            async with asyncio.timeout(STATUS_REPORT_SECONDS):
+                await self._cluster.set_counts({resource: wrong}, {})
+                while self._cluster.watched_capacity(resource) == wrong:  # noqa: ASYNC110
+                    await asyncio.sleep(POLL_SECONDS)
 
     async def stand_down(self) -> None:
         """Stop serving. The scheduler is told first: the kubelet would take up to 10 s."""
@@ -298,7 +327,11 @@ class Withdrawals:
         return Counter(o.resource for o in offers if o.healthy and o.place in places for _ in o.ids)
 
     def _healthy(self, resource: str) -> int:
-        return sum(offer.shape.size for offer in self._plugin.listed(resource) if offer.healthy)
+        return _size(offer for offer in self._plugin.listed(resource) if offer.healthy)
 
     def _mark(self, places: Collection[Slice], state: OfferState) -> None:
         self._plugin.publish(with_state(self._plugin.offers, places, state))
+
+
+def _size(offers: Iterable[Offer]) -> int:
+    return sum(offer.shape.size for offer in offers)
