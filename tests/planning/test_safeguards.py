@@ -1,5 +1,7 @@
 """When a pod goes on that the webhook has gated only as a safeguard."""
 
+import json
+
 import pytest
 
 from reslice.kube.gating import pinned
@@ -64,6 +66,53 @@ def test_of_two_replicas_only_the_one_without_a_place_goes_on_at_once():
     world = GatedWorld(node("n1", "3g.40gb@0=team/low"))
     world.add(*(gated(name, "3g.40gb", priority=1000) for name in "ab"))
     assert (list(placed(world.plan())), released(world)) == (["a"], ["b"])
+
+
+def with_ended_holder(instance, *others):
+    world = GatedWorld(node("n1", f"{instance}=team/ended,{SMALL}@6=team/low"), *others)
+    del world.pods["ended"]
+    return world
+
+
+def test_a_pod_keeps_its_gate_until_the_agent_reports_the_slice_of_an_ended_pod_free():
+    world = with_ended_holder("4g.40gb@0", gated("high", "3g.40gb", priority=1000, age=0))
+    assert (placed(world.plan()), released(world)) == ({}, [])
+    world.hold("n1", 0, "4g.40gb@0", None)
+    world.settle()
+    assert world.where("high") == world.where("low") == "n1"
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [
+        ({"holders": {"uid-ended": 1}}, []),
+        ({}, []),
+        ({"holders": {"uid-team/low": 1}}, ["high"]),
+        ({"offered": False}, ["high"]),
+    ],
+    ids=["ended", "force-deleted", "an init container's", "a foreign process's"],
+)
+def test_a_used_slice_without_a_holders_name_is_judged_by_the_agents_report(entry, expected):
+    world = GatedWorld(node("n1", f"4g.40gb@0=used,{SMALL}@6=team/low"))
+    world.report("n1")
+    notes = world.nodes["n1"]["metadata"]["annotations"]
+    notes["reslice.dev/status-devices"] = json.dumps({"devices": {"0:4g.40gb@0": entry}})
+    del notes["reslice.dev/status-seal"]
+    world.add(gated("high", "3g.40gb", priority=1000, age=0))
+    assert [release.pod.name for release in world.plan().releases] == expected
+
+
+def test_an_ended_pod_that_would_leave_no_room_holds_nobody_up():
+    world = with_ended_holder("4g.40gb@0", gated("high", "7g.80gb", priority=1000, age=0))
+    assert released(world) == ["high"]
+
+
+def test_a_slice_that_outlasts_its_pod_holds_a_gate_for_seconds_only():
+    world = with_ended_holder("4g.40gb@0", gated("high", "3g.40gb", priority=1000, age=0))
+    world.silent.add("n1")
+    assert world.plan().review_at == world.now + 5
+    world.now += 5
+    assert released(world) == ["high"]
 
 
 def test_a_pod_whose_carve_keeps_failing_goes_on():
@@ -168,6 +217,15 @@ def test_a_share_pod_is_pinned_to_the_node_where_one_gpu_has_room():
     world.submit("a", 48)
     world.settle()
     assert (world.where("a"), world.is_pinned("a")) == ("n2", True)
+
+
+def test_a_share_pod_is_not_sent_to_preempt_while_an_ended_pods_shares_still_show_as_used():
+    world = Shares([[80], [80]], [[80], [80]])
+    del world.pods["n2-0-0"]
+    world.submit("high", 40, priority=1000)
+    assert released(world) == []
+    world.now += 5
+    assert released(world) == ["high"]
 
 
 def test_it_is_not_pinned_if_the_scheduler_has_no_other_choice():

@@ -18,6 +18,7 @@ from reslice.planning.demand import Demand, Entry
 from reslice.planning.demand.groups import Group
 from reslice.planning.gates import shares
 from reslice.planning.gates.autoscaler import show_to_autoscaler
+from reslice.planning.gates.ended_holders import EndedHolders
 from reslice.planning.gates.rivals import Rivals
 from reslice.planning.index import mask_of
 from reslice.planning.memo import Memo
@@ -66,6 +67,7 @@ class _Judge:
             lambda key: shares.could_mislead(state, *key)
         )
         self._rivals = Rivals(state)
+        self._ended = EndedHolders(state)
         self._outranked = Memo(self._with_lower_priority)
         self._awaited = Memo(self._awaited_against)
         self._chosen = 0
@@ -81,7 +83,9 @@ class _Judge:
         state, key = self._state, entry.key
         is_served = key in self.releases or isinstance(state.outcomes.get(key), Placement)
         has_victims = key in state.holds and state.holds[key].victims
-        return not (is_served or has_victims or state.filters.unmountable(entry.pod))
+        if is_served or has_victims or state.filters.unmountable(entry.pod):
+            return False
+        return not self._ended.may_leave_room(entry)
 
     def judge(self, group: Group) -> None:
         if not (first := next(filter(self.is_left, group.entries), None)):
