@@ -24,7 +24,8 @@ RETRY = {
     Reason.CARVE_FAILED: Backoff(first=2, factor=4, cap=300),
 }
 LONGEST_PAUSE_OF_GANG = 300
-"""A gang may be refused for its queue's quota, and nothing tells when that is over."""
+"""A gang may be refused for its queue's quota, and nothing tells when that is over. It is also the
+longest that a pod, which may be in an unknown gang, goes without a slice."""
 
 
 @dataclass(frozen=True, slots=True)

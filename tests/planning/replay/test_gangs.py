@@ -61,3 +61,34 @@ def test_simulate_reads_the_column_and_names_a_gang_that_never_ran(tmp_path):
 
     assert (report["reslice"]["unstarted"], report["whole_gpus"]["unstarted"]) == (0, 4)
     assert "Whole GPUs: 1 gang never ran (g)." in report["notes"]
+
+
+def hidden_gang(name, profile, size, arrival):
+    return [Job(f"{name}-{at}", arrival, 600, profile, gang=name) for at in range(size)]
+
+
+def test_unknown_gangs_that_have_waited_for_hours_run_within_minutes_of_having_room():
+    busy = [Job(f"busy-{at}", 0, 50_000, "7g.80gb") for at in range(3)]
+    busy += [Job(f"brief-{at}", 2000 * (at // 5), 100, "1g.10gb", 7) for at in range(5, 125)]
+    sizes = {"7g.80gb": 8, "4g.40gb": 8, "3g.40gb": 16, "2g.20gb": 16}
+    jobs = [
+        job for at, it in enumerate(sizes) for job in hidden_gang(it[:2], it, sizes[it], at + 1)
+    ]
+
+    began = starts(replay(busy + jobs, fleet_of(2, 4, "H100-80GB"), mode=Mode(hides_gangs=True)))
+
+    assert len(began) == len(busy + jobs)
+    assert max(began.values()) < 50_000 + len(sizes) * (600 + 2 * 320)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_an_unknown_gang_runs_behind_one_that_can_never_fit(nodes):
+    behind = hidden_gang("b", "4g.40gb", 4, 900)
+    busy = [Job(f"busy-{at}", 0, 3000, "7g.80gb") for at in range(2)]
+    jobs = [*busy, *hidden_gang("a", "7g.80gb", 5, 10), *behind]
+
+    began = starts(
+        replay(jobs, fleet_of(nodes, 4 // nodes, "H100-80GB"), mode=Mode(hides_gangs=True))
+    )
+
+    assert began.keys() == {job.name for job in busy + behind}
