@@ -157,6 +157,23 @@ def test_shares_go_where_one_gpu_has_room_or_wait_and_nobody_is_preempted(stage)
     assert "CUDA_DEVICE_MEMORY_LIMIT_0" not in environment
 
 
+def test_a_sidecar_and_its_main_container_each_get_a_gpu_that_has_room(stage):
+    node = stage.add_node(PLAIN, PLAIN, real=True)
+    stage.share("memory", shareMiB=1024, resourceName=GIB)
+    node.await_allocatable({GIB: 158})
+    stage.start_webhook()
+    stage.await_admission({GIB: 60})
+    sidecar = stage.container("sidecar", resources={"limits": {GIB: 50}}, restartPolicy="Always")
+
+    stage.request("pair", {GIB: 60}, initContainers=[sidecar])
+
+    stage.await_running("pair")
+    assert node.devices("pair") != node.devices("pair", "sidecar")
+    for container, gib in ("main", 60), ("sidecar", 50):
+        environment = node.kubelet.environment(stage.namespace, "pair", container)
+        assert environment["RESLICE_GPU_MEMORY_MIB"] == str(gib * 1024)
+
+
 def test_after_an_edit_no_pod_gets_the_smaller_shares_that_are_still_on_offer(stage):
     node = stage.add_node(PLAIN)
     stage.share("memory", shareMiB=10000, resourceName=GIB)

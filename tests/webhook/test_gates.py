@@ -105,10 +105,14 @@ def test_an_init_container_that_asks_for_the_most_decides_the_device(main):
     assert sizes(GIB, main, initContainers=[container("i", {SHARE: 5})]) == [(1, 5, 5120, True)]
 
 
+def test_a_sidecars_shares_are_assigned_like_those_of_any_container():
+    sidecar = container("i", {SHARE: 5}) | {"restartPolicy": "Always"}
+    expected = [(1, 5, 5120, True), (1, 2, 2048, True)]
+    assert sizes(GIB, {SHARE: 2}, initContainers=[sidecar]) == expected
+
+
 def test_shares_that_need_not_lie_on_one_device_stay_as_they_are():
     assert sizes(GIB, {SHARE: 160}) is None
-    sidecar = container("i", {SHARE: 5}) | {"restartPolicy": "Always"}
-    assert sizes(GIB, {SHARE: 2}, initContainers=[sidecar]) is None
     assert not is_gated(GIB, {SHARE: 160}, {SHARE: 1})
 
 

@@ -6,7 +6,6 @@ a preemption, that another scheduler waits for the same new slice, and that a no
 on several devices.
 """
 
-from collections.abc import Mapping
 from operator import itemgetter
 
 from reslice.model.constraints import parse_constraints
@@ -71,8 +70,11 @@ class Prospects:
         (resource,) = self._shared
         if self._requests[resource] == 1 and not self._is_undersized(resource):
             return None
-        counts, devices = self._asking("containers", [resource]), self._devices(resource)
-        of_init = self._asking("initContainers", [resource])
+        of_init, devices = self._asking("initContainers", [resource]), self._devices(resource)
+        sidecars = {name: of_init.pop(name) for name in self._sidecars if name in of_init}
+        counts = sidecars | self._asking("containers", [resource])
+        if sidecars and of_init:
+            return None  # Which devices are handed on depends on their order.
         if len(counts) <= 1 and max(of_init.values(), default=0) > sum(counts.values()):
             counts = dict([max(of_init.items(), key=itemgetter(1))])  # The others inherit from it.
         is_inherited = len(counts) == 1 or not of_init
@@ -95,6 +97,12 @@ class Prospects:
             for name, size in sizes.items()
         )
         return MemoryRequest(containers=tuple(containers))
+
+    @property
+    def _sidecars(self) -> list[str]:
+        """They keep their devices, as ordinary containers do."""
+        of_init = self._spec.get("initContainers") or ()
+        return [it["name"] for it in of_init if it.get("restartPolicy") == "Always"]
 
     @property
     def _may_be_carved_for(self) -> bool:
@@ -126,7 +134,7 @@ class Prospects:
         gpus = {gpu for gpus in self._node_types for gpu in gpus}
         return [it.idle for gpu in gpus for it in gpu.device_types if it.resource == resource]
 
-    def _asking(self, kind: str, resources: list[str]) -> Mapping[str, int]:
+    def _asking(self, kind: str, resources: list[str]) -> dict[str, int]:
         """Returns how many of these resources each container of that kind asks for, if any."""
         counts = {}
         for container in self._spec.get(kind) or () if resources else ():
