@@ -20,6 +20,7 @@ BEHIND_ANNOTATION = f"{GROUP}/behind"
 MOVABLE_ANNOTATION = f"{GROUP}/movable"
 DURATION_ANNOTATION = f"{GROUP}/expected-duration"
 DEFAULT_SCHEDULER = "default-scheduler"
+GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 SCHEDULER_NAMES = (DEFAULT_SCHEDULER, "gke.io/optimize-utilization-scheduler")
 """The names of kube-scheduler. GKE gives pods the second under optimize-utilization."""
 GPU_TAINT = "nvidia.com/gpu"
@@ -27,7 +28,7 @@ SCALE_DOWN_DISABLED = "cluster-autoscaler.kubernetes.io/scale-down-disabled"
 OWN_ACCELERATOR_LABELS = ("k8s.amazonaws.com/accelerator", "cluster-api/accelerator")
 """The Cluster Autoscaler's GPU labels that an administrator sets, and can leave off."""
 ACCELERATOR_LABELS = (
-    "cloud.google.com/gke-accelerator",
+    GKE_ACCELERATOR,
     "kubernetes.azure.com/accelerator",
     "accelerator",
     *OWN_ACCELERATOR_LABELS,

@@ -8,9 +8,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from reslice.cli.doctor.facts import GKE_ACCELERATOR, Facts
+from reslice.cli.doctor.facts import Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity, in_our_namespace, kubectl
 from reslice.cli.doctor.pods import env_of
+from reslice.model.names import GKE_ACCELERATOR
 
 _AGENT = "daemonset/reslice-agent"
 _HOST_ROOT = "RESLICE_HOST_ROOT"

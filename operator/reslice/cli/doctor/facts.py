@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reslice.cli.doctor.findings import Severity
-from reslice.model.names import GROUP, NAMESPACE
+from reslice.model.names import GKE_ACCELERATOR, GROUP, NAMESPACE
 from reslice.model.nodes import Node
 from reslice.model.policies import Policy
 from reslice.model.records import Json
@@ -15,7 +15,6 @@ from reslice.model.sharing import Sharing
 from reslice.model.tables import Table
 from reslice.planning.nodes.ownership import claimants
 
-GKE_ACCELERATOR = "cloud.google.com/gke-accelerator"
 MPS_CAPABLE = "nvidia.com/mps.capable"
 OPERATORS_PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
 OUR_ROLES = ("agent", "planner", "webhook")

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from reslice.cli.doctor.facts import (
-    GKE_ACCELERATOR,
     MPS_CAPABLE,
     OPERATORS_PLUGIN,
     Daemon,
@@ -27,7 +26,7 @@ from reslice.cli.importing.settings import are_whole_gpus, visible_gpus
 from reslice.model.constraints import REQUIRED
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE
-from reslice.model.names import GROUP
+from reslice.model.names import GKE_ACCELERATOR, GROUP
 from reslice.model.nodes import Node
 from reslice.model.profiles import WHOLE_GPU
 from reslice.model.records import Json
