@@ -1,7 +1,7 @@
 """A plan in the making."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -35,6 +35,17 @@ class Stored(NamedTuple):
 
     node: str
     reservation: Reservation
+
+
+@dataclass
+class CountedOn:
+    """The pods that were not bound to a node, and count some of its idle devices as theirs."""
+
+    pods: dict[str, list[Pod]] = field(default_factory=dict)
+    """By node."""
+    nodes: NodeMask = 0
+    full: dict[Hashable, NodeMask] = field(default_factory=dict)
+    """By kind of search, the nodes that have no room beside those devices."""
 
 
 class CycleState:
@@ -102,8 +113,7 @@ class CycleState:
         self.trials = Trials(self.nodes, self.filters, self.outcomes)
         self.vacated: set[str] = set()
         """The UIDs of the bound pods that the present trial takes for gone."""
-        self.counting_on: dict[str, list[Pod]] = {}
-        """By node, the pods that were not bound there, and count some idle devices as theirs."""
+        self.counted_on = CountedOn()
 
     def entries_of(self, keys: Iterable[str]) -> list[Entry]:
         """Returns, in turn, the entries of these pods, or of the gangs whose minimum they are."""

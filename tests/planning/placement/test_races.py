@@ -221,6 +221,27 @@ def test_two_such_pods_that_fight_over_one_gpu_cause_a_handful_of_carves_a_day(k
     assert sum(not made.startswith("1g") for made in world.created) - early <= 8
 
 
+def test_nor_does_one_carve_in_turns_with_a_keep_ready_that_only_partly_fits():
+    ready = policy(keepReady={"1g.10gb": 7})
+    world = World(node("n1", "1g.10gb@0=team/x"), ready, pod("a", "3g.40gb"))
+    world.picky.add("a")
+    world.run(6 * HOUR)
+    early = len(world.created)
+    world.run(24 * HOUR)
+    assert sum(made.startswith("3g") for made in world.created[early:]) <= 4
+
+
+def test_nor_do_two_for_which_the_scheduler_preempts_nobody():
+    needs = {"priority": 10, "requests": {"cpu": "8"}}
+    pods = pod("a", "7g.80gb", **needs), pod("b", "3g.40gb", **needs)
+    world = World(node("n1", ""), running("hog", "n1", requests={"cpu": "60"}), *pods)
+    world.picky.update("ab")
+    world.run(6 * HOUR)
+    early = len(world.created)
+    world.run(24 * HOUR)
+    assert len(world.created) - early <= 8
+
+
 def test_such_a_pod_does_not_keep_others_from_the_gpu():
     world = World(node("n1", ""), pod("stuck", "7g.80gb", priority=9), pod("p", "1g.10gb"))
     world.picky.add("stuck")

@@ -39,6 +39,14 @@ def vacated(gpu: GpuInfo, freed: Iterable[Instance]) -> GpuInfo:
     return gpu.but(taken=gpu.taken - gone, idle=gpu.idle | gone)
 
 
+def vacating(gpus: Gpus, freed: Iterable[Slice]) -> Gpus:
+    after = dict(gpus)
+    for gpu, instance in freed:
+        if gpu in after:
+            after[gpu] = vacated(after[gpu], [instance])
+    return after
+
+
 def offers(gpu: GpuInfo, places: Iterable[Instance]) -> bool:
     """Whether it could give all of these at once, with no known trouble."""
     for place in places:
