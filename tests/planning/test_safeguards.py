@@ -74,8 +74,9 @@ def with_ended_holder(instance, *others):
     return world
 
 
-def test_a_pod_keeps_its_gate_until_the_agent_reports_the_slice_of_an_ended_pod_free():
-    world = with_ended_holder("4g.40gb@0", gated("high", "3g.40gb", priority=1000, age=0))
+@pytest.mark.parametrize("age", [0, 3600])
+def test_a_pod_keeps_its_gate_until_the_agent_reports_the_slice_of_an_ended_pod_free(age):
+    world = with_ended_holder("4g.40gb@0", gated("high", "3g.40gb", priority=1000, age=age))
     assert (placed(world.plan()), released(world)) == ({}, [])
     world.hold("n1", 0, "4g.40gb@0", None)
     world.settle()
@@ -102,6 +103,10 @@ def test_a_used_slice_without_a_holders_name_is_judged_by_the_agents_report(entr
     assert [release.pod.name for release in world.plan().releases] == expected
 
 
+def test_nor_is_a_pod_held_up_that_outranks_nobody():
+    assert released(with_ended_holder("4g.40gb@0", gated("low-too", "3g.40gb"))) == ["low-too"]
+
+
 def test_an_ended_pod_that_would_leave_no_room_holds_nobody_up():
     world = with_ended_holder("4g.40gb@0", gated("high", "7g.80gb", priority=1000, age=0))
     assert released(world) == ["high"]
@@ -110,7 +115,7 @@ def test_an_ended_pod_that_would_leave_no_room_holds_nobody_up():
 def test_a_slice_that_outlasts_its_pod_holds_a_gate_for_seconds_only():
     world = with_ended_holder("4g.40gb@0", gated("high", "3g.40gb", priority=1000, age=0))
     world.silent.add("n1")
-    assert world.plan().review_at == world.now + 5
+    assert world.write().review_at == world.now + 5
     world.now += 5
     assert released(world) == ["high"]
 
@@ -223,7 +228,7 @@ def test_a_share_pod_is_not_sent_to_preempt_while_an_ended_pods_shares_still_sho
     world = Shares([[80], [80]], [[80], [80]])
     del world.pods["n2-0-0"]
     world.submit("high", 40, priority=1000)
-    assert released(world) == []
+    assert world.write().releases == ()
     world.now += 5
     assert released(world) == ["high"]
 

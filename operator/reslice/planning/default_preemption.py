@@ -51,8 +51,11 @@ class DefaultPreemption:
 
     def outranked_by(self, pod: Pod) -> NodeMask:
         """Returns the nodes that have a pod of lower priority."""
+        return self.below(pod.priority)
+
+    def below(self, priority: int) -> NodeMask:
         groups = self._nodes.by(_lowest_priority).items()
-        return union([nodes for lowest, nodes in groups if lowest < pod.priority])
+        return union([nodes for lowest, nodes in groups if lowest < priority])
 
     def outranks_a_holder(self, pod: Pod) -> bool:
         """Whether it has victims if a count is too low. Only holders of that resource would do."""

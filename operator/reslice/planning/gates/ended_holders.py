@@ -16,27 +16,27 @@ from reslice.planning.nodes.choices import choice_on
 from reslice.planning.nodes.debts import unclaimed_shares
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import Observed
-from reslice.planning.preemption.clearing import vacated
+from reslice.planning.preemption.clearing import vacating
 from reslice.planning.state import CycleState
 
 REPORT_SECONDS = 5
-"""From a gated pod's creation. The process of a force-deleted pod can keep a device for good."""
+"""The longest wait. The process of a force-deleted pod can keep a device for good."""
 
 
 class EndedHolders:
     def __init__(self, state: CycleState) -> None:
         self._state = state
         self._with_room = Memo(self._room_for)
+        self._has_victims = Memo(state.default_preemption.below)
 
     def may_leave_room(self, entry: Entry) -> bool:
-        """Whether a new pod that could preempt may have a place after an agent's next report."""
+        """Whether a pod that could preempt may have a place after an agent's next report."""
         state, pod = self._state, entry.pod
-        if state.now >= (until := int(pod.created) + REPORT_SECONDS) or not pod.may_preempt:
+        if not (pod.may_preempt and self._has_victims[pod.priority]):
             return False
-        if not self._with_room[entry.demand] & state.filters.suitable(pod):
+        if not ((nodes := self._with_room[entry.demand]) and nodes & state.filters.suitable(pod)):
             return False
-        state.reviews.append(until)
-        return True
+        return not state.has_lasted(("ended holder", pod.uid), REPORT_SECONDS)
 
     def _room_for(self, demand: Demand) -> NodeMask:
         wanted, request = demand.wanted, demand.memory_request
@@ -80,9 +80,5 @@ def _was_a_pods(observed: Observed, place: Slice) -> bool:
 
 def _as_freed(node: NodeInfo) -> NodeInfo:
     places = node.observed.recall(_left_behind)
-    gpus = {
-        index: vacated(gpu, (instance for at, instance in places if at == index))
-        for index, gpu in node.gpus.items()
-    }
     pool = node.pool if places.isdisjoint(node.pool.in_use) else node.pool.emptied()
-    return node._replace(gpus=gpus, pool=pool)
+    return node._replace(gpus=vacating(node.gpus, places), pool=pool)
