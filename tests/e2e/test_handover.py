@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import contextmanager
+from itertools import groupby
 
 import pynvml
 import pytest
@@ -274,6 +275,23 @@ def test_a_stopping_agent_takes_its_devices_from_the_scheduler_first(stage):
     stage.submit("small", "1g.10gb")
     node.start_agent()
     stage.await_running("small")
+
+
+def test_it_does_so_just_after_the_kubelet_has_reported(stage):
+    node = stage.add_node(ONE_IDLE, real=True, status_seconds=4)
+    stage.policy()
+    node.await_allocatable({"mig-1g.10gb": 1})
+    query = {"fieldSelector": f"metadata.name={node.name}", "timeoutSeconds": 1}
+    version = stage.client.get("/api/v1/nodes")["metadata"]["resourceVersion"]
+
+    assert node.agent.stop(grace=30) == 0
+
+    events = stage.client.watch("/api/v1/nodes", resourceVersion=version, **query)
+    statuses = (event["object"]["status"] for event in events)
+    name = "nvidia.com/mig-1g.10gb"
+    counts = [(it["capacity"][name], it["allocatable"][name]) for it in statuses]
+    changes = [pair for pair, _ in groupby(counts)]
+    assert changes[-3:] == [("2", "1"), ("1", "1"), ("1", "0")]
 
 
 def test_a_slice_is_recalled_while_the_process_of_a_force_deleted_pod_lives_on(stage):

@@ -22,7 +22,7 @@ def test_dcgm_is_paused_for_a_switch_and_restored_at_a_stop_and_after_it(stage):
 
     stage.policy(migMode="Enable")
     await_pause()
-    node.agent.stop(10)
+    node.agent.stop(30)
     assert labels() == LABELS
 
     node.start_agent()

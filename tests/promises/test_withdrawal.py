@@ -186,6 +186,17 @@ def test_no_status_report_gives_the_scheduler_the_devices_of_an_agent_that_is_cl
             world.until(lambda world=world, pod=pod: world.runs(pod))
 
 
+def test_an_agent_that_makes_way_for_a_new_driver_waits_for_no_report():
+    with installed([ONE], tick_seconds=3600) as world:
+        labels = {"nvidia.com/gpu.deploy.device-plugin": "paused-for-driver-upgrade"}
+        world.api.patch("nodes", "n1", {"metadata": {"labels": labels}})
+        world.run(0.1)
+
+        world.node.agent.stop()
+
+        world.until(lambda: not world.node.agent.alive, within=0.5)
+
+
 @pytest.mark.parametrize(("outage", "behind"), [(2, 20), (30, 50)])
 def test_the_placeholder_outlasts_a_schedulers_slow_return_from_an_outage(outage, behind):
     with installed([ONE]) as world:

@@ -135,8 +135,9 @@ class Cluster:
             if (scheduler := raw["spec"].get("schedulerName", DEFAULT_SCHEDULER)) not in but
         ]
 
-    def watched_capacity(self, resource: str) -> int | None:
-        return next((stored.node.capacity.get(resource) for stored in self._nodes.values()), None)
+    @property
+    def watched_node(self) -> Node | None:
+        return next((stored.node for stored in self._nodes.values()), None)
 
     def expect_news(self) -> None:
         """Has the next view read anew, unless the watches can be trusted."""

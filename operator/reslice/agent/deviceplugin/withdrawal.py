@@ -44,6 +44,8 @@ OBJECTION_SECONDS = 2
 """For each of two lists. The kubelet admits no other pod meanwhile."""
 STATUS_REPORT_SECONDS = 11
 """The kubelet's default of 10 s, with its jitter."""
+DRIVER_UPGRADE = "paused-for-driver-upgrade"
+"""How the GPU Operator's labels end while it replaces a node's driver."""
 REVIEW_SECONDS = 4
 """An idle loop would sleep through a review of the refused binds that is due sooner."""
 
@@ -189,14 +191,19 @@ class Withdrawals:
         reads that, and pods are served meanwhile.
         """
         sizes = [(_size(self._plugin.listed(name)), name) for name in self._servers.resources]
-        if not sizes:
+        if not (sizes and (node := self._cluster.watched_node)):
+            return
+        # The GPU pods are gone by then, and the driver cannot be unloaded while we hold it open.
+        if any(value.endswith(DRIVER_UPGRADE) for value in node.labels.values()):
             return
         size, resource = max(sizes)
         self._left_to_kubelet, wrong = resource, size + 1
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(STATUS_REPORT_SECONDS):
                 await self._cluster.set_counts({resource: wrong}, {})
-                while self._cluster.watched_capacity(resource) == wrong:  # noqa: ASYNC110
+                while node := self._cluster.watched_node:
+                    if node.capacity.get(resource) != wrong:
+                        return
                     await asyncio.sleep(POLL_SECONDS)
 
     async def stand_down(self) -> None:
