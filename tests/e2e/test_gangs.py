@@ -93,11 +93,15 @@ def test_kueue_finds_its_slices_in_one_rack_and_they_are_kept_for_its_pods(stage
     wait_until(kueue.step, "Kueue to admit the Workload")
     stage.submit("rival", G7, nodeSelector={RACK: "b"})
     stage.await_event("rival", "Full")
-    told = as_json("explain", "workload/train", "--kubeconfig", stage.plane.kubeconfig)
+    live = "--kubeconfig", stage.plane.kubeconfig
+    told = as_json("explain", "workload/train", *live)
+    listed = [as_json(command, *live)["gangs"] for command in ("plan", "status")]
     kueue.start()
 
     stage.await_running(*kueue.names)
     assert (told["state"], told["expected"]) == ("Placed", 4)
+    for of_command in listed:
+        assert [(it["name"], it["expected"]) for it in of_command] == [(told["name"], 4)]
     assert small.machine.instances(0) == {}
     assert [node.allocatable() for node in rack] == [{f"mig-{G3}": 2}] * 2
 
