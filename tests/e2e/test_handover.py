@@ -292,6 +292,8 @@ def test_it_does_so_just_after_the_kubelet_has_reported(stage):
     counts = [(it["capacity"][name], it["allocatable"][name]) for it in statuses]
     changes = [pair for pair, _ in groupby(counts)]
     assert changes[-3:] == [("2", "1"), ("1", "1"), ("1", "0")]
+    node.start_agent()
+    node.await_allocatable({"mig-1g.10gb": 1})
 
 
 def test_a_slice_is_recalled_while_the_process_of_a_force_deleted_pod_lives_on(stage):
