@@ -5,6 +5,7 @@ One rule serves every use of the gate: it opens once the scheduler can do no har
     placed.py      A pod with a place goes once its devices are on offer, and no other can take them
     unplaced.py    One without goes at once, unless it waits its turn or would get a wrong device
     rivals.py      Which pods of another scheduler could be bound for the same device
+    ended.py       Whether an agent is about to report room for it
     shares.py      Whether the scheduler's count of shares would mislead it
     gangs.py       The pods of a gang go together
     autoscaler.py  Which of the pods that stay is shown to an autoscaler

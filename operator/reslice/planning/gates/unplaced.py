@@ -18,7 +18,7 @@ from reslice.planning.demand import Demand, Entry
 from reslice.planning.demand.groups import Group
 from reslice.planning.gates import shares
 from reslice.planning.gates.autoscaler import show_to_autoscaler
-from reslice.planning.gates.ended_holders import EndedHolders
+from reslice.planning.gates.ended import EndedHolders
 from reslice.planning.gates.rivals import Rivals
 from reslice.planning.index import mask_of
 from reslice.planning.memo import Memo
