@@ -186,6 +186,26 @@ def test_no_status_report_gives_the_scheduler_the_devices_of_an_agent_that_is_cl
             world.until(lambda world=world, pod=pod: world.runs(pod))
 
 
+@pytest.mark.parametrize("tick_seconds", [1, 3600])
+def test_where_a_report_can_come_at_any_time_no_waiting_pod_is_bound_on_it(tick_seconds):
+    with installed([ONE], tick_seconds=tick_seconds) as world:
+        node = world.node
+        node.agent.stop()
+        world.until(lambda: not node.allocatable(SMALL), within=12)
+        pod = world.submit(SMALL)
+        world.until(lambda: not node.offered(SMALL))
+        node.agent.process.freeze(2)
+
+        restored = {"allocatable": {f"nvidia.com/mig-{SMALL}": "1"}}
+        for _ in range(15):
+            world.api.patch("nodes", "n1", {"status": restored})
+            world.run(0.1)
+
+        world.until(lambda: not node.agent.alive)
+        assert node.annotation("refused-binds") is None
+        world.until(lambda: world.runs(pod), within=20)
+
+
 def test_an_agent_that_makes_way_for_a_new_driver_waits_for_no_report():
     with installed([ONE], tick_seconds=3600) as world:
         labels = {"nvidia.com/gpu.deploy.device-plugin": "paused-for-driver-upgrade"}

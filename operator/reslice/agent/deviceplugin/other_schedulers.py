@@ -128,6 +128,10 @@ def still_refused(
     return {key: until for key, until in standing.items() if not may_bind(key, until)}
 
 
+def _may_bind_late(each: UnboundPod) -> bool:
+    return each.scheduler not in SCHEDULER_NAMES and not each.pod.has_our_gate
+
+
 def _likeliest_first(pods: Iterable[UnboundPod]) -> list[UnboundPod]:
     return sorted(pods, key=lambda e: (e.pod.unschedulable, -e.pod.priority, e.pod.created))
 
@@ -147,6 +151,8 @@ class OtherSchedulers:
         self._reviews = Retry(REVIEWS)
         self._reviewed: Supply | None = None
         """None while no bind is refused."""
+        self._meanwhile: set[str] = set()
+        """The pods that only `refuse_all` refuses."""
 
     @property
     def next_review_seconds(self) -> float:
@@ -165,6 +171,24 @@ class OtherSchedulers:
             await self._write(node, {**new, **refusals_of(node), **new})
             self._reviews.reset()
             await asyncio.sleep(max(self._written_at + POLICY_SECONDS - time.monotonic(), 0))
+
+    async def refuse_all(self, resources: Collection[str]) -> None:
+        """Refuses every pod that waits for these, also the default scheduler's and gated ones."""
+        waiting = await self._cluster.unbound_pods(but=[YUNIKORN])
+        asking = [each for each in waiting if not each.pod.requests.keys().isdisjoint(resources)]
+        standing = refusals_of((await self._cluster.view()).node)
+        if new := [each for each in asking if each.pod.key not in standing]:
+            self._meanwhile.update(each.pod.key for each in new if not _may_bind_late(each))
+            late = filter(_may_bind_late, asking)  # First, in case there is no room for all.
+            await self.refuse([*_likeliest_first(late), *_likeliest_first(new)])
+
+    async def admit_again(self) -> None:
+        """Undoes `refuse_all`, but for the pods that may bind late."""
+        node = (await self._cluster.view()).node
+        left = {
+            key: until for key, until in refusals_of(node).items() if key not in self._meanwhile
+        }
+        await self._write(node, left)
 
     async def review(
         self, node: Node, counts: Mapping[str, int], offers: Collection[Offer]

@@ -44,6 +44,10 @@ OBJECTION_SECONDS = 2
 """For each of two lists. The kubelet admits no other pod meanwhile."""
 STATUS_REPORT_SECONDS = 11
 """The kubelet's default of 10 s, with its jitter."""
+STANDING_DOWN_SECONDS = 1.5
+"""What `stand_down` takes on a busy node."""
+CLOSED_SECONDS = 3
+"""For the writes after the sockets have closed. The next agent waits meanwhile."""
 DRIVER_UPGRADE = "paused-for-driver-upgrade"
 """How the GPU Operator's labels end while it replaces a node's driver."""
 REVIEW_SECONDS = 4
@@ -68,6 +72,7 @@ class Withdrawals:
         self._lowered_at = time.monotonic()
         self._left_to_kubelet: str | None = None
         """The resource whose capacity shows when the kubelet has reported."""
+        self._may_report_soon = False
 
     async def advertise(self, node: Node | None) -> None:
         """Once the kubelet has our lists, put their counts on the Node, which saves up to 10 s.
@@ -198,23 +203,36 @@ class Withdrawals:
             return
         size, resource = max(sizes)
         self._left_to_kubelet, wrong = resource, size + 1
+        self._may_report_soon, began = True, time.monotonic()
         with contextlib.suppress(ApiError, TimeoutError):
             async with asyncio.timeout(STATUS_REPORT_SECONDS):
                 await self._cluster.set_counts({resource: wrong}, {})
                 while node := self._cluster.watched_node:
                     if node.capacity.get(resource) != wrong:
+                        # The time between two reports is at least as long as this wait.
+                        self._may_report_soon = time.monotonic() - began < STANDING_DOWN_SECONDS
                         return
                     await asyncio.sleep(POLL_SECONDS)
 
     async def stand_down(self) -> None:
-        """Stop serving. The scheduler is told first: the kubelet would take up to 10 s."""
-        if nothing := dict.fromkeys(self._servers.resources, 0):
+        """Stop serving. The scheduler is told first: the kubelet would take up to 10 s.
+
+        Where a report may restore the counts just as the sockets close, the pods that wait are
+        also refused by name until the counts stand at 0.
+        """
+        nothing, by_name = dict.fromkeys(self._servers.resources, 0), self._may_report_soon
+        if nothing:
             with contextlib.suppress(ApiError, TimeoutError):
                 async with asyncio.timeout(CONFIRM_SECONDS):
-                    await self._let_last_pods_in(nothing)
-                    await self._servers.stop()
-                    await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
+                    await self._let_last_pods_in(nothing, refuses_all=by_name)
         await self._servers.stop()
+        if nothing:
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(CLOSED_SECONDS):
+                    await self._cluster.set_counts({}, nothing)  # The kubelet may have undone it.
+                    if by_name:
+                        await self._let_last_pods_in(nothing)
+                        await self._others.admit_again()
 
     async def let_last_pods_in(self, places: Collection[Slice]) -> None:
         """Tell the scheduler first of devices that must leave the offer without a placeholder."""
@@ -224,11 +242,16 @@ class Withdrawals:
                 async with asyncio.timeout(CONFIRM_SECONDS):
                     await self._let_last_pods_in(lowered)
 
-    async def _let_last_pods_in(self, lowered: Mapping[str, int]) -> None:
+    async def _let_last_pods_in(
+        self, lowered: Mapping[str, int], refuses_all: bool = False
+    ) -> None:
         while True:
             await self._cluster.set_counts({}, lowered)
             await asyncio.sleep(BINDING_SECONDS)
-            await self._others.refuse(await self._others.pods_asking(lowered))
+            if refuses_all:
+                await self._others.refuse_all(lowered)
+            else:
+                await self._others.refuse(await self._others.pods_asking(lowered))
             if (await self._cluster.read()).is_calm_at(lowered):
                 return
 
