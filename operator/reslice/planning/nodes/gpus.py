@@ -271,8 +271,9 @@ class _Reader:
 
 
 def holders_of(node: Node) -> Mapping[Slice, str]:
+    """Only on the GPUs that `hardware` lists. Each annotation can be garbled on its own."""
     return {
-        Slice(gpu, instance): holder
-        for gpu, holders in node.status.holders.items()
-        for instance, holder in holders.items()
+        Slice(gpu.index, instance): holder
+        for gpu in node.status.gpus
+        for instance, holder in node.status.holders.get(gpu.index, {}).items()
     }
