@@ -62,9 +62,11 @@ def overcommitted(holds: Mapping) -> Iterator[str]:
         sized = [hold for hold in of_device if hold.pod.profile in (VGPU, PARTS)]
         for hold in sized:
             pods = [h.pod for h in sized if h.admitted <= hold.admitted < h.released]
-            cores = [pod.cores for pod in pods]
-            is_crowded = sum(cores) > 100 or (100 in cores and len(pods) > 1)
-            # No plugin can keep a plain pod from free shares, whoever has reserved the cores.
+            # No plugin can keep a plain pod from free shares, whoever has reserved the cores. One
+            # that is made after the gate has opened may be admitted first.
+            opened = hold.pod.released or inf
+            cores = [pod.cores for pod in pods if pod.mib or (pod.created or 0) <= opened]
+            is_crowded = sum(cores) > 100 or (100 in cores and len(cores) > 1)
             if (is_crowded and hold.pod.mib) or sum(map(mib, pods)) > SMALL_GPU_MIB:
                 names = ", ".join(f"{pod.name} ({mib(pod)} MiB, {pod.cores}%)" for pod in pods)
                 yield f"{uuid} of {node} at {clock(hold.admitted)}: {names}"

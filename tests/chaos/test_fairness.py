@@ -170,3 +170,11 @@ def test_all_cores_need_an_empty_device_but_keep_no_plain_pod_off_it(plain_at, i
     failures = failing(verdict(sized("a", cores=100), plain, terms=TERMS))
 
     assert (OVERCOMMITTED in failures) == is_flagged
+
+
+@pytest.mark.parametrize(("created", "is_flagged"), [(6.9, True), (7.1, False)])
+def test_nor_one_that_is_made_after_the_gate_has_opened_and_admitted_first(created, is_flagged):
+    plain = sized("b", at=9, mib=0, limit=4000, assigned=[], created=created)
+    failures = failing(verdict(sized("a", cores=100, released=7), plain, terms=TERMS))
+
+    assert (OVERCOMMITTED in failures) == is_flagged
