@@ -17,7 +17,7 @@ G3, G7 = "3g.40gb", "7g.80gb"
 H100 = SimulatedGpu("H100-80GB-SXM")
 GROUPS = (
     *("scheduling.volcano.sh", "batch.volcano.sh", "scheduling.x-k8s.io"),
-    *("kueue.x-k8s.io", "karpenter.sh"),
+    *("scheduling.run.ai", "kueue.x-k8s.io", "karpenter.sh"),
 )
 
 
@@ -41,16 +41,34 @@ def stage(late_apis, stage):
     return stage
 
 
-def test_a_gang_waits_as_one_and_runs_when_its_second_gpu_is_free(stage):
+YUNIKORN = {
+    "yunikorn.apache.org/task-group-name": "workers",
+    "yunikorn.apache.org/task-groups": '[{"name": "workers", "minMember": 4}]',
+    "yunikorn.apache.org/placeholder": "true",
+}
+SYSTEMS = {
+    "coscheduler": (gangs.coscheduled("g", 4, G3)[0], {"scheduling.x-k8s.io/pod-group": "g"}, {}),
+    "kai-scheduler": (
+        gangs.of_kind("scheduling.run.ai/v2alpha2", "PodGroup", "g", {"minMember": 4}),
+        {},
+        {"pod-group-name": "g"},
+    ),
+    "yunikorn": (None, {"applicationId": "g"}, YUNIKORN),
+}
+"""By scheduler: the group's object, and the labels and annotations of its pods."""
+
+
+@pytest.mark.parametrize("system", SYSTEMS)
+def test_a_gang_waits_as_one_and_runs_when_its_second_gpu_is_free(stage, system):
     node = stage.add_node(H100, H100, real=True)
     stage.start_webhook()
     stage.run("busy", G7)
-    group, *_ = gangs.coscheduled("g", 4, G3)
-    players.create(stage, group)
+    group, labels, notes = SYSTEMS[system]
+    if group:
+        players.create(stage, group)
     scheduler = players.GangScheduler(stage, [f"g-{at}" for at in range(4)])
     for name in scheduler.names:
-        labels = {"scheduling.x-k8s.io/pod-group": "g"}
-        players.submit(stage, name, G3, labels, schedulerName="coscheduler")
+        players.submit(stage, name, G3, labels, notes, schedulerName=system)
 
     for name in scheduler.names:
         stage.await_event(
@@ -63,6 +81,23 @@ def test_a_gang_waits_as_one_and_runs_when_its_second_gpu_is_free(stage):
     wait_until(scheduler.step, "the gang to be bound")
     stage.await_running(*scheduler.names)
     assert len({device for name in scheduler.names for device in node.devices(name)}) == 4
+
+
+def test_so_does_one_without_any_mark_run_after_its_scheduler_has_left_slices_unused(stage):
+    stage.add_node(H100, H100, real=True)
+    stage.start_webhook()
+    stage.run("busy", G7)
+    scheduler = players.GangScheduler(stage, [f"g-{at}" for at in range(4)])
+    for name in scheduler.names:
+        players.submit(stage, name, G3, schedulerName="home-made")
+    wait_until(lambda: not stage.pod("g-0")["spec"].get("schedulingGates"), "a gate to open")
+    assert not scheduler.step()
+    stage.await_event("g-0", "SliceNotTaken")
+
+    stage.delete("busy")
+
+    wait_until(scheduler.step, "the gang to be bound")
+    stage.await_running(*scheduler.names)
 
 
 def test_volcano_admits_a_job_once_its_slices_are_carved(stage):
