@@ -1,8 +1,5 @@
 """No pod loses a slice, or fails admission, because another pod wants the space."""
 
-import os
-import signal
-from contextlib import contextmanager
 from itertools import groupby
 
 import pynvml
@@ -18,15 +15,6 @@ from tests.support.tinyplugin import TinyPlugin
 pytestmark = pytest.mark.cluster
 
 ONE_IDLE = SimulatedGpu("H100-80GB-SXM", instances=["1g.10gb@0"])
-
-
-@contextmanager
-def stalled(process):
-    os.kill(process.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(process.pid, signal.SIGCONT)
 
 
 def test_a_slice_is_out_of_the_schedulers_hands_before_it_is_destroyed(stage):
@@ -93,7 +81,7 @@ def test_nothing_is_withdrawn_while_the_scheduler_is_stalled(stage):
     stage.policy()
     node.await_allocatable({"mig-1g.10gb": 1})
 
-    with stalled(stage.plane.scheduler):
+    with stage.plane.scheduler.stalled():
         stage.submit("large", "7g.80gb")
         node.await_complaint("status-error-0", "the scheduler has not answered")
         assert node.machine.changes() == []

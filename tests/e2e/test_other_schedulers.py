@@ -88,7 +88,7 @@ def test_a_bind_to_a_slice_that_has_gone_is_refused_until_there_is_another(track
 def test_a_placeholder_gives_way_to_a_pod_that_is_bound_behind_it(track):
     agent = os.getpgid(track.node.agent.pid)
     with ExitStack() as frozen:
-        with track.scheduler_stalled():
+        with track.stage.plane.scheduler.stalled():
             track.withdraw()
             wait_until(track.placeholders, "a placeholder")
             os.killpg(agent, signal.SIGSTOP)

@@ -1,9 +1,7 @@
 """Planner and agent live through an API server's outage, lost watches and revoked tokens."""
 
 import asyncio
-import os
 import re
-import signal
 import socket
 from unittest import mock
 
@@ -40,8 +38,7 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
         return asyncio.run(kubelet.allocatable()).get("nvidia.com/mig-7g.80gb", set())
 
     # The planner must miss the deletion, and a restarted server has forgotten it.
-    os.kill(planner.process.pid, signal.SIGSTOP)
-    try:
+    with planner.process.stalled():
         plane.api_server.stop()
         node.stop_agent()
         wait_until(lambda: not on_offer(), "the kubelet to miss its plugin")
@@ -57,9 +54,7 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
             stage.client.delete(f"/api/v1/namespaces/{NAMESPACE}/serviceaccounts/{account}")
         deployment.install(plane)
         plane.api_server.stop()
-    finally:
-        os.kill(planner.process.pid, signal.SIGCONT)
-        plane.api_server.start()
+    plane.api_server.start()
 
     its_node = {"apiVersion": "v1", "kind": "Node", "name": node.name}
     for process, account, bound_to in (

@@ -1,8 +1,5 @@
 """What the gate keeps the real scheduler from doing to pods that ask for plain resources."""
 
-import os
-import signal
-
 import pytest
 
 from reslice.model.pods import parse_pod
@@ -51,23 +48,20 @@ def test_the_scheduler_preempts_only_once_nothing_can_be_carved(stage):
 
 
 def test_a_scheduler_that_wakes_from_a_stall_preempts_no_pod_for_a_slice_that_exists(stage):
-    node, scheduler = stage.add_node(CARVED), stage.plane.scheduler.pid
+    node = stage.add_node(CARVED)
     stage.policy()
     high = with_priority(stage, 1000)
     stage.start_webhook()
     stage.run("low", "1g.10gb")
 
     for count, name in enumerate("abcde", 2):
-        os.kill(scheduler, signal.SIGSTOP)
-        try:
+        with stage.plane.scheduler.stalled():
             for number in range(15):  # Its watch on Nodes then has more to catch up on.
                 notes = {"annotations": {"example.com/churn": f"{name}{number}"}}
                 stage.client.patch(f"/api/v1/nodes/{node.name}", {"metadata": notes})
             stage.submit(name, "1g.10gb", **high)
             wait_until(lambda n=count: len(stage.node(node.name).status.states[0]) == n, "a slice")
             assert parse_pod(stage.pod(name)).has_our_gate
-        finally:
-            os.kill(scheduler, signal.SIGCONT)
         stage.await_running(name)
 
     assert names(stage) == {"low", *"abcde"}

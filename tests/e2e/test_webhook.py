@@ -308,7 +308,10 @@ def test_a_pod_is_translated_although_a_replica_dies_in_the_middle_of_its_call(s
     with ThreadPoolExecutor() as pool:
         created = pool.submit(stage.request, "caught", {MEMORY: "1Gi"})
         wait_until(has_unread_request, "the call to arrive")
-        doomed.stop()
+        # A dying process closes its connections before its listener, which could take the second
+        # call too. The API server therefore learns of the death only when it is complete.
+        with stage.plane.api_server.process.stalled():
+            doomed.stop()
 
     assert parse_pod(created.result()).slices == {"1g.10gb": 1}
     assert calls(stage.plane, "fail_open_count") == failed + 1

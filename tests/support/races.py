@@ -52,7 +52,7 @@ def arrival(track, dice):
 
 def _withdraw_during_stall(track, dice):
     time.sleep(dice.uniform(0, 0.01))  # The scheduler stops before, in or after the pod's cycle.
-    with track.scheduler_stalled():
+    with track.stage.plane.scheduler.stalled():
         track.withdraw()
         track.await_withdrawal_begun()
         time.sleep(dice.uniform(0, 0.5))
@@ -60,7 +60,7 @@ def _withdraw_during_stall(track, dice):
 
 @_owning_the_scheduler
 def stall_with_new_pod(track, dice):
-    with track.scheduler_stalled():
+    with track.stage.plane.scheduler.stalled():
         pod = track.submit()
     _withdraw_during_stall(track, dice)
     return pod
@@ -69,7 +69,7 @@ def stall_with_new_pod(track, dice):
 @_owning_the_scheduler
 def stall_with_retried_pod(track, dice):
     pod, welcome = track.submit_refused()
-    with track.scheduler_stalled():
+    with track.stage.plane.scheduler.stalled():
         welcome()
     _withdraw_during_stall(track, dice)
     return pod
@@ -82,7 +82,7 @@ def stall_after_placeholder(track, dice):
     ours = placeholder_selector(track.node.name)
     events = track.client.watch(OUR_PODS, labelSelector=ours, timeoutSeconds=60)
     next(event for event in events if event["object"]["spec"].get("nodeName"))
-    with track.scheduler_stalled():
+    with track.stage.plane.scheduler.stalled():
         events.close()
         track.node.await_annotation("status-gpu-0", "")
         time.sleep(dice.uniform(*PLACEHOLDER_LIFE))
@@ -108,7 +108,7 @@ def queued_bind(track, dice):
 
     track.client.post("/api/v1/nodes", elsewhere)
     try:
-        with track.scheduler_stalled(), ThreadPoolExecutor(4) as pool:
+        with track.stage.plane.scheduler.stalled(), ThreadPoolExecutor(4) as pool:
             list(pool.map(join_crowd, range(CROWD)))
         wait_until(partial(bound, CROWD // 3), "the scheduler to use up its burst")
         _staggered(welcome, track.withdraw, dice.uniform(0, 0.5))

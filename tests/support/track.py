@@ -1,13 +1,11 @@
 """One node with one slice, on which an agent and a pod race again and again. No planner runs."""
 
 import itertools
-import os
 import random
-import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 from reslice.agent.deviceplugin.placeholder import placeholder_selector
 from reslice.sandbox.driver import SimulatedGpu
@@ -118,14 +116,6 @@ class Track:
 
     def is_withdrawn(self):
         return not self._slice() and not self.placeholders()
-
-    @contextmanager
-    def scheduler_stalled(self):
-        os.kill(self.stage.plane.scheduler.pid, signal.SIGSTOP)
-        try:
-            yield
-        finally:
-            os.kill(self.stage.plane.scheduler.pid, signal.SIGCONT)
 
     def _slice(self):
         return self.node.machine.instances(0).get(SLICE)

@@ -4,8 +4,8 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -117,6 +117,15 @@ class Process:
         """The IDs of its own children that have not ended, such as a keeper's agent."""
         pids = (int(path.name) for path in Path("/proc").glob("[0-9]*"))
         return [pid for pid in pids if _parent_of(pid) == self.pid]
+
+    @contextmanager
+    def stalled(self) -> Iterator[None]:
+        """Freezes it for the length of the block."""
+        os.kill(self.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self.pid, signal.SIGCONT)
 
     def stop(self, grace: float = 0) -> int:
         """Kill it and its descendants; return its status. With `grace`, try SIGTERM that long."""
