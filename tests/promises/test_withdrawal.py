@@ -7,6 +7,7 @@ import pytest
 
 from tests.promises.hardware import DESTROY, DESTROY_COMPUTE, resource
 from tests.promises.world import LARGE, MEDIUM, SMALL, installed
+from tests.support.apiserver import EPOCH
 
 ONE = f"{SMALL}@0"
 
@@ -204,6 +205,18 @@ def test_where_a_report_can_come_at_any_time_no_waiting_pod_is_bound_on_it(tick_
         world.until(lambda: not node.agent.alive)
         assert node.annotation("refused-binds") is None
         world.until(lambda: world.runs(pod), within=20)
+
+
+def test_pods_that_a_stop_refused_are_soon_free_to_bind_although_the_agent_dies():
+    with installed([ONE], tick_seconds=3600) as world:
+        node = world.node
+        world.submit(SMALL, count=5)
+        node.agent.stop()
+        world.until(lambda: node.annotation("refused-binds"), within=15)
+        node.agent.kill()
+
+        lapses_at = int(node.annotation("refused-binds").partition("@")[2])
+        assert 8 < lapses_at - (EPOCH + world.loop.now) <= 15
 
 
 def test_an_agent_that_makes_way_for_a_new_driver_waits_for_no_report():

@@ -35,6 +35,8 @@ LATE_SECONDS = 30
 """For how long pods that compete for the devices left are refused, unless a bind shows sooner."""
 LONGEST_SECONDS = 600
 """kube-scheduler waits no longer for a volume."""
+STOP_SECONDS = 15
+"""Outlasts the end of a stop. Should the agent fail to end these refusals, they soon lapse."""
 REVIEWS = Backoff(first=0.5, cap=30)
 YUNIKORN = "yunikorn"
 """It takes over the placeholders too, and may never retry a bind that was refused."""
@@ -136,6 +138,10 @@ def _likeliest_first(pods: Iterable[UnboundPod]) -> list[UnboundPod]:
     return sorted(pods, key=lambda e: (e.pod.unschedulable, -e.pod.priority, e.pod.created))
 
 
+def _asking(pods: Iterable[UnboundPod], resources: Collection[str]) -> list[UnboundPod]:
+    return _likeliest_first(e for e in pods if not e.pod.requests.keys().isdisjoint(resources))
+
+
 def _encoded(refusals: Refusals) -> str | None:
     """Leaves out the last, if they are too many."""
     entries = [f"{key}@{until}" for key, until in refusals.items()]
@@ -160,27 +166,28 @@ class OtherSchedulers:
 
     async def pods_asking(self, resources: Collection[str]) -> list[UnboundPod]:
         """Those that may be on their way to such devices. A gated pod cannot be."""
-        free = (each for each in await self._unbound() if not each.pod.has_our_gate)
-        return _likeliest_first(e for e in free if not e.pod.requests.keys().isdisjoint(resources))
+        return list(filter(_may_bind_late, _asking(await self._unbound(), resources)))
 
     async def refuse(self, pods: Sequence[UnboundPod]) -> None:
         """Once it returns, each of them is bound already, or will not be bound to this node."""
         if pods:
-            node = (await self._cluster.view()).node
-            new = {each.pod.key: int(time.time()) + LONGEST_SECONDS for each in pods}
+            node, now = (await self._cluster.view()).node, int(time.time())
+            new = {
+                each.pod.key: now + (LONGEST_SECONDS if _may_bind_late(each) else STOP_SECONDS)
+                for each in pods
+            }
             await self._write(node, {**new, **refusals_of(node), **new})
             self._reviews.reset()
             await asyncio.sleep(max(self._written_at + POLICY_SECONDS - time.monotonic(), 0))
 
     async def refuse_all(self, resources: Collection[str]) -> None:
         """Refuses every pod that waits for these, also the default scheduler's and gated ones."""
-        waiting = await self._cluster.unbound_pods(but=[YUNIKORN])
-        asking = [each for each in waiting if not each.pod.requests.keys().isdisjoint(resources)]
+        asking = _asking(await self._cluster.unbound_pods(but=[YUNIKORN]), resources)
         standing = refusals_of((await self._cluster.view()).node)
         if new := [each for each in asking if each.pod.key not in standing]:
             self._meanwhile.update(each.pod.key for each in new if not _may_bind_late(each))
-            late = filter(_may_bind_late, asking)  # First, in case there is no room for all.
-            await self.refuse([*_likeliest_first(late), *_likeliest_first(new)])
+            # These go first, in case there is no room for all.
+            await self.refuse([*filter(_may_bind_late, asking), *new])
 
     async def admit_again(self) -> None:
         """Undoes `refuse_all`, but for the pods that may bind late."""
