@@ -37,6 +37,7 @@ def test_what_was_deleted_in_an_outage_is_freed_once_the_tokens_are_replaced(sta
     def on_offer():
         return asyncio.run(kubelet.allocatable()).get("nvidia.com/mig-7g.80gb", set())
 
+    stage.stack.callback(plane.api_server.start)
     # The planner must miss the deletion, and a restarted server has forgotten it.
     with planner.process.stalled():
         plane.api_server.stop()

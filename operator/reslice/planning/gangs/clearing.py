@@ -12,7 +12,7 @@ from reslice.planning.demand import Entry, Gang
 from reslice.planning.gpus.fitting import largest_first
 from reslice.planning.nodes.choices import Choice
 from reslice.planning.nodes.nodeinfo import NodeInfo
-from reslice.planning.preemption.clearing import Clearance, Found, offers, vacated
+from reslice.planning.preemption.clearing import Clearance, Found, offers, vacating
 from reslice.planning.preemption.victims import slices_of
 from reslice.planning.state import CycleState
 from reslice.planning.together import AllOrNone
@@ -120,10 +120,8 @@ def would_offer(node: NodeInfo, pod: Pod, clearance: Clearance) -> bool:
 
 
 def _without(node: NodeInfo, uids: Collection[str]) -> NodeInfo:
-    gpus = dict(node.gpus)
-    for (index, instance), _ in slices_of(node, uids):
-        gpus |= {index: vacated(gpus[index], [instance])} if index in gpus else {}
-    return node._replace(gpus=gpus)
+    freed = (place for place, _ in slices_of(node, uids))
+    return node._replace(gpus=vacating(node.gpus, freed))
 
 
 def _offers(node: NodeInfo, pod: Pod, slices: Sequence[Slice]) -> bool:
