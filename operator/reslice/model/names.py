@@ -13,6 +13,8 @@ PLACEHOLDER_PRIORITY_CLASS = "reslice-placeholder"
 PLACEHOLDER_PRIORITY = 10**9
 NOMINATION_ANNOTATION = f"{GROUP}/nomination"
 MEMORY_LIMIT_ANNOTATION = f"{GROUP}/gpu-memory-limit"
+BACKEND_LABEL = f"{GROUP}/backend"
+"""With the value `dra`, the manifests have a node served through DRA."""
 GATE = f"{GROUP}/placement"
 REQUEST_ANNOTATION = f"{GROUP}/request"
 ASSIGNMENT_ANNOTATION = f"{GROUP}/assignment"

@@ -88,6 +88,14 @@ class SchedulingGroup(_Fields, frozen=True):
     pod_group_name: str | None = None
 
 
+class ResourceClaimSource(_Fields, frozen=True):
+    """An entry of `resourceClaims`, or of the status that names the claim which was made."""
+
+    name: str = ""
+    resource_claim_name: str | None = None
+    resource_claim_template_name: str | None = None
+
+
 class PodSpec(_Fields, frozen=True):
     containers: list[Container] | None = None
     init_containers: list[Container] | None = None
@@ -109,6 +117,7 @@ class PodSpec(_Fields, frozen=True):
     active_deadline_seconds: int | None = None
     workload_ref: WorkloadReference | None = None
     scheduling_group: SchedulingGroup | None = None
+    resource_claims: list[ResourceClaimSource] | None = None
 
 
 class Condition(_Fields, frozen=True):
@@ -133,6 +142,8 @@ class PodStatus(_Fields, frozen=True):
     resources: Resources | None = None
     allocated_resources: Quantities | None = None
     resize: str | None = None
+    resource_claim_statuses: list[ResourceClaimSource] | None = None
+    extended_resource_claim_status: ResourceClaimSource | None = None
 
 
 class PodObject(_Fields, frozen=True):

@@ -12,6 +12,8 @@ from pydantic import Field
 from reslice.model import memberships, pod_object
 from reslice.model.assignments import Assignment, decode_assignment
 from reslice.model.constraints import Constraints, constraints_of
+from reslice.model.dra.pod_claims import PodClaim, claims_of
+from reslice.model.dra.selections import Selection
 from reslice.model.durations import parse_duration, seconds_of
 from reslice.model.limits import MAX_CLAIMS, MAX_NOMINATION, MAX_RESOURCES, first_excess
 from reslice.model.memberships import Membership
@@ -34,6 +36,9 @@ from reslice.model.records import Json, Record, frozen_for_mypy
 from reslice.model.requests import MemoryRequest, decode_request
 from reslice.model.resizes import as_counted
 from reslice.model.text import quoted
+
+Restriction = MemoryRequest | Selection
+"""What keeps a pod off some of the GPUs that have its profiles."""
 
 
 class Nomination(Record):
@@ -107,6 +112,13 @@ class Pod:
     """The first is its gang. A queue may know it under another as well."""
     is_expected: bool = False
     """It has yet to be made, and only a plan knows it."""
+    resource_claims: tuple[PodClaim, ...] = ()
+    slices_without_reuse: Mapping[str, int] | None = None
+    """What it needs where an init container's devices are not handed on, if that is more."""
+    selection: Selection | None = None
+    """`plan()` works it out from its claims, and sets `slices` to match."""
+    fallbacks: tuple[Selection, ...] = ()
+    """The other ways to meet its claims, the preferred first."""
     # Stored, because every plan reads them from every pod. `replace` derives them anew.
     key: str = field(init=False, compare=False)
     is_pending: bool = field(init=False, compare=False)
@@ -125,6 +137,10 @@ class Pod:
     @property
     def asks_by_memory(self) -> bool:
         return self.memory_request is not None and not self.memory_request.is_plain
+
+    @property
+    def restriction(self) -> Restriction | None:
+        return self.memory_request or self.selection
 
     @property
     def has_own_scheduler(self) -> bool:
@@ -170,6 +186,8 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
     # that were assigned then stay the pod's own.
     is_queued = (has_our_gate or is_assigned) and _VOLCANO_GATE in gates
     deleted = metadata.deletion_timestamp
+    has_claims = spec.resource_claims or status.extended_resource_claim_status
+    may_have_gpus = bool(slices or has_claims)
     return Pod(
         namespace=namespace,
         name=name,
@@ -196,18 +214,20 @@ def pod_of(raw: PodObject, scheduler_names: Container[str] = SCHEDULER_NAMES) ->
         has_our_gate=has_our_gate,
         memory_request=memory_request,
         assignment=decode_assignment(notes[ASSIGNMENT_ANNOTATION]) if is_assigned else None,
-        duration=_duration(notes, spec) if slices else None,
-        started=(seconds_of(status.start_time) or None) if has_devices else None,
+        duration=_duration(notes, spec) if may_have_gpus else None,
+        started=(seconds_of(status.start_time) or None) if has_devices or has_claims else None,
         own_scheduler=_other_scheduler(spec.scheduler_name, scheduler_names),
         has_controller=(is_assigned or has_our_gate) and _controller(metadata) is not None,
         evictability=_evictability(metadata, notes, spec, over_limit)
-        if slices
+        if may_have_gpus
         else Evictability.FIXED,
-        is_protected=bool(slices) and _is_protected(notes),
+        is_protected=may_have_gpus and _is_protected(notes),
         may_preempt=spec.preemption_policy != "Never",
         leaves_at=seconds_of(deleted) if deleted else 0,
         over_limit=over_limit,
         groups=_groups(namespace, labels, notes, spec),
+        resource_claims=claims_of(spec, status) if has_claims else (),
+        slices_without_reuse=_without_reuse(spec, slices) if spec.init_containers else None,
     )
 
 
@@ -246,6 +266,14 @@ def _total_request(spec: PodSpec) -> dict[str, int]:
     if spec.overhead:
         add_amounts(total, spec.overhead)
     return total
+
+
+def _without_reuse(spec: PodSpec, slices: Mapping[str, int]) -> Mapping[str, int] | None:
+    total: dict[str, int] = {}
+    for container in (*(spec.init_containers or ()), *(spec.containers or ())) if slices else ():
+        add_amounts(total, _quantities(container))
+    each_its_own = _shared_requests(tuple(it for it in total.items() if "/" in it[0]))[1]
+    return None if each_its_own == slices else each_its_own
 
 
 def _quantities(container: pod_object.Container) -> Quantities:
@@ -307,7 +335,12 @@ def _evictability(
     controller = _controller(metadata)
     if controller in ("DaemonSet", "Node") or "kubernetes.io/config.mirror" in notes:
         return Evictability.FIXED
-    if notes.get(MOVABLE_ANNOTATION) != "true" or controller in (None, "Job") or over_limit:
+    is_planned_alike = not (over_limit or spec.resource_claims)
+    if (
+        notes.get(MOVABLE_ANNOTATION) != "true"
+        or controller in (None, "Job")
+        or not is_planned_alike
+    ):
         return Evictability.EVICTABLE
     is_movable = spec.restart_policy in (None, "Always") and not _is_protected(notes)
     return Evictability.MOVABLE if is_movable else Evictability.EVICTABLE

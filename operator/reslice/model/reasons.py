@@ -35,3 +35,4 @@ class Reason(StrEnum):
     GANG_INCOMPLETE = "GangIncomplete"
     NO_ROOM_FOR_GANG = "NoRoomForGang"
     NOT_ADMITTED = "NotAdmitted"
+    CLAIM_NOT_SERVED = "ClaimNotServed"

@@ -112,5 +112,8 @@ def may_wait_for_devices(pod: Pod) -> bool:
     A member of a gang that asks for none still counts toward its minimum.
     """
     return pod.is_pending and bool(
-        pod.has_our_gate or pod.groups or any("/" in resource for resource in pod.requests)
+        pod.has_our_gate
+        or pod.groups
+        or pod.resource_claims
+        or any("/" in resource for resource in pod.requests)
     )

@@ -13,6 +13,7 @@ from reslice.model import limits
 from reslice.model.annotations.devices import DeviceReport
 from reslice.model.annotations.instances import decode_labelled, encode_labelled
 from reslice.model.annotations.keys import PREFIX, one_line, patch, prefixed, read, read_per_gpu
+from reslice.model.dra.descriptions import DraStatus, decode_dra, encode_dra
 from reslice.model.faults import FAULTS, Fault
 from reslice.model.hardware import Gpu, decode_hardware, encode_hardware
 from reslice.model.layouts import Instance
@@ -25,7 +26,7 @@ _HAS_DEVICES = ',"hasDeviceStatus":true}'
 leaves it behind, stale, but rewrites `hardware` without this key."""
 _STATUS_KEY = re.compile(
     r"hardware|status-(gpu|holders|shares|error)-.*"
-    r"|status-(plan|error|faults|devices|other-plugin|placeholder|counted|seal)"
+    r"|status-(plan|error|faults|devices|other-plugin|placeholder|counted|dra|seal)"
 )
 
 
@@ -68,6 +69,8 @@ class Status:
     `model/device_status.py` answers for it either way.
     """
     counted: Counted = field(default_factory=dict)
+    dra: DraStatus | None = None
+    """None unless the node is served through DRA."""
 
 
 def encode_status(status: Status) -> dict[str, str]:
@@ -107,6 +110,7 @@ def _encode_status(status: Status, message_limit: int) -> dict[str, str]:
             "status-counted": _COUNTED.dump_json(status.counted).decode()
             if status.counted
             else None,
+            "status-dra": encode_dra(status.dra) if status.dra else None,
             "status-faults": faults if status.faults else None,
             **{f"status-gpu-{gpu}": encode_labelled(s) for gpu, s in status.states.items()},
             **{f"status-holders-{g}": encode_labelled(h) for g, h in status.holders.items() if h},
@@ -138,19 +142,21 @@ def decode_status(annotations: Mapping[str, str]) -> Status:
     states, garbled = read_per_gpu(annotations, "status-gpu", _decode_states, limits.MAX_LAYOUT)
     errors, oversized = read_per_gpu(annotations, "status-error", printable, limits.MAX_ANNOTATION)
     is_kept_up = annotations.get(PREFIX + "hardware", "").endswith(_HAS_DEVICES)
+    dra, bad_dra = read(annotations, "status-dra", decode_dra)
     return Status(
         plan=one_line(annotations.get(PREFIX + "status-plan"), limits.MAX_PLAN_ID),
         gpus=gpus or (),
         states=states,
         holders=read_per_gpu(annotations, "status-holders", decode_labelled, limits.MAX_HOLDERS)[0],
         gpu_errors=errors | oversized | garbled,
-        error=one_line(annotations.get(PREFIX + "status-error")) or bad_hardware,
+        error=one_line(annotations.get(PREFIX + "status-error")) or bad_hardware or bad_dra,
         other_plugin=one_line(annotations.get(PREFIX + "status-other-plugin")),
         placeholder_refusal=one_line(annotations.get(PREFIX + "status-placeholder")),
         faults=read(annotations, "status-faults", FAULTS.validate_json)[0] or (),
         shares=read_per_gpu(annotations, "status-shares", _decode_tallies, limits.MAX_HOLDERS)[0],
         devices=read(annotations, "status-devices", DeviceReport)[0] if is_kept_up else None,
         counted=read(annotations, "status-counted", _COUNTED.validate_json)[0] or {},
+        dra=dra,
     )
 
 

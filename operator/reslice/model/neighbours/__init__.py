@@ -1,4 +1,4 @@
-"""The APIs of gang schedulers, batch queues and autoscalers. A cluster may have any, or none.
+"""The APIs of gang schedulers, batch queues, autoscalers and DRA. A cluster may have any, or none.
 
 A further system is a row in `APIS`, a class whose `groups` describes its gangs, and a row in
 `memberships.py` for how its pods are marked.
@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import msgspec
 
+from reslice.model.dra import API_GROUP as _DRA
 from reslice.model.memberships import GroupId
-from reslice.model.neighbours import kueue, schedulers, volcano
+from reslice.model.neighbours import dra, kueue, schedulers, volcano
 from reslice.model.neighbours.karpenter import NodeClaim
 from reslice.model.neighbours.objects import Lookup, Neighbour, PodGroup, PriorityClass
 from reslice.model.records import Json
 
-__all__ = ["APIS", "Neighbour", "NeighbourApi", "Neighbours", "PodGroup"]
+__all__ = ["APIS", "RESOURCE_CLAIMS", "Neighbour", "NeighbourApi", "Neighbours", "PodGroup"]
 
 _VOLCANO, _KUEUE, _KUBERNETES = "scheduling.volcano.sh", "kueue.x-k8s.io", "scheduling.k8s.io"
 _KUEUE_VERSIONS = "v1beta2", "v1beta1"
@@ -33,6 +34,10 @@ class NeighbourApi(NamedTuple):
     is_namespaced: bool = True
     only_beside: tuple[str, ...] = ()
     """It is read only where one of these groups is served."""
+
+    @property
+    def is_dra(self) -> bool:
+        return self.group == _DRA
 
     def parse(self, raw: Json) -> Neighbour:
         """Raises ValueError."""
@@ -79,6 +84,13 @@ APIS = (
         only_beside=(_VOLCANO, _KUEUE),
     ),
     NeighbourApi("karpenter.sh", ("v1",), "NodeClaim", "nodeclaims", NodeClaim, False),
+    RESOURCE_CLAIMS := NeighbourApi(
+        _DRA, ("v1",), "ResourceClaim", "resourceclaims", dra.ResourceClaim
+    ),
+    NeighbourApi(
+        _DRA, ("v1",), "ResourceClaimTemplate", "resourceclaimtemplates", dra.ResourceClaimTemplate
+    ),
+    NeighbourApi(_DRA, ("v1",), "DeviceClass", "deviceclasses", dra.DeviceClass, False),
 )
 
 

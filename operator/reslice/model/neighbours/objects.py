@@ -34,6 +34,7 @@ class Owner(Fields, frozen=True):
 class Metadata(Fields, frozen=True):
     name: str
     namespace: str = ""
+    uid: str = ""
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
     owner_references: tuple[Owner, ...] = ()
