@@ -14,6 +14,7 @@ import msgspec
 from kubernetes.aio import client
 
 from reslice.kube.kubeconfig import Token
+from reslice.model.dra import API_VERSION
 from reslice.model.names import (
     GEOMETRY_CONFIGMAP,
     GROUP,
@@ -33,6 +34,7 @@ VOLUMES = "/api/v1/persistentvolumes"
 PRIORITY_CLASSES = "/apis/scheduling.k8s.io/v1/priorityclasses"
 STORAGE_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
 BUDGETS = "/apis/policy/v1/poddisruptionbudgets"
+DRA = f"/apis/{API_VERSION}"
 POLICIES = f"/apis/{GROUP}/{VERSION}/{POLICY_PLURAL}"
 SHARING_POLICIES = f"/apis/{GROUP}/{VERSION}/{SHARING_PLURAL}"
 OUR_CONFIGMAPS = f"{NAMESPACES}/{NAMESPACE}/configmaps"

@@ -1,4 +1,4 @@
-"""Follows the objects of gang schedulers, batch queues and autoscalers, as their APIs come and go.
+"""Follows the objects of gang schedulers, batch queues, autoscalers and DRA, as APIs come and go.
 
 Where a cluster has none of them, this costs one request for the list of APIs in each round.
 """
@@ -6,7 +6,9 @@ Where a cluster has none of them, this costs one request for the list of APIs in
 import asyncio
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from http import HTTPStatus
+from itertools import chain
 from typing import NamedTuple
 
 from reslice.kube.api import Api, ApiError
@@ -35,7 +37,7 @@ class NeighbourInformers:
     def __init__(self, api: Api, on_change: Callable[[], None]) -> None:
         self._api, self._on_change = api, on_change
         self._followed: dict[NeighbourApi, _Followed] = {}
-        self._values: tuple[Neighbour, ...] | None = None
+        self._values: dict[bool, tuple[Neighbour, ...]] = {}
         self._broken: set[NeighbourApi] = set()
         self._has_looked = self._has_started = False
         self.forbidden: set[str] = set()
@@ -49,12 +51,12 @@ class NeighbourInformers:
             self._has_started = all(it.informer.synced or k in self._broken for k, it in followed)
         return self._has_started
 
-    def values(self) -> tuple[Neighbour, ...]:
-        """The very same tuple, for as long as nothing changes."""
-        if self._values is None:
-            informers = (followed.informer for followed in self._followed.values())
-            self._values = tuple([value for each in informers for value in each.values()])
-        return self._values
+    def values(self, *, of_dra: bool = False) -> tuple[Neighbour, ...]:
+        """The very same tuple, for as long as nothing changes. Claims change far more often."""
+        if of_dra not in self._values:
+            followed = (it for kind, it in self._followed.items() if kind.is_dra == of_dra)
+            self._values[of_dra] = tuple(chain.from_iterable(f.informer.values() for f in followed))
+        return self._values[of_dra]
 
     def unreadable(self) -> Iterator[tuple[str, Unreadable]]:
         """Yields each object that is left out, after its kind."""
@@ -82,10 +84,10 @@ class NeighbourInformers:
         path = path if path and await self._can_list(path) else None
         if old and old.path != path:
             self._followed.pop(kind).task.cancel()
-            self._changed()
+            self._changed(kind)
         if path and kind not in self._followed:
             _log.info("Following %s", path)
-            informer = Informer(self._api, path, kind.parse, self._changed)
+            informer = Informer(self._api, path, kind.parse, partial(self._changed, kind))
             task = tasks.create_task(informer.run(lambda: self._note_broken(kind)))
             self._followed[kind] = _Followed(path, informer, task)
 
@@ -105,6 +107,6 @@ class NeighbourInformers:
             self._broken.add(kind)
             self._on_change()
 
-    def _changed(self) -> None:
-        self._values = None
+    def _changed(self, kind: NeighbourApi) -> None:
+        self._values.pop(kind.is_dra, None)
         self._on_change()

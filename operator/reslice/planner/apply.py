@@ -17,6 +17,7 @@ from reslice.model.nodes import Node
 from reslice.model.pods import Nomination, Pod, parse_pod
 from reslice.model.records import Json
 from reslice.planner.cluster import Cluster
+from reslice.planner.dra import DraWrites
 from reslice.planner.evicting import Evictions, post_eviction
 from reslice.planner.notices import subject_of
 from reslice.planner.writer import Write, Writer
@@ -47,6 +48,7 @@ class Applier:
         self._api = api
         self._writer = writer
         self._cluster = cluster
+        self._dra = DraWrites(api)
         self.evictions = Evictions(api, on_evicted)
         self.releases = Releases(api, cluster.pods.update, self.evictions.recorder)
 
@@ -66,6 +68,7 @@ class Applier:
         await write(self._nomination_writes(decision, unwritten))
         await write(self.releases.writes(plan.releases, unwritten | unsettled))
         await write(self.evictions.writes(plan.evictions, unwritten))
+        await write(self._dra.writes(decision.snapshot))
         return unwritten
 
     @property

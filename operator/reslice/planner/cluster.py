@@ -108,6 +108,7 @@ class Cluster:
             sharing=settings.sharing.values,
             budgets=self._budgets.values() if self._budgets.synced else None,
             neighbours=self._neighbours.values(),
+            dra=self._neighbours.values(of_dra=True),
             scheduler_may_lag=bool(self.scheduler_lag.seconds_left),
         )
 
@@ -131,6 +132,8 @@ class Cluster:
         self._on_pod(old, new)
 
     def _note_node(self, old: Node | None, new: Node | None) -> None:
+        if new and new.status.dra:
+            self._may_evict.set()
         if new:
             known = agent_errors(old) if old else ()
             if errors := [error for error in agent_errors(new) if error not in known]:

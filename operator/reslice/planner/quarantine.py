@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from reslice.kube.timing import Retry
 from reslice.model.backoff import Backoff
 from reslice.model.neighbours import Neighbour
+from reslice.model.neighbours.dra import DraObject
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
@@ -68,6 +69,7 @@ class Quarantine:
             sharing=tuple(filter(is_admitted, snapshot.sharing)),
             nodes=tuple(filter(is_admitted, snapshot.nodes)),
             neighbours=tuple(filter(is_admitted, snapshot.neighbours)),
+            dra=tuple(filter(is_admitted, snapshot.dra)),
             pods=Pods({**pods.bound, **thinned}, tuple(filter(is_admitted, pods.unbound))),
         )
         return _without_nodes_of_missing_policies(admitted, snapshot), left_out
@@ -187,12 +189,14 @@ class _Search:
         return ordered[good]
 
     async def _succeeds(self, objects: Collection[Object]) -> bool:
+        neighbours = [each for each in objects if isinstance(each, Neighbour)]
         part = replace(
             self._failed,
             policies=tuple(each for each in objects if isinstance(each, Policy)),
             sharing=tuple(each for each in objects if isinstance(each, Sharing)),
             nodes=tuple(each for each in objects if isinstance(each, Node)),
-            neighbours=tuple(each for each in objects if isinstance(each, Neighbour)),
+            neighbours=tuple(it for it in neighbours if not isinstance(it, DraObject)),
+            dra=tuple(it for it in neighbours if isinstance(it, DraObject)),
             pods=Pods.of(each for each in objects if isinstance(each, Pod)),
         )
         return await self._trial(part)
@@ -204,6 +208,7 @@ def _objects(snapshot: Snapshot) -> list[Object]:
         *snapshot.sharing,
         *snapshot.nodes,
         *snapshot.neighbours,
+        *snapshot.dra,
         *snapshot.pods,
     ]
 

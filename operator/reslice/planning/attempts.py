@@ -133,7 +133,7 @@ class NextAttempt:
         return node
 
     def _choice_on(self, node: NodeInfo) -> Choice | None:
-        choice = choice_on(node, self._pod.slices, self._pod.memory_request)
+        choice = choice_on(node, self._pod.slices, self._pod.restriction)
         return choice if choice and self._will_do(choice) else None
 
     def _will_do(self, choice: Choice) -> bool:

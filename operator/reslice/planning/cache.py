@@ -10,7 +10,9 @@ from reslice.model.neighbours.karpenter import is_initializing
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.policies import Policy
+from reslice.planning.decisions import Waiting
 from reslice.planning.demand import Entry
+from reslice.planning.demand.claims import Claims
 from reslice.planning.demand.gangs import GangCache, Gangs
 from reslice.planning.demand.pods import NONE_PENDING, PendingPods, entry_of
 from reslice.planning.demand.queue import Queue
@@ -61,7 +63,7 @@ class PlanCache:
         self._candidates: list[Node] = []
         self._spare: list[Mapping[str, int]] = []
         self._positions: dict[str, int] = {}
-        self._pending = NONE_PENDING
+        self._pending, self._claims = NONE_PENDING, Claims()
         self._neighbours, self._gangs = Neighbours(), GangCache()
         self._launched_for: Mapping[str, frozenset[str]] = {}
         self._filters: Filters | None = None
@@ -71,9 +73,13 @@ class PlanCache:
         """How many of those ask by memory."""
         self._depends_on: object = None
 
-    def pending(self, snapshot: Snapshot, unbound: Sequence[Pod]) -> PendingPods:
+    def pending(
+        self, snapshot: Snapshot, unbound: Sequence[Pod]
+    ) -> tuple[PendingPods, list[Waiting]]:
+        """Also returns the pods for whose claims nothing can be carved."""
+        unbound, not_served = self._claims.as_demand(snapshot.dra, snapshot.nodes, unbound)
         self._pending = self._pending.updated(unbound, snapshot.shared_resources)
-        return self._pending
+        return self._pending, not_served
 
     def gangs(
         self, snapshot: Snapshot, pending: Iterable[Pod], bound: Mapping[str, tuple[Pod, ...]]
@@ -160,6 +166,7 @@ class PlanCache:
         with_other_budgets = self._update_budgets(snapshot.budgets or ())
         before, self._launched_for = self._launched_for, self._neighbours_in(snapshot).launched_for
         stale += [n for n in changed_keys(before, self._launched_for) if self._awaits_claim(n)]
+        stale += self._claims.take_changed_nodes()
         for name in (*with_other_pods, *with_other_budgets, *stale, *snapshot.retries.gpus):
             if name in seen and name not in gone:
                 changed.setdefault(name, seen[name].node)
@@ -204,7 +211,7 @@ class PlanCache:
         failures = snapshot.retries.gpus.get(node.name, {})
         budgets = self._budget_index.of(live)
         claimed = self._launched_for.get(node.name, ()) if is_initializing(node) else ()
-        rest = live, failures, budgets, claimed
+        rest = live, failures, budgets, claimed, self._claims.allocated_on(node.name)
         return observe(NodeInputs(node, policy, sharing, self._rulebook, snapshot.now, *rest))
 
 

@@ -85,7 +85,7 @@ def _renew(state: CycleState, entry: Entry) -> Hold | None:
 def _place_holder(state: CycleState, entry: Entry, hold: Hold) -> bool:
     """Places it in its held space if that has cleared, or else wherever it fits."""
     pod, node = entry.pod, state.nodes[hold.node]
-    choice = choice_on(node.without_hold(hold), pod.slices, pod.memory_request)
+    choice = choice_on(node.without_hold(hold), pod.slices, pod.restriction)
     if not (choice and state.may_run_on(entry, node)) and not (choice := state.best(entry)):
         return False
     state.end_hold(entry.key)

@@ -33,7 +33,7 @@ class OtherPlugins:
 
     def node_for(self, pod: Pod) -> str | None:
         nodes = self._nodes
-        if not nodes.all:
+        if not nodes.all or (pod.selection and pod.selection.parts):
             return None
         among = nodes.match(pod.constraints).suitable
         for kind in pod.slices:

@@ -11,6 +11,7 @@ from reslice.planning.attempts import NextAttempt
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import devices_text
 from reslice.planning.demand import Entry
+from reslice.planning.demand.claims import with_selection
 from reslice.planning.gangs.placing import GangPlacer
 from reslice.planning.gpus.gpuinfo import (
     modes_switched,
@@ -30,6 +31,18 @@ def place(state: CycleState, entry: Entry, strategy: Strategy, gangs: GangPlacer
     if choice := strategy.choose(entry):
         state.reserve(entry, choice)
     return choice is not None
+
+
+def place_fallbacks(state: CycleState, entries: Iterable[Entry]) -> None:
+    """Gives each entry without a place the next best devices that its claims allow."""
+    for entry in state.unplaced([it for it in entries if it.pod.fallbacks and not it.gang]):
+        for pod in map(partial(with_selection, entry.pod), entry.pod.fallbacks):
+            other = entry._replace(pod=pod, demand=state.nodes.demand_of(pod))
+            if entry.key not in state.attempts and (choice := state.best(other)):
+                if entry.key in state.holds:
+                    state.end_hold(entry.key)
+                state.reserve(other, choice)
+                break
 
 
 def place_for_preemption(state: CycleState, entries: Sequence[Entry], gangs: GangPlacer) -> None:

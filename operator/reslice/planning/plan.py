@@ -38,7 +38,7 @@ from reslice.planning.gates import open_gates
 from reslice.planning.gc_pause import gc_paused
 from reslice.planning.holds import open_hold, open_holds, resume_holds, store_cooldowns
 from reslice.planning.nodes.failures import Failures
-from reslice.planning.placement import dry_run, place, place_for_preemption
+from reslice.planning.placement import dry_run, place, place_fallbacks, place_for_preemption
 from reslice.planning.preemption import Preemptor
 from reslice.planning.promises import keep_promises
 from reslice.planning.retries import RetryState
@@ -106,6 +106,7 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
         queued = [e for e in tier if e.key not in state.outcomes and e.key not in state.holds]
         for strategy, entries in _by_strategy(state, queued, best_fit, ordered):
             _serve(state, entries, strategy, gangs)
+        place_fallbacks(state, tier)
         place_for_preemption(state, tier, gangs)
         dry_run(state, queued, gangs)
         open_holds(state, gang_waits.holds(state.unplaced(tier) if state.gang_of else ()))
@@ -171,9 +172,8 @@ def _conclude(
         spec = with_sharing(Spec(unmanaged.spec.plan), cache.sharing_index.of(unmanaged))
         specs |= {} if spec == unmanaged.spec else {unmanaged.name: spec}
 
-    outcomes = state.outcomes | {
-        it.pod.uid: it for it in unplannable(state.others.values(), snapshot)
-    }
+    told = *unplannable(state.others.values(), snapshot), *state.not_served
+    outcomes = state.outcomes | {it.pod.uid: it for it in told}
     outcomes.update(zip(map(attrgetter("key"), unplaced), repeat(Unplaced.NO_ROOM)))
     outcomes.update(state.holds)
     outcomes.update({it.pod.uid: it for it in covered(state.gangs.covered)})

@@ -42,7 +42,8 @@ class Nodes(NodeIndex):
         """The nodes where the plan is carried out."""
         self.dry_run = self.ordered = self.auto = self._indebted = 0
         self.served = 0
-        """The nodes whose device plugin is our agent."""
+        """The nodes whose devices our agent hands to the kubelet."""
+        self.dra = 0
         self.best_fit_only = 0
         """The nodes with a debt or a failing GPU, which only plain best fit takes into account."""
         self.shared_kinds: frozenset[str] = frozenset()
@@ -54,6 +55,7 @@ class Nodes(NodeIndex):
             self.ordered |= group if traits.is_ordered else 0
             self.auto |= group if traits.is_auto else 0
             self.served |= group if traits.is_served else 0
+            self.dra |= group if traits.is_dra else 0
             self._indebted |= group if traits.is_indebted else 0
             self.best_fit_only |= group if traits.is_indebted or traits.is_failing else 0
             self.shared_kinds |= traits.shared_kinds
@@ -98,7 +100,7 @@ class Nodes(NodeIndex):
     def demand_of(self, pod: Pod) -> Demand:
         if request := pod.memory_request:
             request = request_class(request, self.models, self.shared_kinds, self._units)
-        return demand_for(pod.slices, request)
+        return demand_for(pod.slices, request or pod.selection)
 
     def is_only_slices(self, demand: Demand) -> bool:
         return WHOLE.profile not in demand.wanted and self.shared_kinds.isdisjoint(demand.wanted)
@@ -135,7 +137,7 @@ class Nodes(NodeIndex):
 
     def best(self, entry: Entry, nodes: NodeMask) -> Choice | None:
         """Returns the entry's cheapest place on any of `nodes`."""
-        demand, request = entry.demand, entry.pod.memory_request
+        demand, request = entry.demand, entry.pod.restriction
         if not (nodes := nodes & self.with_room(demand)):
             return None
         if self._is_plain(demand):
@@ -149,7 +151,7 @@ class Nodes(NodeIndex):
 
     def _is_plain(self, demand: Demand) -> bool:
         """Whether it wants only devices of its own, on whichever GPU."""
-        return not demand.memory_request and self.shared_kinds.isdisjoint(demand.wanted)
+        return not demand.restriction and self.shared_kinds.isdisjoint(demand.wanted)
 
     def _indexed(self, demand: Demand) -> Demand:
         """Returns the demand under which the nodes' costs for this one are looked up."""
@@ -237,6 +239,7 @@ class _Traits(NamedTuple):
     is_ordered: bool
     is_auto: bool
     is_served: bool
+    is_dra: bool
     is_indebted: bool
     is_failing: bool
     shared_kinds: frozenset[str]
@@ -251,6 +254,7 @@ def _traits(node: NodeInfo) -> _Traits:
         policy.ordered,
         bool(observed.auto_gpus),
         observed.is_served,
+        observed.is_dra,
         bool(node.debt),
         bool(observed.failures),
         node.pool.kinds,
@@ -285,7 +289,7 @@ def _sole_kind(demand: Demand) -> str | None:
     """Returns the kind of a demand that wants only one, on whichever GPU."""
     request = demand.memory_request
     is_simple = len(demand.wanted) == 1 and (not request or request.gpus is ANY_GPU)
-    return next(iter(demand.wanted)) if is_simple else None
+    return next(iter(demand.wanted)) if is_simple and not demand.selection else None
 
 
 def _costs_on(node: NodeInfo, kind: str | None) -> Callable[[Demand], int]:
@@ -295,7 +299,7 @@ def _costs_on(node: NodeInfo, kind: str | None) -> Callable[[Demand], int]:
 
 
 def _cost_of_choice(node: NodeInfo, demand: Demand) -> int:
-    choice = choice_on(node, demand.wanted, demand.memory_request)
+    choice = choice_on(node, demand.wanted, demand.restriction)
     return min(choice.cost, IMPOSSIBLE - 1) if choice else IMPOSSIBLE
 
 

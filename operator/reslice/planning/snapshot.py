@@ -78,6 +78,8 @@ class Snapshot:
     """By UID, why the API server has lately refused to evict a pod."""
     neighbours: tuple[Neighbour, ...] = ()
     """The objects of gang schedulers, batch queues and autoscalers."""
+    dra: tuple[Neighbour, ...] = ()
+    """ResourceClaims, their templates, and DeviceClasses."""
     scheduler_may_lag: bool = False
     """The API server has just been away, so the scheduler may not know the Nodes' counts."""
 

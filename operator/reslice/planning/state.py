@@ -56,7 +56,7 @@ class CycleState:
         self.snapshot = snapshot = replace(snapshot, pods=pods)
         self.now = now = snapshot.now
 
-        waiting, self.others, *_ = cache.pending(snapshot, pods.unbound)
+        (waiting, self.others, *_), self.not_served = cache.pending(snapshot, pods.unbound)
         reserving = [n for n in snapshot.nodes if n.spec.reservations or n.spec.cooldowns]
         self.already_holding = holding_already(reserving, waiting, now)
         """By UID, the node of each pod that only seems to wait."""

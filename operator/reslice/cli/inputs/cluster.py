@@ -17,6 +17,7 @@ from reslice.cli.inputs.inventory import Inventory
 from reslice.model.budgets import BUDGET_KIND
 from reslice.model.estimates import estimate
 from reslice.model.names import POLICY_KIND, SHARING_KIND
+from reslice.model.neighbours.dra import DraObject
 from reslice.model.neighbours.objects import Metadata, Neighbour, PriorityClass
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
@@ -108,6 +109,7 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
     if workloads := +inventory.workloads:
         kinds = listed(counted(count, kind) for kind, count in sorted(workloads.items()))
         warnings.append(f"Skipped {kinds}: only objects of kind Pod are planned for.")
+    neighbours = list(_neighbours(inventory, now))
     snapshot = Snapshot(
         now=now,
         nodes=nodes,
@@ -120,7 +122,8 @@ def cluster_of(inventory: Inventory, mig_mode: MigMode, now: float | None = None
         storage_classes=inventory.all_if_read("StorageClass"),
         sharing=sharing,
         budgets=inventory.all(BUDGET_KIND),
-        neighbours=tuple(_neighbours(inventory, now)),
+        neighbours=tuple(it for it in neighbours if not isinstance(it, DraObject)),
+        dra=tuple(it for it in neighbours if isinstance(it, DraObject)),
     )
     admitted = admission(inventory.unadmitted, snapshot)
     warnings += admitted.warnings
@@ -168,7 +171,7 @@ def _pods(
         if may_wait_for_devices(pod):
             if not (pod.unschedulable and pod.created):
                 pod = pods[key] = replace(pod, unschedulable=True, created=pod.created or now)
-        elif not pod.slices:
+        elif not (pod.slices or pod.resource_claims):
             continue
         if (name := inventory.class_names.get(key)) is None:
             continue

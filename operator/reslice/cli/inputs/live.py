@@ -59,8 +59,10 @@ async def read_cluster(connection: client.ApiClient, pod_name: str | None = None
             await _read(api, inventory, BUDGET_KIND, BUDGETS)
             inventory.has_all_budgets = True
         with ignoring(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+            has_dra = any(node.status.dra for node in inventory.all("Node"))
             for kind_api, path in (await served_paths(api)).items():
-                await _read_neighbours(api, inventory, kind_api, path)
+                if has_dra or not kind_api.is_dra:
+                    await _read_neighbours(api, inventory, kind_api, path)
     except ApiError as error:
         raise ClusterError(refusal(error, connection.configuration.host, RIGHTS)) from None
     return inventory

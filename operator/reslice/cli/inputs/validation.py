@@ -198,6 +198,12 @@ class SchedulingGate(TypedDict, total=False):
     name: str
 
 
+class ResourceClaimSource(TypedDict, total=False):
+    name: str
+    resourceClaimName: str
+    resourceClaimTemplateName: str
+
+
 class PodSpec(TypedDict, total=False):
     containers: Required[list[Container]]
     initContainers: list[Container]
@@ -217,6 +223,7 @@ class PodSpec(TypedDict, total=False):
     tolerations: list[Toleration]
     topologySpreadConstraints: list[SpreadConstraint]
     volumes: list[PodVolume]
+    resourceClaims: list[ResourceClaimSource]
 
 
 class Allocated(TypedDict, total=False):
@@ -234,6 +241,8 @@ class PodStatus(Allocated, total=False):
     nominatedNodeName: str
     resize: str
     conditions: list[Condition]
+    resourceClaimStatuses: list[ResourceClaimSource]
+    extendedResourceClaimStatus: ResourceClaimSource
     # Without these, the pod counts as its spec says.
     containerStatuses: OnErrorOmit[list[ContainerStatus]]
     initContainerStatuses: OnErrorOmit[list[ContainerStatus]]

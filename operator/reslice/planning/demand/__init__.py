@@ -1,8 +1,9 @@
 """What asks for devices.
 
-`pods.py` makes an entry of each waiting pod, and `queue.py` keeps them in turn. `gangs.py` joins
-the pods that must start together, those of `expected.py` among them, which have yet to be made. The
-idle slices of `warm.py` need no entry, since each node is judged for them alone.
+`pods.py` makes an entry of each waiting pod, and `queue.py` keeps them in turn. Before that,
+`claims.py` has given each pod the devices that its ResourceClaims want. `gangs.py` joins the pods
+that must start together, those of `expected.py` among them, which have yet to be made. The idle
+slices of `warm.py` need no entry, since each node is judged for them alone.
 """
 
 from collections.abc import Mapping
@@ -10,8 +11,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from reslice.model.dra.selections import Selection
 from reslice.model.neighbours.objects import PodGroup, Together
-from reslice.model.pods import Pod
+from reslice.model.pods import Pod, Restriction
 from reslice.model.requests import MemoryRequest
 from reslice.planning.gpus.fitting import compute_of
 
@@ -29,14 +31,16 @@ Turn = tuple[int, float, str, str]
 class Demand:
     """The devices that an entry wants. Equal ones are one object, so each is judged only once."""
 
-    __slots__ = ("compute", "count", "memory_request", "wanted")
+    __slots__ = ("compute", "count", "memory_request", "restriction", "selection", "wanted")
 
     def __init__(
-        self, wanted: tuple[tuple[str, int], ...], memory_request: MemoryRequest | None
+        self, wanted: tuple[tuple[str, int], ...], restriction: Restriction | None
     ) -> None:
         self.wanted: Mapping[str, int] = dict(wanted)
         """By profile, `whole`, or the name of a shared resource."""
-        self.memory_request = memory_request
+        self.restriction = restriction
+        self.selection = restriction if isinstance(restriction, Selection) else None
+        self.memory_request = restriction if isinstance(restriction, MemoryRequest) else None
         """Rounded, so that requests which every node treats alike share one demand."""
         self.compute = compute_of(self.wanted)
         self.count = sum(self.wanted.values())
@@ -45,8 +49,8 @@ class Demand:
 _interned = lru_cache(maxsize=1 << 14)(Demand)
 
 
-def demand_for(wanted: Mapping[str, int], memory_request: MemoryRequest | None = None) -> Demand:
-    return _interned(tuple(sorted(wanted.items())), memory_request)
+def demand_for(wanted: Mapping[str, int], restriction: Restriction | None = None) -> Demand:
+    return _interned(tuple(sorted(wanted.items())), restriction)
 
 
 @dataclass(frozen=True, eq=False)

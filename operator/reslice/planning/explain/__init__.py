@@ -256,7 +256,7 @@ class Explanation:
         self, pod: Pod, reason: Reason, message: str
     ) -> tuple[Reason, str, bool]:
         """Adds whether the pod is ours: other device plugins offer whole GPUs and shares too."""
-        if pod.has_our_gate or pod.memory_request or any(map(is_slice, pod.slices)):
+        if pod.has_our_gate or pod.restriction or any(map(is_slice, pod.slices)):
             return reason, message, True
         resource, served = resource_of(min(pod.slices)), self._nodes.served
         if others := self._other_nodes[resource]:

@@ -16,6 +16,7 @@ from reslice.model.requests import ANY_GPU, MemoryRequest
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.demand import Demand, demand_for
 from reslice.planning.explain.by_memory import misfit
+from reslice.planning.explain.claims import misfit_of_claims
 from reslice.planning.explain.gpus_and_shares import lack_of_kind, lack_of_shares, shortage
 from reslice.planning.explain.slices import Finding, Room, clear_placements
 from reslice.planning.gpus.gpuinfo import IMPOSSIBLE, GpuInfo, obstruction
@@ -64,6 +65,8 @@ class Tally:
 
     def _nodes_by_cause(self, demand: Demand) -> Mapping[Cause, int]:
         request, is_slices = demand.memory_request, all(map(is_slice, demand.wanted))
+        if demand.selection:
+            return dict(self._nodes.by(_cause, demand))
         if is_slices and not request:
             return self._for_slices(demand)
         if not request or (request.gpus is ANY_GPU and len(request.containers) == 1):
@@ -138,6 +141,8 @@ class Tally:
 
 
 def _finding(room: Room, demand: Demand, request: MemoryRequest | None) -> Finding:
+    if demand.selection:
+        return misfit_of_claims(room, demand, demand.selection)
     return misfit(room, demand, request) if request else shortage(room, demand)
 
 

@@ -104,9 +104,7 @@ class GangPlacer:
         if not (choice := state.best(member, among)):
             return False
         node = choice.node
-        if state.nodes.is_only_slices(member.demand) and not (
-            member.pod.memory_request or node.debt
-        ):
+        if state.nodes.is_only_slices(member.demand) and not (member.pod.restriction or node.debt):
             rest = sum((Counter(it.demand.wanted) for it in state.unplaced(members)), Counter())
             bare = {index: gpu.but(idle=gpu.idle & {WHOLE}) for index, gpu in node.gpus.items()}
             if found := fit(node.gpus, rest) or fit(bare, wanted):

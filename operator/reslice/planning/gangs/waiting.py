@@ -155,7 +155,7 @@ class GangWaits:
     def _fewest_on(self, node: NodeInfo, pod: Pod, since: float) -> Found | None:
         if self._steps.left <= 0 or not node.debt.keys().isdisjoint(pod.slices):
             return None
-        gpus, best = node.gpus_for(pod.memory_request), list[Clearance]()
+        gpus, best = node.gpus_for(pod.restriction), list[Clearance]()
         clearer = Clearer(gpus, self._waitable(node, since), lambda _: True, self._steps)
 
         def bound() -> Cost:

@@ -56,6 +56,10 @@ class Races:
     def could_lose(self, node: NodeInfo, placement: Placement) -> bool:
         """Whether the pod's devices might be another's by the time that the kubelet admits it."""
         pod = placement.pod
+        if node.observed.is_dra:  # The scheduler goes by no count there, and no pod fails.
+            devices = devices_of(node.observed.node, node.observed.bound)
+            is_closed = any(map(devices.is_withheld, placement.slices))
+            return is_closed and not self._has_waited_out_its_reservation(pod, node)
         if any(
             self._is_unknown_to_agent(node, pod, place)
             or devices_of(node.observed.node, node.observed.bound).is_withheld(place)

@@ -240,4 +240,5 @@ def _could_hold(observed: Observed, demand: Demand) -> bool:
 
 def _least_preemptible_priority(node: NodeInfo, kind: str) -> int | None:
     is_left_to_scheduler = node.observed.policy.spec.eviction == EvictionMode.NEVER
+    is_left_to_scheduler &= not node.observed.is_dra
     return node.observed.least_priorities.get(kind) if is_left_to_scheduler else None

@@ -1,15 +1,16 @@
 """What one node would give one pod: slices, whole GPUs and shares."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from reslice.model.dra.selections import Part, Selection, counts_of
 from reslice.model.layouts import WHOLE, Slice
 from reslice.model.placer import ShareGrant
-from reslice.model.pods import Pod
-from reslice.model.requests import MemoryRequest
+from reslice.model.pods import Pod, Restriction
 from reslice.planning.gpus.fitting import Fit, fit, taking
-from reslice.planning.gpus.gpuinfo import DESTROYED, NOTHING_FAILING, GpuInfo, Lock, gpu_info
+from reslice.planning.gpus.gpuinfo import DESTROYED, NOTHING_FAILING, GpuInfo, Gpus, Lock, gpu_info
 from reslice.planning.gpus.topology import best_set
+from reslice.planning.nodes.dra import groups_for, takes
 from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.nodes.observed import idle_slices
 from reslice.planning.sharing.grants import ShareFit, grant_shares, grant_spares
@@ -27,10 +28,15 @@ class Choice(NamedTuple):
 
 
 def choice_on(
-    node: NodeInfo, wanted: Mapping[str, int], request: MemoryRequest | None = None
+    node: NodeInfo, wanted: Mapping[str, int], restriction: Restriction | None = None
 ) -> Choice | None:
     """Returns the cheapest way to give a pod all that it wants, carving if need be."""
-    gpus, pool = node.gpus_for(request), node.pool
+    if isinstance(restriction, Selection):
+        if not takes(node.observed.node, restriction):
+            return None
+        parts = restriction.parts
+        return _choice_for_parts(node, parts) if parts else choice_on(node, wanted)
+    gpus, pool = node.gpus_for(request := restriction), node.pool
     if pool.kinds.isdisjoint(wanted):
         found = fit(gpus, node.with_spares(wanted))
         return found and Choice(node, *found)
@@ -55,7 +61,10 @@ def idle_choice(
     `meant` marks devices to take first (True) or last (False).
     """
     observed, wanted, request = node.observed, pod.slices, pod.memory_request
-    gpus, unshared = node.gpus_for(request), _unshared(node, wanted)
+    gpus, unshared = node.gpus_for(pod.restriction), _unshared(node, wanted)
+    if pod.selection and pod.selection.parts:
+        # Which devices go together was settled when they were chosen.
+        gpus = _only(node.gpus, [place for place in meant if meant[place]]) or gpus
     slices = idle_slices(observed.node, gpus, unshared, meant)
     if must_exist:
         slices = list(filter(observed.exists, slices))
@@ -72,15 +81,19 @@ def idle_choice(
     return _with_shares(node, tuple(slices), shares), is_complete
 
 
-def well_connected(choice: Choice, request: MemoryRequest | None) -> Choice:
+def well_connected(choice: Choice, restriction: Restriction | None) -> Choice:
     """Takes, of the whole GPUs that cost as little, those that belong together."""
     node, cost, slices, grants = choice
     links = {gpu.index: gpu.links for gpu in node.observed.node.status.gpus}
     if grants or any(piece.instance != WHOLE for piece in slices) or not all(links.values()):
         return choice
+    taken = {piece.gpu for piece in slices}
+    groups = (group for group in node.gpu_groups(restriction) if group.keys() >= taken)
+    if not (gpus := next(groups, None)):
+        return choice
     costs = {
         index: options[0].cost // DESTROYED
-        for index, gpu in node.gpus_for(request).items()
+        for index, gpu in gpus.items()
         if (options := gpu.options[WHOLE.profile])
     }
     dearest = max(costs[piece.gpu] for piece in slices)
@@ -111,6 +124,27 @@ def unlocked(node: NodeInfo, locks: Collection[Lock]) -> NodeInfo:
         for index, gpu in node.gpus.items()
     }
     return node._replace(gpus=gpus)
+
+
+def _choice_for_parts(node: NodeInfo, parts: Iterable[Part]) -> Choice | None:
+    """Each part takes its cheapest place in turn, and no earlier choice is taken back."""
+    stored, gpus, total = node.observed.node, node.gpus, Fit(0, ())
+    for part in parts:
+        alone = [Part((request,)) for request in part.requests]
+        first, *others = [list(map(list, groups_for(stored, gpus, it))) for it in alone]
+        for each in [part] if part.match or all(it == first for it in others) else alone:
+            fits = (
+                fit(group, counts_of(each.requests)) for group in groups_for(stored, gpus, each)
+            )
+            if not (found := min(filter(None, fits), default=None)):
+                return None
+            gpus = taking(gpus, found.slices)
+            total = Fit(total.cost + found.cost, total.slices + found.slices)
+    return Choice(node, *total)
+
+
+def _only(gpus: Gpus, places: Collection[Slice]) -> Gpus:
+    return {index: gpu for index, gpu in gpus.items() if any(index == it.gpu for it in places)}
 
 
 def _unshared(node: NodeInfo, wanted: Mapping[str, int]) -> Mapping[str, int]:

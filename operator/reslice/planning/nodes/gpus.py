@@ -47,6 +47,8 @@ class NodeInputs(NamedTuple):
     budgets: BudgetsByPod
     launched_for: Collection[str] = ()
     """The resources that it must offer before Karpenter counts it as initialized."""
+    allocated: Collection[Slice] = ()
+    """The devices that ResourceClaims have."""
 
 
 class NodeGpus(NamedTuple):

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
+from reslice.model.dra.selections import Selection
 from reslice.model.layouts import Slice
 from reslice.model.placer import ShareGrant
+from reslice.model.pods import Restriction
 from reslice.model.requests import MemoryRequest
 from reslice.model.reservations import Cooldown, Phase, Reservation
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Hold, Placement
 from reslice.planning.gpus.fitting import taking
 from reslice.planning.gpus.gpuinfo import Gpus
+from reslice.planning.nodes.dra import groups_for, takes
 from reslice.planning.nodes.observed import Observed
 from reslice.planning.sharing.grants import suitable_gpus
 from reslice.planning.sharing.pools import SharePool
@@ -77,11 +80,24 @@ class NodeInfo(NamedTuple):
         others = tuple([r for r in self.reservations if r.uid != hold.pod.uid])
         return self._replace(gpus=gpus, reservations=others)
 
-    def gpus_for(self, request: MemoryRequest | None) -> Gpus:
-        """Returns the GPUs that are of a type and a size that the request allows."""
-        if request is None:
+    def gpus_for(self, restriction: Restriction | None) -> Gpus:
+        """Returns the GPUs that it allows. Of several sets that it does, the emptiest."""
+        if restriction is None:
             return self.gpus
-        return suitable_gpus(request, self.observed.node, self.pool, self.gpus)
+        return max(self.gpu_groups(restriction), key=_free_compute, default={})
+
+    def gpu_groups(self, restriction: Restriction | None) -> list[Gpus]:
+        """Returns each set of GPUs over which a pod's devices may lie."""
+        node = self.observed.node
+        if not isinstance(restriction, Selection):
+            return [suitable_gpus(restriction, node, self.pool, self.gpus)]
+        if not takes(node, restriction):
+            return []
+        return (
+            groups_for(node, self.gpus, restriction.as_one_part)
+            if restriction.parts
+            else [self.gpus]
+        )
 
     def restricts(self, request: MemoryRequest | None) -> bool:
         """Whether some GPUs here will not do for the request, which the scheduler cannot know."""
@@ -92,6 +108,10 @@ class NodeInfo(NamedTuple):
         if not self.debt:
             return wanted
         return {profile: count + self.debt.get(profile, 0) for profile, count in wanted.items()}
+
+
+def _free_compute(gpus: Gpus) -> int:
+    return sum([gpu.free_compute for gpu in gpus.values()])
 
 
 def _with_hold(

@@ -21,6 +21,7 @@ from reslice.planning.gpus.reports import Report
 from reslice.planning.gpus.topology import least_missed
 from reslice.planning.nodes.budgets import BudgetsByPod
 from reslice.planning.nodes.debts import is_unserved, owed_to_bound_pods, unrequested
+from reslice.planning.nodes.dra import still_idle, with_held_slices
 from reslice.planning.nodes.failures import Failures, lasting_from
 from reslice.planning.nodes.gpus import NodeGpus, NodeInputs, holders_of, read_gpus
 from reslice.planning.nodes.health import faults_in_words
@@ -149,8 +150,12 @@ class Observed:
         }
 
     @property
+    def is_dra(self) -> bool:
+        return self.node.status.dra is not None
+
+    @property
     def is_served(self) -> bool:
-        """Whether its agent is its device plugin, as far as can be told."""
+        """Whether its agent hands its devices to the kubelet, as far as can be told."""
         status, is_selected = self.node.status, not self.policy.spec.dry_run or self.sharing.rules
         return bool(is_selected and status.gpus and not status.other_plugin)
 
@@ -194,7 +199,7 @@ class Observed:
 
 
 def observe(inputs: NodeInputs) -> Observed:
-    node, policy, sharing, rulebook, now, bound, _, budgets, launched_for = inputs
+    node, policy, sharing, rulebook, now, bound, _, budgets, launched_for, allocated = inputs
     read = read_gpus(inputs)
     gpus: Gpus = read.usable
     pool = NO_SHARES
@@ -214,8 +219,13 @@ def observe(inputs: NodeInputs) -> Observed:
 
     if any(pod.memory_request for pod in bound):
         gpus, pool, *_ = count_assignments(node, bound, gpus, pool)
-    owed = owed_to_bound_pods(node, bound, gpus, pool, bool(node.status.faults or read.problems))
     set_aside: Sequence[Slice] = ()
+    owed: Mapping[str, int] = {}
+    if node.status.dra:
+        bound, gpus = with_held_slices(node, bound), taking(gpus, still_idle(allocated, gpus))
+    else:
+        is_impaired = bool(node.status.faults or read.problems)
+        owed = owed_to_bound_pods(node, bound, gpus, pool, is_impaired)
     debt = owed
     if owed:
         set_aside, debt, gpus, pool = _set_aside(node, bound, owed, gpus, pool)

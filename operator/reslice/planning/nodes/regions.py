@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from reslice.model.layouts import WHOLE, Instance, Layout, Slice
+from reslice.model.pods import Restriction
 from reslice.model.profiles import compute_slices
-from reslice.model.requests import MemoryRequest
 from reslice.planning.gpus.fitting import compute_of, largest_first
 from reslice.planning.gpus.gpuinfo import IMPOSSIBLE, GpuInfo, Lock, obstruction
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -53,12 +53,12 @@ def is_holdable(node: NodeInfo, piece: Slice, beside: Sequence[Slice]) -> bool:
 def best_region(
     node: NodeInfo,
     wanted: Mapping[str, int],
-    request: MemoryRequest | None,
+    restriction: Restriction | None,
     most: float,
     drainable: Set[str],
 ) -> Region | None:
     """Returns a place for each slice, behind at most `most` pods of drainable profiles."""
-    region, gpus, holders = Region(0, 0, ()), node.gpus_for(request), node.observed.holders
+    region, gpus, holders = Region(0, 0, ()), node.gpus_for(restriction), node.observed.holders
     slices = {profile: count for profile, count in wanted.items() if profile != WHOLE.profile}
     if not node.observed.profiles.issuperset(slices) or wanted.get(WHOLE.profile, 0) > len(gpus):
         return None

@@ -39,11 +39,11 @@ class Preemptor:
     def __init__(self, state: CycleState) -> None:
         self._state, self._snapshot = state, state.snapshot
         self._rate, self._under_way = Rate(state), UnderWay(state)
-        self._preempting = self._moving = 0
+        self._preempting, self._moving = state.nodes.dra, 0
         if any(policy.spec.eviction != EvictionMode.NEVER for policy in state.snapshot.policies):
             by_mode = state.nodes.by(_eviction_mode)
             self._moving = by_mode.get(EvictionMode.DEFRAGMENT, 0)
-            self._preempting = by_mode.get(EvictionMode.PREEMPT, 0) | self._moving
+            self._preempting |= by_mode.get(EvictionMode.PREEMPT, 0) | self._moving
         self._stored: dict[str, VictimSet] = {}
         self._standing: dict[str, VictimSet] = {}
         """By key, the stored sets that have been renewed, and the new ones."""

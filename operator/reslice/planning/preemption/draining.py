@@ -23,7 +23,7 @@ def drain_of(
     """Returns what the next plan needs to know, and from when the victims may be evicted."""
     stored, resources = node.observed.node, {piece.instance.resource for piece in theirs}
     is_asked = all(instance in stored.spec.drains.get(gpu, ()) for gpu, instance in theirs)
-    if not is_asked or _will_pause(node, resources):
+    if not is_asked or (not node.observed.is_dra and _will_pause(node, resources)):
         return None, math.inf
     wait = devices_of(stored, node.observed.bound).drain_wait(theirs)
     if wait is None:

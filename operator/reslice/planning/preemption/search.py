@@ -1,6 +1,6 @@
 """The cheapest set of victims in the cluster: the lowest priority, and then the fewest pods."""
 
-from collections.abc import Collection, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from itertools import islice
 
 from reslice.model.layouts import WHOLE
@@ -27,6 +27,7 @@ from reslice.planning.preemption.victims import (
     may_evict,
     moved_among,
     pods_by_device,
+    stands_in_for_scheduler,
 )
 from reslice.planning.scoring import Nodes
 from reslice.planning.state import CycleState
@@ -208,29 +209,33 @@ class _Search:
         if not node.observed.has_table or not node.debt.keys().isdisjoint(wanted):
             return
         is_affordable = self._under_way.budgets.covers
-        clearer = Clearer(self._usable(node), self._pods(node), is_affordable, self.steps)
-        for clearance in clearer.clearances(wanted, lambda: self.cost):
-            if found := self._if_sound(node, clearance):
-                self.best, self.cost = found, cost_of(clearance.victims.values())
-                self.last_step = max(self.last_step, self.steps.left - STEPS_TO_IMPROVE)
+        for gpus in self._usable(node):
+            clearer = Clearer(gpus, self._pods(node), is_affordable, self.steps)
+            for clearance in clearer.clearances(wanted, lambda: self.cost):
+                if found := self._if_sound(node, clearance):
+                    self.best, self.cost = found, cost_of(clearance.victims.values())
+                    self.last_step = max(self.last_step, self.steps.left - STEPS_TO_IMPROVE)
 
-    def _usable(self, node: NodeInfo) -> Gpus:
-        """Returns the GPUs that could serve the entry once they are clear."""
+    def _usable(self, node: NodeInfo) -> Iterator[Gpus]:
+        """Yields each set of GPUs that could serve the entry once they are clear."""
         observed, entry, policy = node.observed, self._entry, node.observed.policy.spec
         for hold in outranked_holds(self._state, entry, node):
             node = node.without_hold(hold)
         attempts = self._state.attempts.get(entry.key)
         failed = attempts.failed_gpus if attempts else ()
-        enables = policy.mig_mode == MigMode.ENABLE
-        return {
-            index: gpu
-            for index, gpu in node.gpus_for(entry.pod.memory_request).items()
-            if policy.covers(index)
-            and (node.name, index) not in self._under_way.gpus
-            and (node.name, index) not in failed
-            # It would have MIG turned on as soon as it is idle.
-            and not (index in observed.kept_specs or (enables and index in observed.switched_off))
-        }
+        enables, is_static = policy.mig_mode == MigMode.ENABLE, stands_in_for_scheduler(node)
+        for group in node.gpu_groups(entry.pod.restriction):
+            yield {
+                index: gpu.but(carvable=False) if is_static else gpu
+                for index, gpu in group.items()
+                if policy.covers(index) or is_static
+                if (node.name, index) not in self._under_way.gpus
+                and (node.name, index) not in failed
+                # It would have MIG turned on as soon as it is idle.
+                and not (
+                    index in observed.kept_specs or (enables and index in observed.switched_off)
+                )
+            }
 
     def _pods(self, node: NodeInfo) -> PodsByDevice:
         """Returns the pods that may go. A slice that would stand in for a faulty one never does."""

@@ -20,6 +20,7 @@ from reslice.planning.preemption.victims import (
     moved_among,
     pods_by_device,
     slices_of,
+    stands_in_for_scheduler,
 )
 from reslice.planning.snapshot import Snapshot
 
@@ -105,8 +106,9 @@ def eviction_of(chosen: VictimSet, node: NodeInfo) -> Eviction:
 
 def is_permitted(chosen: VictimSet, node: NodeInfo) -> bool:
     mode, pod = node.observed.policy.spec.eviction, chosen.entry.pod
+    is_on = mode != EvictionMode.NEVER or stands_in_for_scheduler(node)
     return all(
-        mode != EvictionMode.NEVER and may_evict(victim, pod, mode == EvictionMode.DEFRAGMENT)
+        is_on and may_evict(victim, pod, mode == EvictionMode.DEFRAGMENT)
         for victim in chosen.remaining
     )
 
@@ -115,9 +117,8 @@ def is_possible(chosen: VictimSet, node: NodeInfo) -> bool:
     """Policy, table or health may have changed, or another pod may have got in."""
     if Counter(piece.instance.profile for piece in chosen.slices) != chosen.entry.pod.slices:
         return False
-    if not all(
-        index in node.gpus and node.observed.policy.spec.covers(index) for index in chosen.gpus
-    ):
+    covers, is_static = node.observed.policy.spec.covers, stands_in_for_scheduler(node)
+    if not all(index in node.gpus and (is_static or covers(index)) for index in chosen.gpus):
         return False
     staying = {piece for r in node.reservations if not r.is_hold for piece in r.slices}
     for index, known in pods_by_device(node.observed).items():

@@ -1,10 +1,11 @@
-"""Evicts an unbound pod that cannot run as it is, so that its controller makes one that can.
+"""Evicts a pod that cannot run as it is, so that its controller makes one that can.
 
 Kubernetes lets nobody undo a pin, or change a pod's resources. A pod is therefore stranded if the
 node to which it was pinned has gone or filled up, or if its shares no longer hold its request.
+Nor can a bind be undone, so the same goes for a pod whose allocated device cannot be made.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 
@@ -12,9 +13,11 @@ from reslice.model.constraints import Constraints
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
 from reslice.model.selectors import Requirement
+from reslice.model.text import printable
 from reslice.planning.decisions import Release
 from reslice.planning.demand import Entry
 from reslice.planning.gpus.gpuinfo import needs_carving
+from reslice.planning.nodes.nodeinfo import NodeInfo
 from reslice.planning.outdated import OUTDATED
 from reslice.planning.scoring import Nodes
 from reslice.planning.sharing.requests import request_text
@@ -22,6 +25,9 @@ from reslice.planning.state import CycleState
 
 GRACE_SECONDS = 30
 """For the node's new pod to end, or for an edit to be undone, as when a policy is created anew."""
+
+UNPREPARED_SECONDS = 120
+"""For a bound pod's device. By then the agent has tried eight times to make it."""
 
 _FINAL = "A pin cannot be undone"
 _ELSEWHERE = "{}, so only a new pod can run elsewhere."
@@ -50,6 +56,23 @@ def evict_stranded(state: CycleState) -> Iterator[Release]:
         if pod.has_controller:
             cause = OUTDATED.format(request_text(pod), "only a new pod can run")
             yield from _after_grace(state, pod, cause)
+    for node in state.nodes.among(state.nodes.dra and state.nodes.where(_has_unprepared)):
+        causes = _unprepared(node)
+        for pod in (it for it in node.observed.bound if it.uid in causes and not it.terminating):
+            if state.has_lasted(("unprepared", pod.uid), UNPREPARED_SECONDS):
+                cause = f"Node {node.name} cannot give it its device: {printable(causes[pod.uid])}"
+                yield Release(
+                    pod, _ELSEWHERE.format(f"{cause}. A bind cannot be undone"), evicts=True
+                )
+
+
+def _has_unprepared(node: NodeInfo) -> bool:
+    return bool(_unprepared(node))
+
+
+def _unprepared(node: NodeInfo) -> Mapping[str, str]:
+    dra = node.observed.node.status.dra
+    return dra.unprepared if dra and not node.observed.outage else {}
 
 
 def _after_grace(state: CycleState, pod: Pod, cause: str) -> Iterator[Release]:

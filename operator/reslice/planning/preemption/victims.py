@@ -52,6 +52,14 @@ def may_clear(pod: Pod, node: NodeInfo, slices: Iterable[Slice]) -> bool:
     return all(b and (b.terminating or may_evict(b, pod, moves)) for b in blockers)
 
 
+def stands_in_for_scheduler(node: NodeInfo) -> bool:
+    """Whether pods are evicted here only as the scheduler would under a static layout.
+
+    It preempts for no DRA device. Each victim must then hold a device that the pod asks for.
+    """
+    return node.observed.is_dra and node.observed.policy.spec.eviction == EvictionMode.NEVER
+
+
 def _standing(pod: Pod) -> tuple[int, bool, int]:
     """It falls along every chain of victims and their replacements, so none is a cycle."""
     return pod.priority, pod.evictability is not Evictability.MOVABLE, compute_of(pod.slices)

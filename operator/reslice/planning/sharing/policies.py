@@ -29,6 +29,9 @@ class NodeSharing(NamedTuple):
 
 
 _NOTHING_SHARED = NodeSharing((), (), {})
+_UNDER_DRA = Refusal(
+    "ServedByDra", "it is served through DRA, under which reslice offers no shares"
+)
 _MOST_KNOWN = 1 << 13
 
 
@@ -43,6 +46,8 @@ def sharing_on(node: Node, policies: Iterable[Sharing]) -> NodeSharing:
     refusals = {}
     for policy in sorted(policies, key=lambda policy: (policy.created, policy.name)):
         rule = _rule(policy, node)
+        if rule and node.status.dra:
+            refusals[policy.name], rule = _UNDER_DRA, None
         if rule and (refusal := _refusal(rule, rules, node.status.gpus, policy.is_limited)):
             refusals[policy.name] = refusal
             old = next((old for old in node.spec.sharing if old.policy == policy.name), None)
@@ -170,6 +175,7 @@ class SharingIndex:
             tuple([(id(p), *map(p.spec.devices.selects, gpus)) for p in policies]),
             tuple([(gpu.index, gpu.memory_mib, gpu.grid) for gpu in gpus]),
             spec.sharing,
+            node.status.dra is None,
             tuple([(name, not node.capacity.get(name)) for name in spec.shared_resources]),
         )
         if (known := self._known.get(key)) is None:

@@ -12,7 +12,7 @@ def wanted_by(pod: Pod, shared: Set[str]) -> Mapping[str, int]:
     """`Pod.slices`, with its requests for the `shared` resources."""
     if pod.memory_request:  # Even if its policy is gone, so that it is told why it waits.
         shared = {*shared, *(asked.resource for asked in pod.memory_request.containers)}
-    if shared.isdisjoint(pod.requests):
+    if shared.isdisjoint(pod.requests) or (pod.selection and pod.selection.parts):
         return pod.slices
     others = {kind: count for kind, count in pod.slices.items() if resource_of(kind) not in shared}
     return others | {kind_of(name): n for name, n in pod.requests.items() if name in shared}

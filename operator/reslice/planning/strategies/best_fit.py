@@ -67,7 +67,7 @@ class BestFit:
         """Whether any place with its slices will do, whatever the other entries get."""
         state, pod = self._state, entry.pod
         return (
-            not (entry.gang or pod.memory_request or entry.key in state.attempts)
+            not (entry.gang or pod.restriction or entry.key in state.attempts)
             and state.nodes.is_only_slices(entry.demand)
             and state.filters.is_independent(pod)
         )

@@ -54,7 +54,7 @@ def best_spot(pod: Pod, nodes: Iterable[NodeInfo], forecast: Forecast) -> Spot |
     per_neighbour = 0 if pod.duration else NEIGHBOUR
     least, best, seen_empty = (True, math.inf), None, set()
     for node in nodes:
-        for index, gpu in node.gpus_for(pod.memory_request).items():
+        for index, gpu in node.gpus_for(pod.restriction).items():
             if gpu in seen_empty or not (ways := _ways(gpu, profile)):
                 continue
             if not gpu.taken:

@@ -101,7 +101,7 @@ class HoldCandidates:
     def _on(
         self, node: NodeInfo, pod: Pod, most_idle: float, among: Sequence[Slice] | None
     ) -> Candidate | None:
-        gpus, wanted = node.gpus_for(pod.memory_request), pod.slices
+        gpus, wanted = node.gpus_for(pod.restriction), pod.slices
         is_single = sum(wanted.values()) == 1
         parts: list[Candidate] = []
         chosen: list[Slice] = []

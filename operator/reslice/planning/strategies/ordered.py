@@ -270,7 +270,7 @@ class Ordered:
                 if entry.demand in full or pod.namespace in self._distrusted:
                     continue
                 node = self._nodes[hold.node].without_hold(hold)
-                choice = choice_on(node, pod.slices, pod.memory_request)
+                choice = choice_on(node, pod.slices, pod.restriction)
                 if not choice or choice.cost >= SWITCHED:
                     full.add(entry.demand)
                 elif node.is_in(state.filters.allowed(pod)):

@@ -146,4 +146,4 @@ def _lowest_priority(node: NodeInfo) -> float:
 
 
 def _region(node: NodeInfo, demand: Demand, most: float, drainable: Set[str]) -> Region | None:
-    return best_region(node, demand.wanted, demand.memory_request, most, drainable)
+    return best_region(node, demand.wanted, demand.restriction, most, drainable)
