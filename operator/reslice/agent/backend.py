@@ -10,6 +10,7 @@ from reslice.agent.state.node import NodeState
 from reslice.agent.state.offers import Offers
 from reslice.agent.state.usage import Allowance, Usage
 from reslice.model.annotations import Counted
+from reslice.model.dra.descriptions import DraStatus
 from reslice.model.layouts import Slice
 
 
@@ -32,6 +33,7 @@ class Publication:
     other_plugin: str | None = None
     placeholder_refusal: str | None = None
     counted: Counted = field(default_factory=dict)
+    dra: DraStatus | None = None
 
 
 class Backend(Protocol):

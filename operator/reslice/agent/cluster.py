@@ -41,6 +41,8 @@ class View:
     """The Node's boot ID."""
     pods: tuple[Pod, ...]
     raw_pods: tuple[Json, ...]
+    runtime: str = ""
+    """The container runtime's name and version."""
 
     def awaits_admission(self, resources: Collection[str]) -> bool:
         """Whether a pod is bound that the kubelet may have yet to give one of these."""
@@ -63,6 +65,7 @@ class UnboundPod(NamedTuple):
 class _StoredNode(NamedTuple):
     node: Node
     boot: str
+    runtime: str
     version: str
     """So that every write wakes the loop, also one that changes nothing that `Node` keeps."""
 
@@ -164,10 +167,13 @@ class Cluster:
                 if value and ("error" in key or "other-plugin" in key):
                     _log.warning("%s: %s", key, value)
 
-    async def set_counts(self, capacity: Mapping[str, int], allocatable: Mapping[str, int]) -> None:
+    async def set_counts(
+        self, capacity: Mapping[str, int | None], allocatable: Mapping[str, int | None]
+    ) -> None:
+        """None takes a resource off the Node."""
         status = {
-            "capacity": {resource: str(count) for resource, count in capacity.items()},
-            "allocatable": {resource: str(count) for resource, count in allocatable.items()},
+            field: {name: None if count is None else str(count) for name, count in counts.items()}
+            for field, counts in (("capacity", capacity), ("allocatable", allocatable))
         }
         await self._patch(f"{self._path}/status", {"status": status})
 
@@ -190,7 +196,7 @@ class Cluster:
         self.scheduler_lag.note_outage()
 
     def _note_node(self) -> None:
-        for node, boot, _ in self._nodes.values():
+        for node, boot, *_ in self._nodes.values():
             before, self._watched_node = self._watched_node, (node, boot)
             if self._watched_node != before:
                 self.expect_news()
@@ -218,12 +224,13 @@ def verdict_on(pod: Json) -> str:
 
 def _view(stored: _StoredNode, pods: Collection[_StoredPod]) -> View:
     parsed = tuple(pod for _, pod in pods if pod)
-    return View(stored.node, stored.boot, parsed, tuple(raw for raw, _ in pods))
+    return View(stored.node, stored.boot, parsed, tuple(raw for raw, _ in pods), stored.runtime)
 
 
 def _stored_node(raw: Json) -> _StoredNode:
-    boot = str(raw.get("status", {}).get("nodeInfo", {}).get("bootID", ""))
-    return _StoredNode(parse_node(raw), boot, raw["metadata"]["resourceVersion"])
+    about = raw.get("status", {}).get("nodeInfo", {})
+    boot, runtime = (str(about.get(key, "")) for key in ("bootID", "containerRuntimeVersion"))
+    return _StoredNode(parse_node(raw), boot, runtime, raw["metadata"]["resourceVersion"])
 
 
 def _stored_pod(raw: Json) -> _StoredPod:
@@ -239,7 +246,9 @@ def _versions(pods: Iterable[_StoredPod]) -> _Versions:
 
 
 def _concerns_devices(pod: Json) -> bool:
-    """Whether it asks for an extended resource, which a SharingPolicy may name, or offers one."""
+    """Whether it has a claim, asks for any extended resource, or offers one."""
+    if pod["spec"].get("resourceClaims"):
+        return True
     containers = (*pod["spec"].get("initContainers", ()), *pod["spec"]["containers"])
     amounts = (
         c.get("resources", {}).get(f) or () for c in containers for f in ("limits", "requests")

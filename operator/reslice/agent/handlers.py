@@ -10,11 +10,14 @@ from typing import Any
 import kopf
 from prometheus_client import Counter
 
+from reslice.agent.backend import Backend
 from reslice.agent.changing.changes import Changes
 from reslice.agent.changing.pausing import Pausing
 from reslice.agent.cluster import Cluster
 from reslice.agent.deviceplugin.backend import DevicePlugin
 from reslice.agent.deviceplugin.kubelet import Kubelet
+from reslice.agent.deviceplugin.remains import Remains
+from reslice.agent.dra.backend import DraDriver
 from reslice.agent.hardware.nvml.driver import Driver
 from reslice.agent.hardware.selection import EVERY_GPU, Selection
 from reslice.agent.keeper import Heartbeat, Inheritance, SharedLock
@@ -45,6 +48,7 @@ class AgentOptions:
     gpus: Selection = EVERY_GPU
     pause_clients: bool = True
     reload_dcgm_exporter: bool = True
+    serves_dra: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,17 +124,17 @@ def build_agent(
 
     delivery.common_edits.wake = wake
     checkpoint = Checkpoint(state_dir, delivery.settings.kernel_root)
-    hardware = Driver(delivery.load_library, wake, options.gpus)
-    backend = DevicePlugin(
-        cluster,
-        kubelet,
-        keeper,
-        checkpoint,
-        delivery,
-        options.placeholder_image,
-        wake,
-        hardware.read,
-    )
+    describing_from = delivery.settings.kernel_root if options.serves_dra else None
+    hardware = Driver(delivery.load_library, wake, options.gpus, describing_from)
+    backend: Backend
+    if options.serves_dra:
+        clear = Remains(cluster, kubelet).clear
+        backend = DraDriver(cluster, options.kubelet_dir, keeper, checkpoint, delivery, wake, clear)
+    else:
+        image = options.placeholder_image
+        backend = DevicePlugin(
+            cluster, kubelet, keeper, checkpoint, delivery, image, wake, hardware.read
+        )
     meter = Meter(api, node, options.metrics_address, reloads_dcgm=options.reload_dcgm_exporter)
     meter.exporter.registry.register(hardware)
     return Agent(

@@ -13,7 +13,7 @@ from http import HTTPStatus
 
 from reslice.agent.backend import Backend, KubeletError, Publication
 from reslice.agent.changing.changes import Changes, withheld
-from reslice.agent.changing.jobs import JobQueue
+from reslice.agent.changing.jobs import JobQueue, with_required
 from reslice.agent.changing.pausing import Pausing
 from reslice.agent.cluster import Cluster, View
 from reslice.agent.hardware import DriverError, Hardware
@@ -109,7 +109,9 @@ class Agent:
         # What each GPU needs to match its spec.
         while self.hardware.failures:
             queue.failed(self.hardware.failures.pop(0), time.monotonic())
-        queue.review(node.spec, readings, state.states, broken_gpus(state.faults))
+        queue.review(
+            with_required(node.spec, state), readings, state.states, broken_gpus(state.faults)
+        )
         awaiting_clients = await self.pausing.follow(node, readings, queue)
 
         # Offer the devices to the kubelet.
@@ -273,6 +275,7 @@ class Agent:
             shares=state.shares,
             placeholder_refusal=publication.placeholder_refusal,
             counted=publication.counted,
+            dra=publication.dra,
             devices=device_report(state, offers, failures) if publication.serving else None,
         )
 

@@ -9,6 +9,7 @@ import typer
 
 from reslice.cli.daemons import MetricsAddress, ProbeAddress, run_daemon
 from reslice.cli.logs import LogFormat, LogFormatOption, set_up_logging
+from reslice.cli.options import BackendName
 from reslice.model.xids import HARMLESS_XIDS
 
 
@@ -45,22 +46,32 @@ def _xids(text: str) -> Container[int]:
     return numbers | HARMLESS_XIDS if "harmless" in words else numbers
 
 
-def _run_keeper(kubelet_dir: Path, state_dir: Path, memory_limit: int) -> int:
+def _run_keeper(backend: BackendName, kubelet_dir: Path, state_dir: Path, memory_limit: int) -> int:
     import asyncio
 
     from reslice.agent.deviceplugin.relay import PluginRelay
     from reslice.agent.deviceplugin.sockets import Sockets
+    from reslice.agent.dra.relay import DraRelay
     from reslice.agent.keeper import SharedLock, keep
 
     sockets = Sockets(kubelet_dir)
     lock = SharedLock(state_dir, sockets.folder)
-    return asyncio.run(keep(PluginRelay(sockets), lock, memory_limit))
+    relay = DraRelay() if backend is BackendName.DRA else PluginRelay(sockets)
+    return asyncio.run(keep(relay, lock, memory_limit))
 
 
 def command(
     node: Annotated[str, _option("node", "The name of this node.")],
+    backend: Annotated[
+        BackendName,
+        _option("backend", "How the kubelet gets devices. dra needs Kubernetes 1.34 or newer."),
+    ] = BackendName.DEVICE_PLUGIN,
     kubelet_dir: Annotated[
-        Path, _option("kubelet-dir", "Holds device-plugins/ and pod-resources/.")
+        Path,
+        _option(
+            "kubelet-dir",
+            "Holds device-plugins/ and pod-resources/, and for DRA plugins_registry/.",
+        ),
     ] = Path("/var/lib/kubelet"),
     state_dir: Annotated[
         Path, _option("state-dir", "Where the agent remembers what it has allocated.")
@@ -115,7 +126,7 @@ def command(
             "that has a dev/, or else /.",
         ),
     ] = None,
-    cdi_dir: Annotated[Path, _option("cdi-dir", "Where to write the CDI spec.")] = Path(
+    cdi_dir: Annotated[Path, _option("cdi-dir", "Where to write the CDI specs.")] = Path(
         "/var/run/cdi"
     ),
     cdi_hook: Annotated[
@@ -192,7 +203,7 @@ def command(
     metrics_address: MetricsAddress = None,
     log_format: LogFormatOption = LogFormat.TEXT,
 ) -> None:
-    """Run the agent: one per GPU node. It carves the GPUs and is their device plugin."""
+    """Run the agent: one per GPU node. It carves the GPUs and hands them to the kubelet."""
     ignored = _xids(ignore_xids)
     from reslice.agent import keeper
     from reslice.agent.hardware.selection import Selection
@@ -209,7 +220,7 @@ def command(
         channels = tuple(map(int, _words(imex_channel_ids)))
     if not (inheritance := keeper.inherited()):
         set_up_logging(log_format, node=node)
-        raise typer.Exit(_run_keeper(kubelet_dir, state_dir, memory_limit))
+        raise typer.Exit(_run_keeper(backend, kubelet_dir, state_dir, memory_limit))
     from reslice.agent.handlers import AgentOptions, run_agent
     from reslice.agent.runtime.delivery import Delivery
 
@@ -245,6 +256,7 @@ def command(
         selection,
         pause_clients,
         reload_dcgm_exporter,
+        serves_dra=backend is BackendName.DRA,
     )
     run_daemon(
         run_agent(options, inheritance, probe_address, standby=standby), log_format, node=node

@@ -86,3 +86,10 @@ def scheduler_names_in(text: str) -> frozenset[str]:
             message = f"{quoted(name)} is no scheduler's name; separate names by commas"
             raise typer.BadParameter(message, param_hint="--scheduler-names")
     return names
+
+
+class BackendName(StrEnum):
+    """How devices are handed to the kubelet."""
+
+    DEVICE_PLUGIN = "device-plugin"
+    DRA = "dra"

@@ -60,6 +60,8 @@ class ControlPlane:
     api_server: ApiServer
     start_scheduler: Callable[[str], AbstractContextManager[Process]]
     """Runs another kube-scheduler, for the pods that have this `schedulerName`."""
+    feature_gates: str = ""
+    """As the flag of that name takes them."""
 
     def create_namespace(self, name: str) -> None:
         self.client.create_namespace(name)
@@ -74,7 +76,9 @@ class ControlPlane:
 
 
 @contextmanager
-def control_plane(binaries: Path, api_server_flags: Sequence[str] = ()) -> Iterator[ControlPlane]:
+def control_plane(
+    binaries: Path, api_server_flags: Sequence[str] = (), feature_gates: Sequence[str] = ()
+) -> Iterator[ControlPlane]:
     """Yield a cluster with no nodes, ready for pods in the namespace `default`.
 
     There is no controller manager: Deployments and Jobs make no pods, nothing is
@@ -113,7 +117,9 @@ def control_plane(binaries: Path, api_server_flags: Sequence[str] = ()) -> Itera
 
         kubeconfig = kubeconfig_at(api_port, "kubeconfig")
         client = Client(kubeconfig)
+        gates = ",".join(f"{gate}=true" for gate in feature_gates)
         serving = (
+            f"--feature-gates={gates}",
             f"--bind-address={HOST}",
             f"--tls-cert-file={root}/tls.pem",
             f"--tls-private-key-file={root}/tls.pem",
@@ -155,7 +161,7 @@ def control_plane(binaries: Path, api_server_flags: Sequence[str] = ()) -> Itera
         client.create_namespace("default")
         scheduler = stack.enter_context(start_scheduler(DEFAULT_SCHEDULER))
         yield ControlPlane(
-            binaries, root, kubeconfig, client, scheduler, api_server, start_scheduler
+            binaries, root, kubeconfig, client, scheduler, api_server, start_scheduler, gates
         )
 
 

@@ -20,6 +20,8 @@ from reslice.sandbox.processes import Process, wait_until
 
 _BASE = ("namespace", "admission", "rbac", "priorityclass", "geometries")
 """Not the workloads: the sandbox runs them as plain processes."""
+DRA_GATES = ("DRAPartitionableDevices", "DRAExtendedResource")
+_DRA = ("admission", "rbac", "classes")
 _WEBHOOK = ("admission", "rbac", "certificates", "configuration")
 
 
@@ -42,6 +44,12 @@ def install(plane: ControlPlane) -> None:
     plane.client.apply(body for path in files for body in objects_in(path))
     plane.create_namespace(NAMESPACE)
     wait_until(lambda: _policies_in_force(plane), "the admission policies to take effect")
+
+
+def install_dra(plane: ControlPlane) -> None:
+    """What `manifests/dra/` adds. The plane needs `DRA_GATES`, and a controller for claims."""
+    files = (data_folder("manifests") / "dra" / f"{name}.yaml" for name in _DRA)
+    plane.client.apply(body for path in files for body in objects_in(path))
 
 
 def _policies_in_force(plane: ControlPlane) -> bool:

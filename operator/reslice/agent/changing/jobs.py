@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from reslice.agent.hardware.devices import Job, JobFailure, Obstacle, Reading
+from reslice.agent.state.node import NodeState
 from reslice.model.annotations import MAX_FAILURES, Spec, State, Status, Step, StepFailure
 from reslice.model.backoff import Backoff
-from reslice.model.layouts import WHOLE, Instance, Layout, Slice
+from reslice.model.layouts import WHOLE, Instance, Layout, Slice, in_order
 from reslice.model.policies import MigMode
 
 RETRY = Backoff(first=0.5, cap=300)
@@ -33,6 +34,24 @@ def spec_flaw(reading: Reading, target: Layout) -> str | None:
     if reading.gpu.grid is None:
         return f"the {reading.gpu.model} has no MIG"
     return reading.gpu.grid.flaw(target)
+
+
+def with_required(spec: Spec, state: NodeState) -> Spec:
+    """Makes room in the spec for each missing device that a bound pod has been allocated.
+
+    The scheduler was allocating it as it left the offer, or a reboot has taken it.
+    """
+    required, existing = state.usage.required, {d.place for d in state.devices if d.uuids}
+    layouts = dict(spec.layouts)
+    for gpu in {place.gpu for place in required - existing} & state.readings.keys():
+        reading, layout = state.readings[gpu], {i for index, i in required if index == gpu}
+        used = (instance for index, instance in state.used if index == gpu)
+        for instance in (*in_order(used), *in_order(layouts.get(gpu, reading.layout))):
+            grid = reading.gpu and reading.gpu.grid
+            if grid and WHOLE not in layout | {instance} and not grid.flaw(layout | {instance}):
+                layout.add(instance)
+        layouts[gpu] = frozenset(layout)
+    return spec if layouts == spec.layouts else replace(spec, layouts=layouts)
 
 
 def job_for(gpu: int, states: Mapping[Instance, str], target: Layout) -> Job | None:

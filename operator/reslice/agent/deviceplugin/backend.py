@@ -9,7 +9,7 @@ from reslice.agent.backend import Publication
 from reslice.agent.cluster import Cluster, View, parsed_pods
 from reslice.agent.deviceplugin.allowances import allowances
 from reslice.agent.deviceplugin.callers import Callers
-from reslice.agent.deviceplugin.choosing.steering import Guide, is_doomed, ranking
+from reslice.agent.deviceplugin.choosing.steering import Guide, ranking
 from reslice.agent.deviceplugin.dry_run import DryRun
 from reslice.agent.deviceplugin.kubelet import Kubelet
 from reslice.agent.deviceplugin.other_plugins import live_sockets, other_plugin, strange_holding
@@ -20,15 +20,15 @@ from reslice.agent.deviceplugin.withdrawal import Withdrawals
 from reslice.agent.hardware.devices import Device, Reading
 from reslice.agent.link import Link
 from reslice.agent.runtime.delivery import Delivery
+from reslice.agent.runtime.readiness import errors_of, get_ready
 from reslice.agent.state.checkpoint import Checkpoint
 from reslice.agent.state.health import faulty_places
-from reslice.agent.state.node import NodeState, devices_of, gpus_of
+from reslice.agent.state.node import NodeState, devices_of, gpus_of, is_doomed
 from reslice.agent.state.offers import (
     Offers,
     OfferState,
     full_devices,
     next_offers,
-    unready,
     with_state,
 )
 from reslice.agent.state.shapes import Former
@@ -122,7 +122,7 @@ class DevicePlugin:
         undersized = self._plugin.undersized
         self._recorder.record(_shortfalls(undersized, state.usage, view.pods, self.offers))
         refusal = self._dry_run.refusal(node, self._servers.resources, serving=serving)
-        errors = _errors_of(unusable, node.spec, obstacle)
+        errors = errors_of(unusable, node.spec, obstacle)
         counted = await self._withdrawals.counts.confirm(view, list(self.offers.values()))
         return Publication(serving, obstacle, errors, other, refusal, counted)
 
@@ -192,12 +192,7 @@ class DevicePlugin:
         return other_plugin(sockets, foreign, uuids, pods) or strange
 
     async def _prepare(self, state: NodeState) -> dict[Slice, str]:
-        """Gets the devices ready for containers. Returns why a container could not use one."""
-        wanted = {uuid for _, uuid in self.offers}.union(h.uuid for h in state.usage.holdings)
-        obstacles = await self._delivery.prepare(state.devices, wanted)
-        causes = {d.place: cause for d in state.devices if (cause := obstacles.of(d.uuids))}
-        recent, mounts = self._checkpoint.offered_since_boot, self._delivery.settings.mounts
-        return unready(state, self.offers, recent, has_mounts=bool(mounts)) | causes
+        return await get_ready(self._delivery, state, self.offers, self._checkpoint)
 
     async def _offer(
         self, spec: Spec, state: NodeState, withheld: set[Slice], unusable: Collection[Slice]
@@ -239,16 +234,6 @@ class DevicePlugin:
                 if (shape := state.shapes[device.place]) != Shape(device.resource):
                     shapes[device.address.uuid] = Former(device.place.instance.profile, shape)
         return shapes
-
-
-def _errors_of(unusable: Mapping[Slice, str], spec: Spec, node_error: str | None) -> dict[int, str]:
-    """By GPU, why one of its devices is not offered, unless the node's own error says so."""
-    return {
-        place.gpu: f"{place.instance} is not offered: {cause}"
-        for place, cause in unusable.items()
-        # The planner would take an error of a GPU that awaits its switch for a failed switch.
-        if cause != node_error and not is_doomed(spec, place)
-    }
 
 
 def _shunned(spec: Spec, state: NodeState) -> set[Slice]:

@@ -38,6 +38,9 @@ class _Entry(BaseModel):
 
 class _CheckpointFile(BaseModel):
     entries: list[_Entry] | None = Field(validation_alias=AliasPath("Data", "PodDeviceEntries"))
+    registered: dict[str, Any] | None = Field(
+        default=None, validation_alias=AliasPath("Data", "RegisteredDevices")
+    )
 
 
 class Kubelet:
@@ -80,17 +83,24 @@ class Kubelet:
 
         The file is no public interface, so it only ever adds to what is in use.
         """
-        try:
-            text = (self.plugin_dir / "kubelet_internal_checkpoint").read_bytes()
-            entries = _CheckpointFile.model_validate_json(text).entries or ()
-        except (OSError, ValueError):
-            return ()
+        entries = (stored.entries if (stored := self._stored()) else None) or ()
         return tuple(
             Grant(entry.pod_uid, entry.resource, device_id, entry.container)
             for entry in entries
             for ids in entry.ids_by_numa_node.values()
             for device_id in ids
         )
+
+    def registered(self) -> list[str]:
+        """The resources that it takes for a device plugin's, even if that has ended."""
+        return list((stored.registered if (stored := self._stored()) else None) or ())
+
+    def _stored(self) -> _CheckpointFile | None:
+        try:
+            text = (self.plugin_dir / "kubelet_internal_checkpoint").read_bytes()
+            return _CheckpointFile.model_validate_json(text)
+        except (OSError, ValueError):
+            return None
 
     async def _ask(self, method: str, request: object) -> Any:
         async with channel_to(self._pod_resources, KubeletError) as channel:

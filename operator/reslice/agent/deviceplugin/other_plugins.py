@@ -1,14 +1,13 @@
 """Finds another GPU device plugin. Two on one node would give a device to two pods."""
 
-import contextlib
 import re
-import socket
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
 from reslice.agent.cluster import is_device_plugin
 from reslice.agent.deviceplugin.sockets import SOCKET_PREFIX
 from reslice.agent.state.usage import Holding
+from reslice.agent.unix_sockets import answers
 from reslice.model.profiles import MIG_PREFIX, WHOLE_GPU
 from reslice.model.records import Json
 from reslice.model.text import listed, printable
@@ -18,25 +17,12 @@ _GPU_IMAGE = re.compile(r"(?!.*(rdma|sriov|intel-gpu)).*(nvidia|gpu|hami)", re.I
 
 
 def live_sockets(plugin_dir: Path) -> list[str]:
-    """Other plugins' sockets that answer. One that was killed leaves its file behind."""
+    """Other plugins' sockets that answer."""
     return [
         path.name
         for path in sorted(plugin_dir.glob("*"))
-        if path.name != "kubelet.sock"
-        and not path.name.startswith(SOCKET_PREFIX)
-        and _answers(path)
+        if path.name != "kubelet.sock" and not path.name.startswith(SOCKET_PREFIX) and answers(path)
     ]
-
-
-def _answers(path: Path) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            with contextlib.suppress(BlockingIOError):  # It listens, but its queue is full.
-                probe.connect(str(path))
-        except OSError:
-            return False
-        return True
 
 
 def other_plugin(
@@ -53,7 +39,7 @@ def other_plugin(
     resources = sorted(
         resource
         for resource, ids in foreign_resources.items()
-        if _is_gpu_resource(resource)
+        if is_gpu_resource(resource)
         or any(uuid in device_id for device_id in ids for uuid in uuids)
     )
     # With no live socket, the resources are our own predecessor's, which the kubelet will drop.
@@ -70,14 +56,14 @@ def other_plugin(
 def strange_holding(holdings: Iterable[Holding]) -> str | None:
     """A device that a past plugin handed out under an ID that is no UUID could be any of ours."""
     for _, resource, device_id, _ in holdings:
-        if _is_gpu_resource(resource) and not device_id.startswith(("GPU-", "MIG-")):
+        if is_gpu_resource(resource) and not device_id.startswith(("GPU-", "MIG-")):
             return printable(
                 f"a pod still holds {resource} under its ID {device_id}, which is no UUID"
             )
     return None
 
 
-def _is_gpu_resource(name: str) -> bool:
+def is_gpu_resource(name: str) -> bool:
     """Not every name that starts alike: `nvidia.com/gpudirect_rdma` is a network device's."""
     return name == WHOLE_GPU or name.startswith((f"{WHOLE_GPU}.", MIG_PREFIX))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Flag, IntEnum, auto
 from typing import NamedTuple
 
+from reslice.model.dra.descriptions import Description
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Layout, Slice
 
@@ -91,6 +92,8 @@ class Reading:
     """Whether the driver asks for a reset, a reboot or a drain. None if it does not tell."""
     hidden: str | None = None
     """The UUID of a GPU that is not for Kubernetes, and was not read any further."""
+    description: Description | None = None
+    """Only where the hardware was asked to describe its GPUs."""
     nvml_index: int = field(default=0, compare=False)
     """What NVML and nvidia-smi call it now. It differs from its own index after a shift."""
 

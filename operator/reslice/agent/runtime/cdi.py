@@ -122,10 +122,14 @@ def _compute_nodes(nodes: Iterable[Spec]) -> frozenset[str]:
 
 
 def _write(folder: Path, class_: str, common: Spec, entries: Mapping[str, Spec]) -> None:
-    file = folder / f"{VENDOR}-{class_}.json"
+    write(folder / f"{VENDOR}-{class_}.json", f"{VENDOR}/{class_}", common, entries)
+
+
+def write(file: Path, kind: str, common: Spec, entries: Mapping[str, Spec]) -> None:
+    """Makes the file list these devices' edits, by name. Raises OSError."""
     spec = {
         "cdiVersion": max(common.get("cdiVersion", _VERSION), _VERSION),
-        "kind": f"{VENDOR}/{class_}",
+        "kind": kind,
         "containerEdits": common.get("containerEdits", {}),
         "devices": [{"name": name, "containerEdits": found} for name, found in entries.items()],
     }
@@ -136,7 +140,7 @@ def _write(folder: Path, class_: str, common: Spec, entries: Mapping[str, Spec])
         elif not (file.is_file() and file.read_bytes() == content):
             # Runtimes watch the folder and read every *.json and *.yaml file at once.
             draft = file.with_suffix(".tmp")
-            folder.mkdir(parents=True, exist_ok=True)
+            file.parent.mkdir(parents=True, exist_ok=True)
             draft.write_bytes(content)
             draft.replace(file)
     except OSError as error:

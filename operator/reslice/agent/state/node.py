@@ -8,7 +8,7 @@ from reslice.agent.hardware.devices import Device, Reading
 from reslice.agent.state.health import faulty_places
 from reslice.agent.state.shapes import Former, shape_now, wanted_shapes
 from reslice.agent.state.usage import Usage
-from reslice.model.annotations import State
+from reslice.model.annotations import Spec, State
 from reslice.model.faults import Fault
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import WHOLE, Instance, Slice
@@ -24,6 +24,10 @@ def devices_of(readings: Mapping[int, Reading]) -> list[Device]:
 
 def gpus_of(readings: Mapping[int, Reading]) -> tuple[Gpu, ...]:
     return tuple(reading.gpu for reading in readings.values() if reading.gpu)
+
+
+def is_doomed(spec: Spec, place: Slice) -> bool:
+    return place.instance not in spec.layouts.get(place.gpu, (place.instance,))
 
 
 @dataclass(frozen=True)

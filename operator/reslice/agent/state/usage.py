@@ -8,10 +8,14 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from operator import not_
 from typing import NamedTuple
+
+from pydantic import Field
 
 from reslice.agent.hardware.devices import Device
 from reslice.model.annotations import State
+from reslice.model.layouts import Slice
 from reslice.model.names import NAMESPACE
 from reslice.model.pods import Pod
 from reslice.model.records import Record
@@ -50,6 +54,8 @@ class Allocation(Record):
     resource: str
     pod: str | None = None
     """Unknown until the kubelet's list shows it: `Allocate` does not name the pod."""
+    claim: str = Field(default="", exclude_if=not_)
+    """The UID of the ResourceClaim that it is prepared for, under DRA."""
 
 
 class Allowance(NamedTuple):
@@ -72,6 +78,8 @@ class Usage:
     grants: tuple[Grant, ...] = ()
     pods: tuple[Pod, ...] = ()
     """Those on the node, as they were before the kubelet was asked."""
+    required: frozenset[Slice] = frozenset()
+    """The devices that bound pods have been allocated, whether they exist or not."""
 
     @cached_property
     def _by_uuid(self) -> dict[str, dict[str, Allocation]]:
@@ -159,6 +167,8 @@ def settle(
     unexplained = unlisted - known
 
     def may_be_held(uuid: str, allocation: Allocation) -> bool:
+        if allocation.claim:  # From when the node was served through DRA.
+            return uuid in busy or allocation.pod in live
         if allocation.pod is None:
             # Kept for a process alone, a nameless record would pass for that of a live pod.
             return any(allocation.resource == name for _, name in unexplained)

@@ -20,6 +20,7 @@ _Entry = Callable[..., int | None]
 
 _QUERIES: dict[str, _Entry] = {
     "nvmlSystemGetDriverVersion": queries.driver_version,
+    "nvmlSystemGetCudaDriverVersion": queries.cuda_version,
     "nvmlDeviceGetCount": queries.gpu_count,
     "nvmlDeviceGetHandleByIndex": queries.gpu_by_index,
     "nvmlDeviceGetName": queries.name,
@@ -46,6 +47,8 @@ _QUERIES: dict[str, _Entry] = {
     "nvmlDeviceGetUtilizationRates": queries.utilisation,
     "nvmlDeviceGetProcessUtilization": queries.process_utilisation,
     "nvmlDeviceGetArchitecture": surroundings.architecture,
+    "nvmlDeviceGetBrand": surroundings.brand,
+    "nvmlDeviceGetCudaComputeCapability": surroundings.compute_capability,
     "nvmlDeviceGetVirtualizationMode": surroundings.virtualization_mode,
     "nvmlDeviceGetPciInfo": surroundings.pci_info,
     "nvmlDeviceGetMemoryAffinity": surroundings.memory_affinity,
@@ -73,6 +76,7 @@ CALLS_WITHOUT_GPU = {
     "nvmlInit",
     "nvmlShutdown",
     "nvmlSystemGetDriverVersion",
+    "nvmlSystemGetCudaDriverVersion",
     "nvmlDeviceGetCount",
     "nvmlEventSetCreate",
     "nvmlEventSetWait",

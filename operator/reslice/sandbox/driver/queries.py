@@ -44,6 +44,10 @@ def driver_version(call: Call, buffer: Any, size: Any) -> None:
     put_text(buffer, size, call.state.version or usual)
 
 
+def cuda_version(call: Call, out: Any) -> None:
+    target(out).value = 12020 if call.state.old_driver else 13030
+
+
 def gpu_count(call: Call, count: Any) -> None:
     target(count).value = len(call.state.gpus)
 

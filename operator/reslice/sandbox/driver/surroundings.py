@@ -11,6 +11,7 @@ from reslice.sandbox.driver.wiring import NVSWITCH, Port
 
 _SWITCH_BUS = 0xC4
 _BEFORE_HOPPER = ("kepler", "maxwell", "pascal", "volta", "turing", "ampere", "ada")
+_CAPABILITIES = {"ampere": (8, 0), "ada": (8, 9), "hopper": (9, 0), "blackwell": (10, 0)}
 _MODES = {
     None: pynvml.NVML_GPU_VIRTUALIZATION_MODE_NONE,
     "passthrough": pynvml.NVML_GPU_VIRTUALIZATION_MODE_PASSTHROUGH,
@@ -21,6 +22,16 @@ _MODES = {
 def architecture(call: Call, handle: Any, out: Any) -> None:
     name = call.gpu(handle).board.architecture
     target(out).value = getattr(pynvml, f"NVML_DEVICE_ARCH_{name.upper()}")
+
+
+def brand(call: Call, handle: Any, out: Any) -> None:
+    call.gpu(handle)
+    target(out).value = pynvml.NVML_BRAND_NVIDIA
+
+
+def compute_capability(call: Call, handle: Any, major: Any, minor: Any) -> None:
+    name = call.gpu(handle).board.architecture
+    target(major).value, target(minor).value = _CAPABILITIES.get(name, (7, 0))
 
 
 def virtualization_mode(call: Call, handle: Any, out: Any) -> None:

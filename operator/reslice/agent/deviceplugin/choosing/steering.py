@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from reslice.agent.deviceplugin.choosing.devices import Sizes, flaw, is_too_small
 from reslice.agent.hardware.devices import Device
+from reslice.agent.state.node import is_doomed
 from reslice.agent.state.offers import Offer, OfferState
 from reslice.model.annotations import Spec
 from reslice.model.hardware import Gpu
@@ -40,10 +41,6 @@ class Request(NamedTuple):
     available: Collection[str]
     required: Sequence[str]
     size: int
-
-
-def is_doomed(spec: Spec, place: Slice) -> bool:
-    return place.instance not in spec.layouts.get(place.gpu, (place.instance,))
 
 
 def ranking(spec: Spec, devices: Sequence[Device], used: Collection[Slice]) -> list[Slice]:

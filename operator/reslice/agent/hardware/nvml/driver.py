@@ -16,6 +16,7 @@ from reslice.agent.hardware import DriverError, LibraryReplacedError
 from reslice.agent.hardware.devices import Job, JobFailure, Reading, Xid
 from reslice.agent.hardware.indices import Indices, indexed, updated
 from reslice.agent.hardware.nvml.calls import if_answered, nvml
+from reslice.agent.hardware.nvml.descriptions import DescriptionWatch
 from reslice.agent.hardware.nvml.links import Paths, link_scores
 from reslice.agent.hardware.nvml.worker import HUNG_SECONDS, GpuWorker
 from reslice.agent.hardware.nvml.xids import XidWatch
@@ -43,9 +44,17 @@ class Driver:
     """Implements `Hardware`."""
 
     def __init__(
-        self, load: Callable[[], None], wake: Callable[[], None], selection: Selection = EVERY_GPU
+        self,
+        load: Callable[[], None],
+        wake: Callable[[], None],
+        selection: Selection = EVERY_GPU,
+        describing_from: Path | None = None,
     ) -> None:
-        """`load` is called before each nvmlInit, off the event loop. It may raise OSError."""
+        """`load` is called before each nvmlInit, off the event loop. It may raise OSError.
+
+        With `describing_from`, which holds the kernel's sys/, each reading has a description.
+        """
+        self._describing_from = describing_from
         self.xids: list[Xid] = []
         self.failures: list[JobFailure] = []
         self.hidden: frozenset[int] = frozenset()
@@ -112,7 +121,10 @@ class Driver:
             return self._linked([worker.unreadable(self._error) for worker in self._workers])
         for index in range(known, self._count):
             watch = XidWatch(index, self._handles)
-            self._workers.append(GpuWorker(index, self._selects, watch, self._wake, self._report))
+            root = self._describing_from
+            descriptions = DescriptionWatch(index, root) if root else None
+            worker = GpuWorker(index, self._selects, watch, self._wake, self._report, descriptions)
+            self._workers.append(worker)
         workers = self._workers[: self._count]
         first = HUNG_SECONDS if thorough else FIRST_PATIENCE_SECONDS
         # Slow readings would overlap for ever, and leave no moment to reopen NVML.

@@ -14,6 +14,7 @@ from reslice.agent.hardware.devices import UNANSWERED, Job, JobFailure, Reading,
 from reslice.agent.hardware.nvml.actuator import Actuator
 from reslice.agent.hardware.nvml.calls import nvml
 from reslice.agent.hardware.nvml.card import Card, RefusedError
+from reslice.agent.hardware.nvml.descriptions import DescriptionWatch
 from reslice.agent.hardware.nvml.links import WiringWatch
 from reslice.agent.hardware.nvml.readiness import ComputeModeWatch, FabricWatch
 from reslice.agent.hardware.nvml.xids import XidWatch
@@ -33,6 +34,7 @@ class GpuWorker:
         watch: XidWatch,
         wake: Callable[[], None],
         report: Callable[[list[Xid]], None],
+        descriptions: DescriptionWatch | None = None,
     ) -> None:
         self.watch = watch
         self.wiring = WiringWatch()
@@ -46,6 +48,7 @@ class GpuWorker:
         self._index = index
         self._is_selected = is_selected
         self._fabric, self._compute_modes = FabricWatch(index), ComputeModeWatch()
+        self._descriptions = descriptions
         self._wake = wake
         self._report = report
         self._last = Reading(error=UNANSWERED)
@@ -193,7 +196,10 @@ class GpuWorker:
             self.wiring = WiringWatch()
             return Reading(hidden=self.uuid)
         self.watch.open()
-        reading = self.wiring.complete(Card(self._index).read())
+        card = Card(self._index)
+        reading = self.wiring.complete(card.read())
+        if self._descriptions:
+            reading = self._descriptions.complete(reading, card)
         return self._compute_modes.complete(self._fabric.complete(reading))
 
     def _begin(self, step: str) -> None:
