@@ -12,9 +12,10 @@ from reslice.model.families import Family, families
 from reslice.model.records import Json
 from tools import ROOT
 from tools.crd import partition_crd, sharing_crd
+from tools.dra import dra_files
 from tools.reference import fields_page, flags_page
 
-_IN_THE_CHART = ("base/**/*", "webhook/**/*", "monitoring/*", "overlays/gpu-operator/*")
+_IN_THE_CHART = ("base/**/*", "webhook/**/*", "monitoring/*", "overlays/gpu-operator/*", "dra/*")
 _NOT_IN_THE_CHART = ("kustomization.yaml", "monitoring/planner.yaml")
 
 
@@ -28,7 +29,9 @@ def derived_files() -> dict[Path, str]:
         **crds,
         # A copy, since kustomize reads no file outside its folder.
         ROOT / "manifests/base/crds.yaml": all_crds,
+        **(dra := dra_files()),
         **_chart_files(),
+        **{_in_chart(path): text for path, text in dra.items()},
         ROOT / "manifests/chart/files/base/crds.yaml": all_crds,
         ROOT / "docs/flags.md": flags_page(),
         ROOT / "docs/fields.md": fields_page([partition_crd(), sharing_crd()]),
@@ -45,11 +48,15 @@ def _chart_files() -> dict[Path, str]:
     """Copies of the manifests, since Helm, too, reads no file outside its folder."""
     manifests = ROOT / "manifests"
     return {
-        manifests / "chart/files" / path.relative_to(manifests): path.read_text()
+        _in_chart(path): path.read_text()
         for pattern in _IN_THE_CHART
         for path in manifests.glob(pattern)
         if path.is_file() and not any(map(path.match, _NOT_IN_THE_CHART))
     }
+
+
+def _in_chart(path: Path) -> Path:
+    return ROOT / "manifests/chart/files" / path.relative_to(ROOT / "manifests")
 
 
 def _crd_file(module: str, crd: Json) -> str:

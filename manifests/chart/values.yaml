@@ -39,6 +39,10 @@ agent:
   nodeSelector: {}
   tolerations: []
 
+# DRA on each node that has the label reslice.dev/backend=dra. See docs/dra.md.
+dra:
+  enabled: false
+
 # Without it, the scheduler can preempt a pod before a slice is carved. See docs/install.md.
 webhook:
   enabled: true

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -41,6 +42,31 @@ def node_path() -> str:
     return path
 
 
+@functools.cache
+def node_path_with_cdi() -> str:
+    """The same, with a containerd that has CDI. Debian 13's also runs on Debian 12."""
+    path = node_path()
+    version = _run([shutil.which("containerd", path=path), "--version"], INSTALL).split()[2]
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) >= (1, 7):
+        return path
+    unpacked, advice = (
+        cache_directory() / "containerd-trixie",
+        "Put containerd 1.7 or newer on PATH.",
+    )
+    with building(unpacked) as draft:
+        if draft:
+            unpack_packages(draft, ["containerd"], advice, _trixie_source(advice))
+    return os.pathsep.join([str(unpacked / "usr/bin"), path])
+
+
+def _trixie_source(advice: str) -> str:
+    """From the mirror that this machine has for Debian 12."""
+    listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
+    if not (mirror := re.search(r"^bookworm (\S+)$", _run(listing, advice), re.MULTILINE)):
+        raise NoRealNode(advice)
+    return f"deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] {mirror[1]} trixie main"
+
+
 def _missing(path: str) -> list[str]:
     found = {name: shutil.which(name, path=path) for name in PROGRAMS}
     return [
@@ -59,7 +85,8 @@ def _is_static(program: Path) -> bool:
     return all(struct.unpack_from("=I", elf, table + i * size) != (3,) for i in range(count))
 
 
-def unpack_packages(target: Path, packages, advice: str) -> None:
+def unpack_packages(target: Path, packages, advice: str, source: str = "") -> None:
+    """`source` is a line of sources.list, to use in place of the machine's own."""
     scratch = target.parent
     (scratch / "lists/partial").mkdir(parents=True)
     # The machine's own lists may be empty or stale, and only root may refresh them. Its hooks
@@ -71,15 +98,18 @@ def unpack_packages(target: Path, packages, advice: str) -> None:
         "#clear APT::Update::Post-Invoke-Success;\n"
     )
     apt = ["apt-get", "--quiet", "--config-file", scratch / "apt.conf"]
+    if source:
+        (scratch / "sources.list").write_text(source)
+        apt += [f"-oDir::Etc::SourceList={scratch}/sources.list", "-oDir::Etc::SourceParts=-"]
     _run([*apt, "update"], advice)
     _run([*apt, "download", *packages], advice, cwd=scratch)
     for package in scratch.glob("*.deb"):
         _run(["dpkg-deb", "--extract", package, target], advice)
 
 
-def _run(argv, advice: str, cwd: Path | None = None) -> None:
+def _run(argv, advice: str, cwd: Path | None = None) -> str:
     try:
-        subprocess.run(argv, cwd=cwd, check=True, capture_output=True, text=True)
+        return subprocess.run(argv, cwd=cwd, check=True, capture_output=True, text=True).stdout
     except FileNotFoundError:
         raise NoRealNode(f"{advice} (There is no {argv[0]}.)") from None
     except subprocess.CalledProcessError as error:

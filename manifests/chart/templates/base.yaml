@@ -2,6 +2,10 @@
 ---
 {{ $.Files.Get (printf "files/base/%s.yaml" .) }}
 {{- end }}
+{{- range ternary (list "admission" "rbac" "classes") list .Values.dra.enabled }}
+---
+{{ $.Files.Get (printf "files/dra/%s.yaml" .) }}
+{{- end }}
 {{- if .Values.createNamespace }}
 ---
 {{ .Files.Get "files/base/namespace.yaml" }}

@@ -7,6 +7,7 @@ The node hides the host's /run, /var/lib and /var/log: keep the cache and $TMPDI
 """
 
 import os
+import re
 import shutil
 import socket
 import sys
@@ -22,9 +23,9 @@ import pytest
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.controlplane import HOST, ControlPlane
 from reslice.sandbox.processes import Process, tail, wait_until
-from tests.support.nodetools import NAMESPACES, NoRealNode, node_path
+from tests.support.nodetools import NAMESPACES, NoRealNode, node_path, node_path_with_cdi
 from tests.support.realnode import init
-from tests.support.realnode.files import END_OF_ENVIRONMENT, IMAGE, write_files
+from tests.support.realnode.files import END_OF_ENVIRONMENT, IMAGE, KUBELET, write_files
 
 __all__ = ["IMAGE", "RealNode", "real_node"]
 
@@ -40,6 +41,10 @@ class RealNode:
     @property
     def kubelet_dir(self) -> Path:
         return self.root / "kubelet"
+
+    @property
+    def cdi_dir(self) -> Path:
+        return self.root / "cdi"
 
     def restart_kubelet(self) -> None:
         """Kill the kubelet, and return once the next one serves. Containers keep running."""
@@ -104,7 +109,8 @@ def real_node(
 
     On exit, the Node and its pods are deleted, and a kubelet that crashed raises SandboxError.
     """
-    path = _path_or_skip()
+    # A plane has feature gates only for DRA, which needs CDI.
+    path = _path_or_skip(node_path_with_cdi if plane and plane.feature_gates else node_path)
     port = int(plane.client.server.rpartition(":")[2])
     with ExitStack() as stack:
         # Not under the test's own directory: a socket's path holds only 107 bytes.
@@ -114,7 +120,9 @@ def real_node(
             "nodeStatusUpdateFrequency": f"{status_seconds}s",
             "nodeStatusReportFrequency": "5m",  # Else it follows the tick, and idle nodes write.
         }
-        write_files(root, busybox, tick | kubelet_config)
+        gates = dict.fromkeys(re.findall(r"(\w+)=true", plane.feature_gates), True)
+        gates = KUBELET["featureGates"] | kubelet_config.pop("featureGates", gates)
+        write_files(root, busybox, tick | {"featureGates": gates} | kubelet_config)
         relay = stack.enter_context(socket.socket(socket.AF_UNIX))
         relay.bind(str(root / "api.sock"))
         init.relay(relay, socket.AF_INET, (HOST, port))
@@ -135,9 +143,9 @@ def real_node(
         yield node
 
 
-def _path_or_skip() -> str:
+def _path_or_skip(find: Callable[[], str]) -> str:
     try:
-        return node_path()
+        return find()
     except NoRealNode as error:
         if os.environ.get("CI"):
             raise

@@ -18,6 +18,8 @@ root = "/var/lib/containerd"
 disabled_plugins = ["io.containerd.internal.v1.opt"]
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{image}"
+enable_cdi = true
+cdi_spec_dirs = ["{root}/cdi"]
 disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
@@ -63,7 +65,7 @@ KUBELET = {
 
 
 def write_files(root: Path, busybox: Path, kubelet_config: dict) -> None:
-    for directory in ("kubelet", "pods", "cni"):
+    for directory in ("kubelet", "pods", "cni", "cdi"):
         (root / directory).mkdir()
     (root / "kubelet.json").write_text(json.dumps(KUBELET | kubelet_config))
     (root / "containerd.toml").write_text(CONTAINERD.format(root=root, image=IMAGE))

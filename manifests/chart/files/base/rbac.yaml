@@ -51,6 +51,10 @@ rules:
   - apiGroups: [karpenter.sh]
     resources: [nodeclaims]
     verbs: [list, watch]
+  # Claims are demand, and once allocated use, on the nodes that are served through DRA.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, resourceclaims, resourceclaimtemplates]
+    verbs: [list, watch]
   # Nominates the node on which a pod's slice is being carved.
   - apiGroups: [""]
     resources: [pods/status]
