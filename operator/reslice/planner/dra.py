@@ -68,7 +68,7 @@ class DraWrites:
             await self._api.create(f"{DRA}/deviceclasses", body)
 
     async def _touch(self, claim: ResourceClaim) -> None:
-        """Any change makes Kubernetes' own controller look at it, and free it if its pod is done."""
+        """Change a claim, so that Kubernetes looks at it and frees it if its pod is done."""
         about = claim.metadata
         patch = {"metadata": {"annotations": {ENDED_ANNOTATION: f"{time.time():.0f}"}}}
         with ignoring(HTTPStatus.NOT_FOUND):
