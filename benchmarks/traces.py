@@ -44,6 +44,8 @@ MODES = {
     "too-short": Mode(True, lambda job: job.duration_s / 2),
     "too-long": Mode(True, lambda job: job.duration_s * 2),
     "half-known": Mode(True, stated_by_half),
+    "dra": Mode(dra=True),
+    "dra-ordered": Mode(True, dra=True),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from reslice.cli.errors import fail
-from reslice.cli.options import Format, Output
+from reslice.cli.options import BackendName, Format, Output
 
 
 def command(
@@ -56,6 +56,10 @@ def command(
             help="Let every pod state its true duration. Implies --ordered.",
         ),
     ] = False,
+    backend: Annotated[
+        BackendName,
+        typer.Option(envvar="RESLICE_BACKEND", help="How the nodes hand devices to the kubelet."),
+    ] = BackendName.DEVICE_PLUGIN,
     log: Annotated[
         Path | None,
         typer.Option(
@@ -90,6 +94,7 @@ def command(
     except ValueError as error:
         fail(error, 2)
     mode = KNOWN_DURATIONS if known_durations else Mode(ordered)
+    mode = mode._replace(dra=backend is BackendName.DRA)
     try:
         comparison = compare(parsed, fleet, layouts, mode)
     except ReplayError as error:

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from reslice.cli.options import BackendName
 from reslice.cli.rendering.screen import new_console
 from reslice.model.layouts import Layout
 from reslice.model.text import counted, listed, printable
@@ -44,11 +45,12 @@ class Comparison(NamedTuple):
         text = f"{counted(len(self.jobs), 'pod')} on {nodes} with {gpus} x {self.fleet.model}"
         if gangs := {job.gang for job in self.jobs if job.gang}:
             text += f", with {counted(len(gangs), 'gang')}"
+        text += ", through DRA" * self.mode.dra
         return text + ", ordered" * self.mode.ordered + ", durations known" * self.knows_durations
 
     @property
     def knows_durations(self) -> bool:
-        return self.mode is KNOWN_DURATIONS
+        return self.mode.stated is KNOWN_DURATIONS.stated
 
 
 def compare(
@@ -98,6 +100,7 @@ def print_json(comparison: Comparison) -> None:
     fleet = comparison.fleet
     report = {
         "cluster": {"nodes": fleet.nodes, "gpus_per_node": fleet.gpus_per_node, "gpu": fleet.model},
+        "backend": BackendName.DRA if comparison.mode.dra else BackendName.DEVICE_PLUGIN,
         "ordered": comparison.mode.ordered,
         "known_durations": comparison.knows_durations,
         **{key: asdict(run.summary) for key, run in comparison.runs.items()},

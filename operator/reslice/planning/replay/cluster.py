@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from reslice.model.layouts import Layout, Slice
 from reslice.model.traces import Job
-from reslice.planning.bitsets import NodeMask
-from reslice.planning.replay.machines import Machine, Tracker
+from reslice.planning.replay.machines import DraMachine, Machine, Tracker
 
 
 class Start(NamedTuple):
@@ -28,9 +27,12 @@ def _age(job: Job) -> tuple[float, str]:
 
 
 class Cluster:
-    def __init__(self, nodes: NodeMask, layouts: Sequence[Layout], has_gates: bool = False) -> None:
-        self.tracker = Tracker()
-        self.machines = [Machine(index, layouts, self.tracker) for index in range(nodes)]
+    def __init__(
+        self, nodes: int, layouts: Sequence[Layout], has_gates: bool = False, is_dra: bool = False
+    ) -> None:
+        self.tracker, self._is_dra = Tracker(), is_dra
+        kind = DraMachine if is_dra else Machine
+        self.machines = [kind(index, layouts, self.tracker) for index in range(nodes)]
         self.waiting: dict[str, Job] = {}
         self.gated: set[str] = set()
         """Waiting pods that the scheduler does not see."""
@@ -68,13 +70,23 @@ class Cluster:
             ended = self.running.pop(heapq.heappop(self._endings)[1])
             self.machines[ended.node].release(ended.job.name, ended.slices)
 
+    def open_freed(self) -> bool:
+        """Open the freed DRA devices that the planner had no use for. Says if there were any."""
+        machines = [self.machines[index] for index in self.tracker.with_freed]
+        for machine in machines:
+            assert isinstance(machine, DraMachine)
+            machine.open_freed()
+        return bool(machines)
+
     def schedule(self, now: float) -> list[Start]:
         """Bind nominated pods to their nodes, and then whatever else fits, oldest first."""
         started = []
-        # A nomination keeps room for its pod, also while that is still gated.
+        # A nomination keeps room for its pod, also while that is still gated, but no DRA device.
         kept, nominated = Counter[tuple[int, str]](), {}
         for job, machine in self._nominations():
-            if job.gang or job.name in self.gated:
+            if self._is_dra:
+                nominated[job.name] = machine
+            elif job.gang or job.name in self.gated:
                 kept[machine.index, job.profile] += job.slices
                 nominated[job.name] = machine
             elif job.name in self.waiting and machine.room(job.profile) >= job.slices:
@@ -83,12 +95,12 @@ class Cluster:
         with_room = self.tracker.with_room
         queues = [q for q in (*self._queues.values(), *gangs) if q and with_room[q[0].profile]]
         # No two have the same first pod, so the queues themselves are never compared.
-        heap = sorted((q[0].name not in nominated, _age(q[0]), q) for q in queues)
+        heap = sorted((self._is_dra or q[0].name not in nominated, _age(q[0]), q) for q in queues)
         while heap:
             *_, queue = heapq.heappop(heap)
             if queue[0].gang:
                 started += self._bind_gang(queue, nominated, kept, now)
-            elif chosen := self._best_machine(queue[0], kept):
+            elif chosen := self._machine_for(queue[0], nominated, kept):
                 started.append(self._bind(queue[0], chosen, now))
                 if queue:
                     heapq.heappush(heap, (True, _age(queue[0]), queue))
@@ -110,13 +122,7 @@ class Cluster:
             own[nominated[job.name].index, job.profile] += job.slices
         taken, places = kept - own, []
         for job in sorted(pods, key=lambda job: (job.name not in nominated, -job.slices)):
-            machine = nominated.get(job.name)
-            if (
-                not machine
-                or machine.room(job.profile) - taken[machine.index, job.profile] < job.slices
-            ):
-                machine = self._best_machine(job, taken)
-            if not machine:
+            if not (machine := self._machine_for(job, nominated, taken)):
                 return []
             taken[machine.index, job.profile] += job.slices
             places.append((job, machine))
@@ -125,11 +131,14 @@ class Cluster:
         del self._gangs[started[0].job.gang]
         return started
 
-    def _best_machine(self, job: Job, kept: Mapping[tuple[int, str], int]) -> Machine | None:
-        """The default scoring spreads by CPU and memory, and takes no account of GPUs."""
+    def _machine_for(
+        self, job: Job, nominated: Mapping[str, Machine], kept: Mapping[tuple[int, str], int]
+    ) -> Machine | None:
+        """The nominated one, or by the default scoring, which spreads by CPU and memory alone."""
         machines, profile = self.machines, job.profile
+        first = [(0, nominated[job.name].index)] if job.name in nominated else []
         by_load = [(len(machines[at].pods), at) for at in self.tracker.with_room[profile]]
-        for _, at in sorted(by_load):
+        for _, at in first + sorted(by_load):
             if machines[at].room(profile) - kept.get((at, profile), 0) >= job.slices:
                 return machines[at]
         return None

@@ -1,5 +1,6 @@
 """One simulated node: its slices, its kubelet, and an agent that takes no time."""
 
+import random
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -24,6 +25,8 @@ class Tracker:
         """Those whose spec has more than layouts."""
         self.changed: set[int] = set()
         """Since the planner last looked."""
+        self.with_freed: set[int] = set()
+        """Those with a DRA device that is free again, and not open yet."""
 
 
 class Machine:
@@ -50,13 +53,7 @@ class Machine:
         return len(self._idle[profile]) - self.drained.get(profile, 0)
 
     def admit(self, name: str, profile: str, count: int) -> tuple[Slice, ...]:
-        """Pick as the agent advises. It is not told for which pod, so any reservation counts."""
-        reserved = {piece for reservation in self.spec.reservations for piece in reservation.slices}
-        offered = sorted(
-            (s for s in self._idle[profile] if s.instance not in self.spec.drains.get(s.gpu, ())),
-            key=lambda s: (s not in reserved, -len(self.holders[s.gpu]), s.gpu, -s.instance.start),
-        )
-        chosen = tuple(offered[:count])
+        chosen = tuple(self._in_order_of_choice(name, profile)[:count])
         for gpu, instance in chosen:
             self.states[gpu] = {**self.states[gpu], instance: State.USED}
             self.holders[gpu] = {**self.holders[gpu], instance: f"{NAMESPACE}/{name}"}
@@ -92,6 +89,14 @@ class Machine:
         )
         self._note(self._idle)
 
+    def _in_order_of_choice(self, name: str, profile: str) -> list[Slice]:
+        """As the agent advises. It is not told for which pod, so any reservation counts."""
+        reserved = {piece for reservation in self.spec.reservations for piece in reservation.slices}
+        return sorted(
+            (s for s in self._idle[profile] if s.instance not in self.spec.drains.get(s.gpu, ())),
+            key=lambda s: (s not in reserved, -len(self.holders[s.gpu]), s.gpu, -s.instance.start),
+        )
+
     def _note(self, profiles: Iterable[str]) -> None:
         tracker = self._tracker
         tracker.changed.add(self.index)
@@ -110,3 +115,48 @@ class Machine:
             self._idle[instance.profile].add(Slice(gpu, instance))
             self.existing[instance.profile] += 1
         self.states[gpu] = {i: before.get(i, State.FREE) for i in in_order(layout)}
+
+
+class DraMachine(Machine):
+    """The scheduler allocates among the open devices, and a freed one is closed at first."""
+
+    def __init__(self, index: int, layouts: Sequence[Layout], tracker: Tracker) -> None:
+        self._freed: set[Slice] = set()
+        super().__init__(index, layouts, tracker)
+
+    def room(self, profile: str) -> int:
+        return len(self._open(profile))
+
+    def admit(self, name: str, profile: str, count: int) -> tuple[Slice, ...]:
+        chosen = super().admit(name, profile, count)
+        self._note(self._idle)  # The pod's reservation may have kept other devices closed.
+        return chosen
+
+    def release(self, name: str, slices: Sequence[Slice]) -> None:
+        self._freed.update(slices)
+        self._tracker.with_freed.add(self.index)
+        super().release(name, slices)
+
+    def open_freed(self) -> None:
+        self._freed = set()
+        self._tracker.with_freed.discard(self.index)
+        self._note(self._idle)
+
+    def _open(self, profile: str) -> list[Slice]:
+        if not (idle := self._idle[profile]):
+            return []
+        spec = self.spec
+        waiting = [it for it in spec.reservations if not (it.is_hold or it.uid in self.pods)]
+        reserved = {piece for reservation in waiting for piece in reservation.slices}
+        is_narrowed = any(len(reservation.slices) > 1 for reservation in waiting)
+        unreserved = set() if is_narrowed else idle - self._freed
+        return [
+            piece
+            for piece in idle & reserved | unreserved
+            if piece.instance not in spec.drains.get(piece.gpu, ())
+        ]
+
+    def _in_order_of_choice(self, name: str, profile: str) -> list[Slice]:
+        """Kubernetes 1.34 takes the pools in any order, and the first device of one that fits."""
+        pools = random.Random(name).sample(sorted(self.states), len(self.states))
+        return sorted(self._open(profile), key=lambda s: (pools.index(s.gpu), s.instance.start))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from reslice.model.annotations import Status
 from reslice.model.annotations.devices import DeviceReport, DeviceStatus
+from reslice.model.dra.descriptions import Description, DraStatus
 from reslice.model.hardware import Gpu
 from reslice.model.layouts import Instance, Layout, Slice
 from reslice.model.memberships import GroupId, Membership, System
@@ -36,6 +37,8 @@ class Mode(NamedTuple):
     """The agents are of the release that has no `status-devices`."""
     hides_gangs: bool = False
     """The scheduler knows the gangs and the planner does not, so that it plans pod by pod."""
+    dra: bool = False
+    """The nodes are served through DRA. The pods still make plain requests."""
 
 
 UNORDERED, ORDERED = Mode(), Mode(True)
@@ -47,7 +50,7 @@ class Objects:
         self._cluster, self._stated = cluster, mode.stated
         self._released_agent, self._hides_gangs = mode.released_agent, mode.hides_gangs
         self._policies = (Policy("default", 0, PolicySpec(ordered=mode.ordered)),)
-        self._nodes = [_blank_node(machine.index, fleet) for machine in cluster.machines]
+        self._nodes = [_blank_node(machine.index, fleet, mode) for machine in cluster.machines]
         self._waiting: dict[str, Pod] = {}
         self._bound: dict[str, tuple[Pod, ...]] = {}
         self.machines = {n.name: m for n, m in zip(self._nodes, cluster.machines, strict=True)}
@@ -96,13 +99,15 @@ class Objects:
         )
 
 
-def _blank_node(index: int, fleet: Fleet) -> Node:
+def _blank_node(index: int, fleet: Fleet, mode: Mode) -> Node:
     name = f"node-{index:04}"
     gpus = tuple(
         Gpu(gpu, f"GPU-{index}-{gpu}", fleet.model, 0, fleet.grid)
         for gpu in range(fleet.gpus_per_node)
     )
-    return replace(parse_node({"metadata": {"name": name, "uid": name}}), status=Status(gpus=gpus))
+    dra = DraStatus({gpu.index: Description() for gpu in gpus}) if mode.dra else None
+    node = parse_node({"metadata": {"name": name, "uid": name}})
+    return replace(node, status=Status(gpus=gpus, dra=dra))
 
 
 @dataclass(frozen=True)
@@ -134,9 +139,11 @@ def _uid(key: str) -> str:
 def _reported(node: Node, machine: Machine, released_agent: bool) -> Node:
     states, holders = dict(machine.states), dict(machine.holders)
     devices = None if released_agent else _Report("", holders, machine.spec.drains)
-    status = Status(machine.spec.plan, node.status.gpus, states, holders, devices=devices)
-    capacity = {resource_of(p): count for p, count in machine.existing.items()} | _ROOM_FOR_PODS
-    offered = {resource_of(p): machine.existing[p] - count for p, count in machine.drained.items()}
+    gpus, dra = node.status.gpus, node.status.dra
+    status = Status(machine.spec.plan, gpus, states, holders, devices=devices, dra=dra)
+    existing, drained = ({}, {}) if dra else (machine.existing, machine.drained)
+    capacity = {resource_of(p): count for p, count in existing.items()} | _ROOM_FOR_PODS
+    offered = {resource_of(p): existing[p] - count for p, count in drained.items()}
     return replace(
         node, spec=machine.spec, status=status, capacity=capacity, allocatable=capacity | offered
     )

@@ -8,7 +8,6 @@ from functools import partial
 from reslice.model.annotations import Spec
 from reslice.model.layouts import Layout
 from reslice.model.traces import Job, complete
-from reslice.planning.bitsets import NodeMask
 from reslice.planning.plan import Plan, PlanCache, plan
 from reslice.planning.replay.cluster import Cluster, Start
 from reslice.planning.replay.fleet import Fleet
@@ -30,14 +29,12 @@ def replay(
 
     `decide` stands in for `plan`, and is also asked for the plans that would only open gates.
     """
-    cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node, mode.ordered)
+    cluster = Cluster(fleet.nodes, [frozenset()] * fleet.gpus_per_node, mode.ordered, mode.dra)
     planner = _Planner(cluster, fleet, decide, mode)
     return _run(cluster, complete(list(jobs), partial(fits_a_node, fleet=fleet)), planner)
 
 
-def replay_fixed(
-    jobs: Iterable[Job], nodes: NodeMask, layouts: Sequence[Layout]
-) -> Iterator[Start]:
+def replay_fixed(jobs: Iterable[Job], nodes: int, layouts: Sequence[Layout]) -> Iterator[Start]:
     """The same scheduler and kubelet, on layouts that nobody changes."""
     return _run(Cluster(nodes, layouts), jobs, None)
 
@@ -121,8 +118,11 @@ def _run(cluster: Cluster, jobs: Iterable[Job], planner: _Planner | None) -> Ite
         cluster.end_pods(now)
         while arrivals and arrivals[0].arrival_s <= now:
             cluster.submit(arrivals.popleft())
-        # A freed slice is offered at once, so the scheduler has it before the planner hears of it.
+        # A device plugin offers a freed slice at once, before the planner hears of it.
         yield from cluster.schedule(now)
         if planner:
             yield from planner.settle(now)
+            if cluster.open_freed() and (started := cluster.schedule(now)):
+                yield from started
+                yield from planner.settle(now)
         fruitless = 0 if arrivals or cluster.running else fruitless + 1
