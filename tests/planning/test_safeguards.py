@@ -62,6 +62,61 @@ def test_a_whole_gpu_waits_for_its_switch():
     assert world.where("high") == "n1"
 
 
+@pytest.mark.parametrize(
+    ("in_use", "wanted", "carved"),
+    [
+        ("whole", "whole", "whole"),
+        ("7g.80gb@0", "7g.80gb", "7g.80gb"),
+        ("7g.80gb@0", "7g.80gb", SMALL),
+    ],
+)
+def test_what_is_being_carved_for_a_lower_pod_goes_to_one_that_would_preempt(
+    in_use, wanted, carved
+):
+    world = GatedWorld(policy(migMode="Auto"), node("n1", f"{in_use}=team/victim", ""))
+    world.add(pod("low", carved))
+    assert list(placed(world.write())) == ["low"]
+    world.add(gated("high", wanted, priority=1000))
+    assert (list(placed(world.plan())), released(world)) == (["high"], [])
+    world.picky.add("low")  # The real scheduler keeps the room for the higher, nominated pod.
+    world.settle()
+    assert world.where("high") == world.where("victim") == "n1"
+
+
+@pytest.mark.parametrize("fields", [{}, {"priority": 1000, "preemptionPolicy": "Never"}])
+def test_a_carve_stays_promised_against_a_pod_that_would_preempt_nobody(fields):
+    world = GatedWorld(node("n1", "7g.80gb@0=team/victim", ""), pod("low", "7g.80gb"))
+    world.write()
+    world.add(gated("other", "7g.80gb", **fields))
+    assert list(placed(world.plan())) == ["low"]
+
+
+def without_agent(*others):
+    """The slice of the pod `high` has been carved on n1, whose agent then stops."""
+    world = GatedWorld(node("n1", ""), node("n2", "7g.80gb@0=team/victim", *others))
+    world.nodes["n2"]["spec"]["unschedulable"] = True
+    world.add(gated("high", "7g.80gb", priority=1000))
+    world.write()
+    world.comply()
+    world.nodes["n2"]["spec"]["unschedulable"] = False
+    world.silent.add("n1")
+    world.nodes["n1"]["status"]["allocatable"]["nvidia.com/mig-7g.80gb"] = "0"
+    return world
+
+
+def test_a_pod_with_victims_waits_a_while_for_an_agent_that_has_just_stopped():
+    world = without_agent()
+    assert not world.plan().releases
+    world.now += 25
+    assert [release.pod.name for release in world.plan().releases] == ["high"]
+
+
+def test_it_does_not_wait_for_that_agent_if_another_node_has_room():
+    world = without_agent("")
+    assert [it.node for it in world.plan().placements] == ["n2"]
+    assert not world.plan().releases
+
+
 def test_of_two_replicas_only_the_one_without_a_place_goes_on_at_once():
     world = GatedWorld(node("n1", "3g.40gb@0=team/low"))
     world.add(*(gated(name, "3g.40gb", priority=1000) for name in "ab"))

@@ -1,15 +1,16 @@
 """Gives one entry its place: by its strategy, after failed attempts, where the scheduler will
-preempt for it, or only in a dry run."""
+preempt for it, from a lower pod, or only in a dry run."""
 
 from collections.abc import Hashable, Iterable, Sequence
 from functools import partial
 
-from reslice.model.profiles import is_slice
+from reslice.model.pods import Pod
+from reslice.model.profiles import WHOLE_PROFILE, is_slice
 from reslice.model.reasons import Reason
 from reslice.model.text import counted
 from reslice.planning.attempts import NextAttempt
 from reslice.planning.bitsets import NodeMask
-from reslice.planning.decisions import devices_text
+from reslice.planning.decisions import Placement, devices_text
 from reslice.planning.demand import Entry
 from reslice.planning.demand.claims import with_selection
 from reslice.planning.gangs.placing import GangPlacer
@@ -18,6 +19,8 @@ from reslice.planning.gpus.gpuinfo import (
     needs_carving,
     slices_destroyed,
 )
+from reslice.planning.nodes.choices import choice_on
+from reslice.planning.preemption.clearing import vacating
 from reslice.planning.state import CycleState
 from reslice.planning.strategies import Strategy
 
@@ -71,6 +74,51 @@ def place_for_preemption(state: CycleState, entries: Sequence[Entry], gangs: Gan
             if hold:
                 state.end_hold(entry.key)
             state.reserve(entry, choice)
+
+
+def take_over_carves(state: CycleState, entries: Sequence[Entry]) -> None:
+    """For one priority, gives gated pods the space that is being carved for lower ones.
+
+    Without a place they would go to the scheduler, which sees no room there yet, and preempts.
+    """
+    if not (entries and state.stored and state.default_preemption.below(entries[0].pod.priority)):
+        return
+    stored = (state.outcomes.get(key) for key in state.stored)
+    lower = [
+        it
+        for it in stored
+        if isinstance(it, Placement) and it.pod.priority < entries[0].pod.priority
+        if it.carving and not it.cleared and _is_lone(state, it.pod)
+    ]
+    hopeless: set[Hashable] = set()
+    for entry in state.unplaced(entries) if lower else ():
+        pod = entry.pod
+        if not (pod.has_our_gate and pod.may_preempt and _is_lone(state, pod)):
+            continue
+        if entry.key in state.holds or (kind := state.kind(entry)) in hopeless:
+            continue
+        if taken := next((it for it in lower if _take_over(state, entry, it)), None):
+            lower.remove(taken)
+        else:
+            hopeless.add(kind)
+
+
+def _is_lone(state: CycleState, pod: Pod) -> bool:
+    """Whether it wants only unshared devices, and no other pod's place depends on its own."""
+    entry = state.entries[pod.uid]
+    is_plain = state.nodes.is_only_slices(entry.demand) or pod.slices.keys() == {WHOLE_PROFILE}
+    return is_plain and not (pod.uid in state.gang_of or pod.assignment or pod.selection)
+
+
+def _take_over(state: CycleState, entry: Entry, lower: Placement) -> bool:
+    node, pod = state.nodes[lower.node], entry.pod
+    gpus = vacating(node.gpus, lower.slices)
+    choice = choice_on(node._replace(gpus=gpus), pod.slices, pod.restriction)
+    if not choice or lower.shares or not node.is_in(state.live_nodes_for(entry)):
+        return False
+    state.take_back([state.entries[lower.pod.uid]], {node.position: gpus})
+    state.reserve(entry, choice)
+    return True
 
 
 def _reserve_for_preemption(

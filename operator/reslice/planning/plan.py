@@ -38,7 +38,13 @@ from reslice.planning.gates import open_gates
 from reslice.planning.gc_pause import gc_paused
 from reslice.planning.holds import open_hold, open_holds, resume_holds, store_cooldowns
 from reslice.planning.nodes.failures import Failures
-from reslice.planning.placement import dry_run, place, place_fallbacks, place_for_preemption
+from reslice.planning.placement import (
+    dry_run,
+    place,
+    place_fallbacks,
+    place_for_preemption,
+    take_over_carves,
+)
 from reslice.planning.preemption import Preemptor
 from reslice.planning.promises import keep_promises
 from reslice.planning.retries import RetryState
@@ -107,6 +113,7 @@ def plan(snapshot: Snapshot, cache: PlanCache | None = None) -> Plan:
         for strategy, entries in _by_strategy(state, queued, best_fit, ordered):
             _serve(state, entries, strategy, gangs)
         place_fallbacks(state, tier)
+        take_over_carves(state, tier)
         place_for_preemption(state, tier, gangs)
         dry_run(state, queued, gangs)
         open_holds(state, gang_waits.holds(state.unplaced(tier) if state.gang_of else ()))

@@ -1,4 +1,4 @@
-"""What earlier plans and the scheduler have promised. It is kept first, whatever the priorities."""
+"""What earlier plans and the scheduler have promised. It is kept before any pod has its turn."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from reslice.planning.default_preemption import awaited_victims
 from reslice.planning.demand import Entry, Gang
 from reslice.planning.demand.expected import uid_prefix
 from reslice.planning.gangs.placing import GangPlacer
-from reslice.planning.gpus.gpuinfo import CREATED
+from reslice.planning.gpus.gpuinfo import CREATED, TROUBLED
 from reslice.planning.nodes.choices import Choice, idle_choice
 from reslice.planning.nodes.debts import unclaimed_shares
 from reslice.planning.nodes.nodeinfo import NodeInfo
@@ -237,6 +237,10 @@ def _resume(state: CycleState, entry: Entry, stored: Stored, uncounted: _Uncount
         return
     if any(observed.is_given_up(s.gpu) and not observed.exists(s) for s in reservation.slices):
         return
+    if observed.is_unserved and pod.has_our_gate and not entry.gang:
+        other = state.best(entry)
+        if other and other.cost < TROUBLED:
+            return
     # The scheduler may have given the very slices to another pod. Any like them will do.
     meant = {piece: False for r in observed.node.spec.reservations for piece in r.slices}
     choice, is_complete = idle_choice(node, pod, meant | dict.fromkeys(reservation.slices, True))

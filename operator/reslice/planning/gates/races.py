@@ -95,8 +95,11 @@ class Races:
     def _counted_room(self, node: NodeInfo, pod: Pod, kind: str) -> float:
         """Returns the least that the scheduler could count as free when it tries the pod."""
         observed, resource = node.observed, resource_of(kind)
-        if not observed.node.allocatable.get(resource):
-            return math.inf  # Its agent is away. The pod may have better luck on another node.
+        if not (count := observed.node.allocatable.get(resource)):
+            # The kubelet zeroes the count of an agent that is away. The pod may have better luck
+            # on another node, but one that has victims would preempt there.
+            reservation = _reservation_of(pod, node)
+            return 0 if count == 0 and reservation and reservation.scheduler else math.inf
         withdrawn = max(_doomed(node, kind), self._held_by_placeholders(node, resource))
         # The scheduler counts a nominated pod against all but higher ones, even behind its gate.
         others = (it.pod for it in node.placements if it.pod.uid != pod.uid)
