@@ -3,7 +3,8 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - patch: |
+  - target: {kind: DaemonSet, name: "reslice-agent(-dra)?"}
+    patch: |
       apiVersion: apps/v1
       kind: DaemonSet
       metadata: {name: reslice-agent, namespace: reslice-system}

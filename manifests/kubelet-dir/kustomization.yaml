@@ -2,7 +2,8 @@
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
-  - patch: |
+  - target: {kind: DaemonSet, name: "reslice-agent(-dra)?"}
+    patch: |
       apiVersion: apps/v1
       kind: DaemonSet
       metadata: {name: reslice-agent, namespace: reslice-system}
@@ -16,3 +17,15 @@ patches:
               # --root-dir does not move this one. Only a kubelet in a container has it elsewhere.
               - name: device-plugins
                 hostPath: {path: /var/lib/kubelet/device-plugins}
+  - target: {kind: DaemonSet, name: reslice-agent-dra}
+    patch: |
+      apiVersion: apps/v1
+      kind: DaemonSet
+      metadata: {name: reslice-agent-dra, namespace: reslice-system}
+      spec:
+        template:
+          spec:
+            volumes:
+              # Below --root-dir too.
+              - name: plugins-registry
+                hostPath: {path: /var/lib/k0s/kubelet/plugins_registry}

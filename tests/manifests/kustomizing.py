@@ -25,7 +25,8 @@ def copy_of_manifests() -> Iterator[Path]:
 
 def kustomized(folder: Path, overlay: str, components: Sequence[str]) -> list[Json]:
     file = folder / "kustomization.yaml"
-    chosen = {"resources": [f"overlays/{overlay}"], "components": list(components)}
+    resource = overlay if (folder / overlay).is_dir() else f"overlays/{overlay}"
+    chosen = {"resources": [resource], "components": list(components)}
     file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | chosen))
     text = subprocess.check_output([kubernetes_binaries() / "kubectl", "kustomize", folder])
     return in_order(map(_as_written, yaml.load_all(text, yaml.CSafeLoader)))

@@ -49,6 +49,21 @@ def test_it_agrees_with_kustomize_for_every_choice_of_options(choice):
     assert in_order(yaml.load_all(text, yaml.CSafeLoader)) == expected
 
 
+@pytest.mark.parametrize("choice", [(), ("driver-root", "gpu-client", "monitoring")], ids="+".join)
+def test_it_agrees_on_dra_and_every_component_reaches_both_agents(choice):
+    settings = [f"--set={ON[name]}" for name in choice if name in ON]
+    if "gpu-client" in choice:
+        settings.append(r"--set-string=agent.nodeSelector.nvidia\.com/gpu\.deploy\.client=true")
+    settings += "--set=dra.enabled=true", "--set=kubelet.dir=/var/lib/k0s/kubelet"
+
+    text = helm("template", CHART, *settings)
+
+    with copy_of_manifests() as folder:
+        expected = kustomized(folder, "dra", ["kubelet-dir", *choice])
+    assert in_order(yaml.load_all(text, yaml.CSafeLoader)) == expected
+    assert sum(it["kind"] == "DaemonSet" for it in expected) == 2
+
+
 def test_its_version_is_the_projects():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
@@ -59,7 +74,7 @@ def test_every_component_and_overlay_is_an_option():
     folders = {
         str(it.parent.relative_to(MANIFESTS)) for it in MANIFESTS.rglob("kustomization.yaml")
     }
-    others = {".", "base", "host-driver", "base/webhook", "kubelet-dir", "gpu-client", *OFF}
+    others = {".", "base", "host-driver", "base/webhook", "kubelet-dir", "gpu-client", "dra", *OFF}
     assert {folder.removeprefix("overlays/") for folder in folders} == ON.keys() | others
 
 
