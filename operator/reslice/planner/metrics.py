@@ -106,7 +106,8 @@ class PlannerMetrics(Collector):
         # After a gap in the watch, the moment of the binding is unknown.
         if not (new and is_live and self._term.is_current()) or since is None:
             return
-        if new.slices or any(policy.spec.resource_name in new.requests for policy in sharing):
+        is_shared = any(policy.spec.resource_name in new.requests for policy in sharing)
+        if new.slices or new.resource_claims or is_shared:
             self._waited.observe(max(time.time() - since, 0))
 
     def note_eviction(self, victim: Victim) -> None:

@@ -8,9 +8,12 @@ import pytest
 from reslice.cli.doctor import failing_pods, report
 from reslice.cli.doctor.checks import examine
 from reslice.kube.api import ApiError
+from reslice.model.data import data_folder
+from reslice.sandbox.deployment import objects_in
 from tests.cli.doctor.neighbours import ago, ours
 from tests.cli.doctor.test_checks import AGENT, HOOK, agents, facts, with_condition
 from tests.support.builders import node, policy
+from tests.support.dra_worlds import dra_node
 
 ENDED = {"exitCode": 137, "reason": "OOMKilled", "startedAt": ago(200), "finishedAt": ago(20)}
 BACKING_OFF = {
@@ -131,7 +134,7 @@ def test_a_pod_that_cannot_be_created_is_named_with_the_refusal():
     events = {("DaemonSet", "reslice-agent"): "Error creating: exceeded quota"}
     installed = {"daemon_sets": agents(), "events": events}
 
-    halted = only("RolloutHalted", facts(AGENT, outdated_agents=1, **installed))
+    halted = only("RolloutHalted", facts(AGENT, outdated_agents={"reslice-agent": 1}, **installed))
     missing = only("AgentMissing", facts(**installed, **NOT_YET))
 
     for finding in halted, missing:
@@ -254,3 +257,34 @@ def test_few_logs_are_read_and_none_of_sound_pods():
     assert server.asked == []
     with_events_and_logs(server, facts(*(ours("agent", f"n{n}", ready=False) for n in range(100))))
     assert len(server.asked) == 2
+
+
+def with_dra_agents():
+    (daemon_set,) = objects_in(data_folder("manifests") / "dra/agent.yaml")
+    plain = agents()
+    plain["reslice-system", "reslice-agent"]["nodeSelector"] = {"reslice.dev/backend": "other"}
+    return plain | {("reslice-system", "reslice-agent-dra"): daemon_set["spec"]["template"]["spec"]}
+
+
+def test_a_dra_node_is_judged_by_the_daemon_set_for_dra():
+    known = facts(dra_node("n1", ""), daemon_sets=with_dra_agents())
+    (look,) = only("AgentMissing", known).look
+    assert "reslice-agent-dra" in str(look)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_verified", "expected"),
+    [
+        ("v1.36.1", True, []),
+        ("v1.36.1", False, ["warning CdiUnverified"]),
+        ("v1.34.3", True, ["note KubeletGateUnverified"]),
+    ],
+)
+def test_what_a_dra_agent_cannot_find_out_is_called_unverified(version, is_verified, expected):
+    served = dra_node("n1", "", status={"has_verified_cdi": is_verified})
+    assert codes(facts(served, AGENT, daemon_sets=with_dra_agents(), version=version)) == expected
+
+
+def test_the_label_for_dra_does_not_go_unheeded_in_silence():
+    labelled = node("n1", "", labels={"reslice.dev/backend": "dra"})
+    assert codes(facts(labelled, AGENT, daemon_sets=agents())) == ["warning DraNotInstalled"]

@@ -135,7 +135,7 @@ def test_progress_shows_on_a_terminal_and_leaves_the_json_alone():
     assert report["reslice"]["pods"] == 3
 
 
-def test_ordered_keeps_a_freed_slice_from_a_younger_pod_of_its_profile(trace):
+def test_ordered_or_dra_keeps_a_freed_slice_from_a_younger_pod_of_its_profile(trace):
     rows = ["first,0,20,4g.40gb", "large,1,100,7g.80gb", "second,2,100,4g.40gb"]
     trace.write_text("\n".join(["name,arrival_s,duration_s,profile", *rows]))
 
@@ -146,4 +146,5 @@ def test_ordered_keeps_a_freed_slice_from_a_younger_pod_of_its_profile(trace):
 
     assert waits() == (False, False, 119)
     assert waits("--ordered") == (True, False, 19)
+    assert waits("--backend", "dra") == (False, False, 19)
     assert waits("--known-durations") == waits("--ordered", "--known-durations") == (True, True, 19)

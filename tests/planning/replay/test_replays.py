@@ -32,10 +32,12 @@ def times(starts):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
-@pytest.mark.parametrize("seed", range(3))
-def test_the_referee_accepts_the_log_and_finds_the_same_figures(name, seed):
+@pytest.mark.parametrize(
+    ("seed", "mode"), list(enumerate(["unordered"] * 3 + ["dra", "dra-ordered"]))
+)
+def test_the_referee_accepts_the_log_and_finds_the_same_figures(name, seed, mode):
     jobs = [job._replace(arrival_s=job.arrival_s + 0.1 * seed) for job in small_trace(name, seed)]
-    starts = list(replay(jobs, FLEET))
+    starts = list(replay(jobs, FLEET, mode=MODES[mode]))
 
     records = [json.loads(line) for line in format_log(starts).splitlines()]
     report = referee.judge({job.name: referee.Pod(*job[:5]) for job in jobs}, records, 2, 2)
@@ -45,7 +47,7 @@ def test_the_referee_accepts_the_log_and_finds_the_same_figures(name, seed):
         assert figure == pytest.approx(report[key], abs=0.11 if key.endswith("_s") else 2e-4), key
 
 
-@pytest.mark.parametrize("name", ["unordered", "wrong"])
+@pytest.mark.parametrize("name", ["unordered", "wrong", "dra"])
 def test_neither_the_planners_memory_nor_the_order_of_rows_changes_a_replay(name):
     jobs, mode = small_trace("day-night", 7), MODES[name]
 

@@ -61,7 +61,7 @@ def agents(facts: Facts) -> Iterator[Finding]:
             fix = (labelling(names, f"{_PRESENT}=true"),)
             yield Finding(severity, code, message, names, fix=fix)
         else:
-            look = _looks(code, nodes[0], pods.get(names[0]))
+            look = _looks(code, nodes[0], pods.get(names[0]), facts)
             said = events_and_logs_of([pods[name] for name in names if name in pods], facts)
             yield Finding(severity, code, message + said, names, look=look)
 
@@ -87,7 +87,7 @@ def _problems(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Problem
         yield _Problem("GpuError", f"GPU {gpu}: {error}.", severity)
     for gpu, words in faults_in_words(node).items():
         yield _Problem("GpuFault", f"GPU {gpu}: {words}.", Severity.WARNING)
-    if pod and (template := facts.agent_template):
+    if pod and (template := facts.template_of(facts.agents_for(node))):
         wanted = template["containers"][0]["image"]
         if pod.image != wanted:
             message = f"The agent still runs {pod.image}, and its DaemonSet has {wanted}."
@@ -95,7 +95,8 @@ def _problems(node: Node, pod: Daemon | None, facts: Facts) -> Iterator[_Problem
 
 
 def _outage(node: Node, pod: Daemon | None, facts: Facts) -> _Problem | None:
-    template = facts.agent_template
+    daemon_set = facts.agents_for(node)
+    template, refusal = facts.template_of(daemon_set), facts.refusal_of(daemon_set)
     if not node.ready:
         return _Problem("NodeNotReady", "The node is not ready.", Severity.WARNING)
     if pod and (problem := _of_the_pod(node, pod, facts)):
@@ -105,7 +106,7 @@ def _outage(node: Node, pod: Daemon | None, facts: Facts) -> _Problem | None:
         message = f"The agent's DaemonSet does not select the node. It wants: {wanted}."
         return _Problem("AgentNotScheduled", message)
     if template and facts.workloads and not pod:
-        cause = f" It reports: {facts.agent_refusal}." if facts.agent_refusal else ""
+        cause = f" It reports: {refusal}." if refusal else ""
         severity = Severity.BLOCKER if cause else None
         return _Problem("AgentMissing", f"The agent's DaemonSet has no pod there.{cause}", severity)
     if node.status.error:
@@ -140,11 +141,11 @@ def selects_node(template: Json, labels: Mapping[str, str]) -> bool:
 
 
 def _needs_only_the_label(nodes: list[Node], facts: Facts) -> bool:
-    template = facts.agent_template or {}
-    return all(selects_node(template, {**node.labels, _PRESENT: "true"}) for node in nodes)
+    templates = ((facts.template_of(facts.agents_for(node)) or {}, node) for node in nodes)
+    return all(selects_node(it, {**node.labels, _PRESENT: "true"}) for it, node in templates)
 
 
-def _looks(code: str, node: Node, pod: Daemon | None) -> tuple[Command, ...]:
+def _looks(code: str, node: Node, pod: Daemon | None, facts: Facts) -> tuple[Command, ...]:
     """On the first node of the group."""
     if code in ("NodeNotReady", "GpuFault"):
         return (kubectl("describe", "node", node.name),)
@@ -153,7 +154,7 @@ def _looks(code: str, node: Node, pod: Daemon | None) -> tuple[Command, ...]:
         policy = kubectl("get", "validatingadmissionpolicy", _SHAPE, "-o", "yaml")
         return injectors, in_our_namespace("get", "resourcequotas,limitranges"), policy
     if pod is None or code == "AgentOutdated":
-        return (in_our_namespace("describe", "daemonset", "reslice-agent"),)
+        return (in_our_namespace("describe", "daemonset", facts.agents_for(node)),)
     describing, logs = looks_at(pod)
     if code == "AgentDown" or not pod.ready:
         return describing, logs

@@ -50,6 +50,7 @@ def cluster_autoscaler(facts: Facts) -> Iterator[Finding]:
             yield Finding(
                 Severity.WARNING, "AutoscalerSeesUnready", message, tuple(names), look=look
             )
+    nodes = [node for node in nodes if not node.status.dra]  # Those count no devices.
     offered = {name for node in nodes for name, count in node.allocatable.items() if count}
     for resource, pods in sorted(facts.workloads.refused.items() if facts.workloads else ()):
         if resource not in offered and (

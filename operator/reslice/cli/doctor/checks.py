@@ -4,6 +4,7 @@ from reslice.cli.doctor import (
     agent_settings,
     agents,
     autoscalers,
+    dra,
     failing_pods,
     handover,
     installation,
@@ -28,6 +29,7 @@ _CHECKS = (
     agent_settings.device_lists,
     agents.agents,
     failing_pods.agent_rollout,
+    dra.dra,
     labels.left_paused,
     # It undoes any carving, so it leaves before there is a policy.
     handover.mig_managers,

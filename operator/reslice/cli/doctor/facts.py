@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from reslice.cli.doctor.findings import Severity
-from reslice.model.names import GKE_ACCELERATOR, GROUP, NAMESPACE
+from reslice.model.names import BACKEND_LABEL, GKE_ACCELERATOR, GROUP, NAMESPACE
 from reslice.model.nodes import Node
 from reslice.model.policies import Policy
 from reslice.model.records import Json
@@ -18,6 +18,7 @@ from reslice.planning.nodes.ownership import claimants
 MPS_CAPABLE = "nvidia.com/mps.capable"
 OPERATORS_PLUGIN = "nvidia.com/gpu.deploy.device-plugin"
 OUR_ROLES = ("agent", "planner", "webhook")
+AGENTS, DRA_AGENTS = "reslice-agent", "reslice-agent-dra"
 OPT_OUTS = {
     f"{GROUP}/agent": ("false",),
     "nvidia.com/gpu.workload.config": ("vm-passthrough", "vm-vgpu"),
@@ -151,8 +152,8 @@ class Facts:
     """Read only together with those."""
     lacking: Mapping[str, Sequence[Right]] = field(default_factory=dict)
     """By ServiceAccount. Under the empty name, what the caller lacks to install."""
-    outdated_agents: int = 0
-    """How many nodes have no pod of the DaemonSet as it is now."""
+    outdated_agents: Mapping[str, int] = field(default_factory=dict)
+    """By DaemonSet, how many nodes have no pod of it as it is now, if any."""
     events: Mapping[tuple[str, str], str] = field(default_factory=dict)
     """The last warning about each object in our namespace, by kind and name."""
     logs: Mapping[str, str] = field(default_factory=dict)
@@ -169,12 +170,18 @@ class Facts:
 
     @property
     def agent_template(self) -> Json | None:
-        return (self.daemon_sets or {}).get((NAMESPACE, "reslice-agent"))
+        return self.template_of(AGENTS)
 
-    @property
-    def agent_refusal(self) -> str | None:
-        """Why the DaemonSet could not create a pod."""
-        return self.events.get(("DaemonSet", "reslice-agent"))
+    def template_of(self, daemon_set: str) -> Json | None:
+        return (self.daemon_sets or {}).get((NAMESPACE, daemon_set))
+
+    def agents_for(self, node: Node) -> str:
+        """Returns the DaemonSet that is to serve the node."""
+        return DRA_AGENTS if wants_dra(node) and self.template_of(DRA_AGENTS) else AGENTS
+
+    def refusal_of(self, daemon_set: str) -> str | None:
+        """Returns why it could not create a pod."""
+        return self.events.get(("DaemonSet", daemon_set))
 
     def all_daemons(self, role: str) -> list[Daemon]:
         return [d for d in self.workloads.daemons if d.role == role] if self.workloads else []
@@ -218,6 +225,10 @@ class Facts:
         """A policy selects it, although the planner does not know of its GPUs yet."""
         selectors = (policy.spec.node_selector.requirements for policy in self.policies or ())
         return any(selects(selector, node.labels) for selector in selectors)
+
+
+def wants_dra(node: Node) -> bool:
+    return node.labels.get(BACKEND_LABEL) == "dra"
 
 
 def has_opted_out(node: Node) -> bool:

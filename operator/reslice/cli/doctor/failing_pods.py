@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from reslice.cli.doctor.facts import OUR_ROLES, Daemon, Facts
+from reslice.cli.doctor.facts import AGENTS, OUR_ROLES, Daemon, Facts
 from reslice.cli.doctor.findings import Command, Finding, Severity, in_our_namespace
 from reslice.kube.api import Api, ApiError, namespaced
 from reslice.model.names import NAMESPACE
@@ -20,7 +20,6 @@ from reslice.model.text import counted, printable
 
 STARTING_SECONDS = 30
 """A sound pod is ready by then."""
-_AGENTS = "daemonset/reslice-agent"
 
 MOST_LOGS = 8
 LOG_SECONDS = 5
@@ -40,16 +39,20 @@ def agent_rollout(facts: Facts) -> Iterator[Finding]:
             f"ready after {facts.now - pods[0].created:,.0f} s: {pods[0].problem}."
             f"{events_and_logs_of(pods, facts)} Correct the change, or take it back."
         )
-        look = (*looks_at(pods[0]), in_our_namespace("rollout", "history", _AGENTS))
+        history = in_our_namespace(
+            "rollout", "history", f"daemonset/{pods[0].daemon_set or AGENTS}"
+        )
+        look = (*looks_at(pods[0]), history)
         nodes = tuple(sorted({pod.node for pod in pods}))
         yield Finding(Severity.BLOCKER, "RolloutHalted", message, nodes, look=look)
-    if facts.outdated_agents and not waiting and serving and (refusal := facts.agent_refusal):
-        message = (
-            f"The agents' update has halted, with {counted(facts.outdated_agents, 'node')} to go. "
-            f"The DaemonSet reports: {refusal}."
-        )
-        look = (in_our_namespace("describe", _AGENTS),)
-        yield Finding(Severity.BLOCKER, "RolloutHalted", message, look=look)
+    for name, count in facts.outdated_agents.items() if serving and not waiting else ():
+        if refusal := facts.refusal_of(name):
+            message = (
+                f"The agents' update has halted, with {counted(count, 'node')} to go. "
+                f"The DaemonSet reports: {refusal}."
+            )
+            look = (in_our_namespace("describe", f"daemonset/{name}"),)
+            yield Finding(Severity.BLOCKER, "RolloutHalted", message, look=look)
 
 
 def deployments(facts: Facts, role: str) -> Iterator[Finding]:

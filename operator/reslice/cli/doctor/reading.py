@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +13,7 @@ from typing import TypeVar
 
 import yaml
 
-from reslice.cli.doctor.facts import Facts, Refusal, Right, Shipped
+from reslice.cli.doctor.facts import AGENTS, DRA_AGENTS, Facts, Refusal, Right, Shipped
 from reslice.cli.doctor.failing_pods import with_events_and_logs
 from reslice.cli.doctor.pods import WorkloadsBuilder
 from reslice.cli.doctor.webhook import with_dry_run
@@ -135,9 +136,11 @@ class _Reader:
             return facts
         sets = {(raw["metadata"]["namespace"], raw["metadata"]["name"]): raw for raw in found}
         specs = {key: raw["spec"]["template"]["spec"] for key, raw in sets.items()}
-        status = sets.get((names.NAMESPACE, "reslice-agent"), {}).get("status", {})
-        outdated = status.get("desiredNumberScheduled", 0) - status.get("updatedNumberScheduled", 0)
-        return replace(facts, daemon_sets=specs, outdated_agents=max(outdated, 0))
+        outdated = Counter[str]()
+        for name in (AGENTS, DRA_AGENTS):
+            status = Counter(sets.get((names.NAMESPACE, name), {}).get("status", {}))
+            outdated[name] = status["desiredNumberScheduled"] - status["updatedNumberScheduled"]
+        return replace(facts, daemon_sets=specs, outdated_agents=+outdated)
 
     async def _with_policies(self, facts: Facts) -> Facts:
         stored, unreadable = [], {}

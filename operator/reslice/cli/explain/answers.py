@@ -84,7 +84,15 @@ def _pending(pod: Pod, cluster: Cluster, plan: Plan) -> Answer:
     waiting = plan.explanation.waiting(pod.uid)
     if waiting and waiting.reason in (Reason.NOT_TRANSLATED, Reason.TOO_COMPLEX):
         return Answer(pod, "Waiting", waiting.message, reason=waiting.reason)
-    if not wanted_by(pod, {policy.spec.resource_name for policy in cluster.snapshot.sharing}):
+    shared = {policy.spec.resource_name for policy in cluster.snapshot.sharing}
+    is_ours = pod.uid in plan.outcomes or wanted_by(pod, shared)
+    if pod.resource_claims and not (is_ours or pod.has_other_gate):
+        message = (
+            "Nothing is carved for its ResourceClaims. They are missing, allocated already, "
+            "planned for with another pod or for another driver, or no node is served through DRA."
+        )
+        return Answer(pod, "NoSlices", message)
+    if not (is_ours or pod.resource_claims):
         asked = sorted(name for name in pod.requests if "/" in name)
         only = f", only for {listed(asked)}" if asked else ""
         message = f"It asks for no slice, GPU or share{only}, so it is left to the scheduler."
@@ -134,7 +142,7 @@ def _bound(pod: Pod, name: str, cluster: Cluster) -> Answer:
         message = f"It does not wait: it is on node {name}."
     else:
         message = f"It is bound to node {name}, whose kubelet has yet to admit it."
-    has_devices = any("/" in resource for resource in pod.requests)
+    has_devices = pod.resource_claims or any("/" in resource for resource in pod.requests)
     if has_devices and (problem := problem_in(cluster.statuses[pod.key])):
         message += f" But {problem}."
     return Answer(pod, "Bound", message, name, slices)
