@@ -157,6 +157,7 @@ def test_configuration_that_is_not_implemented_is_refused_by_planner_and_agent(s
 
     assert "default time slicing" in stage.await_event("to-carve", "ClaimNotServed")
     wait_until(lambda: "default time slicing" in stage.kubelets_word("existing"), "the refusal")
+    node.await_complaint("status-dra", stage.pod("existing")["metadata"]["uid"])
     assert node.done(CREATE) == []
 
 

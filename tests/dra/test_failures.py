@@ -32,14 +32,14 @@ def serving(stage, gpu=ONE_IDLE, **options):
     return node
 
 
-def bind_late(stage, node, name, instance):
+def bind_late(stage, node, name, instance, **fields):
     """Plays a scheduler that chose a device while it was open, and only now binds its pod."""
     source = stage.create(claim(name, of_profile(instance.partition("@")[0])))
     stage.submit_with(name, source, schedulerName="played")
     device = device_name(Slice(0, Instance.parse(instance)))
     result = {"request": "r0", "driver": "gpu.nvidia.com", "pool": pool_name(node.name, 0)}
     status = {
-        "allocation": {"devices": {"results": [result | {"device": device}]}},
+        "allocation": {"devices": {"results": [result | {"device": device} | fields]}},
         "reservedFor": [
             {"resource": "pods", "name": name, "uid": stage.pod(name)["metadata"]["uid"]}
         ],
@@ -102,6 +102,28 @@ def test_a_pod_that_is_bound_for_a_device_that_has_gone_has_it_made_again(stage)
     assert node.done(DESTROY) == ["7g.80gb@0"]
     stage.submit("large", "7g.80gb")
     assert "pod late" in stage.await_event("large", "Fragmented")
+
+
+def test_a_running_pod_is_not_named_to_the_planner_when_its_device_turns_faulty(stage):
+    node = serving(stage)
+    stage.run("runs", "1g.10gb")
+
+    node.machine.raise_xid(0, 79)
+    node.await_complaint("status-faults", "79")
+    node.await_passes(2)
+
+    assert stage.node(node.name).status.dra.unprepared == {}
+
+
+def test_a_pod_that_another_driver_has_left_can_be_deleted_and_the_node_then_serves(stage):
+    node = serving(stage)
+    bind_late(stage, node, "left", SMALL, pool=node.name)
+    node.await_complaint("status-other-plugin", "devices from NVIDIA's DRA driver")
+    assert any((node.kubelet.kubelet_dir / "plugins_registry").glob("reslice-*.sock"))
+
+    stage.delete("left")
+
+    stage.await_opened(node, f"{SMALL} on GPU 0")
 
 
 def test_a_device_that_is_allocated_twice_goes_to_the_second_pod_only_after_the_first(stage):

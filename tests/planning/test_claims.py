@@ -179,3 +179,70 @@ def test_a_kept_cache_follows_claims_classes_and_gpus():
         assert plan(world.snapshot(), cache) == fresh
         seen.append(placed(fresh))
     assert len({str(it) for it in seen}) > 3
+
+
+def with_victim(*objects):
+    return DraWorld(dra_node("n1", f"{ALL}@0=team/low"), *objects)
+
+
+def victims(world):
+    world.settle()
+    return sum(len(hold.victims) for hold in world.plan().holds)
+
+
+@pytest.mark.parametrize("request_", [devices(), [of_profile(HALF), of_profile(ALL)]])
+def test_the_planner_preempts_for_any_device_that_a_claim_would_take(request_):
+    source = template("t", request_, namespace="team")
+    assert victims(with_victim(with_claims(pod("high", priority=1000), source), source)) == 1
+
+
+@pytest.mark.parametrize("cause", ["no claim", "no class", "allocated elsewhere"])
+def test_nobody_is_evicted_for_a_pod_that_another_of_its_claims_keeps_away(cause):
+    other = claim("other", devices(cls="nic.example.com"), namespace="team")
+    world = with_victim(with_claims(pod("high", ALL, priority=1000), other))
+    if cause == "no class":
+        world.add(other)
+    elif cause == "allocated elsewhere":
+        world.add(dra_node("n2", f"{SMALL}@0"), allocated(other, "n2", f"0:{SMALL}@0"))
+    assert victims(world) == 0
+    assert cause == "allocated elsewhere" or "does not exist" in told(world.plan())
+
+
+@pytest.mark.parametrize("cause", ["selector", "missing claim"])
+def test_a_pod_that_can_run_nowhere_does_not_keep_a_shared_claim_from_the_others(cause):
+    shared = claim("shared", of_profile(HALF), namespace="team")
+    first = with_claims(pod("a", age=99, nodeSelector={"pool": "none"}), shared)
+    if cause == "missing claim":
+        first = with_claims(pod("a", age=99), shared, claim("missing"))
+    world = DraWorld(dra_node("n1", ""), shared, first, with_claims(pod("b"), shared))
+    assert list(placed(world.plan())) == ["b"]
+
+
+def test_a_later_alternative_is_tried_however_many_profiles_suit_the_other_requests():
+    loose = devices(), devices(f"{OWN}.type == 'mig'")
+    world = DraWorld(dra_node("n1", ""), *asking("a", [of_profile(ALL), of_profile(SMALL)], *loose))
+    assert profiles(world.plan()) == {"a": [SMALL] * 3}
+
+
+def test_a_later_alternative_is_still_tried_after_a_reservation_has_lapsed():
+    wanted = asking("a", [of_profile(ALL), of_profile(SMALL)])
+    world = DraWorld(dra_node("n1", f"{HALF}@0=team/other"), *wanted)
+    world.run(25)
+    world.add(pod("between", HALF))
+    world.settle()
+    assert world.where("between")
+    world.hold("n1", 0, f"{HALF}@4", None)
+    del world.pods["between"]
+    world.run(600)
+    assert world.created.count(world.created[0]) == 2
+
+
+@pytest.mark.parametrize(
+    ("test", "is_placed"), [(f"profile == '{SMALL}'", True), ("colour", False)]
+)
+def test_a_users_class_is_served_or_told_why_not(test, is_placed):
+    selectors = [{"cel": {"expression": f"device.driver == 'gpu.nvidia.com' && {OWN}.{test}"}}]
+    own = {"kind": "DeviceClass", "metadata": {"name": "own"}, "spec": {"selectors": selectors}}
+    decided = DraWorld(dra_node("n1", ""), own, *asking("a", devices(cls="own"))).plan()
+    assert profiles(decided) == ({"a": [SMALL]} if is_placed else {})
+    assert is_placed or reasons(decided) == {"a": "ClaimNotServed"}

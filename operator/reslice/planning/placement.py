@@ -12,7 +12,6 @@ from reslice.planning.attempts import NextAttempt
 from reslice.planning.bitsets import NodeMask
 from reslice.planning.decisions import Placement, devices_text
 from reslice.planning.demand import Entry
-from reslice.planning.demand.claims import with_selection
 from reslice.planning.gangs.placing import GangPlacer
 from reslice.planning.gpus.gpuinfo import (
     modes_switched,
@@ -39,9 +38,12 @@ def place(state: CycleState, entry: Entry, strategy: Strategy, gangs: GangPlacer
 def place_fallbacks(state: CycleState, entries: Iterable[Entry]) -> None:
     """Gives each entry without a place the next best devices that its claims allow."""
     for entry in state.unplaced([it for it in entries if it.pod.fallbacks and not it.gang]):
-        for pod in map(partial(with_selection, entry.pod), entry.pod.fallbacks):
-            other = entry._replace(pod=pod, demand=state.nodes.demand_of(pod))
-            if entry.key not in state.attempts and (choice := state.best(other)):
+        for other in state.fallbacks_of(entry):
+            if attempts := state.attempts.get(entry.key):
+                choice = NextAttempt(state, other, attempts).choose(state.live_nodes_for(other))
+            else:
+                choice = state.best(other)
+            if choice:
                 if entry.key in state.holds:
                     state.end_hold(entry.key)
                 state.reserve(other, choice)

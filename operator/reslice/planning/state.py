@@ -1,6 +1,6 @@
 """A plan in the making."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from reslice.planning.cache import PlanCache
 from reslice.planning.decisions import Hold, Outcome, Placement, Waiting
 from reslice.planning.default_preemption import DefaultPreemption
 from reslice.planning.demand import Entry, Gang
+from reslice.planning.demand.claims import with_selection
 from reslice.planning.demand.pods import holding_already
 from reslice.planning.gpus.gpuinfo import Gpus
 from reslice.planning.nodes.choices import Choice
@@ -147,6 +148,11 @@ class CycleState:
         """Leaves out the entries for which no GPU has room, which is most of a backlog."""
         with_room = set(filter(self.nodes.with_room, {entry.demand for entry in entries}))
         return [e for e in entries if e.demand in with_room or e.key in self.attempts]
+
+    def fallbacks_of(self, entry: Entry) -> Iterator[Entry]:
+        """Yields the entry as it would be with each further selection that its claims allow."""
+        for pod in (with_selection(entry.pod, it) for it in entry.pod.fallbacks if not entry.gang):
+            yield entry._replace(pod=pod, demand=self.nodes.demand_of(pod))
 
     def kind(self, entry: Entry) -> Hashable:
         """Returns a value that is equal for entries which fit in the same places."""

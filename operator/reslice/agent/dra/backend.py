@@ -81,9 +81,10 @@ class DraDriver:
         try:
             if other or not self._checkpoint.serving:
                 self.offers, self._listed = {}, None
-                await self._serve(False)
+                # The kubelet cannot end a pod with a claim while no plugin has the driver's name.
+                await self._serve(bool(self._preparer.claims) and not self._server.other_driver)
                 await self._pools.publish(view.node, {})
-                dra = await self._status(state, cdi)
+                dra = await self._status(view, state, cdi)
                 return Publication(False, await self._delivery.check(), other_plugin=other, dra=dra)
             await self._serve(True)
             obstacle, errors = await self._offer(view, state, withheld, cdi)
@@ -93,7 +94,7 @@ class DraDriver:
             raise KubeletError(
                 "DRA needs Kubernetes 1.34, which serves resource.k8s.io/v1"
             ) from None
-        return Publication(True, obstacle, errors, dra=await self._status(state, cdi))
+        return Publication(True, obstacle, errors, dra=await self._status(view, state, cdi))
 
     async def resume(self, state: NodeState) -> None:
         """Without the API server no claim can be read, but the kubelet can still unprepare one."""
@@ -220,11 +221,10 @@ class DraDriver:
         }
         await self._pools.publish(node, pools)
 
-    async def _status(self, state: NodeState, cdi: bool | None) -> DraStatus:
-        claims, holdups = self._preparer.claims, self._preparer.holdups if self._listed else {}
+    async def _status(self, view: View, state: NodeState, cdi: bool | None) -> DraStatus:
         return DraStatus(
             {index: it.description for index, it in state.readings.items() if it.description},
             reuses_init_devices=await self._pools.is_split(),
             has_verified_cdi=bool(cdi),
-            unprepared={pod.uid: why for uid, why in holdups.items() for pod in claims[uid].pods},
+            unprepared=self._preparer.unprepared(view) if self._listed else {},
         )

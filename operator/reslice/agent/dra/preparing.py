@@ -33,7 +33,7 @@ class Preparer:
         self.claims: Mapping[str, Claim] = {}
         """By UID, as this pass counts them as use."""
         self.holdups: dict[str, str] = {}
-        """By UID, why a claim that is not prepared cannot have its devices."""
+        """By UID, why a claim cannot have its devices."""
         self._cluster, self._checkpoint, self._delivery = cluster, checkpoint, delivery
         self._node_claims = NodeClaims(cluster.api, cluster.node)
         self._began_at = time.time()
@@ -68,8 +68,7 @@ class Preparer:
             waiting = [call for call in calls if call.uid == claim.uid and not call.answer.done()]
             prepared = self._prepared  # The kubelet may have unprepared it during this loop.
             if holdup := claim.refusal or self._holdup(claim, state, unusable):
-                if not (claim.refusal or (claim.uid in prepared and not waiting)):
-                    self.holdups[claim.uid] = holdup
+                self.holdups[claim.uid] = holdup
                 self._retry_at.pop(claim.uid, None)
                 for call in waiting:
                     call.holdup = holdup
@@ -107,6 +106,12 @@ class Preparer:
                         await self._cluster.api.patch(pod_path(pod.namespace, pod.name), patch)
         due = (at - now for uid, at in self._retry_at.items() if uid not in busy and at > now)
         return min(due, default=math.inf)
+
+    def unprepared(self, view: View) -> dict[str, str]:
+        """Returns by UID why a pod cannot start. One that runs has all that it needs."""
+        idle = {uid for uid, raw in _by_uid(view).items() if not is_running(raw)}
+        pods = ((pod, why) for uid, why in self.holdups.items() for pod in self.claims[uid].pods)
+        return {pod.uid: why for pod, why in pods if pod.uid in idle}
 
     def started_unprepared(self, view: View) -> str | None:
         """Returns a pod whose containers the kubelet has started without asking for its claim."""
@@ -165,7 +170,7 @@ class Preparer:
         except (OSError, specs.NotDeliverableError) as error:
             for call in waiting:
                 call.answer.set_result(str(error))
-            self.holdups |= {claim.uid: str(error)} if claim.uid not in self._prepared else {}
+            self.holdups[claim.uid] = str(error)
             return
         # Under the driver's name, so that a device plugin would not take them for its own.
         record = Allocation(resource=DRIVER, pod=claim.pods[0].key, claim=claim.uid)

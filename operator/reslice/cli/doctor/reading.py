@@ -138,7 +138,7 @@ class _Reader:
         specs = {key: raw["spec"]["template"]["spec"] for key, raw in sets.items()}
         outdated = Counter[str]()
         for name in (AGENTS, DRA_AGENTS):
-            status = Counter(sets.get((names.NAMESPACE, name), {}).get("status", {}))
+            status = Counter[str](sets.get((names.NAMESPACE, name), {}).get("status", {}))
             outdated[name] = status["desiredNumberScheduled"] - status["updatedNumberScheduled"]
         return replace(facts, daemon_sets=specs, outdated_agents=+outdated)
 

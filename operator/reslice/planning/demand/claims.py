@@ -22,9 +22,11 @@ from reslice.model.neighbours.dra import (
 from reslice.model.nodes import Node
 from reslice.model.pods import Pod
 from reslice.model.reasons import Reason
+from reslice.model.text import printable
 from reslice.planning.decisions import Waiting
 from reslice.planning.demand.selections import Fleet, NotServedError
 from reslice.planning.filters.changes import changes
+from reslice.planning.filters.nodesets import NodeSets
 
 _K = TypeVar("_K")
 _V = TypeVar("_V")
@@ -41,6 +43,10 @@ class _Basis(NamedTuple):
     """The scheduler has reserved a claim for it, which it does just before the bind."""
     node: str
     reserved: Mapping[str, int]
+    missing: str
+    """A claim or template that does not exist."""
+    shared: tuple[_Key, ...]
+    """The claims among `wanted` that other pods could name too."""
 
 
 class Claims:
@@ -56,6 +62,7 @@ class Claims:
         self._changed_nodes: set[str] = set()
         self._hardware: object = None
         self._fleet = Fleet(())
+        self._served = NodeSets(())
         self._known: dict[str, tuple[_Basis, Pod | Waiting]] = {}
 
     def allocated_on(self, node: str) -> frozenset[Slice]:
@@ -83,16 +90,28 @@ class Claims:
         self._note_hardware(served, has_reuse, lacks_reuse)
         reserved = {it.uid: it.slices for node, _ in served for it in node.spec.reservations}
         before, self._known, counted = self._known, {}, set[_Key]()
-        for pod in sorted(asking, key=lambda pod: (-pod.priority, pod.created, pod.uid)):
-            if pod.is_pending and (basis := self._basis(pod, reserved.get(pod.uid, ()), counted)):
-                old = before.get(pod.uid)
-                is_same = old and old[0].pod is pod and old[0] == basis
-                outcome = old[1] if old and is_same else self._judge(basis, has_reuse, lacks_reuse)
-                self._known[pod.uid] = basis, outcome
+        for pod in self._in_turn(asking, [node for node, _ in served]):
+            basis, old = self._basis(pod, reserved.get(pod.uid, ()), counted), before.get(pod.uid)
+            is_same = old and old[0].pod is pod and old[0] == basis
+            outcome = old[1] if old and is_same else self._judge(basis, has_reuse, lacks_reuse)
+            self._known[pod.uid] = basis, outcome
+            if isinstance(outcome, Pod) and outcome.slices:
+                counted.update(basis.shared)
         outcomes = {uid: outcome for uid, (_, outcome) in self._known.items()}
         told = [it for it in outcomes.values() if isinstance(it, Waiting)]
         pods = (outcomes.get(pod.uid, pod) for pod in unbound)
         return [it.pod if isinstance(it, Waiting) else it for it in pods], told
+
+    def _in_turn(self, pods: Sequence[Pod], served: Sequence[Node]) -> list[Pod]:
+        """A claim that pods share is the demand of the first of them that some node would take."""
+        pending = [pod for pod in pods if pod.is_pending]
+        sharing = [pod for pod in pending if not all(it.is_own for it in pod.resource_claims)]
+        if sharing:
+            self._served = self._served.updated(served, sharing)
+        unsuited = {it.uid for it in sharing if not self._served.match(it.constraints).suitable}
+        return sorted(
+            pending, key=lambda it: (it.uid in unsuited, -it.priority, it.created, it.uid)
+        )
 
     def _update(self, objects: Sequence[Neighbour]) -> None:
         if objects is self._objects:
@@ -122,24 +141,32 @@ class Claims:
             self._fleet, self._known = Fleet((gpu, it) for gpu, it in gpus if it), {}
         self._hardware = hardware
 
-    def _basis(self, pod: Pod, reserved: Iterable[Slice], counted: set[_Key]) -> _Basis | None:
-        """A claim that pods share is the demand of the first of them. None while one is missing."""
-        wanted, node = [], ""
+    def _basis(self, pod: Pod, reserved: Iterable[Slice], counted: set[_Key]) -> _Basis:
+        wanted, shared, node, missing = [], [], "", ""
         for named in (it for it in pod.resource_claims if it.name != EXTENDED):
             claim = self._claims.get(key := (pod.namespace, named.claim))
             if claim and claim.status.allocation:
                 node = next((name for name, _ in claim.held), node)
             elif not (spec := claim.spec.devices if claim else self._from_template(pod, named)):
-                return None
-            elif not claim or key not in counted:
-                counted.add(key)
+                missing = named.claim or named.template
+            elif not (claim and (key in counted or key in shared)):
+                shared += [key] if claim else []
                 wanted.append(spec)
         profiles = Counter(place.instance.profile for place in reserved)
-        return _Basis(pod, tuple(wanted), pod.uid in self._consumers, node, profiles)
+        is_being_bound = pod.uid in self._consumers
+        return _Basis(pod, tuple(wanted), is_being_bound, node, profiles, missing, tuple(shared))
 
     def _from_template(self, pod: Pod, named: PodClaim) -> DeviceClaim | None:
         template = self._templates.get((pod.namespace, named.template))
         return template.spec.spec.devices if template else None
+
+    def _lacking(self, basis: _Basis) -> str | None:
+        """Returns an object without which the scheduler places the pod nowhere."""
+        options = (it for claim in basis.wanted for each in claim.requests for it in each.options)
+        classes = (it.device_class_name for it in options)
+        if name := next((it for it in classes if it not in self._classes), None):
+            return f"the DeviceClass {name}"
+        return f"the claim or template {basis.missing}" if basis.missing else None
 
     def _judge(self, basis: _Basis, has_reuse: bool, lacks_reuse: bool) -> Pod | Waiting:
         pod = basis.pod
@@ -149,12 +176,16 @@ class Claims:
         own = (Part(tuple(Request(*it) for it in plain.items())),) if plain else ()
         try:
             asks = self._fleet.asks_of(basis.wanted, self._classes)
+            if (asks or plain) and (lacking := self._lacking(basis)):
+                raise NotServedError(f"{printable(lacking)} does not exist")
             ways = self._fleet.selections(asks) if asks else ()
         except NotServedError as error:
             message = f"Nothing is carved for its claims: {error}."
             return Waiting(replace(pod, slices={}), Reason.CLAIM_NOT_SERVED, message)
         selections = [Selection((*way.parts, *own), basis.node) for way in ways]
-        if not ways and plain != pod.slices:
+        if not ways and own and basis.node:
+            selections = [Selection(own, basis.node)]
+        elif not ways and plain != pod.slices:
             selections = [Selection(()), Selection(own)] if has_reuse else [Selection(own)]
         if not selections or pod.memory_request:
             return pod

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, product
 from typing import NamedTuple
 
+from reslice.model.dra import DRIVER
 from reslice.model.dra.classes import GPU_CLASS, MIG_CLASS
 from reslice.model.dra.descriptions import Description
 from reslice.model.dra.devices import device_of, profiles_of
@@ -21,7 +22,7 @@ from reslice.model.text import printable
 from reslice.planning.memo import Memo
 
 MOST_SELECTIONS = 12
-"""For each model of GPU, and for each pod."""
+"""For each model of GPU: so many with the least profiles, and so many with any."""
 
 Described = tuple[Gpu, Description]
 
@@ -102,6 +103,8 @@ class Fleet:
         try:
             return any(self._by_model_for(_Option(device_class.expressions, 1)))
         except NotServedError:
+            if any(DRIVER in expression for expression in device_class.expressions):
+                raise
             return False
 
     def _by_model_for(self, option: _Option) -> list[list[str]]:
@@ -112,38 +115,48 @@ class Fleet:
         return found
 
     def _suitable_profiles(self, selectors: tuple[str, ...]) -> list[list[str]] | str:
+        """An error counts only if nothing suits: the device at fault may never be on offer."""
+        errors = []
+
         def suits(gpus: Sequence[Described], profile: str) -> bool:
             devices = filter(None, (device_of(*each, profile) for each in gpus))
-            return any(selects(selectors, device) for device in devices)
+            try:
+                return any(selects(selectors, device) for device in devices)
+            except SelectorError as error:
+                errors.append(str(error))
+                return False
 
         judged = None if any(map(tells_gpus_apart, selectors)) else 1
-        try:
-            return [
-                [it for it in _least_first(gpus[0][0]) if suits(gpus[:judged], it)]
-                for gpus in self._by_model.values()
-            ]
-        except SelectorError as error:
-            return str(error)
+        found = [
+            [it for it in _least_first(gpus[0][0]) if suits(gpus[:judged], it)]
+            for gpus in self._by_model.values()
+        ]
+        return errors[0] if errors and not any(found) else found
 
     def _selections_for(self, asks: tuple[Ask, ...]) -> tuple[Selection, ...]:
         """Like requests get like devices, or their combinations would be too many."""
         distinct = list(dict.fromkeys(ask.options for ask in asks))
         ranked = []
         for model in range(len(self._by_model)):
-            ways = [
-                [
-                    (rank, Request(profile, option.amount, option.selectors))
-                    for rank, option in enumerate(options)
-                    for profile in self._by_model_for(option)[model]
-                ]
-                for options in distinct
-            ]
-            for way in islice(product(*ways), MOST_SELECTIONS):
-                chosen = dict(zip(distinct, (request for _, request in way), strict=True))
-                compute = sum(compute_slices(it.profile) * it.amount for _, it in way)
-                ranked.append(([rank for rank, _ in way], compute, _selection(asks, chosen)))
+            # The larger profiles of a first choice must not crowd out the least of a later one.
+            for each in (1, None):
+                ways = [self._requests(options, model, each) for options in distinct]
+                for way in islice(product(*ways), MOST_SELECTIONS):
+                    chosen = dict(zip(distinct, (request for _, request in way), strict=True))
+                    compute = sum(compute_slices(it.profile) * it.amount for _, it in way)
+                    ranked.append(([rank for rank, _ in way], compute, _selection(asks, chosen)))
         ranked.sort(key=lambda way: way[:2])
-        return tuple(dict.fromkeys(selection for *_, selection in ranked))[:MOST_SELECTIONS]
+        return tuple(dict.fromkeys(selection for *_, selection in ranked))
+
+    def _requests(
+        self, options: Sequence[_Option], model: int, each: int | None
+    ) -> list[tuple[int, Request]]:
+        """Returns so many profiles of each option, the least first, after the option's rank."""
+        return [
+            (rank, Request(profile, option.amount, option.selectors))
+            for rank, option in enumerate(options)
+            for profile in self._by_model_for(option)[model][:each]
+        ]
 
 
 def _least_first(gpu: Gpu) -> list[str]:

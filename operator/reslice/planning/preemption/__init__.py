@@ -85,7 +85,10 @@ class Preemptor:
 
     def preempt(self, unplaced: Sequence[Entry]) -> Iterator[Hold]:
         """Yields holds whose victims all have a lower priority."""
-        return self._choose(unplaced, self._preempting & self._state.nodes.live, moves=False)
+        state = self._state
+        if state.nodes.dra:
+            unplaced = [each for it in unplaced for each in (it, *state.fallbacks_of(it))]
+        return self._choose(unplaced, self._preempting & state.nodes.live, moves=False)
 
     def defragment(self, unplaced: Sequence[Entry]) -> Iterator[Hold]:
         """Yields holds whose victims may also be movable pods that have a place elsewhere."""
@@ -207,7 +210,7 @@ class Preemptor:
             if entry.key in self._standing or self._objection_to(entry):
                 continue
             # The search for an entry with a hold may count on that space too.
-            kind = entry.key if entry.key in state.holds else state.kind(entry)
+            kind = entry.key if entry.key in state.holds else state.kind(entry), entry.demand
             like = kind, pod.priority, pod.may_preempt, pod.evictability, pod.has_own_scheduler
             if like not in failed:
                 refusals = budgets.refusals
