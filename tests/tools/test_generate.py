@@ -31,6 +31,8 @@ def test_no_derived_file_has_lost_its_source(derived):
         "geometries/allowed/*.yaml",
         "manifests/base/crds.yaml",
         "manifests/chart/files/**/*.*",
+        "manifests/dra/*agent.yaml",
+        "manifests/dra/classes.yaml",
         "operator/**/*_pb2*.py",
         "operator/**/*_pb2.pyi",
     )
