@@ -7,7 +7,7 @@ INSTALL := $(BIN)/pip install --quiet --require-hashes --requirement
 LINK := $(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
 LOCK := pyproject.toml $(wildcard requirements/*.txt)
 BENCHMARKS ?= node topology update takeover burst cliffs passes live webhook gate traces \
-	prediction races gangs gang_plans
+	prediction races gangs gang_plans dra
 
 .PHONY: demo test test-cluster test-rest test-shipped lint chaos bench generate lock check-image
 

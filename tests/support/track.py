@@ -96,7 +96,7 @@ class Track:
         return pod, lambda: self.node.patch({"metadata": {"labels": labels}})
 
     def await_refusal(self, pod):
-        wait_until(lambda: _is_refused(self.stage.pod(pod)), f"the scheduler to refuse {pod}")
+        wait_until(lambda: is_refused(self.stage.pod(pod)), f"the scheduler to refuse {pod}")
 
     def placeholders(self):
         ours = placeholder_selector(self.node.name)
@@ -138,7 +138,7 @@ class Track:
 
     def _await_verdict(self, pod):
         wait_until(
-            lambda: _is_refused(self.stage.pod(pod)) or self._has_arrived(pod),
+            lambda: is_refused(self.stage.pod(pod)) or self._has_arrived(pod),
             f"{pod} to run, fail or be refused",
         )
 
@@ -146,6 +146,6 @@ class Track:
         return self.stage.pod(pod)["status"]["phase"] != "Pending"
 
 
-def _is_refused(pod):
+def is_refused(pod):
     conditions = pod["status"].get("conditions", ())
     return any((c["type"], c["status"]) == ("PodScheduled", "False") for c in conditions)
