@@ -12,7 +12,7 @@ BENCHMARKS ?= node topology update takeover burst cliffs passes live webhook gat
 .PHONY: demo test test-cluster test-rest test-shipped lint chaos bench generate lock check-image
 
 demo: .venv/.demo
-	$(BIN)/reslice demo
+	$(BIN)/reslice demo $(BACKEND:%=--backend %)
 
 # Without bytecode, each of the tests' many Python processes would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE

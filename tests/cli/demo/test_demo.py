@@ -58,6 +58,15 @@ def test_the_demo_tells_its_story_and_exits_with_0(binaries):
     assert "speech asks for 12, and runs in that slice with 12288 MiB." in story
 
 
+def test_through_dra_it_serves_the_same_pods_and_then_a_claim(binaries):
+    with demo(binaries, "--backend=dra") as (process, _):
+        story = " ".join(process.communicate()[0].split())
+
+    assert process.returncode == 0
+    assert "train runs in 3g.40gb@4 on GPU 0 of hopper." in story
+    assert re.search(r"chat runs in 3g\.40gb@\d on GPU 1 of hopper", story)
+
+
 def test_ctrl_c_in_the_middle_leaves_nothing_behind(binaries):
     with demo(binaries) as (process, scratch):
         read_until(process, "2. Pods ask")

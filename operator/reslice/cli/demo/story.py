@@ -7,6 +7,8 @@ from rich.padding import Padding
 
 from reslice.cli.rendering.pictures import picture
 from reslice.model.data import data_folder
+from reslice.model.dra import API_VERSION
+from reslice.model.dra.classes import MIG_CLASS
 from reslice.model.layouts import Instance, Slice
 from reslice.model.names import GEOMETRY_CONFIGMAP, GROUP, NAMESPACE, SHARING_KIND, VERSION
 from reslice.model.profiles import WHOLE_GPU
@@ -35,6 +37,14 @@ _SHARING = {
     "metadata": {"name": "by-memory"},
     "spec": {"devices": {"profiles": ["7g.80gb"]}, "resourceName": _GIB, "shareMiB": 1024},
 }
+_LARGE_ENOUGH = "device.capacity['gpu.nvidia.com'].memory.compareTo(quantity('30Gi')) >= 0"
+_REQUEST = {"deviceClassName": MIG_CLASS, "selectors": [{"cel": {"expression": _LARGE_ENOUGH}}]}
+_CLAIM_TEMPLATE = {
+    "apiVersion": API_VERSION,
+    "kind": "ResourceClaimTemplate",
+    "metadata": {"name": "30-gib", "namespace": "default"},
+    "spec": {"spec": {"devices": {"requests": [{"name": "slice", "exactly": _REQUEST}]}}},
+}
 
 
 class Story:
@@ -50,13 +60,13 @@ class Story:
         self._seen = seen
         self._machines = machines
 
-    def tell(self) -> None:
+    def tell(self, is_dra: bool) -> None:
         self._policy_is_applied()
         self._pods_arrive()
         self._a_pod_waits()
         self._the_table_is_edited()
         self._demand_changes()
-        self._a_slice_is_shared()
+        (self._a_pod_has_a_claim if is_dra else self._a_slice_is_shared)()
 
     def _policy_is_applied(self) -> None:
         self._heading("1. A PartitionPolicy hands reslice the GPUs")
@@ -114,10 +124,32 @@ class Story:
             self._say(f"{pod} asks for {size}, and runs in that slice with {allowance} MiB.")
         self._say("Unlike slices, shares isolate nothing: the allowance is only measured.")
 
+    def _a_pod_has_a_claim(self) -> None:
+        self._heading("6. finetune ends, and a pod's ResourceClaim asks for any slice of 30 GiB")
+        self._seen.delete("finetune")
+        pod = pod_with("chat", {})
+        pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimTemplateName": "30-gib"}]
+        pod["spec"]["containers"][0]["resources"] = {"claims": [{"name": "gpu"}]}
+        self._seen.client.apply([_CLAIM_TEMPLATE])
+        self._seen.client.post(self._seen.pods_path, pod)
+        uuid = self._await_slice("chat")
+        given = self._kubelets["hopper"].environment(self._seen.namespace, "chat", "main")
+        if given["NVIDIA_VISIBLE_DEVICES"] != uuid:
+            raise SandboxError("Pod chat did not get its slice.")
+        self._say("That is the least that will do. The other pods came through DRA too, unchanged.")
+        self._draw("hopper")
+
     def an_empty_node_joins(self) -> None:
         name, _ = EMPTY_NODE
         self._heading("A node joins for your own pods")
-        wait_until(lambda: self._seen.node(name).allocatable.get(WHOLE_GPU), f"the GPUs of {name}")
+
+        def is_served() -> bool:
+            node = self._seen.node(name)
+            return bool(
+                node.allocatable.get(WHOLE_GPU) or (node.status.dra and node.status.devices)
+            )
+
+        wait_until(is_served, f"the GPUs of {name}")
         self._draw(name)
 
     def _run(self, profiles: Mapping[str, str]) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from reslice.sandbox.binaries import SandboxError
 from reslice.sandbox.controlplane import ControlPlane
 from reslice.sandbox.kubelet.daemon import Host, Kubelet
+from reslice.sandbox.kubelet.dra import cdi_dir_in
 from reslice.sandbox.kubelet.nodestatus import new_node
 from reslice.sandbox.processes import wait_until
 
@@ -26,6 +27,7 @@ class StandInNode:
     def __init__(self, host: Host) -> None:
         self.name = host.name
         self.kubelet_dir = host.kubelet_dir
+        self.cdi_dir = cdi_dir_in(host.kubelet_dir)
         self._host = host
         self._kubelet = Kubelet(host)
 

@@ -1,4 +1,4 @@
-"""One life of the kubelet, from start to kill: its two servers and three loops."""
+"""One life of the kubelet, from start to kill: its two servers and four loops."""
 
 import queue
 import threading
@@ -18,6 +18,7 @@ from reslice.kube.protos import deviceplugin_pb2_grpc, podresources_pb2_grpc
 from reslice.model.records import Json
 from reslice.sandbox.client import ApiError, Client, pod_path
 from reslice.sandbox.kubelet.admission import Rejection, allocate, check_fit
+from reslice.sandbox.kubelet.dra import DraManager
 from reslice.sandbox.kubelet.nodestatus import status_patch
 from reslice.sandbox.kubelet.plugins import Plugins
 from reslice.sandbox.kubelet.podresources import PodResources
@@ -67,6 +68,9 @@ class Kubelet:
         self._met: dict[str, Workload] = {}
         self._plugins = Plugins(host.kubelet_dir / "device-plugins", host.resources, host.log)
         self._pre_starts = PreStarts(self._plugins, self._stopped, self._news.put, host.log)
+        self._dra = DraManager(
+            host.kubelet_dir, host.client, self._stopped, self._news.put, host.log
+        )
         self._servers = [
             self._serve(
                 "device-plugins",
@@ -81,7 +85,9 @@ class Kubelet:
         ]
         host.log("started")
         self._repeat(self._watch_pods)  # Not joined: it only reads, and ends with its watch.
-        self._writers = [self._repeat(self._sync_pods), self._repeat(self._report_devices)]
+        self._writers = list(
+            map(self._repeat, (self._sync_pods, self._report_devices, self._dra.scan))
+        )
 
     def stop(self) -> None:
         self._halt()
@@ -214,19 +220,21 @@ class Kubelet:
                 workload.end(now, "Succeeded" if workload.phase(now) == "Running" else "Failed")
             elif workload.killed:
                 workload.end(now, "Failed")
-            elif workload.runs or self._has_config_maps(pod):
+            elif workload.runs or (self._has_config_maps(pod) and self._dra.allow(workload)):
                 self._start_containers(workload, now)
         if not workload.outcome and workload.completed(now):
             workload.end(now, "Succeeded")
         # The UID keeps us off a new pod of the same name.
         identity = {"uid": pod["metadata"]["uid"]}
         try:
+            if workload.outcome:
+                self._dra.release(workload, self._active())
             patch = {"metadata": identity, "status": workload.status(now)}
             self._client.patch(f"{pod_path(pod)}/status", patch, strategic=True)
             if _deleted(pod):
                 options = {"gracePeriodSeconds": 0, "preconditions": identity}
                 self._client.delete(pod_path(pod), options)
-        except ApiError as error:
+        except (ApiError, ConnectionError) as error:
             self._host.log(str(error))
             workload.due = now + RETRY_SECONDS  # If the pod is gone, the watch says so first.
         else:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from reslice.kube.protos.dra_pb2 import Claim
 from reslice.model.records import Json
 from reslice.sandbox.kubelet.devicemanager import Grant
 
@@ -65,6 +66,8 @@ class Workload:
     pod: Json
     arrived: float = field(default_factory=time.time)
     grants: tuple[Grant, ...] = ()
+    claims: tuple[Claim, ...] = ()  # Once they are prepared.
+    claim_variables: Mapping[str, str] = field(default_factory=dict)
     runs: Mapping[str, Run] = field(default_factory=dict)  # Of those that have started.
     outcome: Json | None = None  # The final phase, reason and message. Frees the devices.
     killed: bool = False  # By a reboot, and it may not be restarted.
@@ -120,7 +123,8 @@ class Workload:
     def environment(self, container: str) -> dict[str, str]:
         """The pod's own variables win over a plugin's."""
         own = next(c for c in containers(self.spec) if c["name"] == container).get("env", ())
-        given = (grant.envs for grant in self.grants if grant.container == container)
+        granted = (grant.envs for grant in self.grants if grant.container == container)
+        given = *granted, self.claim_variables
         return {name: value for envs in given for name, value in envs.items()} | {
             entry["name"]: entry.get("value", "") for entry in own if "valueFrom" not in entry
         }
