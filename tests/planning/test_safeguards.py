@@ -200,6 +200,16 @@ def test_nor_while_it_counts_an_equal_pod_that_is_nominated_for_a_slice_yet_to_c
     assert released(world) == ["a", "b"]
 
 
+def test_nor_when_its_reservation_ends_while_that_slice_is_still_to_come():
+    world = GatedWorld(with_counts(node("n1", f"{SMALL}@5,{SMALL}@6=team/low"), small=2))
+    world.add(*(gated(name, SMALL, priority=1000) for name in "ab"))
+    world.write()
+    world.ask_schedulers("n1")
+    for _ in range(5):
+        world.now += 5
+        assert not world.write().releases
+
+
 def test_nor_while_a_placeholder_counts_against_its_slice():
     world = GatedWorld(with_counts(node("n1", f"{SMALL}@5,{SMALL}@6=team/low"), small=2))
     labels = {"labels": {PLACEHOLDER_LABEL: "true"}}

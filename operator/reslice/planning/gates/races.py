@@ -1,8 +1,9 @@
 """When a pod has its place, but must keep its gate a little longer.
 
 Every pod waits until the scheduler counts room for it, since that would otherwise preempt, but only
-until its reservation ends: the count may stay low for good. One that has pods to preempt also waits
-for the agent's word that the scheduler has seen that count. Any like device will do for most.
+until its reservation ends, unless a carve explains it: the count may stay low for good. One that
+has pods to preempt also waits for the agent's word that the scheduler has seen that count. Any like
+device will do for most.
 
 Others need their very devices: the agent must refuse them if their shares fit no other one, or if
 the device is on a GPU that they exclude. They wait until nobody else can get there first: their
@@ -69,8 +70,12 @@ class Races:
         ):
             return True
         spare = {kind: self._counted_room(node, pod, kind) - n for kind, n in pod.slices.items()}
-        if min(spare.values()) < 0 and not self._has_waited_out_its_reservation(pod, node):
-            return True
+        if min(spare.values()) < 0:
+            # Pods that are nominated for slices yet to come lower the count only until those do.
+            carving = [it.pod for it in node.placements if it.carving]
+            will_pass = all(n + _total(carving, resource_of(k)) >= 0 for k, n in spare.items())
+            if will_pass or not self._has_waited_out_its_reservation(pod, node):
+                return True
         if all(_unseen(node, pod, kind) <= max(spare[kind], 0) for kind in spare):
             return False
         has_waited = self._state.has_lasted(("uncounted", pod.uid), COUNTING_SECONDS)
