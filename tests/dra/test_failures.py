@@ -228,9 +228,13 @@ def test_a_node_moves_from_the_device_plugin_to_dra_and_back(stage):
 
     stage.delete("old")
     node.await_complaint("status-other-plugin", "for 5 minutes")
-    node.await_allocatable({})
+    node.patch({"spec": {"unschedulable": True}})
     (node.kubelet.kubelet_dir / "device-plugins/kubelet_internal_checkpoint").unlink()
     node.kubelet.restart_kubelet()
+    node.await_annotation("status-other-plugin", None)
+    stage.await_opened(node, f"{SMALL} on GPU 0")
+    node.await_allocatable({})
+    node.patch({"spec": {"unschedulable": False}})
     stage.run("between", "1g.10gb")
     assert "extendedResourceClaimStatus" in stage.pod("between")["status"]
     assert stage.given(node, "between") == [f"{SMALL} on GPU 0"]
