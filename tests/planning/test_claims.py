@@ -52,9 +52,11 @@ def test_a_claim_gets_the_least_that_it_selects(request_, expected):
     assert profiles(world.plan()) == {"a": expected}
 
 
-def test_a_later_alternative_serves_when_the_first_has_no_room():
+@pytest.mark.parametrize("holds_for_the_first", [False, True])
+def test_a_later_alternative_serves_when_the_first_has_no_room(holds_for_the_first):
     wanted = asking("a", [of_profile(ALL), of_profile(SMALL)])
-    world = DraWorld(dra_node("n1", f"{HALF}@0=team/other"), *wanted)
+    rule = policy(ordered=holds_for_the_first)
+    world = DraWorld(rule, dra_node("n1", f"{HALF}@0=team/other"), *wanted)
     assert profiles(world.plan()) == {"a": [SMALL]}
 
 
@@ -246,3 +248,12 @@ def test_a_users_class_is_served_or_told_why_not(test, is_placed):
     decided = DraWorld(dra_node("n1", ""), own, *asking("a", devices(cls="own"))).plan()
     assert profiles(decided) == ({"a": [SMALL]} if is_placed else {})
     assert is_placed or reasons(decided) == {"a": "ClaimNotServed"}
+
+
+def test_an_eviction_that_is_under_way_stands_when_another_alternative_gets_room():
+    source = template("t", [of_profile(ALL), of_profile(SMALL)], namespace="team")
+    world = with_victim(with_claims(pod("high", priority=1000), source), source)
+    assert victims(world) == 1
+    world.add(dra_node("n2", f"{HALF}@0=used"))
+    decided = world.plan()
+    assert len(decided.evictions) == len(decided.holds)

@@ -38,13 +38,17 @@ def place(state: CycleState, entry: Entry, strategy: Strategy, gangs: GangPlacer
 def place_fallbacks(state: CycleState, entries: Iterable[Entry]) -> None:
     """Gives each entry without a place the next best devices that its claims allow."""
     for entry in state.unplaced([it for it in entries if it.pod.fallbacks and not it.gang]):
+        if (hold := state.holds.get(entry.key)) and hold.victims:
+            continue
         for other in state.fallbacks_of(entry):
             if attempts := state.attempts.get(entry.key):
                 choice = NextAttempt(state, other, attempts).choose(state.live_nodes_for(other))
-            else:
-                choice = state.best(other)
+            elif not (choice := state.best(other)) and hold:
+                node = state.nodes[hold.node].without_hold(hold)
+                if node.is_in(state.live_nodes_for(other)):
+                    choice = choice_on(node, other.pod.slices, other.pod.restriction)
             if choice:
-                if entry.key in state.holds:
+                if hold:
                     state.end_hold(entry.key)
                 state.reserve(other, choice)
                 break
