@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean, geometric_mean
 
 from benchmarks import referee
+from benchmarks.first_fit import replay_first_fit
 from benchmarks.workloads import WORKLOADS, generate
 from reslice.model.traces import parse_trace
 from reslice.planning.plan import PlanCache, plan
@@ -47,6 +48,8 @@ MODES = {
     "dra": Mode(dra=True),
     "dra-ordered": Mode(True, dra=True),
 }
+FIRST_FIT = {"first-fit": False, "first-fit-1.34": True}
+"""No planner, and whether the scheduler shuffles a node's GPUs."""
 
 
 def judged(jobs, fleet, mode="unordered", may_hold=True):
@@ -57,7 +60,10 @@ def judged(jobs, fleet, mode="unordered", may_hold=True):
         return plan(snapshot if may_hold else replace(snapshot, may_hold=False), memory)
 
     began = time.process_time()
-    log = format_log(replay(jobs, fleet, decide, MODES[mode]))
+    if mode in FIRST_FIT:
+        log = format_log(replay_first_fit(jobs, fleet, FIRST_FIT[mode]))
+    else:
+        log = format_log(replay(jobs, fleet, decide, MODES[mode]))
     seconds = time.process_time() - began
     pods = {job.name: referee.Pod(*job[:5]) for job in jobs}
     records = [json.loads(line) for line in log.splitlines()]
@@ -118,7 +124,7 @@ def main(argv=None):
     parser.add_argument("--seeds", type=int, default=COPIES, help="traces of each workload")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--pods", type=int, default=3000, help="in each generated trace")
-    parser.add_argument("--mode", choices=MODES, default="unordered")
+    parser.add_argument("--mode", choices=[*MODES, *FIRST_FIT], default="unordered")
     parser.add_argument("--workers", type=int, default=WORKERS)
     args = parser.parse_args(argv)
     with ProcessPoolExecutor(args.workers) as pool:

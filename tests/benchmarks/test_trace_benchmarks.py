@@ -7,6 +7,7 @@ from benchmarks import referee, traces
 from benchmarks.workloads import SWING_SECONDS, WORKLOADS, generate, gpu_seconds
 from reslice.model.profiles import compute_slices
 from reslice.model.traces import Job, format_trace
+from reslice.planning.replay.fleet import fleet_of
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
@@ -35,6 +36,14 @@ def test_the_referee_refuses_overlapping_pods():
     records = [{"pod": "a", "start_s": 0, **place}, {"pod": "b", "start_s": 9, **place}]
 
     assert referee.judge(pods, records, 1, 1)["errors"] == ["b: overlaps a on node 0 GPU 0 at 9"]
+
+
+@pytest.mark.parametrize("mode", traces.FIRST_FIT)
+def test_first_fit_is_legal_and_takes_the_placement_that_the_planner_spares(mode):
+    jobs = [Job("small", 0, 100, "1g.10gb"), Job("large", 1, 100, "4g.40gb")]
+    fleet = fleet_of(1, 1, "H100-80GB")
+    waits = [traces.judged(jobs, fleet, it)["wait_worst_profile_s"] for it in (mode, "dra")]
+    assert waits == [99, 0]
 
 
 def test_a_suite_is_scored_as_a_ratio_to_nos(tmp_path, capsys):
