@@ -19,17 +19,9 @@ def replay_first_fit(jobs, fleet, shuffles):
     events = [(job.arrival_s, True, job.name, job) for job in jobs]
     heapq.heapify(events)
 
-    def slices_on(node, job):
-        gpus, used, found = list(range(fleet.gpus_per_node)), taken[node].copy(), []
-        if shuffles:
-            rng.shuffle(gpus)
-        for gpu in gpus:
-            for start in sorted(fleet.grid.by_name[job.profile].starts):
-                mask = masks[instance := Instance(job.profile, start)]
-                if len(found) < job.slices and not used[gpu] & mask:
-                    used[gpu] |= mask
-                    found.append(Slice(gpu, instance))
-        return tuple(found) if len(found) == job.slices else None
+    def order():
+        gpus = range(fleet.gpus_per_node)
+        return rng.sample(gpus, len(gpus)) if shuffles else gpus
 
     def toggle(start, step):
         loads[start.node] += step
@@ -47,7 +39,10 @@ def replay_first_fit(jobs, fleet, shuffles):
             if (request := (job.profile, job.slices)) in refused:
                 continue
             nodes = sorted(range(fleet.nodes), key=lambda node: (loads[node], rng.random()))
-            places = (Start(job, now, node, slices_on(node, job)) for node in nodes)
+            places = (
+                Start(job, now, node, _first_slices(job, fleet.grid, taken[node], order()))
+                for node in nodes
+            )
             if not (start := next((it for it in places if it.slices), None)):
                 refused.add(request)
                 continue
@@ -55,3 +50,14 @@ def replay_first_fit(jobs, fleet, shuffles):
             toggle(start, 1)
             heapq.heappush(events, (start.end_s, False, job.name, start))
             yield start
+
+
+def _first_slices(job, grid, taken, gpus):
+    used, found = taken.copy(), []
+    for gpu in gpus:
+        for start in sorted(grid.by_name[job.profile].starts):
+            mask = grid.masks[instance := Instance(job.profile, start)]
+            if len(found) < job.slices and not used[gpu] & mask:
+                used[gpu] |= mask
+                found.append(Slice(gpu, instance))
+    return tuple(found) if len(found) == job.slices else None
