@@ -17,6 +17,9 @@ from reslice.model.sharing import SharingSpec
 from reslice.model.tables import parse_table
 from tests.cli import saved
 from tests.docs.manual import PAGES, ROOT, arguments_in, blocks, commands, pattern_of
+from tests.support.builders import pod
+from tests.support.claims import with_claims
+from tests.support.dra_worlds import DraWorld, dra_node
 
 COMMANDS = typer.main.get_command(app).commands
 SPECS = {"PartitionPolicy": PolicySpec, "SharingPolicy": SharingSpec}
@@ -72,11 +75,18 @@ def test_the_files_modules_and_make_targets_that_a_page_names_exist(page):
     assert set(targets) <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M))
 
 
-@each_document(lambda body: "kind" in body and body["kind"] != "Pod")
+@each_document(lambda body: "kind" in body and body["kind"] not in ("Pod", "ResourceClaimTemplate"))
 def test_a_policy_is_valid_and_has_no_unknown_field(body):
     assert body["apiVersion"] == f"{names.GROUP}/{names.VERSION}"
     assert body["metadata"]["name"]
     SPECS[body["kind"]].model_validate(body["spec"], extra="forbid", by_name=False)
+
+
+@each_document(lambda body: "kind" in body and body["kind"] == "ResourceClaimTemplate")
+def test_a_claim_is_one_that_the_planner_carves_for(body):
+    asking = with_claims(pod("asking"), body)
+    body = body | {"metadata": body["metadata"] | {"namespace": "team"}}
+    assert DraWorld(dra_node("n1", ""), body, asking).plan().placements
 
 
 @each_document(lambda body: isinstance(body, list) and "models" in body[0])
