@@ -55,6 +55,8 @@ def rights(client, namespace):
             "list priorityclasses, watch priorityclasses, list workloads, watch workloads, "
             "list clusterqueues, watch clusterqueues, list localqueues, watch localqueues, "
             "list resourceflavors, watch resourceflavors, list nodeclaims, watch nodeclaims, "
+            "list resourceclaims, watch resourceclaims, list deviceclasses, watch deviceclasses, "
+            "list resourceclaimtemplates, watch resourceclaimtemplates, "
             "use securitycontextconstraints",
             "list configmaps, watch configmaps, create leases, get leases, list leases, "
             "watch leases, patch leases",
